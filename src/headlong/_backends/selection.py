@@ -1,0 +1,84 @@
+"""Which back end serves a call: the first that accepts it, or the one that `use_backend` forces."""
+
+import functools
+import importlib
+import threading
+from typing import Any, Literal, Protocol, cast
+
+from torch import Tensor
+
+from headlong._core.calls import AttentionCall, MergeCall, Plan
+
+BACKENDS = ("cuda", "triton", "torch")
+
+
+class Operation(Protocol):
+    """One module of one back end, such as `cuda.forward`."""
+
+    def decline(self, call: Any) -> str | None:
+        """Why this back end cannot serve the call, or None if it can."""
+
+    def plan(self, call: Any) -> Plan:
+        """How an accepted call would run. Compiles and launches nothing."""
+
+    def run(self, call: Any, out: Tensor, lse: Any) -> None:
+        """Fill `call.new_outputs()`, which are not empty. The LSE is None if the caller does not want it."""
+
+
+_thread = threading.local()
+
+
+def forced_backend() -> str | None:
+    return getattr(_thread, "backend", None)
+
+
+class use_backend:
+    """Force one back end for the calls that this thread makes inside a `with` block.
+
+    A call that the back end cannot serve raises `ValueError` with the reason.
+    """
+
+    def __init__(self, name: Literal["cuda", "triton", "torch"]) -> None:
+        if name not in BACKENDS:
+            raise ValueError(f"name is {name!r}; the back ends are 'cuda', 'triton' and 'torch'")
+        self._name = name
+
+    def __enter__(self) -> None:
+        # The outer choices live with the thread, so one object may be entered again, or from several threads.
+        _thread.outer = (forced_backend(), getattr(_thread, "outer", None))
+        _thread.backend = self._name
+
+    def __exit__(self, *exception: object) -> None:
+        _thread.backend, _thread.outer = _thread.outer
+
+
+@functools.cache
+def _load(backend: str, operation: str) -> Operation | str:
+    """The module, or why it is missing. Triton and cuda-bindings come only with some builds of PyTorch."""
+    try:
+        return cast(Operation, importlib.import_module(f"headlong._backends.{backend}.{operation}"))
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in ("cuda", "triton"):
+            raise
+        return f"it needs the module {error.name}, which is not installed"
+
+
+def select(operation: str, call: AttentionCall | MergeCall) -> tuple[str, Operation, dict[str, str]]:
+    """The back end's name, its module, and why each faster back end declined."""
+    declined = {}
+    forced = call.backend
+    if forced is None and call.device.type != "cuda":
+        # Spares a CPU program the import of Triton, and keeps it out of Triton's interpreter.
+        declined = dict.fromkeys(BACKENDS[:-1], f"it needs a GPU, and the tensors are on {call.device}")
+        forced = BACKENDS[-1]
+    for name in BACKENDS if forced is None else (forced,):
+        module = _load(name, operation)
+        if isinstance(module, str):
+            declined[name] = module
+        elif (reason := module.decline(call)) is not None:
+            declined[name] = reason
+        else:
+            return name, module, declined
+    raise ValueError(
+        f"the {name!r} back end cannot serve this call: {declined[name]}. Without use_backend, another will"
+    )

@@ -1,0 +1,1 @@
+"""Plain PyTorch in tiles, for every call on any device."""

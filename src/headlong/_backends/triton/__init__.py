@@ -1,0 +1,1 @@
+"""Triton kernels, for every call on any GPU that Triton supports."""

@@ -1,0 +1,97 @@
+"""Checked, frozen descriptions of calls: all that a back end is told."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+def lse_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of the LSE, and of sums, for inputs of `dtype`."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+class AttentionCall(NamedTuple):
+    """One forward pass, dense or packed. The fields are also the arguments of the `torch.library` op.
+
+    Shapes, dtypes and devices have been checked. Strides are arbitrary, and so are the values inside index tensors:
+
+    - A sequence is *bad* if one of its offsets lies outside its packed tensor, `key_start` is negative, `key_end` is
+      negative or past the sequence's keys, or `q_offsets` is beyond `MAX_LENGTH` either way. Its output and LSE are
+      NaN, and no other sequence is harmed.
+    - Falling offsets give undefined values, but no access outside a tensor.
+
+    Key indices, `key_start`, `key_end` and positions all count from the first key of their own sequence.
+    """
+
+    q: Tensor  # [B, Sq, H, D], or packed [Tq, H, D]
+    k: Tensor  # [B, Sk, Hkv, D], or packed [Tk, Hkv, D]
+    v: Tensor  # [B, Sk, Hkv, Dv], or packed [Tk, Hkv, Dv]
+    cu_seqlens_q: Tensor | None  # [B + 1]; both offsets are given, or neither
+    cu_seqlens_k: Tensor | None
+    scale: float
+    window_left: int | None  # 0 to MAX_DISTANCE; None is unbounded
+    window_right: int | None  # 0 for causal attention
+    softcap: float | None
+    sinks: Tensor | None  # [H]
+    alibi_slopes: Tensor | None  # [H] or [B, H]
+    mask: Tensor | None  # boolean, broadcasts to [B, H, Sq, Sk]
+    bias: Tensor | None  # broadcasts to [B, H, Sq, Sk]
+    dropout_p: float
+    dropout_seed: Tensor | None  # int64 [1] on the device; given when a call with dropout runs
+    q_offset: int | None  # at most one of these two is given; with neither, the last query sits on the last key
+    q_offsets: Tensor | None  # [B]
+    key_start: Tensor | None  # [B]
+    key_end: Tensor | None  # [B]
+    out_dtype: torch.dtype
+    return_lse: bool
+    backend: str | None  # set under `use_backend`
+
+    @property
+    def device(self) -> torch.device:
+        return self.q.device
+
+    @property
+    def packed(self) -> bool:
+        return self.cu_seqlens_q is not None
+
+    @property
+    def batch(self) -> int:
+        """The number of sequences."""
+        return self.q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
+
+    def new_outputs(self) -> tuple[Tensor, Tensor | None]:
+        """The contiguous, uninitialised output, and the LSE if the caller wants it."""
+        q = self.q
+        *batch, length, heads, _ = q.shape
+        out = q.new_empty((*batch, length, heads, self.v.shape[-1]), dtype=self.out_dtype)
+        lse = q.new_empty((*batch, heads, length), dtype=lse_dtype(q.dtype)) if self.return_lse else None
+        return out, lse
+
+
+class MergeCall(NamedTuple):
+    """Partial results over disjoint keys. Where a part's LSE is -inf, its output is ignored whatever it holds."""
+
+    outs: Sequence[Tensor]  # one or more of [B, S, H, Dv], or packed [T, H, Dv]; dtypes may differ
+    lses: Sequence[Tensor]  # as many of [B, H, S], or packed [H, T]; all fp32 or all fp64
+    backend: str | None
+
+    @property
+    def device(self) -> torch.device:
+        return self.outs[0].device
+
+    def new_outputs(self) -> tuple[Tensor, Tensor]:
+        """The contiguous, uninitialised output, in a dtype that holds every part's, and LSE."""
+        out, lse = self.outs[0], self.lses[0]
+        dtype = reduce(torch.promote_types, [part.dtype for part in self.outs])
+        return out.new_empty(out.shape, dtype=dtype), lse.new_empty(lse.shape)
+
+
+class Plan(NamedTuple):
+    """How a back end would run a call, in words for `explain`."""
+
+    kernel: str
+    tiles: str
+    copies: tuple[str, ...] = ()

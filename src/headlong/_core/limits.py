@@ -1,0 +1,15 @@
+"""The bounds of what the public functions accept."""
+
+import torch
+
+MAX_HEAD_DIM = 576
+MAX_VALUE_DIM = 512
+
+# Lengths, query offsets and their sums then fit the kernels' 32-bit integers.
+MAX_LENGTH = 2**29
+
+# No query is further than this from a key, so a wider side of a window is the same as an unbounded one.
+MAX_DISTANCE = 2 * MAX_LENGTH
+
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+INDEX_DTYPES = (torch.int32, torch.int64)

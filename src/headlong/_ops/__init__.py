@@ -1,0 +1,1 @@
+"""The public functions: check the arguments, describe the call, hand it to a back end."""

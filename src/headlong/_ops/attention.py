@@ -1,0 +1,143 @@
+"""`attention` and `varlen_attention`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headlong._backends.selection import select
+from headlong._core.calls import AttentionCall
+from headlong._ops.describe import autocast_dtype, describe_attention
+from headlong._ops.library import define_op, needs_dispatcher
+from headlong._ops.values import check_values
+
+Window = int | tuple[int | None, int | None] | None
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    window: Window = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    dropout_p: float = 0.0,
+    q_offset: int | Tensor | None = None,
+    key_start: Tensor | None = None,
+    key_end: Tensor | None = None,
+    deterministic: bool | None = None,
+    out_dtype: torch.dtype | None = None,
+    out_scale: float | Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Softmax attention over a batch of sequences, in memory that grows linearly with their length.
+
+    Query `i` sits at position `p = i + q_offset`, and head `h` reads KV head `h // (H / Hkv)`. A query that sees no
+    key gives 0, with an LSE of `-inf` (or its sink).
+
+    Args:
+        q: `[B, Sq, H, D]`, with any strides, in fp16, bf16, fp32 or fp64.
+        k: `[B, Sk, Hkv, D]`.
+        v: `[B, Sk, Hkv, Dv]`.
+        causal: Keep the keys `j <= p`.
+        window: `(left, right)` keeps `p - left <= j <= p + right`, where None is unbounded. `W` means `(W - 1, W - 1)`.
+        scale: Multiplies `q·k`; `D ** -0.5` by default.
+        softcap: `c` turns each scaled score `s` into `c * tanh(s / c)`.
+        sinks: `[H]`; adds `exp(sinks[h])` to the softmax's denominator.
+        alibi_slopes: `[H]` or `[B, H]`; adds `-slope * |p - j|` to each score, after the softcap.
+        mask: Boolean, true for the keys to keep; broadcasts to `[B, H, Sq, Sk]`.
+        bias: Added to the scores after the softcap; broadcasts to `[B, H, Sq, Sk]`.
+        dropout_p: The probability of dropping each attention weight, drawn from PyTorch's generator.
+        q_offset: An integer or `[B]`. By default the last query sits on the last key; 0 is PyTorch's top-left mask.
+        key_start: `[B]`; keys before it do not exist, and may hold anything.
+        key_end: `[B]`; likewise the keys from it on.
+        deterministic: The forward pass gives the same bits on every run, whatever this says.
+        out_dtype: The inputs' dtype by default; `torch.float32` gives partial results fit for `merge_states`.
+        out_scale: Reserved for FP8 output; must be None.
+        return_lse: Also return the natural log of the softmax's denominator, fp32 `[B, H, Sq]`.
+
+    Returns:
+        The output `[B, Sq, H, Dv]`, or `(out, lse)`.
+    """
+    arguments = {
+        "q": q, "k": k, "v": v, "causal": causal, "window": window, "scale": scale, "softcap": softcap, "sinks": sinks,
+        "alibi_slopes": alibi_slopes, "mask": mask, "bias": bias, "dropout_p": dropout_p, "q_offset": q_offset,
+        "key_start": key_start, "key_end": key_end, "deterministic": deterministic, "out_dtype": out_dtype,
+        "out_scale": out_scale, "return_lse": return_lse,
+    }  # fmt: skip
+    return _execute(describe_attention(arguments))
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    *,
+    causal: bool = False,
+    window: Window = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    dropout_p: float = 0.0,
+    q_offset: int | Tensor | None = None,
+    key_start: Tensor | None = None,
+    key_end: Tensor | None = None,
+    deterministic: bool | None = None,
+    out_dtype: torch.dtype | None = None,
+    out_scale: float | Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """`attention` over sequences of different lengths, packed end to end.
+
+    The keywords are those of `attention`; positions and key ranges count from each sequence's own first key. Rows
+    outside the offsets get output 0 and LSE `-inf`.
+
+    Args:
+        q: `[Tq, H, D]`.
+        k: `[Tk, Hkv, D]`.
+        v: `[Tk, Hkv, Dv]`.
+        cu_seqlens_q: `[B + 1]`; sequence `b` has the queries from `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`.
+        cu_seqlens_k: Likewise for the keys; `cu_seqlens_q` by default.
+
+    Returns:
+        The output `[Tq, H, Dv]`, or with `return_lse` the pair `(out, lse)`, where the LSE is `[H, Tq]`.
+    """
+    arguments = {
+        "q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "causal": causal,
+        "window": window, "scale": scale, "softcap": softcap, "sinks": sinks, "alibi_slopes": alibi_slopes,
+        "dropout_p": dropout_p, "q_offset": q_offset, "key_start": key_start, "key_end": key_end,
+        "deterministic": deterministic, "out_dtype": out_dtype, "out_scale": out_scale, "return_lse": return_lse,
+    }  # fmt: skip
+    return _execute(describe_attention(arguments))
+
+
+def _execute(call: AttentionCall) -> Tensor | tuple[Tensor, Tensor | None]:
+    dtype = autocast_dtype(call.q)
+    if not dtype == call.q.dtype == call.k.dtype == call.v.dtype:
+        call = call._replace(q=call.q.to(dtype), k=call.k.to(dtype), v=call.v.to(dtype))
+    if call.dropout_p > 0:
+        # Drawn on the device, so each replay of a CUDA graph gets a new seed and the op stays a pure function.
+        call = call._replace(dropout_seed=torch.randint(2**62, (1,), device=call.device))
+    out, lse = _op(*call) if needs_dispatcher(call) else _run(call)
+    return (out, lse) if call.return_lse else out
+
+
+def _run(call: AttentionCall) -> tuple[Tensor, Tensor | None]:
+    _, backend, _ = select("forward", call)
+    check_values(call)
+    out, lse = call.new_outputs()
+    if out.numel():
+        backend.run(call, out, lse)
+    return out, lse
+
+
+_op = define_op("attention", AttentionCall, _run)

@@ -1,0 +1,62 @@
+"""Checks of single arguments. Each error names the argument, what it was and what would work."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral, Real
+
+import torch
+from torch import Tensor
+
+
+def dtype_names(dtypes: Sequence[torch.dtype]) -> str:
+    *others, last = [str(dtype) for dtype in dtypes]
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype], device: torch.device | None = None) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {value.dtype}; it must be {dtype_names(dtypes)}")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} is a sparse or nested tensor; it must be an ordinary, strided one")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on {value.device}; it must be on {device}, with the other tensors")
+    return value
+
+
+def check_shape(name: str, tensor: Tensor, meaning: str, *shapes: tuple[int, ...]) -> None:
+    """The tensor has one of `shapes`, which `meaning` spells out."""
+    for shape in shapes:
+        if tensor.dim() == len(shape) and tensor.shape == shape:
+            return
+    wanted = " or ".join(str(list(shape)) for shape in shapes)
+    raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {meaning}, here {wanted}")
+
+
+def check_broadcast(name: str, tensor: Tensor, meaning: str, shape: tuple[int, ...]) -> None:
+    sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.dim() > len(shape) or any(size != 1 and size != full for size, full in sizes):
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must broadcast to {meaning}, here {list(shape)}")
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be True or False")
+
+
+def check_number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a number")
+    number = float(value)
+    if not -math.inf < number < math.inf:
+        raise ValueError(f"{name} is {value}; it must be finite")
+    return number
+
+
+def check_integer(name: str, value: object, wanted: str) -> int:
+    if isinstance(value, torch.SymInt):
+        return value  # type: ignore[return-value]
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be {wanted}")
+    return int(value)

@@ -1,0 +1,65 @@
+"""`merge_states`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headlong._backends.selection import forced_backend, select
+from headlong._core.calls import MergeCall
+from headlong._core.limits import FLOAT_DTYPES, MAX_VALUE_DIM
+from headlong._ops import checks
+from headlong._ops.library import define_op, needs_dispatcher
+
+
+def merge_states(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Combine attention over disjoint sets of keys into attention over all of them.
+
+    Give the sinks to exactly one part. A part whose LSE is `-inf` adds nothing, whatever its output holds.
+
+    Args:
+        outs: The parts' outputs, each `[B, S, H, Dv]` or packed `[T, H, Dv]`. Their dtypes may differ.
+        lses: The parts' LSEs, each `[B, H, S]` or packed `[H, T]`.
+
+    Returns:
+        `(out, lse)`, with `out` in a dtype that holds every part's.
+    """
+    call = describe_merge({"outs": outs, "lses": lses})
+    return _op(*call) if needs_dispatcher((*call.outs, *call.lses)) else _run(call)  # type: ignore[no-any-return]
+
+
+def describe_merge(arguments: Mapping[str, Any]) -> MergeCall:
+    outs, lses = arguments["outs"], arguments["lses"]
+    for name, parts in (("outs", outs), ("lses", lses)):
+        if not isinstance(parts, (list, tuple)):
+            raise TypeError(f"{name} is a {type(parts).__name__}; it must be a list or tuple of tensors, one a part")
+    if len(outs) != len(lses) or len(outs) == 0:
+        raise ValueError(f"outs has {len(outs)} parts and lses has {len(lses)}; both need the same number, at least 1")
+
+    first = checks.check_tensor("outs[0]", outs[0], FLOAT_DTYPES)
+    if first.dim() not in (3, 4) or not 1 <= first.shape[-1] <= MAX_VALUE_DIM:
+        raise ValueError(
+            f"outs[0] has shape {list(first.shape)}; it must be [batch, length, heads, head_dim] or "
+            f"[tokens, heads, head_dim], with a head dim from 1 to {MAX_VALUE_DIM}"
+        )
+    *batch, length, heads, _ = first.shape
+    lse_layout = "[batch, heads, length]" if batch else "[heads, tokens]"
+    lse_dtype = checks.check_tensor("lses[0]", lses[0], (torch.float32, torch.float64)).dtype
+    for index, (out, lse) in enumerate(zip(outs, lses, strict=True)):
+        checks.check_tensor(f"outs[{index}]", out, FLOAT_DTYPES, first.device)
+        checks.check_shape(f"outs[{index}]", out, "that of outs[0]", first.shape)
+        checks.check_tensor(f"lses[{index}]", lse, (lse_dtype,), first.device)
+        checks.check_shape(f"lses[{index}]", lse, lse_layout, (*batch, heads, length))
+    return MergeCall(list(outs), list(lses), forced_backend())
+
+
+def _run(call: MergeCall) -> tuple[Tensor, Tensor]:
+    _, backend, _ = select("merge", call)
+    out, lse = call.new_outputs()
+    if out.numel():
+        backend.run(call, out, lse)
+    return out, lse
+
+
+_op = define_op("merge_states", MergeCall, _run)

@@ -1,0 +1,43 @@
+"""Checks of the values inside index tensors. They wait for the device, so on a GPU they are off by default."""
+
+import os
+
+import torch
+from torch import Tensor
+
+from headlong._core.calls import AttentionCall
+from headlong._core.limits import MAX_LENGTH
+
+
+def check_values(call: AttentionCall) -> None:
+    """Raise `ValueError` for a bad index, on the CPU or with HEADLONG_CHECK=1."""
+    if call.cu_seqlens_q is None and call.q_offsets is None and call.key_start is None and call.key_end is None:
+        return
+    if not call.q.is_cpu and os.environ.get("HEADLONG_CHECK") != "1":
+        return
+    if call.q.is_cuda and torch.cuda.is_current_stream_capturing():  # nothing can be read back during a capture
+        return
+
+    key_counts: Tensor | int = call.k.shape[-3]
+    if call.cu_seqlens_q is not None and call.cu_seqlens_k is not None:
+        _check_offsets("cu_seqlens_q", call.cu_seqlens_q, "q", call.q.shape[0])
+        _check_offsets("cu_seqlens_k", call.cu_seqlens_k, "k", call.k.shape[0])
+        key_counts = call.cu_seqlens_k.diff()
+    if (offsets := call.q_offsets) is not None:
+        beyond = (offsets < -MAX_LENGTH) | (offsets > MAX_LENGTH)
+        _refuse("q_offset", offsets, beyond, f"from {-MAX_LENGTH} to {MAX_LENGTH}")
+    if (start := call.key_start) is not None:
+        _refuse("key_start", start, start < 0, "at least 0")
+    if (end := call.key_end) is not None:
+        _refuse("key_end", end, (end < 0) | (end > key_counts), "from 0 to the number of keys in its sequence")
+
+
+def _check_offsets(name: str, offsets: Tensor, owner: str, tokens: int) -> None:
+    _refuse(name, offsets, (offsets < 0) | (offsets > tokens), f"from 0 to {tokens}, the tokens in {owner}")
+    _refuse(name, offsets, offsets.diff(prepend=offsets[:1]) < 0, "at least the offset before it")
+
+
+def _refuse(name: str, values: Tensor, bad: Tensor, wanted: str) -> None:
+    if bad.any():
+        index = int(bad.nonzero()[0])
+        raise ValueError(f"{name}[{index}] is {int(values[index])}; it must be {wanted}")

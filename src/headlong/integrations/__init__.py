@@ -1,0 +1,1 @@
+"""Adapters that put Headlong under other libraries. Importing one patches nothing."""

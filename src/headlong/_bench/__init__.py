@@ -1,0 +1,1 @@
+"""`headlong bench`: Headlong beside each installed peer, with outputs checked before they are timed."""

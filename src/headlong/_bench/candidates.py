@@ -1,0 +1,127 @@
+"""Each implementation that can be measured, as a call with its arguments bound."""
+
+import importlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+import headlong
+from headlong._bench.problems import Inputs, Problem
+
+
+class Unavailable(Exception):
+    """A candidate is not installed, or does not serve the problem."""
+
+
+class Bound(NamedTuple):
+    """Only `call` is timed, so no candidate pays for choosing its kernel or for another's layout."""
+
+    call: Callable[[], Any]
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext  # `call` runs inside it
+    output: Callable[[Any], Tensor] = lambda result: result  # a view of what `call` returns, in q's layout
+    note: str | None = None
+
+
+def _headlong(backend: Literal["cuda", "triton", "torch"], problem: Problem, inputs: Inputs) -> Bound:
+    function: Callable[..., Any] = headlong.varlen_attention if problem.packed else headlong.attention
+    tensors = [tensor for tensor in inputs if tensor is not None]
+    call = partial(function, *tensors, causal=problem.causal, window=problem.window)
+    try:
+        with headlong.use_backend(backend):
+            explanation = headlong.explain(function, *call.args, **call.keywords)
+    except ValueError as error:
+        raise Unavailable(str(error)) from error
+    return Bound(call, partial(headlong.use_backend, backend), note=str(explanation))
+
+
+def _heads_first(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
+    return inputs.q.transpose(1, 2), inputs.k.transpose(1, 2), inputs.v.transpose(1, 2)
+
+
+def _tokens_first(out: Tensor) -> Tensor:
+    return out.transpose(1, 2)
+
+
+def _first(result: Any) -> Any:
+    """Some releases of FlashAttention return the LSE whether it is asked for or not."""
+    return result[0] if isinstance(result, tuple) else result
+
+
+def _sdpa(kernel: SDPBackend | None, problem: Problem, inputs: Inputs) -> Bound:
+    if problem.packed or problem.window:
+        raise Unavailable("PyTorch's attention takes neither offsets nor a window")
+    call = partial(
+        scaled_dot_product_attention,
+        *_heads_first(inputs),
+        is_causal=problem.causal,
+        enable_gqa=problem.heads != problem.kv_heads,
+    )
+    if kernel is None:
+        return Bound(call, output=_tokens_first)
+    _require_gpu(inputs)
+    return Bound(call, partial(sdpa_kernel, kernel), _tokens_first)
+
+
+def _flash_attention(modules: tuple[str, ...], problem: Problem, inputs: Inputs) -> Bound:
+    _require_gpu(inputs)
+    module = _import_any(modules)
+    options: dict[str, Any] = {"causal": problem.causal}
+    if problem.window:
+        options["window_size"] = (problem.window - 1, 0)
+    if problem.packed:
+        longest = max(problem.lengths)
+        options.update(cu_seqlens_q=inputs.offsets, cu_seqlens_k=inputs.offsets)
+        options.update(max_seqlen_q=longest, max_seqlen_k=longest)
+    function = module.flash_attn_varlen_func if problem.packed else module.flash_attn_func
+    return Bound(partial(function, inputs.q, inputs.k, inputs.v, **options), output=_first, note=module.__name__)
+
+
+def _flex(problem: Problem, inputs: Inputs) -> Bound:
+    _require_gpu(inputs)
+    window, length = problem.window, problem.lengths[0]
+    if problem.packed or window is None:
+        raise Unavailable("it compiles for seconds on each shape, so it runs only on windows")
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query - key < window)
+
+    block_mask = create_block_mask(visible, None, None, length, length, device=inputs.q.device)
+    compiled = torch.compile(flex_attention, dynamic=False)
+    return Bound(partial(compiled, *_heads_first(inputs), block_mask=block_mask, enable_gqa=True), output=_tokens_first)
+
+
+def _require_gpu(inputs: Inputs) -> None:
+    if not inputs.q.is_cuda:
+        raise Unavailable("it needs a GPU")
+
+
+def _import_any(names: tuple[str, ...]) -> Any:
+    for name in names:
+        try:
+            return importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):  # it is there, but lacks something of its own
+                raise
+    raise Unavailable(f"{' or '.join(names)} is not installed")
+
+
+OURS = ("cuda", "triton", "torch")
+
+CANDIDATES: dict[str, Callable[[Problem, Inputs], Bound]] = {
+    "cuda": partial(_headlong, "cuda"),
+    "triton": partial(_headlong, "triton"),
+    "torch": partial(_headlong, "torch"),
+    "sdpa": partial(_sdpa, None),
+    "fa2": partial(_sdpa, SDPBackend.FLASH_ATTENTION),
+    "cudnn": partial(_sdpa, SDPBackend.CUDNN_ATTENTION),
+    "fa3": partial(_flash_attention, ("flash_attn_interface", "fa3_fwd_interface")),
+    "fa4": partial(_flash_attention, ("flash_attn.cute",)),
+    "flex": _flex,
+}

@@ -1,0 +1,72 @@
+"""The `forward` suite: throughput of the forward pass."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from headlong._bench.candidates import CANDIDATES
+from headlong._bench.problems import Problem
+from headlong._bench.reference import Reference
+from headlong._bench.results import Result, Results, Settings, Table
+from headlong._bench.timing import Burst, GraphBurst, cpu_burst
+from headlong._bench.trial import enter, race
+
+_CPU = ("torch", "sdpa")
+
+_BATCHES = [(1024,) * 16, (4096,) * 4, (16384,)]
+GPU_PROBLEMS = [
+    *(Problem(lengths, 32, 8, 128) for lengths in _BATCHES),
+    *(Problem(lengths, 32, 8, 128, causal=False) for lengths in _BATCHES),
+    Problem((4096,) * 4, 32, 1, 128),
+    Problem((4096,) * 4, 32, 8, 64),
+    Problem((4096,) * 4, 16, 8, 256),
+    Problem((8192, 4096, *(1000,) * 8, *(300,) * 32, *(39,) * 64), 32, 8, 128),
+    Problem((16384,), 32, 8, 128, window=1024),
+]
+CPU_PROBLEMS = [
+    Problem((256,) * 4, 8, 2, 64),
+    Problem((1024,), 8, 2, 64),
+    Problem((1024,), 8, 2, 64, causal=False),
+    Problem((512, 256, *(100,) * 2, *(39,) * 4), 8, 2, 64),
+    Problem((1024,), 8, 2, 64, window=128),
+]
+
+
+def tables(settings: Settings) -> list[Table]:
+    on_gpu = settings.device.type == "cuda"
+    problems = GPU_PROBLEMS if on_gpu else CPU_PROBLEMS
+    unit, unit_size = ("TFLOP/s", 1e12) if on_gpu else ("GFLOP/s", 1e9)
+    rows = {problem: partial(_measure, problem, settings, unit_size) for problem in problems}
+    whole = {problem.name: measure for problem, measure in rows.items() if not problem.window}
+    windowed = {problem.name: measure for problem, measure in rows.items() if problem.window}
+    # Few peers take a window, so it has a table of its own and stays out of the others' means.
+    return [
+        Table("forward", "Forward", unit, whole, ("cuda", "triton", "fa2", "cudnn", "fa3", "fa4") if on_gpu else _CPU),
+        Table("window", "Forward with a window", unit, windowed, ("cuda", "triton", "flex", "fa4") if on_gpu else _CPU),
+    ]
+
+
+def _measure(problem: Problem, settings: Settings, unit_size: float, names: Sequence[str]) -> Results:
+    inputs = problem.draw(settings.device, settings.dtype)
+    reference = Reference(problem, inputs)
+
+    def prepare(name: str) -> tuple[Result, Burst]:
+        bound = CANDIDATES[name](problem, inputs)
+
+        def on_cpu() -> float:
+            with bound.context():
+                return cpu_burst(bound.call)
+
+        with bound.context():
+            error = reference.check(bound.output(bound.call()))
+            if settings.device.type != "cuda":
+                return Result("ok", error=error, note=bound.note), on_cpu
+            burst = GraphBurst(bound.call)
+        # The replay is what is timed, so it is checked too, and must overwrite every value.
+        out = bound.output(burst.result).fill_(math.nan)
+        burst.replay()
+        return Result("ok", error=max(error, reference.check(out)), note=bound.note), burst
+
+    results, bursts = enter(names, prepare, settings.device)
+    work = problem.operations() / unit_size
+    return race(results, bursts, settings.rounds, lambda seconds: work / seconds)

@@ -1,0 +1,100 @@
+"""Results as tables for people and as JSON for programs."""
+
+import platform
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from importlib.metadata import distributions
+from typing import Any
+
+import torch
+from rich import box
+from rich.console import RenderableType
+from rich.table import Table as Grid
+
+import headlong
+from headlong._bench.candidates import OURS
+from headlong._bench.results import Measured, Ratio, Result, Settings
+
+_DISTRIBUTIONS = ("triton", "cuda-bindings", "fa3-fwd", "flash-attn-3", "flash-attn-4")
+
+
+def describe_machine(settings: Settings) -> dict[str, Any]:
+    versions = {"headlong": headlong.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    if settings.device.type == "cuda":
+        device = torch.cuda.get_device_name(settings.device)
+        libraries = {"cuda": torch.version.cuda, "hip": torch.version.hip, "cudnn": torch.backends.cudnn.version()}
+        versions |= {name: str(version) for name, version in libraries.items() if version}
+        versions |= {name: found.version for name in _DISTRIBUTIONS for found in distributions(name=name)}
+    else:
+        device = f"CPU ({platform.machine()}, threads: {torch.get_num_threads()})"
+    return {"device": device, "dtype": str(settings.dtype).removeprefix("torch."), "versions": versions}
+
+
+def heading(machine: dict[str, Any]) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    return f"{machine['device']}, {machine['dtype']}\n{versions}"
+
+
+def cell(result: Result) -> str:
+    if (value := result.value) is None:
+        return {"unavailable": "-", "failed": "failed", "wrong": "WRONG"}[result.status]
+    return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+
+
+def render(measured: Measured) -> Iterator[RenderableType]:
+    """The values, each of our back ends' ratios to the peers, and the reason for every gap."""
+    names = measured.candidates
+    yield f"\n{measured.table.title}, {measured.table.unit}"
+    if names:
+        yield _grid(names, {row: [cell(results[name]) for name in names] for row, results in measured.rows.items()})
+    for ours in OURS:
+        if ratios := [ratio for ratio in measured.ratios() if ratio.ours == ours]:
+            yield _ratio_grid(list(measured.rows), ratios)
+    gaps = defaultdict(list)
+    for row, results in measured.rows.items():
+        for name, result in results.items():
+            if result.status != "ok":
+                gaps[name, result.status, result.note].append(row)
+    for (name, status, note), rows in gaps.items():
+        where = "" if len(rows) == len(measured.rows) else f" on {', '.join(rows)}"
+        yield f"{name}: {status}{where}: {note}"
+
+
+def _ratio_grid(rows: Sequence[str], ratios: Sequence[Ratio]) -> Grid:
+    cells = {row: [f"{ratio.rows[row]:.3f}" if row in ratio.rows else "-" for ratio in ratios] for row in rows}
+    grid = _grid([f"{ratio.ours}/{ratio.peer}" for ratio in ratios], cells)
+    if len(rows) > 1:
+        grid.add_section()
+        grid.add_row("geometric mean", *(f"{ratio.geometric_mean:.3f}" for ratio in ratios))
+        grid.add_row("lowest", *(f"{min(ratio.rows.values()):.3f}" for ratio in ratios))
+    return grid
+
+
+def _grid(columns: Sequence[str], rows: dict[str, list[str]]) -> Grid:
+    grid = Grid(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    grid.add_column(overflow="fold")
+    for column in columns:
+        grid.add_column(column, justify="right", overflow="fold")
+    for name, cells in rows.items():
+        grid.add_row(name, *cells)
+    return grid
+
+
+def as_json(machine: dict[str, Any], tables: Sequence[Measured]) -> dict[str, Any]:
+    return {**machine, "tables": [_table_json(measured) for measured in tables]}
+
+
+def _table_json(measured: Measured) -> dict[str, Any]:
+    return {
+        "suite": measured.suite,
+        "name": measured.table.name,
+        "unit": measured.table.unit,
+        "rows": {
+            row: {name: {"value": result.value, **vars(result)} for name, result in results.items()}
+            for row, results in measured.rows.items()
+        },
+        "ratios": {
+            f"{ratio.ours}/{ratio.peer}": {"geometric_mean": ratio.geometric_mean, "rows": ratio.rows}
+            for ratio in measured.ratios()
+        },
+    }

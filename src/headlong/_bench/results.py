@@ -1,0 +1,87 @@
+"""What a suite is made of, and what it finds."""
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+
+from headlong._bench.candidates import OURS
+
+
+class Settings(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+    rounds: int
+
+
+@dataclass
+class Result:
+    """One candidate on one row. Only an "ok" result has samples."""
+
+    status: Literal["ok", "unavailable", "failed", "wrong"]
+    samples: Sequence[float] = ()  # in the table's unit
+    error: float | None = None  # of the worst sampled row
+    note: str | None = None
+
+    @property
+    def value(self) -> float | None:
+        return statistics.median(self.samples) if self.samples else None
+
+
+Results = dict[str, Result]  # by candidate
+
+
+class Table(NamedTuple):
+    """Rows in one unit. A suite is a function from settings to a list of these."""
+
+    name: str
+    title: str
+    unit: str
+    rows: Mapping[str, Callable[[Sequence[str]], Results]]  # each measures the candidates that it is given
+    candidates: Sequence[str]  # unless the user names others
+    compare: bool = True  # whether ratios between candidates mean anything
+
+
+class Ratio(NamedTuple):
+    """One of ours divided by a peer, on the rows where both have a value."""
+
+    ours: str
+    peer: str
+    rows: dict[str, float]
+
+    @property
+    def geometric_mean(self) -> float:
+        return statistics.geometric_mean(self.rows.values())
+
+
+class Measured(NamedTuple):
+    suite: str
+    table: Table
+    rows: dict[str, Results]
+
+    @property
+    def candidates(self) -> list[str]:
+        """Those that were available for some row."""
+        names = dict.fromkeys(name for results in self.rows.values() for name in results)
+        return [name for name in names if any(row[name].status != "unavailable" for row in self.rows.values())]
+
+    @property
+    def faulty(self) -> bool:
+        """Whether one of ours gave a wrong result or raised an error."""
+        return any(
+            name in OURS and result.status in ("wrong", "failed")
+            for results in self.rows.values()
+            for name, result in results.items()
+        )
+
+    def ratios(self) -> list[Ratio]:
+        names = self.candidates if self.table.compare else []
+        pairs = [(ours, peer) for ours in names if ours in OURS for peer in names if peer not in OURS]
+        ratios = [Ratio(ours, peer, self._divide(ours, peer)) for ours, peer in pairs]
+        return [ratio for ratio in ratios if ratio.rows]
+
+    def _divide(self, ours: str, peer: str) -> dict[str, float]:
+        values = {row: (results[ours].value, results[peer].value) for row, results in self.rows.items()}
+        return {row: above / below for row, (above, below) in values.items() if above and below}

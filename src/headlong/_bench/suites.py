@@ -1,0 +1,23 @@
+"""The suites by name, and the choice of rows from them."""
+
+from collections.abc import Callable, Sequence
+
+from headlong._bench import forward, overhead
+from headlong._bench.results import Settings, Table
+
+SUITES: dict[str, Callable[[Settings], list[Table]]] = {"forward": forward.tables, "overhead": overhead.tables}
+
+
+def choose(suites: Sequence[str], row_filters: Sequence[str], settings: Settings) -> list[tuple[str, Table]]:
+    """Each suite's tables, cut to the rows whose names contain one of `row_filters`, if there are any."""
+    tables = [(suite, table) for suite in dict.fromkeys(suites) for table in SUITES[suite](settings)]
+    names = [name for _, table in tables for name in table.rows]
+    for text in row_filters:
+        if not any(text in name for name in names):
+            raise ValueError(f"no row's name contains {text!r}; the rows are {', '.join(names)}")
+    wanted = {name for name in names if not row_filters or any(text in name for text in row_filters)}
+    cut = [
+        (suite, table._replace(rows={name: row for name, row in table.rows.items() if name in wanted}))
+        for suite, table in tables
+    ]
+    return [(suite, table) for suite, table in cut if table.rows]

@@ -1,0 +1,51 @@
+"""The steps that rows share: try each candidate, check it, and time those that pass."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from headlong._bench.candidates import Unavailable
+from headlong._bench.reference import WrongOutput
+from headlong._bench.results import Result, Results
+from headlong._bench.timing import Burst, synchronize, take_turns
+
+
+class DeviceLost(Exception):
+    """A candidate left the GPU unusable, so nothing more can be measured."""
+
+
+@contextmanager
+def recording_failure(results: Results, name: str, device: torch.device) -> Iterator[None]:
+    """Whatever goes wrong with one candidate becomes its result, and the others carry on."""
+    try:
+        yield
+    except Unavailable as error:
+        results[name] = Result("unavailable", note=str(error))
+    except WrongOutput as error:
+        results[name] = Result("wrong", note=str(error))
+    except Exception as error:
+        results[name] = Result("failed", note=f"{type(error).__name__}: {error}")
+        try:
+            synchronize(device)
+        except RuntimeError:
+            raise DeviceLost(f"{name} left the GPU unusable: {error}") from error
+
+
+def enter(
+    names: Sequence[str], prepare: Callable[[str], tuple[Result, Burst]], device: torch.device
+) -> tuple[Results, dict[str, Burst]]:
+    """Every candidate's result so far, and the bursts of those that `prepare` found right."""
+    results: Results = {}
+    bursts: dict[str, Burst] = {}
+    for name in names:
+        with recording_failure(results, name, device):
+            results[name], bursts[name] = prepare(name)
+    return results, bursts
+
+
+def race(results: Results, bursts: Mapping[str, Burst], rounds: int, convert: Callable[[float], float]) -> Results:
+    """Fill in the samples. `convert` turns seconds a call into the table's unit."""
+    for name, samples in take_turns(bursts, rounds).items():
+        results[name].samples = [convert(seconds) for seconds in samples]
+    return results

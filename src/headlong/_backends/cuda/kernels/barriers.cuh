@@ -1,0 +1,98 @@
+// Barriers in shared memory, and the rings of buffers that they guard.
+#pragma once
+#include "common.cuh"
+
+struct Barrier {
+  u64 state;
+
+  DEVICE void initialise(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  // Predicated and not branched around, since a branch would split the warp between two wgmma instructions.
+  DEVICE void arrive(bool active = true) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(
+                     shared_address(this)),
+                 "r"(static_cast<u32>(active))
+                 : "memory");
+  }
+
+  // Arrives, and holds the phase open until the copy engine has delivered `bytes` more.
+  DEVICE void expect(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+
+  // Waits for the end of the phase with this parity. On a new barrier, phase 1 counts as over.
+  DEVICE void wait(u32 parity) {
+    asm volatile(
+        "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE; bra AGAIN; DONE:}" ::
+            "r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+// The barriers of STAGES buffers that one thread fills and some warps read. Items are numbered from 0 for the life
+// of the block, and item n lives in buffer `stage(n)`.
+template <int STAGES>
+struct Ring {
+  Barrier full[STAGES], empty[STAGES];
+
+  static DEVICE u32 stage(u32 item) { return item % STAGES; }
+  static DEVICE u32 parity(u32 item) { return item / STAGES % 2; }
+
+  DEVICE void initialise(int reading_warps) {
+    for (int index = 0; index < STAGES; index++) {
+      full[index].initialise(1);
+      empty[index].initialise(reading_warps);
+    }
+  }
+
+  // The filling side: waits until the item's buffer is free, and gives the barrier to arrive on when it is filled.
+  DEVICE Barrier& acquire(u32 item) {
+    empty[stage(item)].wait(parity(item) ^ 1);
+    return full[stage(item)];
+  }
+
+  // The reading side. Each warp releases an item once, through its first lane.
+  DEVICE void wait(u32 item) { full[stage(item)].wait(parity(item)); }
+  DEVICE void release(u32 item, bool active = true) { empty[stage(item)].arrive(active && lane_index() == 0); }
+};
+
+// Makes initialised barriers visible to the copy engine and to the whole block.
+DEVICE void publish_barriers() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  __syncthreads();
+}
+
+// Warpgroups take turns at issuing their products, so that one's softmax runs under the others' tensor core work.
+// Warpgroup w owns the named barrier 1 + w, on which it waits and its predecessor arrives.
+template <int WARPGROUPS, bool ENABLED>
+struct Turns {
+  int warpgroup;
+
+  DEVICE explicit Turns(int index) : warpgroup(index) {
+    if (warpgroup == WARPGROUPS - 1) pass();
+  }
+
+  DEVICE void take() const {
+    if constexpr (ENABLED) asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory");
+  }
+
+  DEVICE void pass() const {
+    const int next = warpgroup == WARPGROUPS - 1 ? 0 : warpgroup + 1;
+    if constexpr (ENABLED) asm volatile("bar.arrive %0, 256;" ::"r"(1 + next) : "memory");
+  }
+};
+
+// A warpgroup's share of the block's registers, a thread. All its warps must call these together.
+template <int REGISTERS>
+DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+template <int REGISTERS>
+DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}

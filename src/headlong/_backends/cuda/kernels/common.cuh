@@ -1,0 +1,75 @@
+// Types and scalar arithmetic that every kernel shares. NVRTC has no standard library, and none is needed.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+constexpr u32 ALL_LANES = 0xffffffff;
+constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
+
+// In the order of FLOAT_FORMATS in runtime/arguments.py.
+enum class Format : int { bfloat16, float16, float32, float64 };
+
+DEVICE constexpr int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }
+
+DEVICE int clamp(int value, int low, int high) { return min(max(value, low), high); }
+
+DEVICE int lane_index() { return threadIdx.x % 32; }
+
+// Tells the compiler that all lanes hold the same value, so that what depends on it can live in uniform registers.
+DEVICE int warp_uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
+
+DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+
+DEVICE float infinity() { return __int_as_float(0x7f800000); }
+DEVICE float not_a_number() { return __int_as_float(0x7fffffff); }
+
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Its relative error, 2^-11, is that of rounding a score to fp16.
+DEVICE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Rounds two numbers to a 16-bit format, `low` at the lower address.
+template <Format FORMAT>
+DEVICE u32 pack_pair(float low, float high) {
+  static_assert(FORMAT == Format::bfloat16 || FORMAT == Format::float16);
+  u32 pair;
+  if constexpr (FORMAT == Format::bfloat16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+// The value of a number in a 16-bit format.
+DEVICE float widen(u16 bits, Format format) {
+  if (format == Format::bfloat16) return __uint_as_float(static_cast<u32>(bits) << 16);
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+// A kernel is launched while the one before it in the stream still runs, which hides the launch and the set-up of its
+// barriers. It must call this before it touches global memory.
+DEVICE void await_earlier_kernels() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }

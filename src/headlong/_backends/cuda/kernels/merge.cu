@@ -1,0 +1,88 @@
+// Merges partial results over disjoint keys. A thread takes COLUMNS neighbouring columns of one head of one token:
+// 8 where every part allows 16-byte loads, and otherwise 1.
+#include "constants.cuh"
+#include "tables.cuh"
+
+// Packed by merge.py, field for field. A packed tensor is a batch of one.
+struct Part {
+  const void* out;
+  const float* lse;
+  i64 out_strides[4];  // batch, token, head, column
+  i64 lse_strides[3];  // batch, head, token
+  Format format;
+};
+
+struct Arguments {
+  void* out;   // contiguous [batch, tokens, heads, pieces * COLUMNS]
+  float* lse;  // contiguous [batch, heads, tokens]
+  u64 batch, tokens, heads, pieces;
+  int count;
+  Part parts[MAX_PARTS];
+};
+static_assert(sizeof(Arguments) == ARGUMENT_BYTES);
+
+template <class Element>
+struct alignas(COLUMNS == 1 ? sizeof(Element) : 16) Piece {
+  Element elements[COLUMNS];
+};
+
+template <class Element>
+DEVICE void add_piece(float (&sums)[COLUMNS], const Part& part, i64 index, float weight) {
+  const auto piece = *reinterpret_cast<const Piece<Element>*>(static_cast<const Element*>(part.out) + index);
+#pragma unroll
+  for (int column = 0; column < COLUMNS; column++) {
+    if constexpr (sizeof(Element) == 2) {
+      sums[column] += weight * widen(piece.elements[column], part.format);
+    } else {
+      sums[column] += weight * piece.elements[column];
+    }
+  }
+}
+
+template <Format FORMAT>
+DEVICE void store_piece(void* out, u64 index, const float (&sums)[COLUMNS], float factor) {
+  if constexpr (FORMAT == Format::float32) {
+    Piece<float> piece;
+#pragma unroll
+    for (int column = 0; column < COLUMNS; column++) piece.elements[column] = sums[column] * factor;
+    static_cast<Piece<float>*>(out)[index] = piece;
+  } else {
+    Piece<u16> piece;
+#pragma unroll
+    for (int column = 0; column < COLUMNS; column++) piece.elements[column] = pack_pair<FORMAT>(sums[column] * factor, 0);
+    static_cast<Piece<u16>*>(out)[index] = piece;
+  }
+}
+
+extern "C" __global__ __launch_bounds__(THREADS) void headlong_merge(const __grid_constant__ Arguments arguments) {
+  await_earlier_kernels();
+  const u64 index = static_cast<u64>(blockIdx.x) * THREADS + threadIdx.x, row = index / arguments.pieces;
+  const u64 column = index % arguments.pieces * COLUMNS, head = row % arguments.heads;
+  const u64 token = row / arguments.heads % arguments.tokens, batch = row / arguments.heads / arguments.tokens;
+  if (batch >= arguments.batch) return;
+  const auto lse_of = [&](const Part& part) {
+    return part.lse[batch * part.lse_strides[0] + head * part.lse_strides[1] + token * part.lse_strides[2]];
+  };
+
+  float top = -infinity();
+  for (int number = 0; number < arguments.count; number++) top = fmaxf(top, lse_of(arguments.parts[number]));
+
+  float total = 0, sums[COLUMNS] = {};
+  for (int number = 0; number < arguments.count; number++) {
+    const Part& part = arguments.parts[number];
+    const float lse = lse_of(part);
+    if (lse == -infinity()) continue;  // its output may hold anything
+    const float weight = expf(lse - top);
+    const i64* strides = part.out_strides;
+    const i64 start = batch * strides[0] + token * strides[1] + head * strides[2] + column * strides[3];
+    total += weight;
+    if (part.format == Format::float32) {
+      add_piece<float>(sums, part, start, weight);
+    } else {
+      add_piece<u16>(sums, part, start, weight);
+    }
+  }
+
+  store_piece<OUTPUT_FORMAT>(arguments.out, index, sums, total == 0 ? 0 : 1 / total);
+  if (column == 0) arguments.lse[(batch * arguments.heads + head) * arguments.tokens + token] = top + logf(total);
+}

@@ -1,0 +1,94 @@
+// Asynchronous matrix products on the tensor cores (wgmma), 64 rows a warpgroup.
+//
+// Of a 64 × N accumulator a thread holds N / 2 numbers: number i is in row `16 * warp + lane / 4 + 8 * row_half(i)`
+// and column `2 * (lane % 4) + column_offset(i)`. Rounded in pairs, they are the first operand of a later product.
+#pragma once
+#include "tiles.cuh"
+
+DEVICE constexpr int row_half(int index) { return index / 2 % 2; }
+DEVICE constexpr int column_offset(int index) { return index / 4 * 8 + index % 2; }
+
+// One instruction, 64 × N × 16. It names each of its registers, so runtime/instructions.py writes the shapes in use.
+template <int N>
+struct Wgmma;
+#include "instructions.cuh"
+
+// Stops the compiler from moving reads or writes of these registers across this point, which it would do because
+// it does not know that a product uses them until it has been waited for.
+template <int N>
+DEVICE void pin(float (&registers)[N]) {
+#pragma unroll
+  for (int index = 0; index < N; index++) asm volatile("" : "+f"(registers[index])::"memory");
+}
+
+template <int N>
+DEVICE void pin(u32 (&registers)[N]) {
+#pragma unroll
+  for (int index = 0; index < N; index++) asm volatile("" : "+r"(registers[index])::"memory");
+}
+
+DEVICE void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits until all but the latest PENDING products have finished.
+template <int PENDING>
+DEVICE void wait_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// How wgmma finds an operand in a SharedTile. Addresses and distances count in units of 16 bytes.
+template <class Tile>
+struct Operand {
+  u32 low;  // the address, and the distance between panels
+
+  DEVICE explicit Operand(const Tile& tile, int first_row = 0)
+      : low(((shared_address(&tile) & 0x3ffff) + first_row * PANEL_ROW_BYTES) / 16 | Tile::PANEL_BYTES / 16 << 16) {}
+
+  DEVICE u64 at(int bytes) const {
+    constexpr u64 HIGH = 8 * PANEL_ROW_BYTES / 16 | 1 << 30;  // the distance between groups of 8 rows; the swizzle
+    return HIGH << 32 | (low + bytes / 16);
+  }
+
+  // The descriptors of the step'th 16 columns, and of the step'th 16 rows.
+  DEVICE u64 columns(int step) const { return at(step / 4 * Tile::PANEL_BYTES + step % 4 * 32); }
+  DEVICE u64 rows(int step) const { return at(step * 16 * PANEL_ROW_BYTES); }
+};
+
+// Starts result = left · rightᵀ over the first N rows of `right`, with `left` in shared memory.
+template <int N, int SIZE, class Left, class Right>
+DEVICE void multiply_transposed(float (&result)[SIZE], Operand<Left> left, Operand<Right> right) {
+  pin(result);
+  begin_product();
+#pragma unroll
+  for (int step = 0; step < Right::COLUMNS / 16; step++) {
+    Wgmma<N>::template issue<false>(result, left.columns(step), right.columns(step), step > 0);
+  }
+  commit_product();
+}
+
+// The same with `left` in registers, which spares a third of the reads from shared memory.
+template <int N, int SIZE, class Right>
+DEVICE void multiply_transposed(float (&result)[SIZE], u32 (&left)[Right::COLUMNS / 4], Operand<Right> right) {
+  pin(result);
+  pin(left);
+  begin_product();
+#pragma unroll
+  for (int step = 0; step < Right::COLUMNS / 16; step++) {
+    Wgmma<N>::template issue<false>(result, left + 4 * step, right.columns(step), step > 0);
+  }
+  commit_product();
+}
+
+// Starts result = left · right over the first DEPTH rows of `right`, on top of the old result if `accumulate`.
+template <int DEPTH, class Right>
+DEVICE void multiply(float (&result)[Right::COLUMNS / 2], u32 (&left)[Right::ROWS / 4], Operand<Right> right,
+                     bool accumulate) {
+  pin(result);
+  pin(left);
+  begin_product();
+#pragma unroll
+  for (int step = 0; step < DEPTH / 16; step++) {
+    Wgmma<Right::COLUMNS>::template issue<true>(result, left + 4 * step, right.rows(step), accumulate || step > 0);
+  }
+  commit_product();
+}

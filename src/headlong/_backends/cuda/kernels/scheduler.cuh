@@ -1,0 +1,123 @@
+// Shares the tiles of queries out among persistent blocks, on the device, with no plan from the host.
+//
+// A tile's rows are `heads_per_tile` query heads of one KV head for each of `tokens_per_tile` tokens, so all of them
+// read the same keys. Tiles are numbered by tickets, which blocks draw from a counter as they run out of work.
+#pragma once
+#include "sequences.cuh"
+#include "window.cuh"
+
+// One tile and the keys that it visits. Columns, and `position`, count from the first of those keys.
+struct alignas(16) Work {
+  int blocks;  // of keys; at least 1 even if the tile sees no key, and 0 when the work has run out
+  int keys;
+  int key_row, kv_head;  // in k and v
+  int batch;             // in all tensors; 0 when they are packed
+  int query_row, head;   // in q: the tile's first token and head
+  int tokens;
+  int position;                // of the first token
+  int clear_start, clear_end;  // the blocks that every row sees whole, which need no mask
+  int sequence;
+  Health health;
+};
+
+struct Schedule {
+  u32* counter;  // zero before and after each launch
+  int tickets;
+  int heads_per_tile, tokens_per_tile;
+  int slices;              // of heads, one tile wide: heads / heads_per_tile
+  int slices_per_kv_head;  // group / heads_per_tile
+  int cached_keys;         // how many rows of K and V stay in the L2 cache together
+
+  // Block b starts with ticket b. Every ticket leads to one draw, so the last draw wraps the counter back to zero.
+  DEVICE int draw() const {
+    if (tickets == gridDim.x) return tickets;
+    int drawn = 0;
+    if (lane_index() == 0) drawn = gridDim.x + atomicInc(counter, tickets - 1);
+    return warp_uniform(drawn);
+  }
+};
+
+// Turns tickets into work. A whole warp calls it.
+template <bool PACKED, int BLOCK_KEYS>
+struct Scheduler {
+  const Schedule& schedule;
+  const Batch& batch;
+  const Window& window;
+
+  // False for a ticket that stands for no tile.
+  DEVICE bool find(int ticket, Work& work) const {
+    Sequence sequence;
+    int2 place;
+    if constexpr (PACKED) {
+      work.sequence = packed_sequence(ticket / schedule.slices);
+      work.batch = 0;
+      sequence = batch.sequence<true>(work.sequence);
+      const int tiles = divide_up(sequence.queries, schedule.tokens_per_tile);
+      ticket -= tiles_before(work.sequence) / schedule.tokens_per_tile * schedule.slices;
+      if (ticket < 0 || ticket >= tiles * schedule.slices) return false;
+      place = order(ticket, schedule.slices, tiles, sequence.key_end);
+    } else {
+      const int tiles = divide_up(batch.query_rows, schedule.tokens_per_tile);
+      place = order(ticket, batch.sequences * schedule.slices, tiles, batch.key_rows);
+      work.sequence = work.batch = place.x / schedule.slices;
+      place.x -= work.sequence * schedule.slices;
+      sequence = batch.sequence<false>(work.sequence);
+    }
+    work.head = place.x * schedule.heads_per_tile;
+    work.kv_head = place.x / schedule.slices_per_kv_head;
+    span(sequence, place.y * schedule.tokens_per_tile, work);
+    return true;
+  }
+
+ private:
+  // Ticket -> (slice, tile). Slices go in sections whose K and V fit the L2 cache. Within a section the last queries
+  // go first, since under a causal mask they take longest and the short tiles then even out the finish. For the same
+  // reason it is the first section that takes the remainder.
+  DEVICE int2 order(u32 ticket, u32 slices, u32 tiles, int keys) const {
+    const u32 kv_heads = max(schedule.cached_keys / max(keys, 1), 1);
+    const u32 section = min(static_cast<u64>(kv_heads) * schedule.slices_per_kv_head, static_cast<u64>(slices));
+    const u32 remainder = slices % section;
+    u32 first = 0, width = remainder;
+    if (ticket >= remainder * tiles) {
+      first = remainder + (ticket - remainder * tiles) / (section * tiles) * section;
+      width = section;
+    }
+    const u32 within = ticket - first * tiles;
+    return make_int2(first + within % width, tiles - 1 - within / width);
+  }
+
+  // Counts every packed sequence before `index` as padded by a tile less one token. Divided by `tokens_per_tile`, that
+  // numbers the tiles of all sequences with no scan of their lengths, and with at most one spare number a sequence.
+  DEVICE int tiles_before(int index) const {
+    return batch.packed_start(index) + (index + 1) * (schedule.tokens_per_tile - 1);
+  }
+
+  // The last sequence whose tiles start at or before `tile`: a search in which each lane tries one place.
+  DEVICE int packed_sequence(int tile) const {
+    const int limit = (tile + 1) * schedule.tokens_per_tile;
+    int found = -1;
+    for (int candidates = batch.sequences + 2; candidates > 1;) {
+      const int stride = divide_up(candidates, 32), ahead = lane_index() * stride;
+      const bool passed = ahead == 0 || (ahead < candidates && tiles_before(found + ahead) < limit);
+      const int skipped = (31 - __clz(__ballot_sync(ALL_LANES, passed))) * stride;
+      found += skipped;
+      candidates = min(stride, candidates - skipped);
+    }
+    return found;
+  }
+
+  // The keys start exactly where the first token's window does, so nothing before it is ever read.
+  DEVICE void span(const Sequence& sequence, int first_token, Work& work) const {
+    work.health = sequence.health;
+    work.query_row = sequence.first_query + first_token;
+    work.tokens = min(schedule.tokens_per_tile, sequence.queries - first_token);
+    const int first = sequence.query_offset + first_token;
+    const int start = min(window.first_key(first, sequence.key_start), sequence.key_end);
+    work.keys = max(window.end_key(first + work.tokens - 1, sequence.key_end) - start, 0);
+    work.blocks = max(divide_up(work.keys, BLOCK_KEYS), 1);
+    work.key_row = sequence.first_key + start;
+    work.position = first - start;
+    work.clear_start = divide_up(window.first_key(work.position + work.tokens - 1, 0), BLOCK_KEYS);
+    work.clear_end = window.end_key(work.position, work.keys) / BLOCK_KEYS;
+  }
+};

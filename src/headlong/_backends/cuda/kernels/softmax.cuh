@@ -1,0 +1,124 @@
+// The online softmax of a thread's two accumulator rows, one block of keys at a time.
+//
+// A weight is 2^((score - reference) * scale), for a positive scale. The reference need not be the row's maximum,
+// only close to it, so it stays put until a score outgrows it by 2^HEADROOM (the idea is FlashAttention-4's). Most
+// blocks then need no exact maximum, no exchange between lanes and no rescaling of the output. Each row decides for
+// itself, so its bits never depend on its neighbours.
+#pragma once
+#include "products.cuh"
+
+struct Softmax {
+  static constexpr float HEADROOM = 8;  // weights stay far inside fp16's range
+
+  // score * scale - reference * scale is one instruction, but inherits the rounding error of the second product.
+  // Past this size that error would show, and at last overflow the exponential, so the subtraction goes first.
+  static constexpr float LARGE_EXPONENT = 1024;
+
+  float reference[2];  // the same in the four lanes of a row; -inf until the row sees a key
+  float sum[2];        // this lane's share of the weights so far
+  float correction[2];
+  bool moved;  // whether any row of this warp needs its output multiplied by `correction`
+
+  // Turns the first WIDTH columns of scores into weights. FIRST starts new rows.
+  template <bool FIRST, int WIDTH, int SIZE>
+  DEVICE void step(float (&scores)[SIZE], float scale) {
+    float exponent[2];
+    moved = false;
+    if constexpr (FIRST) {
+#pragma unroll
+      for (int half = 0; half < 2; half++) reference[half] = row_maximum<WIDTH>(scores, half);
+      settle_exponents<WIDTH>(scores, exponent, scale);
+    } else {
+      bool steady = true;
+#pragma unroll
+      for (int half = 0; half < 2; half++) {
+        exponent[half] = reference[half] * scale;
+        steady &= fmaf(upper_bound<WIDTH>(scores, half), scale, -exponent[half]) <= HEADROOM;
+        steady &= fabsf(exponent[half]) < LARGE_EXPONENT;
+      }
+      if (__builtin_expect(!__all_sync(ALL_LANES, steady), false)) {
+        move_references<WIDTH>(scores, scale);
+        settle_exponents<WIDTH>(scores, exponent, scale);
+      }
+    }
+#pragma unroll
+    for (int index = 0; index < WIDTH / 2; index++) {
+      const int half = row_half(index);
+      scores[index] = fast_exp2(fmaf(scores[index], scale, -exponent[half]));
+      sum[half] = FIRST && column_offset(index) == 0 ? scores[index] : sum[half] + scores[index];
+    }
+  }
+
+  template <int SIZE>
+  DEVICE void rescale(float (&output)[SIZE]) const {
+    if (__builtin_expect(moved, false)) {
+#pragma unroll
+      for (int index = 0; index < SIZE; index++) output[index] *= correction[row_half(index)];
+    }
+  }
+
+  // The sum of a whole row's weights.
+  DEVICE float total(int half) const {
+    const float pair = sum[half] + __shfl_xor_sync(ALL_LANES, sum[half], 1);
+    return pair + __shfl_xor_sync(ALL_LANES, pair, 2);
+  }
+
+ private:
+  // The larger of 0 and this lane's scores. Floats that are not negative order as their bits do, and Hopper has a
+  // maximum of three integers but not of three floats, so this takes half the instructions of the exact one.
+  template <int WIDTH, int SIZE>
+  static DEVICE float upper_bound(const float (&scores)[SIZE], int half) {
+    int bound = 0;
+#pragma unroll
+    for (int index = 2 * half; index < WIDTH / 2; index += 4) {
+      bound = max(bound, max(__float_as_int(scores[index]), __float_as_int(scores[index + 1])));
+    }
+    return __int_as_float(bound);
+  }
+
+  template <int WIDTH, int SIZE>
+  static DEVICE float row_maximum(const float (&scores)[SIZE], int half) {
+    float top = fmaxf(scores[2 * half], scores[2 * half + 1]);
+#pragma unroll
+    for (int index = 4 + 2 * half; index < WIDTH / 2; index += 4) {
+      top = fmaxf(top, fmaxf(scores[index], scores[index + 1]));
+    }
+    top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 1));
+    return fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2));
+  }
+
+  template <int WIDTH, int SIZE>
+  DEVICE void move_references(const float (&scores)[SIZE], float scale) {
+    bool any = false;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const float top = row_maximum<WIDTH>(scores, half);
+      // The very test that found the row unsteady, so that a row moves or not whichever row brought the warp here.
+      const float old = reference[half] * scale;
+      const float growth = fabsf(old) < LARGE_EXPONENT ? fmaf(top, scale, -old) : (top - reference[half]) * scale;
+      const bool moves = growth > HEADROOM;
+      correction[half] = moves ? fast_exp2((reference[half] - top) * scale) : 1;
+      reference[half] = moves ? top : reference[half];
+      sum[half] *= correction[half];
+      any |= moves;
+    }
+    moved = __any_sync(ALL_LANES, any);
+  }
+
+  // What to subtract from each scaled score.
+  template <int WIDTH, int SIZE>
+  DEVICE void settle_exponents(float (&scores)[SIZE], float (&exponent)[2], float scale) const {
+    float large[2];
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const float product = reference[half] * scale;
+      const bool small = fabsf(product) < LARGE_EXPONENT;
+      exponent[half] = small ? product : 0;
+      large[half] = small || reference[half] == -infinity() ? 0 : reference[half];
+    }
+    if (__builtin_expect(__any_sync(ALL_LANES, large[0] != 0 || large[1] != 0), false)) {
+#pragma unroll
+      for (int index = 0; index < WIDTH / 2; index++) scores[index] -= large[row_half(index)];
+    }
+  }
+};

@@ -1,0 +1,44 @@
+"""All that goes into one compiled kernel."""
+
+import functools
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+KERNEL_FOLDER = Path(__file__).parent.parent / "kernels"
+COMPILER_OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17", "--ptxas-options=-v")
+
+
+class Source(NamedTuple):
+    """The kernel `headlong_<stem>` in `kernels/<stem>.cu`, specialised by generated headers."""
+
+    stem: str
+    generated: tuple[tuple[str, str], ...]  # (name, text)
+    threads: int
+    shared_bytes: int
+
+    def files(self) -> dict[str, str]:
+        return _kernel_files() | dict(self.generated)
+
+    def fingerprint(self) -> str:
+        """Names the compiled kernel. PyTorch's CUDA version stands for NVRTC's, which takes long to load and ask."""
+        inputs = (self.stem, self.files(), COMPILER_OPTIONS, torch.version.cuda)
+        return f"{self.stem}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}"
+
+
+def constants_header(constants: Mapping[str, int | bool | torch.dtype]) -> str:
+    """The text of `constants.cuh`, in which each name is in capitals."""
+
+    def literal(value: int | bool | torch.dtype) -> str:
+        return str(value).lower().replace("torch.", "Format::")
+
+    lines = [f"constexpr auto {name.upper()} = {literal(value)};\n" for name, value in constants.items()]
+    return '#include "common.cuh"\n' + "".join(lines)
+
+
+@functools.cache
+def _kernel_files() -> dict[str, str]:
+    return {path.name: path.read_text(encoding="utf-8") for path in sorted(KERNEL_FOLDER.glob("*.cu*"))}

@@ -1,0 +1,80 @@
+"""The `gpu` marker and the `backend` fixture.
+
+A test that takes `backend` runs once for each of `targets.TARGETS`, under `use_backend`, and fails unless that back
+end ran. It is deselected where its `case` or `dtype` parameter is not served, or where a marker rules it out:
+`@pytest.mark.only_on("gpu")` and `@pytest.mark.not_on("cuda", "interpreter")` take either half of a target's id.
+"""
+
+import importlib
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+pytest.register_assert_rewrite("tests.oracle")
+
+import headlong  # noqa: E402
+from tests.targets import TARGETS, Target  # noqa: E402
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "only_on(*words): keep the targets whose id has one of these words")
+    config.addinivalue_line("markers", "not_on(*words): drop the targets whose id has one of these words")
+
+
+@pytest.fixture(params=[pytest.param(id, marks=[pytest.mark.gpu] if id.endswith("gpu") else []) for id in TARGETS])
+def backend(request, monkeypatch):
+    target = Target.named(request.param)
+    if target.name == "triton":
+        pytest.importorskip("triton")
+    if target.id == "triton-interpreter" and os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("Triton compiles for the GPU in this process; TRITON_INTERPRET=1 runs its interpreter")
+    if target.name == "cuda" and (torch.version.hip or torch.cuda.get_device_capability() != (9, 0)):
+        pytest.skip("needs a Hopper GPU")
+
+    for operation in ("forward", "merge"):
+        module = importlib.import_module(f"headlong._backends.{target.name}.{operation}")
+
+        def run(*arguments, operation=operation, original=module.run):
+            original(*arguments)
+            target.runs.append(operation)
+
+        monkeypatch.setattr(module, "run", run)
+    with headlong.use_backend(target.name):
+        yield target
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    result = yield
+    target = getattr(item, "funcargs", {}).get("backend")
+    if isinstance(target, Target) and target.must_run:
+        assert target.runs, f"the {target.name} back end never ran"
+    return result
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not _is_served(item)])
+    items[:] = filter(_is_served, items)
+    for item in items:
+        if not HAS_GPU and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def _is_served(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if parameters.get("backend") not in TARGETS:
+        return True
+    target = Target.named(parameters["backend"])
+    words = {target.id, *target.id.split("-")}
+    return (
+        all(words & set(marker.args) for marker in item.iter_markers("only_on"))
+        and not any(words & set(marker.args) for marker in item.iter_markers("not_on"))
+        and parameters.get("dtype", target.dtype) in target.dtypes
+        and ("case" not in parameters or target.serves(parameters["case"]))
+    )

@@ -1,0 +1,177 @@
+"""Attention as docs/api.md defines it, with the whole score matrix in fp64, and the accuracy promise as a check.
+
+Shares no code with the package. The functions take the public functions' arguments, on any device:
+
+    result = headlong.attention(q, k, v, **options)
+    assert_matches(result, q, k, v, **options)
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+
+class Reference(NamedTuple):
+    out: torch.Tensor
+    lse: torch.Tensor
+    largest_score: torch.Tensor  # the largest |scale * q·k| that each row sees, laid out like the LSE
+
+
+def attention(q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, **options):
+    """The right `(out, lse)`, in fp64. With `dropout_p`, pass the weights that survive as `keep`, `[B, H, Sq, Sk]`."""
+    return _reference(torch.float64, q, k, v, (cu_seqlens_q, cu_seqlens_k), options)[:2]
+
+
+def merge_states(outs, lses):
+    """The right `(out, lse)`, in fp64."""
+    outs, lses = torch.stack([out.double() for out in outs]), torch.stack(list(lses)).double()
+    lse = lses.logsumexp(0)
+    weighted = (lses - lse).exp().mT[..., None] * outs
+    return torch.where(lses.mT[..., None] == -math.inf, 0, weighted).sum(0), lse
+
+
+def assert_matches(result, q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, **options):
+    """`result`, an output or an `(out, lse)`, keeps the accuracy promise."""
+    out, lse = result if isinstance(result, tuple) else (result, None)
+    assert lse is not None or not options.get("return_lse")
+    exact = _reference(torch.float64, q, k, v, (cu_seqlens_q, cu_seqlens_k), options)
+    assert out.dtype == (options.get("out_dtype") or q.dtype)
+    assert out.shape == exact.out.shape
+    assert out.device == q.device
+    largest = _largest(exact.out)
+    capped = options.get("softcap") is not None
+
+    if q.dtype == torch.float64:
+        # The oracle cannot measure its own rounding, so a fixed allowance stands in for it.
+        plain_error = 2**-44 * largest
+    else:
+        plain_error = _largest(_reference(q.dtype, q, k, v, (cu_seqlens_q, cu_seqlens_k), options).out - exact.out)
+    assert math.isfinite(plain_error), "plain attention overflows on these inputs, so the promise would say nothing"
+    last_place = max(unit_in_last_place(largest, q.dtype), unit_in_last_place(largest, out.dtype))
+    _assert_within("out", out, exact.out, (3 if capped else 2) * plain_error + 4 * last_place)
+    assert not out[exact.lse.mT == -math.inf].any(), "a row that sees no key is not exactly 0"
+
+    if lse is not None:
+        assert lse.dtype == (torch.float64 if q.dtype == torch.float64 else torch.float32)
+        # Scores are summed in the LSE's dtype. With 16-bit inputs, exp and tanh may be the hardware's, good to 2^-11.
+        bound = 32 * torch.finfo(lse.dtype).eps * (1 + exact.largest_score + exact.lse.nan_to_num(neginf=0).abs())
+        if q.dtype.itemsize == 2:
+            bound += 2**-11 * (1 + exact.largest_score.clamp(max=options["softcap"]) if capped else 1)
+        _assert_within("lse", lse, exact.lse, bound)
+
+
+def assert_merged(result, outs, lses):
+    """`result` is `merge_states(outs, lses)`, but for rounding: of the weights in the LSE's dtype, then of the sum."""
+    (out, lse), (exact_out, exact_lse) = result, merge_states(outs, lses)
+    assert lse.dtype == lses[0].dtype
+    lse_bound = 8 * torch.finfo(lse.dtype).eps * (1 + exact_lse.nan_to_num(neginf=0).abs())
+    _assert_within("lse", lse, exact_lse, lse_bound)
+    largest = _largest(exact_out)
+    _assert_within("out", out, exact_out, unit_in_last_place(largest, out.dtype) + _largest(lse_bound) * largest)
+
+
+def unit_in_last_place(value, dtype):
+    info = torch.finfo(dtype)
+    return info.eps * 2.0 ** math.floor(math.log2(max(value, info.smallest_normal)))
+
+
+def _largest(tensor):
+    return tensor.abs().max().item() if tensor.numel() else 0.0
+
+
+def _assert_within(name, actual, exact, bound):
+    assert actual.shape == exact.shape
+    actual = actual.double()
+    wrong = ~((actual == exact) | ((actual - exact).abs() <= bound))
+    if wrong.any():
+        places = wrong.nonzero()
+        first = tuple(places[0].tolist())
+        raise AssertionError(
+            f"{name} of shape {list(exact.shape)} is wrong in {len(places)} places, within the box from "
+            f"{places.amin(0).tolist()} to {places.amax(0).tolist()}. At {list(first)} it is {actual[first].item()}, "
+            f"not {exact[first].item()} ± {(bound[first] if torch.is_tensor(bound) else bound):.3g}. "
+            f"The largest error is {(actual - exact)[wrong].abs().max().item():.3g}"
+        )
+
+
+@torch.no_grad()
+def _reference(dtype, q, k, v, offsets, options):
+    """Matmul, softmax, matmul, with every intermediate result rounded to `dtype`."""
+    options = {name: value for name, value in options.items() if value is not None}
+    with torch.autocast(q.device.type, enabled=False):
+        return _dense(dtype, q, k, v, options) if offsets[0] is None else _packed(dtype, q, k, v, offsets, options)
+
+
+def _packed(dtype, q, k, v, offsets, options):
+    query_offsets = offsets[0].tolist()
+    key_offsets = query_offsets if offsets[1] is None else offsets[1].tolist()
+    out = q.new_zeros((*q.shape[:2], v.shape[2]), dtype=torch.float64)
+    lse = out.new_full((q.shape[1], q.shape[0]), -math.inf)
+    largest_score = torch.zeros_like(lse)
+    for b in range(len(query_offsets) - 1):
+        rows, keys = slice(*query_offsets[b : b + 2]), slice(*key_offsets[b : b + 2])
+        own = dict(options)
+        for name, rank in (("q_offset", 1), ("key_start", 1), ("key_end", 1), ("alibi_slopes", 2)):
+            if torch.is_tensor(own.get(name)) and own[name].dim() == rank:
+                own[name] = own[name][b : b + 1]
+        if "keep" in own:
+            own["keep"] = own["keep"][b : b + 1, :, : rows.stop - rows.start, : keys.stop - keys.start]
+        part = _dense(dtype, q[None, rows], k[None, keys], v[None, keys], own)
+        out[rows], lse[:, rows], largest_score[:, rows] = (tensor[0] for tensor in part)
+    return Reference(out, lse, largest_score)
+
+
+def _dense(dtype, q, k, v, options):
+    heads, group = q.shape[2], q.shape[2] // k.shape[2]
+    visible, distance = _visible(q, k, options)
+    q, k, v = q.transpose(1, 2), *(tensor.transpose(1, 2).repeat_interleave(group, 1) for tensor in (k, v))
+    v = torch.where(visible.any(2)[..., None], v, 0)  # a key that no query sees may hold anything
+
+    def matmul(left, right):  # as tensor cores do it; a CPU's own 16-bit matmul is very slow
+        sums = torch.promote_types(dtype, torch.float32)
+        return (left.to(sums) @ right.to(sums)).to(dtype)
+
+    scores = matmul(q, k.mT) * options.get("scale", q.shape[3] ** -0.5)
+    padding = scores.new_zeros((*scores.shape[:3], 1))
+    largest_score = torch.cat([torch.where(visible, scores.abs(), 0), padding], 3).amax(3)
+    if "softcap" in options:
+        scores = options["softcap"] * torch.tanh(scores / options["softcap"])
+    if "alibi_slopes" in options:
+        scores = (scores - options["alibi_slopes"].double().reshape(-1, heads, 1, 1) * distance).to(dtype)
+    if "bias" in options:
+        scores = (scores + options["bias"]).to(dtype)
+
+    sinks = padding + (options["sinks"].to(dtype)[:, None, None] if "sinks" in options else -math.inf)
+    scores = torch.cat([torch.where(visible, scores, -math.inf), sinks], 3)
+    lse = scores.logsumexp(3)
+    weights = torch.where(lse[..., None] == -math.inf, 0, scores.softmax(3)[..., :-1])
+    if options.get("dropout_p"):
+        weights = torch.where(options["keep"], weights / (1 - options["dropout_p"]), 0)
+    return Reference(matmul(weights, v).transpose(1, 2).double(), lse.double(), largest_score.double())
+
+
+def _visible(q, k, options):
+    """Whether each query sees each key, and how far apart they are; both broadcast to [B, H, Sq, Sk]."""
+
+    def per_sequence(value):
+        return torch.as_tensor(value, device=q.device).long().expand(q.shape[0])[:, None, None, None]
+
+    start, end = per_sequence(options.get("key_start", 0)), per_sequence(options.get("key_end", k.shape[1]))
+    offset = per_sequence(options["q_offset"]) if "q_offset" in options else end - q.shape[1]
+    p = torch.arange(q.shape[1], device=q.device)[:, None] + offset
+    j = torch.arange(k.shape[1], device=q.device)
+    distance = (p - j).abs()
+
+    visible = ((start <= j) & (j < end)).expand(distance.shape)
+    if options.get("causal"):
+        visible = visible & (j <= p)
+    window = options.get("window", (None, None))
+    left, right = (window - 1, window - 1) if isinstance(window, int) else window
+    if left is not None:
+        visible = visible & (p - left <= j)
+    if right is not None:
+        visible = visible & (j <= p + right)
+    if "mask" in options:
+        visible = visible & options["mask"]
+    return visible, distance

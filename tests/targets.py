@@ -1,0 +1,44 @@
+"""Where back ends are tested, and what each must serve. Stated apart from the package, so a wrong refusal fails."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+SIXTEEN_BITS = (torch.float16, torch.bfloat16)
+
+# The back end, the device, and the input dtypes. Triton's interpreter multiplies bf16 wrongly.
+TARGETS = {
+    "torch-cpu": ("torch", "cpu", (torch.bfloat16, torch.float16, torch.float32, torch.float64)),
+    "triton-interpreter": ("triton", "cpu", (torch.float16, torch.float32)),
+    "triton-gpu": ("triton", "cuda", (torch.bfloat16, torch.float16, torch.float32)),
+    "cuda-gpu": ("cuda", "cuda", (torch.bfloat16, torch.float16)),
+}
+
+
+@dataclass
+class Target:
+    """What the `backend` fixture gives."""
+
+    id: str
+    name: str
+    device: str
+    dtypes: tuple[torch.dtype, ...]
+    runs: list[str] = field(default_factory=list)  # "forward" or "merge", each time that the back end ran
+    must_run: bool = True  # a test whose outputs are empty clears this
+
+    @classmethod
+    def named(cls, id):
+        return cls(id, *TARGETS[id])
+
+    @property
+    def dtype(self):
+        """The usual one."""
+        return self.dtypes[0]
+
+    def serves(self, case):
+        if (case.dtype or self.dtype) not in self.dtypes or (case.large and self.device == "cpu"):
+            return False
+        if self.name == "cuda":
+            dims_fit = all(dim % 8 == 0 and dim <= 256 for dim in case.dims)
+            return dims_fit and not {"mask", "bias", "dropout_p"} & case.options.keys()
+        return case.options.get("out_dtype") in (None, *self.dtypes)

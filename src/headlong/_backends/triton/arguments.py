@@ -1,0 +1,82 @@
+"""How a tensor travels to a kernel: its address and strides as one named tuple."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+ALIGNMENT = 16  # bytes in the widest load
+
+# A kernel sees each field of an argument as a Triton value, and the host sees it as a tensor or a number.
+Value = Any
+
+
+class Vector(NamedTuple):
+    pointer: Value
+    stride: Value
+
+
+class View(NamedTuple):
+    """A tensor as [batch, tokens, heads, columns]. Strides count elements, and are 0 where it broadcasts."""
+
+    pointer: Value
+    batch_stride: Value
+    token_stride: Value
+    head_stride: Value
+    columns: Value
+    column_stride: Value
+
+
+class AlignedView(View):
+    """A view whose rows are contiguous, and start and end on multiples of `ALIGNMENT`, so that loads can be wide."""
+
+    __slots__ = ()
+
+
+def vector(tensor: Tensor | None) -> Vector | None:
+    return None if tensor is None else Vector(tensor, tensor.stride(0))
+
+
+def row_view(tensor: Tensor) -> View:
+    """A view of [B, S, H, D], or of packed [T, H, D]."""
+    return _view(tensor, _strides(tensor), tensor.shape[-1])
+
+
+def score_view(tensor: Tensor | None, keys: int) -> View | None:
+    """A view, with keys as its columns, of a tensor that broadcasts to [B, H, Sq, Sk]."""
+    if tensor is None:
+        return None
+    batch, head, query, key = _strides(tensor)
+    return _view(tensor, (batch, query, head, key), keys)
+
+
+def lse_view(tensor: Tensor) -> View:
+    """A view, with one column, of [B, H, S] or packed [H, T]."""
+    _, batch, head, token = _strides(tensor)
+    return View(tensor, batch, token, head, 1, 0)
+
+
+def head_view(tensor: Tensor | None) -> View | None:
+    """A view, with one column, of [H] or [B, H]."""
+    if tensor is None:
+        return None
+    _, _, batch, head = _strides(tensor)
+    return View(tensor, batch, 0, head, 1, 0)
+
+
+def alike(views: Sequence[View]) -> Sequence[View]:
+    """The views, all aligned or all not, so that their mixtures need no compilations of their own."""
+    return views if all(type(view) is AlignedView for view in views) else [View(*view) for view in views]
+
+
+def _strides(tensor: Tensor) -> list[int]:
+    """Four strides, with 0 for a missing leading dimension and for one that is never stepped along."""
+    strides = [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return [0] * (4 - len(strides)) + strides
+
+
+def _view(tensor: Tensor, strides: Sequence[int], columns: int) -> View:
+    batch, token, head, column = strides
+    low_bits = tensor.data_ptr() | (batch | token | head | columns) * tensor.element_size()
+    kind = AlignedView if column == 1 and low_bits % ALIGNMENT == 0 else View
+    return kind(tensor, batch, token, head, columns, column)

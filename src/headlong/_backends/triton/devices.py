@@ -1,0 +1,39 @@
+"""What tile choice and compilation need to know of a device."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+
+# Triton reads this setting as each kernel is defined, so it is fixed for the life of the process.
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+
+class Device(NamedTuple):
+    backend: str  # "cuda" or "hip"
+    architecture: int | str  # such as 90 or "gfx942"
+    warp_size: int
+    shared_memory: int  # bytes that one block may use
+
+    @property
+    def capability(self) -> int:
+        """NVIDIA's compute capability, or 0 for another maker's GPU."""
+        return self.architecture if isinstance(self.architecture, int) else 0
+
+
+@functools.cache
+def describe(device: torch.device) -> Device:
+    if INTERPRETED:
+        return Device("cuda", 80, 32, 163 * 1024)  # the interpreter has no limits; it runs an A100's tiles
+    driver = triton.runtime.driver.active
+    with torch.cuda.device(device):
+        target = driver.get_current_target()
+        properties = driver.utils.get_device_properties(torch.cuda.current_device())
+    return Device(target.backend, target.arch, target.warp_size, properties["max_shared_mem"])
+
+
+def decline(device: torch.device) -> str | None:
+    if device.type == "cuda" or (INTERPRETED and device.type == "cpu"):
+        return None
+    return f"it needs a GPU (or a CPU with TRITON_INTERPRET=1), and the tensors are on {device}"

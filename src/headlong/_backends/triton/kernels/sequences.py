@@ -1,0 +1,196 @@
+"""Which sequence a program serves, where its queries and keys lie, and which keys each row sees.
+
+A *row* is one query of one head. A sequence's rows for one KV head run through the group's heads, then the queries,
+so a tile of rows shares its K and V, and is full even when queries are few.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from headlong._backends.triton.arguments import ALIGNMENT, Value, Vector, vector
+from headlong._core.calls import AttentionCall
+from headlong._core.limits import MAX_DISTANCE, MAX_LENGTH
+
+_MAX_LENGTH = tl.constexpr(MAX_LENGTH)
+_KEY_ALIGNMENT = tl.constexpr(ALIGNMENT)  # a mask has one byte for each key
+
+
+class Batch(NamedTuple):
+    sequences: Value
+    queries: Value  # in each sequence, or if packed in all
+    keys: Value
+    group: Value  # query heads for each KV head
+    window_left: Value
+    window_right: Value
+    q_offset: Value  # beyond `MAX_LENGTH` for the default
+    q_offsets: Vector | None
+    key_start: Vector | None
+    key_end: Vector | None
+    cu_seqlens_q: Vector | None
+    cu_seqlens_k: Vector | None
+    end: None = None
+
+
+class Sequence(NamedTuple):
+    number: Value
+    real: Value  # false for the packed rows before the first offset, and for those after the last
+    bad: Value  # as `AttentionCall` defines it. A bad sequence has no keys, nor has one that is not real
+    first_query: Value  # tokens in their tensors
+    first_key: Value
+    queries: Value
+    key_start: Value  # these count from the first key
+    key_end: Value
+    q_offset: Value
+
+
+class Rows(NamedTuple):
+    """Each field is [ROWS]. Rows past the sequence's end repeat its last query, so loads need no mask for them."""
+
+    live: Value
+    query: Value
+    head: Value
+    position: Value
+    first_key: Value  # the row sees the keys from this one
+    last_key: Value  # to this one
+
+
+class KeyRange(NamedTuple):
+    first_tile: Value  # the key at which tiles start
+    start: Value  # some row sees each key in [start, end). The others may hold anything, and must not be loaded
+    end: Value
+    shared_start: Value  # every row sees the keys in [shared_start, shared_end)
+    shared_end: Value
+
+
+def describe_batch(call: AttentionCall) -> Batch:
+    return Batch(
+        sequences=call.batch,
+        queries=call.q.shape[-3],
+        keys=call.k.shape[-3],
+        group=call.q.shape[-2] // call.k.shape[-2],
+        window_left=MAX_DISTANCE if call.window_left is None else call.window_left,
+        window_right=MAX_DISTANCE if call.window_right is None else call.window_right,
+        q_offset=MAX_LENGTH + 1 if call.q_offset is None else call.q_offset,
+        q_offsets=vector(call.q_offsets),
+        key_start=vector(call.key_start),
+        key_end=vector(call.key_end),
+        cu_seqlens_q=vector(call.cu_seqlens_q),
+        cu_seqlens_k=vector(call.cu_seqlens_k),
+    )
+
+
+def row_tiles(call: AttentionCall, tile_rows: int) -> int:
+    """The tiles for one KV head: of each dense sequence, or of all packed ones as `find_packed` numbers them."""
+    rows = call.q.shape[-3] * call.q.shape[-2] // call.k.shape[-2]
+    spans = call.batch + 2 if call.packed else 1
+    return (rows + spans * (tile_rows - 1)) // tile_rows
+
+
+@triton.jit
+def _entry(entries: Vector, index: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    return tl.load(entries.pointer + index * entries.stride, exists, other=0).to(tl.int64)
+
+
+@triton.jit
+def _clamp(value: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(value, 0), limit)
+
+
+@triton.jit
+def find_packed(batch: Batch, tile: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The number of a tile's sequence, and the tile's index in it, which may be past its end.
+
+    The offsets cut the tokens into `sequences + 2` spans, of which the first and last are outside every sequence and
+    get the numbers -1 and `sequences`. Span `s` starts at tile `(its first row + s * (ROWS - 1)) // ROWS`. That leaves
+    each span room for its tiles and never falls, so a binary search needs no scan of the lengths.
+    """
+    low = tl.zeros([], tl.int64)
+    high = low + batch.sequences + 1
+    first_tile = low
+    while low < high:
+        span = (low + high + 1) // 2
+        token = _clamp(_entry(batch.cu_seqlens_q, span - 1, span > 0), batch.queries)
+        span_tile = (token * batch.group + span * (ROWS - 1)) // ROWS
+        reached = span_tile <= tile
+        first_tile = tl.where(reached, span_tile, first_tile)
+        low = tl.where(reached, span, low)
+        high = tl.where(reached, high, span - 1)
+    return low - 1, tile - first_tile
+
+
+@triton.jit
+def _span(offsets: Vector, number: tl.tensor, sequences: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The first token and the length, both made to fit the tensor, and whether an offset lay outside it."""
+    start = _entry(offsets, number, number >= 0)
+    end = tl.where(number < sequences, _entry(offsets, number + 1, number < sequences), tokens)
+    first = _clamp(start, tokens)
+    last = _clamp(end, tokens)
+    return first, tl.maximum(last - first, 0), (first != start) | (last != end)
+
+
+@triton.jit
+def load_sequence(batch: Batch, number: tl.tensor) -> Sequence:
+    real = (number >= 0) & (number < batch.sequences)
+    zero = tl.zeros([], tl.int64)
+    if batch.cu_seqlens_q is None:
+        first_query, queries, first_key, keys, bad = zero, batch.queries, zero, batch.keys, zero != 0
+    else:
+        first_query, queries, bad_queries = _span(batch.cu_seqlens_q, number, batch.sequences, batch.queries)
+        first_key, keys, bad_keys = _span(batch.cu_seqlens_k, number, batch.sequences, batch.keys)
+        bad = bad_queries | bad_keys
+
+    start = zero
+    if batch.key_start is not None:
+        start = _entry(batch.key_start, number, real)
+        bad = bad | (start < 0)
+    end = keys
+    if batch.key_end is not None:
+        end = _entry(batch.key_end, number, real)
+        bad = bad | (end < 0) | (end > keys)
+    offset = tl.where(batch.q_offset > _MAX_LENGTH, end - queries, batch.q_offset)
+    if batch.q_offsets is not None:
+        offset = _entry(batch.q_offsets, number, real)
+        bad = bad | (offset < -_MAX_LENGTH) | (offset > _MAX_LENGTH)
+
+    # What is left fits in 32 bits, with room for the sum of a position and a window's side.
+    sound = real & ~bad
+    end = tl.where(sound, end, 0)
+    start = _clamp(start, end).to(tl.int32)
+    offset = tl.where(sound, offset, 0).to(tl.int32)
+    return Sequence(
+        number, real, real & bad, first_query, first_key, queries.to(tl.int32), start, end.to(tl.int32), offset
+    )
+
+
+@triton.jit
+def _keys_seen(batch: Batch, sequence: Sequence, position: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    first = tl.maximum(position - batch.window_left.to(tl.int32), sequence.key_start)
+    last = tl.minimum(position + batch.window_right.to(tl.int32), sequence.key_end - 1)
+    return first, last
+
+
+@triton.jit
+def tile_rows(
+    batch: Batch, sequence: Sequence, kv_head: tl.tensor, first_row: tl.tensor, ROWS: tl.constexpr
+) -> tuple[Rows, KeyRange]:
+    """The rows from `first_row`, which must be live, and the keys that they see."""
+    group = batch.group.to(tl.int32)
+    first_query = (first_row // batch.group).to(tl.int32)
+    first_head = (first_row % batch.group).to(tl.int32)
+    row = first_head + tl.arange(0, ROWS)
+    query = first_query + row // group
+    live = query < sequence.queries
+    query = tl.minimum(query, sequence.queries - 1)
+    position = query + sequence.q_offset
+    first_key, last_key = _keys_seen(batch, sequence, position)
+
+    last_query = tl.minimum(first_query + (first_head + ROWS - 1) // group, sequence.queries - 1)
+    start, shared_last = _keys_seen(batch, sequence, first_query + sequence.q_offset)
+    shared_start, last = _keys_seen(batch, sequence, last_query + sequence.q_offset)
+    end = tl.where(start <= last, last + 1, 0)
+    return (
+        Rows(live, query, kv_head * batch.group + row % group, position, first_key, last_key),
+        KeyRange(start // _KEY_ALIGNMENT * _KEY_ALIGNMENT, start, end, shared_start, shared_last + 1),
+    )

@@ -1,0 +1,64 @@
+"""Tiles fit each device's shared memory: by the rule's own bound, as compiled, and as run."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from headlong._backends.triton import devices, launch, tiles
+from tests.backends.triton.compile_ahead import DEVICES, HUNGRIEST
+from tests.inputs import Case, check
+
+BUDGET = 64 * 1024
+
+
+@pytest.mark.parametrize("target", DEVICES)
+def test_every_shape_has_tiles_that_fit(target):
+    dims, value_dims = (1, 32, 33, 128, 256, 257, 576), (1, 64, 128, 256, 512)
+    arithmetic = ((2, True), (4, True), (4, False))
+    for device in (DEVICES[target], DEVICES[target]._replace(shared_memory=BUDGET)):
+        for rows, dim, value_dim, (size, tensor_cores), score_bytes, aligned in itertools.product(
+            (16, 64, 128), dims, value_dims, arithmetic, (0, 1, 9), (True, False)
+        ):
+            shape = tiles.Shape(rows, dim, value_dim, size, score_bytes, aligned, tensor_cores)
+            assert tiles.shared_memory(tiles.choose(shape, device), shape) <= device.shared_memory, shape
+
+
+@pytest.mark.parametrize("target", DEVICES)
+def test_compiled_kernels_fit(target, pytestconfig):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-m", "tests.backends.triton.compile_ahead", target]
+    done = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    assert len(kernels) == len(HUNGRIEST) + 1
+    for kernel in kernels:
+        assert kernel["shared_memory"] <= DEVICES[target].shared_memory, kernel
+        assert kernel["tensor_memory"] <= 512, kernel  # the columns that Blackwell has
+
+
+WIDE = [
+    Case("dim_128", 130, 200, {"causal": True}, batch=1, heads=(2, 1), dims=(128, 128)),
+    Case("dim_256_packed", [70, 9], None, {"window": (50, 3)}, heads=(2, 1), dims=(256, 256)),
+    Case("dim_576_512", 70, batch=1, heads=(2, 1), dims=(576, 512)),
+    Case("mask_bias", 64, 96, {"mask": (64, 96), "bias": (2, 64, 96)}, batch=1, heads=(2, 1), dims=(256, 256)),
+    Case("float32_dim_576_512", 9, 20, batch=1, heads=(2, 1), dims=(576, 512), dtype=torch.float32),
+]
+
+
+@pytest.mark.only_on("triton")
+@pytest.mark.parametrize("case", WIDE, ids=lambda case: case.name)
+def test_runs_within_a_64_kb_budget(backend, case, launches, monkeypatch):
+    arguments = case.build(backend.device, backend.dtype)
+    small = devices.describe(arguments["q"].device)._replace(shared_memory=BUDGET)
+    monkeypatch.setattr(devices, "describe", lambda device: small)
+    check(**arguments)
+    (ran,) = launches
+    if backend.device == "cuda":
+        assert 0 < launch.compile_for(ran, small).metadata.shared <= BUDGET

@@ -1,0 +1,166 @@
+"""The forward pass: an online softmax over tiles of keys, for one block of queries at a time."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from headlong._backends.torch.dropout import dropped
+from headlong._backends.torch.visibility import Block, Visibility
+from headlong._core.calls import AttentionCall, Plan, lse_dtype
+
+
+class Tiles(NamedTuple):
+    batch: int
+    rows: int
+    keys: int
+
+
+def decline(call: AttentionCall) -> str | None:
+    return None
+
+
+def plan(call: AttentionCall) -> Plan:
+    tiles = choose_tiles(call)
+    return Plan(
+        kernel=f"PyTorch matmuls and an online softmax, in {lse_dtype(call.q.dtype)}",
+        tiles=f"{tiles.batch} sequences × {tiles.rows} queries × {tiles.keys} keys, for all heads at once",
+    )
+
+
+def choose_tiles(call: AttentionCall) -> Tiles:
+    """The largest tiles whose scores, and whose copies of q, k and v, each stay near a fixed number of elements."""
+    # 4 MB of fp32 scores stay in a CPU's caches. Other devices need larger tiles to hide their launches.
+    budget = 2**20 if call.q.is_cpu else 2**24
+    queries, heads, head_dim = call.q.shape[-3:]
+    key_count, kv_heads, value_dim = call.v.shape[-3:]
+    width = max(head_dim, value_dim)
+    # Few rows waste little on the causal diagonal; too few starve the matmul.
+    rows = max(min(queries, 256 if heads <= 8 or not call.q.is_cpu else 128), 1)
+    per_key = max(heads * rows, kv_heads * width)
+    keys = max(min(key_count, max(budget // per_key, 256)), 1)
+    return Tiles(max(budget // max(per_key * keys, heads * rows * width), 1), rows, keys)
+
+
+def run(call: AttentionCall, out: Tensor, lse: Tensor | None) -> None:
+    if call.batch == 0:  # packed rows that belong to no sequence
+        out.zero_()
+        if lse is not None:
+            lse.fill_(-math.inf)
+        return
+    if call.packed:
+        out, lse = out[None], None if lse is None else lse[None]
+    with torch._C._DisableAutocast():
+        _Forward(call).fill(out, lse)
+
+
+class _Forward:
+    """Within a block, tensors are [batch, heads, rows, ...]."""
+
+    def __init__(self, call: AttentionCall) -> None:
+        self.call = call
+        self.tiles = choose_tiles(call)
+        self.visibility = Visibility(call)
+        self.dtype = lse_dtype(call.q.dtype)
+        self.q, self.k, self.v = ((x[None] if call.packed else x).transpose(1, 2) for x in (call.q, call.k, call.v))
+
+    def fill(self, out: Tensor, lse: Tensor | None) -> None:
+        for batch in _slices(range(out.shape[0]), self.tiles.batch):
+            for rows in _slices(range(out.shape[1]), self.tiles.rows):
+                for block in self.visibility.blocks(batch, rows):
+                    sums, maximum, total = self._attend(block)
+                    # The largest score adds 1 to the total, so only a row that sees nothing is clamped.
+                    out[block.batch, block.rows] = sums.div_(total.clamp(min=1)).transpose(1, 2)
+                    if lse is not None:
+                        lse[block.batch, :, block.rows] = (maximum + total.log()).squeeze(3)
+        if self.call.packed and self.call.sinks is not None and lse is not None:
+            lse.masked_fill_(~self.visibility.spans.inside[:, None], -math.inf)
+        if not self.visibility.uniform:
+            bad = self.visibility.spans.bad
+            if not out.is_cpu or bad.any():
+                out.masked_fill_(bad[:, :, None, None], math.nan)
+                if lse is not None:
+                    lse.masked_fill_(bad[:, None], math.nan)
+
+    def _attend(self, block: Block) -> tuple[Tensor, Tensor, Tensor]:
+        """The weighted sum of values, the largest score, and the sum of the weights exp(score - largest)."""
+        call, dtype = self.call, self.dtype
+        q = self.q[block.batch, :, block.rows]
+        shape = q.shape[:3]
+        # The heads that share a KV head become more rows of one matmul, so K and V are never repeated.
+        q = q.to(dtype, memory_format=torch.contiguous_format).reshape(shape[0], self.k.shape[1], -1, q.shape[3])
+        # A finite floor under the maximum keeps -inf - -inf out of rows that have seen nothing yet.
+        floor = torch.finfo(dtype).min
+        state = None
+
+        for keys in _slices(block.keys, self.tiles.keys):
+            scores = (q @ self.k[block.batch, :, keys].to(dtype).mT).view(*shape, -1)
+            v = self.v[block.batch, :, keys].to(dtype)
+            self._adjust(scores, block, keys)
+            if (hidden := self.visibility.hidden(block, keys)) is not None:
+                v = _quarantine(v, scores)
+                scores.masked_fill_(hidden, -math.inf)
+            if call.mask is not None:
+                scores.masked_fill_(~_tile(call.mask, block, keys), -math.inf)
+
+            maximum = scores.amax(3, keepdim=True).clamp_(min=floor if state is None else state[1])
+            weights = scores.sub_(maximum).exp_()
+            total = weights.sum(3, keepdim=True)
+            if call.dropout_p > 0:
+                weights.masked_fill_(dropped(call, block, keys), 0)
+            sums = (weights.view(*q.shape[:3], -1) @ v).view(*shape, -1)
+            if state is not None:
+                decay = (state[1] - maximum).exp_()
+                sums.addcmul_(state[0], decay)
+                total.addcmul_(state[2], decay)
+            state = sums, maximum, total
+
+        if state is None:
+            state = q.new_zeros((*shape, self.v.shape[3])), q.new_full((*shape, 1), floor), q.new_zeros((*shape, 1))
+        if 0 < call.dropout_p < 1:
+            state[0].div_(1 - call.dropout_p)
+        return state if call.sinks is None else _with_sinks(*state, call.sinks.to(dtype)[:, None, None])
+
+    def _adjust(self, scores: Tensor, block: Block, keys: slice) -> None:
+        """From q·k to the softmax's input, in place."""
+        call = self.call
+        scores.mul_(call.scale)
+        if call.softcap is not None:
+            scores.div_(call.softcap).tanh_().mul_(call.softcap)
+        if (slopes := call.alibi_slopes) is not None:
+            if slopes.dim() == 2:
+                sequence = self.visibility.sequence
+                slopes = slopes[sequence[:, block.rows] if call.packed else sequence[block.batch]].mT
+            else:
+                slopes = slopes[:, None]
+            distance = self.visibility.distance(block, keys).to(self.dtype)
+            scores.addcmul_(slopes[..., None].to(self.dtype), distance, value=-1)
+        if call.bias is not None:
+            scores.add_(_tile(call.bias, block, keys))
+
+
+def _quarantine(v: Tensor, scores: Tensor) -> Tensor:
+    """`v` without NaN or infinity, which a weight of 0 would not hide. Such a key's scores become NaN in its place."""
+    if v.is_cpu and math.isfinite(v.sum()):
+        return v
+    unsafe = ~v.isfinite().all(3)  # [batch, KV heads, keys]
+    scores.view(*v.shape[:2], -1, v.shape[2]).masked_fill_(unsafe[:, :, None], math.nan)
+    return v.nan_to_num(0, 0, 0)
+
+
+def _with_sinks(sums: Tensor, maximum: Tensor, total: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    raised = maximum.maximum(sinks)
+    decay = (maximum - raised).exp_()
+    return sums.mul_(decay), raised, total * decay + (sinks - raised).exp_()
+
+
+def _tile(tensor: Tensor, block: Block, keys: slice) -> Tensor:
+    """The block's part of a mask or bias, with its broadcast dimensions still of size 1."""
+    parts = (block.batch, slice(None), block.rows, keys)[4 - tensor.dim() :]
+    return tensor[tuple(slice(None) if size == 1 else part for size, part in zip(tensor.shape, parts, strict=True))]
+
+
+def _slices(whole: range, step: int) -> Iterator[slice]:
+    return (slice(start, min(start + step, whole.stop)) for start in whole[::step])

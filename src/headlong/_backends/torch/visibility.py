@@ -1,0 +1,141 @@
+"""Which keys each query sees. Causal masks, windows, key ranges and packing all come to one span of keys a query.
+
+A packed call is treated as a batch of one long sequence, in which a query's span stays within its own keys.
+"""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from headlong._core.calls import AttentionCall
+from headlong._core.limits import MAX_DISTANCE, MAX_LENGTH
+
+# Computing about this many hidden scores costs as much as dispatching one more block.
+_SCORES_WORTH_A_BLOCK = 2**16
+
+
+class Block(NamedTuple):
+    """Some queries of some sequences, for all heads."""
+
+    batch: slice
+    rows: slice
+    keys: range  # no query sees a key outside these
+    shared: range  # every query sees these
+
+
+class Spans(NamedTuple):
+    """Each is [B, Sq]. Keys count from the start of the key tensor."""
+
+    position: Tensor
+    start: Tensor
+    end: Tensor
+    inside: Tensor  # the query belongs to a sequence
+    bad: Tensor  # and that sequence is bad
+
+
+class Visibility:
+    """Index tensors are read only on the CPU. Elsewhere that would wait for the device, so fewer tiles are skipped."""
+
+    def __init__(self, call: AttentionCall) -> None:
+        self._call = call
+        self._queries, self._keys = call.q.shape[-3], call.k.shape[-3]
+        self._left = MAX_DISTANCE if call.window_left is None else call.window_left
+        self._right = MAX_DISTANCE if call.window_right is None else call.window_right
+        self.uniform = not call.packed and call.q_offsets is None and call.key_start is None and call.key_end is None
+
+    def blocks(self, batch: slice, rows: slice) -> Iterator[Block]:
+        """Blocks that together hold these queries."""
+        call = self._call
+        if not self.uniform and call.q.is_cpu:
+            yield from self._measured_blocks(batch, rows)
+        elif call.packed or call.q_offsets is not None or (call.q_offset is None and call.key_end is not None):
+            yield Block(batch, rows, range(self._keys), range(0))
+        else:
+            offset = self._keys - self._queries if call.q_offset is None else call.q_offset
+            first, last = rows.start + offset, rows.stop - 1 + offset
+            keys = range(max(first - self._left, 0), min(last + self._right + 1, self._keys))
+            shared = range(last - self._left, first + self._right + 1) if self.uniform else range(0)
+            yield Block(batch, rows, keys, shared)
+
+    def _measured_blocks(self, batch: slice, rows: slice) -> Iterator[Block]:
+        start, end = self.spans.start[batch, rows], self.spans.end[batch, rows]
+        seen = int((end - start).sum())
+        if seen == 0:
+            yield Block(batch, rows, range(0), range(0))
+            return
+        keys = range(int(start.masked_fill(start == end, self._keys).min()), int((end * (start < end)).max()))
+        # Queries with far-apart spans, as in packed decoding, would each pay for all the others' keys.
+        if (start.numel() * len(keys) - 2 * seen) * self._call.q.shape[-2] <= _SCORES_WORTH_A_BLOCK:
+            yield Block(batch, rows, keys, range(int(start.max()), int(end.min())))
+        elif start.shape[0] > 1:
+            for half in _halves(batch):
+                yield from self._measured_blocks(half, rows)
+        else:
+            for half in _halves(rows):
+                yield from self._measured_blocks(batch, half)
+
+    def hidden(self, block: Block, keys: slice) -> Tensor | None:
+        """[batch, 1, rows, keys], true where the query does not see the key; None if every query sees them all."""
+        if block.shared.start <= keys.start and keys.stop <= block.shared.stop:
+            return None
+        key = torch.arange(keys.start, keys.stop, device=self._call.device)
+        place = (block.batch, None, block.rows, None)
+        return (key < self.spans.start[place]) | (key >= self.spans.end[place])
+
+    def distance(self, block: Block, keys: slice) -> Tensor:
+        """[batch, 1, rows, keys], from each query's position to each key."""
+        key = torch.arange(keys.start, keys.stop, device=self._call.device)
+        return (self.spans.position[block.batch, None, block.rows, None] - key).abs_()
+
+    @cached_property
+    def sequence(self) -> Tensor:
+        """Each query's sequence: [B, 1], or packed [1, Tq], where a row outside the offsets gets the nearest."""
+        call = self._call
+        if call.cu_seqlens_q is None:
+            return torch.arange(call.batch, device=call.device)[:, None]
+        row = torch.arange(self._queries, device=call.device)[None]
+        return torch.searchsorted(call.cu_seqlens_q[1:-1].long().contiguous(), row, right=True)
+
+    @cached_property
+    def spans(self) -> Spans:
+        call, sequence = self._call, self.sequence
+        row = torch.arange(self._queries, device=call.device)[None]
+        first_row, row_end, bad_rows = self._extent(call.cu_seqlens_q, self._queries)
+        first_key, key_end, bad_keys = self._extent(call.cu_seqlens_k, self._keys)
+        bad = bad_rows | bad_keys
+
+        start, end = first_key, key_end
+        if call.key_start is not None:
+            skipped = call.key_start[sequence]
+            start, bad = first_key + skipped.clamp(0, self._keys), bad | (skipped < 0)
+        if call.key_end is not None:
+            count = call.key_end[sequence]
+            end, bad = first_key + count, bad | (count < 0) | (count > key_end - first_key)
+
+        if call.q_offsets is not None:
+            offset = call.q_offsets[sequence]
+            first_position, bad = first_key + offset, bad | (offset < -MAX_LENGTH) | (offset > MAX_LENGTH)
+        else:
+            first_position = end - (row_end - first_row) if call.q_offset is None else first_key + call.q_offset
+        position = first_position + row - first_row
+
+        inside = (first_row <= row) & (row < row_end)
+        start, end = start.maximum(position - self._left), end.minimum(position + self._right + 1)
+        end = torch.where(inside & ~bad, end.maximum(start), start)
+        return Spans(position, start, end, inside, bad & inside)
+
+    def _extent(self, offsets: Tensor | None, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Where each query's sequence starts and ends among `tokens`, and whether that lies outside them."""
+        if offsets is None:
+            start = torch.zeros_like(self.sequence)
+            return start, start + tokens, start.bool()
+        start, end = offsets[self.sequence].long(), offsets[self.sequence + 1].long()
+        return start, end, (start.minimum(end) < 0) | (start.maximum(end) > tokens)
+
+
+def _halves(whole: slice) -> tuple[slice, slice]:
+    middle = (whole.start + whole.stop) // 2
+    return slice(whole.start, middle), slice(middle, whole.stop)

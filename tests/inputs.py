@@ -15,6 +15,10 @@ def randn(*shape, dtype=torch.float32, device="cpu", seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device, dtype)
 
 
+def indices(values, device="cpu", dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype, device=device)
+
+
 def poison(device):
     """Fill the allocator's free memory with NaN, so that an output or workspace that is not written shows."""
     if torch.device(device).type == "cuda":

@@ -71,6 +71,11 @@ def assert_merged(result, outs, lses):
     _assert_within("out", out, exact_out, unit_in_last_place(largest, out.dtype) + _largest(lse_bound) * largest)
 
 
+def assert_same_bits(result, expected):
+    """Two outputs, or two `(out, lse)`, are equal and hold no NaN."""
+    torch.testing.assert_close(result, expected, rtol=0, atol=0)
+
+
 def unit_in_last_place(value, dtype):
     info = torch.finfo(dtype)
     return info.eps * 2.0 ** math.floor(math.log2(max(value, info.smallest_normal)))

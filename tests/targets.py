@@ -9,6 +9,7 @@ SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 # The back end, the device, and the input dtypes. Triton's interpreter multiplies bf16 wrongly.
 TARGETS = {
     "torch-cpu": ("torch", "cpu", (torch.bfloat16, torch.float16, torch.float32, torch.float64)),
+    "torch-gpu": ("torch", "cuda", (torch.bfloat16, torch.float16, torch.float32, torch.float64)),
     "triton-interpreter": ("triton", "cpu", (torch.float16, torch.float32)),
     "triton-gpu": ("triton", "cuda", (torch.bfloat16, torch.float16, torch.float32)),
     "cuda-gpu": ("cuda", "cuda", (torch.bfloat16, torch.float16)),

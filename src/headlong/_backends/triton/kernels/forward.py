@@ -9,7 +9,7 @@ from headlong._backends.triton.arguments import Value, View
 from headlong._backends.triton.kernels.dropout import Dropout, kept, row_words
 from headlong._backends.triton.kernels.memory import load_rows, row_pointers, store_rows
 from headlong._backends.triton.kernels.scores import Modifiers, hide_unseen, load_slopes, modify
-from headlong._backends.triton.kernels.sequences import Batch, find_packed, load_sequence, tile_rows
+from headlong._backends.triton.kernels.sequences import Batch, find_packed, load_sequence, tile_rows, within
 from headlong._backends.triton.kernels.softmax import LOG2_E, add_score, add_tile, finish
 
 
@@ -75,14 +75,14 @@ def attention_forward(
         return
     rows, key_range = tile_rows(batch, sequence, kv_head, tile * ROWS, ROWS)
     tokens = sequence.first_query + rows.query
-    dims = tl.arange(0, DIMS)
+    dims, places = tl.arange(0, DIMS), tl.arange(0, KEYS)
     columns = value_tile.to(tl.int32) * VALUES + tl.arange(0, VALUES)
 
     q_rows = row_pointers(tensors.q, number, tokens, rows.head)
     if not STREAM_DIMS:
         q = load_rows(tensors.q, q_rows, dims)
-    k_first = row_pointers(tensors.k, number, sequence.first_key, kv_head)
-    v_first = row_pointers(tensors.v, number, sequence.first_key, kv_head)
+    k_first = row_pointers(tensors.k, number, sequence.first_key + places, kv_head)
+    v_first = row_pointers(tensors.v, number, sequence.first_key + places, kv_head)
     slopes = load_slopes(modifiers, sequence, rows)
     words = row_words(dropout, sequence, rows)
 
@@ -90,11 +90,11 @@ def attention_forward(
     total = tl.zeros([ROWS], tl.float32)
     sums = tl.zeros([ROWS, VALUES], tl.float32)
     for first in range(key_range.first_tile, key_range.end, KEYS):
-        keys = first + tl.arange(0, KEYS)
-        wanted = (keys >= key_range.start) & (keys < key_range.end)
+        keys = first + places
+        wanted = within(first, places, key_range.start, key_range.end)
 
         # Q Kᵀ
-        k_rows = k_first + keys.to(tl.int64) * tensors.k.token_stride
+        k_rows = k_first + tl.cast(first, tl.int64) * tensors.k.token_stride
         if STREAM_DIMS:
             products = tl.zeros([ROWS, KEYS], tl.float32)
             for dim in range(0, tensors.q.columns.to(tl.int32), DIMS):
@@ -107,14 +107,20 @@ def attention_forward(
         # Softmax. One loop with a branch for the edge tiles compiles faster than two, and fills its pipeline once.
         scores = modify(products, modifiers, slopes, sequence, rows, keys, UNIT)
         if (first < key_range.shared_start) | (first + KEYS > key_range.shared_end):
-            scores = hide_unseen(scores, rows, keys)
+            scores = hide_unseen(scores, rows, first)
         top, total, factor, weights = add_tile(top, total, scores, UNIT)
         if dropout.seed is not None:
             weights = tl.where(kept(dropout, words, keys), weights, 0.0)
 
         # P V
-        v = load_rows(tensors.v, v_first + keys.to(tl.int64) * tensors.v.token_stride, columns, wanted)
+        v = load_rows(tensors.v, v_first + tl.cast(first, tl.int64) * tensors.v.token_stride, columns, wanted)
         sums = _add_product(sums * factor[:, None], weights.to(v.dtype), v, PRECISION)
+
+    # Find the rows again. Held through the loop they would take some 40 registers, and the compiler would hold them
+    # if it could tell that they are the same.
+    zero = first_program.to(tl.int64) >> 63
+    rows = tile_rows(batch, sequence, kv_head + zero, (tile + zero) * ROWS, ROWS)[0]
+    tokens = sequence.first_query + rows.query
 
     # Add the sinks, normalise and store.
     top = top * (1.0 / UNIT)

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from headlong._backends.triton.arguments import Value, View, head_view, score_view
 from headlong._backends.triton.kernels.memory import load_rows, row_pointers
-from headlong._backends.triton.kernels.sequences import Rows, Sequence
+from headlong._backends.triton.kernels.sequences import Rows, Sequence, within
 from headlong._backends.triton.kernels.softmax import LOG2_E
 from headlong._core.calls import AttentionCall
 
@@ -81,7 +81,7 @@ def modify(
 
 
 @triton.jit
-def hide_unseen(scores: tl.tensor, rows: Rows, keys: tl.tensor) -> tl.tensor:
+def hide_unseen(scores: tl.tensor, rows: Rows, first: tl.tensor) -> tl.tensor:
     """-inf for the keys outside each row's window or its sequence's key range."""
-    seen = (keys[None, :] >= rows.first_key[:, None]) & (keys[None, :] <= rows.last_key[:, None])
+    seen = within(first, tl.arange(0, scores.shape[1])[None, :], rows.first_key[:, None], rows.end_key[:, None])
     return tl.where(seen, scores, float("-inf"))

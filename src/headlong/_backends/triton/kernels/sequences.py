@@ -52,8 +52,8 @@ class Rows(NamedTuple):
     query: Value
     head: Value
     position: Value
-    first_key: Value  # the row sees the keys from this one
-    last_key: Value  # to this one
+    first_key: Value  # the first that the row sees
+    end_key: Value  # one past the last, and never before the first
 
 
 class KeyRange(NamedTuple):
@@ -168,7 +168,15 @@ def load_sequence(batch: Batch, number: tl.tensor) -> Sequence:
 def _keys_seen(batch: Batch, sequence: Sequence, position: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     first = tl.maximum(position - batch.window_left.to(tl.int32), sequence.key_start)
     last = tl.minimum(position + batch.window_right.to(tl.int32), sequence.key_end - 1)
-    return first, last
+    return first, tl.maximum(last + 1, first)
+
+
+@triton.jit
+def within(first: tl.tensor, places: tl.tensor, start: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """Whether start <= first + place < end, for places from 0. `end` must not be before `start`."""
+    # Unclamped, the compiler would lift `place - start` out of the loop over keys, at a register for each score.
+    start, end = tl.maximum(start - first, 0), tl.maximum(end - first, 0)
+    return (places - start).to(tl.uint32) < (end - start).to(tl.uint32)
 
 
 @triton.jit
@@ -184,13 +192,14 @@ def tile_rows(
     live = query < sequence.queries
     query = tl.minimum(query, sequence.queries - 1)
     position = query + sequence.q_offset
-    first_key, last_key = _keys_seen(batch, sequence, position)
+    first_key, end_key = _keys_seen(batch, sequence, position)
 
     last_query = tl.minimum(first_query + (first_head + ROWS - 1) // group, sequence.queries - 1)
-    start, shared_last = _keys_seen(batch, sequence, first_query + sequence.q_offset)
-    shared_start, last = _keys_seen(batch, sequence, last_query + sequence.q_offset)
-    end = tl.where(start <= last, last + 1, 0)
+    start, shared_end = _keys_seen(batch, sequence, first_query + sequence.q_offset)
+    shared_start, end = _keys_seen(batch, sequence, last_query + sequence.q_offset)
+    end = tl.minimum(end, sequence.key_end)  # the last rows' windows may lie past it
+    end = tl.where(start < end, end, 0)
     return (
-        Rows(live, query, kv_head * batch.group + row % group, position, first_key, last_key),
-        KeyRange(start // _KEY_ALIGNMENT * _KEY_ALIGNMENT, start, end, shared_start, shared_last + 1),
+        Rows(live, query, kv_head * batch.group + row % group, position, first_key, end_key),
+        KeyRange(start // _KEY_ALIGNMENT * _KEY_ALIGNMENT, start, end, shared_start, shared_end),
     )

@@ -5,6 +5,7 @@ import importlib
 import threading
 from typing import Any, Literal, Protocol, cast
 
+import torch
 from torch import Tensor
 
 from headlong._core.calls import AttentionCall, MergeCall, Plan
@@ -25,7 +26,9 @@ class Operation(Protocol):
         """Fill `call.new_outputs()`, which are not empty. The LSE is None if the caller does not want it."""
 
 
+# Not a subclass with defaults, whose attributes `torch.compile` guards wrongly.
 _thread = threading.local()
+_thread.backend = None  # a missing attribute is slower to look up
 
 
 def forced_backend() -> str | None:
@@ -63,13 +66,18 @@ def _load(backend: str, operation: str) -> Operation | str:
         return f"it needs the module {error.name}, which is not installed"
 
 
+@functools.cache
+def _needs_gpu(device: torch.device) -> str | None:
+    return None if device.type == "cuda" else f"it needs a GPU, and the tensors are on {device}"
+
+
 def select(operation: str, call: AttentionCall | MergeCall) -> tuple[str, Operation, dict[str, str]]:
     """The back end's name, its module, and why each faster back end declined."""
     declined = {}
     forced = call.backend
-    if forced is None and call.device.type != "cuda":
+    if forced is None and (reason := _needs_gpu(call.device)) is not None:
         # Spares a CPU program the import of Triton, and keeps it out of Triton's interpreter.
-        declined = dict.fromkeys(BACKENDS[:-1], f"it needs a GPU, and the tensors are on {call.device}")
+        declined = {"cuda": reason, "triton": reason}
         forced = BACKENDS[-1]
     for name in BACKENDS if forced is None else (forced,):
         module = _load(name, operation)

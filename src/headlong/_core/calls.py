@@ -62,13 +62,24 @@ class AttentionCall(NamedTuple):
         """The number of sequences."""
         return self.q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
 
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        """The caller's tensors."""
+        return (
+            self.q, self.k, self.v, self.cu_seqlens_q, self.cu_seqlens_k, self.sinks, self.alibi_slopes, self.mask,
+            self.bias, self.q_offsets, self.key_start, self.key_end,
+        )  # fmt: skip
+
     def new_outputs(self) -> tuple[Tensor, Tensor | None]:
         """The contiguous, uninitialised output, and the LSE if the caller wants it."""
         q = self.q
-        *batch, length, heads, _ = q.shape
-        out = q.new_empty((*batch, length, heads, self.v.shape[-1]), dtype=self.out_dtype)
-        lse = q.new_empty((*batch, heads, length), dtype=lse_dtype(q.dtype)) if self.return_lse else None
-        return out, lse
+        # PyTorch parses separate sizes faster than a tuple of them.
+        if self.cu_seqlens_q is None:
+            batch, length, heads, _ = q.shape
+            out = q.new_empty(batch, length, heads, self.v.shape[3], dtype=self.out_dtype)
+            return out, q.new_empty(batch, heads, length, dtype=lse_dtype(q.dtype)) if self.return_lse else None
+        tokens, heads, _ = q.shape
+        out = q.new_empty(tokens, heads, self.v.shape[2], dtype=self.out_dtype)
+        return out, q.new_empty(heads, tokens, dtype=lse_dtype(q.dtype)) if self.return_lse else None
 
 
 class MergeCall(NamedTuple):

@@ -11,5 +11,8 @@ MAX_LENGTH = 2**29
 # No query is further than this from a key, so a wider side of a window is the same as an unbounded one.
 MAX_DISTANCE = 2 * MAX_LENGTH
 
+# `scale`, `softcap` and their ratio then fit the kernels' fp32.
+MAX_FACTOR = 1e18
+
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from headlong._backends.selection import select
 from headlong._core.calls import AttentionCall
-from headlong._ops.describe import autocast_dtype, describe_attention
+from headlong._ops.describe import describe_attention
 from headlong._ops.library import define_op, needs_dispatcher
 from headlong._ops.values import check_values
 
@@ -121,13 +121,10 @@ def varlen_attention(
 
 
 def _execute(call: AttentionCall) -> Tensor | tuple[Tensor, Tensor | None]:
-    dtype = autocast_dtype(call.q)
-    if not dtype == call.q.dtype == call.k.dtype == call.v.dtype:
-        call = call._replace(q=call.q.to(dtype), k=call.k.to(dtype), v=call.v.to(dtype))
     if call.dropout_p > 0:
         # Drawn on the device, so each replay of a CUDA graph gets a new seed and the op stays a pure function.
         call = call._replace(dropout_seed=torch.randint(2**62, (1,), device=call.device))
-    out, lse = _op(*call) if needs_dispatcher(call) else _run(call)
+    out, lse = _op(*call) if needs_dispatcher(call.tensors()) else _run(call)
     return (out, lse) if call.return_lse else out
 
 

@@ -1,8 +1,8 @@
 """Checks of single arguments. Each error names the argument, what it was and what would work."""
 
-import math
 from collections.abc import Sequence
 from numbers import Integral, Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,12 +13,18 @@ def dtype_names(dtypes: Sequence[torch.dtype]) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
+def wrong_type(name: str, value: object, wanted: str) -> TypeError:
+    kind = type(value)
+    module = "" if kind.__module__ == "builtins" else f"{kind.__module__}."
+    return TypeError(f"{name} has type {module}{kind.__name__}; it must be {wanted}")
+
+
 def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype], device: torch.device | None = None) -> Tensor:
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
+        raise wrong_type(name, value, "a tensor")
     if value.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {value.dtype}; it must be {dtype_names(dtypes)}")
-    if value.layout != torch.strided or value.is_nested:
+    if value.layout is not torch.strided or value.is_nested:
         raise TypeError(f"{name} is a sparse or nested tensor; it must be an ordinary, strided one")
     if device is not None and value.device != device:
         raise ValueError(f"{name} is on {value.device}; it must be on {device}, with the other tensors")
@@ -40,23 +46,23 @@ def check_broadcast(name: str, tensor: Tensor, meaning: str, shape: tuple[int, .
         raise ValueError(f"{name} has shape {list(tensor.shape)}; it must broadcast to {meaning}, here {list(shape)}")
 
 
-def check_flag(name: str, value: object) -> None:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} is a {type(value).__name__}; it must be True or False")
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, (bool, torch.SymBool)):
+        raise wrong_type(name, value, "True or False")
+    return bool(value)
 
 
-def check_number(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
-        raise TypeError(f"{name} is a {type(value).__name__}; it must be a number")
-    number = float(value)
-    if not -math.inf < number < math.inf:
-        raise ValueError(f"{name} is {value}; it must be finite")
-    return number
+def check_number(name: str, value: Any, least: float, most: float, otherwise: str = "") -> float:
+    if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, Real)):
+        raise wrong_type(name, value, f"a number{otherwise}")
+    if not least <= value <= most:  # type: ignore[operator]
+        raise ValueError(f"{name} is {value}; it must be from {least:g} to {most:g}{otherwise}")
+    return float(value)
 
 
-def check_integer(name: str, value: object, wanted: str) -> int:
+def check_integer(name: str, value: Any, wanted: str) -> int:
     if isinstance(value, torch.SymInt):
         return value  # type: ignore[return-value]
     if isinstance(value, bool) or not isinstance(value, (int, Integral)):
-        raise TypeError(f"{name} is a {type(value).__name__}; it must be {wanted}")
+        raise wrong_type(name, value, wanted)
     return int(value)

@@ -1,23 +1,20 @@
 """`explain`: what a call would do, without doing it."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from headlong._backends.selection import select
 from headlong._core.calls import AttentionCall, MergeCall
 from headlong._ops.attention import attention, varlen_attention
-from headlong._ops.describe import autocast_dtype, describe_attention
+from headlong._ops.describe import describe_attention
 from headlong._ops.merge import describe_merge, merge_states
 
-_OPERATIONS: dict[Callable[..., Any], tuple[str, Callable[[Mapping[str, Any]], AttentionCall | MergeCall]]] = {
-    attention: ("forward", describe_attention),
-    varlen_attention: ("forward", describe_attention),
-    merge_states: ("merge", describe_merge),
-}
+_FUNCTIONS = (attention, varlen_attention, merge_states)
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,24 +32,21 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     """Say how `function(*args, **kwargs)` would run: the back end, its kernel and tiles, any copy that it would
     make, and why each faster back end declined. Compiles and runs nothing, but refuses bad arguments as the call would.
     """
-    if not any(function is known for known in _OPERATIONS):
-        names = ", ".join(f"headlong.{known.__name__}" for known in _OPERATIONS)
+    if not any(function is known for known in _FUNCTIONS):
+        names = ", ".join(f"headlong.{known.__name__}" for known in _FUNCTIONS)
         raise TypeError(
             f"function is {getattr(function, '__name__', type(function).__name__)}; it must be one of {names}"
         )
-    operation, describe = _OPERATIONS[function]
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
-    call = describe(bound.arguments)
-
-    casts: list[str] = []
-    if isinstance(call, AttentionCall):
-        dtype = autocast_dtype(call.q)
-        casts = [name for name in "qkv" if getattr(call, name).dtype != dtype]
-        stand_ins: dict[str, Any] = {name: torch.empty_like(getattr(call, name), dtype=dtype) for name in casts}
-        call = call._replace(**stand_ins)
-
-    backend, module, declined = select(operation, call)
+    arguments = bound.arguments
+    call: AttentionCall | MergeCall
+    if function is merge_states:
+        backend, module, declined = select("merge", call := describe_merge(arguments))
+        casts = []
+    else:
+        backend, module, declined = select("forward", call := describe_attention(arguments, _stand_in))
+        casts = [name for name in "qkv" if getattr(call, name) is not arguments[name]]
     plan = module.plan(call)
     copies = [f"{name}, cast by autocast" for name in casts] + list(plan.copies)
     lines = [
@@ -63,3 +57,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
         *(f"{name} declined: {reason}" for name, reason in declined.items()),
     ]
     return Explanation(backend, "\n".join(lines))
+
+
+def _stand_in(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A tensor laid out as the cast one would be, made with no launch."""
+    return tensor if tensor.dtype == dtype else torch.empty_like(tensor, dtype=dtype)

@@ -1,10 +1,11 @@
 """Registration with `torch.library`, and the way around its dispatcher for plain eager calls."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn, get_type_hints
+from collections.abc import Callable, Sequence
+from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
@@ -19,16 +20,29 @@ _SCHEMA_TYPES: dict[Any, str] = {
 }
 
 
+@torch.library.custom_op("headlong::_refuse_backward", mutates_args=())
+def _refuse_backward(gradient: Tensor, name: str) -> Tensor:
+    """An op, so that it raises when a backward pass runs, and not when `torch.compile` traces one in advance."""
+    raise NotImplementedError(
+        f"headlong.{name} has no backward pass; call it under torch.no_grad() or on tensors that need no gradient"
+    )
+
+
+_refuse_backward.register_fake(lambda gradient, name: gradient.new_empty(()))
+
+
 def define_op(name: str, description: Any, run: Callable[[Any], tuple[Tensor, Tensor | None]]) -> Any:
     """Define `torch.ops.headlong.<name>`, which takes the fields of `description` and returns (out, lse)."""
 
     def with_lse(out: Tensor, lse: Tensor | None) -> tuple[Tensor, Tensor]:
         return out, out.new_empty(0) if lse is None else lse
 
-    def refuse_backward(context: Any, *gradients: Tensor) -> NoReturn:
-        raise NotImplementedError(
-            f"headlong.{name} has no backward pass; call it under torch.no_grad() or on tensors that need no gradient"
-        )
+    def keep_shapes(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+        ctx.shapes = _map_inputs(lambda value: value.shape if getattr(value, "requires_grad", False) else None, inputs)
+
+    def backward(context: Any, gradient: Tensor, _: Tensor) -> tuple[Any, ...]:
+        refusal = _refuse_backward(gradient, name)
+        return _map_inputs(lambda shape: None if shape is None else refusal.expand(shape), context.shapes)
 
     fields = ", ".join(f"{_SCHEMA_TYPES[kind]} {field}" for field, kind in get_type_hints(description).items())
     op = torch.library.custom_op(
@@ -38,26 +52,37 @@ def define_op(name: str, description: Any, run: Callable[[Any], tuple[Tensor, Te
         schema=f"({fields}) -> (Tensor, Tensor)",
     )
     op.register_fake(lambda *values: with_lse(*description(*values).new_outputs()))
-    op.register_autograd(refuse_backward)
+    op.register_autograd(backward, setup_context=keep_shapes)
     return getattr(torch.ops.headlong, name).default
 
 
-def needs_dispatcher(values: Iterable[object]) -> bool:
-    """Whether anything is watching a call on `values`: a compiler, autograd, a mode, a transform or a subclass.
+def _map_inputs(function: Callable[[Any], Any], inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple([*map(function, value)] if isinstance(value, list) else function(value) for value in inputs)
+
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def needs_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether anything is watching a call on `tensors`: a compiler, autograd, a mode, a transform or a subclass.
 
     The dispatcher costs more host time than all the rest of a call, so the others go straight to the back end.
     """
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    ):
+    if torch.compiler.is_compiling():
         return True
-    recording = torch.is_grad_enabled()
-    for value in values:
-        if value is None or not isinstance(value, Tensor):
-            continue
-        if type(value) not in (Tensor, torch.nn.Parameter) or value.is_meta or (recording and value.requires_grad):
+    # PyTorch would take a custom op's tangent to be zero.
+    if forward_ad._current_level >= 0 and any(
+        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+    ):
+        raise NotImplementedError("headlong has no forward-mode derivatives; pass tensors that carry no tangent")
+    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
+        return True
+    for tensor in tensors:
+        if tensor is not None and (
+            type(tensor) not in _PLAIN_TYPES
+            or tensor.is_meta
+            or tensor.is_neg()  # its memory holds the values' negatives
+            or (tensor.requires_grad and torch.is_grad_enabled())
+        ):
             return True
     return False

@@ -26,14 +26,14 @@ def merge_states(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor
         `(out, lse)`, with `out` in a dtype that holds every part's.
     """
     call = describe_merge({"outs": outs, "lses": lses})
-    return _op(*call) if needs_dispatcher((*call.outs, *call.lses)) else _run(call)  # type: ignore[no-any-return]
+    return _op(*call) if needs_dispatcher((*call.outs, *call.lses)) else _run(call)
 
 
 def describe_merge(arguments: Mapping[str, Any]) -> MergeCall:
     outs, lses = arguments["outs"], arguments["lses"]
     for name, parts in (("outs", outs), ("lses", lses)):
         if not isinstance(parts, (list, tuple)):
-            raise TypeError(f"{name} is a {type(parts).__name__}; it must be a list or tuple of tensors, one a part")
+            raise checks.wrong_type(name, parts, "a list or tuple of tensors, one a part")
     if len(outs) != len(lses) or len(outs) == 0:
         raise ValueError(f"outs has {len(outs)} parts and lses has {len(lses)}; both need the same number, at least 1")
 

@@ -1,0 +1,149 @@
+"""The torch back end's tiles: memory and work stay small, and their size never changes the answer."""
+
+import weakref
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import headlong
+from headlong._backends.torch import forward
+from tests.cases import CASES
+from tests.inputs import Case, attend, check, randn
+from tests.oracle import assert_matches
+
+pytestmark = pytest.mark.only_on("torch-cpu")
+
+TILED_CASES = [
+    case
+    for case in CASES
+    if case.name.startswith(("packed", "window", "offset", "key_range", "mask", "bias", "alibi", "sinks", "rising"))
+]
+
+
+class Meter(TorchDispatchMode):
+    """Counts the operations, the matmuls' multiplications, and the most bytes that new tensors hold at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.operations = self.multiplications = self.peak_bytes = self._bytes = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs)
+        self.operations += 1
+        if operator in (torch.ops.aten.bmm.default, torch.ops.aten.mm.default):
+            self.multiplications += args[0].numel() * args[1].shape[-1]
+        old = {id(leaf.untyped_storage()) for leaf in tree_leaves(args) if torch.is_tensor(leaf)}
+        for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if torch.is_tensor(leaf)):
+            if id(storage) not in old:
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, count):
+        self._bytes += count
+        self.peak_bytes = max(self.peak_bytes, self._bytes)
+
+
+@pytest.fixture
+def meter(backend, monkeypatch):
+    """Measures the back end alone, without the outputs that it is given."""
+    meter, run = Meter(), forward.run
+
+    def measured(*arguments):
+        with meter:
+            run(*arguments)
+
+    monkeypatch.setattr(forward, "run", measured)
+    return meter
+
+
+def test_32k_tokens_take_a_few_tiles_of_memory(meter):
+    q, k, v = (randn(1, 32768, 1, 16, seed=seed) for seed in range(3))
+    out, lse = attend(q, k, v, causal=True, return_lse=True)
+    assert 2**20 < meter.peak_bytes < 16 * 2**20  # all the scores would take 4096 MB
+    assert meter.multiplications < 0.51 * 32768**2 * 2 * 16
+    for first in (0, 16380, 32760):
+        rows = slice(first, first + 8)
+        assert_matches((out[:, rows], lse[..., rows]), q[:, rows], k, v, causal=True, q_offset=first)
+
+
+def test_a_broadcast_mask_and_bias_are_not_expanded(meter):
+    x = randn(1, 4096, 2, 8)
+    attend(x, x, x, mask=randn(4096) > 0, bias=randn(4096, 1), alibi_slopes=torch.ones(2))
+    assert meter.peak_bytes < 24 * 2**20  # expanded, the mask alone would take 32 MB
+
+
+def test_a_long_cache_is_widened_a_piece_at_a_time(meter):
+    k = torch.ones(1, 1, 2, 64, dtype=torch.bfloat16).expand(1, 2**17, 2, 64)
+    assert (attend(k.new_ones(1, 1, 8, 64), k, k) == 1).all()
+    assert meter.peak_bytes < 16 * 2**20  # all of k in fp32 would take 64 MB
+
+
+@pytest.mark.parametrize(
+    ("case", "pairs"),
+    [
+        (Case("window", 4096, None, {"causal": True, "window": 256}, batch=1), 4096 * 256),
+        (Case("static_cache", 1, 4096, {"key_end": [100, 90]}), 190),
+        (Case("documents", [300] * 12), 12 * 300**2),
+        (Case("packed_decode", [1] * 40, [1000] * 40), 40 * 1000),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_few_unseen_keys_are_multiplied(meter, case, pairs):
+    assert not attend(**case.build(dtype=torch.float32)).isnan().any()
+    needed = pairs * case.heads[0] * sum(case.dims)
+    assert needed <= meter.multiplications <= (20 if case.name == "packed_decode" else 2.2) * needed
+
+
+def test_short_sequences_share_operations(meter):
+    x = randn(7000, 1, 8)
+    assert attend(x, x, x, torch.arange(7001)).equal(x)
+    assert meter.operations < 7000 / 2
+
+
+def test_one_token_takes_one_tile(meter):
+    check(**Case("decode", 1, 2000, {"causal": True}, batch=1, heads=(9, 3)).build(dtype=torch.float32))
+    assert meter.operations < 40
+
+
+@pytest.mark.parametrize("case", TILED_CASES, ids=lambda case: case.name)
+def test_small_tiles(backend, monkeypatch, case):
+    monkeypatch.setattr(forward, "choose_tiles", lambda call: forward.Tiles(batch=1, rows=47, keys=29))
+    arguments = case.build()
+    backend.must_run = arguments["q"].numel() > 0
+    check(**arguments)
+
+
+def test_dropout_does_not_depend_on_tiles(backend, monkeypatch):
+    arguments = Case("dropout", 70, 90, {"causal": True, "dropout_p": 0.5}).build(dtype=torch.float64)
+    torch.manual_seed(0)
+    expected = attend(**arguments)
+    monkeypatch.setattr(forward, "choose_tiles", lambda call: forward.Tiles(batch=1, rows=47, keys=29))
+    torch.manual_seed(0)
+    torch.testing.assert_close(attend(**arguments), expected)
+
+
+class Remote(torch.Tensor):
+    """Stands for a tensor on another device, where reading a value would wait for it."""
+
+    is_cpu = False
+
+    def __bool__(self):
+        pytest.fail("a value was read back")
+
+    __int__ = __float__ = __index__ = item = tolist = __bool__
+
+
+@pytest.mark.parametrize("case", TILED_CASES, ids=lambda case: case.name)
+def test_other_devices_are_never_read_back(backend, case):
+    arguments = case.build() | {"return_lse": True}
+    backend.must_run = arguments["q"].numel() > 0
+    remote = {name: value.as_subclass(Remote) if torch.is_tensor(value) else value for name, value in arguments.items()}
+    function = headlong.varlen_attention if case.packed else headlong.attention
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("headlong._ops.attention.needs_dispatcher", lambda tensors: False)  # it would drop the subclass
+        patch.delenv("HEADLONG_CHECK", raising=False)
+        result = function(**remote)
+    assert_matches(tuple(tensor.as_subclass(torch.Tensor) for tensor in result), **arguments)

@@ -1,0 +1,166 @@
+"""Bad arguments are refused before anything runs, by an error that names the argument, what it was and what works."""
+
+import inspect
+import math
+import re
+
+import numpy
+import pytest
+import torch
+from torch import ones, zeros
+
+import headlong
+from headlong._backends.torch import forward, merge
+from tests.inputs import Case, attend, indices
+from tests.oracle import assert_same_bits
+
+DENSE = {"q": zeros(2, 5, 4, 8), "k": zeros(2, 7, 2, 8), "v": zeros(2, 7, 2, 6)}
+PACKED = {"q": zeros(5, 4, 8), "k": zeros(7, 2, 8), "v": zeros(7, 2, 6), "cu_seqlens_q": indices([0, 2, 5])}
+PARTS = {"outs": [zeros(2, 5, 4, 8)] * 2, "lses": [zeros(2, 4, 5)] * 2}
+
+
+def huge(*shape):
+    return zeros(()).expand(shape)
+
+
+# Each row is the arguments that differ, the error, and its message with "..." for any text.
+# fmt: off
+OPTIONS = [
+    ({"causal": 1}, TypeError, "causal has type int; it must be True or False"),
+    ({"causal": numpy.True_}, TypeError, "causal has type numpy.bool"),
+    ({"return_lse": None}, TypeError, "return_lse has type NoneType"),
+    ({"deterministic": "yes"}, TypeError, "deterministic has type str"),
+    ({"window": 0}, ValueError, "window is 0; it must be at least 1, or None"),
+    ({"window": 2.5}, TypeError, "window has type float; it must be an integer or a pair"),
+    ({"window": True}, TypeError, "window has type bool"),
+    ({"window": (1, 2, 3)}, ValueError, "window has 3 sides"),
+    ({"window": (-1, 0)}, ValueError, "window's left side is -1; ...None for unbounded"),
+    ({"window": (4, -1), "causal": True}, ValueError, "window's right side is -1"),
+    ({"window": (math.inf, 0)}, TypeError, "window's left side has type float; it must be an integer or None"),
+    ({"scale": math.nan}, ValueError, "scale is nan; it must be from -1e+18 to 1e+18"),
+    ({"scale": -(10**400)}, ValueError, "scale is -1000"),
+    ({"scale": ones(())}, TypeError, "scale has type torch.Tensor; it must be a number"),
+    ({"softcap": 0.0}, ValueError, "softcap is 0.0; ...None for no cap"),
+    ({"softcap": 1e300}, ValueError, "softcap is 1e+300; it must be from 1e-18 to 1e+18"),
+    ({"dropout_p": 1.5}, ValueError, "dropout_p is 1.5; it must be from 0 to 1"),
+    ({"dropout_p": -0.1}, ValueError, "dropout_p is -0.1"),
+    ({"dropout_p": math.nan}, ValueError, "dropout_p is nan"),
+    ({"dropout_p": None}, TypeError, "dropout_p has type NoneType"),
+    ({"dropout_p": False}, TypeError, "dropout_p has type bool"),
+    ({"sinks": zeros(2)}, ValueError, "sinks has shape [2]; it must be [heads], here [4]"),
+    ({"sinks": [0.0] * 4}, TypeError, "sinks has type list; it must be a tensor"),
+    ({"sinks": zeros(4, device="meta")}, ValueError, "sinks is on meta; it must be on cpu"),
+    ({"alibi_slopes": zeros(3, 4)}, ValueError, "alibi_slopes has shape [3, 4]; ...here [4] or [2, 4]"),
+    ({"alibi_slopes": zeros(4).long()}, TypeError, "alibi_slopes has dtype torch.int64; ...torch.float32"),
+    ({"q_offset": 1.0}, TypeError, "q_offset has type float; it must be an integer or a tensor"),
+    ({"q_offset": 2**29 + 1}, ValueError, "q_offset is 536870913; it must be from -536870912 to 536870912"),
+    ({"q_offset": indices(1)}, ValueError, "q_offset has shape []; it must be [batch], here [2]"),
+    ({"key_start": indices([0, 0, 0])}, ValueError, "key_start has shape [3]; it must be [batch], here [2]"),
+    ({"key_start": 1}, TypeError, "key_start has type int; it must be a tensor"),
+    ({"key_end": ones(2)}, TypeError, "key_end has dtype torch.float32; it must be torch.int32 or torch.int64"),
+    ({"key_end": indices([1, 1], "meta")}, ValueError, "key_end is on meta; it must be on cpu"),
+    ({"out_dtype": "float32"}, TypeError, "out_dtype is 'float32'; ...torch.float32"),
+    ({"out_dtype": torch.float64}, TypeError, "out_dtype is torch.float64; for torch.float32 inputs it must be"),
+    ({"out_dtype": torch.float8_e4m3fn}, TypeError, "out_dtype is torch.float8_e4m3fn"),
+    ({"out_scale": 1.0}, ValueError, "out_scale is given; ...must be None"),
+]
+
+DENSE_ONLY = [
+    ({"q": numpy.zeros((2, 5, 4, 8))}, TypeError, "q has type numpy.ndarray; it must be a tensor"),
+    ({"v": None}, TypeError, "v has type NoneType"),
+    ({"q": DENSE["q"].long()}, TypeError, "q has dtype torch.int64; it must be torch.bfloat16, "),
+    ({"k": DENSE["k"].to(torch.float8_e4m3fn)}, TypeError, "k has dtype torch.float8_e4m3fn"),
+    ({"k": DENSE["k"].half()}, TypeError, "dtypes torch.float32, torch.float16 and torch.float32; ...the same"),
+    ({"v": DENSE["v"].double()}, TypeError, "dtypes torch.float32, torch.float32 and torch.float64"),
+    ({"k": DENSE["k"].to_sparse()}, TypeError, "k is a sparse or nested tensor"),
+    ({"v": DENSE["v"].to("meta")}, ValueError, "v is on meta; it must be on cpu"),
+    ({"q": zeros(5, 4, 8)}, ValueError, "q has shape [5, 4, 8]; it must be [batch, length, heads, head_dim]"),
+    ({"v": zeros(7)}, ValueError, "v has shape [7]; it must be [batch, "),
+    ({"k": zeros(1, 7, 2, 8)}, ValueError, "k has shape [1, 7, 2, 8]; ...batch size and head dim of q"),
+    ({"k": zeros(2, 7, 2, 9)}, ValueError, "k has shape [2, 7, 2, 9]"),
+    ({"v": zeros(1, 7, 2, 6)}, ValueError, "v has shape [1, 7, 2, 6]; ...[2, 7, 2, 8]"),
+    ({"v": zeros(2, 6, 2, 6)}, ValueError, "v has shape [2, 6, 2, 6]"),
+    ({"v": zeros(2, 7, 1, 6)}, ValueError, "v has shape [2, 7, 1, 6]"),
+    ({"q": zeros(2, 5, 6, 8), "k": zeros(2, 7, 4, 8), "v": zeros(2, 7, 4, 8)}, ValueError, "6 heads and k has 4"),
+    ({"q": zeros(2, 5, 0, 8)}, ValueError, "q has 0 heads"),
+    ({"k": zeros(2, 7, 0, 8), "v": zeros(2, 7, 0, 8)}, ValueError, "k has 0"),
+    ({"q": zeros(2, 5, 4, 577), "k": zeros(2, 7, 2, 577)}, ValueError, "head dim 577; it must be from 1 to 576"),
+    ({"q": zeros(2, 5, 4, 0), "k": zeros(2, 7, 2, 0)}, ValueError, "head dim 0"),
+    ({"v": zeros(2, 7, 2, 513)}, ValueError, "v has head dim 513; it must be from 1 to 512"),
+    ({"q": huge(2, 2**29 + 1, 4, 8)}, ValueError, "q has 536870913 tokens...536870912"),
+    ({"k": huge(2, 2**29 + 1, 2, 8), "v": huge(2, 2**29 + 1, 2, 8)}, ValueError, "k has 536870913"),
+    ({"mask": zeros(5, 7)}, TypeError, "mask has dtype torch.float32; it must be torch.bool"),
+    ({"mask": zeros(2, 7).bool()}, ValueError, "mask has shape [2, 7]; it must broadcast to ...[2, 4, 5, 7]"),
+    ({"bias": zeros(5, 7).bool()}, TypeError, "bias has dtype torch.bool"),
+    ({"bias": zeros(1, 2, 4, 5, 7)}, ValueError, "bias has shape [1, 2, 4, 5, 7]"),
+    ({"bias": zeros(2, 2, 5, 7)}, ValueError, "bias has shape [2, 2, 5, 7]"),
+]
+
+PACKED_ONLY = [
+    ({"q": zeros(1, 5, 4, 8)}, ValueError, "q has shape [1, 5, 4, 8]; it must be [tokens, heads, head_dim]"),
+    ({"k": zeros(7, 2, 9)}, ValueError, "k has shape [7, 2, 9]; it must have the head dim of q"),
+    ({"v": zeros(6, 2, 6)}, ValueError, "v has shape [6, 2, 6]"),
+    ({"cu_seqlens_q": [0, 2, 5]}, TypeError, "cu_seqlens_q has type list; it must be a tensor"),
+    ({"cu_seqlens_q": None}, TypeError, "cu_seqlens_q has type NoneType"),
+    ({"cu_seqlens_q": zeros(3)}, TypeError, "cu_seqlens_q has dtype torch.float32"),
+    ({"cu_seqlens_q": indices([])}, ValueError, "cu_seqlens_q has shape [0]; it must be [batch + 1]"),
+    ({"cu_seqlens_q": indices([[0, 5]])}, ValueError, "cu_seqlens_q has shape [1, 2]"),
+    ({"cu_seqlens_k": indices([0, 7])}, ValueError, "cu_seqlens_k has shape [2]; ...here [3]"),
+    ({"cu_seqlens_k": indices([0, 2, 7], "meta")}, ValueError, "cu_seqlens_k is on meta"),
+    ({"mask": zeros(5, 7).bool()}, TypeError, "unexpected keyword argument 'mask'"),
+    ({"bias": zeros(5, 7)}, TypeError, "unexpected keyword argument 'bias'"),
+]
+
+MERGES = [
+    ({"outs": zeros(2, 2, 5, 4, 8)}, TypeError, "outs has type torch.Tensor; it must be a list or tuple"),
+    ({"lses": PARTS["lses"][:1]}, ValueError, "outs has 2 parts and lses has 1"),
+    ({"outs": [], "lses": []}, ValueError, "at least 1"),
+    ({"outs": [zeros(5, 8)] * 2}, ValueError, "outs[0] has shape [5, 8]; it must be [batch, "),
+    ({"outs": [zeros(2, 5, 4, 513)] * 2}, ValueError, "head dim from 1 to 512"),
+    ({"outs": [zeros(2, 5, 4, 8), zeros(2, 5, 4, 9)]}, ValueError, "outs[1] has shape [2, 5, 4, 9]"),
+    ({"outs": [zeros(2, 5, 4, 8), None]}, TypeError, "outs[1] has type NoneType"),
+    ({"lses": [zeros(2, 5, 4)] * 2}, ValueError, "lses[0] has shape [2, 5, 4]; ...[batch, heads, length]"),
+    ({"lses": [zeros(2, 4, 5).half()] * 2}, TypeError, "lses[0] has dtype torch.float16"),
+    ({"lses": [zeros(2, 4, 5), zeros(2, 4, 5).double()]}, TypeError, "lses[1] has dtype torch.float64"),
+    ({"lses": [zeros(2, 4, 5), zeros(2, 4, 5, device="meta")]}, ValueError, "lses[1] is on meta"),
+]
+# fmt: on
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "error", "message"),
+    [
+        pytest.param(function, good | changes, error, message, id=f"{function.__name__}-{'-'.join(changes)}")
+        for function, good, rows in (
+            (headlong.attention, DENSE, OPTIONS + DENSE_ONLY),
+            (headlong.varlen_attention, PACKED, OPTIONS + PACKED_ONLY),
+            (headlong.merge_states, PARTS, MERGES),
+        )
+        for changes, error, message in rows
+    ],
+)
+def test_refused(monkeypatch, function, arguments, error, message):
+    for module in (forward, merge):
+        monkeypatch.setattr(module, "run", lambda *_: pytest.fail("a back end ran"))
+    pattern = ".*".join(map(re.escape, message.split("...")))
+    with pytest.raises(error, match=pattern):
+        function(**arguments)
+    with pytest.raises(error, match=pattern):
+        headlong.explain(function, **arguments)
+
+
+def test_other_spellings_of_a_number_or_pair_are_accepted():
+    tensors = Case("spellings", 9, dtype=torch.float32).build()
+    expected = attend(**tensors, window=(2, 2), scale=1.0, softcap=3.0, q_offset=1)
+    assert_same_bits(attend(**tensors, window=[2, 2], scale=1, softcap=3, q_offset=1, dropout_p=0), expected)
+    numpy_options = {"window": numpy.int64(3), "scale": numpy.float32(1), "q_offset": numpy.int32(1)}
+    assert_same_bits(attend(**tensors, **numpy_options, softcap=numpy.float64(3), deterministic=True), expected)
+
+
+def test_the_packed_function_has_the_dense_one_s_keywords():
+    def keywords(function):
+        parameters = inspect.signature(function).parameters.values()
+        return [(one.name, one.default) for one in parameters if one.kind is one.KEYWORD_ONLY]
+
+    dense = [pair for pair in keywords(headlong.attention) if pair[0] not in ("mask", "bias")]
+    assert keywords(headlong.varlen_attention) == dense

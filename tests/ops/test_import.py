@@ -1,0 +1,41 @@
+"""What `import headlong` and a call on the CPU leave behind."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import headlong
+
+PROGRAM = """
+import os, sys, torch
+
+def state():
+    owners = torch, torch.Tensor, torch.nn.functional, torch.cuda
+    return [dict(vars(owner)) for owner in owners], dict(os.environ), torch.get_rng_state().tolist()
+
+before, modules = state(), set(sys.modules)
+import headlong
+x = torch.ones(1, 3, 2, 8)
+out, lse = headlong.attention(x, x, x, causal=True, return_lse=True)
+assert headlong.merge_states([out], [lse])[0].equal(x)
+
+assert state() == before
+assert not torch.cuda.is_initialized()
+slow = ("triton", "cuda", "transformers", "rich", "sympy", "torch._dynamo", "headlong._backends.cuda")
+assert not (loaded := [name for name in set(sys.modules) - modules if name.startswith(slow)]), loaded
+"""
+
+
+def test_patches_nothing_and_loads_nothing_for_a_gpu():
+    environment = os.environ | {"PYTHONPATH": str(Path(headlong.__file__).parents[1])}
+    result = subprocess.run(
+        [sys.executable, "-c", PROGRAM], env=environment, capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_public_names():
+    public = {name for name in vars(headlong) if not name.startswith("_")} - {"integrations"}
+    assert public == set(headlong.__all__)
+    assert public == {"Explanation", "attention", "explain", "merge_states", "use_backend", "varlen_attention"}

@@ -1,0 +1,106 @@
+"""Which back end runs: by default, under `use_backend`, and as `explain` tells it."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import headlong
+from headlong._backends.selection import forced_backend
+from tests.inputs import Case, indices
+
+X, LSE = torch.zeros(1, 3, 2, 8), torch.zeros(1, 2, 3)
+CALLS = [
+    (headlong.attention, (X, X, X)),
+    (headlong.varlen_attention, (X[0], X[0], X[0], indices([0, 3]))),
+    (headlong.merge_states, ([X, X], [LSE, LSE])),
+]
+each_function = pytest.mark.parametrize(("function", "arguments"), CALLS, ids=[call[0].__name__ for call in CALLS])
+
+
+@each_function
+def test_the_cpu_gets_torch_and_is_told_why(function, arguments):
+    explanation = headlong.explain(function, *arguments)
+    lines = dict(line.split(": ", 1) for line in str(explanation).splitlines())
+    assert list(lines) == ["back end", "kernel", "tiles", "copies", "cuda declined", "triton declined"]
+    assert explanation.backend == lines["back end"] == "torch"
+    assert "needs a GPU" in lines["triton declined"]
+
+
+@each_function
+def test_a_forced_back_end_that_cannot_serve_says_why(function, arguments):
+    with headlong.use_backend("cuda"):
+        for attempt in (function, lambda *arguments: headlong.explain(function, *arguments)):
+            with pytest.raises(ValueError, match=r"'cuda' back end cannot serve this call: .*Hopper"):
+                attempt(*arguments)
+
+
+def test_explain_names_the_forced_back_end_and_runs_nothing(backend):
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            operators.append(str(operator))
+            return operator(*args, **kwargs)
+
+    operators = []
+    arguments = Case("explained", 70, layout="every_other", dtype=torch.float32).build(backend.device)
+    arguments["v"] = arguments["v"].to(backend.dtype)
+    with torch.autocast(backend.device, backend.dtype), Recorder():
+        explanation = headlong.explain(headlong.attention, **arguments, causal=True)
+    assert explanation.backend == backend.name
+    assert "forced by use_backend" in str(explanation)
+    assert "copies: q, cast by autocast; k, cast by autocast\n" in f"{explanation}\n"
+    assert all("empty" in operator for operator in operators)
+    assert not backend.runs
+    backend.must_run = False
+
+
+def test_explain_refuses_other_functions():
+    with pytest.raises(TypeError, match=r"function is softmax; it must be one of headlong\.attention, "):
+        headlong.explain(torch.softmax, X, 0)
+
+
+def test_use_backend_refuses_other_names():
+    with pytest.raises(ValueError, match="name is 'flash'; the back ends are 'cuda', 'triton' and 'torch'"):
+        headlong.use_backend("flash")
+
+
+def test_use_backend_nests_and_unwinds():
+    outer = headlong.use_backend("torch")
+    with outer:
+        with pytest.raises(ValueError, match="'cuda'"), headlong.use_backend("cuda"):
+            headlong.attention(X, X, X)
+        assert forced_backend() == "torch"
+        with headlong.use_backend("triton"), outer:
+            assert forced_backend() == "torch"
+        assert forced_backend() == "torch"
+    assert forced_backend() is None
+
+
+def test_use_backend_holds_for_one_thread():
+    with headlong.use_backend("cuda"), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(headlong.explain, headlong.attention, X, X, X).result().backend == "torch"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("case", "on_hopper", "reason"),
+    [
+        (Case("plain", 70), "cuda", ""),
+        (Case("packed", [70, 9], layout="unaligned"), "cuda", "copies: q, "),
+        (Case("float32", 70, dtype=torch.float32), "triton", "float32"),
+        (Case("mask", 70, None, {"mask": (70, 70)}), "triton", "mask"),
+        (Case("dropout", 70, None, {"dropout_p": 0.5}), "triton", "dropout"),
+        (Case("wide", 70, dims=(576, 512)), "triton", "576"),
+        (Case("float64", 70, dtype=torch.float64), "torch", "fp64"),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_a_gpu_gets_the_first_back_end_that_accepts(case, on_hopper, reason):
+    function = headlong.varlen_attention if case.packed else headlong.attention
+    explanation = headlong.explain(function, **case.build("cuda"))
+    if torch.version.hip or torch.cuda.get_device_capability() != (9, 0):
+        assert explanation.backend == on_hopper.replace("cuda", "triton")
+    else:
+        assert explanation.backend == on_hopper
+        assert reason in str(explanation)

@@ -1,0 +1,134 @@
+"""The attention function, which each layer calls. It turns transformers' arguments into one of Headlong's calls."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import headlong
+from headlong.integrations.transformers._mask import Mask, split_documents
+
+_HONOURED = frozenset({
+    "scaling", "dropout", "softcap", "s_aux", "position_bias", "is_causal", "sliding_window", "position_ids",
+    "cu_seq_lens_q", "cu_seq_lens_k",
+})  # fmt: skip
+_REFUSED = ("output_attentions", "head_mask", "indices", "block_indices")
+
+
+class LayerCall(NamedTuple):
+    function: Callable[..., Any]
+    tensors: tuple[Tensor, ...]
+    options: dict[str, Any]
+    out_shape: tuple[int, ...]  # [B, Sq, H, Dv]
+
+    def run(self) -> tuple[Tensor, None]:
+        """The output, and no attention weights."""
+        return self.function(*self.tensors, **self.options).view(self.out_shape), None
+
+
+def attend(*arguments: Any, **keywords: Any) -> tuple[Tensor, None]:
+    return translate(*arguments, **keywords).run()
+
+
+def translate(
+    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **keywords: Any
+) -> LayerCall:
+    """The tensors are [B, H, S, D], with the KV heads not repeated."""
+    for name in _refused_keywords(type(module).__module__):
+        if keywords.get(name) is not None and keywords[name] is not False:
+            raise ValueError(f'attn_implementation="headlong" cannot honour {name}; leave it out, or use "eager"')
+
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if q.shape[0] == 1 and k.shape[0] != 1:  # learned queries, shared by the batch
+        q = q.expand(k.shape[0], -1, -1, -1)
+    out_shape = (*q.shape[:3], v.shape[3])
+    options: dict[str, Any] = {
+        "scale": keywords.get("scaling"),
+        "dropout_p": (keywords.get("dropout") or 0.0) if module.training else 0.0,
+        "softcap": keywords.get("softcap"),
+        "sinks": keywords.get("s_aux"),
+        "bias": keywords.get("position_bias"),
+    }
+    causal = keywords.get("is_causal")
+    causal = bool(getattr(module, "is_causal", False) if causal is None else causal)
+
+    # As in eager attention, a mask is the whole truth: `is_causal` and `sliding_window` only repeat it.
+    documents = None
+    if isinstance(attention_mask, Mask):
+        if attention_mask.may_hold_documents and causal and keywords.get("position_ids") is not None:
+            split_documents(attention_mask, keywords["position_ids"])
+        options.update(_mask_options(attention_mask, q, k))
+        if attention_mask.documents is not None:
+            documents = (attention_mask.documents.to(q.device),) * 2
+    elif attention_mask is None:
+        options.update(causal=causal, window=keywords.get("sliding_window"))
+    else:
+        options.update(_tensor_mask_options(attention_mask, options["bias"]))
+
+    if (offsets := keywords.get("cu_seq_lens_q")) is not None:
+        key_offsets = keywords.get("cu_seq_lens_k")
+        if q.shape[0] != 1 or k.shape[1] != q.shape[1]:
+            raise ValueError('attn_implementation="headlong" takes cu_seq_lens_q only for one row with nothing cached')
+        documents = (offsets.to(q.device), (offsets if key_offsets is None else key_offsets).to(q.device))
+    if documents is None:
+        return LayerCall(headlong.attention, (q, k, v), options, out_shape)
+
+    if any(options.pop(name, None) is not None for name in ("bias", "mask", "key_start", "key_end")):
+        raise ValueError(
+            'attn_implementation="headlong" cannot combine packed documents (from position_ids or cu_seq_lens_q) with '
+            "padding, a dense attention_mask or position_bias; give one 4-D attention_mask that says it all"
+        )
+    options.pop("q_offset", None)
+    packed = (q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), *documents)
+    return LayerCall(headlong.varlen_attention, packed, options, out_shape)
+
+
+def _mask_options(mask: Mask, q: Tensor, k: Tensor) -> dict[str, Any]:
+    by_position = mask.window != (None, None) or mask.documents is not None
+    by_key = by_position or mask.key_end is not None
+    if (by_position and q.shape[1] != mask.shape[2]) or (by_key and k.shape[1] != mask.shape[3]):
+        raise ValueError(
+            f"attention_mask was made for {mask.shape[2]} queries and {mask.shape[3]} keys, but this layer has "
+            f'{q.shape[1]} and {k.shape[1]}; attn_implementation="headlong" cannot stretch it, so use "eager"'
+        )
+    options: dict[str, Any] = {"key_start": mask.key_start, "key_end": mask.key_end, "mask": mask.dense}
+    if by_position:
+        options.update(window=mask.window, q_offset=mask.q_offset)
+    # A model's layers may be spread over several devices.
+    return {name: value.to(q.device) if isinstance(value, Tensor) else value for name, value in options.items()}
+
+
+def _tensor_mask_options(mask: object, bias: Tensor | None) -> dict[str, Any]:
+    if not isinstance(mask, Tensor):
+        raise TypeError(f'attention_mask is a {type(mask).__name__}; attn_implementation="headlong" takes a tensor')
+    if mask.dim() not in (3, 4):
+        raise ValueError(
+            f"attention_mask reached a layer with shape {list(mask.shape)}; it must be [batch, heads, queries, keys]"
+        )
+    if mask.dtype == torch.bool:
+        return {"mask": mask}
+    if not mask.is_floating_point():
+        raise TypeError(
+            f"attention_mask has {mask.dim()} dimensions and dtype {mask.dtype}; it must be boolean, true for the keys "
+            "to keep, or floating point, to be added to the scores"
+        )
+    return {"bias": mask if bias is None else bias + mask}
+
+
+@torch.compiler.assume_constant_result
+def _refused_keywords(module_name: str) -> tuple[str, ...]:
+    return _find_refused_keywords(module_name)
+
+
+@functools.cache
+def _find_refused_keywords(module_name: str) -> tuple[str, ...]:
+    """Models pass on every keyword that they get, and most mean nothing to attention. Those that do are the ones
+    that the model's own eager attention names, so any of them that is new to us is refused and not dropped.
+    """
+    eager = getattr(sys.modules.get(module_name), "eager_attention_forward", None)
+    named = list(inspect.signature(eager).parameters)[5:] if eager is not None else []
+    return (*_REFUSED, *(name for name in named if name not in _HONOURED))

@@ -1,0 +1,169 @@
+"""The mask function. It runs once a forward pass, and puts the mask in the terms that the fastest kernels take."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import causal_mask_function, prepare_padding_mask, sdpa_mask
+
+from headlong.integrations.transformers._pattern import Pattern, recognise
+
+_OPAQUE = (
+    'attn_implementation="headlong" cannot serve this model, which computes with attention_mask in code of its own; '
+    'use "sdpa" or "eager"'
+)
+
+
+class Mask:
+    """Travels through the model in place of the 4-D mask, and holds the arguments of `headlong.attention`.
+
+    It is no tensor, even when it holds a dense mask: a model with attention code of its own would add a boolean tensor
+    to its scores without complaint. Such a model gets an error instead.
+    """
+
+    ndim = 4
+
+    def __init__(self, batch: int, queries: int, keys: int) -> None:
+        self.shape = (batch, 1, queries, keys)
+        self.window: tuple[int | None, int | None] = (None, None)
+        self.q_offset: int | Tensor = 0
+        self.key_start: Tensor | None = None
+        self.key_end: Tensor | None = None
+        self.dense: Tensor | None = None  # boolean, broadcasts to `shape`
+        self.documents: Tensor | None = None  # offsets into the B * S tokens, where no other tensor above is set
+        self.may_hold_documents = False  # until the first layer has looked at the position ids
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def contiguous(self) -> "Mask":
+        return self
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"{_OPAQUE} (it asked for attention_mask.{name})")
+
+    @classmethod
+    def __torch_function__(cls, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise ValueError(_OPAQUE)
+
+    def _refuse(self, *arguments: Any) -> NoReturn:
+        raise ValueError(_OPAQUE)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __neg__ = _refuse
+    __getitem__ = __invert__ = __and__ = __or__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    # `mask == 0` would otherwise be False, and mask nothing.
+    __eq__ = __ne__ = _refuse
+    __hash__ = object.__hash__
+
+
+def make_mask(
+    *,
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., Any] = causal_mask_function,
+    attention_mask: Tensor | Mask | None = None,
+    **others: Any,
+) -> Mask:
+    """The offsets are the places in the whole sequence of the first query and of the first key that layers will get."""
+    if isinstance(attention_mask, Mask):  # `generate` made it already, ahead of a compiled forward pass
+        return attention_mask
+    if attention_mask is not None and attention_mask.dim() != 2:
+        raise ValueError(f"attention_mask has shape {list(attention_mask.shape)}; it must have 2 or 4 dimensions")
+
+    mask = Mask(batch_size, q_length, kv_length)
+    mask.may_hold_documents = attention_mask is None and q_length > 1
+    # The difference is a new tensor, which matters: a static cache moves its own on before the first layer attends.
+    offset = q_offset - kv_offset
+    mask.q_offset = offset.to(torch.int32).expand(batch_size).contiguous() if isinstance(offset, Tensor) else offset
+
+    pattern = recognise(mask_function)
+    if pattern is not None and (pattern.documents or pattern.positions):
+        whole = attention_mask is None and q_length == kv_length and isinstance(q_offset, int) and not q_offset
+        starts = _document_starts(pattern, (batch_size, q_length)) if whole and not kv_offset else None
+        if starts is None:
+            pattern = None
+        else:
+            mask.documents, mask.may_hold_documents = document_offsets(starts), False
+
+    if pattern is None:
+        others.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+        sizes: dict[str, Any] = {"q_offset": q_offset, "kv_offset": kv_offset, **others}
+        mask.dense = sdpa_mask(
+            batch_size, q_length, kv_length, mask_function=mask_function, attention_mask=attention_mask, **sizes
+        )
+        return mask
+    mask.window = (min(pattern.lefts) if pattern.lefts else None, min(pattern.rights) if pattern.rights else None)
+    if (padding := prepare_padding_mask(attention_mask, kv_length, kv_offset)) is not None:
+        _set_padding(mask, padding[:, kv_offset : kv_offset + kv_length].bool())
+    return mask
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether the host may wait for the tensor's values, and branch on them."""
+    if torch.compiler.is_compiling() or torch._C._is_tracing() or type(tensor) is not Tensor or tensor.is_meta:
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _set_padding(mask: Mask, kept: Tensor) -> None:
+    """`kept` is [B, Sk]. It becomes a key range unless it has holes, or might have."""
+    if can_read(kept):
+        start = (kept.cumsum(1) == 0).sum(1, dtype=torch.int32)
+        end = start + kept.sum(1, dtype=torch.int32)
+        after_end = torch.arange(kept.shape[1], device=kept.device) >= end[:, None]
+        full, holes = torch.stack([kept.all(), (kept & after_end).any()]).tolist()
+        if not holes:
+            # A static cache keeps its range to the last step, so that a compiled step need not compile again.
+            if not full or isinstance(mask.q_offset, Tensor):
+                mask.key_start, mask.key_end = start, end
+            return
+    mask.dense = kept[:, None, None, :]
+
+
+def _document_starts(pattern: Pattern, shape: tuple[int, int]) -> Tensor | None:
+    """Which tokens after the first of a row start a document, [B, S - 1]; None if offsets cannot say the same."""
+    if len(pattern.documents) != 1 or any(tensor.shape != shape for tensor in pattern.documents + pattern.positions):
+        return None
+    if not can_read(pattern.documents[0]):
+        return None
+    steps = pattern.documents[0].long().diff()
+    regular = steps >= 0  # so each document is one run
+    for positions in pattern.positions:
+        regular &= (steps > 0) | (positions.diff() == 1)
+    return steps > 0 if regular.all() else None
+
+
+def document_offsets(starts: Tensor) -> Tensor:
+    """Offsets into the B * S tokens of the rows laid end to end, from `starts`, [B, S - 1]."""
+    edges = torch.cat([torch.nn.functional.pad(starts, (1, 0), value=True).flatten(), starts.new_ones(1)])
+    if can_read(edges):
+        return edges.nonzero()[:, 0].to(torch.int32)
+    # Their number is unknown, so there is one for every token, and the spare documents are empty.
+    places = torch.arange(edges.shape[0], dtype=torch.int32, device=edges.device)
+    return torch.where(edges, places, edges.shape[0] - 1).sort().values
+
+
+def split_documents(mask: Mask, position_ids: Tensor) -> None:
+    """Keep apart the documents that start at position 0.
+
+    transformers finds them itself only where there is no cache, and models make a cache by default.
+    """
+    mask.may_hold_documents = False
+    batch, _, queries, keys = mask.shape
+    if position_ids.dim() != 2 or position_ids.shape[0] not in (1, batch) or position_ids.shape[1] != queries:
+        return
+    starts = (position_ids[:, 1:] == 0).expand(batch, -1)
+    if can_read(starts) and not starts.any():
+        return
+    if mask.dense is None and queries == keys and isinstance(mask.q_offset, int) and not mask.q_offset:
+        mask.documents = document_offsets(starts)
+        return
+    numbers = torch.nn.functional.pad(starts.cumsum(1), (1, 0))  # [B, Sq]; cached keys belong to document 0
+    offset = mask.q_offset[:, None] if isinstance(mask.q_offset, Tensor) else mask.q_offset
+    own_query = (torch.arange(keys, device=starts.device) - offset).clamp(0, queries - 1).expand(batch, -1)
+    same = numbers[:, None, :, None] == numbers.gather(1, own_query)[:, None, None, :]
+    mask.dense = same if mask.dense is None else same & mask.dense

@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+from headlong._backends.selection import select
+from headlong._ops import attention
+from headlong.integrations.transformers import register
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    register()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The description of each call that reaches a back end."""
+    seen = []
+
+    def record(operation, call):
+        seen.append(call)
+        return select(operation, call)
+
+    monkeypatch.setattr(attention, "select", record)
+    return seen

@@ -1,0 +1,95 @@
+"""Each mask that Headlong recognises means what the dense mask that transformers builds means."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import masking_utils as parts
+
+from headlong.integrations.transformers._layer import attend
+from headlong.integrations.transformers._mask import make_mask
+from tests import oracle
+
+KNOWN = {
+    "causal": lambda width: parts.causal_mask_function,
+    "bidirectional": lambda width: parts.bidirectional_mask_function,
+    "sliding": parts.sliding_window_causal_mask_function,
+    "sliding-bidirectional": parts.sliding_window_bidirectional_mask_function,
+    "two-windows": lambda width: parts.and_masks(
+        parts.sliding_window_overlay(3), parts.sliding_window_bidirectional_mask_function(width)
+    ),
+}
+
+
+def assert_same_meaning(**arguments):
+    """Returns Headlong's mask."""
+    mask, dense = make_mask(**arguments), parts.sdpa_mask(**arguments, allow_is_causal_skip=False)
+    batch, _, queries, keys = dense.shape
+    q, k, v = (torch.randn(batch, length, 2, 4, dtype=torch.float64) for length in (queries, keys, keys))
+    out, _ = attend(torch.nn.Module(), q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask)
+    oracle.assert_matches(out, q, k, v, mask=dense)
+    return mask
+
+
+@pytest.mark.parametrize("name", KNOWN)
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@given(data=st.data())
+def test_known_patterns_with_offsets_and_padding(name, data):
+    queries, cached, unused = data.draw(st.tuples(st.integers(1, 5), st.integers(0, 6), st.integers(0, 3)))
+    dropped = data.draw(st.integers(0, cached))  # by a sliding cache
+    spans = data.draw(st.lists(st.tuples(st.integers(0, 6), st.integers(0, 11)), min_size=1, max_size=3))
+    places = torch.arange(cached + queries)
+    padding = torch.stack([(start <= places) & (places < start + length) for start, length in spans])
+    mask = assert_same_meaning(
+        batch_size=len(spans),
+        q_length=queries,
+        kv_length=cached - dropped + queries + unused,
+        q_offset=data.draw(st.sampled_from([cached, torch.tensor(cached)])),
+        kv_offset=dropped,
+        mask_function=KNOWN[name](data.draw(st.integers(1, 6))),
+        attention_mask=data.draw(st.sampled_from([None, padding])),
+    )
+    assert mask.dense is None
+
+
+@pytest.mark.parametrize("name", KNOWN)
+@pytest.mark.parametrize(
+    ("numbers", "in_runs"),
+    [([[0, 0, 0, 1, 1, 2], [0, 0, 0, 0, 0, 0]], True), ([[0, 0, 1, 1, 0, 0], [0, 1, 1, 1, 1, 1]], False)],
+)
+def test_documents(name, numbers, in_runs):
+    function = parts.and_masks(KNOWN[name](2), parts.packed_sequence_mask_function(torch.tensor(numbers)))
+    mask = assert_same_meaning(batch_size=2, q_length=6, kv_length=6, mask_function=function)
+    assert (mask.dense is None) == in_runs
+
+
+def sliding_window_overlay(sliding_window):
+    """Has the name and the closure of a known part, and another meaning."""
+    return lambda batch, head, query, key: key < query + sliding_window
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        sliding_window_overlay(2),
+        parts.and_masks(parts.causal_mask_function, lambda batch, head, query, key: key % 2 == 0),
+        parts.or_masks(parts.causal_mask_function, parts.sliding_window_bidirectional_overlay(1)),
+    ],
+)
+def test_other_functions_are_not_mistaken_for_known_ones(function):
+    assert assert_same_meaning(batch_size=2, q_length=6, kv_length=6, mask_function=function).dense is not None
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda mask: torch.ones(2) + mask,
+        lambda mask: torch.ones(2).masked_fill(mask, 0),
+        lambda mask: mask[:, :, :, :2],
+        lambda mask: mask == 0,
+        lambda mask: mask.to(torch.bool),
+    ],
+)
+def test_a_model_cannot_compute_with_the_mask(use):
+    with pytest.raises((ValueError, AttributeError), match="cannot serve this model"):
+        use(make_mask(batch_size=1, q_length=2, kv_length=2))

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import headlong
-from headlong._cli import bench
+from headlong._cli import bench, generate
 from headlong._cli.common import CommandError
 
 
@@ -14,7 +14,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="headlong", description=headlong.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"headlong {headlong.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"bench": bench}.items():
+    for name, module in {"generate": generate, "bench": bench}.items():
         command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

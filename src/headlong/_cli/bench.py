@@ -15,7 +15,7 @@ from headlong._bench.candidates import CANDIDATES
 from headlong._bench.results import Measured, Settings, Table
 from headlong._bench.suites import SUITES, choose
 from headlong._bench.trial import DeviceLost
-from headlong._cli.common import CommandError, default_device, positive_integer
+from headlong._cli.common import CommandError, default_device, first_line, positive_integer
 
 SUMMARY = "Check Headlong and each installed peer against fp64, then time them side by side."
 
@@ -68,7 +68,7 @@ def _measure(suite: str, table: Table, candidates: Sequence[str]) -> Measured:
         try:
             rows[row] = measure(candidates)
         except (DeviceLost, torch.OutOfMemoryError) as error:
-            raise CommandError(f"{row}: {error}".splitlines()[0]) from error
+            raise CommandError(f"{row}: {first_line(error)}") from error
         found = [f"{name} {report.cell(result)}" for name, result in rows[row].items()]
         print(f"{row}: {', '.join(found)}", file=sys.stderr, flush=True)
     return Measured(suite, table, rows)

@@ -1,0 +1,86 @@
+"""Loads a language model for `headlong generate`, and says in one line why it could not."""
+
+import logging
+import os
+from typing import Any, NamedTuple
+
+import transformers
+from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, enable_progress_bars
+
+from headlong._cli.common import CommandError, default_device, first_line
+from headlong.integrations.transformers import register
+
+
+class Model(NamedTuple):
+    name: str
+    network: Any
+    tokenizer: Any
+
+    def irreplaceable(self) -> CommandError:
+        return _irreplaceable(self.name)
+
+
+def load(name: str) -> Model:
+    if not os.path.isdir(name) and (os.path.exists(name) or name.startswith((".", "/", "~")) or not name):
+        raise CommandError(f"cannot load {name!r}: there is no such folder")
+    if os.path.isdir(name) and not os.path.isfile(os.path.join(name, "config.json")):
+        raise CommandError(f"cannot load {name!r}: the folder has no config.json")
+    _silence_libraries()
+    register()
+    device, dtype = default_device()
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise ValueError(f"it is a {config.model_type} model, and not a decoder-only language model")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if not set(tokenizer.get_vocab()) - set(tokenizer.get_added_vocab()) - set(tokenizer.all_special_tokens):
+            raise ValueError("it has no tokenizer files")
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            name,
+            config=config,
+            dtype=dtype,
+            attn_implementation="headlong",
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # refused below, by name
+        )
+        network, loading = loaded
+        # transformers fills these with random numbers.
+        if unfit := sorted({*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])}):
+            raise ValueError(f"{len(unfit)} of its weights are missing or have the wrong shape, such as {unfit[0]}")
+        return Model(name, network.to(device), tokenizer)
+    except Exception as error:  # each file format's reader has errors of its own
+        if isinstance(error, KeyError) and error.args == ("headlong",):  # it picks from a fixed table of classes
+            raise _irreplaceable(name) from error
+        raise CommandError(f"cannot load {name!r}: {_reason(error)}") from error
+
+
+def _irreplaceable(name: str) -> CommandError:
+    return CommandError(f"cannot run {name!r}: it has no attention that transformers lets Headlong replace")
+
+
+def _reason(error: BaseException) -> str:
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, errors.GatedRepoError):
+            return "the model is gated; accept its terms on the Hugging Face Hub, then run `hf auth login`"
+        if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError):
+            return "it is neither a folder nor a model that the Hugging Face Hub offers you"
+        if isinstance(cause, errors.LocalEntryNotFoundError):
+            if isinstance(cause.__cause__, errors.HfHubHTTPError):
+                status = cause.__cause__.response.status_code
+                return f"it is not a folder or in the cache, and the Hugging Face Hub refused it (HTTP {status})"
+            return "it is not a folder or in the cache, and the Hugging Face Hub cannot be reached"
+        cause = cause.__cause__
+    return first_line(error)
+
+
+def _silence_libraries() -> None:
+    """Only the progress of downloads is shown."""
+    shown = not are_progress_bars_disabled()
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity(logging.CRITICAL)
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    if shown:
+        enable_progress_bars()

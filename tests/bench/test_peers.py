@@ -1,0 +1,67 @@
+"""Peers that need a GPU are asked the right question. Here the oracle answers in their place."""
+
+import sys
+import types
+
+import pytest
+import torch
+
+from headlong._bench import candidates
+from headlong._bench.reference import Reference
+from tests import oracle
+from tests.bench.test_checks import CPU, PROBLEMS, each_problem
+
+FLASH_ATTENTION_3 = ["flash_attn_interface", "fa3_fwd_interface"]
+
+
+@pytest.fixture(autouse=True)
+def _no_peers_and_no_need_of_a_gpu(monkeypatch):
+    monkeypatch.setattr(candidates, "_require_gpu", lambda inputs: None)
+    for name in FLASH_ATTENTION_3:
+        monkeypatch.setitem(sys.modules, name, None)
+
+
+def assert_right(name, problem):
+    inputs = problem.draw(CPU, torch.float32)
+    bound = candidates.CANDIDATES[name](problem, inputs)
+    with bound.context():
+        assert Reference(problem, inputs).check(bound.output(bound.call())) < 1e-5
+
+
+def flash_attn_func(q, k, v, *offsets, causal=False, window_size=(-1, -1)):
+    window = tuple(None if side < 0 else side for side in window_size)
+    return oracle.attention(q, k, v, *offsets, causal=causal, window=window)[0]
+
+
+def flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **options):
+    assert cu_seqlens_q.dtype == torch.int32
+    assert max_seqlen_q == max_seqlen_k == cu_seqlens_q.diff().max()
+    return flash_attn_func(q, k, v, cu_seqlens_q, cu_seqlens_k, **options), "an LSE"
+
+
+@each_problem
+@pytest.mark.parametrize("name", FLASH_ATTENTION_3)
+def test_flash_attention_3_under_either_name(name, problem, monkeypatch):
+    module = types.ModuleType(name)
+    module.flash_attn_func, module.flash_attn_varlen_func = flash_attn_func, flash_attn_varlen_func
+    monkeypatch.setitem(sys.modules, name, module)
+    assert_right("fa3", problem)
+
+
+def test_a_missing_peer_is_unavailable():
+    with pytest.raises(candidates.Unavailable, match="is not installed"):
+        assert_right("fa3", PROBLEMS[0])
+
+
+@pytest.mark.parametrize("problem", PROBLEMS[:2])
+def test_pytorch_flash_attention(problem):
+    assert_right("fa2", problem)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention(monkeypatch):
+    compile = torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda function, **options: compile(function, **options | {"backend": "eager"})
+    )
+    assert_right("flex", PROBLEMS[3])

@@ -1,0 +1,69 @@
+"""The arithmetic from clocks to ratios, on a simulated GPU."""
+
+import contextlib
+import types
+
+import pytest
+
+from headlong._bench import timing
+from headlong._bench.results import Measured, Result, Table
+
+
+class SimulatedCuda:
+    """As much of `torch.cuda` as `GraphBurst` uses. Work moves the clock on, unless a graph is capturing it."""
+
+    def __init__(self):
+        self.milliseconds, self.capturing = 0.0, None
+
+    def work(self, milliseconds):
+        if self.capturing is None:
+            self.milliseconds += milliseconds
+        else:
+            self.capturing.milliseconds += milliseconds
+
+    def Stream(self):
+        return types.SimpleNamespace(wait_stream=lambda other: None)
+
+    current_stream, stream = Stream, contextlib.nullcontext
+
+    def CUDAGraph(self):
+        graph = types.SimpleNamespace(milliseconds=0.0, replay=lambda: self.work(graph.milliseconds))
+        return graph
+
+    @contextlib.contextmanager
+    def graph(self, graph, stream):
+        self.capturing = graph
+        yield
+        self.capturing = None
+
+    def Event(self, enable_timing):
+        event = types.SimpleNamespace(synchronize=lambda: None, elapsed_time=lambda end: end.time - event.time)
+        event.record = lambda: setattr(event, "time", self.milliseconds)
+        return event
+
+
+@pytest.mark.parametrize("milliseconds", [0.002, 0.25, 2.9, 50])
+def test_a_burst_gives_the_seconds_of_one_call(milliseconds, monkeypatch):
+    cuda = SimulatedCuda()
+    monkeypatch.setattr(timing, "torch", types.SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr(timing, "REST_SECONDS", 0)
+    assert timing.GraphBurst(lambda: cuda.work(milliseconds))() == pytest.approx(milliseconds / 1e3)
+
+
+def test_each_candidate_goes_first_in_turn():
+    clock = iter(range(9))
+    samples = timing.take_turns(dict.fromkeys("abc", lambda: next(clock)), 3)
+    assert samples == {"a": [0, 5, 7], "b": [1, 3, 8], "c": [2, 4, 6]}
+
+
+def test_ratios_are_of_medians_on_the_rows_that_both_serve():
+    rows = {
+        "first": {"cuda": Result("ok", [1, 8, 900]), "fa3": Result("ok", [1]), "fa4": Result("unavailable")},
+        "second": {"cuda": Result("ok", [1]), "fa3": Result("ok", [2]), "fa4": Result("unavailable")},
+        "third": {"cuda": Result("ok", [5]), "fa3": Result("wrong"), "fa4": Result("unavailable")},
+    }
+    measured = Measured("forward", Table("forward", "Forward", "TFLOP/s", {}, ()), rows)
+    (ratio,) = measured.ratios()
+    assert ratio == ("cuda", "fa3", {"first": 8, "second": 0.5})
+    assert ratio.geometric_mean == pytest.approx(2)
+    assert not measured.faulty  # the wrong one is a peer

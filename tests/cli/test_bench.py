@@ -1,0 +1,86 @@
+"""`headlong bench`, on the CPU."""
+
+import json
+
+import pytest
+import torch
+
+import headlong
+from headlong._bench.candidates import CANDIDATES, Bound
+
+ONE_ROW = ("bench", "forward", "--rows", "4x256", "--rounds", 1)
+
+
+@pytest.fixture(autouse=True)
+def _on_cpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+def test_every_suite_as_tables_and_as_json(command, tmp_path):
+    status, out, _ = command("bench", "--rounds", 2, "--json", tmp_path / "results.json")
+    assert status == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["results.json"]
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["versions"]["headlong"] == headlong.__version__
+    tables = {table["name"]: table for table in results["tables"]}
+    assert list(tables) == ["forward", "window", "host", "first-call", "memory"]
+
+    assert tables.pop("memory")["rows"]["memory-1x16k-32/8-128-causal"]["torch"]["status"] == "unavailable"
+    for table in tables.values():
+        for row, candidates in table["rows"].items():
+            assert row in out
+            assert candidates["torch"]["value"] > 0
+            assert 0 < candidates["torch"]["error"] < 2**-16
+    row, ratio = tables["forward"]["rows"]["1x1k-8/2-64-full"], tables["forward"]["ratios"]["torch/sdpa"]
+    assert len(row["sdpa"]["samples"]) == 2
+    assert ratio["rows"]["1x1k-8/2-64-full"] == row["torch"]["value"] / row["sdpa"]["value"]
+    assert ["geometric", "mean", f"{ratio['geometric_mean']:.3f}"] in [line.split() for line in out.splitlines()]
+
+
+def test_candidates_that_need_a_gpu_say_so(command):
+    status, out, _ = command(*ONE_ROW, "--candidates", "torch", "cuda", "fa3")
+    assert status == 0
+    assert "fa3: unavailable: it needs a GPU" in out
+    assert "cuda: unavailable" in out
+    assert "1x1k" not in out
+
+
+@pytest.mark.parametrize(("name", "expected_status"), [("torch", 1), ("sdpa", 0)])
+def test_a_wrong_result_is_shown_and_fails_the_run_if_it_is_ours(command, monkeypatch, tmp_path, name, expected_status):
+    monkeypatch.setitem(CANDIDATES, name, lambda problem, inputs: Bound(lambda: inputs.q))
+    status, out, _ = command(*ONE_ROW, "--json", tmp_path / "results.json")
+    assert status == expected_status
+    assert "WRONG" in out
+    (row,) = json.loads((tmp_path / "results.json").read_text())["tables"][0]["rows"].values()
+    assert (row[name]["status"], row[name]["value"]) == ("wrong", None)
+
+
+def test_an_interrupted_run_keeps_the_old_file(command, monkeypatch, tmp_path):
+    def interrupt(problem, inputs):
+        raise KeyboardInterrupt
+
+    monkeypatch.setitem(CANDIDATES, "sdpa", interrupt)
+    (tmp_path / "results.json").write_text("old")
+    assert command(*ONE_ROW, "--json", tmp_path / "results.json").status == 130
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_bad_choices_are_refused_before_anything_runs(command, tmp_path):
+    command("bench", "--rows", "9x9k").assert_refused("'9x9k'", "4x256-8/2-64-causal")
+    command("bench", "--json", tmp_path / "absent" / "results.json").assert_refused("cannot write", "absent")
+    command("bench", "--json", tmp_path).assert_refused("cannot write")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ((), "COMMAND"),
+        (("bench", "sideways"), "there is no suite 'sideways'"),
+        (("bench", "--rounds", "0"), "at least 1"),
+        (("bench", "--candidates", "fa9"), "fa9"),
+    ],
+)
+def test_bad_usage(command, arguments, words):
+    status, out, err = command(*arguments)
+    assert (status, out) == (2, "")
+    assert words in err

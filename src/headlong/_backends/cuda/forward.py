@@ -22,7 +22,7 @@ from headlong._core.calls import AttentionCall, Plan
 from headlong._core.limits import MAX_DISTANCE
 
 # `Arguments` in the kernel: maps; Batch; Schedule; sinks and slopes; outputs; Window; sizes and scales; padding.
-_FIELDS = f"128s128s128s {INDEX_TABLE * 5} 5i0P P6i {HEAD_TABLE * 2} PP 2i 3i2f"
+_FIELDS = f"128s128s128s128s {INDEX_TABLE * 5} 5i0P P7i0P {HEAD_TABLE * 2} PP 2i 2i2f"
 _ARGUMENTS = struct.Struct(f"{_FIELDS} {-struct.calcsize(_FIELDS) % 64}x")
 
 # Each half of the L2 cache keeps its own copy of what its multiprocessors read, and Q and O stream through it too.
@@ -48,9 +48,9 @@ def source(variant: Variant, tiles: Tiles) -> Source:
     constants = variant._asdict() | tiles.constants() | {"argument_bytes": _ARGUMENTS.size}
     headers = (
         ("constants.cuh", constants_header(constants)),
-        ("instructions.cuh", wgmma_header((tiles.block_keys, (tiles.block_keys + 16) // 32 * 16, tiles.value_dim), variant.input_format)),
+        ("instructions.cuh", wgmma_header(tiles.widths, variant.input_format)),
     )
-    return Source("forward", headers, threads=128 * (1 + tiles.consumers), shared_bytes=hardware.SHARED_BYTES)
+    return Source("forward", headers, threads=128 * (1 + tiles.consumers), shared_bytes=tiles.shared_bytes)
 
 
 def decline(call: AttentionCall) -> str | None:
@@ -101,6 +101,7 @@ def run(call: AttentionCall, out: Tensor, lse: Tensor | None) -> None:
             tensor_map(launch.q, q.data_ptr()),
             tensor_map(launch.k, k.data_ptr()),
             tensor_map(launch.v, v.data_ptr()),
+            tensor_map(launch.out, out.data_ptr()),
             *index_table(call.cu_seqlens_q),
             *index_table(call.cu_seqlens_k),
             *index_table(call.key_start),
@@ -134,6 +135,7 @@ class _Launch(NamedTuple):
     q: View
     k: View
     v: View
+    out: View
     schedule: tuple[int, ...]  # `Schedule` in the kernel, after its counter
     sizes: tuple[int, ...]
 
@@ -152,12 +154,14 @@ def _prepare(variant: Variant, device: int, batch: int, *tensors: tuple[tuple[in
     else:
         tickets = slices * batch * -(-q.rows // tokens_per_tile)
     cached_keys = _CACHED_BYTES // (2 * (k.columns + v.columns))
+    row_to_token = -(-(1 << 16) // heads_per_tile)
     return _Launch(
         kernel=load_kernel(_source(variant, tiles), device),
         blocks=min(tickets, hardware.multiprocessors(device)),
         q=tensor_maps.grouped_rows(q, heads_per_tile, tokens_per_tile),
         k=tensor_maps.bounded_rows(k, tiles.block_keys),
         v=tensor_maps.bounded_rows(v, tiles.block_keys),
-        schedule=(tickets, heads_per_tile, tokens_per_tile, slices, group // heads_per_tile, cached_keys),
-        sizes=(q.heads, v.columns, -(-(1 << 16) // heads_per_tile)),
+        out=tensor_maps.bounded_groups(q.batch * q.rows, q.heads, v.columns, heads_per_tile, tokens_per_tile),
+        schedule=(tickets, heads_per_tile, tokens_per_tile, slices, group // heads_per_tile, cached_keys, row_to_token),
+        sizes=(q.heads, v.columns),
     )

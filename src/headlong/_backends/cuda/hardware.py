@@ -13,7 +13,9 @@ SHARED_BYTES = 227 * 1024  # the most that a block may have on Hopper
 def unsuitable(device: torch.device) -> str | None:
     """Why the kernels cannot run on this device, or None if they can."""
     if device.type != "cuda" or torch.version.hip:
-        return f"it needs an NVIDIA Hopper GPU, and the tensors are on {'an AMD GPU' if device.type == 'cuda' else device}"
+        return (
+            f"it needs an NVIDIA Hopper GPU, and the tensors are on {'an AMD GPU' if device.type == 'cuda' else device}"
+        )
     properties = torch.cuda.get_device_properties(device)
     if (properties.major, properties.minor) != (9, 0):
         return f"it needs a Hopper GPU (compute capability 9.0), and {device} is an {properties.name}"

@@ -7,42 +7,52 @@ from headlong._backends.cuda.runtime.tensor_maps import PANEL_COLUMNS
 
 MAX_HEAD_DIM = 256  # the widest wgmma, and with it half of a thread's registers
 
+_WIDTH_STEP = 32  # between the widths that a tile's first block may have; 16 loses more in code size than it saves
+_BOOKKEEPING_BYTES = 1024  # barriers and tile descriptions
+
+# (consumers, keys a block) up to each value dim. A thread holds value_dim / 2 + 3 * keys / 4 registers of output,
+# scores and weights. Three consumers may hold 128, and are used wherever that leaves a block of 64 keys: with two, the
+# tensor cores wait for the softmax. The widest outputs keep them busy by themselves.
+_SHAPES = {64: (3, 128), 96: (3, 96), 128: (3, 80), 160: (3, 64), 192: (2, 96), 256: (2, 64)}
+
+# (buffers of queries, buffers of keys and of values), best first.
+_STAGES = ((2, 3), (2, 2), (1, 2))
+
 
 class Tiles(NamedTuple):
     """The fields are constants of `kernels/forward.cu`."""
 
     head_dim: int  # padded with zeros to whole steps of a product
-    value_dim: int  # likewise to whole steps of a store
+    value_dim: int
     consumers: int  # warpgroups, of 64 rows each
     block_keys: int
-    queries_in_registers: bool
-    take_turns: bool
-    query_stages: int = 1
-    key_stages: int = 2
-    value_stages: int = 2
-    narrow: int = 0
+    row_stages: int
+    block_stages: int
 
     @property
     def rows(self) -> int:
         return 64 * self.consumers
 
     @property
-    def tile_bytes(self) -> int:
-        """The shared memory that queries, keys and values take."""
-        key_columns, value_columns = round_up(self.head_dim, PANEL_COLUMNS), round_up(self.value_dim, PANEL_COLUMNS)
-        key_rows = self.query_stages * self.rows + self.key_stages * self.block_keys
-        return 2 * (key_rows * key_columns + self.value_stages * self.block_keys * value_columns)
+    def widths(self) -> tuple[int, ...]:
+        """Of all the kernel's products."""
+        return (*range(_WIDTH_STEP, self.block_keys, _WIDTH_STEP), self.block_keys, self.value_dim)
 
-    def constants(self) -> dict[str, int | bool]:
-        spare = SHARED_BYTES - self.tile_bytes - 1024  # for barriers and tile descriptions
+    @property
+    def shared_bytes(self) -> int:
+        key_columns, value_columns = round_up(self.head_dim, PANEL_COLUMNS), round_up(self.value_dim, PANEL_COLUMNS)
+        row_elements = self.row_stages * self.rows * max(key_columns, value_columns)
+        block_elements = self.block_stages * self.block_keys * (key_columns + value_columns)
+        return 2 * (row_elements + block_elements) + _BOOKKEEPING_BYTES
+
+    def constants(self) -> dict[str, int]:
+        # The warpgroups share 512 registers a thread, less what rounding at launch leaves out.
+        producer, consumer = (40, 232) if self.consumers == 2 else (32, 160)
         return self._asdict() | {
-            # Whether the next tile's queries can arrive before this tile ends.
-            "queries_come_early": self.queries_in_registers or self.query_stages > 1,
-            "staged_matrices": 4 if spare >= 4 * self.consumers * 512 else 2,
-            # The warpgroups share 512 registers a thread, less what rounding at launch leaves out.
-            "producer_registers": 40 if self.consumers == 2 else 32,
-            "consumer_registers": 232 if self.consumers == 2 else 160,
-            "shared_bytes": SHARED_BYTES,
+            "width_step": _WIDTH_STEP,
+            "producer_registers": producer,
+            "consumer_registers": consumer,
+            "shared_bytes": self.shared_bytes,
         }
 
 
@@ -51,14 +61,11 @@ def round_up(value: int, step: int) -> int:
 
 
 def choose_tiles(head_dim: int, value_dim: int) -> Tiles:
-    dims = round_up(head_dim, 16), round_up(value_dim, 32)
-    if max(dims) <= 64:
-        return Tiles(*dims, consumers=3, block_keys=128, queries_in_registers=False, take_turns=True, query_stages=2)
-    if max(dims) <= 128:
-        return Tiles(*dims, consumers=2, block_keys=128, queries_in_registers=True, take_turns=True)
-    if max(dims) <= 192:
-        return Tiles(*dims, consumers=2, block_keys=112, queries_in_registers=False, take_turns=True)
-    return Tiles(*dims, consumers=2, block_keys=80, queries_in_registers=False, take_turns=True)
+    """The best shape that fits shared memory."""
+    dims = round_up(head_dim, 16), round_up(value_dim, 16)
+    consumers, most_keys = next(shape for limit, shape in _SHAPES.items() if value_dim <= limit)
+    candidates = (Tiles(*dims, consumers, keys, *stages) for keys in range(most_keys, 0, -16) for stages in _STAGES)
+    return next(tiles for tiles in candidates if tiles.shared_bytes <= SHARED_BYTES)
 
 
 def choose_heads_per_tile(group: int, rows: int, tokens: int, packed_sequences: int) -> int:

@@ -11,10 +11,10 @@ struct Barrier {
 
   // Predicated and not branched around, since a branch would split the warp between two wgmma instructions.
   DEVICE void arrive(bool active = true) {
-    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(
-                     shared_address(this)),
-                 "r"(static_cast<u32>(active))
-                 : "memory");
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(shared_address(this)),
+        "r"(static_cast<u32>(active))
+        : "memory");
   }
 
   // Arrives, and holds the phase open until the copy engine has delivered `bytes` more.
@@ -60,31 +60,8 @@ struct Ring {
   DEVICE void release(u32 item, bool active = true) { empty[stage(item)].arrive(active && lane_index() == 0); }
 };
 
-// Makes initialised barriers visible to the copy engine and to the whole block.
-DEVICE void publish_barriers() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-  __syncthreads();
-}
-
-// Warpgroups take turns at issuing their products, so that one's softmax runs under the others' tensor core work.
-// Warpgroup w owns the named barrier 1 + w, on which it waits and its predecessor arrives.
-template <int WARPGROUPS, bool ENABLED>
-struct Turns {
-  int warpgroup;
-
-  DEVICE explicit Turns(int index) : warpgroup(index) {
-    if (warpgroup == WARPGROUPS - 1) pass();
-  }
-
-  DEVICE void take() const {
-    if constexpr (ENABLED) asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory");
-  }
-
-  DEVICE void pass() const {
-    const int next = warpgroup == WARPGROUPS - 1 ? 0 : warpgroup + 1;
-    if constexpr (ENABLED) asm volatile("bar.arrive %0, 256;" ::"r"(1 + next) : "memory");
-  }
-};
+// Makes this thread's writes to shared memory, new barriers among them, visible to the copy engine.
+DEVICE void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // A warpgroup's share of the block's registers, a thread. All its warps must call these together.
 template <int REGISTERS>

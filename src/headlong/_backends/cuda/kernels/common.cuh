@@ -28,8 +28,9 @@ DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_
 DEVICE float infinity() { return __int_as_float(0x7f800000); }
 DEVICE float not_a_number() { return __int_as_float(0x7fffffff); }
 
+// Volatile, so that it stays where it is written: under a product, not after the wait for it.
 DEVICE float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  asm volatile("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
@@ -72,4 +73,6 @@ DEVICE float widen(u16 bits, Format format) {
 
 // A kernel is launched while the one before it in the stream still runs, which hides the launch and the set-up of its
 // barriers. It must call this before it touches global memory.
-DEVICE void await_earlier_kernels() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
+DEVICE void await_earlier_kernels() {
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}

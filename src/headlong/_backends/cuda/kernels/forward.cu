@@ -2,6 +2,7 @@
 //
 //   warp 0       draws tickets, describes each tile as `Work`, and loads its queries
 //   warps 1, 2   load the tile's keys and values, last block first
+//   warp 3       stores the tile's output
 //   warps 4...   CONSUMERS warpgroups of 64 rows each: scores, softmax, output
 //
 // forward.py sets the constants in capitals that are not defined here.
@@ -12,116 +13,140 @@
 
 // Packed by forward.py, field for field.
 struct Arguments {
-  TensorMap q, k, v;
+  TensorMap q, k, v, out;
   Batch batch;
   Schedule schedule;
   HeadTable sinks, slopes;
-  void* out;   // contiguous [batch, query_rows, heads, value_dim]
-  float* lse;  // contiguous [batch, heads, query_rows], or null
+  float* wide_out;  // contiguous [batch, query_rows, heads, value_dim]; takes the place of `out` for fp32
+  float* lse;       // contiguous [batch, heads, query_rows], or null
   Window window;
   int heads, value_dim;
-  int row_to_token;   // 2^16 / heads_per_tile, rounded up: divides a row's index by multiplying
   float cap_scale;    // multiplies q·k on its way into the softcap's tanh
   float score_scale;  // takes q·k, or that tanh, to powers of two
 };
 static_assert(sizeof(Arguments) == ARGUMENT_BYTES);
 
-constexpr int CONSUMER_WARPS = 4 * CONSUMERS, WORK_STAGES = 4, NARROW_KEYS = (BLOCK_KEYS + 16) / 32 * 16;
+constexpr int CONSUMER_WARPS = 4 * CONSUMERS, WORK_STAGES = 4;
+constexpr bool WIDE_OUTPUT = OUTPUT_FORMAT == Format::float32;
+
 using QueryTile = SharedTile<64 * CONSUMERS, HEAD_DIM>;
+using OutputTile = SharedTile<64 * CONSUMERS, VALUE_DIM>;
 using KeyTile = SharedTile<BLOCK_KEYS, HEAD_DIM>;
 using ValueTile = SharedTile<BLOCK_KEYS, VALUE_DIM>;
 
 struct Shared {
-  QueryTile queries[QUERY_STAGES];
-  KeyTile keys[KEY_STAGES];
-  ValueTile values[VALUE_STAGES];
-  Staging<STAGED_MATRICES> staging[CONSUMER_WARPS];
+  union {  // a warp's output takes the place of its own queries
+    QueryTile queries;
+    OutputTile output;
+  } rows[ROW_STAGES];
+  KeyTile keys[BLOCK_STAGES];
+  ValueTile values[BLOCK_STAGES];
   Work work[WORK_STAGES];
-  Ring<WORK_STAGES> work_ring;    // an item a tile: warp 0 to the loaders and the consumers
-  Ring<QUERY_STAGES> query_ring;  // an item a tile: warp 0 to the consumers
-  Ring<KEY_STAGES> key_ring;      // an item a block: warp 1 to the consumers
-  Ring<VALUE_STAGES> value_ring;  // an item a block: warp 2 to the consumers
+  Span spans[WORK_STAGES][CONSUMERS];
+  Ring<WORK_STAGES> work_ring;    // an item a tile: warp 0 to all the others
+  Ring<ROW_STAGES> row_ring;      // an item a tile: warp 0 fills it, the consumers use it, and warp 3 frees it
+  Barrier finished[ROW_STAGES];   // in step with `row_ring`: the consumers to warp 3
+  Ring<BLOCK_STAGES> key_ring;    // an item a block: warp 1 to the consumers
+  Ring<BLOCK_STAGES> value_ring;  // an item a block: warp 2 to the consumers
   Barrier work_wanted;            // a phase a tile: warp 1 to warp 0
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // A ticket drawn late goes to a block that really is about to be free, which evens out the finish. This many blocks
 // of keys, and those in the ring, leave time to find the next tile and load its queries.
-constexpr int BLOCKS_LEFT_AT_DRAW = 2;
+constexpr int BLOCKS_LEFT_AT_DRAW = 3;
 
 DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared) {
   const Schedule& schedule = arguments.schedule;
   const Scheduler<PACKED, BLOCK_KEYS> scheduler{schedule, arguments.batch, arguments.window};
   const int query_bytes = schedule.heads_per_tile * schedule.tokens_per_tile * QueryTile::PANELS * PANEL_ROW_BYTES;
+  const int lane = lane_index();
   u32 tile = 0;
   for (int ticket = blockIdx.x; ticket < schedule.tickets; ticket = schedule.draw()) {
     Work work;
     if (!scheduler.find(ticket, work)) continue;
-    if (lane_index() == 0) {
-      Barrier& described = shared.work_ring.acquire(tile);
+    Barrier& described = shared.work_ring.acquire(tile);
+    if (lane < CONSUMERS) shared.spans[tile % WORK_STAGES][lane] = scheduler.span(work, 64 * lane, 64 * lane + 63);
+    __syncwarp();
+    if (lane == 0) {
       shared.work[tile % WORK_STAGES] = work;
       described.arrive();
 
       const int4 at = make_int4(work.head, work.query_row, work.batch, 0);
-      if (!QUERIES_COME_EARLY && tile > 0) arguments.q.prefetch<QueryTile>(at);
-      Barrier& loaded = shared.query_ring.acquire(tile);
+      if (ROW_STAGES == 1 && tile > 0) arguments.q.prefetch<QueryTile>(at);
+      Barrier& loaded = shared.row_ring.acquire(tile);
       loaded.expect(query_bytes);
-      arguments.q.load(shared.queries[tile % QUERY_STAGES], loaded, at);
+      arguments.q.load(shared.rows[tile % ROW_STAGES].queries, loaded, at);
       shared.work_wanted.wait(tile % 2);
     }
     __syncwarp();
     tile++;
   }
-  if (lane_index() == 0) {
+  if (lane == 0) {
     Barrier& described = shared.work_ring.acquire(tile);
     shared.work[tile % WORK_STAGES].blocks = 0;
     described.arrive();
   }
 }
 
+// For the roles that are a single thread. False when the work has run out.
+DEVICE bool take_work(Shared& shared, u32 tile, Work& work) {
+  shared.work_ring.wait(tile);
+  work = shared.work[tile % WORK_STAGES];
+  shared.work_ring.release(tile);
+  return work.blocks > 0;
+}
+
 // One thread runs this for the keys, and one for the values, so that neither waits for the other's buffers.
 template <class Tile, int STAGES>
 DEVICE void load_blocks(const TensorMap& map, Tile (&tiles)[STAGES], Ring<STAGES>& ring, Shared& shared, bool asks) {
-  for (u32 tile = 0, item = 0;; tile++) {
-    shared.work_ring.wait(tile);
-    const Work work = shared.work[tile % WORK_STAGES];
-    if (work.blocks == 0) return;
-    shared.work_ring.release(tile);
+  Work work;
+  for (u32 tile = 0, item = 0; take_work(shared, tile, work); tile++) {
 #pragma unroll 1
     for (int block = work.blocks - 1; block >= 0; block--, item++) {
       shared.work_wanted.arrive(asks && block == min(work.blocks - 1, BLOCKS_LEFT_AT_DRAW));
       const int column = block * BLOCK_KEYS, count = min(work.keys - column, BLOCK_KEYS);
+      const int4 at = bounded_rows(BLOCK_KEYS, work.key_row + column, count, work.kv_head, work.batch);
       Barrier& loaded = ring.acquire(item);
       loaded.expect(sizeof(Tile));
-      map.load(tiles[item % STAGES], loaded, bounded_rows<Tile>(work.key_row + column, count, work.kv_head, work.batch));
+      map.load(tiles[item % STAGES], loaded, at);
     }
   }
 }
 
-// One warpgroup's 64 rows. The scores of each block are multiplied, and their softmax taken, while the weights of the
-// block before are multiplied by their values. Where the queries come early, that runs on from tile to tile.
+DEVICE void store_tiles(const Arguments& arguments, Shared& shared) {
+  Work work;
+  for (u32 tile = 0; take_work(shared, tile, work); tile++) {
+    const int row = work.batch * arguments.batch.query_rows + work.query_row;
+    const int4 at = bounded_groups(arguments.schedule.tokens_per_tile, row, work.tokens, work.head);
+    shared.finished[tile % ROW_STAGES].wait(shared.row_ring.parity(tile));
+    if constexpr (!WIDE_OUTPUT) arguments.out.store(shared.rows[tile % ROW_STAGES].output, at);
+    shared.row_ring.release(tile);
+  }
+}
+
+// One warpgroup's 64 rows. The softmax of each block is taken while the weights of the block before are multiplied by
+// their values, and while the other warpgroups' products run.
 class Consumer {
  public:
   DEVICE Consumer(const Arguments& arguments, Shared& shared, int warpgroup)
-      : arguments(arguments), shared(shared), warpgroup(warpgroup), turns(warpgroup) {}
+      : arguments(arguments), shared(shared), warpgroup(warpgroup) {}
 
   DEVICE void run() {
-    int blocks = await_work(tile);
-    if (blocks == 0) return;
-    open_tile<false>(blocks);
     // The bound is never reached. Without one ptxas takes this for a spin loop, and gives up its uniform registers.
-    while (tile < arguments.schedule.tickets) {
-      const int clear_start = warp_uniform(work(tile).clear_start), clear_end = warp_uniform(work(tile).clear_end);
+    for (; tile < arguments.schedule.tickets; tile++) {
+      shared.work_ring.wait(tile);
+      const int blocks = warp_uniform(work().blocks);
+      if (blocks == 0) return;
+      const Span span = shared.spans[tile % WORK_STAGES][warpgroup].uniform();
+      if constexpr (BIASED) load_slopes();
 #pragma unroll 1
-      for (int block = blocks - 2; block >= 0; block--) advance(block, block < clear_start || block >= clear_end);
-      blocks = await_work(++tile);
-      if (QUERIES_COME_EARLY && blocks > 0) {
-        open_tile<true>(blocks);
-        continue;
-      }
+      for (int block = blocks - 1; block > span.last_block; block--) skip_block();
+      shared.row_ring.wait(tile);
+      open_tile<WIDTH_STEP>(span);
+#pragma unroll 1
+      for (int block = span.last_block - 1; block >= 0; block--) advance(block, span.needs_mask(block));
       close_tile();
-      if (QUERIES_COME_EARLY || blocks == 0) return;
-      open_tile<false>(blocks);
     }
   }
 
@@ -129,139 +154,113 @@ class Consumer {
   const Arguments& arguments;
   Shared& shared;
   const int warpgroup;
-  const Turns<CONSUMERS, TAKE_TURNS> turns;
 
   u32 tile = 0;
-  u32 item = 0;      // in the rings: the block whose weights are, or are about to be, in `weights`
-  bool has_output;   // whether `output` holds any of this tile yet
-  bool narrow;
-  u32 queries[HEAD_DIM / 4];
-  float scores[BLOCK_KEYS / 2];
+  u32 item = 0;     // in the rings: the block whose weights are, or are about to be, in `weights`
+  bool has_output;  // whether `output` holds any of this tile yet
   u32 weights[BLOCK_KEYS / 4];
   float output[VALUE_DIM / 2];
   Softmax softmax;
-  float slopes[2];   // ALiBi's, in powers of two
-  float factors[2];  // that normalise the finished tile's rows
+  float slopes[2];  // ALiBi's, in powers of two
 
-  // The first block of `tile`. If CLOSING, the tile before it ends underneath.
-  template <bool CLOSING>
-  DEVICE void open_tile(int blocks) {
-    if constexpr (CLOSING && NARROW > 0) {
-      const int last_token = (warpgroup * 64 + 63) * arguments.row_to_token >> 16;
-      const int end = arguments.window.end_key(work(tile).position + last_token, work(tile).keys);
-      if (warp_uniform(end - (blocks - 1) * BLOCK_KEYS <= NARROW_KEYS)) return open_tile<CLOSING, NARROW_KEYS>(blocks);
-    }
-    open_tile<CLOSING, BLOCK_KEYS>(blocks);
+  // A block that only the tile's later rows see.
+  DEVICE void skip_block() {
+    shared.key_ring.wait(item);
+    shared.key_ring.release(item);
+    shared.value_ring.wait(item);
+    shared.value_ring.release(item++);
   }
 
-  template <bool CLOSING, int WIDTH>
-  DEVICE void open_tile(int blocks) {
-    take_queries();
-    shared.key_ring.wait(item + CLOSING);
-    turns.take();
-    start_scores<WIDTH>(item + CLOSING);
-    if constexpr (CLOSING) start_output();
-    turns.pass();
-    if constexpr (CLOSING) close_rows(tile - 1);
-    finish_scores<CLOSING>(item + CLOSING);
-    shared.query_ring.release(tile, QUERIES_IN_REGISTERS || blocks == 1);
-    adjust_scores<WIDTH>(blocks - 1, blocks - 1 < work(tile).clear_start || blocks > work(tile).clear_end);
-    softmax.step<true, WIDTH>(scores, softmax_scale());
-    if constexpr (CLOSING) finish_output();
-    round_weights<WIDTH>();
-    if constexpr (CLOSING) store_output(tile - 1);
-    narrow = WIDTH < BLOCK_KEYS;
+  // The first block holds the diagonal or the last keys, so it is cut to the narrowest width that covers them.
+  template <int WIDTH>
+  DEVICE void open_tile(const Span& span) {
+    if constexpr (WIDTH < BLOCK_KEYS) {
+      if (span.last_keys > WIDTH) return open_tile<WIDTH + WIDTH_STEP>(span);
+    }
+    float scores[(WIDTH < BLOCK_KEYS ? WIDTH : BLOCK_KEYS) / 2];
+    start_scores(scores, item);
+    finish_scores<0>(scores, item);
+    adjust_scores(scores, span.last_block, WIDTH < BLOCK_KEYS || span.needs_mask(span.last_block));
+    softmax.start(scores, softmax_scale());
+    softmax.collect<INPUT_FORMAT>(scores, weights);
     has_output = false;
   }
 
   DEVICE void advance(int block, bool masked) {
-    shared.key_ring.wait(item + 1);
-    turns.take();
-    start_scores<BLOCK_KEYS>(item + 1);
+    float scores[BLOCK_KEYS / 2];
+    start_scores(scores, item + 1);
     start_output();
-    turns.pass();
-    finish_scores<true>(item + 1);
-    if constexpr (!QUERIES_IN_REGISTERS) shared.query_ring.release(tile, block == 0);
-    adjust_scores<BLOCK_KEYS>(block, masked);
-    softmax.step<false, BLOCK_KEYS>(scores, softmax_scale());
+    finish_scores<1>(scores, item + 1);
+    adjust_scores(scores, block, masked);
+    softmax.proceed(scores, softmax_scale());
+    // The values have long arrived. This second wait is a branch, without which ptxas would hoist the wait for the
+    // product above the exponentials, and so undo the overlap.
+    shared.value_ring.wait(item);
     finish_output();
-    round_weights<BLOCK_KEYS>();
-    narrow = false;
+    softmax.collect<INPUT_FORMAT>(scores, weights);
     softmax.rescale(output);
     has_output = true;
   }
 
-  // Ends the tile before `tile`, with nothing on top.
   DEVICE void close_tile() {
     start_output();
-    close_rows(tile - 1);
+    float factors[2];
+    close_rows(factors);
     finish_output();
-    store_output(tile - 1);
+    store_output(factors);
+    __syncwarp();
+    shared.finished[tile % ROW_STAGES].arrive(lane_index() == 0);
+    shared.work_ring.release(tile);
   }
 
   // ---- The tile's description, which stays in shared memory to spare registers.
 
-  DEVICE const Work& work(u32 index) const { return shared.work[index % WORK_STAGES]; }
+  DEVICE const Work& work() const { return shared.work[tile % WORK_STAGES]; }
 
-  DEVICE int await_work(u32 index) {
-    shared.work_ring.wait(index);
-    return warp_uniform(work(index).blocks);
-  }
+  DEVICE int first_row() const { return (threadIdx.x / 32 - 4) * 16; }
 
-  DEVICE int warp() const { return threadIdx.x / 32 - 4; }
-
-  // Which of the tile's tokens (x) and heads (y) one of this thread's two rows is.
-  DEVICE int2 place(int half) const {
-    const int row = warp() * 16 + half * 8 + lane_index() / 4, token = row * arguments.row_to_token >> 16;
-    return make_int2(token, row - token * arguments.schedule.heads_per_tile);
-  }
+  // Which of the tile's tokens and heads one of this thread's two rows is.
+  DEVICE Place place(int half) const { return arguments.schedule.place(first_row() + half * 8 + lane_index() / 4); }
 
   // ---- Scores: queries · keysᵀ.
 
-  DEVICE void take_queries() {
-    if constexpr (BIASED) {
-      const bool given = arguments.slopes.given() && work(tile).health == Health::good;
-#pragma unroll
-      for (int half = 0; half < 2; half++) {
-        slopes[half] = given ? LOG2_E * arguments.slopes.at(work(tile).sequence, work(tile).head + place(half).y) : 0;
-      }
-    }
-    shared.query_ring.wait(tile);
-    if constexpr (QUERIES_IN_REGISTERS) shared.queries[tile % QUERY_STAGES].load_fragments(queries, warp() * 16);
+  template <int SIZE>
+  DEVICE void start_scores(float (&scores)[SIZE], u32 index) {
+    shared.key_ring.wait(index);
+    multiply_transposed(scores, Operand(shared.rows[tile % ROW_STAGES].queries, warpgroup * 64),
+                        Operand(shared.keys[index % BLOCK_STAGES]));
   }
 
-  template <int WIDTH>
-  DEVICE void start_scores(u32 index) {
-    const Operand keys(shared.keys[index % KEY_STAGES]);
-    if constexpr (QUERIES_IN_REGISTERS) {
-      multiply_transposed<WIDTH>(scores, queries, keys);
-    } else {
-      multiply_transposed<WIDTH>(scores, Operand(shared.queries[tile % QUERY_STAGES], warpgroup * 64), keys);
-    }
-  }
-
-  template <bool OUTPUT_PENDING>
-  DEVICE void finish_scores(u32 index) {
-    wait_products<OUTPUT_PENDING>();
+  template <int PENDING, int SIZE>
+  DEVICE void finish_scores(float (&scores)[SIZE], u32 index) {
+    wait_products<PENDING>();
     pin(scores);
     shared.key_ring.release(index);
+  }
+
+  DEVICE void load_slopes() {
+    const bool given = arguments.slopes.given() && work().health == Health::good;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      slopes[half] = given ? LOG2_E * arguments.slopes.at(work().sequence, work().head + place(half).head) : 0;
+    }
   }
 
   // BIASED scores are scaled before the bias joins them. That also serves a scale that is zero or negative.
   DEVICE float softmax_scale() const { return BIASED ? 1 : arguments.score_scale; }
 
-  template <int WIDTH>
-  DEVICE void adjust_scores(int block, bool masked) {
+  template <int SIZE>
+  DEVICE void adjust_scores(float (&scores)[SIZE], int block, bool masked) {
     const int column = block * BLOCK_KEYS;
     if constexpr (SOFTCAP) {
 #pragma unroll
-      for (int index = 0; index < WIDTH / 2; index++) scores[index] = fast_tanh(scores[index] * arguments.cap_scale);
+      for (float& score : scores) score = fast_tanh(score * arguments.cap_scale);
     }
     if constexpr (BIASED) {
-      const int origin = work(tile).position - column - lane_index() % 4 * 2;
-      const float distance[2] = {static_cast<float>(origin + place(0).x), static_cast<float>(origin + place(1).x)};
+      const int origin = work().position - column - lane_index() % 4 * 2;
+      const float distance[2] = {float(origin + place(0).token), float(origin + place(1).token)};
 #pragma unroll
-      for (int index = 0; index < WIDTH / 2; index++) {
+      for (int index = 0; index < SIZE; index++) {
         const int half = row_half(index);
         scores[index] =
             fmaf(-slopes[half], fabsf(distance[half] - column_offset(index)), scores[index] * arguments.score_scale);
@@ -270,93 +269,75 @@ class Consumer {
     if (masked) {
 #pragma unroll
       for (int half = 0; half < 2; half++) {
-        const int position = work(tile).position + place(half).x;
-        mask_row<WIDTH>(scores, half, arguments.window.first_key(position, 0) - column,
-                             arguments.window.end_key(position, work(tile).keys) - column);
+        const int position = work().position + place(half).token;
+        mask_row(scores, half, arguments.window.first_key(position, 0) - column,
+                 arguments.window.end_key(position, work().keys) - column);
       }
     }
   }
 
   // ---- Output: weights · values.
 
-  template <int WIDTH>
-  DEVICE void round_weights() {
-#pragma unroll
-    for (int index = 0; index < WIDTH / 4; index++) {
-      weights[index] = pack_pair<INPUT_FORMAT>(scores[2 * index], scores[2 * index + 1]);
-    }
-  }
-
   DEVICE void start_output() {
     shared.value_ring.wait(item);
-    const Operand values(shared.values[item % VALUE_STAGES]);
-    if (NARROW > 0 && narrow) {
-      multiply<NARROW_KEYS>(output, weights, values, false);
-    } else {
-      multiply<BLOCK_KEYS>(output, weights, values, has_output);
-    }
+    multiply(output, weights, Operand(shared.values[item % BLOCK_STAGES]), has_output);
   }
 
-  // ptxas would hoist the wait above the exponentials, and so undo the overlap, unless a branch comes between them.
-  // A second wait for the values, which have long arrived, is one. Tying its parity to the sums, which are never
-  // subnormal, keeps the exponentials from sinking below it.
   DEVICE void finish_output() {
-    auto& ring = shared.value_ring;
-    ring.full[ring.stage(item)].wait(ring.parity(item) ^ (__float_as_uint(softmax.sum[0] + softmax.sum[1]) == 1));
     wait_products<0>();
     pin(output);
     pin(weights);
-    ring.release(item++);
+    shared.value_ring.release(item++);
   }
 
-  // Works out `factors`, and stores the LSE.
-  DEVICE void close_rows(u32 index) {
-    const Work& done = work(index);
+  // Works out what normalises each row, and stores the LSE. Each step treats both rows, so their latencies overlap.
+  DEVICE void close_rows(float (&factors)[2]) {
+    const Health health = work().health;
+    Softmax::Row rows[2] = {softmax.close(0, softmax_scale()), softmax.close(1, softmax_scale())};
+    if (__builtin_expect(arguments.sinks.given() && health == Health::good, false)) {
+#pragma unroll
+      for (int half = 0; half < 2; half++) {
+        rows[half].add_sink(LOG2_E * arguments.sinks.at(0, work().head + place(half).head));
+      }
+    }
+#pragma unroll
+    for (int half = 0; half < 2; half++) factors[half] = health == Health::bad ? not_a_number() : rows[half].factor;
+    if (arguments.lse == nullptr) return;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const int2 own = place(half);
-      const int head = done.head + own.y;
-      const float total = softmax.total(half), exponent = softmax.reference[half] * softmax_scale();
-      float denominator = total, lse = exponent + fast_log2(total);
-      if (arguments.sinks.given() && done.health == Health::good) {
-        const float sink = LOG2_E * arguments.sinks.at(0, head);
-        denominator += fast_exp2(sink - exponent);
-        lse = total == 0 ? sink : fmaxf(lse, sink) + fast_log2(1 + fast_exp2(-fabsf(lse - sink)));
-      }
-      factors[half] = total == 0 ? 0 : fast_reciprocal(denominator);
-      if (done.health == Health::bad) factors[half] = lse = not_a_number();
-      if (arguments.lse != nullptr) {
-        const i64 row = static_cast<i64>(done.batch) * arguments.heads + head;
-        store_if(own.x < done.tokens && lane_index() % 4 == 0,
-                 arguments.lse + row * arguments.batch.query_rows + done.query_row + own.x, lse * LN_2);
-      }
+      const Place own = place(half);
+      const i64 head = static_cast<i64>(work().batch) * arguments.heads + work().head + own.head;
+      store_if(own.token < work().tokens && lane_index() % 4 == 0,
+               arguments.lse + head * arguments.batch.query_rows + work().query_row + own.token,
+               health == Health::bad ? not_a_number() : rows[half].lse * LN_2);
     }
   }
 
-  DEVICE void store_output(u32 index) {
-    const Work& done = work(index);
-    const i64 first_token = static_cast<i64>(done.batch) * arguments.batch.query_rows + done.query_row;
-    const int head = done.head, tokens = done.tokens;
+  DEVICE void store_output(const float (&factors)[2]) {
+    if constexpr (WIDE_OUTPUT) {
+      const i64 first_token = static_cast<i64>(work().batch) * arguments.batch.query_rows + work().query_row;
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
-      const int2 own = place(half);
-      const i64 start = ((first_token + own.x) * arguments.heads + head + own.y) * arguments.value_dim;
-      store_row<OUTPUT_FORMAT>(arguments.out, start, own.x < tokens ? arguments.value_dim : 0, output, half,
-                               factors[half], shared.staging[warp()]);
+      for (int half = 0; half < 2; half++) {
+        const Place own = place(half);
+        const i64 row = (first_token + own.token) * arguments.heads + work().head + own.head;
+        store_wide_row(arguments.wide_out + row * arguments.value_dim,
+                       own.token < work().tokens ? arguments.value_dim : 0, output, half, factors[half]);
+      }
+    } else {
+      stage_rows<OUTPUT_FORMAT>(shared.rows[tile % ROW_STAGES].output, first_row(), output, factors);
     }
-    __syncwarp();
-    shared.work_ring.release(index);
   }
 };
 
-extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS), 1) void headlong_forward(
-    const __grid_constant__ Arguments arguments) {
+extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS),
+                                        1) void headlong_forward(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) char shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   const int warp = warp_uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) {
-    shared.work_ring.initialise(CONSUMER_WARPS + 2);
-    shared.query_ring.initialise(CONSUMER_WARPS);
+    shared.work_ring.initialise(CONSUMER_WARPS + 3);
+    shared.row_ring.initialise(1);
+    for (Barrier& barrier : shared.finished) barrier.initialise(CONSUMER_WARPS);
     shared.key_ring.initialise(CONSUMER_WARPS);
     shared.value_ring.initialise(CONSUMER_WARPS);
     shared.work_wanted.initialise(1);
@@ -364,8 +345,10 @@ extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS), 1) void headlong_
     arguments.q.prefetch_map();
     arguments.k.prefetch_map();
     arguments.v.prefetch_map();
+    arguments.out.prefetch_map();
   }
-  publish_barriers();
+  publish_to_copy_engine();
+  __syncthreads();
   await_earlier_kernels();
 
   if (warp < 4) {
@@ -376,6 +359,8 @@ extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS), 1) void headlong_
       load_blocks(arguments.k, shared.keys, shared.key_ring, shared, true);
     } else if (threadIdx.x == 64) {
       load_blocks(arguments.v, shared.values, shared.value_ring, shared, false);
+    } else if (threadIdx.x == 96) {
+      store_tiles(arguments, shared);
     }
   } else {
     grow_registers<CONSUMER_REGISTERS>();

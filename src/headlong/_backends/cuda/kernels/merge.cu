@@ -49,7 +49,8 @@ DEVICE void store_piece(void* out, u64 index, const float (&sums)[COLUMNS], floa
   } else {
     Piece<u16> piece;
 #pragma unroll
-    for (int column = 0; column < COLUMNS; column++) piece.elements[column] = pack_pair<FORMAT>(sums[column] * factor, 0);
+    for (int column = 0; column < COLUMNS; column++)
+      piece.elements[column] = pack_pair<FORMAT>(sums[column] * factor, 0);
     static_cast<Piece<u16>*>(out)[index] = piece;
   }
 }

@@ -54,41 +54,28 @@ struct Operand {
   DEVICE u64 rows(int step) const { return at(step * 16 * PANEL_ROW_BYTES); }
 };
 
-// Starts result = left · rightᵀ over the first N rows of `right`, with `left` in shared memory.
-template <int N, int SIZE, class Left, class Right>
+// Starts result = left · rightᵀ over as many rows of `right` as the result is wide.
+template <int SIZE, class Left, class Right>
 DEVICE void multiply_transposed(float (&result)[SIZE], Operand<Left> left, Operand<Right> right) {
-  pin(result);
   begin_product();
+  Wgmma<2 * SIZE>::template start<false>(result, left.columns(0), right.columns(0));
 #pragma unroll
-  for (int step = 0; step < Right::COLUMNS / 16; step++) {
-    Wgmma<N>::template issue<false>(result, left.columns(step), right.columns(step), step > 0);
+  for (int step = 1; step < Right::COLUMNS / 16; step++) {
+    Wgmma<2 * SIZE>::template add<false>(result, left.columns(step), right.columns(step), true);
   }
   commit_product();
 }
 
-// The same with `left` in registers, which spares a third of the reads from shared memory.
-template <int N, int SIZE, class Right>
-DEVICE void multiply_transposed(float (&result)[SIZE], u32 (&left)[Right::COLUMNS / 4], Operand<Right> right) {
-  pin(result);
-  pin(left);
-  begin_product();
-#pragma unroll
-  for (int step = 0; step < Right::COLUMNS / 16; step++) {
-    Wgmma<N>::template issue<false>(result, left + 4 * step, right.columns(step), step > 0);
-  }
-  commit_product();
-}
-
-// Starts result = left · right over the first DEPTH rows of `right`, on top of the old result if `accumulate`.
-template <int DEPTH, class Right>
+// Starts result = left · right, with `left` in registers, on top of the old result if `keep`.
+template <class Right>
 DEVICE void multiply(float (&result)[Right::COLUMNS / 2], u32 (&left)[Right::ROWS / 4], Operand<Right> right,
-                     bool accumulate) {
+                     bool keep) {
   pin(result);
   pin(left);
   begin_product();
 #pragma unroll
-  for (int step = 0; step < DEPTH / 16; step++) {
-    Wgmma<Right::COLUMNS>::template issue<true>(result, left + 4 * step, right.rows(step), accumulate || step > 0);
+  for (int step = 0; step < Right::ROWS / 16; step++) {
+    Wgmma<Right::COLUMNS>::template add<true>(result, left + 4 * step, right.rows(step), keep || step > 0);
   }
   commit_product();
 }

@@ -14,10 +14,25 @@ struct alignas(16) Work {
   int batch;             // in all tensors; 0 when they are packed
   int query_row, head;   // in q: the tile's first token and head
   int tokens;
-  int position;                // of the first token
-  int clear_start, clear_end;  // the blocks that every row sees whole, which need no mask
+  int position;  // of the first token
   int sequence;
   Health health;
+};
+
+// What some of a tile's rows see of its keys.
+struct alignas(16) Span {
+  int last_block, last_keys;   // the last block that they visit, and how many of its keys they need
+  int clear_start, clear_end;  // the blocks that all of them see whole
+
+  DEVICE bool needs_mask(int block) const { return block < clear_start || block >= clear_end; }
+
+  DEVICE Span uniform() const {
+    return {warp_uniform(last_block), warp_uniform(last_keys), warp_uniform(clear_start), warp_uniform(clear_end)};
+  }
+};
+
+struct Place {
+  int token, head;  // from the tile's first
 };
 
 struct Schedule {
@@ -27,6 +42,12 @@ struct Schedule {
   int slices;              // of heads, one tile wide: heads / heads_per_tile
   int slices_per_kv_head;  // group / heads_per_tile
   int cached_keys;         // how many rows of K and V stay in the L2 cache together
+  int row_to_token;        // 2^16 / heads_per_tile, rounded up: divides a row's index by multiplying
+
+  DEVICE Place place(int row) const {
+    const int token = row * row_to_token >> 16;
+    return {token, row - token * heads_per_tile};
+  }
 
   // Block b starts with ticket b. Every ticket leads to one draw, so the last draw wraps the counter back to zero.
   DEVICE int draw() const {
@@ -65,14 +86,24 @@ struct Scheduler {
     }
     work.head = place.x * schedule.heads_per_tile;
     work.kv_head = place.x / schedule.slices_per_kv_head;
-    span(sequence, place.y * schedule.tokens_per_tile, work);
+    fill(sequence, sequence.queries - place.y * schedule.tokens_per_tile, work);
     return true;
   }
 
+  // Rows that see nothing, or that do not exist, still visit block 0, where the mask gives them their result.
+  DEVICE Span span(const Work& work, int first_row, int last_row) const {
+    const int first = work.position + schedule.place(first_row).token;
+    const int last = work.position + min(schedule.place(last_row).token, work.tokens - 1);
+    if (first > last) return {};
+    const int end = max(window.end_key(last, work.keys), 0), last_block = max(end - 1, 0) / BLOCK_KEYS;
+    return {last_block, end - last_block * BLOCK_KEYS, divide_up(window.first_key(last, 0), BLOCK_KEYS),
+            window.end_key(first, work.keys) / BLOCK_KEYS};
+  }
+
  private:
-  // Ticket -> (slice, tile). Slices go in sections whose K and V fit the L2 cache. Within a section the last queries
-  // go first, since under a causal mask they take longest and the short tiles then even out the finish. For the same
-  // reason it is the first section that takes the remainder.
+  // Ticket -> (slice, tile from the end). Slices go in sections whose K and V fit the L2 cache. Within a section the
+  // last queries go first, since under a causal mask they take longest and the short tiles then even out the finish.
+  // For the same reason it is the first section that takes the remainder.
   DEVICE int2 order(u32 ticket, u32 slices, u32 tiles, int keys) const {
     const u32 kv_heads = max(schedule.cached_keys / max(keys, 1), 1);
     const u32 section = min(static_cast<u64>(kv_heads) * schedule.slices_per_kv_head, static_cast<u64>(slices));
@@ -83,7 +114,7 @@ struct Scheduler {
       width = section;
     }
     const u32 within = ticket - first * tiles;
-    return make_int2(first + within % width, tiles - 1 - within / width);
+    return make_int2(first + within % width, within / width);
   }
 
   // Counts every packed sequence before `index` as padded by a tile less one token. Divided by `tokens_per_tile`, that
@@ -106,18 +137,18 @@ struct Scheduler {
     return found;
   }
 
+  // Tiles count back from the last token, so the one that is not full is the one that a causal mask makes cheapest.
   // The keys start exactly where the first token's window does, so nothing before it is ever read.
-  DEVICE void span(const Sequence& sequence, int first_token, Work& work) const {
+  DEVICE void fill(const Sequence& sequence, int end_token, Work& work) const {
+    const int first_token = max(end_token - schedule.tokens_per_tile, 0);
     work.health = sequence.health;
     work.query_row = sequence.first_query + first_token;
-    work.tokens = min(schedule.tokens_per_tile, sequence.queries - first_token);
+    work.tokens = end_token - first_token;
     const int first = sequence.query_offset + first_token;
     const int start = min(window.first_key(first, sequence.key_start), sequence.key_end);
     work.keys = max(window.end_key(first + work.tokens - 1, sequence.key_end) - start, 0);
     work.blocks = max(divide_up(work.keys, BLOCK_KEYS), 1);
     work.key_row = sequence.first_key + start;
     work.position = first - start;
-    work.clear_start = divide_up(window.first_key(work.position + work.tokens - 1, 0), BLOCK_KEYS);
-    work.clear_end = window.end_key(work.position, work.keys) / BLOCK_KEYS;
   }
 };

@@ -7,45 +7,66 @@
 #pragma once
 #include "products.cuh"
 
-struct Softmax {
+class Softmax {
+ public:
   static constexpr float HEADROOM = 8;  // weights stay far inside fp16's range
 
   // score * scale - reference * scale is one instruction, but inherits the rounding error of the second product.
   // Past this size that error would show, and at last overflow the exponential, so the subtraction goes first.
   static constexpr float LARGE_EXPONENT = 1024;
 
-  float reference[2];  // the same in the four lanes of a row; -inf until the row sees a key
-  float sum[2];        // this lane's share of the weights so far
-  float correction[2];
-  bool moved;  // whether any row of this warp needs its output multiplied by `correction`
+  // What is left of a finished row. Logarithms are to base two.
+  struct Row {
+    float exponent, total;  // the weights add up to total * 2^exponent
+    float lse, factor;      // the factor normalises the output
 
-  // Turns the first WIDTH columns of scores into weights. FIRST starts new rows.
-  template <bool FIRST, int WIDTH, int SIZE>
-  DEVICE void step(float (&scores)[SIZE], float scale) {
-    float exponent[2];
-    moved = false;
-    if constexpr (FIRST) {
-#pragma unroll
-      for (int half = 0; half < 2; half++) reference[half] = row_maximum<WIDTH>(scores, half);
-      settle_exponents<WIDTH>(scores, exponent, scale);
-    } else {
-      bool steady = true;
-#pragma unroll
-      for (int half = 0; half < 2; half++) {
-        exponent[half] = reference[half] * scale;
-        steady &= fmaf(upper_bound<WIDTH>(scores, half), scale, -exponent[half]) <= HEADROOM;
-        steady &= fabsf(exponent[half]) < LARGE_EXPONENT;
-      }
-      if (__builtin_expect(!__all_sync(ALL_LANES, steady), false)) {
-        move_references<WIDTH>(scores, scale);
-        settle_exponents<WIDTH>(scores, exponent, scale);
-      }
+    DEVICE void add_sink(float sink) {
+      factor = total == 0 ? 0 : fast_reciprocal(total + fast_exp2(sink - exponent));
+      lse = total == 0 ? sink : fmaxf(lse, sink) + fast_log2(1 + fast_exp2(-fabsf(lse - sink)));
     }
+  };
+
+  // Turns the scores of new rows into weights.
+  template <int SIZE>
+  DEVICE void start(float (&scores)[SIZE], float scale) {
+    float exponent[2];
 #pragma unroll
-    for (int index = 0; index < WIDTH / 2; index++) {
-      const int half = row_half(index);
-      scores[index] = fast_exp2(fmaf(scores[index], scale, -exponent[half]));
-      sum[half] = FIRST && column_offset(index) == 0 ? scores[index] : sum[half] + scores[index];
+    for (int half = 0; half < 2; half++) {
+      reference[half] = row_maximum(scores, half);
+      sum[half] = -0.0f;  // the zero that adding to folds away
+    }
+    settle_exponents(scores, exponent, scale);
+    weigh(scores, exponent, scale);
+  }
+
+  // Turns a later block's scores into weights. `rescale` must follow, once the output has all earlier blocks in it.
+  template <int SIZE>
+  DEVICE void proceed(float (&scores)[SIZE], float scale) {
+    float exponent[2];
+    bool steady = true;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      exponent[half] = reference[half] * scale;
+      steady &= fmaf(upper_bound(scores, half), scale, -exponent[half]) <= HEADROOM;
+      steady &= fabsf(exponent[half]) < LARGE_EXPONENT;
+    }
+    moved = false;
+    if (__builtin_expect(!__all_sync(ALL_LANES, steady), false)) {
+      move_references(scores, scale);
+      settle_exponents(scores, exponent, scale);
+    }
+    weigh(scores, exponent, scale);
+  }
+
+  // Adds the weights to the sums, and rounds them into the first operand of a product, padded with zeros. This is a
+  // step of its own because beside the exponentials ptxas puts each addition so close behind one that it stalls.
+  template <Format FORMAT, int SIZE, int PAIRS>
+  DEVICE void collect(const float (&weights)[SIZE], u32 (&operand)[PAIRS]) {
+#pragma unroll
+    for (int index = 0; index < SIZE; index++) sum[row_half(index)] += weights[index];
+#pragma unroll
+    for (int pair = 0; pair < PAIRS; pair++) {
+      operand[pair] = 2 * pair < SIZE ? pack_pair<FORMAT>(weights[2 * pair], weights[2 * pair + 1]) : 0;
     }
   }
 
@@ -57,42 +78,55 @@ struct Softmax {
     }
   }
 
-  // The sum of a whole row's weights.
-  DEVICE float total(int half) const {
+  DEVICE Row close(int half, float scale) const {
     const float pair = sum[half] + __shfl_xor_sync(ALL_LANES, sum[half], 1);
-    return pair + __shfl_xor_sync(ALL_LANES, pair, 2);
+    const float total = pair + __shfl_xor_sync(ALL_LANES, pair, 2), exponent = reference[half] * scale;
+    return {exponent, total, exponent + fast_log2(total), total == 0 ? 0 : fast_reciprocal(total)};
   }
 
  private:
+  float reference[2];  // the same in the four lanes of a row; -inf until the row sees a key
+  float sum[2];        // this lane's share of the weights so far
+  float correction[2];
+  bool moved;  // whether any row of this warp needs its output multiplied by `correction`
+
+  template <int SIZE>
+  static DEVICE void weigh(float (&scores)[SIZE], const float (&exponent)[2], float scale) {
+#pragma unroll
+    for (int index = 0; index < SIZE; index++) {
+      scores[index] = fast_exp2(fmaf(scores[index], scale, -exponent[row_half(index)]));
+    }
+  }
+
   // The larger of 0 and this lane's scores. Floats that are not negative order as their bits do, and Hopper has a
   // maximum of three integers but not of three floats, so this takes half the instructions of the exact one.
-  template <int WIDTH, int SIZE>
+  template <int SIZE>
   static DEVICE float upper_bound(const float (&scores)[SIZE], int half) {
     int bound = 0;
 #pragma unroll
-    for (int index = 2 * half; index < WIDTH / 2; index += 4) {
+    for (int index = 2 * half; index < SIZE; index += 4) {
       bound = max(bound, max(__float_as_int(scores[index]), __float_as_int(scores[index + 1])));
     }
     return __int_as_float(bound);
   }
 
-  template <int WIDTH, int SIZE>
+  template <int SIZE>
   static DEVICE float row_maximum(const float (&scores)[SIZE], int half) {
     float top = fmaxf(scores[2 * half], scores[2 * half + 1]);
 #pragma unroll
-    for (int index = 4 + 2 * half; index < WIDTH / 2; index += 4) {
+    for (int index = 4 + 2 * half; index < SIZE; index += 4) {
       top = fmaxf(top, fmaxf(scores[index], scores[index + 1]));
     }
     top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 1));
     return fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2));
   }
 
-  template <int WIDTH, int SIZE>
+  template <int SIZE>
   DEVICE void move_references(const float (&scores)[SIZE], float scale) {
     bool any = false;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const float top = row_maximum<WIDTH>(scores, half);
+      const float top = row_maximum(scores, half);
       // The very test that found the row unsteady, so that a row moves or not whichever row brought the warp here.
       const float old = reference[half] * scale;
       const float growth = fabsf(old) < LARGE_EXPONENT ? fmaf(top, scale, -old) : (top - reference[half]) * scale;
@@ -106,7 +140,7 @@ struct Softmax {
   }
 
   // What to subtract from each scaled score.
-  template <int WIDTH, int SIZE>
+  template <int SIZE>
   DEVICE void settle_exponents(float (&scores)[SIZE], float (&exponent)[2], float scale) const {
     float large[2];
 #pragma unroll
@@ -118,7 +152,7 @@ struct Softmax {
     }
     if (__builtin_expect(__any_sync(ALL_LANES, large[0] != 0 || large[1] != 0), false)) {
 #pragma unroll
-      for (int index = 0; index < WIDTH / 2; index++) scores[index] -= large[row_half(index)];
+      for (int index = 0; index < SIZE; index++) scores[index] -= large[row_half(index)];
     }
   }
 };

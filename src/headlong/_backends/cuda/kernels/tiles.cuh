@@ -1,4 +1,4 @@
-// Tiles of 16-bit numbers in shared memory, and the copy engine (TMA) that fills them.
+// Tiles of 16-bit numbers in shared memory, and the copy engine (TMA) that fills and empties them.
 #pragma once
 #include "barriers.cuh"
 
@@ -13,25 +13,10 @@ struct alignas(1024) SharedTile {
   static_assert(ROWS % 8 == 0, "the swizzle repeats every 8 rows");
 
   char panels[PANELS][PANEL_BYTES];
-
-  // Loads this warp's 16 rows as wgmma's first operand: 4 registers for each 16 columns.
-  DEVICE void load_fragments(u32 (&fragments)[COLUMNS / 4], int first_row) const {
-    const int lane = lane_index();
-    const u32 row = shared_address(this) + (first_row + lane % 16) * PANEL_ROW_BYTES;
-#pragma unroll
-    for (int step = 0; step < COLUMNS / 16; step++) {
-      u32* to = fragments + 4 * step;
-      const int piece = (step % 4 * 2 + lane / 16) ^ (lane % 8);
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                   : "r"(row + step / 4 * PANEL_BYTES + piece * 16)
-                   : "memory");
-    }
-  }
 };
 
 // A five-dimensional view of a tensor, made by runtime/tensor_maps.py. Its first dimension is the head dim, and
-// whatever lies outside the view arrives as zeros.
+// whatever lies outside the view is loaded as zeros and is not stored.
 struct alignas(64) TensorMap {
   u64 opaque[16];
 
@@ -51,7 +36,20 @@ struct alignas(64) TensorMap {
     }
   }
 
-  // Brings the same boxes as far as the L2 cache.
+  // Copies the other way, and returns when the tile may be written again.
+  template <class Tile>
+  DEVICE void store(const Tile& tile, int4 at) const {
+#pragma unroll
+    for (int panel = 0; panel < Tile::PANELS; panel++) {
+      asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];" ::"r"(
+                       shared_address(tile.panels[panel])),
+                   "l"(this), "r"(panel * PANEL_COLUMNS), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+                   : "memory");
+    }
+    asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+  }
+
+  // Brings the boxes that `load` would as far as the L2 cache.
   template <class Tile>
   DEVICE void prefetch(int4 at) const {
 #pragma unroll
@@ -65,7 +63,11 @@ struct alignas(64) TensorMap {
 
 // The coordinates, in a `bounded_rows` map, of a tile whose first `count` rows come from `row` on and whose other rows
 // are zeros. Those rows may belong to another sequence and hold NaN, which a weight of zero would not silence.
-template <class Tile>
-DEVICE int4 bounded_rows(int row, int count, int head, int batch) {
-  return make_int4(Tile::ROWS - count, row + count, head, batch);
+DEVICE int4 bounded_rows(int tile_rows, int row, int count, int head, int batch) {
+  return make_int4(tile_rows - count, row + count, head, batch);
+}
+
+// Likewise in a `bounded_groups` map, for a tile of which only the first `count` tokens are to be stored.
+DEVICE int4 bounded_groups(int tile_tokens, int row, int count, int head) {
+  return make_int4(head, tile_tokens - count, row + count, 0);
 }

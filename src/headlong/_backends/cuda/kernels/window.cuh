@@ -21,8 +21,9 @@ DEVICE int own_columns_before(int column) {
 
 // Sets one row's scores outside the columns [first, end) to -inf. Through a bit mask that costs little more than one
 // instruction a score, because ptxas unpacks it into predicates seven at a time.
-template <int WIDTH, int SIZE>
+template <int SIZE>
 DEVICE void mask_row(float (&scores)[SIZE], int half, int first, int end) {
+  constexpr int WIDTH = 2 * SIZE;
   const int own_first = own_columns_before<WIDTH>(first), own_end = own_columns_before<WIDTH>(end);
   const auto low_bits = [](int count) { return __funnelshift_lc(~0u, 0u, max(count, 0)); };
 #pragma unroll

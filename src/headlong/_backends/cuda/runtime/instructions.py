@@ -3,6 +3,7 @@
 The instruction names every accumulator register, so its text differs for each width and no template can spell it.
 """
 
+import itertools
 from collections.abc import Iterable
 
 import torch
@@ -11,18 +12,24 @@ _PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 
 
 def wgmma_header(widths: Iterable[int], dtype: torch.dtype) -> str:
-    """`Wgmma<N>` for each of `widths`, with the first operand either in shared memory or in registers."""
+    """`Wgmma<N>` for each of `widths`.
+
+    `add` adds to the result, if told to keep it. `start` only writes it, so its registers are free until then. Each
+    takes its first operand either in shared memory or in registers.
+    """
+    forms = list(itertools.product((False, True), repeat=2))
     return "".join(
-        f"template <> struct Wgmma<{width}> {{\n{_issue(width, dtype, False)}{_issue(width, dtype, True)}}};\n"
+        f"template <> struct Wgmma<{width}> {{\n{''.join(_function(width, dtype, *form) for form in forms)}}};\n"
         for width in sorted(set(widths))
     )
 
 
-def _issue(width: int, dtype: torch.dtype, left_in_registers: bool) -> str:
+def _function(width: int, dtype: torch.dtype, left_in_registers: bool, adds: bool) -> str:
     count, kind = width // 2, _PTX_TYPES[dtype]
+    name, keep_parameter, keep_value, access = ("add", ", bool keep", "keep", "+") if adds else ("start", "", "0", "=")
     accumulator = ", ".join(f"%{index}" for index in range(count))
-    outputs = ", ".join(f'"+f"(result[{index}])' for index in range(count))
-    right, accumulate, transposed, *left = (f"%{count + index}" for index in range(7))
+    outputs = ", ".join(f'"{access}f"(result[{index}])' for index in range(count))
+    right, keep, transposed, *left = (f"%{count + index}" for index in range(7))
     if left_in_registers:
         parameter, inputs = "const u32* left", ", ".join(f'"r"(left[{index}])' for index in range(4))
         operands = f"{{{', '.join(left)}}}, {right}, p, 1, 1, {transposed}"
@@ -31,10 +38,10 @@ def _issue(width: int, dtype: torch.dtype, left_in_registers: bool) -> str:
         operands = f"{left[0]}, {right}, p, 1, 1, 0, {transposed}"
     return (
         f"  template <bool RIGHT_IS_ROW_MAJOR>\n"
-        f"  static DEVICE void issue(float* result, {parameter}, u64 right, bool accumulate) {{\n"
-        f'    asm volatile("{{.reg .pred p; setp.ne.b32 p, {accumulate}, 0; "\n'
+        f"  static DEVICE void {name}(float* result, {parameter}, u64 right{keep_parameter}) {{\n"
+        f'    asm volatile("{{.reg .pred p; setp.ne.b32 p, {keep}, 0; "\n'
         f'      "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {{{accumulator}}}, {operands};}}"\n'
         f"      : {outputs}\n"
-        f'      : "l"(right), "r"(u32{{accumulate}}), "n"(int{{RIGHT_IS_ROW_MAJOR}}), {inputs});\n'
+        f'      : "l"(right), "r"(u32{{{keep_value}}}), "n"(int{{RIGHT_IS_ROW_MAJOR}}), {inputs});\n'
         f"  }}\n"
     )

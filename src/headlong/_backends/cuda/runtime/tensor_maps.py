@@ -1,4 +1,4 @@
-"""Tensor maps: the five-dimensional views of 16-bit tensors through which the copy engine fills shared memory."""
+"""Tensor maps: the five-dimensional views of 16-bit tensors through which the copy engine reads and writes."""
 
 import ctypes
 import functools
@@ -81,6 +81,17 @@ def bounded_rows(layout: Layout, tile_rows: int) -> View:
         (layout.row_stride, layout.row_stride, layout.head_stride, layout.batch_stride),
         (PANEL_COLUMNS, tile_rows, 1, 1, 1),
         start=-tile_rows * layout.row_stride,
+    )
+
+
+def bounded_groups(rows: int, heads: int, columns: int, tile_heads: int, tokens: int) -> View:
+    """`grouped_rows` for a contiguous output, in which each store says where its tokens end, as in `bounded_rows`."""
+    row_stride = heads * columns
+    return View(
+        (columns, heads, tokens, rows + 1, 1),
+        (columns, row_stride, row_stride, 0),
+        (PANEL_COLUMNS, tile_heads, tokens, 1, 1),
+        start=-tokens * row_stride,
     )
 
 

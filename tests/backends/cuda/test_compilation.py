@@ -1,0 +1,60 @@
+"""Each family of kernel compiles to the code that it is meant to. NVRTC needs no GPU for that."""
+
+import re
+import subprocess
+
+import pytest
+from torch import bfloat16, float16, float32
+
+from headlong._backends.cuda import forward, merge
+from headlong._backends.cuda.forward import Variant
+from headlong._backends.cuda.runtime.source import Source
+from headlong._backends.cuda.tiles import choose_tiles
+
+compiler = pytest.importorskip("headlong._backends.cuda.runtime.compiler", reason="needs a CUDA build of PyTorch")
+
+PLAIN = Variant(bfloat16, bfloat16, packed=False, softcap=False, biased=False)
+LOADED = Variant(float16, float16, packed=True, softcap=True, biased=True)
+WIDE = LOADED._replace(output_format=float32)
+
+# The widest dims of each row of the tile table, where registers are scarcest, and the most uneven.
+DIMS = [(64, 64), (96, 96), (128, 128), (160, 160), (192, 192), (256, 256), (192, 128), (256, 8), (8, 256)]
+
+
+def compile_cleanly(source):
+    compiled = compiler.compile_source(source)
+    assert "0 bytes stack frame, 0 bytes spill stores" in compiled.log
+    assert not re.search(r"warning|C75\d\d", compiled.log), compiled.log  # C75xx: wgmma or setmaxnreg was undone
+    return compiled.cubin
+
+
+@pytest.mark.parametrize(("variant", "dims"), [*((LOADED, dims) for dims in DIMS), (WIDE, (128, 128))], ids=str)
+def test_forward_has_no_spill_and_no_serialised_product(variant, dims):
+    compile_cleanly(forward.source(variant, choose_tiles(*dims)))
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_exponentials_run_under_the_output_product(dim, tmp_path):
+    disassembler = pytest.importorskip("triton").knobs.nvidia.nvdisasm.path
+    tiles = choose_tiles(dim, dim)
+    (tmp_path / "kernel.cubin").write_bytes(compile_cleanly(forward.source(PLAIN, tiles)))
+    code = subprocess.run([disassembler, "-c", tmp_path / "kernel.cubin"], capture_output=True, text=True, check=True)
+    # From the wait that leaves one product running to the wait for that one.
+    (overlapped,) = re.findall(r"DEPBAR\.LE gsb0, 0x1(.*?)DEPBAR\.LE gsb0, 0x0", code.stdout, re.DOTALL)
+    assert overlapped.count("MUFU.EX2") >= 0.75 * tiles.block_keys / 2
+
+
+@pytest.mark.parametrize(("dtype", "columns"), [(bfloat16, 8), (float16, 1), (float32, 8)], ids=str)
+def test_merge_has_no_spill(dtype, columns):
+    compile_cleanly(merge.source(dtype, columns))
+
+
+def test_a_failed_compilation_shows_the_compilers_words():
+    with pytest.raises(RuntimeError, match=r"(?s)could not compile merge\.cu.*no constants"):
+        compiler.compile_source(Source("merge", (("constants.cuh", "#error no constants"),), 32, 0))
+
+
+def test_each_variant_has_its_own_name_in_the_cache():
+    variants = [PLAIN, *(PLAIN._replace(**{name: value}) for name, value in LOADED._asdict().items())]
+    names = {forward.source(variant, choose_tiles(dim, dim)).fingerprint() for variant in variants for dim in (64, 80)}
+    assert len(names) == 2 * len(variants)

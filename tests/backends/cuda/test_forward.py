@@ -1,0 +1,55 @@
+"""What is particular to the Hopper forward kernel: its tile shapes, its edges and its launch."""
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import headlong
+from tests.inputs import Case, check, randn
+
+pytestmark = pytest.mark.only_on("cuda")
+
+CAUSAL = {"causal": True}
+
+
+@pytest.mark.parametrize("dims", [*((dim - 8, dim) for dim in range(16, 257, 16)), (256, 8), (8, 248)], ids=str)
+def test_every_width_of_product(backend, dims):
+    """More tiles than multiprocessors, so that every buffer is used again."""
+    check(**Case("widths", 250, 330, CAUSAL, batch=9, heads=(16, 8), dims=dims, layout="padded").build("cuda"))
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("heads", [(1, 1), (3, 1), (8, 2)], ids=str)
+@pytest.mark.parametrize("options", [{}, CAUSAL, {"window": (45, 7)}], ids=["full", "causal", "window"])
+def test_every_edge_of_a_tile(backend, dim, heads, options):
+    """Lengths on and beside each multiple of 16 end at every width of first block, and in every warp's rows."""
+    lengths = [length + step for length in range(16, 273, 16) for step in (-1, 0, 1)]
+    check(**Case("edges", lengths, None, options, heads=heads, dims=(dim, dim)).build("cuda"))
+
+
+def test_a_call_is_one_launch_with_no_workspace(backend):
+    q, k, v = (randn(3, 1000, heads, 128, dtype=torch.bfloat16, device="cuda") for heads in (32, 8, 8))
+    headlong.attention(q, k, v, causal=True)
+    torch.cuda.reset_peak_memory_stats()
+    with profile(activities=[ProfilerActivity.CUDA]) as recorded:
+        out = headlong.attention(q, k, v, causal=True)
+        torch.cuda.synchronize()
+    assert [event.name for event in recorded.events() if event.device_type.name == "CUDA"] == ["headlong_forward"]
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+    assert out.shape == q.shape
+
+
+def test_a_call_waits_for_the_one_before(backend):
+    """Each kernel starts while the last still runs, and here reads what that one writes."""
+    x = randn(4, 700, 12, 64, dtype=torch.bfloat16, device="cuda")
+
+    def chain(pause):
+        y = x
+        for _ in range(12):
+            y = headlong.attention(y, y, y, window=2, scale=-0.125)
+            pause()
+        return y
+
+    expected = chain(torch.cuda.synchronize)
+    torch.cuda._sleep(20_000_000)  # lets the host queue the whole chain
+    assert torch.equal(chain(lambda: None), expected)

@@ -1,14 +1,14 @@
-"""Compiles kernels for a GPU that need not be present, and prints what each uses as a line of JSON.
+"""Compiles kernels for GPUs that need not be present, and prints what each uses as a line of JSON.
 
-    python -m tests.backends.triton.compile_ahead sm_86 [--all]
+    python -m tests.backends.triton.compile_ahead sm_86 gfx942 [--all]
 
 It is a program because Triton cannot compile in a process that has its interpreter on.
 """
 
+import argparse
 import inspect
 import itertools
 import json
-import sys
 
 import torch
 
@@ -42,15 +42,22 @@ HUNGRIEST = [
 ]
 
 
-def every_case():
+def every_kind():
+    """A case for each kind of tile, with enough keys to go round the deepest pipeline."""
     dims = [(16, 16), (64, 64), (128, 128), (256, 256), (576, 512)]
     kinds = {"bf16": torch.bfloat16, "fp32": torch.float32, "tf32": torch.float32}
     extras = {"plain": {}, "mask_bias": MASK_AND_BIAS, "unaligned": {}}
-    for dim, kind, extra, queries in itertools.product(dims, kinds, extras, (1, 128)):
-        options = dict.fromkeys(extras[extra], (queries, 128))
+    for dim, kind, extra, queries in itertools.product(dims, kinds, extras, (1, 20, 130)):
+        if queries == 20 and (kind, extra) != ("bf16", "plain"):
+            continue
+        options = {"causal": True, **dict.fromkeys(extras[extra], (queries, 656))}
         layout = "unaligned" if extra == "unaligned" else "contiguous"
         name = f"dim_{dim[0]}_{queries}_queries_{extra}_{kind}"
-        yield Case(name, queries, 128, options, dims=dim, dtype=kinds[kind], layout=layout)
+        yield Case(name, queries, 656, options, dims=dim, dtype=kinds[kind], layout=layout)
+
+
+def fp32_precision(case):
+    return "tf32" if case.name.endswith("tf32") else "ieee"
 
 
 def forward_launch(case, device):
@@ -68,15 +75,20 @@ def merge_launch():
     return list(merge.prepare(call, *call.new_outputs()))[-1]
 
 
-def report(name, one, device):
-    used = launch.compile_for(one, device).metadata
+def report(target, name, one):
+    used = launch.compile_for(one, DEVICES[target]).metadata
     columns = getattr(used, "tmem_size", None) or 0
-    print(json.dumps({"name": name, "shared_memory": used.shared, "tensor_memory": columns}), flush=True)
+    line = {"target": target, "name": name, "shared_memory": used.shared, "tensor_memory": columns}
+    print(json.dumps(line), flush=True)
 
 
 if __name__ == "__main__":
-    device = DEVICES[sys.argv[1]]
-    for case in [*HUNGRIEST, *every_case()] if "--all" in sys.argv else HUNGRIEST:
-        torch.backends.cuda.matmul.fp32_precision = "tf32" if case.name.endswith("tf32") else "ieee"
-        report(case.name, forward_launch(case, device), device)
-    report("merge", merge_launch(), device)
+    parser = argparse.ArgumentParser()
+    parser.add_argument("targets", nargs="+", choices=DEVICES)
+    parser.add_argument("--all", action="store_true", help="every kind of tile, and not only the widest")
+    options = parser.parse_args()
+    for target in options.targets:
+        for case in [*HUNGRIEST, *every_kind()] if options.all else HUNGRIEST:
+            torch.backends.cuda.matmul.fp32_precision = fp32_precision(case)
+            report(target, case.name, forward_launch(case, DEVICES[target]))
+        report(target, "merge", merge_launch())

@@ -5,6 +5,8 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,8 +14,9 @@ import torch
 pytest.importorskip("triton")
 
 from headlong._backends.triton import devices, launch, tiles
-from tests.backends.triton.compile_ahead import DEVICES, HUNGRIEST
-from tests.inputs import Case, check
+from tests.backends.triton.compile_ahead import DEVICES, HUNGRIEST, every_kind, fp32_precision
+from tests.inputs import Case, attend, check, relayout
+from tests.oracle import assert_matches
 
 BUDGET = 64 * 1024
 
@@ -30,17 +33,29 @@ def test_every_shape_has_tiles_that_fit(target):
             assert tiles.shared_memory(tiles.choose(shape, device), shape) <= device.shared_memory, shape
 
 
-@pytest.mark.parametrize("target", DEVICES)
-def test_compiled_kernels_fit(target, pytestconfig):
+def test_compiled_kernels_fit_every_target(pytestconfig):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-m", "tests.backends.triton.compile_ahead", target]
+    command = [sys.executable, "-m", "tests.backends.triton.compile_ahead", *DEVICES]
     done = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len(kernels) == len(HUNGRIEST) + 1
+    assert Counter(kernel["target"] for kernel in kernels) == dict.fromkeys(DEVICES, len(HUNGRIEST) + 1)
     for kernel in kernels:
-        assert kernel["shared_memory"] <= DEVICES[target].shared_memory, kernel
+        assert kernel["shared_memory"] <= DEVICES[kernel["target"]].shared_memory, kernel
         assert kernel["tensor_memory"] <= 512, kernel  # the columns that Blackwell has
+
+
+@pytest.mark.only_on("triton-gpu")
+@pytest.mark.parametrize("case", list(every_kind()), ids=lambda case: case.name)
+def test_every_kind_of_tile_is_right(backend, case, matmul):
+    matmul.fp32_precision = fp32_precision(case)
+    if matmul.fp32_precision == "ieee":
+        check(**case.build(backend.device))
+        return
+    # TF32 has the mantissa of fp16, so on values that fit fp16 it must keep the promise made for fp16.
+    narrow = replace(case, dtype=torch.float16).build(backend.device)
+    wide = {name: relayout(narrow[name].float(), case.layout) for name in "qkv"}
+    assert_matches(attend(**narrow | wide, return_lse=True), **narrow, out_dtype=torch.float32)
 
 
 WIDE = [

@@ -59,15 +59,15 @@ def prepare(call: AttentionCall, out: Tensor, lse: Tensor | None, device: device
         describe_dropout(call),
         grid,
     )
+    stream_dims = shape.head_dim > chosen.dims
     precision = "tf32" if shape.tensor_cores and shape.element_bytes == 4 else "ieee"
     return launch.Launch(
         kernel=attention_forward,
         programs=grid.value_tiles * grid.row_tiles * kv_heads * (1 if call.packed else call.batch),
         arguments=arguments,
-        constants=(chosen.rows, chosen.keys, chosen.dims, chosen.values, shape.head_dim > chosen.dims, precision),
+        constants=(chosen.rows, chosen.keys, chosen.dims, chosen.values, chosen.loops, stream_dims, precision),
         warps=chosen.warps,
         stages=chosen.stages,
-        registers=chosen.registers,
     )
 
 

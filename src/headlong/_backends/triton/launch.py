@@ -43,7 +43,6 @@ class Launch(NamedTuple):
     constants: tuple[Any, ...]
     warps: int
     stages: int
-    registers: int | None = None
 
 
 def start(launch: Launch, device: torch.device) -> None:
@@ -61,7 +60,7 @@ def start(launch: Launch, device: torch.device) -> None:
 
 def variant(launch: Launch) -> tuple[Any, ...]:
     """Equal for launches that share a compiled kernel."""
-    return launch.kernel, _types(launch.arguments), launch.constants, launch.warps, launch.stages, launch.registers
+    return launch.kernel, _types(launch.arguments), launch.constants, launch.warps, launch.stages
 
 
 def compile_for(launch: Launch, device: devices.Device) -> Any:
@@ -73,8 +72,6 @@ def compile_for(launch: Launch, device: devices.Device) -> Any:
     # Fused, `score * scale - maximum` would keep the product's rounding error, which for a huge score overflows the
     # exponential. The kernels say `tl.fma` where they want one.
     options = {"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": False}
-    if launch.registers is not None:
-        options["maxnreg"] = launch.registers
     target = GPUTarget(device.backend, device.architecture, device.warp_size)
     return triton.compile(ASTSource(launch.kernel, signature, source.constants, source.attributes), target, options)
 

@@ -8,6 +8,18 @@ from headlong._backends.triton.devices import Device
 
 SMALLEST = 16  # the least that `tl.dot` takes on any side
 
+# Limits to apply in turn, giving up first what costs the least speed.
+_SHRINKING = (
+    ("keys", 64),
+    ("stages", 2),
+    ("keys", 32),
+    ("rows", 64),
+    ("keys", 16),
+    ("dims", 128),
+    ("values", 128),
+    ("rows", 16),
+)
+
 
 class Shape(NamedTuple):
     """All that the choice depends on."""
@@ -28,7 +40,7 @@ class Tiles(NamedTuple):
     values: int  # of the value dim. If that is wider, several programs share a row tile and each finds its scores
     warps: int
     stages: int
-    registers: int | None = None  # a cap for each thread, which lets more blocks share a multiprocessor
+    loops: int = 1  # over keys. A second, with no masks, for the inner tiles is faster but takes longer to compile
 
 
 def row_class(rows: int) -> int:
@@ -76,17 +88,24 @@ def _fastest(shape: Shape, device: Device) -> Tiles:
     if not shape.aligned:
         # Narrow loads go through registers, with an address for each element.
         return Tiles(min(shape.rows, 64), 32 if width <= 256 else 16, dims, values, warps=4, stages=1)
-    stages = 3 if device.backend == "cuda" and width <= 256 else 2
-    keys = 64 if width <= 256 or device.capability == 90 else 32
-    if shape.rows < 128 or shape.score_bytes:
-        return Tiles(min(shape.rows, 64), keys, dims, values, warps=4, stages=stages)
-    return Tiles(128, keys, dims, values, warps=8, stages=stages)
+    hopper = device.capability == 90
+    keys = 64 if width <= 256 or hopper else 32
+    stages = 3 if device.backend == "cuda" else 2
+    if shape.rows == 16:
+        # Memory sets the pace, and few programs may be running, so each keeps many bytes in flight.
+        return Tiles(16, 128 if width <= 256 else keys, dims, values, warps=4, stages=stages)
+    loops = 2 if shape.element_bytes == 2 and shape.head_dim <= dims else 1
+    if shape.score_bytes:
+        # A third stage of wide rows would leave no room for a second block on the multiprocessor.
+        return Tiles(64, keys, dims, values, warps=4, stages=stages if width <= 128 else 2, loops=loops)
+    if shape.rows == 64 or (hopper and width <= 256):
+        # Hopper holds two or more of these blocks, so that one's softmax runs under another's products.
+        return Tiles(64, keys, dims, values, warps=4, stages=stages, loops=loops)
+    return Tiles(128, keys, dims, values, warps=8, stages=stages, loops=loops)
 
 
 def _shrinking(tiles: Tiles) -> Iterator[Tiles]:
-    """Ever smaller tiles, giving up first what costs the least speed."""
     yield tiles
-    steps = (("stages", 2), ("keys", 32), ("rows", 64), ("keys", 16), ("dims", 128), ("values", 128), ("rows", 16))
-    for field, limit in steps:
+    for field, limit in _SHRINKING:
         tiles = tiles._replace(**{field: min(getattr(tiles, field), limit)})
         yield tiles if tiles.rows > 64 else tiles._replace(warps=4)

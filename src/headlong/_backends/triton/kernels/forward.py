@@ -9,7 +9,14 @@ from headlong._backends.triton.arguments import Value, View
 from headlong._backends.triton.kernels.dropout import Dropout, kept, row_words
 from headlong._backends.triton.kernels.memory import load_rows, row_pointers, store_rows
 from headlong._backends.triton.kernels.scores import Modifiers, hide_unseen, load_slopes, modify
-from headlong._backends.triton.kernels.sequences import Batch, find_packed, load_sequence, tile_rows, within
+from headlong._backends.triton.kernels.sequences import (
+    Batch,
+    count_key_tiles,
+    find_packed,
+    load_sequence,
+    tile_rows,
+    within,
+)
 from headlong._backends.triton.kernels.softmax import LOG2_E, add_score, add_tile, finish
 
 
@@ -54,6 +61,7 @@ def attention_forward(
     KEYS: tl.constexpr,
     DIMS: tl.constexpr,
     VALUES: tl.constexpr,
+    LOOPS: tl.constexpr,
     STREAM_DIMS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
@@ -89,34 +97,42 @@ def attention_forward(
     top = tl.full([ROWS], float("-inf"), tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     sums = tl.zeros([ROWS, VALUES], tl.float32)
-    for first in range(key_range.first_tile, key_range.end, KEYS):
-        keys = first + places
-        wanted = within(first, places, key_range.start, key_range.end)
 
-        # Q Kᵀ
-        k_rows = k_first + tl.cast(first, tl.int64) * tensors.k.token_stride
-        if STREAM_DIMS:
-            products = tl.zeros([ROWS, KEYS], tl.float32)
-            for dim in range(0, tensors.q.columns.to(tl.int32), DIMS):
-                q_piece = load_rows(tensors.q, q_rows, dim + dims)
-                k_piece = load_rows(tensors.k, k_rows, dim + dims, wanted)
-                products = _add_product(products, q_piece, tl.trans(k_piece), PRECISION)
-        else:
-            products = tl.dot(q, tl.trans(load_rows(tensors.k, k_rows, dims, wanted)), input_precision=PRECISION)
+    # The first loop takes the edge tiles, which need masks. The second takes the tiles that every row sees whole.
+    leading, inner, edges = count_key_tiles(key_range, KEYS, LOOPS == 2)
+    for loop in tl.static_range(LOOPS):
+        for index in range(edges if loop == 0 else inner):
+            if loop == 0:
+                first = key_range.first_tile + tl.where(index < leading, index, index + inner) * KEYS
+                wanted = within(first, places, key_range.start, key_range.end)
+            else:
+                first = key_range.first_tile + (leading + index) * KEYS
+                wanted = None
 
-        # Softmax. One loop with a branch for the edge tiles compiles faster than two, and fills its pipeline once.
-        scores = modify(products, modifiers, slopes, sequence, rows, keys, UNIT)
-        if (first < key_range.shared_start) | (first + KEYS > key_range.shared_end):
-            scores = hide_unseen(scores, rows, first)
-        top, total, factor, weights = add_tile(top, total, scores, UNIT)
-        if dropout.seed is not None:
-            weights = tl.where(kept(dropout, words, keys), weights, 0.0)
+            # Q Kᵀ
+            k_rows = k_first + first.to(tl.int64) * tensors.k.token_stride
+            if STREAM_DIMS:
+                products = tl.zeros([ROWS, KEYS], tl.float32)
+                for dim in range(0, tensors.q.columns.to(tl.int32), DIMS):
+                    q_piece = load_rows(tensors.q, q_rows, dim + dims)
+                    k_piece = load_rows(tensors.k, k_rows, dim + dims, wanted)
+                    products = _add_product(products, q_piece, tl.trans(k_piece), PRECISION)
+            else:
+                products = tl.dot(q, tl.trans(load_rows(tensors.k, k_rows, dims, wanted)), input_precision=PRECISION)
 
-        # P V
-        v = load_rows(tensors.v, v_first + tl.cast(first, tl.int64) * tensors.v.token_stride, columns, wanted)
-        sums = _add_product(sums * factor[:, None], weights.to(v.dtype), v, PRECISION)
+            # Softmax
+            scores = modify(products, modifiers, slopes, sequence, rows, first + places, UNIT)
+            if loop == 0:
+                scores = hide_unseen(scores, rows, first)
+            top, total, factor, weights = add_tile(top, total, scores, UNIT)
+            if dropout.seed is not None:
+                weights = tl.where(kept(dropout, words, first + places), weights, 0.0)
 
-    # Find the rows again. Held through the loop they would take some 40 registers, and the compiler would hold them
+            # P V
+            v = load_rows(tensors.v, v_first + first.to(tl.int64) * tensors.v.token_stride, columns, wanted)
+            sums = _add_product(sums * factor[:, None], weights.to(v.dtype), v, PRECISION)
+
+    # Find the rows again. Held through the loops they would take some 40 registers, and the compiler would hold them
     # if it could tell that they are the same.
     zero = first_program.to(tl.int64) >> 63
     rows = tile_rows(batch, sequence, kv_head + zero, (tile + zero) * ROWS, ROWS)[0]

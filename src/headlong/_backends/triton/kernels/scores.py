@@ -82,6 +82,6 @@ def modify(
 
 @triton.jit
 def hide_unseen(scores: tl.tensor, rows: Rows, first: tl.tensor) -> tl.tensor:
-    """-inf for the keys outside each row's window or its sequence's key range."""
+    """The scores of the keys from `first`, with -inf outside each row's window or its sequence's key range."""
     seen = within(first, tl.arange(0, scores.shape[1])[None, :], rows.first_key[:, None], rows.end_key[:, None])
     return tl.where(seen, scores, float("-inf"))

@@ -203,3 +203,14 @@ def tile_rows(
         Rows(live, query, kv_head * batch.group + row % group, position, first_key, end_key),
         KeyRange(start // _KEY_ALIGNMENT * _KEY_ALIGNMENT, start, end, shared_start, shared_end),
     )
+
+
+@triton.jit
+def count_key_tiles(keys: KeyRange, KEYS: tl.constexpr, FIND_INNER: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The edge tiles before the inner ones, the inner ones, and the edge tiles on both sides together."""
+    tiles = tl.maximum(tl.cdiv(keys.end - keys.first_tile, KEYS), 0)
+    leading = tl.cdiv(keys.shared_start - keys.first_tile, KEYS)
+    inner = tl.zeros([], tl.int32)
+    if FIND_INNER:
+        inner = tl.maximum((tl.minimum(keys.shared_end, keys.end) - keys.first_tile) // KEYS - leading, 0)
+    return leading, inner, tiles - inner

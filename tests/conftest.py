@@ -45,8 +45,12 @@ def backend(request, monkeypatch):
             target.runs.append(operation)
 
         monkeypatch.setattr(module, "run", run)
+    # These tests' operations are small. On a busy machine, threads that wait for each other slow them tenfold.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     with headlong.use_backend(target.name):
         yield target
+    torch.set_num_threads(threads)
 
 
 @pytest.hookimpl(wrapper=True)

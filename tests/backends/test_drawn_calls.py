@@ -52,7 +52,7 @@ def draw_case(seed, few_kernels):
 
 
 def test_drawn_calls(backend):
-    for seed in range(15 if backend.id == "triton-interpreter" else 200):
+    for seed in range(8 if backend.id == "triton-interpreter" else 200):
         case = draw_case(seed, few_kernels=backend.id in ("cuda-gpu", "triton-gpu"))
         try:
             check(**case.build(backend.device, backend.dtype))

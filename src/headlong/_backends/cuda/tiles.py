@@ -1,5 +1,6 @@
-"""The forward kernel's tile shapes: pure functions of a call's sizes, tuned once on an H100."""
+"""The forward kernel's tile shapes: pure functions of a call's sizes, tuned once on an H200."""
 
+import itertools
 from typing import NamedTuple
 
 from headlong._backends.cuda.hardware import SHARED_BYTES
@@ -14,9 +15,6 @@ _BOOKKEEPING_BYTES = 1024  # barriers and tile descriptions
 # scores and weights. Three consumers may hold 128, and are used wherever that leaves a block of 64 keys: with two, the
 # tensor cores wait for the softmax. The widest outputs keep them busy by themselves.
 _SHAPES = {64: (3, 128), 96: (3, 96), 128: (3, 80), 160: (3, 64), 192: (2, 96), 256: (2, 64)}
-
-# (buffers of queries, buffers of keys and of values), best first.
-_STAGES = ((2, 3), (2, 2), (1, 2))
 
 
 class Tiles(NamedTuple):
@@ -61,10 +59,14 @@ def round_up(value: int, step: int) -> int:
 
 
 def choose_tiles(head_dim: int, value_dim: int) -> Tiles:
-    """The best shape that fits shared memory."""
+    """The best shape that fits shared memory. A second buffer of rows is worth most, then a wide block, then a third
+    buffer of keys and values."""
     dims = round_up(head_dim, 16), round_up(value_dim, 16)
     consumers, most_keys = next(shape for limit, shape in _SHAPES.items() if value_dim <= limit)
-    candidates = (Tiles(*dims, consumers, keys, *stages) for keys in range(most_keys, 0, -16) for stages in _STAGES)
+    candidates = (
+        Tiles(*dims, consumers, keys, row_stages, block_stages)
+        for row_stages, keys, block_stages in itertools.product((2, 1), range(most_keys, 63, -16), (3, 2))
+    )
     return next(tiles for tiles in candidates if tiles.shared_bytes <= SHARED_BYTES)
 
 

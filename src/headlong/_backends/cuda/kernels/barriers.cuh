@@ -9,12 +9,15 @@ struct Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
   }
 
-  // Predicated and not branched around, since a branch would split the warp between two wgmma instructions.
-  DEVICE void arrive(bool active = true) {
-    asm volatile(
-        "{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(shared_address(this)),
-        "r"(static_cast<u32>(active))
-        : "memory");
+  DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // One arrival for a whole warp. Predicated, since a branch would split the warp between two wgmma instructions.
+  DEVICE void arrive_as_warp() {
+    asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(
+                     shared_address(this))
+                 : "memory");
   }
 
   // Arrives, and holds the phase open until the copy engine has delivered `bytes` more.
@@ -42,10 +45,10 @@ struct Ring {
   static DEVICE u32 stage(u32 item) { return item % STAGES; }
   static DEVICE u32 parity(u32 item) { return item / STAGES % 2; }
 
-  DEVICE void initialise(int reading_warps) {
+  DEVICE void initialise(int readers) {
     for (int index = 0; index < STAGES; index++) {
       full[index].initialise(1);
-      empty[index].initialise(reading_warps);
+      empty[index].initialise(readers);
     }
   }
 
@@ -55,9 +58,10 @@ struct Ring {
     return full[stage(item)];
   }
 
-  // The reading side. Each warp releases an item once, through its first lane.
+  // The reading side. Each reader, a whole warp or a thread alone, releases an item once.
   DEVICE void wait(u32 item) { full[stage(item)].wait(parity(item)); }
-  DEVICE void release(u32 item, bool active = true) { empty[stage(item)].arrive(active && lane_index() == 0); }
+  DEVICE void release(u32 item) { empty[stage(item)].arrive_as_warp(); }
+  DEVICE void release_alone(u32 item) { empty[stage(item)].arrive(); }
 };
 
 // Makes this thread's writes to shared memory, new barriers among them, visible to the copy engine.

@@ -84,7 +84,7 @@ DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared) {
   }
   if (lane == 0) {
     Barrier& described = shared.work_ring.acquire(tile);
-    shared.work[tile % WORK_STAGES].blocks = 0;
+    shared.work[tile % WORK_STAGES].tokens = 0;
     described.arrive();
   }
 }
@@ -93,8 +93,8 @@ DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared) {
 DEVICE bool take_work(Shared& shared, u32 tile, Work& work) {
   shared.work_ring.wait(tile);
   work = shared.work[tile % WORK_STAGES];
-  shared.work_ring.release(tile);
-  return work.blocks > 0;
+  shared.work_ring.release_alone(tile);
+  return work.tokens > 0;
 }
 
 // One thread runs this for the keys, and one for the values, so that neither waits for the other's buffers.
@@ -102,9 +102,10 @@ template <class Tile, int STAGES>
 DEVICE void load_blocks(const TensorMap& map, Tile (&tiles)[STAGES], Ring<STAGES>& ring, Shared& shared, bool asks) {
   Work work;
   for (u32 tile = 0, item = 0; take_work(shared, tile, work); tile++) {
+    if (asks && work.blocks == 0) shared.work_wanted.arrive();
 #pragma unroll 1
     for (int block = work.blocks - 1; block >= 0; block--, item++) {
-      shared.work_wanted.arrive(asks && block == min(work.blocks - 1, BLOCKS_LEFT_AT_DRAW));
+      if (asks && block == min(work.blocks - 1, BLOCKS_LEFT_AT_DRAW)) shared.work_wanted.arrive();
       const int column = block * BLOCK_KEYS, count = min(work.keys - column, BLOCK_KEYS);
       const int4 at = bounded_rows(BLOCK_KEYS, work.key_row + column, count, work.kv_head, work.batch);
       Barrier& loaded = ring.acquire(item);
@@ -121,7 +122,7 @@ DEVICE void store_tiles(const Arguments& arguments, Shared& shared) {
     const int4 at = bounded_groups(arguments.schedule.tokens_per_tile, row, work.tokens, work.head);
     shared.finished[tile % ROW_STAGES].wait(shared.row_ring.parity(tile));
     if constexpr (!WIDE_OUTPUT) arguments.out.store(shared.rows[tile % ROW_STAGES].output, at);
-    shared.row_ring.release(tile);
+    shared.row_ring.release_alone(tile);
   }
 }
 
@@ -136,16 +137,24 @@ class Consumer {
     // The bound is never reached. Without one ptxas takes this for a spin loop, and gives up its uniform registers.
     for (; tile < arguments.schedule.tickets; tile++) {
       shared.work_ring.wait(tile);
-      const int blocks = warp_uniform(work().blocks);
-      if (blocks == 0) return;
+      if (warp_uniform(work().tokens) == 0) return;
       const Span span = shared.spans[tile % WORK_STAGES][warpgroup].uniform();
       if constexpr (BIASED) load_slopes();
 #pragma unroll 1
-      for (int block = blocks - 1; block > span.last_block; block--) skip_block();
+      for (int block = warp_uniform(work().blocks) - 1; block > span.last_block; block--) skip_block();
       shared.row_ring.wait(tile);
-      open_tile<WIDTH_STEP>(span);
+      if (span.last_block >= 0) {
+        open_tile<WIDTH_STEP>(span);
+        forget(output);
 #pragma unroll 1
-      for (int block = span.last_block - 1; block >= 0; block--) advance(block, span.needs_mask(block));
+        for (int block = span.last_block - 1; block >= 0; block--) advance(block, span.needs_mask(block));
+        start_output();
+        finish_output();
+      } else {
+        softmax.clear();
+#pragma unroll
+        for (float& value : output) value = 0;
+      }
       close_tile();
     }
   }
@@ -163,7 +172,7 @@ class Consumer {
   Softmax softmax;
   float slopes[2];  // ALiBi's, in powers of two
 
-  // A block that only the tile's later rows see.
+  // A block that only other warpgroups see.
   DEVICE void skip_block() {
     shared.key_ring.wait(item);
     shared.key_ring.release(item);
@@ -203,13 +212,11 @@ class Consumer {
   }
 
   DEVICE void close_tile() {
-    start_output();
     float factors[2];
     close_rows(factors);
-    finish_output();
     store_output(factors);
     __syncwarp();
-    shared.finished[tile % ROW_STAGES].arrive(lane_index() == 0);
+    shared.finished[tile % ROW_STAGES].arrive_as_warp();
     shared.work_ring.release(tile);
   }
 

@@ -27,6 +27,13 @@ DEVICE void pin(u32 (&registers)[N]) {
   for (int index = 0; index < N; index++) asm volatile("" : "+r"(registers[index])::"memory");
 }
 
+// Tells the compiler that nothing reads these registers' values, so that it need not carry them here.
+template <int N>
+DEVICE void forget(float (&registers)[N]) {
+#pragma unroll
+  for (int index = 0; index < N; index++) asm volatile("" : "=f"(registers[index]));
+}
+
 DEVICE void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 

@@ -8,20 +8,20 @@
 
 // One tile and the keys that it visits. Columns, and `position`, count from the first of those keys.
 struct alignas(16) Work {
-  int blocks;  // of keys; at least 1 even if the tile sees no key, and 0 when the work has run out
+  int blocks;  // of keys
   int keys;
   int key_row, kv_head;  // in k and v
   int batch;             // in all tensors; 0 when they are packed
   int query_row, head;   // in q: the tile's first token and head
-  int tokens;
-  int position;  // of the first token
+  int tokens;            // 0 when the work has run out
+  int position;          // of the first token
   int sequence;
   Health health;
 };
 
 // What some of a tile's rows see of its keys.
 struct alignas(16) Span {
-  int last_block, last_keys;   // the last block that they visit, and how many of its keys they need
+  int last_block, last_keys;   // the last block that they see, or -1, and how many of its keys they need
   int clear_start, clear_end;  // the blocks that all of them see whole
 
   DEVICE bool needs_mask(int block) const { return block < clear_start || block >= clear_end; }
@@ -90,12 +90,12 @@ struct Scheduler {
     return true;
   }
 
-  // Rows that see nothing, or that do not exist, still visit block 0, where the mask gives them their result.
+  // Some of the rows, or all, may lie past the tile's tokens.
   DEVICE Span span(const Work& work, int first_row, int last_row) const {
     const int first = work.position + schedule.place(first_row).token;
     const int last = work.position + min(schedule.place(last_row).token, work.tokens - 1);
-    if (first > last) return {};
-    const int end = max(window.end_key(last, work.keys), 0), last_block = max(end - 1, 0) / BLOCK_KEYS;
+    const int end = first > last ? 0 : max(window.end_key(last, work.keys), 0);
+    const int last_block = divide_up(end, BLOCK_KEYS) - 1;
     return {last_block, end - last_block * BLOCK_KEYS, divide_up(window.first_key(last, 0), BLOCK_KEYS),
             window.end_key(first, work.keys) / BLOCK_KEYS};
   }
@@ -147,7 +147,7 @@ struct Scheduler {
     const int first = sequence.query_offset + first_token;
     const int start = min(window.first_key(first, sequence.key_start), sequence.key_end);
     work.keys = max(window.end_key(first + work.tokens - 1, sequence.key_end) - start, 0);
-    work.blocks = max(divide_up(work.keys, BLOCK_KEYS), 1);
+    work.blocks = divide_up(work.keys, BLOCK_KEYS);
     work.key_row = sequence.first_key + start;
     work.position = first - start;
   }

@@ -26,6 +26,12 @@ class Softmax {
     }
   };
 
+  // For rows that have no scores at all.
+  DEVICE void clear() {
+    reference[0] = reference[1] = -infinity();
+    sum[0] = sum[1] = 0;
+  }
+
   // Turns the scores of new rows into weights.
   template <int SIZE>
   DEVICE void start(float (&scores)[SIZE], float scale) {

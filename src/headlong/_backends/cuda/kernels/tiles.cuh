@@ -63,6 +63,7 @@ struct alignas(64) TensorMap {
 
 // The coordinates, in a `bounded_rows` map, of a tile whose first `count` rows come from `row` on and whose other rows
 // are zeros. Those rows may belong to another sequence and hold NaN, which a weight of zero would not silence.
+// `count` must not be 0: a box wholly outside a view touches the view's base address, which here is before the tensor.
 DEVICE int4 bounded_rows(int tile_rows, int row, int count, int head, int batch) {
   return make_int4(tile_rows - count, row + count, head, batch);
 }

@@ -73,8 +73,8 @@ def bounded_rows(layout: Layout, tile_rows: int) -> View:
 
     The copy engine checks each coordinate against its own dimension alone. So rows get two dimensions with the same
     stride: one a tile long, which the box overruns by as many rows as should be zeros, and one that slides it along
-    the tensor. Their sum counts from a tile before the tensor's start, where no load ever reads. The idea is that of
-    Triton's ragged descriptors; `bounded_rows` in kernels/tiles.cuh gives the coordinates.
+    the tensor. Their sum counts from a tile before the tensor's start, where no load of a row or more reads. The
+    idea is that of Triton's ragged descriptors; `bounded_rows` in kernels/tiles.cuh gives the coordinates.
     """
     return View(
         (layout.columns, tile_rows, layout.rows + 1, layout.heads, layout.batch),

@@ -1,0 +1,64 @@
+"""Tensors with no memory mapped on either side. The kernel's tensor maps start before their tensors, and any access
+there is a fault here, where in PyTorch's pools it would mostly go unseen."""
+
+import contextlib
+import itertools
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import headlong
+from headlong._core.calls import AttentionCall
+from tests.inputs import indices, randn
+from tests.oracle import assert_matches
+
+pytestmark = pytest.mark.only_on("cuda")
+
+PAGE = 2 << 20
+
+
+def checked(result):
+    assert result[0] == 0, result[0]
+    return result[-1]
+
+
+@contextlib.contextmanager
+def fenced_page():
+    from cuda.bindings import driver
+
+    memory, access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
+    memory.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    for location in (memory.location, access.location):
+        location.type, location.id = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, torch.cuda.current_device()
+    reserved = checked(driver.cuMemAddressReserve(3 * PAGE, PAGE, 0, 0))
+    handle, page = checked(driver.cuMemCreate(PAGE, memory, 0)), int(reserved) + PAGE
+    checked(driver.cuMemMap(page, PAGE, 0, handle, 0))
+    checked(driver.cuMemSetAccess(page, PAGE, [access], 1))
+    interface = {"shape": (PAGE // 2,), "typestr": "<f2", "data": (page, False), "version": 2}
+    yield torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda").view(torch.bfloat16)
+    torch.cuda.synchronize()
+    checked(driver.cuMemUnmap(page, PAGE))
+    checked(driver.cuMemRelease(handle))
+    checked(driver.cuMemAddressFree(reserved, 3 * PAGE))
+
+
+@pytest.mark.parametrize("side", ["start", "end"])
+@pytest.mark.parametrize(("dim", "heads"), [(64, 1), (128, 3), (72, 2)])
+def test_nothing_beside_a_tensor_is_touched(backend, monkeypatch, side, dim, heads):
+    seeds = itertools.count()
+
+    def place(page, *shape):
+        values = randn(*shape, dtype=torch.bfloat16, device="cuda", seed=next(seeds)).flatten()
+        return (page[: len(values)] if side == "start" else page[-len(values) :]).copy_(values).view(shape)
+
+    torch.cuda.synchronize()  # makes the context
+    with fenced_page() as q_page, fenced_page() as k_page, fenced_page() as v_page, fenced_page() as out_page:
+        monkeypatch.setattr(AttentionCall, "new_outputs", lambda call: (place(out_page, *call.q.shape), None))
+        for length in (1, 2, 7, 8, 9, 16, 33, 63, 64, 79, 127, 129, 193):
+            q = place(q_page, 1, length, heads, dim)
+            k, v = (place(page, 1, length, 1, dim) for page in (k_page, v_page))
+            none, every = indices([0], "cuda"), indices([length], "cuda")
+            for options in ({}, {"key_end": none}, {"key_start": every}, {"causal": True, "q_offset": -length // 2}):
+                assert_matches(headlong.attention(q, k, v, **options), q, k, v, **options)

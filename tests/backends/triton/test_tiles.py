@@ -1,8 +1,9 @@
-"""Tiles fit each device's shared memory: by the rule's own bound, as compiled, and as run."""
+"""Tiles give right results, and fit each device's shared memory: by the rule's bound, as compiled, and as run."""
 
 import itertools
 import json
 import os
+import random
 import subprocess
 import sys
 from collections import Counter
@@ -56,6 +57,21 @@ def test_every_kind_of_tile_is_right(backend, case, matmul):
     narrow = replace(case, dtype=torch.float16).build(backend.device)
     wide = {name: relayout(narrow[name].float(), case.layout) for name in "qkv"}
     assert_matches(attend(**narrow | wide, return_lse=True), **narrow, out_dtype=torch.float32)
+
+
+@pytest.mark.only_on("triton")
+def test_edge_and_inner_tiles_cover_each_key_once(backend, monkeypatch):
+    monkeypatch.setattr(tiles, "choose", lambda shape, device: tiles.Tiles(16, 16, 16, 16, 4, 2, loops=2))
+    between = random.Random(0).randint
+    for number in range(12):
+        options = {
+            "window": (between(0, 70), between(0, 40)),
+            "q_offset": [between(-30, 110) for _ in range(2)],
+            "key_start": [between(0, 40) for _ in range(2)],
+            "key_end": [between(30, 100) for _ in range(2)],
+        }
+        case = Case(str(number), between(1, 20), 100, options, heads=(between(1, 2), 1), dims=(16, 16))
+        check(**case.build(backend.device, backend.dtype))
 
 
 WIDE = [

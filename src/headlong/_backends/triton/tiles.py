@@ -80,7 +80,9 @@ def _fastest(shape: Shape, device: Device) -> Tiles:
     dims, values = power_of_two(shape.head_dim), power_of_two(shape.value_dim)
     if not shape.tensor_cores:
         # Each thread holds its rows and columns of both operands in registers, so the products must be shallow.
-        return Tiles(min(shape.rows, 64), 16, min(dims, 32), min(values, 128), warps=4, stages=2)
+        if shape.rows == 16 or not shape.aligned:
+            return Tiles(min(shape.rows, 64), 16, min(dims, 32), min(values, 128), warps=4, stages=2)
+        return Tiles(64, 64, min(dims, 32), min(values, 128), warps=8, stages=2)
     if dims > 256:
         dims = 64
     values = min(values, 256)  # the accumulator then takes half of a thread's registers

@@ -45,7 +45,7 @@ def fenced_page():
 
 
 @pytest.mark.parametrize("side", ["start", "end"])
-@pytest.mark.parametrize(("dim", "heads"), [(64, 1), (128, 3), (72, 2)])
+@pytest.mark.parametrize(("dim", "heads"), [(64, 1), (128, 3), (72, 2), (256, 2)])
 def test_nothing_beside_a_tensor_is_touched(backend, monkeypatch, side, dim, heads):
     seeds = itertools.count()
 
@@ -62,3 +62,5 @@ def test_nothing_beside_a_tensor_is_touched(backend, monkeypatch, side, dim, hea
             none, every = indices([0], "cuda"), indices([length], "cuda")
             for options in ({}, {"key_end": none}, {"key_start": every}, {"causal": True, "q_offset": -length // 2}):
                 assert_matches(headlong.attention(q, k, v, **options), q, k, v, **options)
+            packed = q[0], k[0], v[0], indices([0, 0, length // 2, length], "cuda")
+            assert_matches(headlong.varlen_attention(*packed), *packed)

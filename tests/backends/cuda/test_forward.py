@@ -1,5 +1,7 @@
 """What is particular to the Hopper forward kernel: its tile shapes, its edges and its launch."""
 
+import math
+
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -53,3 +55,27 @@ def test_a_call_waits_for_the_one_before(backend):
     expected = chain(torch.cuda.synchronize)
     torch.cuda._sleep(20_000_000)  # lets the host queue the whole chain
     assert torch.equal(chain(lambda: None), expected)
+
+
+def test_small_weights_count_in_a_long_row(backend):
+    """The first key that the kernel visits outweighs each of the others by more than fp32 can add."""
+    q = torch.zeros(1, 64, 1, 64, dtype=torch.bfloat16, device="cuda")
+    k = q.new_zeros(1, 2**17, 1, 64)
+    q[..., 0], k[0, -1, 0, 0] = 1, 17
+    _, lse = headlong.attention(q, k, k, scale=1.0, return_lse=True)
+    assert (lse - math.log(math.exp(17) + 2**17 - 1)).abs().max() < 1e-4
+
+
+def test_a_green_context_keeps_its_order(backend):
+    """Its default stream has the handle of the primary context's, but is another stream."""
+    q = randn(4, 700, 12, 64, dtype=torch.bfloat16, device="cuda")
+    late, expected = torch.zeros_like(q), headlong.attention(q, q, q)
+    torch.cuda.synchronize()
+    context = torch.cuda.GreenContext.create(num_sms=32, device_id=torch.cuda.current_device())
+    context.set_context()
+    try:
+        torch.cuda._sleep(20_000_000)
+        out = headlong.attention(late.copy_(q), q, q)
+        assert torch.equal(out, expected)
+    finally:
+        context.pop_context()

@@ -11,8 +11,8 @@ from torch import Tensor
 from headlong._backends.cuda import hardware
 from headlong._backends.cuda.runtime import tensor_maps
 from headlong._backends.cuda.runtime.arguments import HEAD_TABLE, INDEX_TABLE, head_table, index_table
-from headlong._backends.cuda.runtime.counters import counter_address
-from headlong._backends.cuda.runtime.driver import DeviceContext, current_stream
+from headlong._backends.cuda.runtime.counters import counters_address
+from headlong._backends.cuda.runtime.driver import CurrentQueue
 from headlong._backends.cuda.runtime.instructions import wgmma_header
 from headlong._backends.cuda.runtime.kernel import Kernel, load_kernel
 from headlong._backends.cuda.runtime.source import Source, constants_header
@@ -94,9 +94,8 @@ def run(call: AttentionCall, out: Tensor, lse: Tensor | None) -> None:
     biased = call.alibi_slopes is not None or score_scale < _SMALLEST_SCALE
     variant = Variant(q.dtype, call.out_dtype, call.packed, softcap is not None, biased)
 
-    with DeviceContext(device):
+    with CurrentQueue(device) as queue:
         launch = _prepare(variant, device, batch, (q.shape, q.stride()), (k.shape, k.stride()), (v.shape, v.stride()))
-        stream = current_stream(device)
         arguments = _ARGUMENTS.pack(
             tensor_map(launch.q, q.data_ptr()),
             tensor_map(launch.k, k.data_ptr()),
@@ -108,7 +107,7 @@ def run(call: AttentionCall, out: Tensor, lse: Tensor | None) -> None:
             *index_table(call.key_end),
             *index_table(call.q_offsets),
             *(batch, q.shape[-3], call.k.shape[-3], call.q_offset or 0, call.q_offset is not None),
-            counter_address(device, stream) if launch.schedule[0] > launch.blocks else 0,
+            counters_address(queue) if launch.schedule[0] > launch.blocks else 0,
             *launch.schedule,
             *head_table(call.sinks),
             *head_table(call.alibi_slopes),
@@ -117,7 +116,7 @@ def run(call: AttentionCall, out: Tensor, lse: Tensor | None) -> None:
             *launch.sizes,
             *(0 if softcap is None else call.scale / softcap, score_scale),
         )
-        launch.kernel.launch(launch.blocks, stream, arguments)
+        launch.kernel.launch(launch.blocks, queue.stream, arguments)
 
 
 def _readable(tensor: Tensor, out: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headlong._backends.cuda import hardware
 from headlong._backends.cuda.runtime.arguments import FLOAT_FORMATS
-from headlong._backends.cuda.runtime.driver import DeviceContext, current_stream
+from headlong._backends.cuda.runtime.driver import CurrentQueue
 from headlong._backends.cuda.runtime.kernel import load_kernel
 from headlong._backends.cuda.runtime.source import Source, constants_header
 from headlong._backends.cuda.runtime.tensor_maps import is_aligned
@@ -56,9 +56,9 @@ def run(call: MergeCall, out: Tensor, lse: Tensor) -> None:
     for part, part_lse in zip(call.outs, call.lses, strict=True):
         strides = (*no_batch, *part.stride(), *no_batch, *part_lse.stride())
         arguments += _PART.pack(part.data_ptr(), part_lse.data_ptr(), *strides, FLOAT_FORMATS[part.dtype])
-    with DeviceContext(device):
+    with CurrentQueue(device) as queue:
         load_kernel(source(out.dtype, columns), device).launch(
-            -(-out.numel() // (columns * _THREADS)), current_stream(device), arguments.ljust(_ARGUMENT_BYTES, b"\0")
+            -(-out.numel() // (columns * _THREADS)), queue.stream, arguments.ljust(_ARGUMENT_BYTES, b"\0")
         )
 
 

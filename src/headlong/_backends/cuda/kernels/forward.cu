@@ -134,7 +134,7 @@ class Consumer {
       : arguments(arguments), shared(shared), warpgroup(warpgroup) {}
 
   DEVICE void run() {
-    // The bound is never reached. Without one ptxas takes this for a spin loop, and gives up its uniform registers.
+    // The work ends the loop. Without a bound too, ptxas takes this for a spin loop, and gives up its uniform registers.
     for (; tile < arguments.schedule.tickets; tile++) {
       shared.work_ring.wait(tile);
       if (warp_uniform(work().tokens) == 0) return;

@@ -68,8 +68,11 @@ class Softmax {
   // step of its own because beside the exponentials ptxas puts each addition so close behind one that it stalls.
   template <Format FORMAT, int SIZE, int PAIRS>
   DEVICE void collect(const float (&weights)[SIZE], u32 (&operand)[PAIRS]) {
+    float block_sum[2] = {-0.0f, -0.0f};  // one by one, small weights would vanish in a long row's sum
 #pragma unroll
-    for (int index = 0; index < SIZE; index++) sum[row_half(index)] += weights[index];
+    for (int index = 0; index < SIZE; index++) block_sum[row_half(index)] += weights[index];
+    sum[0] += block_sum[0];
+    sum[1] += block_sum[1];
 #pragma unroll
     for (int pair = 0; pair < PAIRS; pair++) {
       operand[pair] = 2 * pair < SIZE ? pack_pair<FORMAT>(weights[2 * pair], weights[2 * pair + 1]) : 0;

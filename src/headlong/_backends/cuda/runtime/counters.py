@@ -9,27 +9,27 @@ import threading
 from collections import defaultdict
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
-from headlong._backends.cuda.runtime.driver import check, fetch, library, outside_capture
+from headlong._backends.cuda.runtime.driver import Queue, check, fetch, lasting_set_up, library
 
-_SPACING_BYTES = 32
-_SLAB_BYTES = 1 << 16
+COUNTERS = 4096  # of 32 bits, for each owner
+
+_SLAB_OWNERS = 64
 _STREAM_NON_BLOCKING = 1
 _PER_THREAD_STREAM = 2  # one handle that means another stream in each thread
 
 _lock = threading.Lock()
-_owned: dict[tuple[int, int, int, int], int] = {}
+_owned: dict[tuple[Queue, int, int], int] = {}
 _spare: defaultdict[int, list[int]] = defaultdict(list)
 
 
-def counter_address(device: int, stream: int) -> int:
-    """Needs the device's context to be current."""
-    owner = (device, stream, _capture(stream), threading.get_ident() if stream == _PER_THREAD_STREAM else 0)
+def counters_address(queue: Queue) -> int:
+    owner = (queue, _capture(queue.stream), threading.get_ident() if queue.stream == _PER_THREAD_STREAM else 0)
     if owner not in _owned:
         with _lock:
             if owner not in _owned:
-                if not _spare[device]:
-                    _spare[device] = _new_slab()
-                _owned[owner] = _spare[device].pop()
+                if not _spare[queue.device]:
+                    _spare[queue.device] = _new_slab(queue.device)
+                _owned[owner] = _spare[queue.device].pop()
     return _owned[owner]
 
 
@@ -42,14 +42,14 @@ def _capture(stream: int) -> int:
     return number.value if capturing.value else -1
 
 
-def _new_slab() -> list[int]:
-    driver = library()
-    with outside_capture():
-        slab = fetch(driver.cuMemAlloc_v2, c_size_t(_SLAB_BYTES))
+def _new_slab(device: int) -> list[int]:
+    driver, size = library(), 4 * COUNTERS * _SLAB_OWNERS
+    with lasting_set_up(device):
+        slab = fetch(driver.cuMemAlloc_v2, c_size_t(size))
         # A stream of its own, so that this neither joins a capture nor waits for the caller's work.
         stream = fetch(driver.cuStreamCreate, _STREAM_NON_BLOCKING)
-        check(driver.cuMemsetD8Async(slab, 0, c_size_t(_SLAB_BYTES), stream))
+        check(driver.cuMemsetD8Async(slab, 0, c_size_t(size), stream))
         check(driver.cuStreamSynchronize(stream))
         check(driver.cuStreamDestroy_v2(stream))
     assert slab.value is not None
-    return list(range(slab.value, slab.value + _SLAB_BYTES, _SPACING_BYTES))
+    return list(range(slab.value, slab.value + size, 4 * COUNTERS))

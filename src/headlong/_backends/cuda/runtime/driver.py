@@ -9,7 +9,7 @@ import ctypes
 import functools
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -43,35 +43,55 @@ def _primary_context(device: int) -> c_void_p:
     return fetch(library().cuDevicePrimaryCtxRetain, handle)
 
 
-class DeviceContext:
-    """Makes PyTorch's context for a device current. Another may be, or in a new thread none at all."""
+@functools.cache
+def _device_of_current(context: int) -> int:
+    handle = c_int()
+    check(library().cuCtxGetDevice(byref(handle)))
+    return handle.value
 
-    __slots__ = ("_context", "_pushed")
+
+class Queue(NamedTuple):
+    """Where work goes. Stream 0 is another stream in each context."""
+
+    device: int
+    context: int
+    stream: int
+
+
+class CurrentQueue:
+    """PyTorch's current stream on a device, with its context made current.
+
+    That is the thread's own context if it is on this device, since it may be a green one with a share of the chip. If
+    it is on another device, or in a new thread none at all, it is the primary one.
+    """
+
+    __slots__ = ("_device", "_pushed")
 
     def __init__(self, device: int) -> None:
-        self._context = _primary_context(device)
+        self._device = device
 
-    def __enter__(self) -> None:
-        self._pushed = fetch(library().cuCtxGetCurrent).value != self._context.value
-        if self._pushed:
-            check(library().cuCtxPushCurrent_v2(self._context))
+    def __enter__(self) -> Queue:
+        device, context = self._device, fetch(library().cuCtxGetCurrent).value
+        self._pushed = False
+        if context is None or _device_of_current(context) != device:
+            check(library().cuCtxPushCurrent_v2(_primary_context(device)))
+            self._pushed, context = True, _primary_context(device).value or 0
+        # The public torch.cuda.current_stream builds an object, which would add a fifth to the host time of a call.
+        return Queue(device, context, torch._C._cuda_getCurrentRawStream(device))
 
     def __exit__(self, *exception: object) -> None:
         if self._pushed:
             fetch(library().cuCtxPopCurrent_v2)
 
 
-def current_stream(device: int) -> int:
-    # The public torch.cuda.current_stream builds an object, which would add a fifth to the host time of a call.
-    return torch._C._cuda_getCurrentRawStream(device)
-
-
 @contextlib.contextmanager
-def outside_capture() -> Iterator[None]:
-    """Allows one-off set-up, which belongs to no graph, while a graph is being captured."""
+def lasting_set_up(device: int) -> Iterator[None]:
+    """For what is made once and kept: it belongs to the primary context, and to no graph that is being captured."""
     mode = c_int(_CAPTURE_MODE_RELAXED)
+    check(library().cuCtxPushCurrent_v2(_primary_context(device)))
     check(library().cuThreadExchangeStreamCaptureMode(byref(mode)))
     try:
         yield
     finally:
         check(library().cuThreadExchangeStreamCaptureMode(byref(mode)))
+        fetch(library().cuCtxPopCurrent_v2)

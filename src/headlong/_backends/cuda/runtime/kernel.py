@@ -1,4 +1,4 @@
-"""A kernel loaded on a device, and its launch. Both need the device's context to be current."""
+"""A kernel loaded on a device, and its launch."""
 
 import ctypes
 import functools
@@ -7,7 +7,7 @@ from ctypes import byref, c_char_p, c_void_p
 from typing import NamedTuple
 
 from headlong._backends.cuda.runtime import cache
-from headlong._backends.cuda.runtime.driver import check, fetch, library, outside_capture
+from headlong._backends.cuda.runtime.driver import check, fetch, lasting_set_up, library
 from headlong._backends.cuda.runtime.source import Source
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
@@ -27,7 +27,7 @@ class Kernel(NamedTuple):
     shared_bytes: int
 
     def launch(self, blocks: int, stream: int, arguments: bytes) -> None:
-        """`arguments` is the kernel's one parameter, which the driver copies before it returns."""
+        """`arguments` is the kernel's one parameter, which the driver copies at once. Needs a `CurrentQueue`."""
         configuration = _CONFIGURATION.pack(
             blocks, 1, 1, self.threads, 1, 1, self.shared_bytes, stream, _EARLY_START_ADDRESS, 1
         )
@@ -36,9 +36,9 @@ class Kernel(NamedTuple):
 
 @functools.cache
 def load_kernel(source: Source, device: int) -> Kernel:
-    """Never unloaded, so a captured graph stays valid. `device` tells the copies in different contexts apart."""
+    """Never unloaded, so a captured graph stays valid."""
     cubin = cache.cached(source.fingerprint(), lambda: _compile(source))
-    with outside_capture():
+    with lasting_set_up(device):
         module = fetch(library().cuModuleLoadData, cubin)
         function = fetch(library().cuModuleGetFunction, module, f"headlong_{source.stem}".encode())
         check(library().cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_BYTES, source.shared_bytes))

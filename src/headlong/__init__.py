@@ -1,10 +1,23 @@
 """Fast, exact transformer attention for PyTorch."""
 
 from headlong._backends.selection import use_backend
+from headlong._core.quantized import Quantized
 from headlong._ops.attention import attention, varlen_attention
 from headlong._ops.explain import Explanation, explain
 from headlong._ops.merge import merge_states
+from headlong._ops.paged import paged_attention
+from headlong._ops.store import store_kv
 
 __version__ = "0.1.0"
 
-__all__ = ["Explanation", "attention", "explain", "merge_states", "use_backend", "varlen_attention"]
+__all__ = [
+    "Explanation",
+    "Quantized",
+    "attention",
+    "explain",
+    "merge_states",
+    "paged_attention",
+    "store_kv",
+    "use_backend",
+    "varlen_attention",
+]

@@ -8,9 +8,12 @@ from typing import Any, Literal, Protocol, cast
 import torch
 from torch import Tensor
 
+from headlong._core.cache_calls import PagedCall, StoreCall
 from headlong._core.calls import AttentionCall, MergeCall, Plan
 
 BACKENDS = ("cuda", "triton", "torch")
+
+Call = AttentionCall | MergeCall | PagedCall | StoreCall
 
 
 class Operation(Protocol):
@@ -22,8 +25,11 @@ class Operation(Protocol):
     def plan(self, call: Any) -> Plan:
         """How an accepted call would run. Compiles and launches nothing."""
 
-    def run(self, call: Any, out: Tensor, lse: Any) -> None:
-        """Fill `call.new_outputs()`, which are not empty. The LSE is None if the caller does not want it."""
+    def run(self, call: Any, *outputs: Tensor | None) -> None:
+        """Fill `call.new_outputs()`, which are not empty. The LSE is None if the caller does not want it.
+
+        A store has no outputs, and at least one token.
+        """
 
 
 # Not a subclass with defaults, whose attributes `torch.compile` guards wrongly.
@@ -71,7 +77,7 @@ def _needs_gpu(device: torch.device) -> str | None:
     return None if device.type == "cuda" else f"it needs a GPU, and the tensors are on {device}"
 
 
-def select(operation: str, call: AttentionCall | MergeCall) -> tuple[str, Operation, dict[str, str]]:
+def select(operation: str, call: Call) -> tuple[str, Operation, dict[str, str]]:
     """The back end's name, its module, and why each faster back end declined."""
     declined = {}
     forced = call.backend

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from headlong._core.calls import new_lse, new_out
+
 
 def scale_strides(scale: Tensor) -> tuple[int, int]:
     """How far a cache's scale moves from one sequence, and from one KV head, to the next."""
@@ -67,6 +69,31 @@ class PagedCall(NamedTuple):
         """The most keys that a sequence can have; at most `MAX_LENGTH`."""
         return self.k.shape[1] * (1 if self.block_table is None else self.block_table.shape[1])
 
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        """The caller's tensors."""
+        return (
+            self.q, self.k, self.v, self.k_scale, self.v_scale, self.seq_lens, self.block_table, self.cu_seqlens_q,
+            self.sinks, self.alibi_slopes, self.key_start,
+        )  # fmt: skip
+
+    def new_outputs(self) -> tuple[Tensor, Tensor | None]:
+        """The contiguous, uninitialised output, and the LSE if the caller wants it."""
+        return new_out(self.q, self.v, self.out_dtype), new_lse(self.q) if self.return_lse else None
+
+    def stray_pages(self) -> Tensor:
+        """[B, max_pages], true for each entry of the table that holds a live key and is not a page of the pool."""
+        assert self.block_table is not None
+        pages, page_size = self.k.shape[:2]
+        end = self.seq_lens.long()
+        queries = self.q.shape[1] if self.cu_seqlens_q is None else self.cu_seqlens_q.diff()
+        start = torch.zeros_like(end) if self.key_start is None else self.key_start
+        if self.window_left is not None:
+            start = start.maximum(end - queries - self.window_left)
+        end = end * ((start < end) & (queries > 0))
+        first = torch.arange(self.block_table.shape[1], device=self.device) * page_size
+        live = (first < end[:, None]) & (first + page_size > start[:, None])
+        return live & ((self.block_table < 0) | (self.block_table >= pages))
+
 
 class StoreCall(NamedTuple):
     """Token t goes to slot `page * page_size + offset`, unless that is not in the pool. Strides are arbitrary.
@@ -88,3 +115,7 @@ class StoreCall(NamedTuple):
     @property
     def device(self) -> torch.device:
         return self.k.device
+
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        """The caller's tensors."""
+        return self.k, self.v, self.k_cache, self.v_cache, self.k_scale, self.v_scale, self.slots

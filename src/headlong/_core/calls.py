@@ -13,6 +13,16 @@ def lse_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def new_out(q: Tensor, v: Tensor, dtype: torch.dtype) -> Tensor:
+    # PyTorch parses separate sizes faster than a tuple of them.
+    return q.new_empty(*q.shape[:-1], v.shape[-1], dtype=dtype)
+
+
+def new_lse(q: Tensor) -> Tensor:
+    *batch, length, heads, _ = q.shape
+    return q.new_empty(*batch, heads, length, dtype=lse_dtype(q.dtype))
+
+
 class AttentionCall(NamedTuple):
     """One forward pass, dense or packed. The fields are also the arguments of the `torch.library` op.
 
@@ -71,15 +81,7 @@ class AttentionCall(NamedTuple):
 
     def new_outputs(self) -> tuple[Tensor, Tensor | None]:
         """The contiguous, uninitialised output, and the LSE if the caller wants it."""
-        q = self.q
-        # PyTorch parses separate sizes faster than a tuple of them.
-        if self.cu_seqlens_q is None:
-            batch, length, heads, _ = q.shape
-            out = q.new_empty(batch, length, heads, self.v.shape[3], dtype=self.out_dtype)
-            return out, q.new_empty(batch, heads, length, dtype=lse_dtype(q.dtype)) if self.return_lse else None
-        tokens, heads, _ = q.shape
-        out = q.new_empty(tokens, heads, self.v.shape[2], dtype=self.out_dtype)
-        return out, q.new_empty(heads, tokens, dtype=lse_dtype(q.dtype)) if self.return_lse else None
+        return new_out(self.q, self.v, self.out_dtype), new_lse(self.q) if self.return_lse else None
 
 
 class MergeCall(NamedTuple):

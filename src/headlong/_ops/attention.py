@@ -9,9 +9,8 @@ from headlong._backends.selection import select
 from headlong._core.calls import AttentionCall
 from headlong._ops.describe import describe_attention
 from headlong._ops.library import define_op, needs_dispatcher
+from headlong._ops.options import Window
 from headlong._ops.values import check_values
-
-Window = int | tuple[int | None, int | None] | None
 
 
 def attention(

@@ -66,3 +66,17 @@ def check_integer(name: str, value: Any, wanted: str) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, Integral)):
         raise wrong_type(name, value, wanted)
     return int(value)
+
+
+def refuse_gradient(name: str) -> None:
+    """For a tensor with `requires_grad`, in a call that is for inference."""
+    if torch.is_grad_enabled():
+        raise ValueError(
+            f"{name} needs a gradient, and calls on a cache record none; detach it, or call under torch.no_grad()"
+        )
+
+
+def check_writable(name: str, tensor: Tensor) -> None:
+    strides = tensor.stride()
+    if 0 in strides and tensor.numel() and any(tensor.shape[i] > 1 for i, stride in enumerate(strides) if stride == 0):
+        raise ValueError(f"{name} is expanded, with strides {list(strides)}; each element must have its own memory")

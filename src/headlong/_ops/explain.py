@@ -9,12 +9,20 @@ import torch
 from torch import Tensor
 
 from headlong._backends.selection import select
-from headlong._core.calls import AttentionCall, MergeCall
 from headlong._ops.attention import attention, varlen_attention
 from headlong._ops.describe import describe_attention
 from headlong._ops.merge import describe_merge, merge_states
+from headlong._ops.paged import describe_paged, paged_attention, writes_directly
+from headlong._ops.store import describe_store, store_kv
 
-_FUNCTIONS = (attention, varlen_attention, merge_states)
+# Each function's operation, what describes its calls, and the arguments that autocast may cast.
+_FUNCTIONS: dict[Callable[..., Any], tuple[str, Callable[..., Any], str]] = {
+    attention: ("forward", describe_attention, "qkv"),
+    varlen_attention: ("forward", describe_attention, "qkv"),
+    merge_states: ("merge", describe_merge, ""),
+    paged_attention: ("paged", describe_paged, "q"),
+    store_kv: ("store", describe_store, "kv"),
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,15 +48,14 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
     arguments = bound.arguments
-    call: AttentionCall | MergeCall
-    if function is merge_states:
-        backend, module, declined = select("merge", call := describe_merge(arguments))
-        casts = []
-    else:
-        backend, module, declined = select("forward", call := describe_attention(arguments, _stand_in))
-        casts = [name for name in "qkv" if getattr(call, name) is not arguments[name]]
+    operation, describe, castable = _FUNCTIONS[function]
+    call = describe(arguments, _stand_in) if castable else describe(arguments)
+    backend, module, declined = select(operation, call)
+    casts = [name for name in castable if getattr(call, name) is not arguments[name]]
     plan = module.plan(call)
     copies = [f"{name}, cast by autocast" for name in casts] + list(plan.copies)
+    if (out := arguments.get("out")) is not None and not writes_directly(call, out):
+        copies.append("out, through a temporary, since it is not contiguous, is misaligned or shares an input's memory")
     lines = [
         f"back end: {backend}" + (" (forced by use_backend)" if call.backend else ""),
         f"kernel: {plan.kernel}",

@@ -44,16 +44,33 @@ def define_op(name: str, description: Any, run: Callable[[Any], tuple[Tensor, Te
         refusal = _refuse_backward(gradient, name)
         return _map_inputs(lambda shape: None if shape is None else refusal.expand(shape), context.shapes)
 
-    fields = ", ".join(f"{_SCHEMA_TYPES[kind]} {field}" for field, kind in get_type_hints(description).items())
     op = torch.library.custom_op(
         f"headlong::{name}",
         lambda *values: with_lse(*run(description(*values))),
         mutates_args=(),
-        schema=f"({fields}) -> (Tensor, Tensor)",
+        schema=f"({_parameters(description)}) -> (Tensor, Tensor)",
     )
     op.register_fake(lambda *values: with_lse(*description(*values).new_outputs()))
     op.register_autograd(backward, setup_context=keep_shapes)
     return getattr(torch.ops.headlong, name).default
+
+
+def define_mutating_op(name: str, description: Any, run: Callable[[Any], None], written: tuple[str, ...]) -> Any:
+    """Define `torch.ops.headlong.<name>`, which takes the fields of `description` and changes those in `written`."""
+    torch.library.custom_op(
+        f"headlong::{name}",
+        lambda *values: run(description(*values)),
+        mutates_args=written,
+        schema=f"({_parameters(description, written)}) -> ()",
+    )
+    return getattr(torch.ops.headlong, name).default
+
+
+def _parameters(description: Any, written: tuple[str, ...] = ()) -> str:
+    return ", ".join(
+        f"{_SCHEMA_TYPES[kind]}{f'({field}!)' if field in written else ''} {field}"
+        for field, kind in get_type_hints(description).items()
+    )
 
 
 def _map_inputs(function: Callable[[Any], Any], inputs: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -5,17 +5,24 @@ import os
 import torch
 from torch import Tensor
 
+from headlong._core.cache_calls import PagedCall, StoreCall
 from headlong._core.calls import AttentionCall
 from headlong._core.limits import MAX_LENGTH
+
+
+def _wanted(tensor: Tensor) -> bool:
+    if tensor.is_cpu:
+        return True
+    if os.environ.get("HEADLONG_CHECK") != "1":
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())  # nothing can be read back in a capture
 
 
 def check_values(call: AttentionCall) -> None:
     """Raise `ValueError` for a bad index, on the CPU or with HEADLONG_CHECK=1."""
     if call.cu_seqlens_q is None and call.q_offsets is None and call.key_start is None and call.key_end is None:
         return
-    if not call.q.is_cpu and os.environ.get("HEADLONG_CHECK") != "1":
-        return
-    if call.q.is_cuda and torch.cuda.is_current_stream_capturing():  # nothing can be read back during a capture
+    if not _wanted(call.q):
         return
 
     key_counts: Tensor | int = call.k.shape[-3]
@@ -32,6 +39,29 @@ def check_values(call: AttentionCall) -> None:
         _refuse("key_end", end, (end < 0) | (end > key_counts), "from 0 to the number of keys in its sequence")
 
 
+def check_paged_values(call: PagedCall) -> None:
+    if not _wanted(call.q):
+        return
+    lengths, capacity = call.seq_lens, call.capacity
+    _refuse("seq_lens", lengths, (lengths < 0) | (lengths > capacity), f"from 0 to {capacity}, a sequence's capacity")
+    if (offsets := call.cu_seqlens_q) is not None:
+        _check_offsets("cu_seqlens_q", offsets, "q", call.q.shape[0])
+        if (most := call.max_seqlen_q) is not None:
+            wanted = f"at most max_seqlen_q, here {most}, past the offset before it"
+            _refuse("cu_seqlens_q", offsets, offsets.diff(prepend=offsets[:1]) > most, wanted)
+    if (start := call.key_start) is not None:
+        _refuse("key_start", start, start < 0, "at least 0")
+    if call.block_table is not None:
+        wanted = f"one of the cache's {call.k.shape[0]} pages, since a query reads it"
+        _refuse("block_table", call.block_table, call.stray_pages(), wanted)
+
+
+def check_slots(call: StoreCall) -> None:
+    if _wanted(call.k):
+        slots, count = call.slots.long(), call.k_cache.shape[0] * call.k_cache.shape[1]
+        _refuse("slots", slots, slots >= count, f"below {count}, the slots in the cache, or negative to skip the token")
+
+
 def _check_offsets(name: str, offsets: Tensor, owner: str, tokens: int) -> None:
     _refuse(name, offsets, (offsets < 0) | (offsets > tokens), f"from 0 to {tokens}, the tokens in {owner}")
     _refuse(name, offsets, offsets.diff(prepend=offsets[:1]) < 0, "at least the offset before it")
@@ -39,5 +69,5 @@ def _check_offsets(name: str, offsets: Tensor, owner: str, tokens: int) -> None:
 
 def _refuse(name: str, values: Tensor, bad: Tensor, wanted: str) -> None:
     if bad.any():
-        index = int(bad.nonzero()[0])
-        raise ValueError(f"{name}[{index}] is {int(values[index])}; it must be {wanted}")
+        index = bad.nonzero()[0].tolist()
+        raise ValueError(f"{name}{index} is {int(values[tuple(index)])}; it must be {wanted}")

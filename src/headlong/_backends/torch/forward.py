@@ -53,22 +53,22 @@ def run(call: AttentionCall, out: Tensor, lse: Tensor | None) -> None:
     if call.packed:
         out, lse = out[None], None if lse is None else lse[None]
     with torch._C._DisableAutocast():
-        _Forward(call).fill(out, lse)
+        Forward(call, choose_tiles(call)).fill(out, lse)
 
 
-class _Forward:
+class Forward:
     """Within a block, tensors are [batch, heads, rows, ...]."""
 
-    def __init__(self, call: AttentionCall) -> None:
+    def __init__(self, call: AttentionCall, tiles: Tiles) -> None:
         self.call = call
-        self.tiles = choose_tiles(call)
+        self.tiles = tiles
         self.visibility = Visibility(call)
         self.dtype = lse_dtype(call.q.dtype)
         self.q, self.k, self.v = ((x[None] if call.packed else x).transpose(1, 2) for x in (call.q, call.k, call.v))
 
     def fill(self, out: Tensor, lse: Tensor | None) -> None:
-        for batch in _slices(range(out.shape[0]), self.tiles.batch):
-            for rows in _slices(range(out.shape[1]), self.tiles.rows):
+        for batch in slices(range(out.shape[0]), self.tiles.batch):
+            for rows in slices(range(out.shape[1]), self.tiles.rows):
                 for block in self.visibility.blocks(batch, rows):
                     sums, maximum, total = self._attend(block)
                     # The largest score adds 1 to the total, so only a row that sees nothing is clamped.
@@ -84,6 +84,10 @@ class _Forward:
                 if lse is not None:
                     lse.masked_fill_(bad[:, None], math.nan)
 
+    def load(self, batch: slice, keys: slice) -> tuple[Tensor, Tensor]:
+        """A tile of keys and of values, [batch, KV heads, keys, ...]."""
+        return self.k[batch, :, keys].to(self.dtype), self.v[batch, :, keys].to(self.dtype)
+
     def _attend(self, block: Block) -> tuple[Tensor, Tensor, Tensor]:
         """The weighted sum of values, the largest score, and the sum of the weights exp(score - largest)."""
         call, dtype = self.call, self.dtype
@@ -95,9 +99,10 @@ class _Forward:
         floor = torch.finfo(dtype).min
         state = None
 
-        for keys in _slices(block.keys, self.tiles.keys):
-            scores = (q @ self.k[block.batch, :, keys].to(dtype).mT).view(*shape, -1)
-            v = self.v[block.batch, :, keys].to(dtype)
+        for keys in slices(block.keys, self.tiles.keys):
+            k, v = self.load(block.batch, keys)
+            scores = (q @ k.mT).view(*shape, -1)
+            del k
             self._adjust(scores, block, keys)
             if (hidden := self.visibility.hidden(block, keys)) is not None:
                 v = _quarantine(v, scores)
@@ -162,5 +167,5 @@ def _tile(tensor: Tensor, block: Block, keys: slice) -> Tensor:
     return tensor[tuple(slice(None) if size == 1 else part for size, part in zip(tensor.shape, parts, strict=True))]
 
 
-def _slices(whole: range, step: int) -> Iterator[slice]:
+def slices(whole: range, step: int) -> Iterator[slice]:
     return (slice(start, min(start + step, whole.stop)) for start in whole[::step])

@@ -1,0 +1,47 @@
+"""Storing tokens by indexing, with no look at the slots from the host."""
+
+import torch
+from torch import Tensor
+
+from headlong._core.cache_calls import StoreCall
+from headlong._core.calls import Plan, lse_dtype
+from headlong._core.limits import FP8_DTYPES
+
+
+def decline(call: StoreCall) -> str | None:
+    return None
+
+
+def plan(call: StoreCall) -> Plan:
+    return Plan(kernel="PyTorch's indexed assignment", tiles="all keys at once, then all values")
+
+
+@torch.inference_mode()  # so that, like a kernel, it can write to a cache made in that mode
+def run(call: StoreCall) -> None:
+    pages, page_size = call.k_cache.shape[:2]
+    if pages * page_size == 0:
+        return
+    slots = call.slots.flatten().long()
+    kept = (slots >= 0) & (slots < pages * page_size)
+    # Dropping tokens would wait for the device. Instead a skipped token repeats the first kept one, and if there is
+    # none, every token writes back what slot 0 holds.
+    source = torch.where(kept, torch.arange(len(slots), device=call.device), kept.byte().argmax())
+    slots = (slots * kept)[source]
+    for tokens, cache, factor, scale in (
+        (call.k, call.k_cache, call.k_factor, call.k_scale),
+        (call.v, call.v_cache, call.v_factor, call.v_scale),
+    ):
+        if cache.dtype in FP8_DTYPES:  # PyTorch indexes FP8 only on some devices
+            tokens, cache = _quantize(tokens, cache.dtype, factor, scale).view(torch.uint8), cache.view(torch.uint8)
+        tokens = tokens.flatten(0, -3)[source].to(cache.dtype)
+        cache[slots // page_size, slots % page_size] = torch.where(kept.any(), tokens, cache[0, 0])
+
+
+def _quantize(tokens: Tensor, dtype: torch.dtype, factor: float, scale: Tensor | None) -> Tensor:
+    tokens = tokens.to(lse_dtype(tokens.dtype))
+    # A tensor, since on a GPU PyTorch turns division by a number into a product, which rounds twice.
+    divisor = tokens.new_full((1,), factor)
+    if scale is not None:
+        divisor = divisor * (scale.reshape(1) if scale.numel() == 1 else scale)
+    largest = torch.finfo(dtype).max
+    return (tokens / divisor).clamp_(-largest, largest).to(dtype)

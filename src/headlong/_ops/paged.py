@@ -1,0 +1,181 @@
+"""`paged_attention`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from headlong._backends.selection import forced_backend, select
+from headlong._core.cache_calls import PagedCall
+from headlong._core.calls import new_lse, new_out
+from headlong._core.limits import FLOAT_DTYPES, INDEX_DTYPES, MAX_LENGTH
+from headlong._core.quantized import Quantized
+from headlong._ops import caches, checks, options
+from headlong._ops.library import define_op, needs_dispatcher
+from headlong._ops.values import check_paged_values
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor | Quantized,
+    v_cache: Tensor | Quantized,
+    seq_lens: Tensor,
+    block_table: Tensor | None = None,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    causal: bool = True,
+    window: options.Window = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    key_start: Tensor | None = None,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Attention over a KV cache: decoding, speculative drafts, chunked prefill, and batches that mix them.
+
+    Each sequence's last query sits on its last key, so store the new tokens first. The keywords not listed here are
+    those of `attention`. No gradient is recorded.
+
+    Args:
+        q: `[B, Sq, H, D]`, or `[T, H, D]` with `cu_seqlens_q`.
+        k_cache: `[pages, page_size, Hkv, D]`, with any strides, in any of q's dtypes or FP8. It is never copied.
+        v_cache: `[pages, page_size, Hkv, Dv]`, in the dtype of `k_cache`.
+        seq_lens: `[B]`; each sequence's keys, the new tokens included. 0 marks a padding row, whose output is 0.
+        block_table: `[B, max_pages]`; each sequence's pages, in order. Without one, page `b` is sequence `b`.
+        cu_seqlens_q: `[B + 1]`; sequence `b` has the queries from `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`.
+        max_seqlen_q: A bound on the queries of one packed sequence, which can save a launch.
+        batch_invariant: Make a sequence's bits independent of the rest of the batch, of its pages and of the capacity.
+        out: Receives the output, and is returned. Its dtype is the default for `out_dtype`.
+
+    Returns:
+        The output, which has q's shape with `Dv` last, or `(out, lse)`. The LSE is `[B, H, Sq]`, or packed `[H, T]`.
+    """
+    arguments = {
+        "q": q, "k_cache": k_cache, "v_cache": v_cache, "seq_lens": seq_lens, "block_table": block_table,
+        "cu_seqlens_q": cu_seqlens_q, "max_seqlen_q": max_seqlen_q, "causal": causal, "window": window, "scale": scale,
+        "softcap": softcap, "sinks": sinks, "alibi_slopes": alibi_slopes, "key_start": key_start,
+        "batch_invariant": batch_invariant, "out": out, "out_dtype": out_dtype, "return_lse": return_lse,
+    }  # fmt: skip
+    call = describe_paged(arguments)
+    if needs_dispatcher((*call.tensors(), out)):
+        with torch.no_grad():  # sinks and scales may be parameters
+            result, lse = _op(*call)
+            out = result if out is None else out.copy_(result)
+    elif out is None:
+        out, lse = _run(call)
+    elif writes_directly(call, out):
+        _, lse = _run(call, out)
+        increment_version(out)
+    else:
+        result, lse = _run(call)
+        out.copy_(result)
+    return (out, lse) if call.return_lse else out
+
+
+def writes_directly(call: PagedCall, out: Tensor) -> bool:
+    """Whether a kernel can write to the caller's `out`."""
+    shares = torch._C._is_alias_of
+    if shares(out, call.q) or shares(out, call.k) or shares(out, call.v):
+        return False
+    return out.is_contiguous() and out.data_ptr() % 16 == 0
+
+
+def describe_paged(arguments: Mapping[str, Any], cast: options.Cast = options.cast) -> PagedCall:
+    """Check the arguments, given by name, and cast q if autocast asks for it."""
+    q = checks.check_tensor("q", arguments["q"], FLOAT_DTYPES)
+    device, q_shape = q.device, q.shape
+    if q.requires_grad:
+        checks.refuse_gradient("q")
+    cu_seqlens_q, max_seqlen_q = arguments["cu_seqlens_q"], arguments["max_seqlen_q"]
+    if len(q_shape) != (4 if cu_seqlens_q is None else 3):
+        raise ValueError(
+            f"q has shape {list(q_shape)}; it must be [batch, length, heads, head_dim], "
+            "or [tokens, heads, head_dim] if and only if cu_seqlens_q is given"
+        )
+    if cu_seqlens_q is None:
+        batch, queries, heads, head_dim = q_shape
+    else:
+        batch = options.query_offsets(cu_seqlens_q, device).shape[0] - 1
+        queries, heads, head_dim = q_shape
+    if max_seqlen_q is not None:
+        max_seqlen_q = _query_bound(max_seqlen_q, cu_seqlens_q is not None)
+
+    # The cache, and each sequence's place in it.
+    k, v, k_factor, k_scale, v_factor, v_scale = caches.check_caches(arguments, batch, device)
+    pages, capacity, kv_heads, k_dim = k.shape
+    if k_dim != head_dim:
+        raise ValueError(f"k_cache has shape {list(k.shape)}; it must have the head dim of q, which is {list(q_shape)}")
+    options.check_heads(heads, kv_heads, head_dim, v.shape[3], "k_cache", "v_cache", caches.LAYOUT)
+    seq_lens, table = arguments["seq_lens"], arguments["block_table"]
+    options.check_per_sequence("seq_lens", seq_lens, batch, device)
+    if table is not None:
+        table_shape = checks.check_tensor("block_table", table, INDEX_DTYPES, device).shape
+        if len(table_shape) != 2 or table_shape[0] != batch:
+            raise ValueError(
+                f"block_table has shape {list(table_shape)}; it must be [batch, max_pages], with a batch of {batch}"
+            )
+        capacity = capacity * table_shape[1]
+    elif pages != batch:
+        raise ValueError(
+            f"k_cache has shape {list(k.shape)}; without a block_table it must be [batch, max_length, heads, head_dim],"
+            f" with a batch of {batch}"
+        )
+    if queries > MAX_LENGTH or capacity > MAX_LENGTH:
+        raise ValueError(
+            f"q has {queries} tokens and k_cache has room for {capacity} in a sequence; "
+            f"the limit for each is {MAX_LENGTH}"
+        )
+
+    scale, left, right, softcap, sinks, slopes, key_start = options.scoring(arguments, batch, heads, head_dim, device)
+    batch_invariant = checks.check_flag("batch_invariant", arguments["batch_invariant"])
+    return_lse = checks.check_flag("return_lse", arguments["return_lse"])
+    dtype = options.autocast_dtype(q)
+    out_dtype = None if arguments["out_dtype"] is None else options.out_dtype(arguments["out_dtype"], dtype)
+    if arguments["out"] is not None:
+        dtypes = options.out_dtypes(dtype) if out_dtype is None else (out_dtype,)
+        out_dtype = _check_out(arguments["out"], dtypes, (*q_shape[:-1], v.shape[3]), device).dtype
+
+    return PagedCall(
+        q if dtype is q.dtype else cast(q, dtype), k, v, k_factor, k_scale, v_factor, v_scale, seq_lens, table,
+        cu_seqlens_q, max_seqlen_q, scale, left, right, softcap, sinks, slopes, key_start, batch_invariant,
+        dtype if out_dtype is None else out_dtype, return_lse, forced_backend(),
+    )  # fmt: skip
+
+
+def _query_bound(value: object, packed: bool) -> int:
+    bound = checks.check_integer("max_seqlen_q", value, "an integer or None")
+    if not packed:
+        raise ValueError(f"max_seqlen_q is {bound}; without cu_seqlens_q it must be None")
+    if bound < 0:
+        raise ValueError(f"max_seqlen_q is {bound}; it must be at least 0, or None for no bound")
+    return min(max(bound, 1), MAX_LENGTH)  # kernels size their grids by it
+
+
+def _check_out(value: object, dtypes: tuple[torch.dtype, ...], shape: tuple[int, ...], device: torch.device) -> Tensor:
+    out = checks.check_tensor("out", value, dtypes, device)
+    checks.check_shape("out", out, "q's, with the head dim of v_cache", shape)
+    checks.check_writable("out", out)
+    if out.requires_grad:
+        checks.refuse_gradient("out")
+    return out
+
+
+def _run(call: PagedCall, out: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    _, backend, _ = select("paged", call)
+    check_paged_values(call)
+    if out is None:
+        out = new_out(call.q, call.v, call.out_dtype)
+    lse = new_lse(call.q) if call.return_lse else None
+    if out.numel():
+        backend.run(call, out, lse)
+    return out, lse
+
+
+_op = define_op("paged_attention", PagedCall, _run)

@@ -1,0 +1,86 @@
+"""`store_kv`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from headlong._backends.selection import forced_backend, select
+from headlong._core.cache_calls import StoreCall
+from headlong._core.limits import FLOAT_DTYPES, INDEX_DTYPES, MAX_FACTOR, MAX_HEAD_DIM, MAX_VALUE_DIM
+from headlong._core.quantized import Quantized
+from headlong._ops import caches, checks, options
+from headlong._ops.library import define_mutating_op, needs_dispatcher
+from headlong._ops.values import check_slots
+
+
+def store_kv(k: Tensor, v: Tensor, k_cache: Tensor | Quantized, v_cache: Tensor | Quantized, slots: Tensor) -> None:
+    """Write new keys and values into a cache, in the cache's dtype. A store to FP8 divides by the scale and saturates.
+
+    Args:
+        k: `[B, S, Hkv, D]` or packed `[T, Hkv, D]`.
+        v: Likewise, with `Dv`.
+        k_cache: `[pages, page_size, Hkv, D]`.
+        v_cache: `[pages, page_size, Hkv, Dv]`.
+        slots: `[B, S]` or `[T]`; each token's `page * page_size + offset`, or a negative number to skip it. No two
+            tokens may share a slot.
+    """
+    call = describe_store({"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots})
+    if needs_dispatcher(call.tensors()):
+        with torch.no_grad():  # scales may be parameters
+            _op(*call)
+    else:
+        _run(call)
+        increment_version((call.k_cache, call.v_cache))
+
+
+def describe_store(arguments: Mapping[str, Any], cast: options.Cast = options.cast) -> StoreCall:
+    """Check the arguments, given by name, and cast k and v if autocast asks for it."""
+    k = checks.check_tensor("k", arguments["k"], FLOAT_DTYPES)
+    device, k_shape = k.device, k.shape
+    v = checks.check_tensor("v", arguments["v"], FLOAT_DTYPES, device)
+    if k.requires_grad or v.requires_grad:
+        checks.refuse_gradient("k" if k.requires_grad else "v")
+    dtype = options.autocast_dtype(k)
+    needs_cast = not dtype is k.dtype is v.dtype
+    if needs_cast and dtype != options.autocast_dtype(v):
+        raise TypeError(f"k and v have dtypes {k.dtype} and {v.dtype}; they must have the same one")
+    if len(k_shape) not in (3, 4):
+        raise ValueError(
+            f"k has shape {list(k_shape)}; it must be [batch, length, heads, head_dim] or [tokens, heads, head_dim]"
+        )
+    *tokens, _, _ = k_shape
+
+    batch = tokens[0] if len(tokens) == 2 else None
+    k_cache, v_cache, k_factor, k_scale, v_factor, v_scale = caches.check_caches(arguments, batch, device)
+    _, _, heads, head_dim = k_cache.shape
+    value_dim = v_cache.shape[3]
+    if heads < 1 or not 1 <= head_dim <= MAX_HEAD_DIM or not 1 <= value_dim <= MAX_VALUE_DIM:
+        raise ValueError(
+            f"k_cache and v_cache have {heads} heads, with dims {head_dim} and {value_dim}; they must have at least 1, "
+            f"with dims from 1 to {MAX_HEAD_DIM} and from 1 to {MAX_VALUE_DIM}"
+        )
+    for name, cache, factor in (("k_cache", k_cache, k_factor), ("v_cache", v_cache, v_factor)):
+        checks.check_writable(name, cache)
+        if abs(factor) < 1 / MAX_FACTOR:
+            raise ValueError(f"{name}.scale is {factor}; a store divides by it, so it must not be 0 or nearly 0")
+    checks.check_shape("k", k, "tokens with the heads and head dim of k_cache", (*tokens, heads, head_dim))
+    checks.check_shape("v", v, "k's tokens with the heads and head dim of v_cache", (*tokens, heads, value_dim))
+    slots = checks.check_tensor("slots", arguments["slots"], INDEX_DTYPES, device)
+    checks.check_shape("slots", slots, "one slot for each token of k", tuple(tokens))
+
+    if needs_cast:
+        k, v = cast(k, dtype), cast(v, dtype)
+    return StoreCall(k, v, k_cache, v_cache, k_factor, k_scale, v_factor, v_scale, slots, forced_backend())
+
+
+def _run(call: StoreCall) -> None:
+    _, backend, _ = select("store", call)
+    check_slots(call)
+    if call.slots.numel():
+        backend.run(call)
+
+
+_op = define_mutating_op("store_kv", StoreCall, _run, ("k_cache", "v_cache"))

@@ -35,8 +35,7 @@ MASK_AND_BIAS = {"mask": (128, 128), "bias": (128, 128)}
 
 # The widest tiles of each kind. The fp32 cases run as TF32 where their name says so.
 HUNGRIEST = [
-    Case("dim_128_packed_every_option", [128, 128], None, EVERY_OPTION, dims=(128, 128)),
-    Case("dim_256_to_float32", 128, None, {"out_dtype": torch.float32}, dims=(256, 256)),
+    Case("dim_256_every_option", [128, 128], None, {**EVERY_OPTION, "out_dtype": torch.float32}, dims=(256, 256)),
     Case("dim_256_mask_bias_tf32", 128, None, MASK_AND_BIAS, dims=(256, 256), dtype=torch.float32),
     Case("dim_576_512", 128, dims=(576, 512)),
 ]

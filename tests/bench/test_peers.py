@@ -16,7 +16,7 @@ FLASH_ATTENTION_3 = ["flash_attn_interface", "fa3_fwd_interface"]
 
 @pytest.fixture(autouse=True)
 def _no_peers_and_no_need_of_a_gpu(monkeypatch):
-    monkeypatch.setattr(candidates, "_require_gpu", lambda inputs: None)
+    monkeypatch.setattr(candidates, "require_gpu", lambda q: None)
     for name in FLASH_ATTENTION_3:
         monkeypatch.setitem(sys.modules, name, None)
 

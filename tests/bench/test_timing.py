@@ -43,11 +43,15 @@ class SimulatedCuda:
 
 
 @pytest.mark.parametrize("milliseconds", [0.002, 0.25, 2.9, 50])
-def test_a_burst_gives_the_seconds_of_one_call(milliseconds, monkeypatch):
+@pytest.mark.parametrize("period", [1, 7, 64])
+def test_a_burst_gives_the_seconds_of_one_call_in_whole_periods(milliseconds, period, monkeypatch):
     cuda = SimulatedCuda()
     monkeypatch.setattr(timing, "torch", types.SimpleNamespace(cuda=cuda))
-    monkeypatch.setattr(timing, "REST_SECONDS", 0)
-    assert timing.GraphBurst(lambda: cuda.work(milliseconds))() == pytest.approx(milliseconds / 1e3)
+    burst = timing.GraphBurst(lambda: cuda.work(milliseconds), period, rest=0)
+    assert burst() == pytest.approx(milliseconds / 1e3)
+    before = cuda.milliseconds
+    burst.replay()
+    assert round((cuda.milliseconds - before) / milliseconds) % period == 0
 
 
 def test_each_candidate_goes_first_in_turn():
@@ -67,3 +71,10 @@ def test_ratios_are_of_medians_on_the_rows_that_both_serve():
     assert ratio == ("cuda", "fa3", {"first": 8, "second": 0.5})
     assert ratio.geometric_mean == pytest.approx(2)
     assert not measured.faulty  # the wrong one is a peer
+
+
+def test_a_back_end_is_divided_by_its_own_base_only():
+    times = {"cuda": 6, "cuda-base": 4, "triton": 10, "triton-base": 5}
+    rows = {"row": {name: Result("ok", [time]) for name, time in times.items()}}
+    ratios = Measured("decode", Table("drafts", "Drafts", "µs", {}, ()), rows).ratios()
+    assert ratios == [("cuda", "cuda-base", {"row": 1.5}), ("triton", "triton-base", {"row": 2})]

@@ -23,7 +23,10 @@ def test_every_suite_as_tables_and_as_json(command, tmp_path):
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["versions"]["headlong"] == headlong.__version__
     tables = {table["name"]: table for table in results["tables"]}
-    assert list(tables) == ["forward", "window", "host", "first-call", "memory"]
+    comparisons = ["drafts", "page1", "invariant", "prefill", "mixed"]
+    assert list(tables) == ["forward", "window", "decode", *comparisons, "host", "first-call", "memory"]
+    for name, ratio in {"decode": "torch/floor", **dict.fromkeys(comparisons, "torch/torch-base")}.items():
+        assert tables[name]["ratios"][ratio]["rows"].keys() == tables[name]["rows"].keys()
 
     assert tables.pop("memory")["rows"]["memory-1x16k-32/8-128-causal"]["torch"]["status"] == "unavailable"
     for table in tables.values():
@@ -43,6 +46,14 @@ def test_candidates_that_need_a_gpu_say_so(command):
     assert "fa3: unavailable: it needs a GPU" in out
     assert "cuda: unavailable" in out
     assert "1x1k" not in out
+
+
+def test_a_candidate_of_another_suite_says_so(command):
+    rows = ("--rows", "4x256-8/2-64-causal", "decode-skew-8/2-64-fp32", "eager")
+    status, out, _ = command("bench", *rows, "--rounds", 1, "--candidates", "floor", "sdpa")
+    assert status == 0
+    assert out.count("floor: unavailable: it takes no part in this suite") == 2
+    assert out.count("sdpa: unavailable: it takes no part in this suite") == 1
 
 
 @pytest.mark.parametrize(("name", "expected_status"), [("torch", 1), ("sdpa", 0)])

@@ -1,10 +1,10 @@
 """Each implementation that can be measured, as a call with its arguments bound."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,11 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import headlong
 from headlong._bench.problems import Inputs, Problem
+
+Backend = Literal["cuda", "triton", "torch"]
+OURS: tuple[Backend, ...] = ("cuda", "triton", "torch")
+
+_Binder = TypeVar("_Binder")
 
 
 class Unavailable(Exception):
@@ -26,18 +31,30 @@ class Bound(NamedTuple):
     context: Callable[[], AbstractContextManager[Any]] = nullcontext  # `call` runs inside it
     output: Callable[[Any], Tensor] = lambda result: result  # a view of what `call` returns, in q's layout
     note: str | None = None
+    period: int = 1  # `call` goes round this many copies of its inputs
+    precision: torch.dtype | None = None  # the format that it multiplies in, if that is not q's
 
 
-def _headlong(backend: Literal["cuda", "triton", "torch"], problem: Problem, inputs: Inputs) -> Bound:
+def find(candidates: Mapping[str, _Binder], name: str) -> _Binder:
+    if name not in candidates:
+        raise Unavailable("it takes no part in this suite")
+    return candidates[name]
+
+
+def explain_on(backend: Backend, call: partial[Any]) -> str:
+    """How one of our back ends would run the call, unless it declines."""
+    try:
+        with headlong.use_backend(backend):
+            return str(headlong.explain(call.func, *call.args, **call.keywords))
+    except ValueError as error:
+        raise Unavailable(str(error)) from error
+
+
+def _headlong(backend: Backend, problem: Problem, inputs: Inputs) -> Bound:
     function: Callable[..., Any] = headlong.varlen_attention if problem.packed else headlong.attention
     tensors = [tensor for tensor in inputs if tensor is not None]
     call = partial(function, *tensors, causal=problem.causal, window=problem.window)
-    try:
-        with headlong.use_backend(backend):
-            explanation = headlong.explain(function, *call.args, **call.keywords)
-    except ValueError as error:
-        raise Unavailable(str(error)) from error
-    return Bound(call, partial(headlong.use_backend, backend), note=str(explanation))
+    return Bound(call, partial(headlong.use_backend, backend), note=explain_on(backend, call))
 
 
 def _heads_first(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
@@ -64,13 +81,13 @@ def _sdpa(kernel: SDPBackend | None, problem: Problem, inputs: Inputs) -> Bound:
     )
     if kernel is None:
         return Bound(call, output=_tokens_first)
-    _require_gpu(inputs)
+    require_gpu(inputs.q)
     return Bound(call, partial(sdpa_kernel, kernel), _tokens_first)
 
 
 def _flash_attention(modules: tuple[str, ...], problem: Problem, inputs: Inputs) -> Bound:
-    _require_gpu(inputs)
-    module = _import_any(modules)
+    require_gpu(inputs.q)
+    module = import_any(modules)
     options: dict[str, Any] = {"causal": problem.causal}
     if problem.window:
         options["window_size"] = (problem.window - 1, 0)
@@ -83,7 +100,7 @@ def _flash_attention(modules: tuple[str, ...], problem: Problem, inputs: Inputs)
 
 
 def _flex(problem: Problem, inputs: Inputs) -> Bound:
-    _require_gpu(inputs)
+    require_gpu(inputs.q)
     window, length = problem.window, problem.lengths[0]
     if problem.packed or window is None:
         raise Unavailable("it compiles for seconds on each shape, so it runs only on windows")
@@ -97,12 +114,12 @@ def _flex(problem: Problem, inputs: Inputs) -> Bound:
     return Bound(partial(compiled, *_heads_first(inputs), block_mask=block_mask, enable_gqa=True), output=_tokens_first)
 
 
-def _require_gpu(inputs: Inputs) -> None:
-    if not inputs.q.is_cuda:
+def require_gpu(q: Tensor) -> None:
+    if not q.is_cuda:
         raise Unavailable("it needs a GPU")
 
 
-def _import_any(names: tuple[str, ...]) -> Any:
+def import_any(names: tuple[str, ...]) -> Any:
     for name in names:
         try:
             return importlib.import_module(name)
@@ -112,12 +129,8 @@ def _import_any(names: tuple[str, ...]) -> Any:
     raise Unavailable(f"{' or '.join(names)} is not installed")
 
 
-OURS = ("cuda", "triton", "torch")
-
 CANDIDATES: dict[str, Callable[[Problem, Inputs], Bound]] = {
-    "cuda": partial(_headlong, "cuda"),
-    "triton": partial(_headlong, "triton"),
-    "torch": partial(_headlong, "torch"),
+    **{backend: partial(_headlong, backend) for backend in OURS},
     "sdpa": partial(_sdpa, None),
     "fa2": partial(_sdpa, SDPBackend.FLASH_ATTENTION),
     "cudnn": partial(_sdpa, SDPBackend.CUDNN_ATTENTION),

@@ -1,15 +1,14 @@
 """The `forward` suite: throughput of the forward pass."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 
-from headlong._bench.candidates import CANDIDATES
+from headlong._bench.candidates import CANDIDATES, find
 from headlong._bench.problems import Problem
 from headlong._bench.reference import Reference
 from headlong._bench.results import Result, Results, Settings, Table
-from headlong._bench.timing import Burst, GraphBurst, cpu_burst
-from headlong._bench.trial import enter, race
+from headlong._bench.timing import REST_SECONDS, Burst
+from headlong._bench.trial import checked_burst, enter, race
 
 _CPU = ("torch", "sdpa")
 
@@ -51,21 +50,7 @@ def _measure(problem: Problem, settings: Settings, unit_size: float, names: Sequ
     reference = Reference(problem, inputs)
 
     def prepare(name: str) -> tuple[Result, Burst]:
-        bound = CANDIDATES[name](problem, inputs)
-
-        def on_cpu() -> float:
-            with bound.context():
-                return cpu_burst(bound.call)
-
-        with bound.context():
-            error = reference.check(bound.output(bound.call()))
-            if settings.device.type != "cuda":
-                return Result("ok", error=error, note=bound.note), on_cpu
-            burst = GraphBurst(bound.call)
-        # The replay is what is timed, so it is checked too, and must overwrite every value.
-        out = bound.output(burst.result).fill_(math.nan)
-        burst.replay()
-        return Result("ok", error=max(error, reference.check(out)), note=bound.note), burst
+        return checked_burst(find(CANDIDATES, name)(problem, inputs), reference, settings.device, REST_SECONDS)
 
     results, bursts = enter(names, prepare, settings.device)
     work = problem.operations() / unit_size

@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 
-from headlong._bench.candidates import CANDIDATES, OURS, Unavailable
+from headlong._bench.candidates import CANDIDATES, OURS, Unavailable, find
 from headlong._bench.problems import Problem
 from headlong._bench.reference import Reference, WrongOutput
 from headlong._bench.results import Result, Results, Settings, Table
@@ -47,7 +47,7 @@ def _eager_call(problem: Problem, settings: Settings, names: Sequence[str]) -> R
     reference = Reference(problem, inputs)
 
     def prepare(name: str) -> tuple[Result, Burst]:
-        bound = CANDIDATES[name](problem, inputs)
+        bound = find(CANDIDATES, name)(problem, inputs)
 
         def burst() -> float:
             with bound.context():
@@ -67,7 +67,7 @@ def _memory(problem: Problem, settings: Settings, names: Sequence[str]) -> Resul
     reference = Reference(problem, inputs)
 
     def measure(name: str) -> Result:
-        bound = CANDIDATES[name](problem, inputs)
+        bound = find(CANDIDATES, name)(problem, inputs)
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

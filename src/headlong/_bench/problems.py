@@ -35,7 +35,7 @@ class Problem(NamedTuple):
 
     @property
     def name(self) -> str:
-        size = "packed" if self.packed else f"{len(self.lengths)}x{_short(self.lengths[0])}"
+        size = "packed" if self.packed else size_name(self.lengths)
         pattern = f"window{_short(self.window)}" if self.window else "causal" if self.causal else "full"
         return f"{size}-{self.heads}/{self.kv_heads}-{self.head_dim}-{pattern}"
 
@@ -43,6 +43,12 @@ class Problem(NamedTuple):
         if not self.causal:
             return range(length)
         return range(max(0, position + 1 - self.window) if self.window else 0, position + 1)
+
+    def seen_by(self, inputs: Inputs, sequence: int, query: int) -> tuple[Tensor, Tensor]:
+        """The keys and values that a sequence's query sees, each `[keys, Hkv, D]`."""
+        first, visible = self.starts[sequence], self.visible_keys(query, self.lengths[sequence])
+        k, v = (x.flatten(0, -3)[first + visible.start : first + visible.stop] for x in (inputs.k, inputs.v))
+        return k, v
 
     def operations(self) -> int:
         """A multiply and an add in each of the two products, for the visible pairs only."""
@@ -57,6 +63,11 @@ class Problem(NamedTuple):
             for heads in (self.heads, self.kv_heads, self.kv_heads)
         )
         return Inputs(q, k, v, torch.tensor(self.starts, dtype=torch.int32, device=device) if self.packed else None)
+
+
+def size_name(lengths: tuple[int, ...]) -> str:
+    """Of a batch whose lengths are all the same."""
+    return f"{len(lengths)}x{_short(lengths[0])}"
 
 
 def _short(length: int) -> str:

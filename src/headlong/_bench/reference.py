@@ -3,17 +3,21 @@
 import bisect
 import math
 import random
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from headlong._bench.problems import Inputs, Problem
+from headlong._bench.paged_problems import PagedProblem
+from headlong._bench.problems import Problem
 
 SAMPLED_TOKENS = 96
 
 # The largest relative L2 error allowed in any one row. Rounding the weights and the output costs a 16-bit kernel
 # about half an epsilon; these are two. In fp32 the sums' own rounding counts for more.
 ERROR_LIMITS = {torch.bfloat16: 2.0**-6, torch.float16: 2.0**-9, torch.float32: 2.0**-16}
+ERROR_LIMITS[torch.float8_e4m3fn] = 2.0**-3  # for a peer that rounds q and the weights to FP8
 
 
 class WrongOutput(Exception):
@@ -21,13 +25,13 @@ class WrongOutput(Exception):
 
 
 class Reference:
-    def __init__(self, problem: Problem, inputs: Inputs) -> None:
-        self._shape = inputs.q.shape
-        self._limit = ERROR_LIMITS[inputs.q.dtype]
+    def __init__(self, problem: Problem | PagedProblem, inputs: Any) -> None:
+        """`inputs` are what `problem.draw` gave."""
+        self._shape, self._dtype = inputs.q.shape, inputs.q.dtype
         self._tokens = _sample_tokens(problem)
         self._expected = torch.stack([_attend(problem, inputs, token) for token in self._tokens])  # [tokens, H, D]
 
-    def check(self, out: Tensor) -> float:
+    def check(self, out: Tensor, precision: torch.dtype | None = None) -> float:
         """The relative error of the worst sampled row, where a row is one head of one token."""
         if out.shape != self._shape:
             raise WrongOutput(f"the output has shape {list(out.shape)}, not {list(self._shape)}")
@@ -36,33 +40,28 @@ class Reference:
         rows = out.flatten(0, -3)[self._tokens].double()
         errors = (rows - self._expected).norm(dim=-1) / self._expected.norm(dim=-1)
         error = float(errors.max())
-        if error > self._limit:
+        if error > (limit := ERROR_LIMITS[precision or self._dtype]):
             sample, head = divmod(int(errors.argmax()), errors.shape[1])
             raise WrongOutput(
-                f"token {self._tokens[sample]}, head {head} has relative error {error:.2g}; the limit is "
-                f"{self._limit:.2g}"
+                f"token {self._tokens[sample]}, head {head} has relative error {error:.2g}; the limit is {limit:.2g}"
             )
         return error
 
 
-def _sample_tokens(problem: Problem) -> list[int]:
+def _sample_tokens(problem: Problem | PagedProblem) -> list[int]:
     """Tokens counted across the batch: some on the edges of sequences, where masks go wrong, and some anywhere."""
     generator = random.Random(0)
-    *firsts, total = problem.starts
-    edges = [
-        token for first, length in zip(firsts, problem.lengths, strict=True) for token in (first, first + length - 1)
-    ]
+    total = problem.starts[-1]
+    edges = [token for first, end in pairwise(problem.starts) for token in (first, end - 1)]
     on_edges = generator.sample(edges, min(len(edges), SAMPLED_TOKENS // 3))
     anywhere = generator.sample(range(total), min(total, SAMPLED_TOKENS - len(on_edges)))
     return sorted({0, total - 1, *on_edges, *anywhere})
 
 
-def _attend(problem: Problem, inputs: Inputs, token: int) -> Tensor:
+def _attend(problem: Problem | PagedProblem, inputs: Any, token: int) -> Tensor:
     starts = problem.starts
     sequence = bisect.bisect_right(starts, token) - 1
-    first = starts[sequence]
-    visible = problem.visible_keys(token - first, problem.lengths[sequence])
-    k, v = (x.flatten(0, -3)[first + visible.start : first + visible.stop].double() for x in (inputs.k, inputs.v))
+    k, v = (x.double() for x in problem.seen_by(inputs, sequence, token - starts[sequence]))
     q = inputs.q.flatten(0, -3)[token].double().unflatten(0, (problem.kv_heads, -1))  # [Hkv, group, D]
     weights = (torch.einsum("hgd,jhd->hgj", q, k) / math.sqrt(problem.head_dim)).softmax(-1)
     return torch.einsum("hgj,jhd->hgd", weights, v).flatten(0, 1)

@@ -15,7 +15,7 @@ import headlong
 from headlong._bench.candidates import OURS
 from headlong._bench.results import Measured, Ratio, Result, Settings
 
-_DISTRIBUTIONS = ("triton", "cuda-bindings", "fa3-fwd", "flash-attn-3", "flash-attn-4")
+_DISTRIBUTIONS = ("triton", "cuda-bindings", "fa3-fwd", "flash-attn-3", "flash-attn-4", "flashinfer-python")
 
 
 def describe_machine(settings: Settings) -> dict[str, Any]:
@@ -67,6 +67,7 @@ def _ratio_grid(rows: Sequence[str], ratios: Sequence[Ratio]) -> Grid:
         grid.add_section()
         grid.add_row("geometric mean", *(f"{ratio.geometric_mean:.3f}" for ratio in ratios))
         grid.add_row("lowest", *(f"{min(ratio.rows.values()):.3f}" for ratio in ratios))
+        grid.add_row("highest", *(f"{max(ratio.rows.values()):.3f}" for ratio in ratios))
     return grid
 
 

@@ -9,6 +9,12 @@ import torch
 
 from headlong._bench.candidates import OURS
 
+BASE = "-base"  # after the name of one of ours: the same back end, on the call that a row is compared with
+
+
+def _is_ours(name: str) -> bool:
+    return name.removesuffix(BASE) in OURS
+
 
 class Settings(NamedTuple):
     device: torch.device
@@ -45,7 +51,7 @@ class Table(NamedTuple):
 
 
 class Ratio(NamedTuple):
-    """One of ours divided by a peer, on the rows where both have a value."""
+    """One of ours divided by a peer or by its own base, on the rows where both have a value."""
 
     ours: str
     peer: str
@@ -71,14 +77,20 @@ class Measured(NamedTuple):
     def faulty(self) -> bool:
         """Whether one of ours gave a wrong result or raised an error."""
         return any(
-            name in OURS and result.status in ("wrong", "failed")
+            _is_ours(name) and result.status in ("wrong", "failed")
             for results in self.rows.values()
             for name, result in results.items()
         )
 
     def ratios(self) -> list[Ratio]:
         names = self.candidates if self.table.compare else []
-        pairs = [(ours, peer) for ours in names if ours in OURS for peer in names if peer not in OURS]
+        pairs = [
+            (ours, peer)
+            for ours in names
+            if ours in OURS
+            for peer in names
+            if peer == ours + BASE or not _is_ours(peer)
+        ]
         ratios = [Ratio(ours, peer, self._divide(ours, peer)) for ours, peer in pairs]
         return [ratio for ratio in ratios if ratio.rows]
 

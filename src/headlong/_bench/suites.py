@@ -2,10 +2,18 @@
 
 from collections.abc import Callable, Sequence
 
-from headlong._bench import forward, overhead
+from headlong._bench import decode, forward, overhead
+from headlong._bench.candidates import CANDIDATES
+from headlong._bench.floor import FLOOR
+from headlong._bench.paged_candidates import PAGED_CANDIDATES
 from headlong._bench.results import Settings, Table
 
-SUITES: dict[str, Callable[[Settings], list[Table]]] = {"forward": forward.tables, "overhead": overhead.tables}
+SUITES: dict[str, Callable[[Settings], list[Table]]] = {
+    "forward": forward.tables,
+    "decode": decode.tables,
+    "overhead": overhead.tables,
+}
+CANDIDATE_NAMES = list(dict.fromkeys([*CANDIDATES, FLOOR, *PAGED_CANDIDATES]))
 
 
 def choose(suites: Sequence[str], row_filters: Sequence[str], settings: Settings) -> list[tuple[str, Table]]:

@@ -1,14 +1,15 @@
 """The steps that rows share: try each candidate, check it, and time those that pass."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
 
-from headlong._bench.candidates import Unavailable
-from headlong._bench.reference import WrongOutput
+from headlong._bench.candidates import Bound, Unavailable
+from headlong._bench.reference import Reference, WrongOutput
 from headlong._bench.results import Result, Results
-from headlong._bench.timing import Burst, synchronize, take_turns
+from headlong._bench.timing import Burst, GraphBurst, cpu_burst, synchronize, take_turns
 
 
 class DeviceLost(Exception):
@@ -30,6 +31,29 @@ def recording_failure(results: Results, name: str, device: torch.device) -> Iter
             synchronize(device)
         except RuntimeError:
             raise DeviceLost(f"{name} left the GPU unusable: {error}") from error
+
+
+def burst_of(bound: Bound, device: torch.device, rest: float) -> Burst:
+    """Of a call that has run once already."""
+
+    def on_cpu() -> float:
+        with bound.context():
+            return cpu_burst(bound.call)
+
+    with bound.context():
+        return GraphBurst(bound.call, bound.period, rest) if device.type == "cuda" else on_cpu
+
+
+def checked_burst(bound: Bound, reference: Reference, device: torch.device, rest: float) -> tuple[Result, Burst]:
+    with bound.context():
+        error = reference.check(bound.output(bound.call()), bound.precision)
+    burst = burst_of(bound, device, rest)
+    if isinstance(burst, GraphBurst):
+        # The replay is what is timed, so it is checked too, and must overwrite every value.
+        out = bound.output(burst.result).fill_(math.nan)
+        burst.replay()
+        error = max(error, reference.check(out, bound.precision))
+    return Result("ok", error=error, note=bound.note), burst
 
 
 def enter(

@@ -11,9 +11,8 @@ import torch
 from rich.console import Console
 
 from headlong._bench import report
-from headlong._bench.candidates import CANDIDATES
 from headlong._bench.results import Measured, Settings, Table
-from headlong._bench.suites import SUITES, choose
+from headlong._bench.suites import CANDIDATE_NAMES, SUITES, choose
 from headlong._bench.trial import DeviceLost
 from headlong._cli.common import CommandError, default_device, first_line, positive_integer
 
@@ -24,7 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("suites", nargs="*", type=_suite, metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
     parser.add_argument("--rows", nargs="+", default=[], metavar="TEXT", help="only rows whose name contains a TEXT")
     parser.add_argument(
-        "--candidates", nargs="+", choices=CANDIDATES, metavar="NAME", help=f"only these, from {', '.join(CANDIDATES)}"
+        "--candidates",
+        nargs="+",
+        choices=CANDIDATE_NAMES,
+        metavar="NAME",
+        help=f"only these, from {', '.join(CANDIDATE_NAMES)}",
     )
     parser.add_argument("--rounds", type=positive_integer, default=5, metavar="N", help="turns each (default: 5)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results to FILE")

@@ -1,0 +1,150 @@
+"""The `decode` suite: attention over a paged cache, beside the time that reading the cache takes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+
+from headlong._bench.candidates import CANDIDATES, OURS, Bound, Unavailable, find
+from headlong._bench.floor import FLOOR, bind_floor
+from headlong._bench.paged_candidates import PAGED_CANDIDATES, headlong_apart
+from headlong._bench.paged_problems import PagedProblem
+from headlong._bench.problems import Problem
+from headlong._bench.reference import Reference
+from headlong._bench.results import BASE, Result, Results, Settings, Table
+from headlong._bench.timing import REST_SECONDS, Burst
+from headlong._bench.trial import burst_of, checked_burst, enter, race
+
+
+class Shapes(NamedTuple):
+    heads: tuple[int, int, int]  # query heads, KV heads and head dim
+    batches: Sequence[tuple[int, ...]]  # lengths
+    one_kv_head: tuple[int, ...]
+    middling: tuple[int, ...]
+    prefill: tuple[int, ...]
+    chunk: int
+    long_bytes: int  # a decode that reads less than this is too short to judge `batch_invariant` by
+
+
+GPU_SHAPES = Shapes(
+    heads=(32, 8, 128),
+    batches=[(1024,), (8192,), (131072,), (4096,) * 16, (4096,) * 128, (65536, 32768, *(512,) * 62)],
+    one_kv_head=(4096,) * 64,
+    middling=(4096,) * 16,
+    prefill=(4096,) * 4,
+    chunk=2048,
+    long_bytes=200 << 20,  # about 50 µs
+)
+CPU_SHAPES = Shapes(
+    heads=(8, 2, 64),
+    batches=[(256,) * 4, (1024, 512, 40, 40)],
+    one_kv_head=(256,) * 4,
+    middling=(256,) * 4,
+    prefill=(128,) * 2,
+    chunk=128,
+    long_bytes=1 << 20,
+)
+
+Binders = Mapping[str, Callable[[Any, Any], Bound]]  # by candidate: from a problem and its inputs
+
+_APART: Binders = {backend: partial(headlong_apart, backend) for backend in OURS}
+
+
+def tables(settings: Settings) -> list[Table]:
+    on_gpu = settings.device.type == "cuda"
+    shapes = GPU_SHAPES if on_gpu else CPU_SHAPES
+    ours = ("cuda", "triton") if on_gpu else ("torch",)
+    formats = (settings.dtype, torch.float8_e4m3fn)
+
+    def decode(lengths: tuple[int, ...], dtype: torch.dtype) -> PagedProblem:
+        return PagedProblem(lengths, (1,) * len(lengths), *shapes.heads, dtype)
+
+    def comparison(name: str, title: str, unit: str, rows: Mapping[PagedProblem, Callable[..., Results]]) -> Table:
+        measures = {f"{name}-{row.name}": partial(measure, row, settings) for row, measure in rows.items()}
+        return Table(name, title, unit, measures, ours)
+
+    def against(base: PagedProblem, binders: Binders = PAGED_CANDIDATES, rest: float = 0) -> Callable[..., Results]:
+        return partial(_compare, base, binders, rest, _microseconds)
+
+    decodes = [
+        problem
+        for dtype in formats
+        for problem in (
+            *(decode(lengths, dtype) for lengths in shapes.batches),
+            decode(shapes.one_kv_head, dtype)._replace(kv_heads=1),
+        )
+    ]
+    rows = {f"decode-{problem.name}": partial(_measure, problem, settings) for problem in decodes}
+
+    middling = [decode(shapes.middling, dtype) for dtype in formats]
+    drafts = {base._replace(query_lengths=(4,) * len(base.lengths)): against(base) for base in middling}
+    small_pages = {base._replace(page_size=1): against(base) for base in middling}
+    long = [problem for problem in decodes if problem.cache_bytes >= shapes.long_bytes]
+    invariant = {base._replace(batch_invariant=True): against(base) for base in long}
+
+    dense = Problem(shapes.prefill, *shapes.heads)
+    unit, unit_size = ("TFLOP/s", 1e12) if on_gpu else ("GFLOP/s", 1e9)
+    work = dense.operations() / unit_size
+    against_dense = partial(_compare, dense, CANDIDATES, REST_SECONDS, lambda seconds: work / seconds)
+    prefill = {PagedProblem(dense.lengths, dense.lengths, *shapes.heads, dtype): against_dense for dtype in formats}
+
+    mates = shapes.one_kv_head[1:]
+    mixed = PagedProblem((*mates, shapes.chunk), (*(1,) * len(mates), shapes.chunk), *shapes.heads, settings.dtype)
+    mixed_title = f"{len(mates)} decodes and a chunk of {shapes.chunk} in one call, against two calls"
+    return [
+        Table("decode", "Paged decode", "µs", rows, (FLOOR, *ours, *(("flashinfer", "xqa") if on_gpu else ()))),
+        comparison("drafts", "4 draft tokens, against one", "µs", drafts),
+        comparison("page1", "Pages of one token, against 16", "µs", small_pages),
+        comparison("invariant", "With batch_invariant, against without", "µs", invariant),
+        comparison("prefill", "Causal prefill over pages, against the dense forward", unit, prefill),
+        comparison("mixed", mixed_title, "µs", {mixed: against(mixed, _APART, REST_SECONDS)}),
+    ]
+
+
+def _microseconds(seconds: float) -> float:
+    return seconds * 1e6
+
+
+def _measure(problem: PagedProblem, settings: Settings, names: Sequence[str]) -> Results:
+    """A decode draws too little power to need a rest between bursts."""
+    inputs = problem.draw(settings.device, settings.dtype)
+    reference = Reference(problem, inputs)
+
+    def prepare(name: str) -> tuple[Result, Burst]:
+        if name == FLOOR:
+            return Result("ok"), burst_of(bind_floor(inputs), settings.device, rest=0)
+        return checked_burst(find(PAGED_CANDIDATES, name)(problem, inputs), reference, settings.device, rest=0)
+
+    results, bursts = enter(names, prepare, settings.device)
+    return race(results, bursts, settings.rounds, _microseconds)
+
+
+def _compare(
+    base: Problem | PagedProblem,
+    base_binders: Binders,
+    rest: float,
+    convert: Callable[[float], float],
+    problem: PagedProblem,
+    settings: Settings,
+    names: Sequence[str],
+) -> Results:
+    """Each of our back ends on `problem`, in turns with itself on `base`."""
+
+    @cache
+    def draw(problem: Problem | PagedProblem) -> tuple[Any, Reference]:
+        inputs = problem.draw(settings.device, settings.dtype)
+        return inputs, Reference(problem, inputs)
+
+    def prepare(name: str) -> tuple[Result, Burst]:
+        backend = name.removesuffix(BASE)
+        if backend not in OURS:
+            raise Unavailable("this table compares Headlong with itself")
+        side = problem if name == backend else base
+        binders: Binders = PAGED_CANDIDATES if name == backend else base_binders
+        inputs, reference = draw(side)
+        return checked_burst(binders[backend](side, inputs), reference, settings.device, rest)
+
+    sides = [side for name in names for side in ((name, name + BASE) if name in OURS else (name,))]
+    results, bursts = enter(sides, prepare, settings.device)
+    return race(results, bursts, settings.rounds, convert)

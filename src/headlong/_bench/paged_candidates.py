@@ -1,0 +1,91 @@
+"""Each implementation that can be measured over a paged cache. Its calls go round the copies of the cache."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import cycle, groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import headlong
+from headlong._bench.candidates import OURS, Backend, Bound, explain_on, import_any, require_gpu
+from headlong._bench.paged_problems import PagedInputs, PagedProblem
+
+WORKSPACE_BYTES = 1 << 30  # for each of FlashInfer's kernels
+
+
+def rotating(inputs: PagedInputs, attend: Callable[[Tensor, Tensor], Any], **fields: Any) -> Bound:
+    """Each call gives `attend` the next copy of K and V."""
+    caches = cycle(inputs.caches)
+    return Bound(lambda: attend(*next(caches)), period=len(inputs.caches), **fields)
+
+
+def _headlong(backend: Backend, problem: PagedProblem, inputs: PagedInputs) -> Bound:
+    options: dict[str, Any] = {"seq_lens": inputs.seq_lens, "block_table": inputs.block_table}
+    attend = partial(headlong.paged_attention, inputs.q, **options, batch_invariant=problem.batch_invariant)
+    if problem.packed:
+        attend = partial(attend, cu_seqlens_q=inputs.offsets, max_seqlen_q=max(problem.query_lengths))
+    note = explain_on(backend, partial(attend, *inputs.caches[0]))
+    return rotating(inputs, attend, context=partial(headlong.use_backend, backend), note=note)
+
+
+def headlong_apart(backend: Backend, problem: PagedProblem, inputs: PagedInputs) -> Bound:
+    """A packed batch as one dense call for each run of sequences with the same number of queries."""
+    out, first = torch.empty_like(inputs.q), 0
+    calls: list[partial[Any]] = []
+    for queries, run in groupby(problem.query_lengths):
+        end = first + len(list(run))
+        q, part = (x[problem.starts[first] : problem.starts[end]].unflatten(0, (-1, queries)) for x in (inputs.q, out))
+        options: dict[str, Any] = {"seq_lens": inputs.seq_lens[first:end], "block_table": inputs.block_table[first:end]}
+        calls.append(partial(headlong.paged_attention, q, **options, out=part))
+        first = end
+
+    def attend(k: Tensor, v: Tensor) -> Tensor:
+        for call in calls:
+            call(k, v)
+        return out
+
+    note = "\n".join(explain_on(backend, partial(call, *inputs.caches[0])) for call in calls)
+    return rotating(inputs, attend, context=partial(headlong.use_backend, backend), note=note)
+
+
+def _flashinfer(problem: PagedProblem, inputs: PagedInputs) -> Bound:
+    """Its wrapper on tensor cores, with the default plan. Planning is not timed."""
+    require_gpu(inputs.q)
+    workspace = inputs.q.new_zeros(WORKSPACE_BYTES, dtype=torch.uint8)
+    wrapper = import_any(("flashinfer",)).BatchDecodeWithPagedKVCacheWrapper(workspace, "NHD", use_tensor_cores=True)
+    wrapper.plan(
+        inputs.seq_lens.new_tensor([0, *problem.page_counts]).cumsum(0).int(),
+        torch.cat([row[:count] for row, count in zip(inputs.block_table, problem.page_counts, strict=True)]),
+        (inputs.seq_lens - 1) % problem.page_size + 1,  # keys in the last page
+        problem.heads,
+        problem.kv_heads,
+        problem.head_dim,
+        problem.page_size,
+        q_data_type=inputs.q.dtype,
+        kv_data_type=problem.cache_dtype,
+    )
+    return _one_query(inputs, wrapper.run)
+
+
+def _xqa(problem: PagedProblem, inputs: PagedInputs) -> Bound:
+    require_gpu(inputs.q)
+    decode = import_any(("flashinfer.decode",)).xqa_batch_decode_with_kv_cache
+    workspace = inputs.q.new_zeros(WORKSPACE_BYTES, dtype=torch.uint8)
+    arguments = (workspace, inputs.block_table, inputs.seq_lens, max(problem.lengths), problem.head_dim**-0.5)
+    bound = _one_query(inputs, lambda q, cache: decode(q, cache, *arguments))
+    return bound._replace(precision=problem.cache_dtype)  # on Hopper it multiplies in the cache's format
+
+
+def _one_query(inputs: PagedInputs, decode: Callable[[Tensor, tuple[Tensor, Tensor]], Tensor]) -> Bound:
+    """For a peer whose q and output are `[B, H, D]`."""
+    q = inputs.q.squeeze(1)
+    return rotating(inputs, lambda k, v: decode(q, (k, v)), output=lambda out: out.unsqueeze(1))
+
+
+PAGED_CANDIDATES: dict[str, Callable[[PagedProblem, PagedInputs], Bound]] = {
+    **{backend: partial(_headlong, backend) for backend in OURS},
+    "flashinfer": _flashinfer,
+    "xqa": _xqa,
+}

@@ -1,0 +1,86 @@
+"""The shapes that are measured over a paged cache, and their inputs."""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from headlong._bench.problems import size_name
+
+# Calls go round copies of the cache that add up to several times any L2, so that none finds its keys there.
+COLD_BYTES = 256 << 20
+MAX_COPIES = 64
+
+_FORMAT_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.float8_e4m3fn: "e4m3"}
+
+
+class PagedInputs(NamedTuple):
+    q: Tensor  # [B, Sq, H, D], or packed [T, H, D]
+    caches: list[tuple[Tensor, Tensor]]  # equal copies of K and V, each [pages, page_size, Hkv, D]
+    seq_lens: Tensor  # int32 [B]
+    block_table: Tensor  # int32 [B, max_pages]
+    offsets: Tensor | None  # int32 [B + 1] when packed
+
+
+class PagedProblem(NamedTuple):
+    """Causal attention of each sequence's last `query_lengths` tokens, which are packed if those differ."""
+
+    lengths: tuple[int, ...]
+    query_lengths: tuple[int, ...]
+    heads: int
+    kv_heads: int
+    head_dim: int
+    cache_dtype: torch.dtype  # FP8 has scale 1
+    page_size: int = 16
+    batch_invariant: bool = False
+
+    @property
+    def packed(self) -> bool:
+        return len(set(self.query_lengths)) > 1
+
+    @property
+    def starts(self) -> list[int]:
+        """Each sequence's first query, and then the number of queries."""
+        return list(accumulate(self.query_lengths, initial=0))
+
+    @property
+    def page_counts(self) -> list[int]:
+        return [-(-length // self.page_size) for length in self.lengths]
+
+    @property
+    def cache_bytes(self) -> int:
+        return 2 * sum(self.page_counts) * self.page_size * self.kv_heads * self.head_dim * self.cache_dtype.itemsize
+
+    @property
+    def name(self) -> str:
+        size = "packed" if self.packed else "skew" if len(set(self.lengths)) > 1 else size_name(self.lengths)
+        return f"{size}-{self.heads}/{self.kv_heads}-{self.head_dim}-{_FORMAT_NAMES[self.cache_dtype]}"
+
+    def seen_by(self, inputs: PagedInputs, sequence: int, query: int) -> tuple[Tensor, Tensor]:
+        """The keys and values that a sequence's query sees, each `[keys, Hkv, D]`."""
+        count = self.lengths[sequence] - self.query_lengths[sequence] + query + 1
+        pages = inputs.block_table[sequence, : -(-count // self.page_size)]
+        k, v = (pool[pages].flatten(0, 1)[:count] for pool in inputs.caches[0])
+        return k, v
+
+    def draw(self, device: torch.device, dtype: torch.dtype) -> PagedInputs:
+        """The pool is just large enough, and its pages are shuffled."""
+        generator = torch.Generator(device).manual_seed(0)
+
+        def normal(*shape: int) -> Tensor:
+            return torch.randn((*shape, self.head_dim), generator=generator, device=device, dtype=dtype)
+
+        def indices(values: object) -> Tensor:
+            return torch.tensor(values, dtype=torch.int32, device=device)
+
+        tokens = (sum(self.query_lengths),) if self.packed else (len(self.lengths), self.query_lengths[0])
+        q, pages = normal(*tokens, self.heads), sum(self.page_counts)
+        k, v = (normal(pages, self.page_size, self.kv_heads).to(self.cache_dtype) for _ in "kv")
+        copies = max(2, min(MAX_COPIES, COLD_BYTES // self.cache_bytes + 1))
+        caches = [(k, v), *((k.clone(), v.clone()) for _ in range(copies - 1))]
+
+        used = torch.arange(max(self.page_counts), device=device) < indices(self.page_counts)[:, None]
+        block_table = torch.zeros_like(used, dtype=torch.int32)
+        block_table[used] = torch.randperm(pages, generator=generator, device=device).int()
+        return PagedInputs(q, caches, indices(self.lengths), block_table, indices(self.starts) if self.packed else None)

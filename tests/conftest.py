@@ -5,7 +5,7 @@ end ran. It is deselected where its `case` or `dtype` parameter is not served, o
 `@pytest.mark.only_on("gpu")` and `@pytest.mark.not_on("cuda", "interpreter")` take either half of a target's id.
 """
 
-import importlib
+import importlib.util
 import os
 
 import pytest
@@ -37,7 +37,9 @@ def backend(request, monkeypatch):
     if target.name == "cuda" and (torch.version.hip or torch.cuda.get_device_capability() != (9, 0)):
         pytest.skip("needs a Hopper GPU")
 
-    for operation in ("forward", "merge"):
+    for operation in ("forward", "merge", "paged", "store"):
+        if importlib.util.find_spec(f"headlong._backends.{target.name}.{operation}") is None:
+            continue
         module = importlib.import_module(f"headlong._backends.{target.name}.{operation}")
 
         def run(*arguments, operation=operation, original=module.run):

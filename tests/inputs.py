@@ -118,18 +118,7 @@ class Case:
             options["cu_seqlens_q"] = list(accumulate(self.queries, initial=self.margins[0]))
             if self.keys is not None:
                 options["cu_seqlens_k"] = list(accumulate(self.keys, initial=self.margins[0]))
-        for name, value in options.items():
-            if isinstance(value, list):
-                value = torch.tensor(value, dtype=torch.int64 if self.indices == "int64" else torch.int32).to(device)
-                value = _strided(value) if self.indices == "strided" else value
-            elif name == "mask":
-                value = (torch.rand(value, generator=generator) < 0.7).to(device)
-            elif name in ("sinks", "alibi_slopes", "bias"):
-                noise = torch.randn(value, generator=generator).to(device)
-                value = noise.abs() / 16 if name == "alibi_slopes" else 2 * noise
-                value = _strided(value.to(dtype)) if self.narrow else value
-            arguments[name] = value
-        return arguments
+        return arguments | build_options(self, options, generator, device, dtype)
 
     def _qkv(self, generator):
         lengths = self.queries, self.queries if self.keys is None else self.keys
@@ -172,6 +161,23 @@ class Case:
                 start = max(start, option("q_offset", b, end - queries[b]) - left)
             (used[first:] if self.packed else used[b])[start:end] = True
         return used
+
+
+def build_options(case, options, generator, device, dtype):
+    """`options`, with tensors in place of lists and shapes."""
+    arguments = {}
+    for name, value in options.items():
+        if isinstance(value, list):
+            value = torch.tensor(value, dtype=torch.int64 if case.indices == "int64" else torch.int32).to(device)
+            value = _strided(value) if case.indices == "strided" else value
+        elif name == "mask":
+            value = (torch.rand(value, generator=generator) < 0.7).to(device)
+        elif name in ("sinks", "alibi_slopes", "bias"):
+            noise = torch.randn(value, generator=generator).to(device)
+            value = noise.abs() / 16 if name == "alibi_slopes" else 2 * noise
+            value = _strided(value.to(dtype)) if case.narrow else value
+        arguments[name] = value
+    return arguments
 
 
 def _strided(tensor):

@@ -7,6 +7,7 @@ Shares no code with the package. The functions take the public functions' argume
 """
 
 import math
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -33,20 +34,28 @@ def merge_states(outs, lses):
 
 def assert_matches(result, q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, **options):
     """`result`, an output or an `(out, lse)`, keeps the accuracy promise."""
+    offsets = cu_seqlens_q, cu_seqlens_k
+    _assert_accurate(result, q, options, lambda dtype: _reference(dtype, q, k, v, offsets, options))
+
+
+def assert_paged_matches(result, q, k_cache, v_cache, seq_lens, block_table=None, **options):
+    """Likewise for `paged_attention`."""
+    cache = k_cache, v_cache, seq_lens, block_table
+    _assert_accurate(result, q, options, lambda dtype: _paged(dtype, q, *cache, options))
+
+
+def _assert_accurate(result, q, options, reference):
     out, lse = result if isinstance(result, tuple) else (result, None)
     assert lse is not None or not options.get("return_lse")
-    exact = _reference(torch.float64, q, k, v, (cu_seqlens_q, cu_seqlens_k), options)
+    exact = reference(torch.float64)
     assert out.dtype == (options.get("out_dtype") or q.dtype)
     assert out.shape == exact.out.shape
     assert out.device == q.device
     largest = _largest(exact.out)
     capped = options.get("softcap") is not None
 
-    if q.dtype == torch.float64:
-        # The oracle cannot measure its own rounding, so a fixed allowance stands in for it.
-        plain_error = 2**-44 * largest
-    else:
-        plain_error = _largest(_reference(q.dtype, q, k, v, (cu_seqlens_q, cu_seqlens_k), options).out - exact.out)
+    # The oracle cannot measure its own rounding, so in fp64 a fixed allowance stands in for it.
+    plain_error = 2**-44 * largest if q.dtype == torch.float64 else _largest(reference(q.dtype).out - exact.out)
     assert math.isfinite(plain_error), "plain attention overflows on these inputs, so the promise would say nothing"
     last_place = max(unit_in_last_place(largest, q.dtype), unit_in_last_place(largest, out.dtype))
     _assert_within("out", out, exact.out, (3 if capped else 2) * plain_error + 4 * last_place)
@@ -74,6 +83,17 @@ def assert_merged(result, outs, lses):
 def assert_same_bits(result, expected):
     """Two outputs, or two `(out, lse)`, are equal and hold no NaN."""
     torch.testing.assert_close(result, expected, rtol=0, atol=0)
+
+
+def bits(tensor):
+    """The tensor's memory as integers, which can be compared and indexed whatever its dtype and values."""
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.dtype.itemsize])
+
+
+def data_and_scale(cache):
+    """A cache's tensor, and its scale in fp64."""
+    data, scale = (cache, 1) if torch.is_tensor(cache) else (cache.data, cache.scale)
+    return data, torch.as_tensor(scale, dtype=torch.float64, device=data.device)
 
 
 def unit_in_last_place(value, dtype):
@@ -125,6 +145,48 @@ def _packed(dtype, q, k, v, offsets, options):
         part = _dense(dtype, q[None, rows], k[None, keys], v[None, keys], own)
         out[rows], lse[:, rows], largest_score[:, rows] = (tensor[0] for tensor in part)
     return Reference(out, lse, largest_score)
+
+
+@torch.no_grad()
+def _paged(dtype, q, k_cache, v_cache, seq_lens, block_table, options):
+    """Gather, dequantise, and attend to each sequence's own keys."""
+    options = {"causal": True} | {name: value for name, value in options.items() if value is not None}
+    lengths, rows = seq_lens.tolist(), q.flatten(0, -3)
+    packed = "cu_seqlens_q" in options
+    offsets = options["cu_seqlens_q"].tolist() if packed else [b * q.shape[1] for b in range(len(lengths) + 1)]
+    out = q.new_zeros((*rows.shape[:2], data_and_scale(v_cache)[0].shape[3]), dtype=torch.float64)
+    lse = out.new_full(rows.shape[:2], -math.inf)
+    largest_score = torch.zeros_like(lse)
+
+    def kind(b):  # short neighbours with equally many queries go together, which only saves time
+        return offsets[b + 1] - offsets[b], b if lengths[b] > 1024 else None
+
+    for (queries, _), members in groupby(range(len(lengths)), kind):
+        members = list(members)
+        batch = slice(members[0], members[-1] + 1)
+        own = options | {"key_end": seq_lens[batch]}
+        for name, rank in (("key_start", 1), ("alibi_slopes", 2)):
+            if name in own and own[name].dim() == rank:
+                own[name] = own[name][batch]
+        k, v = (_gather(cache, block_table, batch, max(lengths[batch])) for cache in (k_cache, v_cache))
+        span = slice(offsets[batch.start], offsets[batch.stop])
+        with torch.autocast(q.device.type, enabled=False):
+            part = _dense(dtype, rows[span].unflatten(0, (len(members), queries)), k, v, own)
+        out[span] = part.out.flatten(0, 1)
+        lse[span], largest_score[span] = part.lse.mT.flatten(0, 1), part.largest_score.mT.flatten(0, 1)
+    return Reference(out.unflatten(0, q.shape[:-2]), lse.view(q.shape[:-1]).mT, largest_score.view(q.shape[:-1]).mT)
+
+
+def _gather(cache, block_table, batch, length):
+    """The first `length` keys or values of some sequences, in fp64. Where an entry is no page, any page stands in."""
+    data, scale = data_and_scale(cache)
+    key = torch.arange(length, device=data.device)
+    if block_table is None:
+        page = torch.arange(batch.start, batch.stop, device=data.device)[:, None]
+    else:
+        page = block_table[batch].long()[:, key // max(data.shape[1], 1)] % max(data.shape[0], 1)
+    values = bits(data)[page, key % max(data.shape[1], 1)].view(data.dtype).double()
+    return values * (scale[batch] if scale.dim() == 4 and scale.numel() > 1 else scale)
 
 
 def _dense(dtype, q, k, v, options):

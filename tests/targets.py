@@ -1,10 +1,12 @@
 """Where back ends are tested, and what each must serve. Stated apart from the package, so a wrong refusal fails."""
 
+import math
 from dataclasses import dataclass, field
 
 import torch
 
 SIXTEEN_BITS = (torch.float16, torch.bfloat16)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 # The back end, the device, and the input dtypes. Triton's interpreter multiplies bf16 wrongly.
 TARGETS = {
@@ -24,7 +26,9 @@ class Target:
     name: str
     device: str
     dtypes: tuple[torch.dtype, ...]
-    runs: list[str] = field(default_factory=list)  # "forward" or "merge", each time that the back end ran
+    runs: list[str] = field(
+        default_factory=list
+    )  # "forward", "merge", "paged" or "store", each time that the back end ran
     must_run: bool = True  # a test whose outputs are empty clears this
 
     @classmethod
@@ -39,7 +43,18 @@ class Target:
     def serves(self, case):
         if (case.dtype or self.dtype) not in self.dtypes or (case.large and self.device == "cpu"):
             return False
+        if self.name == "cuda" and hasattr(case, "page_size"):
+            return self._cuda_serves_paged(case)
         if self.name == "cuda":
             dims_fit = all(dim % 8 == 0 and dim <= 256 for dim in case.dims)
             return dims_fit and not {"mask", "bias", "dropout_p"} & case.options.keys()
         return case.options.get("out_dtype") in (None, *self.dtypes)
+
+    def _cuda_serves_paged(self, case):
+        queries = case.options.get("max_seqlen_q", math.inf) if case.packed else case.queries
+        multiple = 16 if case.cache_dtype in FP8 else 8
+        return (
+            case.cache_dtype in (None, *FP8)
+            and case.pool not in ("odd_rows", "unaligned", "every_other")
+            and all(dim % multiple == 0 and dim <= (512 if queries <= 8 else 256) for dim in case.dims)
+        )

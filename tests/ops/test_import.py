@@ -38,4 +38,7 @@ def test_patches_nothing_and_loads_nothing_for_a_gpu():
 def test_the_public_names():
     public = {name for name in vars(headlong) if not name.startswith("_")} - {"integrations"}
     assert public == set(headlong.__all__)
-    assert public == {"Explanation", "attention", "explain", "merge_states", "use_backend", "varlen_attention"}
+    assert public == {
+        "Explanation", "Quantized", "attention", "explain", "merge_states", "paged_attention", "store_kv",
+        "use_backend", "varlen_attention",
+    }  # fmt: skip

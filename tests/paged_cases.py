@@ -1,0 +1,163 @@
+"""The calls on a cache that every back end runs. See `PagedCase` for the fields.
+
+A GPU compiles a kernel for each dtype, cache dtype, pair of dims and rough number of query rows that share a KV head.
+So most rows keep the default heads and dims, and vary what is read at run time.
+"""
+
+from torch import bfloat16, float16, float32, float64
+
+from tests.paged_inputs import E4M3, E5M2, PagedCase
+
+RAGGED = [1, 17, 0, 130, 64]
+PAIR = [37, 150]
+MIXED = {"lengths": [140, 33, 200, 0, 9, 75], "queries": [1, 33, 70, 1, 0, 4], "heads": (4, 1)}
+MANY_SHORT = [(37 * index) % 131 * (index % 7 > 0) for index in range(700)]
+SKEWED = [300, 0, 20000, *[(53 * index) % 600 for index in range(60)], 9001, 0]
+
+# fmt: off
+PAGES = [
+    *(PagedCase(f"page_{size}", RAGGED, page_size=size) for size in (1, 3, 16, 48)),
+    PagedCase("page_256", [255, 257, 600], page_size=256),
+    PagedCase("contiguous", RAGGED, page_size=None),
+    PagedCase("contiguous_and_full", [128, 127], page_size=None, spare=0, pool="head_major"),
+    PagedCase("table_full", [96, 81], spare=0),
+    PagedCase("table_mostly_unused", [5, 40], spare=500),
+    *(PagedCase(pool, PAIR, pool=pool) for pool in
+      ("head_major", "heads_first", "halves", "unlike", "padded", "odd_rows", "unaligned", "every_other")),
+    PagedCase("int64", PAIR, 2, {"key_start": [3, 70]}, indices="int64"),
+    PagedCase("strided_indices", PAIR, 2, {"key_start": [3, 70]}, indices="strided"),
+    *(PagedCase(f"q_{layout}", PAIR, 2, layout=layout)
+      for layout in ("transposed", "fused", "unaligned", "every_other")),
+    PagedCase("no_batch", []),
+    PagedCase("no_queries", PAIR, 0),
+    PagedCase("no_keys", [0, 0], 1, {"sinks": (8,)}),
+    PagedCase("no_table_entries", [0, 0], spare=0),
+    PagedCase("no_slots", [0, 0], page_size=None, spare=0),
+]
+
+QUERIES = [
+    *(PagedCase(f"drafts_{count}", [count, 67, 129], count, heads=(4, 1)) for count in range(2, 9)),
+    PagedCase("drafts_not_causal", PAIR, 4, {"causal": False}),
+    PagedCase("drafts_past_the_keys", [2, 0, 5, 1], 4),
+    PagedCase("drafts_past_the_keys_not_causal", [2, 0, 5], 4, {"causal": False, "window": (None, 1)}),
+    *(PagedCase(f"group_{group}", PAIR, heads=(group * kv_heads, kv_heads))
+      for group, kv_heads in ((1, 3), (3, 3), (7, 2), (8, 2), (16, 2), (32, 1), (71, 1), (128, 1))),
+    PagedCase("group_7_drafts_5", PAIR, 5, heads=(14, 2)),
+    PagedCase("group_71_drafts_3", [70], 3, heads=(71, 1)),
+    PagedCase("chunk_of_9", [9, 100], 9),
+    PagedCase("chunk", [70, 261], 70, heads=(4, 2)),
+    PagedCase("chunk_page_3", [200], 130, heads=(2, 1), page_size=3, pool="head_major"),
+    PagedCase("chunk_page_256", [300], 70, heads=(3, 1), page_size=256, pool="halves"),
+    PagedCase("chunk_contiguous", [0, 150], 70, heads=(2, 1), page_size=None, layout="transposed"),
+    PagedCase("chunk_not_causal", [30, 150], 70, {"causal": False}, heads=(2, 1), page_size=48),
+    PagedCase("chunk_past_the_keys", [20, 0, 140], 140, heads=(2, 1), page_size=1),
+]
+
+PACKED = [
+    PagedCase("mixed", **MIXED),
+    PagedCase("mixed_with_bound", **MIXED, options={"max_seqlen_q": 70}, indices="int64", layout="fused"),
+    PagedCase("mixed_with_loose_bound", **MIXED, options={"max_seqlen_q": 2**40}, page_size=None),
+    PagedCase("mixed_with_margins", **MIXED, options={"sinks": (4,)}, margins=(3, 70), indices="strided"),
+    PagedCase("mixed_beside_the_draft_limit", [50, 50, 7, 7], [8, 9, 9, 8], heads=(4, 1)),
+    PagedCase("packed_decode", RAGGED, [1] * 5, {"max_seqlen_q": 1}, margins=(0, 3)),
+    PagedCase("packed_decode_without_bound", RAGGED, [1] * 5),
+    PagedCase("packed_drafts", RAGGED, [3, 0, 2, 8, 1], {"max_seqlen_q": 8, "sinks": (4,)}, heads=(4, 1),
+              margins=(2, 9)),
+    PagedCase("packed_no_sequences", [], [], margins=(2, 3)),
+    PagedCase("packed_no_queries", PAIR, [0, 0], {"max_seqlen_q": 0}, margins=(0, 3)),
+]
+
+EVERY_OPTION = {"window": (80, 2), "causal": False, "softcap": 8.0, "sinks": (4,), "alibi_slopes": (6, 4), "scale": 0.2,
+                "key_start": [100, 0, 11, 0, 0, 73], "out_dtype": float32}
+
+OPTIONS = [
+    PagedCase("window_1", PAIR, 2, {"window": 1}),
+    PagedCase("window", [20, 64, 65, 400], 1, {"window": 64}),
+    PagedCase("window_drafts", [300, 149], 4, {"window": 130}, page_size=3),
+    PagedCase("window_chunk", [330], 70, {"window": 65}, heads=(2, 1)),
+    PagedCase("window_both_sides", PAIR, 6, {"window": (20, 2), "causal": False}, page_size=None),
+    PagedCase("window_past_int32", PAIR, 2, {"window": (2**40, 2**31 - 1), "causal": False}),
+    PagedCase("key_start", [150, 150, 150, 40, 40], 2, {"key_start": [1, 128, 149, 40, 999]}),
+    PagedCase("key_start_and_window", [200, 200], 1, {"key_start": [170, 7], "window": 50}, page_size=48),
+    PagedCase("key_start_chunk", [150, 200], 70, {"key_start": [100, 17]}, heads=(2, 1)),
+    PagedCase("peaked", [300, 77], 2, q_size=6),
+    PagedCase("scale_zero", PAIR, 2, {"scale": 0.0}),
+    PagedCase("scale_negative", PAIR, 2, {"scale": -0.3}),
+    PagedCase("softcap", PAIR, 2, {"softcap": 5.0}, q_size=6),
+    PagedCase("alibi", PAIR, 2, {"alibi_slopes": (8,), "causal": False}),
+    PagedCase("alibi_per_sequence", PAIR, 1, {"alibi_slopes": (2, 8), "scale": 0.0}, narrow=True),
+    PagedCase("sinks", RAGGED, 2, {"sinks": (8,)}, narrow=True),
+    PagedCase("without_lse", RAGGED, 1, {"return_lse": False}),
+    PagedCase("to_float32", PAIR, 1, {"out_dtype": float32}),
+    PagedCase("bfloat16_to_float16", PAIR, 1, {"out_dtype": float16}, dtype=bfloat16),
+    PagedCase("batch_invariant", [600, 0, 17], 2, {"batch_invariant": True, "window": 550}),
+    PagedCase("batch_invariant_mixed", **MIXED, options={"batch_invariant": True}, margins=(1, 1)),
+    PagedCase("every_option", **MIXED, options=EVERY_OPTION, cache_dtype=E4M3, scales="sequence", dtype=float16,
+              margins=(1, 1), page_size=3, narrow=True),
+]
+
+DTYPES = [
+    PagedCase("float16", RAGGED, dtype=float16),
+    PagedCase("float32", PAIR, 2, dtype=float32),
+    PagedCase("float32_over_float16", PAIR, dtype=float32, cache_dtype=float16, page_size=None, pool="head_major"),
+    PagedCase("float32_over_e4m3", PAIR, dtype=float32, cache_dtype=E4M3, scales="head"),
+    PagedCase("float16_over_bfloat16", PAIR, dtype=float16, cache_dtype=bfloat16),
+    PagedCase("float16_over_float32", PAIR, dtype=float16, cache_dtype=float32),
+    PagedCase("float64", **MIXED, options=EVERY_OPTION | {"out_dtype": None}, dtype=float64),
+    PagedCase("e4m3_bare", RAGGED, cache_dtype=E4M3),
+    *(PagedCase(f"e4m3_scale_{kind}", PAIR, 2, cache_dtype=E4M3, scales=kind)
+      for kind in ("number", "one", "head", "sequence")),
+    PagedCase("e4m3_unlike_scales", PAIR, cache_dtype=E4M3, scales=("sequence", "one"), page_size=1, pool="halves"),
+    PagedCase("e4m3_negative_number", PAIR, cache_dtype=E4M3, scales="number", sign=-1, page_size=None),
+    PagedCase("e4m3_negative_scales", PAIR, 2, {"sinks": (8,)}, cache_dtype=E4M3, scales="head", sign=-1),
+    PagedCase("e4m3_float16", PAIR, dtype=float16, cache_dtype=E4M3, scales="head", pool="head_major"),
+    PagedCase("e4m3_mixed", **MIXED, cache_dtype=E4M3, scales="sequence", sign=-1),
+    PagedCase("e5m2", RAGGED, cache_dtype=E5M2, scales=("head", "sequence")),
+    PagedCase("e5m2_chunk", [70, 150], 70, heads=(4, 2), cache_dtype=E5M2, scales="head"),
+    # Past fp16's range either way. A scale that undoes the size keeps the softmax soft, and so the bound tight.
+    PagedCase("e4m3_huge_queries", PAIR, dtype=bfloat16, cache_dtype=E4M3, scales="number", q_size=1e6),
+    *(PagedCase(f"e4m3_queries_of_{size:g}", PAIR, 2, {"scale": 0.125 / size}, dtype=bfloat16, cache_dtype=E4M3,
+                scales="head", q_size=size) for size in (1e6, 1e-9)),
+    PagedCase("e4m3_chunk_of_huge_queries", [150], 70, {"scale": 1.25e-7}, heads=(4, 1), dtype=bfloat16,
+              cache_dtype=E4M3, scales="number", q_size=1e6),
+]
+
+DIMS = [
+    *(PagedCase(f"dim_{dim}", PAIR, dims=(dim, dim)) for dim in (32, 96, 128, 256, 512)),
+    PagedCase("dim_72", PAIR, dims=(72, 72), pool="padded"),
+    PagedCase("dim_192_128", PAIR, dims=(192, 128)),
+    PagedCase("dim_35_21", PAIR, 2, dims=(35, 21), page_size=3),
+    PagedCase("dim_576_512", [70, 19], 1, heads=(16, 1), dims=(576, 512), pool="v_in_k"),
+    PagedCase("dim_128_e4m3", PAIR, dims=(128, 128), cache_dtype=E4M3, scales="head"),
+    PagedCase("dim_80_e4m3", PAIR, dims=(80, 80), cache_dtype=E4M3, scales="one", pool="padded"),
+    PagedCase("dim_128_chunk", [200], 70, heads=(2, 1), dims=(128, 128)),
+    PagedCase("dim_256_chunk", [140], 70, {"window": 90}, heads=(2, 1), dims=(256, 256)),
+]
+
+# Long sequences, which a GPU splits into many pieces, and more short ones than it has multiprocessors.
+WIDE = {"dims": (128, 128), "large": True}
+LARGE = [
+    PagedCase("long_1_kv_head", [40000], heads=(4, 1), q_size=3, **WIDE),
+    PagedCase("long_8_kv_heads", [40000], heads=(16, 8), q_size=3, **WIDE),
+    PagedCase("long_e4m3", [40000], 2, {"sinks": (8,)}, cache_dtype=E4M3, scales="head", q_size=3, **WIDE),
+    PagedCase("long_page_1", [9000, 5], page_size=1, q_size=3, **WIDE),
+    PagedCase("long_contiguous", [7001, 12000], page_size=None, pool="head_major", q_size=3, **WIDE),
+    PagedCase("long_window", [40000, 6000], 2, {"window": 5000, "key_start": [0, 3333]}, q_size=3, **WIDE),
+    PagedCase("long_group_32", [9000, 4100], heads=(32, 1), q_size=3, large=True),
+    PagedCase("long_group_71", [5000], 3, heads=(71, 1), q_size=3, large=True),
+    PagedCase("long_drafts", [8193, 3, 4099], 8, heads=(8, 2), q_size=3, large=True),
+    PagedCase("long_alibi", [20000], 2, {"alibi_slopes": (8,)}, large=True),
+    PagedCase("long_batch_invariant", [9000, 0, 2049], 1, {"batch_invariant": True}, q_size=3, **WIDE),
+    PagedCase("long_float32_over_float16", [9000, 70], dtype=float32, cache_dtype=float16, large=True),
+    PagedCase("long_dim_576_512", [5000], heads=(16, 1), dims=(576, 512), pool="v_in_k", large=True),
+    PagedCase("many_short", MANY_SHORT, **WIDE),
+    PagedCase("skewed", SKEWED, 1, {"sinks": (8,)}, q_size=3, **WIDE),
+    PagedCase("skewed_e4m3", SKEWED, page_size=48, cache_dtype=E4M3, scales="sequence", q_size=3, **WIDE),
+    PagedCase("skewed_drafts", SKEWED[:12], [index % 5 for index in range(12)], {"max_seqlen_q": 4}, large=True),
+    PagedCase("large_prefill", [1500, 700, 2100], 700, heads=(32, 8), **WIDE),
+    PagedCase("large_mixed", [*[1000] * 20, 2500, 9000, 0, 700], [*[1] * 20, 600, 3, 1, 700], margins=(0, 5), **WIDE),
+    PagedCase("large_mixed_e4m3", [3000, 1900, 5], [1, 900, 5], heads=(32, 8), cache_dtype=E4M3, scales="head", **WIDE),
+]
+# fmt: on
+
+PAGED_CASES = PAGES + QUERIES + PACKED + OPTIONS + DTYPES + DIMS + LARGE

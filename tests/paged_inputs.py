@@ -1,0 +1,152 @@
+"""From a short description of a call on a cache to its tensors."""
+
+import math
+import zlib
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+import torch
+
+import headlong
+from tests.inputs import build_options, poison, relayout
+from tests.oracle import assert_paged_matches, bits
+from tests.targets import FP8
+
+E4M3, E5M2 = FP8
+
+
+def check_paged(**arguments):
+    """Call with poisoned memory, compare the output and LSE with the oracle's, and return them."""
+    arguments.setdefault("return_lse", True)
+    poison(arguments["q"].device)
+    result = headlong.paged_attention(**arguments)
+    assert_paged_matches(result, **arguments)
+    return result
+
+
+def new_pools(pages, page_size, heads, dims, dtype, device, layout="token_major"):
+    """Pools for K and V that hold NaN, as do the gaps between their elements."""
+
+    def new(*shape):  # all ones is a NaN in every float dtype
+        size = math.prod(shape) * dtype.itemsize
+        return torch.full((size,), 255, dtype=torch.uint8, device=device).view(dtype).view(shape)
+
+    if layout == "halves":
+        return new(pages, 2, page_size, heads, dims[0]).unbind(1)
+    if layout == "v_in_k":
+        k = new(pages, page_size, heads, dims[0])
+        return k, k[..., : dims[1]]
+    make = {
+        "token_major": lambda dim: new(pages, page_size, heads, dim),
+        "head_major": lambda dim: new(pages, heads, page_size, dim).transpose(1, 2),
+        "heads_first": lambda dim: new(heads, pages, page_size, dim).permute(1, 2, 0, 3),
+        "padded": lambda dim: new(pages, page_size + 1, heads + 1, dim + 32)[:, 1:, 1:, 16:-16],
+        "odd_rows": lambda dim: new(pages, page_size, heads, dim + 1)[..., :-1],
+        "unaligned": lambda dim: new(pages * page_size * heads * dim + 1)[1:].view(pages, page_size, heads, dim),
+        "every_other": lambda dim: new(pages, page_size, heads, 2 * dim)[..., ::2],
+    }
+    layouts = ("token_major", "head_major") if layout == "unlike" else (layout, layout)
+    return tuple(make[own](dim) for own, dim in zip(layouts, dims, strict=True))
+
+
+def with_scales(pools, kind, batch, generator, sign=1):
+    """The pools as `Quantized`, with scales near 1/4 and 1/2; for the kind None, as they are."""
+    if kind is None:
+        return pools
+    if kind == "number":
+        return tuple(headlong.Quantized(pool, sign * scale) for pool, scale in zip(pools, (0.25, 0.5), strict=True))
+    heads = pools[0].shape[2]
+    shapes = {"one": (), "head": (heads, 1), "sequence": (batch, 1, heads, 1)}
+    quantized = []
+    for pool, own, size in zip(pools, kind if isinstance(kind, tuple) else (kind, kind), (0.25, 0.5), strict=True):
+        scale = (sign * size * (0.5 + torch.rand((*shapes[own], 2), generator=generator))).to(pool.device)
+        quantized.append(headlong.Quantized(pool, scale[..., 1]))  # strided
+    return tuple(quantized)
+
+
+@dataclass(frozen=True)
+class PagedCase:
+    """A call of `paged_attention`. It is packed if `queries` is a list of lengths. `options` are as in `Case`.
+
+    The pages are shuffled. Every slot that the promises say cannot matter holds NaN, and every such table entry holds
+    -1 or garbage.
+    """
+
+    name: str
+    lengths: list[int]
+    queries: int | list[int] = 1
+    options: dict = field(default_factory=dict)
+    page_size: int | None = 16  # None for a contiguous cache
+    spare: int = 2  # table entries, or a contiguous cache's slots, past the longest sequence
+    heads: tuple[int, int] = (8, 2)
+    dims: tuple[int, int] = (64, 64)
+    dtype: torch.dtype | None = None  # q's; the back end's usual one by default
+    cache_dtype: torch.dtype | None = None  # q's by default
+    scales: str | tuple[str, str] | None = None  # "number"; or "one", "head" or "sequence", for both or for each
+    sign: int = 1  # of the scales
+    pool: str = "token_major"  # one of `new_pools`'s layouts
+    layout: str = "contiguous"  # q's; one of `relayout`'s
+    q_size: float = 1.0  # multiplies q
+    indices: str = "int32"  # or "int64", "strided"
+    narrow: bool = False  # sinks and slopes in q's dtype, and strided
+    margins: tuple[int, int] = (0, 0)  # packed rows before the first offset and after the last
+    large: bool = False  # too much work for a CPU; its keys are drawn on the device
+
+    @property
+    def packed(self):
+        return isinstance(self.queries, list)
+
+    def build(self, device="cpu", dtype=torch.bfloat16):
+        """The call's arguments, all by name."""
+        dtype, batch = self.dtype or dtype, len(self.lengths)
+        seed = zlib.crc32(self.name.encode())
+        generator = torch.Generator().manual_seed(seed)
+        rows = (sum(self.queries) + sum(self.margins),) if self.packed else (batch, self.queries)
+        q = self.q_size * torch.randn(*rows, self.heads[0], self.dims[0], generator=generator)
+        options = {"seq_lens": self.lengths, **self.options}
+        if self.packed:
+            q[: self.margins[0]] = q[len(q) - self.margins[1] :] = math.nan
+            options["cu_seqlens_q"] = list(accumulate(self.queries, initial=self.margins[0]))
+
+        sequence, key = self._live_keys()
+        if self.page_size is None:
+            pages, page_size, page = batch, max(self.lengths, default=0) + self.spare, sequence
+        else:
+            page_size = self.page_size
+            table, pages = self._table(sequence, key // page_size, generator)
+            page = table[sequence, key // page_size]
+        pools = new_pools(pages, page_size, self.heads[1], self.dims, self.cache_dtype or dtype, device, self.pool)
+        source = torch.Generator(device).manual_seed(seed) if self.large else generator
+        for pool in pools:
+            values = torch.randn(len(key), *pool.shape[2:], generator=source, device=source.device)
+            values = (values if self.scales is None else 4 * values).to(pool.dtype)
+            bits(pool)[page.to(device), (key % max(page_size, 1)).to(device)] = bits(values).to(device)
+
+        k_cache, v_cache = with_scales(pools, self.scales, batch, generator, self.sign)
+        arguments = {"q": relayout(q.to(device, dtype), self.layout), "k_cache": k_cache, "v_cache": v_cache}
+        if self.page_size is not None:
+            table = table.to(device, torch.int64 if self.indices == "int64" else torch.int32)
+            arguments["block_table"] = table.T.contiguous().T if self.indices == "strided" else table
+        return arguments | build_options(self, options, generator, device, dtype)
+
+    def _live_keys(self):
+        """The sequence and the index of every key that may matter."""
+        end = torch.tensor(self.lengths, dtype=torch.int64)
+        queries = torch.tensor(self.queries, dtype=torch.int64)
+        start = torch.tensor(self.options.get("key_start") or [0] * len(end), dtype=torch.int64)
+        window = self.options.get("window")
+        if (left := window - 1 if isinstance(window, int) else window and window[0]) is not None:
+            start = start.maximum(end - queries - left)
+        key = torch.arange(max(self.lengths, default=0))
+        return ((start[:, None] <= key) & (key < (end * (queries > 0))[:, None])).nonzero().unbind(1)
+
+    def _table(self, sequence, entry, generator):
+        """The table, and the number of pages. The first and last page, where a clamped entry lands, stay unused."""
+        width = -(-max(self.lengths, default=0) // self.page_size) + self.spare
+        live = torch.zeros(len(self.lengths), width, dtype=torch.bool)
+        live[sequence, entry] = True
+        pages = int(live.sum()) + 2
+        garbage = torch.tensor([-1, -1, -1, 0, pages - 1, pages, 2**31 - 1, -(2**31)])
+        table = garbage[torch.randint(len(garbage), live.shape, generator=generator)]
+        table[live] = 1 + torch.randperm(pages - 2, generator=generator)
+        return table, pages

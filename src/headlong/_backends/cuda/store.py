@@ -1,0 +1,81 @@
+"""The launcher of `kernels/scatter.cu`."""
+
+import functools
+import struct
+
+import torch
+from torch import Tensor
+
+from headlong._backends.cuda import hardware
+from headlong._backends.cuda.runtime.driver import CurrentQueue
+from headlong._backends.cuda.runtime.kernel import load_kernel
+from headlong._backends.cuda.runtime.source import Source, constants_header
+from headlong._backends.cuda.runtime.tensor_maps import is_aligned
+from headlong._core.cache_calls import StoreCall, scale_strides
+from headlong._core.calls import Plan
+
+SOURCE_FORMATS = (torch.bfloat16, torch.float16, torch.float32)
+# Of each format that a cache can have. With its size, this names it to the kernel.
+EXPONENT_BITS = {torch.bfloat16: 8, torch.float16: 5, torch.float32: 8, torch.float8_e4m3fn: 4, torch.float8_e5m2: 5}
+
+_THREADS = 256
+_MAX_BLOCKS = 2**31 - 1  # past this, each thread takes several pieces
+_ARGUMENTS = struct.Struct(2 * "PP 4q 4q Q P2q f0P " + "P 2q q 3Q 3Q")
+
+
+@functools.cache
+def source(source_format: torch.dtype, cache_format: torch.dtype, columns: int) -> Source:
+    constants = constants_header(
+        {
+            "source_format": source_format,
+            "source_bytes": source_format.itemsize,
+            "cache_exponent_bits": EXPONENT_BITS[cache_format],
+            "cache_bytes": cache_format.itemsize,
+            "same_format": cache_format is source_format,
+            "columns": columns,
+            "threads": _THREADS,
+            "argument_bytes": _ARGUMENTS.size,
+        }
+    )
+    return Source("scatter", (("constants.cuh", constants),), threads=_THREADS, shared_bytes=0)
+
+
+def decline(call: StoreCall) -> str | None:
+    if (reason := hardware.unsuitable(call.device)) is not None:
+        return reason
+    if call.k.dtype not in SOURCE_FORMATS or call.k_cache.dtype not in EXPONENT_BITS:
+        return f"it does not store {call.k.dtype} to {call.k_cache.dtype}"
+    return None
+
+
+def plan(call: StoreCall) -> Plan:
+    return Plan(kernel="headlong_scatter", tiles=f"{_THREADS} threads × {_columns_a_thread(call)} columns")
+
+
+def run(call: StoreCall) -> None:
+    device, columns, slots = call.k.get_device(), _columns_a_thread(call), call.slots
+    pages, page_size, heads, key_width = call.k_cache.shape
+    pieces = max(key_width, call.v_cache.shape[-1]) // columns
+    all_pieces = slots.numel() * heads * pieces
+    arguments = _ARGUMENTS.pack(
+        *_side(call.k, call.k_cache, call.k_scale, call.k_factor),
+        *_side(call.v, call.v_cache, call.v_scale, call.v_factor),
+        *(slots.data_ptr(), *(0, *slots.stride())[-2:], slots.itemsize),
+        *(slots.shape[-1], heads, pieces),
+        *(all_pieces, page_size, pages * page_size),
+    )
+    with CurrentQueue(device) as queue:
+        load_kernel(source(call.k.dtype, call.k_cache.dtype, columns), device).launch(
+            min(-(-all_pieces // _THREADS), _MAX_BLOCKS), queue.stream, arguments
+        )
+
+
+def _side(new: Tensor, cache: Tensor, scale: Tensor | None, factor: float) -> tuple[float, ...]:
+    table = (0, 0, 0) if scale is None else (scale.data_ptr(), *scale_strides(scale))
+    return new.data_ptr(), cache.data_ptr(), *(0, *new.stride())[-4:], *cache.stride(), new.shape[-1], *table, factor
+
+
+def _columns_a_thread(call: StoreCall) -> int:
+    columns = 16 // min(call.k.itemsize, call.k_cache.itemsize)
+    tensors = (call.k, call.v, call.k_cache, call.v_cache)
+    return columns if all(tensor.shape[-1] % columns == 0 and is_aligned(tensor) for tensor in tensors) else 1

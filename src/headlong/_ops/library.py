@@ -5,6 +5,8 @@ from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops.auto_functionalize import get_base
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 _SCHEMA_TYPES: dict[Any, str] = {
@@ -56,14 +58,49 @@ def define_op(name: str, description: Any, run: Callable[[Any], tuple[Tensor, Te
 
 
 def define_mutating_op(name: str, description: Any, run: Callable[[Any], None], written: tuple[str, ...]) -> Any:
-    """Define `torch.ops.headlong.<name>`, which takes the fields of `description` and changes those in `written`."""
-    torch.library.custom_op(
-        f"headlong::{name}",
-        lambda *values: run(description(*values)),
-        mutates_args=written,
-        schema=f"({_parameters(description, written)}) -> ()",
-    )
+    """Define `torch.ops.headlong.<name>`, which takes the fields of `description` and changes those in `written`.
+
+    Where a compiled function takes a view and a custom op writes to it, PyTorch (2.11 to 2.14) rebuilds the view at the
+    wrong offset if that is symbolic or the base has an offset itself. So this op is traced as a second one, which is
+    given each view's base and its place there, and rebuilds the view when it runs.
+    """
+
+    def split(*values: Any) -> None:
+        call = description(*values)
+        bases, places = zip(*(_base_and_place(field, getattr(call, field)) for field in written), strict=True)
+        in_bases(*call._replace(**dict(zip(written, bases, strict=True))), *places)
+
+    def join(*values: Any) -> None:
+        call, places = description(*values[: -len(written)]), zip(written, values[-len(written) :], strict=True)
+        run(call._replace(**{field: _view(getattr(call, field), place) for field, place in places if place}))
+
+    parameters = _parameters(description, written)
+    schema = f"({parameters}, {', '.join(f'SymInt[] {field}_place' for field in written)}) -> ()"
+    in_bases = torch.library.custom_op(f"headlong::_{name}_in_bases", join, mutates_args=written, schema=schema)
+    torch.library.define(f"headlong::{name}", f"({parameters}) -> ()")
+    torch.library.impl(f"headlong::{name}", "CompositeImplicitAutograd", split)
     return getattr(torch.ops.headlong, name).default
+
+
+def _base_and_place(name: str, tensor: Tensor) -> tuple[Tensor, list[int]]:
+    """For a view that is being traced, its base, and its offset in that, sizes and strides. Otherwise no place."""
+    if not isinstance(tensor, FunctionalTensor):
+        return tensor, []
+    base = tensor if (found := get_base(tensor)) is None else found
+    if base.dtype != tensor.dtype or not torch._is_functional_tensor_base(base.elem):  # type: ignore[attr-defined]
+        raise ValueError(
+            f"{name} is detached or viewed as another dtype inside a compiled function, where PyTorch may lose writes "
+            "to it; do that outside the function"
+        )
+    if base is tensor:
+        return tensor, []
+    # `int` fixes the offset in the graph, under a guard.
+    return base, [int(tensor.storage_offset() - base.storage_offset()), *tensor.shape, *tensor.stride()]
+
+
+def _view(base: Tensor, place: list[int]) -> Tensor:
+    rank = len(place) // 2
+    return base.as_strided(place[1 : 1 + rank], place[1 + rank :], base.storage_offset() + place[0])
 
 
 def _parameters(description: Any, written: tuple[str, ...] = ()) -> str:
@@ -77,7 +114,18 @@ def _map_inputs(function: Callable[[Any], Any], inputs: tuple[Any, ...]) -> tupl
     return tuple([*map(function, value)] if isinstance(value, list) else function(value) for value in inputs)
 
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def is_watched() -> bool:
+    """Whether a compiler, a mode or a transform is at work."""
+    return bool(
+        torch.compiler.is_compiling()
+        or forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
 
 
 def needs_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
@@ -92,11 +140,11 @@ def needs_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
         tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     ):
         raise NotImplementedError("headlong has no forward-mode derivatives; pass tensors that carry no tangent")
-    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
+    if is_watched():
         return True
     for tensor in tensors:
         if tensor is not None and (
-            type(tensor) not in _PLAIN_TYPES
+            type(tensor) not in PLAIN_TYPES
             or tensor.is_meta
             or tensor.is_neg()  # its memory holds the values' negatives
             or (tensor.requires_grad and torch.is_grad_enabled())

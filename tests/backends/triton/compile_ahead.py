@@ -13,21 +13,25 @@ import json
 import torch
 
 import headlong
-from headlong._backends.triton import forward, launch, merge
+from headlong._backends.triton import forward, launch, merge, paged, store
 from headlong._backends.triton.devices import Device
 from headlong._core.calls import MergeCall
 from headlong._ops.describe import describe_attention
+from headlong._ops.paged import describe_paged
+from headlong._ops.store import describe_store
 from tests.inputs import Case
+from tests.paged_inputs import E4M3, E5M2, PagedCase
 
-# The shared memory that one block may use, from the CUDA programming guide and AMD's CDNA 3 specification.
+# The shared memory that one block may use, from the CUDA programming guide and AMD's CDNA 3 specification, and
+# the multiprocessors of one GPU of each kind.
 DEVICES = {
-    "sm_80": Device("cuda", 80, 32, 163 * 1024),
-    "sm_86": Device("cuda", 86, 32, 99 * 1024),
-    "sm_89": Device("cuda", 89, 32, 99 * 1024),
-    "sm_90": Device("cuda", 90, 32, 227 * 1024),
-    "sm_100": Device("cuda", 100, 32, 227 * 1024),
-    "sm_120": Device("cuda", 120, 32, 99 * 1024),
-    "gfx942": Device("hip", "gfx942", 64, 64 * 1024),
+    "sm_80": Device("cuda", 80, 32, 163 * 1024, 108),
+    "sm_86": Device("cuda", 86, 32, 99 * 1024, 82),
+    "sm_89": Device("cuda", 89, 32, 99 * 1024, 128),
+    "sm_90": Device("cuda", 90, 32, 227 * 1024, 132),
+    "sm_100": Device("cuda", 100, 32, 227 * 1024, 148),
+    "sm_120": Device("cuda", 120, 32, 99 * 1024, 170),
+    "gfx942": Device("hip", "gfx942", 64, 64 * 1024, 304),
 }
 
 EVERY_OPTION = {"softcap": 9.0, "sinks": (4,), "alibi_slopes": (4,), "dropout_p": 0.1, "key_end": [64, 64]}
@@ -39,6 +43,29 @@ HUNGRIEST = [
     Case("dim_256_mask_bias_tf32", 128, None, MASK_AND_BIAS, dims=(256, 256), dtype=torch.float32),
     Case("dim_576_512", 128, dims=(576, 512)),
 ]
+
+
+# Split, so that it has a merge as well.
+HUNGRIEST_PAGED = PagedCase(
+    "paged_dim_256_e4m3", [600, 9], [4, 1], {"max_seqlen_q": 4, "sinks": (8,)}, dims=(256, 256), cache_dtype=E4M3,
+    scales="head", indices="int64",
+)  # fmt: skip
+
+
+def every_paged_kind():
+    """Likewise for each way of widening a cache, at each height of tile. The keys are split."""
+    dtypes = {
+        "bf16": (torch.bfloat16, None),
+        "e4m3": (torch.bfloat16, E4M3),
+        "fp16_e5m2": (torch.float16, E5M2),
+        "bf16_over_fp16": (torch.bfloat16, torch.float16),
+        "fp32_over_fp16": (torch.float32, torch.float16),
+    }
+    for dim, kind, queries in itertools.product([(16, 16), (128, 128), (256, 256), (576, 512)], dtypes, (1, 8, 70)):
+        if queries == 8 and (dim[0] != 128 or kind.startswith("fp")):
+            continue
+        name, (dtype, cache_dtype) = f"paged_dim_{dim[0]}_{queries}_queries_{kind}", dtypes[kind]
+        yield PagedCase(name, [1500, 70], queries, dims=dim, dtype=dtype, cache_dtype=cache_dtype, q_size=3)
 
 
 def every_kind():
@@ -59,12 +86,29 @@ def fp32_precision(case):
     return "tf32" if case.name.endswith("tf32") else "ieee"
 
 
-def forward_launch(case, device):
-    function = headlong.varlen_attention if case.packed else headlong.attention
-    bound = inspect.signature(function).bind(**case.build(), return_lse=True)
+def by_name(function, **arguments):
+    bound = inspect.signature(function).bind(**arguments, return_lse=True)
     bound.apply_defaults()
-    call = describe_attention(bound.arguments)._replace(dropout_seed=torch.zeros(1, dtype=torch.int64))
-    return forward.prepare(call, *call.new_outputs(), device)
+    return bound.arguments
+
+
+def forward_launches(case, device):
+    function = headlong.varlen_attention if case.packed else headlong.attention
+    call = describe_attention(by_name(function, **case.build()))
+    call = call._replace(dropout_seed=torch.zeros(1, dtype=torch.int64))
+    return list(forward.prepare(call, *call.new_outputs(), device))
+
+
+def paged_launches(case, device):
+    call = describe_paged(by_name(headlong.paged_attention, **case.build()))
+    return list(paged.prepare(call, *call.new_outputs(), device))
+
+
+def store_launch(device):
+    tokens = torch.zeros(3, 2, 128, dtype=torch.bfloat16)
+    cache = headlong.Quantized(torch.zeros(4, 16, 2, 128, dtype=E4M3), torch.ones(2, 1))
+    arguments = {"k": tokens, "v": tokens, "k_cache": cache, "v_cache": cache, "slots": torch.arange(3)}
+    return store.prepare(describe_store(arguments), device)
 
 
 def merge_launch():
@@ -74,11 +118,11 @@ def merge_launch():
     return list(merge.prepare(call, *call.new_outputs()))[-1]
 
 
-def report(target, name, one):
-    used = launch.compile_for(one, DEVICES[target]).metadata
-    columns = getattr(used, "tmem_size", None) or 0
-    line = {"target": target, "name": name, "shared_memory": used.shared, "tensor_memory": columns}
-    print(json.dumps(line), flush=True)
+def report(target, name, *launches):
+    for one in launches:
+        used = launch.compile_for(one, DEVICES[target]).metadata
+        line = {"target": target, "name": name, "kernel": used.name, "shared_memory": used.shared}
+        print(json.dumps(line | {"tensor_memory": getattr(used, "tmem_size", None) or 0}), flush=True)
 
 
 if __name__ == "__main__":
@@ -89,5 +133,9 @@ if __name__ == "__main__":
     for target in options.targets:
         for case in [*HUNGRIEST, *every_kind()] if options.all else HUNGRIEST:
             torch.backends.cuda.matmul.fp32_precision = fp32_precision(case)
-            report(target, case.name, forward_launch(case, DEVICES[target]))
+            report(target, case.name, *forward_launches(case, DEVICES[target]))
+        torch.backends.cuda.matmul.fp32_precision = "ieee"
+        for case in [HUNGRIEST_PAGED, *every_paged_kind()] if options.all else [HUNGRIEST_PAGED]:
+            report(target, case.name, *paged_launches(case, DEVICES[target]))
+        report(target, "store", store_launch(DEVICES[target]))
         report(target, "merge", merge_launch())

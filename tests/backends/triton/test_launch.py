@@ -8,9 +8,9 @@ import torch
 pytest.importorskip("triton")
 
 import headlong
-from headlong._backends.triton import devices, forward, launch, merge
+from headlong._backends.triton import devices, launch, merge, sweeps
 from headlong._core.calls import MergeCall
-from tests.backends.triton.compile_ahead import DEVICES, forward_launch
+from tests.backends.triton.compile_ahead import DEVICES, forward_launches
 from tests.inputs import Case, check, randn, relayout
 from tests.oracle import assert_merged, attention
 
@@ -24,6 +24,11 @@ def test_declines_fp64():
             headlong.merge_states([x, x.double()], [lse, lse])
         with pytest.raises(ValueError, match="no fp64"):
             headlong.merge_states([x], [lse.double()])
+        for tokens, cache in ((x, x.double()), (x.double(), x)):
+            with pytest.raises(ValueError, match="no fp64"):
+                headlong.paged_attention(tokens, cache, cache, torch.tensor([2]))
+            with pytest.raises(ValueError, match="no fp64"):
+                headlong.store_kv(tokens, tokens, cache, cache, torch.tensor([[0, 1]]))
 
 
 @pytest.mark.parametrize(
@@ -49,7 +54,7 @@ def test_sizes_strides_and_windows_choose_among_six_kernels():
             dims=choose([(40, 64), (64, 64)]),
             layout=choose(["contiguous", "transposed", "fused", "odd_rows", "unaligned", "every_other"]),
         )
-        variants.add(launch.variant(forward_launch(case, DEVICES["sm_90"])))
+        variants.update(map(launch.variant, forward_launches(case, DEVICES["sm_90"])))
     assert len(variants) <= 6  # three heights of tile, aligned or not
 
 
@@ -100,6 +105,6 @@ def test_explain_names_the_tiles_that_run(backend, launches):
         arguments = Case("explained", 70, 20, batch=1, dims=(64, value_dim)).build(backend.device, backend.dtype)
         text = str(headlong.explain(headlong.attention, **arguments))
         headlong.attention(**arguments)
-        assert launches[-1].kernel is forward.attention_forward
+        assert launches[-1].kernel is sweeps.attention_forward
         assert "{} rows × {} keys".format(*launches[-1].constants) in text
         assert ("narrow loads" in text) == narrow

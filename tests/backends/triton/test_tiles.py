@@ -15,9 +15,10 @@ import torch
 pytest.importorskip("triton")
 
 from headlong._backends.triton import devices, launch, tiles
-from tests.backends.triton.compile_ahead import DEVICES, HUNGRIEST, every_kind, fp32_precision
+from tests.backends.triton.compile_ahead import DEVICES, HUNGRIEST, every_kind, every_paged_kind, fp32_precision
 from tests.inputs import Case, attend, check, relayout
 from tests.oracle import assert_matches
+from tests.paged_inputs import check_paged
 
 BUDGET = 64 * 1024
 
@@ -40,7 +41,9 @@ def test_compiled_kernels_fit_every_target(pytestconfig):
     done = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    assert Counter(kernel["target"] for kernel in kernels) == dict.fromkeys(DEVICES, len(HUNGRIEST) + 1)
+    each = {"attention_forward": len(HUNGRIEST) + 1, "merge_pieces": 1, "merge_parts": 1, "store_tokens": 1}
+    for target in DEVICES:
+        assert Counter(kernel["kernel"] for kernel in kernels if kernel["target"] == target) == each
     for kernel in kernels:
         assert kernel["shared_memory"] <= DEVICES[kernel["target"]].shared_memory, kernel
         assert kernel["tensor_memory"] <= 512, kernel  # the columns that Blackwell has
@@ -57,6 +60,12 @@ def test_every_kind_of_tile_is_right(backend, case, matmul):
     narrow = replace(case, dtype=torch.float16).build(backend.device)
     wide = {name: relayout(narrow[name].float(), case.layout) for name in "qkv"}
     assert_matches(attend(**narrow | wide, return_lse=True), **narrow, out_dtype=torch.float32)
+
+
+@pytest.mark.only_on("triton-gpu")
+@pytest.mark.parametrize("case", list(every_paged_kind()), ids=lambda case: case.name)
+def test_every_kind_of_paged_tile_is_right(backend, case):
+    check_paged(**case.build(backend.device))
 
 
 @pytest.mark.only_on("triton")

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from headlong._core.cache_calls import scale_strides
+
 ALIGNMENT = 16  # bytes in the widest load
 
 # A kernel sees each field of an argument as a Triton value, and the host sees it as a tensor or a number.
@@ -62,6 +64,20 @@ def head_view(tensor: Tensor | None) -> View | None:
         return None
     _, _, batch, head = _strides(tensor)
     return View(tensor, batch, 0, head, 1, 0)
+
+
+def slot_view(tensor: Tensor) -> View:
+    """A view, with one head and one column, of [S] or [B, S]."""
+    _, _, batch, token = _strides(tensor)
+    return View(tensor, batch, token, 0, 1, 0)
+
+
+def scale_view(scale: Tensor | None) -> View | None:
+    """A view, with one column, of a cache's scale."""
+    if scale is None:
+        return None
+    batch, head = scale_strides(scale)
+    return View(scale, batch, 0, head, 1, 0)
 
 
 def alike(views: Sequence[View]) -> Sequence[View]:

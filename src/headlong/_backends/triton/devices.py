@@ -15,6 +15,7 @@ class Device(NamedTuple):
     architecture: int | str  # such as 90 or "gfx942"
     warp_size: int
     shared_memory: int  # bytes that one block may use
+    multiprocessors: int
 
     @property
     def capability(self) -> int:
@@ -25,12 +26,13 @@ class Device(NamedTuple):
 @functools.cache
 def describe(device: torch.device) -> Device:
     if INTERPRETED:
-        return Device("cuda", 80, 32, 163 * 1024)  # the interpreter has no limits; it runs an A100's tiles
+        return Device("cuda", 80, 32, 163 * 1024, 108)  # the interpreter has no limits; it runs an A100's tiles
     driver = triton.runtime.driver.active
     with torch.cuda.device(device):
         target = driver.get_current_target()
         properties = driver.utils.get_device_properties(torch.cuda.current_device())
-    return Device(target.backend, target.arch, target.warp_size, properties["max_shared_mem"])
+    limits = properties["max_shared_mem"], properties["multiprocessor_count"]
+    return Device(target.backend, target.arch, target.warp_size, *limits)
 
 
 def decline(device: torch.device) -> str | None:

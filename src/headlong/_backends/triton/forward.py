@@ -1,25 +1,17 @@
-"""The forward pass: from a call to a launch of `kernels.forward`."""
+"""The forward pass: from a call to a sweep of the forward kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from headlong._backends.triton import devices, launch, tiles
-from headlong._backends.triton.arguments import (
-    AlignedView,
-    View,
-    alike,
-    head_view,
-    lse_view,
-    row_view,
-    score_view,
-)
-from headlong._backends.triton.kernels.dropout import describe_dropout
-from headlong._backends.triton.kernels.forward import Grid, Tensors, attention_forward
-from headlong._backends.triton.kernels.scores import describe_scores
-from headlong._backends.triton.kernels.sequences import describe_batch, row_tiles
+from headlong._backends.triton import devices, launch, splits, tiles
+from headlong._backends.triton.arguments import AlignedView, View, alike, row_view, score_view
+from headlong._backends.triton.kernels.sequences import describe_batch
+from headlong._backends.triton.sweeps import Sweep
 from headlong._core.calls import AttentionCall, Plan
+
+_MANY_KEYS = 1024  # up to here, a second launch costs the host more time than a split saves
 
 
 def decline(call: AttentionCall) -> str | None:
@@ -31,55 +23,37 @@ def decline(call: AttentionCall) -> str | None:
 
 
 def plan(call: AttentionCall) -> Plan:
-    device = devices.describe(call.device)
     out = torch.empty((*call.q.shape[:-1], call.v.shape[-1]), dtype=call.out_dtype, device="meta")
-    shape = _shape(call, _row_views(call, out)[0], device)
-    chosen = tiles.choose(shape, device)
-    return Plan(
-        kernel="attention_forward" + ("" if shape.aligned else ", with narrow loads for rows that are not aligned"),
-        tiles=f"{chosen.rows} rows × {chosen.keys} keys, {chosen.dims} of the head dim and {chosen.values} of the "
-        f"value dim at a time, {chosen.warps} warps, {chosen.stages} stages",
-    )
+    return _sweep(call, out, devices.describe(call.device)).plan()
 
 
 def run(call: AttentionCall, out: Tensor, lse: Tensor | None) -> None:
-    launch.start(prepare(call, out, lse, devices.describe(call.device)), call.device)
+    for step in prepare(call, out, lse, devices.describe(call.device)):
+        launch.start(step, call.device)
 
 
-def prepare(call: AttentionCall, out: Tensor, lse: Tensor | None, device: devices.Device) -> launch.Launch:
-    q, k, v, out_view = _row_views(call, out)
-    shape = _shape(call, q, device)
-    chosen = tiles.choose(shape, device)
-    kv_heads = call.k.shape[-2]
-    grid = Grid(-(-shape.value_dim // chosen.values), row_tiles(call, chosen.rows), kv_heads)
-    arguments = (
-        Tensors(q, k, v, out_view, None if lse is None else lse_view(lse), head_view(call.sinks)),
-        describe_batch(call),
-        describe_scores(call),
-        describe_dropout(call),
-        grid,
+def prepare(call: AttentionCall, out: Tensor, lse: Tensor | None, device: devices.Device) -> Iterator[launch.Launch]:
+    return _sweep(call, out, device).launches(lse)
+
+
+def _sweep(call: AttentionCall, out: Tensor, device: devices.Device) -> Sweep:
+    views = alike([row_view(call.q), row_view(call.k), row_view(call.v), row_view(out)])
+    batch = describe_batch(call)
+    # Only the device knows the lengths of packed sequences, so their mean stands in.
+    queries, keys = (
+        -(-tokens // max(call.batch, 1)) if call.packed else tokens for tokens in (batch.queries, batch.keys)
     )
-    stream_dims = shape.head_dim > chosen.dims
-    precision = "tf32" if shape.tensor_cores and shape.element_bytes == 4 else "ieee"
-    return launch.Launch(
-        kernel=attention_forward,
-        programs=grid.value_tiles * grid.row_tiles * kv_heads * (1 if call.packed else call.batch),
-        arguments=arguments,
-        constants=(chosen.rows, chosen.keys, chosen.dims, chosen.values, chosen.loops, stream_dims, precision),
-        warps=chosen.warps,
-        stages=chosen.stages,
-    )
+    shape = _shape(call, queries, views[0], device)
+    sweep = Sweep(call, views, batch, shape, tiles.choose(shape, device))
+    keys = min(keys, batch.window_left + queries + batch.window_right)
+    if keys <= max(_MANY_KEYS, 4 * queries):
+        return sweep
+    return sweep._replace(pieces=splits.choose(sweep.programs(), sweep.tiles, keys, device))
 
 
-def _row_views(call: AttentionCall, out: Tensor) -> Sequence[View]:
-    return alike([row_view(call.q), row_view(call.k), row_view(call.v), row_view(out)])
-
-
-def _shape(call: AttentionCall, q: View, device: devices.Device) -> tiles.Shape:
-    *_, queries, heads, head_dim = call.q.shape
+def _shape(call: AttentionCall, queries: int, q: View, device: devices.Device) -> tiles.Shape:
+    *_, heads, head_dim = call.q.shape
     *_, keys, kv_heads, value_dim = call.v.shape
-    if call.packed:
-        queries = -(-queries // max(call.batch, 1))  # only the device knows the lengths, so their mean stands in
     per_score = [view for tensor in (call.mask, call.bias) if (view := score_view(tensor, keys)) is not None]
     return tiles.Shape(
         rows=tiles.row_class(queries * heads // kv_heads),

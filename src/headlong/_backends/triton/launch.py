@@ -22,6 +22,7 @@ MAX_PROGRAMS = 2**22 - 1
 
 _POINTER_TYPES = {
     torch.bool: "*u1",
+    torch.uint8: "*u8",
     torch.int32: "*i32",
     torch.int64: "*i64",
     torch.float16: "*fp16",

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from headlong._backends.triton.devices import Device
 
 SMALLEST = 16  # the least that `tl.dot` takes on any side
+TALLEST = 128
 
 # Limits to apply in turn, giving up first what costs the least speed.
 _SHRINKING = (
@@ -27,7 +28,7 @@ class Shape(NamedTuple):
     rows: int  # from `row_class`
     head_dim: int
     value_dim: int
-    element_bytes: int
+    element_bytes: int  # of the products' operands
     score_bytes: int  # of mask and bias, for each score
     aligned: bool  # whether every load and store can be 16 bytes wide
     tensor_cores: bool  # false for products with fp32 accuracy
@@ -45,7 +46,7 @@ class Tiles(NamedTuple):
 
 def row_class(rows: int) -> int:
     """One of three sizes for a sequence's queries times a group's heads, so that lengths choose among few kernels."""
-    return 16 if rows <= 16 else 64 if rows <= 64 else 128
+    return 16 if rows <= 16 else 64 if rows <= 64 else TALLEST
 
 
 def power_of_two(size: int) -> int:

@@ -5,4 +5,5 @@ unions and generics among them are quoted.
 
 A tuple that mixes tuples with other values closes with a field `end` that is always None. Triton 3.6 fills in values,
 then constants, and notes a tuple's type only as it sets a direct field, so without one the inner types would be stale.
+Nor can it compare such a tuple with None, so a step that is optional has a tuple whose fields are all None.
 """

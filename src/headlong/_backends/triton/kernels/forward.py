@@ -1,41 +1,35 @@
-"""The forward kernel. A program takes one tile of rows through all the keys that they see."""
+"""The forward kernel. A program takes one tile of rows through the keys that they see, or one piece of them."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from headlong._backends.triton.arguments import Value, View
+from headlong._backends.triton.arguments import View
 from headlong._backends.triton.kernels.dropout import Dropout, kept, row_words
-from headlong._backends.triton.kernels.memory import load_rows, row_pointers, store_rows
+from headlong._backends.triton.kernels.formats import widen
+from headlong._backends.triton.kernels.memory import load_rows, row_pointers
+from headlong._backends.triton.kernels.pages import Cache, find_keys, has_stray_page, load_scale
+from headlong._backends.triton.kernels.pieces import Split, cut_keys, store_piece
+from headlong._backends.triton.kernels.results import Results, store_results
 from headlong._backends.triton.kernels.scores import Modifiers, hide_unseen, load_slopes, modify
 from headlong._backends.triton.kernels.sequences import (
     Batch,
+    Grid,
     count_key_tiles,
-    find_packed,
-    load_sequence,
+    find_tile,
+    live_keys,
     tile_rows,
+    with_keys,
     within,
 )
-from headlong._backends.triton.kernels.softmax import LOG2_E, add_score, add_tile, finish
+from headlong._backends.triton.kernels.softmax import add_tile
 
 
-class Tensors(NamedTuple):
+class Inputs(NamedTuple):
     q: View
     k: View
     v: View
-    out: View
-    lse: View | None
-    sinks: View | None
-    end: None = None
-
-
-class Grid(NamedTuple):
-    """The digits of a program's index, fastest first. Dense sequences come last."""
-
-    value_tiles: Value
-    row_tiles: Value
-    kv_heads: Value
 
 
 @triton.jit
@@ -51,11 +45,14 @@ def _add_product(sums: tl.tensor, left: tl.tensor, right: tl.tensor, PRECISION: 
 
 @triton.jit
 def attention_forward(
-    tensors: Tensors,
+    inputs: Inputs,
+    results: Results,
     batch: Batch,
     modifiers: Modifiers,
     dropout: Dropout,
     grid: Grid,
+    cache: Cache,
+    split: Split,
     first_program: tl.tensor,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -63,34 +60,46 @@ def attention_forward(
     VALUES: tl.constexpr,
     LOOPS: tl.constexpr,
     STREAM_DIMS: tl.constexpr,
+    UNIT: tl.constexpr,
+    FP8: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    # Scores in base 2 save a multiplication each. But that rounds them, which fp32 cannot afford, and would overflow
-    # a bias of the lowest finite number.
-    UNIT: tl.constexpr = (
-        1.0 if tensors.q.pointer.dtype.element_ty == tl.float32 or modifiers.bias is not None else LOG2_E
-    )
+    # Products are in q's dtype if that holds K's values, or else in fp32.
+    Q_DTYPE: tl.constexpr = inputs.q.pointer.dtype.element_ty
+    DTYPE: tl.constexpr = Q_DTYPE if FP8 is not None or inputs.k.pointer.dtype.element_ty == Q_DTYPE else tl.float32
 
-    # Find the rows. Later ones go first, because under a causal mask they take the longest.
+    # Find the rows, and their keys.
     program = first_program + tl.program_id(0).to(tl.int64)
     value_tile, program = program % grid.value_tiles, program // grid.value_tiles
-    tile, program = grid.row_tiles - 1 - program % grid.row_tiles, program // grid.row_tiles
-    kv_head, number = program % grid.kv_heads, program // grid.kv_heads
-    if batch.cu_seqlens_q is not None:
-        number, tile = find_packed(batch, tile, ROWS)
-    sequence = load_sequence(batch, number)
+    if split.tiles is not None:
+        place, piece = program % split.tiles, program // split.tiles
+        program = split.first_tile + place
+    sequence, kv_head, tile = find_tile(batch, grid, program, ROWS)
     if tile * ROWS >= sequence.queries.to(tl.int64) * batch.group:
         return
+    if split.tiles is not None:
+        sequence, pieces = cut_keys(split, batch, sequence, piece)
+        if piece >= pieces:
+            return
+    if cache.table is not None:
+        # A stray page spoils every row of its sequence, even those that do not see it.
+        start, end = live_keys(batch, sequence)
+        bad = sequence.bad | has_stray_page(cache, sequence, start, end)
+        sequence = with_keys(sequence, tl.where(bad, 0, start), tl.where(bad, 0, end), bad)
+    number = sequence.number
     rows, key_range = tile_rows(batch, sequence, kv_head, tile * ROWS, ROWS)
     tokens = sequence.first_query + rows.query
     dims, places = tl.arange(0, DIMS), tl.arange(0, KEYS)
     columns = value_tile.to(tl.int32) * VALUES + tl.arange(0, VALUES)
 
-    q_rows = row_pointers(tensors.q, number, tokens, rows.head)
+    q_rows = row_pointers(inputs.q, number, tokens, rows.head)
     if not STREAM_DIMS:
-        q = load_rows(tensors.q, q_rows, dims)
-    k_first = row_pointers(tensors.k, number, sequence.first_key + places, kv_head)
-    v_first = row_pointers(tensors.v, number, sequence.first_key + places, kv_head)
+        q = load_rows(inputs.q, q_rows, dims).to(DTYPE)
+    k_first = row_pointers(inputs.k, number, sequence.first_key + places, kv_head)
+    v_first = row_pointers(inputs.v, number, sequence.first_key + places, kv_head)
+    scale = modifiers.scale
+    if cache.k_scale is not None:
+        scale = scale * load_scale(cache.k_scale, sequence, kv_head)
     slopes = load_slopes(modifiers, sequence, rows)
     words = row_words(dropout, sequence, rows)
 
@@ -110,18 +119,23 @@ def attention_forward(
                 wanted = None
 
             # Q Kᵀ
-            k_rows = k_first + first.to(tl.int64) * tensors.k.token_stride
+            if cache.table is None:
+                k_rows = k_first + first.to(tl.int64) * inputs.k.token_stride
+            else:
+                pages, offsets = find_keys(cache, sequence, first + places, wanted)
+                k_rows = row_pointers(inputs.k, pages, offsets, kv_head)
             if STREAM_DIMS:
                 products = tl.zeros([ROWS, KEYS], tl.float32)
-                for dim in range(0, tensors.q.columns.to(tl.int32), DIMS):
-                    q_piece = load_rows(tensors.q, q_rows, dim + dims)
-                    k_piece = load_rows(tensors.k, k_rows, dim + dims, wanted)
+                for dim in range(0, inputs.q.columns.to(tl.int32), DIMS):
+                    q_piece = load_rows(inputs.q, q_rows, dim + dims).to(DTYPE)
+                    k_piece = widen(load_rows(inputs.k, k_rows, dim + dims, wanted), DTYPE, FP8)
                     products = _add_product(products, q_piece, tl.trans(k_piece), PRECISION)
             else:
-                products = tl.dot(q, tl.trans(load_rows(tensors.k, k_rows, dims, wanted)), input_precision=PRECISION)
+                k = widen(load_rows(inputs.k, k_rows, dims, wanted), DTYPE, FP8)
+                products = tl.dot(q, tl.trans(k), input_precision=PRECISION)
 
             # Softmax
-            scores = modify(products, modifiers, slopes, sequence, rows, first + places, UNIT)
+            scores = modify(products, modifiers, scale, slopes, sequence, rows, first + places, UNIT)
             if loop == 0:
                 scores = hide_unseen(scores, rows, first)
             top, total, factor, weights = add_tile(top, total, scores, UNIT)
@@ -129,25 +143,23 @@ def attention_forward(
                 weights = tl.where(kept(dropout, words, first + places), weights, 0.0)
 
             # P V
-            v = load_rows(tensors.v, v_first + first.to(tl.int64) * tensors.v.token_stride, columns, wanted)
+            if cache.table is None:
+                v_rows = v_first + first.to(tl.int64) * inputs.v.token_stride
+            else:
+                v_rows = row_pointers(inputs.v, pages, offsets, kv_head)
+            v = widen(load_rows(inputs.v, v_rows, columns, wanted), DTYPE, FP8)
             sums = _add_product(sums * factor[:, None], weights.to(v.dtype), v, PRECISION)
 
     # Find the rows again. Held through the loops they would take some 40 registers, and the compiler would hold them
     # if it could tell that they are the same.
     zero = first_program.to(tl.int64) >> 63
     rows = tile_rows(batch, sequence, kv_head + zero, (tile + zero) * ROWS, ROWS)[0]
-    tokens = sequence.first_query + rows.query
 
-    # Add the sinks, normalise and store.
-    top = top * (1.0 / UNIT)
-    gain = tl.where(sequence.bad, float("nan"), tl.full([ROWS], 1.0, tl.float32) * dropout.gain)
-    if tensors.sinks is not None:
-        sinks = tl.load(row_pointers(tensors.sinks, number, tokens, rows.head)).to(tl.float32)
-        top, total, sink_factor, _ = add_score(top, total, tl.where(sequence.real, sinks, float("-inf")))
-        gain *= sink_factor
-    inverse, lse = finish(top, total)
-    out_rows = row_pointers(tensors.out, number, tokens, rows.head)
-    store_rows(tensors.out, out_rows, columns, rows.live, sums * (gain * inverse)[:, None])
-    if tensors.lse is not None:
-        lse_rows = row_pointers(tensors.lse, number, tokens, rows.head)
-        tl.store(lse_rows, tl.where(sequence.bad, float("nan"), lse), rows.live & (value_tile == 0))
+    if cache.v_scale is not None:
+        sums *= cache.v_factor * load_scale(cache.v_scale, sequence, kv_head)
+    elif cache.v_factor is not None:
+        sums *= cache.v_factor
+    if split.tiles is None:
+        store_results(results, sequence, rows, columns, top * (1.0 / UNIT), total, sums, dropout.gain, value_tile == 0)
+    else:
+        store_piece(split, place, piece, sequence, rows, columns, top, total, sums, value_tile == 0)

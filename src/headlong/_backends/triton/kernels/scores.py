@@ -57,17 +57,18 @@ def load_slopes(modifiers: Modifiers, sequence: Sequence, rows: Rows) -> tl.tens
 def modify(
     products: tl.tensor,
     modifiers: Modifiers,
+    scale: tl.tensor,
     slopes: tl.tensor,
     sequence: Sequence,
     rows: Rows,
     keys: tl.tensor,
     UNIT: tl.constexpr,
 ) -> tl.tensor:
-    """[ROWS, KEYS] scores times `UNIT`, with -inf where the boolean mask is false."""
+    """[ROWS, KEYS] scores times `UNIT`, with -inf where the boolean mask is false. `scale` includes K's."""
     if modifiers.softcap is None:
-        scores = products * (modifiers.scale * UNIT)
+        scores = products * (scale * UNIT)
     else:
-        scores = _tanh(products * modifiers.scale) * (modifiers.softcap * UNIT)
+        scores = _tanh(products * scale) * (modifiers.softcap * UNIT)
     if modifiers.alibi_slopes is not None:
         distance = tl.abs((rows.position[:, None] - keys[None, :]).to(tl.float32))
         scores = tl.fma(distance, (slopes * -UNIT)[:, None], scores)

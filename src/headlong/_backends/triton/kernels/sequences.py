@@ -13,6 +13,8 @@ from headlong._backends.triton.arguments import ALIGNMENT, Value, Vector, vector
 from headlong._core.calls import AttentionCall
 from headlong._core.limits import MAX_DISTANCE, MAX_LENGTH
 
+ANY_LENGTH = MAX_LENGTH + 1
+
 _MAX_LENGTH = tl.constexpr(MAX_LENGTH)
 _KEY_ALIGNMENT = tl.constexpr(ALIGNMENT)  # a mask has one byte for each key
 
@@ -20,7 +22,7 @@ _KEY_ALIGNMENT = tl.constexpr(ALIGNMENT)  # a mask has one byte for each key
 class Batch(NamedTuple):
     sequences: Value
     queries: Value  # in each sequence, or if packed in all
-    keys: Value
+    keys: Value  # likewise; for a cache, a sequence's capacity
     group: Value  # query heads for each KV head
     window_left: Value
     window_right: Value
@@ -30,7 +32,23 @@ class Batch(NamedTuple):
     key_end: Vector | None
     cu_seqlens_q: Vector | None
     cu_seqlens_k: Vector | None
+    # A packed batch over a cache is served in parts, by the number of each sequence's queries. With an upper bound,
+    # its tiles are numbered as a dense batch's are, and the rows outside the offsets are left to another part.
+    fewest_queries: Value = None
+    most_queries: Value = None  # or `ANY_LENGTH`
     end: None = None
+
+    def longest(self) -> int:
+        """The most queries that a sequence which is served can have."""
+        return int(min(self.queries, self.most_queries or ANY_LENGTH))
+
+
+class Grid(NamedTuple):
+    """The digits of a program's index, fastest first. Dense sequences come last."""
+
+    value_tiles: Value
+    row_tiles: Value
+    kv_heads: Value
 
 
 class Sequence(NamedTuple):
@@ -81,11 +99,11 @@ def describe_batch(call: AttentionCall) -> Batch:
     )
 
 
-def row_tiles(call: AttentionCall, tile_rows: int) -> int:
-    """The tiles for one KV head: of each dense sequence, or of all packed ones as `find_packed` numbers them."""
-    rows = call.q.shape[-3] * call.q.shape[-2] // call.k.shape[-2]
-    spans = call.batch + 2 if call.packed else 1
-    return (rows + spans * (tile_rows - 1)) // tile_rows
+def row_tiles(batch: Batch, tile_rows: int) -> tuple[int, int]:
+    """For one KV head, the tiles of a dense sequence and the number of sequences; or all packed tiles, and 1."""
+    packed = batch.cu_seqlens_q is not None and batch.most_queries in (None, ANY_LENGTH)
+    spans = batch.sequences + 2 if packed else 1
+    return (batch.longest() * batch.group + spans * (tile_rows - 1)) // tile_rows, 1 if packed else batch.sequences
 
 
 @triton.jit
@@ -99,12 +117,12 @@ def _clamp(value: tl.tensor, limit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def find_packed(batch: Batch, tile: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _find_packed(batch: Batch, tile: tl.tensor, height: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The number of a tile's sequence, and the tile's index in it, which may be past its end.
 
     The offsets cut the tokens into `sequences + 2` spans, of which the first and last are outside every sequence and
-    get the numbers -1 and `sequences`. Span `s` starts at tile `(its first row + s * (ROWS - 1)) // ROWS`. That leaves
-    each span room for its tiles and never falls, so a binary search needs no scan of the lengths.
+    get the numbers -1 and `sequences`. Span `s` starts at tile `(its first row + s * (height - 1)) // height`. That
+    leaves each span room for its tiles and never falls, so a binary search needs no scan of the lengths.
     """
     low = tl.zeros([], tl.int64)
     high = low + batch.sequences + 1
@@ -112,7 +130,7 @@ def find_packed(batch: Batch, tile: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.t
     while low < high:
         span = (low + high + 1) // 2
         token = _clamp(_entry(batch.cu_seqlens_q, span - 1, span > 0), batch.queries)
-        span_tile = (token * batch.group + span * (ROWS - 1)) // ROWS
+        span_tile = (token * batch.group + span * (height - 1)) // height
         reached = span_tile <= tile
         first_tile = tl.where(reached, span_tile, first_tile)
         low = tl.where(reached, span, low)
@@ -131,15 +149,20 @@ def _span(offsets: Vector, number: tl.tensor, sequences: tl.tensor, tokens: tl.t
 
 
 @triton.jit
-def load_sequence(batch: Batch, number: tl.tensor) -> Sequence:
+def _load_sequence(batch: Batch, number: tl.tensor) -> Sequence:
     real = (number >= 0) & (number < batch.sequences)
     zero = tl.zeros([], tl.int64)
     if batch.cu_seqlens_q is None:
         first_query, queries, first_key, keys, bad = zero, batch.queries, zero, batch.keys, zero != 0
     else:
-        first_query, queries, bad_queries = _span(batch.cu_seqlens_q, number, batch.sequences, batch.queries)
-        first_key, keys, bad_keys = _span(batch.cu_seqlens_k, number, batch.sequences, batch.keys)
-        bad = bad_queries | bad_keys
+        first_query, queries, bad = _span(batch.cu_seqlens_q, number, batch.sequences, batch.queries)
+        if batch.cu_seqlens_k is None:
+            first_key, keys = zero, batch.keys
+        else:
+            first_key, keys, bad_keys = _span(batch.cu_seqlens_k, number, batch.sequences, batch.keys)
+            bad = bad | bad_keys
+    if batch.most_queries is not None:
+        queries = tl.where(real & ((queries < batch.fewest_queries) | (queries > batch.most_queries)), 0, queries)
 
     start = zero
     if batch.key_start is not None:
@@ -165,10 +188,43 @@ def load_sequence(batch: Batch, number: tl.tensor) -> Sequence:
 
 
 @triton.jit
+def find_tile(batch: Batch, grid: Grid, index: tl.tensor, height: tl.tensor) -> tuple[Sequence, tl.tensor, tl.tensor]:
+    """The sequence and the KV head of one of the grid's tiles of rows, and its index there, which may be past the end.
+
+    Later rows go first, because under a causal mask they take the longest.
+    """
+    tile, index = grid.row_tiles - 1 - index % grid.row_tiles, index // grid.row_tiles
+    kv_head, number = index % grid.kv_heads, index // grid.kv_heads
+    if batch.most_queries is not None:
+        if batch.most_queries > _MAX_LENGTH:
+            number, tile = _find_packed(batch, tile, height)
+    elif batch.cu_seqlens_q is not None:
+        number, tile = _find_packed(batch, tile, height)
+    return _load_sequence(batch, number), kv_head, tile
+
+
+@triton.jit
+def with_keys(sequence: Sequence, start: tl.tensor, end: tl.tensor, bad: tl.tensor) -> Sequence:
+    """The same queries at the same positions, with another range of keys."""
+    return Sequence(
+        sequence.number, sequence.real, bad, sequence.first_query, sequence.first_key, sequence.queries, start, end,
+        sequence.q_offset,
+    )  # fmt: skip
+
+
+@triton.jit
 def _keys_seen(batch: Batch, sequence: Sequence, position: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     first = tl.maximum(position - batch.window_left.to(tl.int32), sequence.key_start)
     last = tl.minimum(position + batch.window_right.to(tl.int32), sequence.key_end - 1)
     return first, tl.maximum(last + 1, first)
+
+
+@triton.jit
+def live_keys(batch: Batch, sequence: Sequence) -> tuple[tl.tensor, tl.tensor]:
+    """From the first query's first key to one past the last query's last, within the sequence's key range."""
+    start = _keys_seen(batch, sequence, sequence.q_offset)[0]
+    end = tl.minimum(_keys_seen(batch, sequence, sequence.queries - 1 + sequence.q_offset)[1], sequence.key_end)
+    return tl.minimum(start, end), end
 
 
 @triton.jit

@@ -1,0 +1,57 @@
+"""Storing tokens in a cache: from a call to a launch of `kernels.store`."""
+
+import torch
+
+from headlong._backends.triton import devices, launch
+from headlong._backends.triton.arguments import AlignedView, View, alike, row_view, scale_view, slot_view
+from headlong._backends.triton.kernels.formats import cache_view, fp8_format
+from headlong._backends.triton.kernels.store import Move, Sizes, store_tokens
+from headlong._backends.triton.tiles import power_of_two
+from headlong._core.cache_calls import StoreCall
+from headlong._core.calls import Plan
+
+_TILE = 2048  # elements: one 16-byte store of FP8 for each thread
+
+
+def decline(call: StoreCall) -> str | None:
+    if torch.float64 in (call.k.dtype, call.k_cache.dtype):
+        return "it has no fp64 kernels"
+    return devices.decline(call.device)
+
+
+def plan(call: StoreCall) -> Plan:
+    rows, dims, values = _tile(call)
+    aligned = isinstance(_views(call)[0], AlignedView)
+    return Plan(
+        kernel="store_tokens" + ("" if aligned else ", with narrow loads for rows that are not aligned"),
+        tiles=f"{rows} rows × {dims} columns of K and {values} of V",
+    )
+
+
+def run(call: StoreCall) -> None:
+    if call.k_cache.numel():
+        launch.start(prepare(call, devices.describe(call.device)), call.device)
+
+
+def prepare(call: StoreCall, device: devices.Device) -> launch.Launch:
+    k, v, k_cache, v_cache = _views(call)
+    rows, dims, values = _tile(call)
+    pages, page_size, heads, _ = call.k_cache.shape
+    sizes = Sizes(call.slots.numel() * heads, call.slots.shape[-1], heads, page_size, pages * page_size)
+    arguments = (
+        Move(k, k_cache, float(call.k_factor), scale_view(call.k_scale)),
+        Move(v, v_cache, float(call.v_factor), scale_view(call.v_scale)),
+        slot_view(call.slots),
+        sizes,
+    )
+    constants = (rows, dims, values, fp8_format(call.k_cache.dtype, device))
+    return launch.Launch(store_tokens, -(-sizes.rows // rows), arguments, constants, warps=4, stages=1)
+
+
+def _views(call: StoreCall) -> list[View]:
+    return [*alike([row_view(call.k), row_view(call.v), cache_view(call.k_cache), cache_view(call.v_cache)])]
+
+
+def _tile(call: StoreCall) -> tuple[int, int, int]:
+    dims, values = power_of_two(call.k.shape[-1]), power_of_two(call.v.shape[-1])
+    return _TILE // max(dims, values), dims, values

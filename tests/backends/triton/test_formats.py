@@ -1,0 +1,58 @@
+"""A cache's dtypes are read exactly, and written with the bits that the torch back end gives."""
+
+import math
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import headlong
+from headlong._backends.triton import paged
+from headlong._backends.triton.kernels import formats
+from tests.inputs import indices
+from tests.oracle import bits
+from tests.paged_inputs import E4M3, E5M2
+
+pytestmark = pytest.mark.only_on("triton")
+
+
+def every_value(dtype):
+    integers = torch.arange(256**dtype.itemsize).to(torch.uint8 if dtype.itemsize == 1 else torch.int16)
+    return integers.view(dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(("format", "by_hand"), [(E4M3, False), (E4M3, True), (E5M2, False)], ids=str)
+def test_every_fp8_value_is_read_exactly(backend, dtype, format, by_hand, monkeypatch):
+    """With one key, the output is its value. Older GPUs widen E4M3 by hand, so newer ones test that way too."""
+    if by_hand:
+        monkeypatch.setattr(paged, "fp8_format", lambda dtype, device: formats.E4M3.value)
+    v = every_value(format).view(4, 1, 1, 64).to(backend.device)
+    k = torch.zeros_like(bits(v)).view(format)
+    q = torch.zeros(v.shape, dtype=dtype, device=backend.device)
+    out = headlong.paged_attention(q, k, v, indices([1] * 4, backend.device))
+    torch.testing.assert_close(out, v.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("format", "scale"), [(E4M3, 1.0), (E4M3, -0.3), (E5M2, 1.0), (E5M2, 7.0), (torch.bfloat16, None)], ids=str
+)
+def test_a_store_rounds_as_the_torch_back_end_does(backend, format, scale):
+    """On and beside each tie between two neighbouring values, and at the ends of the range."""
+    values = every_value(format).double()
+    values = values[values.isfinite()].sort().values
+    ties = ((values[1:] + values[:-1]) / 2 * (scale or 1)).float()[:: 1 if scale else 61]
+    ends = torch.tensor([0.0, 1e-45, 1000, 1e5, 3.4e38, math.inf, math.nan])
+    k = torch.cat([ties, ties.nextafter(ties * 2), ties.nextafter(ties * 0), ends, -ends])
+    k = torch.nn.functional.pad(k, (0, -len(k) % 64)).view(-1, 1, 64).to(backend.device)
+
+    def stored():
+        pools = [k.new_zeros(1, *k.shape).to(format) for _ in range(2)]
+        caches = pools if scale is None else map(headlong.Quantized, pools, (scale, k.new_tensor(scale)))
+        headlong.store_kv(k, k, *caches, torch.arange(len(k), device=backend.device))
+        return [bits(pool).masked_fill(pool.float().isnan(), 0x7F) for pool in pools]  # a NaN has no one pattern
+
+    result = stored()
+    with headlong.use_backend("torch"):
+        torch.testing.assert_close(result, stored(), rtol=0, atol=0)

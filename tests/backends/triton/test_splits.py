@@ -1,0 +1,160 @@
+"""Split-KV: when keys are split, that the pieces add up, and what they cost in workspace and compilations."""
+
+import itertools
+import random
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import headlong
+from headlong._backends.triton import launch, paged, splits, sweeps
+from headlong._ops.paged import describe_paged
+from tests.backends.triton.compile_ahead import DEVICES, by_name, forward_launches
+from tests.inputs import Case, check, poison, randn
+from tests.oracle import assert_paged_matches, assert_same_bits
+from tests.paged_inputs import E4M3, PagedCase, check_paged
+
+SPLIT = ["attention_forward", "merge_pieces"]
+
+
+def names(launches):
+    return [one.kernel.__name__ for one in launches]
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """Every call is split, into up to three pieces of 128 keys or more, which the merge takes two at a time."""
+    monkeypatch.setattr("headlong._backends.triton.forward._MANY_KEYS", 0)
+    monkeypatch.setattr(splits, "choose", lambda *sizes: splits.Pieces(3, 128))
+    monkeypatch.setattr(sweeps, "_MERGE_PIECES", 2)
+
+
+def shapes_only(batch, queries, width, packed=False, group=4, **options):
+    """The launches of a call on an H200, with tensors that have no memory."""
+
+    def new(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    q, pool = new(batch, queries, 8 * group, 128), new(99, 16, 8, 128)
+    if packed:
+        q, options["cu_seqlens_q"] = q.flatten(0, 1), new(batch + 1, dtype=torch.int32)
+    tables = {"seq_lens": new(batch, dtype=torch.int32), "block_table": new(batch, width, dtype=torch.int32)}
+    call = describe_paged(by_name(headlong.paged_attention, q=q, k_cache=pool, v_cache=pool, **tables, **options))
+    return list(paged.prepare(call, *call.new_outputs(), DEVICES["sm_90"]))
+
+
+@pytest.mark.parametrize(
+    ("case", "split"),
+    [
+        (Case("decode", 1, 2000), True),
+        (Case("packed_decode", [1, 3], [2000, 1000]), True),
+        (Case("few_keys", 1, 1024), False),
+        (Case("few_keys_in_the_window", 1, 2000, {"window": 100, "causal": True}), False),
+        (Case("prefill", 2000, batch=1), False),
+        (Case("full_gpu", 1, 2000, batch=1100, dims=(1, 1)), False),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_attention_splits_only_few_queries_over_many_keys(case, split):
+    assert names(forward_launches(case, DEVICES["sm_90"])) == SPLIT[: 1 + split]
+
+
+@pytest.mark.only_on("triton")
+def test_explain_names_the_split_that_runs(backend, launches):
+    arguments = Case("decode", 1, 1100, batch=1, heads=(2, 1)).build(backend.device, backend.dtype)
+    text = str(headlong.explain(headlong.attention, **arguments))
+    check(**arguments)
+    assert names(launches) == SPLIT
+    assert "merge_pieces" in text
+    assert f"at most {launches[0].programs} pieces" in text
+
+
+RANGES = {"window": (260, 9), "key_start": [0, 290], "key_end": [500, 300], "q_offset": [400, 280], "sinks": (2,)}
+SCORES = {"mask": (3, 304), "bias": (2, 3, 304), "softcap": 9.0, "alibi_slopes": (2,)}
+ATTENTION = [
+    Case("ranges", 3, 500, RANGES, heads=(2, 1), scores="rising"),
+    Case("scores", 3, 304, SCORES, batch=1, heads=(2, 1), scores="peaked"),
+    Case("packed", [2, 0, 1], [300, 9, 0], {"causal": True}, heads=(2, 1), margins=(1, 1), scores="very_negative"),
+    Case("odd_float32", 2, 140, batch=1, heads=(2, 1), dims=(5, 131), dtype=torch.float32, scores="peaked"),
+]
+
+
+@pytest.mark.only_on("triton")
+@pytest.mark.usefixtures("small_pieces")
+@pytest.mark.parametrize("case", ATTENTION, ids=lambda case: case.name)
+def test_attention_in_pieces(backend, case, launches):
+    check(**case.build(backend.device, backend.dtype))
+    assert names(launches) == SPLIT
+
+
+@pytest.mark.only_on("triton")
+def test_a_split_drops_the_same_weights(backend, launches, request):
+    """With equal scores and whole values every sum is exact, and shows which weights were kept."""
+    v = randn(1, 300, 1, 64, device=backend.device).round().to(backend.dtype)
+
+    def dropped():
+        torch.manual_seed(0)
+        return headlong.attention(v.new_zeros(1, 2, 2, 64), v, v, dropout_p=0.5, out_dtype=torch.float32)
+
+    whole = dropped()
+    request.getfixturevalue("small_pieces")
+    assert_same_bits(dropped(), whole)
+    assert names(launches) == ["attention_forward", *SPLIT]
+
+
+@pytest.mark.only_on("triton")
+@pytest.mark.usefixtures("small_pieces")
+def test_tiles_take_turns_in_a_small_workspace(backend, launches, monkeypatch):
+    monkeypatch.setattr(splits, "MAX_WORKSPACE", 3 * 3 * 4 * 66 * 4)  # three tiles, of three pieces, of four rows
+    options = {"sinks": (4,), "key_start": [17, 0]}
+    case = PagedCase("turns", [420, 130], 2, options, heads=(4, 2), cache_dtype=E4M3, scales="sequence", q_size=3)
+    check_paged(**case.build(backend.device, backend.dtype))
+    assert names(launches) == SPLIT * 2
+
+
+@pytest.mark.only_on("triton")
+@pytest.mark.usefixtures("small_pieces")
+def test_a_mixed_batch_takes_a_sweep_for_each_kind(backend, launches):
+    case = PagedCase("mixed", [200, 140], [1, 9], heads=(1, 1), margins=(1, 0), q_size=3)
+    arguments = case.build(backend.device, backend.dtype)
+    assert "up to 8 queries" in str(headlong.explain(headlong.paged_attention, **arguments))
+    check_paged(**arguments)
+    assert names(launches) == SPLIT * 2
+
+
+@pytest.mark.only_on("triton")
+@pytest.mark.usefixtures("small_pieces", "unchecked")
+def test_a_stray_page_in_any_piece_spoils_its_sequence(backend, launches):
+    good = PagedCase("stray", [260] * 4, 1, {"sinks": (1,)}, heads=(1, 1)).build(backend.device, backend.dtype)
+    table = good["block_table"].clone()
+    table[0, 7], table[1, 8], table[2, 16] = -1, len(good["k_cache"]), 2**31 - 1
+    poison(backend.device)
+    out, lse = headlong.paged_attention(**good | {"block_table": table}, return_lse=True)
+    assert out[:3].isnan().all()
+    assert lse[:3].isnan().all()
+    last = {name: good[name][3:] for name in ("q", "seq_lens", "block_table")}
+    assert_paged_matches((out[3:], lse[3:]), **good | last)
+    assert names(launches) == SPLIT
+
+
+def test_the_workspace_is_bounded():
+    sizes = itertools.product((1, 64, 5000), (1, 8, 100), (64, 2**20), (False, True), (False, True))
+    workspaces = []
+    for batch, queries, width, packed, invariant in sizes:
+        for one in shapes_only(batch, queries, width, packed, batch_invariant=invariant):
+            if one.kernel is sweeps.attention_forward and (split := one.arguments[-1]).tiles is not None:
+                workspaces.append(sum(view.pointer.nbytes for view in (split.sums, split.tops, split.totals)))
+    assert 0 < max(workspaces) <= splits.MAX_WORKSPACE
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+def test_sizes_choose_among_few_kernels(packed):
+    between, variants = random.Random(0).randint, set()
+    for _ in range(200):
+        batch, queries, width = (between(1, 2 ** between(0, 11)) for _ in range(3))
+        options = {"max_seqlen_q": between(0, 2 * queries)} if packed else {}
+        launches = shapes_only(batch, queries, width, packed, between(1, 9), window=between(1, 9000), **options)
+        variants.update(map(launch.variant, launches))
+    assert len(variants) <= 7  # three heights of tile, split or not, and the merge

@@ -3,9 +3,10 @@
 A test that takes `backend` runs once for each of `targets.TARGETS`, under `use_backend`, and fails unless that back
 end ran. It is deselected where its `case` or `dtype` parameter is not served, or where a marker rules it out:
 `@pytest.mark.only_on("gpu")` and `@pytest.mark.not_on("cuda", "interpreter")` take either half of a target's id.
+A test marked `slow_to_interpret` runs in Triton's interpreter only with `--interpret-all`, which takes minutes more.
 """
 
-import importlib.util
+import importlib
 import os
 
 import pytest
@@ -19,16 +20,31 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 pytest.register_assert_rewrite("tests.oracle")
 
 import headlong  # noqa: E402
+from headlong._ops.shortcuts import forget_shortcuts  # noqa: E402
 from tests.targets import TARGETS, Target  # noqa: E402
 
 
+def pytest_addoption(parser):
+    parser.addoption("--interpret-all", action="store_true", help="run the slow tests in Triton's interpreter too")
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "slow_to_interpret: drop Triton's interpreter, unless --interpret-all is given")
     config.addinivalue_line("markers", "only_on(*words): keep the targets whose id has one of these words")
     config.addinivalue_line("markers", "not_on(*words): drop the targets whose id has one of these words")
 
 
+@pytest.fixture
+def one_thread():
+    """For small operations. On a busy machine, threads that wait for each other slow them tenfold."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture(params=[pytest.param(id, marks=[pytest.mark.gpu] if id.endswith("gpu") else []) for id in TARGETS])
-def backend(request, monkeypatch):
+def backend(request, monkeypatch, one_thread):
     target = Target.named(request.param)
     if target.name == "triton":
         pytest.importorskip("triton")
@@ -38,21 +54,42 @@ def backend(request, monkeypatch):
         pytest.skip("needs a Hopper GPU")
 
     for operation in ("forward", "merge", "paged", "store"):
-        if importlib.util.find_spec(f"headlong._backends.{target.name}.{operation}") is None:
-            continue
         module = importlib.import_module(f"headlong._backends.{target.name}.{operation}")
 
         def run(*arguments, operation=operation, original=module.run):
-            original(*arguments)
+            repeat = original(*arguments)
             target.runs.append(operation)
+            if repeat is not None:
+                launch = repeat.launch
+                return repeat._replace(launch=lambda addresses: (launch(addresses), target.runs.append(operation)))
 
         monkeypatch.setattr(module, "run", run)
-    # These tests' operations are small. On a busy machine, threads that wait for each other slow them tenfold.
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+    forget_shortcuts()
     with headlong.use_backend(target.name):
         yield target
-    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def unchecked(backend, monkeypatch):
+    """Lets bad values reach a back end on the CPU, as they do on a GPU."""
+    monkeypatch.delenv("HEADLONG_CHECK", raising=False)
+    if backend.device == "cpu":
+        monkeypatch.setattr("headlong._ops.values.checks_wanted", lambda tensor: False)
+
+
+@pytest.fixture
+def gigabytes(backend):
+    """For a test that needs up to 10 GB, which the GPU's other processes get back afterwards."""
+    if backend.device == "cuda" and torch.cuda.get_device_properties(0).total_memory < 15 * 2**30:
+        pytest.skip("needs a GPU with 16 GB")
+    yield
+    torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def fresh_compiler():
+    yield
+    torch.compiler.reset()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -77,6 +114,9 @@ def _is_served(item):
     if parameters.get("backend") not in TARGETS:
         return True
     target = Target.named(parameters["backend"])
+    slow = target.id == "triton-interpreter" and item.get_closest_marker("slow_to_interpret")
+    if slow and not item.config.getoption("--interpret-all"):
+        return False
     words = {target.id, *target.id.split("-")}
     return (
         all(words & set(marker.args) for marker in item.iter_markers("only_on"))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from headlong._core.cache_calls import PagedCall, StoreCall
-from headlong._core.calls import AttentionCall, MergeCall, Plan
+from headlong._core.calls import AttentionCall, MergeCall, Plan, Repeat
 
 BACKENDS = ("cuda", "triton", "torch")
 
@@ -25,7 +25,7 @@ class Operation(Protocol):
     def plan(self, call: Any) -> Plan:
         """How an accepted call would run. Compiles and launches nothing."""
 
-    def run(self, call: Any, *outputs: Tensor | None) -> None:
+    def run(self, call: Any, *outputs: Tensor | None) -> Repeat | None:
         """Fill `call.new_outputs()`, which are not empty. The LSE is None if the caller does not want it.
 
         A store has no outputs, and at least one token.

@@ -1,6 +1,6 @@
 """Checked, frozen descriptions of calls: all that a back end is told."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -100,6 +100,13 @@ class MergeCall(NamedTuple):
         out, lse = self.outs[0], self.lses[0]
         dtype = reduce(torch.promote_types, [part.dtype for part in self.outs])
         return out.new_empty(out.shape, dtype=dtype), lse.new_empty(lse.shape)
+
+
+class Repeat(NamedTuple):
+    """How a back end would run a call again on other tensors with the same shapes, strides, dtypes and alignment."""
+
+    tensors: Sequence[Tensor]  # that this run used
+    launch: Callable[[tuple[int, ...]], None]  # takes the addresses of those that replace them
 
 
 class Plan(NamedTuple):

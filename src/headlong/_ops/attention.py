@@ -1,5 +1,6 @@
 """`attention` and `varlen_attention`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from headlong._core.calls import AttentionCall
 from headlong._ops.describe import describe_attention
 from headlong._ops.library import define_op, needs_dispatcher
 from headlong._ops.options import Window
+from headlong._ops.shortcuts import Outcome, execute, with_shortcuts
 from headlong._ops.values import check_values
 
 
@@ -70,7 +72,8 @@ def attention(
         "key_start": key_start, "key_end": key_end, "deterministic": deterministic, "out_dtype": out_dtype,
         "out_scale": out_scale, "return_lse": return_lse,
     }  # fmt: skip
-    return _execute(describe_attention(arguments))
+    result = execute(arguments, _in_full)
+    return result if return_lse else result[0]
 
 
 def varlen_attention(
@@ -116,24 +119,23 @@ def varlen_attention(
         "dropout_p": dropout_p, "q_offset": q_offset, "key_start": key_start, "key_end": key_end,
         "deterministic": deterministic, "out_dtype": out_dtype, "out_scale": out_scale, "return_lse": return_lse,
     }  # fmt: skip
-    return _execute(describe_attention(arguments))
+    result = execute(arguments, _in_full)
+    return result if return_lse else result[0]
 
 
-def _execute(call: AttentionCall) -> Tensor | tuple[Tensor, Tensor | None]:
+def _in_full(arguments: Mapping[str, Any]) -> Outcome:
+    call = describe_attention(arguments)
     if call.dropout_p > 0:
         # Drawn on the device, so each replay of a CUDA graph gets a new seed and the op stays a pure function.
         call = call._replace(dropout_seed=torch.randint(2**62, (1,), device=call.device))
-    out, lse = _op(*call) if needs_dispatcher(call.tensors()) else _run(call)
-    return (out, lse) if call.return_lse else out
+    return Outcome(*_op(*call)) if needs_dispatcher(call.tensors()) else _run(call)
 
 
-def _run(call: AttentionCall) -> tuple[Tensor, Tensor | None]:
+def _run(call: AttentionCall) -> Outcome:
     _, backend, _ = select("forward", call)
     check_values(call)
     out, lse = call.new_outputs()
-    if out.numel():
-        backend.run(call, out, lse)
-    return out, lse
+    return Outcome(out, lse, backend.run(call, out, lse) if out.numel() else None)
 
 
-_op = define_op("attention", AttentionCall, _run)
+_op = define_op("attention", AttentionCall, with_shortcuts(AttentionCall, _run))

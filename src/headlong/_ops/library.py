@@ -87,7 +87,7 @@ def _base_and_place(name: str, tensor: Tensor) -> tuple[Tensor, list[int]]:
     if not isinstance(tensor, FunctionalTensor):
         return tensor, []
     base = tensor if (found := get_base(tensor)) is None else found
-    if base.dtype != tensor.dtype or not torch._is_functional_tensor_base(base.elem):  # type: ignore[attr-defined]
+    if base.dtype != tensor.dtype or not torch._is_functional_tensor_base(base.elem):
         raise ValueError(
             f"{name} is detached or viewed as another dtype inside a compiled function, where PyTorch may lose writes "
             "to it; do that outside the function"

@@ -14,6 +14,7 @@ from headlong._core.limits import FLOAT_DTYPES, INDEX_DTYPES, MAX_LENGTH
 from headlong._core.quantized import Quantized
 from headlong._ops import caches, checks, options
 from headlong._ops.library import define_op, needs_dispatcher
+from headlong._ops.shortcuts import Outcome, execute, with_shortcuts
 from headlong._ops.values import check_paged_values
 
 
@@ -63,25 +64,29 @@ def paged_attention(
         "softcap": softcap, "sinks": sinks, "alibi_slopes": alibi_slopes, "key_start": key_start,
         "batch_invariant": batch_invariant, "out": out, "out_dtype": out_dtype, "return_lse": return_lse,
     }  # fmt: skip
-    call = describe_paged(arguments)
+    result = execute(arguments, _in_full)
+    return result if return_lse else result[0]
+
+
+def _in_full(arguments: Mapping[str, Any]) -> Outcome:
+    call, out = describe_paged(arguments), arguments["out"]
     if needs_dispatcher((*call.tensors(), out)):
         with torch.no_grad():  # sinks and scales may be parameters
             result, lse = _op(*call)
-            out = result if out is None else out.copy_(result)
-    elif out is None:
-        out, lse = _run(call)
-    elif writes_directly(call, out):
-        _, lse = _run(call, out)
+            return Outcome(result if out is None else out.copy_(result), lse)
+    if out is None:
+        return _run(call)
+    if writes_directly(call, out):
+        lse = _run(call, out).lse
         increment_version(out)
-    else:
-        result, lse = _run(call)
-        out.copy_(result)
-    return (out, lse) if call.return_lse else out
+        return Outcome(out, lse)
+    result, lse, _ = _run(call)
+    return Outcome(out.copy_(result), lse)
 
 
 def writes_directly(call: PagedCall, out: Tensor) -> bool:
     """Whether a kernel can write to the caller's `out`."""
-    shares = torch._C._is_alias_of
+    shares = torch._C._is_alias_of  # type: ignore[attr-defined]
     if shares(out, call.q) or shares(out, call.k) or shares(out, call.v):
         return False
     return out.is_contiguous() and out.data_ptr() % 16 == 0
@@ -167,15 +172,13 @@ def _check_out(value: object, dtypes: tuple[torch.dtype, ...], shape: tuple[int,
     return out
 
 
-def _run(call: PagedCall, out: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+def _run(call: PagedCall, out: Tensor | None = None) -> Outcome:
     _, backend, _ = select("paged", call)
     check_paged_values(call)
     if out is None:
         out = new_out(call.q, call.v, call.out_dtype)
     lse = new_lse(call.q) if call.return_lse else None
-    if out.numel():
-        backend.run(call, out, lse)
-    return out, lse
+    return Outcome(out, lse, backend.run(call, out, lse) if out.numel() else None)
 
 
-_op = define_op("paged_attention", PagedCall, _run)
+_op = define_op("paged_attention", PagedCall, with_shortcuts(PagedCall, _run))

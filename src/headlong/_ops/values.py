@@ -10,7 +10,7 @@ from headlong._core.calls import AttentionCall
 from headlong._core.limits import MAX_LENGTH
 
 
-def _wanted(tensor: Tensor) -> bool:
+def checks_wanted(tensor: Tensor) -> bool:
     if tensor.is_cpu:
         return True
     if os.environ.get("HEADLONG_CHECK") != "1":
@@ -22,7 +22,7 @@ def check_values(call: AttentionCall) -> None:
     """Raise `ValueError` for a bad index, on the CPU or with HEADLONG_CHECK=1."""
     if call.cu_seqlens_q is None and call.q_offsets is None and call.key_start is None and call.key_end is None:
         return
-    if not _wanted(call.q):
+    if not checks_wanted(call.q):
         return
 
     key_counts: Tensor | int = call.k.shape[-3]
@@ -40,7 +40,7 @@ def check_values(call: AttentionCall) -> None:
 
 
 def check_paged_values(call: PagedCall) -> None:
-    if not _wanted(call.q):
+    if not checks_wanted(call.q):
         return
     lengths, capacity = call.seq_lens, call.capacity
     _refuse("seq_lens", lengths, (lengths < 0) | (lengths > capacity), f"from 0 to {capacity}, a sequence's capacity")
@@ -57,7 +57,7 @@ def check_paged_values(call: PagedCall) -> None:
 
 
 def check_slots(call: StoreCall) -> None:
-    if _wanted(call.k):
+    if checks_wanted(call.k):
         slots, count = call.slots.long(), call.k_cache.shape[0] * call.k_cache.shape[1]
         _refuse("slots", slots, slots >= count, f"below {count}, the slots in the cache, or negative to skip the token")
 

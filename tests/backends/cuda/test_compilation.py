@@ -4,18 +4,21 @@ import re
 import subprocess
 
 import pytest
-from torch import bfloat16, float16, float32
+from torch import bfloat16, float8_e4m3fn, float8_e5m2, float16, float32
 
-from headlong._backends.cuda import forward, merge
-from headlong._backends.cuda.forward import Variant
+from headlong._backends.cuda import merge
+from headlong._backends.cuda.launchers import decode, decode_tiles, forward
+from headlong._backends.cuda.launchers.forward import Variant
+from headlong._backends.cuda.launchers.forward_tiles import choose_tiles
 from headlong._backends.cuda.runtime.source import Source
-from headlong._backends.cuda.tiles import choose_tiles
 
 compiler = pytest.importorskip("headlong._backends.cuda.runtime.compiler", reason="needs a CUDA build of PyTorch")
 
-PLAIN = Variant(bfloat16, bfloat16, packed=False, softcap=False, biased=False)
-LOADED = Variant(float16, float16, packed=True, softcap=True, biased=True)
+PLAIN = Variant(bfloat16, bfloat16, bfloat16, packed=False, paged=False, softcap=False, biased=False)
+LOADED = Variant(float16, float16, float16, packed=True, paged=False, softcap=True, biased=True)
 WIDE = LOADED._replace(output_format=float32)
+PAGED = LOADED._replace(paged=True)
+QUANTISED = PLAIN._replace(cache_format=float8_e4m3fn, packed=True, paged=True, biased=True)
 
 # The widest dims of each row of the tile table, where registers are scarcest, and the most uneven.
 DIMS = [(64, 64), (96, 96), (128, 128), (160, 160), (192, 192), (256, 256), (192, 128), (256, 8), (8, 256)]
@@ -28,7 +31,11 @@ def compile_cleanly(source):
     return compiled.cubin
 
 
-@pytest.mark.parametrize(("variant", "dims"), [*((LOADED, dims) for dims in DIMS), (WIDE, (128, 128))], ids=str)
+@pytest.mark.parametrize(
+    ("variant", "dims"),
+    [*((LOADED, dims) for dims in DIMS), (WIDE, (128, 128)), (PAGED, (128, 128)), (QUANTISED, (64, 64))],
+    ids=str,
+)
 def test_forward_has_no_spill_and_no_serialised_product(variant, dims):
     compile_cleanly(forward.source(variant, choose_tiles(*dims)))
 
@@ -44,6 +51,22 @@ def test_exponentials_run_under_the_output_product(dim, tmp_path):
     assert overlapped.count("MUFU.EX2") >= 0.75 * tiles.block_keys / 2
 
 
+@pytest.mark.parametrize(
+    ("dim", "rows", "cache_format"),
+    [
+        (128, 4, bfloat16),
+        (128, 32, float8_e4m3fn),
+        (128, 64, bfloat16),
+        (256, 32, float8_e5m2),
+        (512, 16, float8_e4m3fn),
+    ],
+    ids=str,
+)
+def test_decode_has_no_spill(dim, rows, cache_format):
+    tiles = decode_tiles.choose_tiles(dim, dim, cache_format.itemsize, rows)
+    compile_cleanly(decode.source(bfloat16, cache_format, True, tiles))
+
+
 @pytest.mark.parametrize(("dtype", "columns"), [(bfloat16, 8), (float16, 1), (float32, 8)], ids=str)
 def test_merge_has_no_spill(dtype, columns):
     compile_cleanly(merge.source(dtype, columns))
@@ -55,6 +78,9 @@ def test_a_failed_compilation_shows_the_compilers_words():
 
 
 def test_each_variant_has_its_own_name_in_the_cache():
-    variants = [PLAIN, *(PLAIN._replace(**{name: value}) for name, value in LOADED._asdict().items())]
+    variants = [
+        PLAIN,
+        *(PLAIN._replace(**{name: value}) for name, value in LOADED._replace(paged=True)._asdict().items()),
+    ]
     names = {forward.source(variant, choose_tiles(dim, dim)).fingerprint() for variant in variants for dim in (64, 80)}
     assert len(names) == 2 * len(variants)

@@ -4,7 +4,9 @@ import itertools
 
 import pytest
 
-from headlong._backends.cuda.tiles import choose_heads_per_tile, choose_tiles
+from headlong._backends.cuda.launchers import decode_tiles
+from headlong._backends.cuda.launchers.forward_tiles import choose_heads_per_tile, choose_tiles
+from headlong._backends.cuda.runtime.arguments import divisor
 
 DIMS = range(8, 257, 8)
 
@@ -35,3 +37,26 @@ def test_every_pair_of_dims_fits_the_chip():
 )
 def test_heads_share_a_tile_where_that_saves_tiles(group, tokens, packed_sequences, heads):
     assert choose_heads_per_tile(group, 192, tokens, packed_sequences) == heads
+
+
+def test_every_decode_fits_the_chip():
+    dims = range(16, 513, 16)
+    for head_dim, value_dim, cache_bytes, rows in itertools.product(dims, dims, (1, 2), (1, 9, 17, 33, 1024)):
+        tiles = decode_tiles.choose_tiles(head_dim, value_dim, cache_bytes, rows)
+        assert tiles.shared_bytes <= 227 * 1024
+        assert tiles.row_warps * tiles.key_warps <= tiles.consumer_warps
+        assert tiles.rows >= min(rows, 64 if max(head_dim, value_dim) <= 128 else 16)
+
+
+@pytest.mark.parametrize(("slices", "lanes"), [(1, 1), (8, 8), (40, 40), (72, 24), (71, 1), (256, 128)])
+def test_lanes_divide_the_slices_and_fill_the_chip(slices, lanes):
+    assert decode_tiles.choose_lanes(slices, 132) == lanes
+
+
+def test_division_by_multiplying():
+    for value in (*range(1, 300), 2**16 + 1, 2**29 - 1, 2**29):
+        _, multiplier, shift = divisor(value)
+        assert multiplier < 2**32
+        last = (2**31 - 1) // value * value
+        for number in (0, value - 1, value, last - 1, last, 2**31 - 1):
+            assert (number * multiplier >> 32) + number >> shift == number // value

@@ -58,7 +58,7 @@ def run(call: MergeCall, out: Tensor, lse: Tensor) -> None:
         arguments += _PART.pack(part.data_ptr(), part_lse.data_ptr(), *strides, FLOAT_FORMATS[part.dtype])
     with CurrentQueue(device) as queue:
         load_kernel(source(out.dtype, columns), device).launch(
-            -(-out.numel() // (columns * _THREADS)), queue.stream, arguments.ljust(_ARGUMENT_BYTES, b"\0")
+            (-(-out.numel() // (columns * _THREADS)), 1), queue.stream, arguments.ljust(_ARGUMENT_BYTES, b"\0")
         )
 
 

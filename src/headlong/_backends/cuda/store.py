@@ -66,7 +66,7 @@ def run(call: StoreCall) -> None:
     )
     with CurrentQueue(device) as queue:
         load_kernel(source(call.k.dtype, call.k_cache.dtype, columns), device).launch(
-            min(-(-all_pieces // _THREADS), _MAX_BLOCKS), queue.stream, arguments
+            (min(-(-all_pieces // _THREADS), _MAX_BLOCKS), 1), queue.stream, arguments
         )
 
 

@@ -26,6 +26,11 @@ struct Barrier {
                  : "memory");
   }
 
+  // Holds the phase open until all that this thread has gathered is there.
+  DEVICE void expect_gathers() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
   // Waits for the end of the phase with this parity. On a new barrier, phase 1 counts as over.
   DEVICE void wait(u32 parity) {
     asm volatile(
@@ -36,8 +41,8 @@ struct Barrier {
   }
 };
 
-// The barriers of STAGES buffers that one thread fills and some warps read. Items are numbered from 0 for the life
-// of the block, and item n lives in buffer `stage(n)`.
+// The barriers of STAGES buffers that some warps or threads fill and others read. Items are numbered from 0 for the
+// life of the block, and item n lives in buffer `stage(n)`.
 template <int STAGES>
 struct Ring {
   Barrier full[STAGES], empty[STAGES];
@@ -45,9 +50,9 @@ struct Ring {
   static DEVICE u32 stage(u32 item) { return item % STAGES; }
   static DEVICE u32 parity(u32 item) { return item / STAGES % 2; }
 
-  DEVICE void initialise(int readers) {
+  DEVICE void initialise(int readers, int fillers = 1) {
     for (int index = 0; index < STAGES; index++) {
-      full[index].initialise(1);
+      full[index].initialise(fillers);
       empty[index].initialise(readers);
     }
   }
@@ -58,13 +63,12 @@ struct Ring {
     return full[stage(item)];
   }
 
-  // The reading side. Each reader, a whole warp or a thread alone, releases an item once.
+  // The reading side. Each reader is a whole warp, and releases an item once.
   DEVICE void wait(u32 item) { full[stage(item)].wait(parity(item)); }
   DEVICE void release(u32 item) { empty[stage(item)].arrive_as_warp(); }
-  DEVICE void release_alone(u32 item) { empty[stage(item)].arrive(); }
 };
 
-// Makes this thread's writes to shared memory, new barriers among them, visible to the copy engine.
+// Makes this thread's writes to shared memory, new barriers among them, visible to the copy engine and to wgmma.
 DEVICE void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // A warpgroup's share of the block's registers, a thread. All its warps must call these together.

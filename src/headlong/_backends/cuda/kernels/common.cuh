@@ -12,7 +12,7 @@ constexpr u32 ALL_LANES = 0xffffffff;
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 
 // In the order of FLOAT_FORMATS in runtime/arguments.py.
-enum class Format : int { bfloat16, float16, float32, float64 };
+enum class Format : int { bfloat16, float16, float32, float64, float8_e4m3fn, float8_e5m2 };
 
 DEVICE constexpr int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }
 
@@ -22,6 +22,13 @@ DEVICE int lane_index() { return threadIdx.x % 32; }
 
 // Tells the compiler that all lanes hold the same value, so that what depends on it can live in uniform registers.
 DEVICE int warp_uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
+
+// True in one lane of the warp, which ptxas then knows to be alone.
+DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
 
 DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 

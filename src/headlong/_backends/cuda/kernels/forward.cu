@@ -5,29 +5,24 @@
 //   warp 3       stores the tile's output
 //   warps 4...   CONSUMERS warpgroups of 64 rows each: scores, softmax, output
 //
-// forward.py sets the constants in capitals that are not defined here.
+// launchers/forward.py sets the constants in capitals that are not defined here.
 #include "constants.cuh"
+#include "paged_tiles.cuh"
 #include "scheduler.cuh"
 #include "softmax.cuh"
 #include "store.cuh"
 
-// Packed by forward.py, field for field.
+// Packed by launchers/forward.py, field for field.
 struct Arguments {
   TensorMap q, k, v, out;
-  Batch batch;
+  Problem problem;
   Schedule schedule;
-  HeadTable sinks, slopes;
-  float* wide_out;  // contiguous [batch, query_rows, heads, value_dim]; takes the place of `out` for fp32
-  float* lse;       // contiguous [batch, heads, query_rows], or null
-  Window window;
-  int heads, value_dim;
-  float cap_scale;    // multiplies q·k on its way into the softcap's tanh
-  float score_scale;  // takes q·k, or that tanh, to powers of two
 };
 static_assert(sizeof(Arguments) == ARGUMENT_BYTES);
 
 constexpr int CONSUMER_WARPS = 4 * CONSUMERS, WORK_STAGES = 4;
-constexpr bool WIDE_OUTPUT = OUTPUT_FORMAT == Format::float32;
+constexpr bool WIDE_OUTPUT = OUTPUT_FORMAT == Format::float32, QUANTISED = CACHE_FORMAT != INPUT_FORMAT;
+static_assert(!QUANTISED || (PAGED && BIASED), "a cache's scale may be zero or negative");
 
 using QueryTile = SharedTile<64 * CONSUMERS, HEAD_DIM>;
 using OutputTile = SharedTile<64 * CONSUMERS, VALUE_DIM>;
@@ -58,7 +53,7 @@ constexpr int BLOCKS_LEFT_AT_DRAW = 3;
 
 DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared) {
   const Schedule& schedule = arguments.schedule;
-  const Scheduler<PACKED, BLOCK_KEYS> scheduler{schedule, arguments.batch, arguments.window};
+  const Scheduler<PACKED, PAGED, BLOCK_KEYS> scheduler{schedule, arguments.problem};
   const int query_bytes = schedule.heads_per_tile * schedule.tokens_per_tile * QueryTile::PANELS * PANEL_ROW_BYTES;
   const int lane = lane_index();
   u32 tile = 0;
@@ -69,7 +64,12 @@ DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared) {
     if (lane < CONSUMERS) shared.spans[tile % WORK_STAGES][lane] = scheduler.span(work, 64 * lane, 64 * lane + 63);
     __syncwarp();
     if (lane == 0) {
-      shared.work[tile % WORK_STAGES] = work;
+      Work& stored = shared.work[tile % WORK_STAGES] = work;
+      if (QUANTISED && work.health == Health::good) {
+        const Problem& problem = arguments.problem;
+        stored.key_scale = problem.cache.keys.scale(work.sequence, work.kv_head);
+        stored.value_scale = problem.value_scale * problem.cache.values.scale(work.sequence, work.kv_head);
+      }
       described.arrive();
 
       const int4 at = make_int4(work.head, work.query_row, work.batch, 0);
@@ -89,28 +89,40 @@ DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared) {
   }
 }
 
-// For the roles that are a single thread. False when the work has run out.
+// False when the work has run out.
 DEVICE bool take_work(Shared& shared, u32 tile, Work& work) {
   shared.work_ring.wait(tile);
   work = shared.work[tile % WORK_STAGES];
-  shared.work_ring.release_alone(tile);
+  __syncwarp();
+  shared.work_ring.release(tile);
   return work.tokens > 0;
 }
 
-// One thread runs this for the keys, and one for the values, so that neither waits for the other's buffers.
-template <class Tile, int STAGES>
-DEVICE void load_blocks(const TensorMap& map, Tile (&tiles)[STAGES], Ring<STAGES>& ring, Shared& shared, bool asks) {
+// One warp runs this for the keys, and one for the values, so that neither waits for the other's buffers.
+template <bool KEYS, class Tile>
+DEVICE void load_blocks(const Arguments& arguments, Shared& shared, Tile (&tiles)[BLOCK_STAGES],
+                        Ring<BLOCK_STAGES>& ring) {
+  const TensorMap& map = KEYS ? arguments.k : arguments.v;
   Work work;
   for (u32 tile = 0, item = 0; take_work(shared, tile, work); tile++) {
-    if (asks && work.blocks == 0) shared.work_wanted.arrive();
+    if (KEYS && work.blocks == 0) shared.work_wanted.arrive_as_warp();
 #pragma unroll 1
     for (int block = work.blocks - 1; block >= 0; block--, item++) {
-      if (asks && block == min(work.blocks - 1, BLOCKS_LEFT_AT_DRAW)) shared.work_wanted.arrive();
-      const int column = block * BLOCK_KEYS, count = min(work.keys - column, BLOCK_KEYS);
-      const int4 at = bounded_rows(BLOCK_KEYS, work.key_row + column, count, work.kv_head, work.batch);
-      Barrier& loaded = ring.acquire(item);
-      loaded.expect(sizeof(Tile));
-      map.load(tiles[item % STAGES], loaded, at);
+      if (KEYS && block == min(work.blocks - 1, BLOCKS_LEFT_AT_DRAW)) shared.work_wanted.arrive_as_warp();
+      const int row = work.key_row + block * BLOCK_KEYS, count = min(work.keys - block * BLOCK_KEYS, BLOCK_KEYS);
+      if constexpr (PAGED) {
+        const Cache& cache = arguments.problem.cache;
+        load_paged_tile<CACHE_FORMAT, INPUT_FORMAT>(cache, KEYS ? cache.keys : cache.values, map,
+                                                    {work.sequence, work.kv_head, row, count},
+                                                    tiles[item % BLOCK_STAGES], ring, item);
+      } else {
+        Barrier& loaded = ring.acquire(item);
+        if (elect_one()) {
+          loaded.expect(sizeof(Tile));
+          map.load(tiles[item % BLOCK_STAGES], loaded, bounded_rows(BLOCK_KEYS, row, count, work.kv_head, work.batch));
+        }
+        __syncwarp();
+      }
     }
   }
 }
@@ -118,11 +130,12 @@ DEVICE void load_blocks(const TensorMap& map, Tile (&tiles)[STAGES], Ring<STAGES
 DEVICE void store_tiles(const Arguments& arguments, Shared& shared) {
   Work work;
   for (u32 tile = 0; take_work(shared, tile, work); tile++) {
-    const int row = work.batch * arguments.batch.query_rows + work.query_row;
+    const int row = work.batch * arguments.problem.batch.query_rows + work.query_row;
     const int4 at = bounded_groups(arguments.schedule.tokens_per_tile, row, work.tokens, work.head);
     shared.finished[tile % ROW_STAGES].wait(shared.row_ring.parity(tile));
-    if constexpr (!WIDE_OUTPUT) arguments.out.store(shared.rows[tile % ROW_STAGES].output, at);
-    shared.row_ring.release_alone(tile);
+    if (!WIDE_OUTPUT && lane_index() == 0) arguments.out.store(shared.rows[tile % ROW_STAGES].output, at);
+    __syncwarp();
+    shared.row_ring.release(tile);
   }
 }
 
@@ -131,11 +144,12 @@ DEVICE void store_tiles(const Arguments& arguments, Shared& shared) {
 class Consumer {
  public:
   DEVICE Consumer(const Arguments& arguments, Shared& shared, int warpgroup)
-      : arguments(arguments), shared(shared), warpgroup(warpgroup) {}
+      : problem(arguments.problem), schedule(arguments.schedule), shared(shared), warpgroup(warpgroup) {}
 
   DEVICE void run() {
-    // The work ends the loop. Without a bound too, ptxas takes this for a spin loop, and gives up its uniform registers.
-    for (; tile < arguments.schedule.tickets; tile++) {
+    // The work ends the loop. Without a bound too, ptxas takes this for a spin loop, and gives up its uniform
+    // registers.
+    for (; tile < schedule.tickets; tile++) {
       shared.work_ring.wait(tile);
       if (warp_uniform(work().tokens) == 0) return;
       const Span span = shared.spans[tile % WORK_STAGES][warpgroup].uniform();
@@ -160,7 +174,8 @@ class Consumer {
   }
 
  private:
-  const Arguments& arguments;
+  const Problem& problem;
+  const Schedule& schedule;
   Shared& shared;
   const int warpgroup;
 
@@ -227,7 +242,7 @@ class Consumer {
   DEVICE int first_row() const { return (threadIdx.x / 32 - 4) * 16; }
 
   // Which of the tile's tokens and heads one of this thread's two rows is.
-  DEVICE Place place(int half) const { return arguments.schedule.place(first_row() + half * 8 + lane_index() / 4); }
+  DEVICE Place place(int half) const { return schedule.place(first_row() + half * 8 + lane_index() / 4); }
 
   // ---- Scores: queries · keysᵀ.
 
@@ -246,39 +261,40 @@ class Consumer {
   }
 
   DEVICE void load_slopes() {
-    const bool given = arguments.slopes.given() && work().health == Health::good;
+    const bool given = problem.slopes.given() && work().health == Health::good;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      slopes[half] = given ? LOG2_E * arguments.slopes.at(work().sequence, work().head + place(half).head) : 0;
+      slopes[half] = given ? LOG2_E * problem.slopes.at(work().sequence, work().head + place(half).head) : 0;
     }
   }
 
   // BIASED scores are scaled before the bias joins them. That also serves a scale that is zero or negative.
-  DEVICE float softmax_scale() const { return BIASED ? 1 : arguments.score_scale; }
+  DEVICE float softmax_scale() const { return BIASED ? 1 : problem.score_scale; }
 
   template <int SIZE>
   DEVICE void adjust_scores(float (&scores)[SIZE], int block, bool masked) {
     const int column = block * BLOCK_KEYS;
+    const float key_scale = QUANTISED ? work().key_scale : 1;
     if constexpr (SOFTCAP) {
 #pragma unroll
-      for (float& score : scores) score = fast_tanh(score * arguments.cap_scale);
+      for (float& score : scores) score = fast_tanh(score * (key_scale * problem.cap_scale));
     }
     if constexpr (BIASED) {
+      const float scale = SOFTCAP ? problem.score_scale : key_scale * problem.score_scale;
       const int origin = work().position - column - lane_index() % 4 * 2;
       const float distance[2] = {float(origin + place(0).token), float(origin + place(1).token)};
 #pragma unroll
       for (int index = 0; index < SIZE; index++) {
         const int half = row_half(index);
-        scores[index] =
-            fmaf(-slopes[half], fabsf(distance[half] - column_offset(index)), scores[index] * arguments.score_scale);
+        scores[index] = fmaf(-slopes[half], fabsf(distance[half] - column_offset(index)), scores[index] * scale);
       }
     }
     if (masked) {
 #pragma unroll
       for (int half = 0; half < 2; half++) {
         const int position = work().position + place(half).token;
-        mask_row(scores, half, arguments.window.first_key(position, 0) - column,
-                 arguments.window.end_key(position, work().keys) - column);
+        mask_row(scores, half, problem.window.first_key(position, 0) - column,
+                 problem.window.end_key(position, work().keys) - column);
       }
     }
   }
@@ -300,35 +316,36 @@ class Consumer {
   // Works out what normalises each row, and stores the LSE. Each step treats both rows, so their latencies overlap.
   DEVICE void close_rows(float (&factors)[2]) {
     const Health health = work().health;
-    Softmax::Row rows[2] = {softmax.close(0, softmax_scale()), softmax.close(1, softmax_scale())};
-    if (__builtin_expect(arguments.sinks.given() && health == Health::good, false)) {
+    RowTotal rows[2] = {softmax.close(0, softmax_scale()), softmax.close(1, softmax_scale())};
+    if (__builtin_expect(problem.sinks.given() && health == Health::good, false)) {
 #pragma unroll
       for (int half = 0; half < 2; half++) {
-        rows[half].add_sink(LOG2_E * arguments.sinks.at(0, work().head + place(half).head));
+        rows[half].add_sink(LOG2_E * problem.sinks.at(0, work().head + place(half).head));
       }
     }
 #pragma unroll
-    for (int half = 0; half < 2; half++) factors[half] = health == Health::bad ? not_a_number() : rows[half].factor;
-    if (arguments.lse == nullptr) return;
+    for (int half = 0; half < 2; half++) {
+      const float value_scale = QUANTISED && rows[half].total != 0 ? work().value_scale : 1;
+      factors[half] = health == Health::bad ? not_a_number() : rows[half].factor * value_scale;
+    }
+    if (problem.lse == nullptr) return;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       const Place own = place(half);
-      const i64 head = static_cast<i64>(work().batch) * arguments.heads + work().head + own.head;
       store_if(own.token < work().tokens && lane_index() % 4 == 0,
-               arguments.lse + head * arguments.batch.query_rows + work().query_row + own.token,
+               problem.lse_at(work().batch, work().query_row + own.token, work().head + own.head),
                health == Health::bad ? not_a_number() : rows[half].lse * LN_2);
     }
   }
 
   DEVICE void store_output(const float (&factors)[2]) {
     if constexpr (WIDE_OUTPUT) {
-      const i64 first_token = static_cast<i64>(work().batch) * arguments.batch.query_rows + work().query_row;
 #pragma unroll
       for (int half = 0; half < 2; half++) {
         const Place own = place(half);
-        const i64 row = (first_token + own.token) * arguments.heads + work().head + own.head;
-        store_wide_row(arguments.wide_out + row * arguments.value_dim,
-                       own.token < work().tokens ? arguments.value_dim : 0, output, half, factors[half]);
+        const i64 start = problem.out_index(work().batch, work().query_row + own.token, work().head + own.head);
+        store_wide_row(static_cast<float*>(problem.out) + start, own.token < work().tokens ? problem.value_dim : 0,
+                       output, half, factors[half]);
       }
     } else {
       stage_rows<OUTPUT_FORMAT>(shared.rows[tile % ROW_STAGES].output, first_row(), output, factors);
@@ -362,11 +379,11 @@ extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS),
     shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 0) {
       schedule_tiles(arguments, shared);
-    } else if (threadIdx.x == 32) {
-      load_blocks(arguments.k, shared.keys, shared.key_ring, shared, true);
-    } else if (threadIdx.x == 64) {
-      load_blocks(arguments.v, shared.values, shared.value_ring, shared, false);
-    } else if (threadIdx.x == 96) {
+    } else if (warp == 1) {
+      load_blocks<true>(arguments, shared, shared.keys, shared.key_ring);
+    } else if (warp == 2) {
+      load_blocks<false>(arguments, shared, shared.values, shared.value_ring);
+    } else {
       store_tiles(arguments, shared);
     }
   } else {

@@ -3,20 +3,20 @@
 // A tile's rows are `heads_per_tile` query heads of one KV head for each of `tokens_per_tile` tokens, so all of them
 // read the same keys. Tiles are numbered by tickets, which blocks draw from a counter as they run out of work.
 #pragma once
-#include "sequences.cuh"
-#include "window.cuh"
+#include "problem.cuh"
 
 // One tile and the keys that it visits. Columns, and `position`, count from the first of those keys.
 struct alignas(16) Work {
   int blocks;  // of keys
   int keys;
   int key_row, kv_head;  // in k and v
-  int batch;             // in all tensors; 0 when they are packed
+  int batch;             // in all tensors but a cache; 0 when they are packed
   int query_row, head;   // in q: the tile's first token and head
   int tokens;            // 0 when the work has run out
   int position;          // of the first token
   int sequence;
   Health health;
+  float key_scale, value_scale;  // of an FP8 cache
 };
 
 // What some of a tile's rows see of its keys.
@@ -31,10 +31,6 @@ struct alignas(16) Span {
   }
 };
 
-struct Place {
-  int token, head;  // from the tile's first
-};
-
 struct Schedule {
   u32* counter;  // zero before and after each launch
   int tickets;
@@ -44,6 +40,7 @@ struct Schedule {
   int cached_keys;         // how many rows of K and V stay in the L2 cache together
   int row_to_token;        // 2^16 / heads_per_tile, rounded up: divides a row's index by multiplying
 
+  // Counts from the tile's first token and head.
   DEVICE Place place(int row) const {
     const int token = row * row_to_token >> 16;
     return {token, row - token * heads_per_tile};
@@ -59,11 +56,12 @@ struct Schedule {
 };
 
 // Turns tickets into work. A whole warp calls it.
-template <bool PACKED, int BLOCK_KEYS>
+template <bool PACKED, bool PAGED, int BLOCK_KEYS>
 struct Scheduler {
   const Schedule& schedule;
-  const Batch& batch;
-  const Window& window;
+  const Problem& problem;
+  const Batch& batch = problem.batch;
+  const Window& window = problem.window;
 
   // False for a ticket that stands for no tile.
   DEVICE bool find(int ticket, Work& work) const {
@@ -76,6 +74,7 @@ struct Scheduler {
       const int tiles = divide_up(sequence.queries, schedule.tokens_per_tile);
       ticket -= tiles_before(work.sequence) / schedule.tokens_per_tile * schedule.slices;
       if (ticket < 0 || ticket >= tiles * schedule.slices) return false;
+      if (PAGED && sequence.health != Health::outside && sequence.queries <= problem.short_queries) return false;
       place = order(ticket, schedule.slices, tiles, sequence.key_end);
     } else {
       const int tiles = divide_up(batch.query_rows, schedule.tokens_per_tile);
@@ -86,6 +85,12 @@ struct Scheduler {
     }
     work.head = place.x * schedule.heads_per_tile;
     work.kv_head = place.x / schedule.slices_per_kv_head;
+    if (PAGED && sequence.health == Health::good) {
+      // Pages that this tile does not visit count too, so that one bad page spoils the whole sequence.
+      if (problem.cache.strays(work.sequence, problem.first_live_key(sequence), sequence.key_end)) {
+        sequence = sequence.without_keys(Health::bad);
+      }
+    }
     fill(sequence, sequence.queries - place.y * schedule.tokens_per_tile, work);
     return true;
   }

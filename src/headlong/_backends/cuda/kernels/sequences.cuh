@@ -17,13 +17,15 @@ struct Sequence {
   int key_start, key_end;    // the keys that exist; the range may be empty, or inverted
   int query_offset;          // the position of query 0
   Health health;
+
+  DEVICE Sequence without_keys(Health why) const { return {first_query, queries, 0, 0, 0, 0, why}; }
 };
 
 struct Batch {
-  IndexTable query_offsets, key_offsets;  // cu_seqlens
+  IndexTable query_offsets, key_offsets;  // cu_seqlens; keys in a cache have none
   IndexTable key_starts, key_ends, first_positions;
   int sequences;
-  int query_rows, key_rows;  // of one dense sequence, or of the whole packed tensors
+  int query_rows, key_rows;  // of one dense sequence, or of the whole packed tensors; for a cache, its capacity
   int first_position, has_first_position;
 
   // The row at which packed sequence `index` starts. The rows outside the offsets count as two more sequences,
@@ -40,13 +42,16 @@ struct Batch {
     if constexpr (PACKED) {
       found.first_query = packed_start(index);
       found.queries = max(packed_start(index + 1) - found.first_query, 0);
-      if (index < 0 || index >= sequences) return without_keys(found, Health::outside);
-      const int first_key = key_offsets[index], end_key = key_offsets[index + 1];
-      bad = beyond(query_offsets[index], query_rows) || beyond(query_offsets[index + 1], query_rows) ||
-            beyond(first_key, key_rows) || beyond(end_key, key_rows) || end_key < first_key;
-      if (bad) return without_keys(found, Health::bad);
-      found.first_key = first_key;
-      found.key_end = end_key - first_key;
+      if (index < 0 || index >= sequences) return found.without_keys(Health::outside);
+      bad = beyond(query_offsets[index], query_rows) || beyond(query_offsets[index + 1], query_rows);
+      if (key_offsets.given()) {
+        const int first_key = key_offsets[index], end_key = key_offsets[index + 1];
+        if (beyond(first_key, key_rows) || beyond(end_key, key_rows) || end_key < first_key) {
+          return found.without_keys(Health::bad);
+        }
+        found.first_key = first_key;
+        found.key_end = end_key - first_key;
+      }
     }
     if (key_starts.given()) {
       found.key_start = key_starts[index];
@@ -63,13 +68,9 @@ struct Batch {
     } else if (!bad) {
       found.query_offset = has_first_position ? first_position : found.key_end - found.queries;
     }
-    return bad ? without_keys(found, Health::bad) : found;
+    return bad ? found.without_keys(Health::bad) : found;
   }
 
  private:
   static DEVICE bool beyond(int value, int limit) { return value < 0 || value > limit; }
-
-  static DEVICE Sequence without_keys(const Sequence& found, Health health) {
-    return {found.first_query, found.queries, 0, 0, 0, 0, health};
-  }
 };

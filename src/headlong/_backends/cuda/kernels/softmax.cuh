@@ -6,6 +6,7 @@
 // itself, so its bits never depend on its neighbours.
 #pragma once
 #include "products.cuh"
+#include "totals.cuh"
 
 class Softmax {
  public:
@@ -14,17 +15,6 @@ class Softmax {
   // score * scale - reference * scale is one instruction, but inherits the rounding error of the second product.
   // Past this size that error would show, and at last overflow the exponential, so the subtraction goes first.
   static constexpr float LARGE_EXPONENT = 1024;
-
-  // What is left of a finished row. Logarithms are to base two.
-  struct Row {
-    float exponent, total;  // the weights add up to total * 2^exponent
-    float lse, factor;      // the factor normalises the output
-
-    DEVICE void add_sink(float sink) {
-      factor = total == 0 ? 0 : fast_reciprocal(total + fast_exp2(sink - exponent));
-      lse = total == 0 ? sink : fmaxf(lse, sink) + fast_log2(1 + fast_exp2(-fabsf(lse - sink)));
-    }
-  };
 
   // For rows that have no scores at all.
   DEVICE void clear() {
@@ -87,10 +77,9 @@ class Softmax {
     }
   }
 
-  DEVICE Row close(int half, float scale) const {
+  DEVICE RowTotal close(int half, float scale) const {
     const float pair = sum[half] + __shfl_xor_sync(ALL_LANES, sum[half], 1);
-    const float total = pair + __shfl_xor_sync(ALL_LANES, pair, 2), exponent = reference[half] * scale;
-    return {exponent, total, exponent + fast_log2(total), total == 0 ? 0 : fast_reciprocal(total)};
+    return {reference[half] * scale, pair + __shfl_xor_sync(ALL_LANES, pair, 2)};
   }
 
  private:

@@ -30,7 +30,6 @@ DEVICE void store_wide_row(float* row, int columns, const float (&values)[SIZE],
 template <Format FORMAT, class Tile>
 DEVICE void stage_rows(Tile& tile, int first_row, const float (&values)[Tile::COLUMNS / 2], const float (&factors)[2]) {
   const int lane = lane_index();
-  const u32 row = shared_address(&tile) + (first_row + lane % 16) * PANEL_ROW_BYTES;
 #pragma unroll
   for (int step = 0; step < Tile::COLUMNS / 16; step++) {
     u32 words[4];
@@ -39,8 +38,7 @@ DEVICE void stage_rows(Tile& tile, int first_row, const float (&values)[Tile::CO
       const float* pair = values + 8 * step + 2 * word;
       words[word] = pack_pair<FORMAT>(pair[0] * factors[word % 2], pair[1] * factors[word % 2]);
     }
-    const int piece = (step % 4 * 2 + lane / 16) ^ (lane % 8);
-    const u32 to = row + step / 4 * Tile::PANEL_BYTES + piece * 16;
+    const u32 to = tile.piece_address(first_row + lane % 16, 2 * step + lane / 16);
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]),
                  "r"(words[1]), "r"(words[2]), "r"(words[3])
                  : "memory");

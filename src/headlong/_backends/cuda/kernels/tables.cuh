@@ -3,18 +3,27 @@
 #pragma once
 #include "common.cuh"
 
+// Divides a number below 2^31 by multiplying (Granlund and Montgomery), in a tenth of the instructions.
+struct Divisor {
+  int value;
+  u32 multiplier, shift;
+
+  DEVICE int divide(u32 number) const { return (__umulhi(number, multiplier) + number) >> shift; }
+};
+
 // An optional int32 or int64 vector.
 struct IndexTable {
-  const void* data;
-  i64 stride;
-  i64 element_bytes;
+  const char* data;
+  int stride;  // in bytes
+  int wide;
 
   DEVICE bool given() const { return data != nullptr; }
 
   // Saturates, so that a huge value stays out of range.
   DEVICE int operator[](int index) const {
-    if (element_bytes == 4) return static_cast<const int*>(data)[index * stride];
-    return static_cast<int>(min(max(static_cast<const i64*>(data)[index * stride], -0x7fffffffLL), 0x7fffffffLL));
+    const int* words = reinterpret_cast<const int*>(data + static_cast<i64>(index) * stride);
+    const int low = words[0], high = words[wide];
+    return wide && high != low >> 31 ? high >> 31 ^ 0x7fffffff : low;
   }
 };
 

@@ -13,6 +13,14 @@ struct alignas(1024) SharedTile {
   static_assert(ROWS % 8 == 0, "the swizzle repeats every 8 rows");
 
   char panels[PANELS][PANEL_BYTES];
+
+  // A row's pieces of 16 bytes, counted across the panels.
+  static DEVICE int piece_offset(u32 row, u32 index) {
+    return index / 8 * PANEL_BYTES + row * PANEL_ROW_BYTES + (index % 8 ^ row % 8) * 16;
+  }
+
+  DEVICE uint4& piece(int row, int index) { return *reinterpret_cast<uint4*>(panels[0] + piece_offset(row, index)); }
+  DEVICE u32 piece_address(int row, int index) const { return shared_address(this) + piece_offset(row, index); }
 };
 
 // A five-dimensional view of a tensor, made by runtime/tensor_maps.py. Its first dimension is the head dim, and
@@ -24,12 +32,13 @@ struct alignas(64) TensorMap {
 
   // Copies the map's box at `at` into each panel of the tile. The caller tells `arrival` how many bytes to expect.
   template <class Tile>
-  DEVICE void load(Tile& tile, Barrier& arrival, int4 at) const {
+  DEVICE void load(Tile& tile, Barrier& arrival, int4 at, int first_row = 0) const {
 #pragma unroll
     for (int panel = 0; panel < Tile::PANELS; panel++) {
       asm volatile(
           "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(tile.panels[panel])),
+          " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(
+              shared_address(tile.panels[panel] + first_row * PANEL_ROW_BYTES)),
           "l"(this), "r"(shared_address(&arrival)), "r"(panel * PANEL_COLUMNS), "r"(at.x), "r"(at.y), "r"(at.z),
           "r"(at.w)
           : "memory");

@@ -1,6 +1,6 @@
 // Which keys a query sees. This is the one place that says which keys a tile visits and which scores are masked.
 #pragma once
-#include "products.cuh"
+#include "common.cuh"
 
 // A query at position p sees the keys from p - left to p + right. Causal attention has right = 0, and an unbounded
 // side is 2^30. The sums below are ordered so that they cannot overflow.

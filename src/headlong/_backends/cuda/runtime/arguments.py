@@ -1,4 +1,4 @@
-"""The host's side of `kernels/tables.cuh`: `struct` formats, and the values that fill them."""
+"""The host's side of `kernels/tables.cuh`: `struct` formats, and the fields that fill them."""
 
 import torch
 from torch import Tensor
@@ -6,17 +6,31 @@ from torch import Tensor
 FLOAT_FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.float64: 3}
 
 # "0P" pads to a pointer's alignment, as C++ does at the end of a struct that holds one.
-INDEX_TABLE = "Pqq"
+DIVISOR = "3I"
+INDEX_TABLE = "P2i"
 HEAD_TABLE = "Pqqi0P"
 
 
-def index_table(tensor: Tensor | None) -> tuple[int, int, int]:
-    return (0, 0, 0) if tensor is None else (tensor.data_ptr(), tensor.stride(0), tensor.itemsize)
+def divisor(value: int) -> tuple[int, int, int]:
+    shift = (value - 1).bit_length()
+    return value, ((1 << shift) - value << 32) // value + 1, shift
 
 
-def head_table(tensor: Tensor | None) -> tuple[int, int, int, int]:
+def index_table(tensor: Tensor | None) -> tuple[Tensor | int, int, int]:
+    """Along the last dimension, whose stride must fit `is_narrow`."""
+    if tensor is None:
+        return 0, 0, 0
+    return tensor, tensor.stride(-1) * tensor.itemsize if tensor.shape[-1] > 1 else 0, tensor.itemsize == 8
+
+
+def is_narrow(tensor: Tensor | None) -> bool:
+    """Whether an index tensor's neighbouring entries are less than 2 GiB apart."""
+    return tensor is None or tensor.stride(-1) * tensor.itemsize < 2**31 or tensor.shape[-1] <= 1
+
+
+def head_table(tensor: Tensor | None) -> tuple[Tensor | int, int, int, int]:
     """For `[heads]` or `[sequences, heads]`."""
     if tensor is None:
         return 0, 0, 0, 0
     sequence_stride = tensor.stride(0) if tensor.dim() == 2 else 0
-    return tensor.data_ptr(), sequence_stride, tensor.stride(-1), FLOAT_FORMATS[tensor.dtype]
+    return tensor, sequence_stride, tensor.stride(-1), FLOAT_FORMATS[tensor.dtype]

@@ -26,10 +26,10 @@ class Kernel(NamedTuple):
     threads: int
     shared_bytes: int
 
-    def launch(self, blocks: int, stream: int, arguments: bytes) -> None:
+    def launch(self, grid: tuple[int, int], stream: int, arguments: bytes) -> None:
         """`arguments` is the kernel's one parameter, which the driver copies at once. Needs a `CurrentQueue`."""
         configuration = _CONFIGURATION.pack(
-            blocks, 1, 1, self.threads, 1, 1, self.shared_bytes, stream, _EARLY_START_ADDRESS, 1
+            *grid, 1, self.threads, 1, 1, self.shared_bytes, stream, _EARLY_START_ADDRESS, 1
         )
         check(library().cuLaunchKernelEx(configuration, self.function, byref(c_char_p(arguments)), None))
 

@@ -36,7 +36,7 @@ def constants_header(constants: Mapping[str, int | bool | torch.dtype]) -> str:
         return str(value).lower().replace("torch.", "Format::")
 
     lines = [f"constexpr auto {name.upper()} = {literal(value)};\n" for name, value in constants.items()]
-    return '#include "common.cuh"\n' + "".join(lines)
+    return '#pragma once\n#include "common.cuh"\n' + "".join(lines)
 
 
 @functools.cache

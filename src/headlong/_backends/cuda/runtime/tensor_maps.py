@@ -12,6 +12,7 @@ from headlong._backends.cuda.runtime.driver import check, library
 
 PANEL_COLUMNS = 64  # as in kernels/tiles.cuh
 
+_BOX_ROWS = 16  # as in kernels/paged_tiles.cuh
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
 _ELEMENT_BYTES = 2
 _UINT16, _NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_128B, _FILL_WITH_ZEROS = 1, 0, 3, 2, 0
@@ -59,6 +60,7 @@ class View:
         self.start_bytes = start * _ELEMENT_BYTES
 
 
+@functools.lru_cache(maxsize=256)
 def grouped_rows(layout: Layout, heads: int, tokens: int) -> View:
     """Coordinates (column, head, row, batch, 0). A tile's rows are `heads` heads of each of `tokens` tokens."""
     return View(
@@ -68,6 +70,7 @@ def grouped_rows(layout: Layout, heads: int, tokens: int) -> View:
     )
 
 
+@functools.lru_cache(maxsize=256)
 def bounded_rows(layout: Layout, tile_rows: int) -> View:
     """A view in which each load says where its rows end, and gets zeros from there on.
 
@@ -84,6 +87,7 @@ def bounded_rows(layout: Layout, tile_rows: int) -> View:
     )
 
 
+@functools.lru_cache(maxsize=256)
 def bounded_groups(rows: int, heads: int, columns: int, tile_heads: int, tokens: int) -> View:
     """`grouped_rows` for a contiguous output, in which each store says where its tokens end, as in `bounded_rows`."""
     row_stride = heads * columns
@@ -92,6 +96,16 @@ def bounded_groups(rows: int, heads: int, columns: int, tile_heads: int, tokens:
         (columns, row_stride, row_stride, 0),
         (PANEL_COLUMNS, tile_heads, tokens, 1, 1),
         start=-tokens * row_stride,
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def page_rows(pool: Layout) -> View:
+    """Coordinates (column, row, head, page, 0)."""
+    return View(
+        (pool.columns, pool.rows, pool.heads, pool.batch, 1),
+        (pool.row_stride, pool.head_stride, pool.batch_stride, 0),
+        (PANEL_COLUMNS, _BOX_ROWS, 1, 1, 1),
     )
 
 

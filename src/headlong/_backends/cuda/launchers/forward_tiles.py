@@ -1,5 +1,6 @@
 """The forward kernel's tile shapes: pure functions of a call's sizes, tuned once on an H200."""
 
+import functools
 import itertools
 from typing import NamedTuple
 
@@ -58,6 +59,7 @@ def round_up(value: int, step: int) -> int:
     return -(-value // step) * step
 
 
+@functools.cache
 def choose_tiles(head_dim: int, value_dim: int) -> Tiles:
     """The best shape that fits shared memory. A second buffer of rows is worth most, then a wide block, then a third
     buffer of keys and values."""
@@ -70,6 +72,7 @@ def choose_tiles(head_dim: int, value_dim: int) -> Tiles:
     return next(tiles for tiles in candidates if tiles.shared_bytes <= SHARED_BYTES)
 
 
+@functools.lru_cache(maxsize=256)
 def choose_heads_per_tile(group: int, rows: int, tokens: int, packed_sequences: int) -> int:
     """How many of a KV head's `group` query heads share a tile of `rows`: whatever makes the fewest tiles.
 

@@ -1,0 +1,109 @@
+"""The launcher of `kernels/decode.cu`."""
+
+import functools
+import struct
+from typing import Any, NamedTuple
+
+import torch
+
+from headlong._backends.cuda import hardware
+from headlong._backends.cuda.launchers.decode_tiles import GRANULE_KEYS, MAX_QUERIES, Tiles, choose_lanes, choose_tiles
+from headlong._backends.cuda.launchers.problem import PROBLEM, Call, Problem, key_capacity
+from headlong._backends.cuda.runtime.arguments import DIVISOR, FLOAT_FORMATS, divisor
+from headlong._backends.cuda.runtime.kernel import load_kernel
+from headlong._backends.cuda.runtime.program import Counters, Program, Scratch
+from headlong._backends.cuda.runtime.source import Source, constants_header
+from headlong._core.cache_calls import PagedCall
+from headlong._core.calls import Plan
+
+# The problem; Sharing and the row tiles; Workspace; q and the output's format.
+_ARGUMENTS = struct.Struct(f"{PROBLEM} 2i{DIVISOR}4i {DIVISOR} PP4i P3q i0P")
+
+# In bytes of keys and values, which one multiprocessor reads at about 32 a nanosecond.
+_SET_UP_BYTES = 32 << 10
+_LEAST_SHARE_BYTES = 32 << 10
+
+# With `batch_invariant`. Pieces of the longest sequences are then still a quarter of a share, or less, for 8 KV heads.
+_MOST_FIXED_PIECES, _LEAST_FIXED_KEYS = 64, 1024
+
+_MAX_GRANULES = 2**30  # on the line that the blocks share
+
+
+class Shape(NamedTuple):
+    tiles: Tiles
+    queries: int  # the most that a sequence of this kernel's has
+    row_tiles: int  # a KV head
+
+
+@functools.cache
+def source(input_format: torch.dtype, cache_format: torch.dtype, packed: bool, tiles: Tiles) -> Source:
+    constants: dict[str, Any] = tiles._asdict() | {
+        "input_format": input_format,
+        "cache_format": cache_format,
+        "packed": packed,
+        "most_fixed_pieces": _MOST_FIXED_PIECES,
+        "least_fixed_keys": _LEAST_FIXED_KEYS,
+        "shared_bytes": tiles.shared_bytes,
+        "argument_bytes": _ARGUMENTS.size,
+    }
+    headers = (("constants.cuh", constants_header(constants)),)
+    return Source("decode", headers, threads=32 * (tiles.consumer_warps + 4), shared_bytes=tiles.shared_bytes)
+
+
+def choose_shape(call: Call, queries: int | None) -> Shape:
+    """For sequences of at most `queries`, or with None for as many as fit one tile of rows.
+
+    With `batch_invariant` the tiles follow from the heads and dims alone.
+    """
+    *_, heads, head_dim = call.q.shape
+    group = heads // call.k.shape[-2]
+    by_group = queries is None or (isinstance(call, PagedCall) and call.batch_invariant)
+    rows = group * (MAX_QUERIES if by_group or queries is None else queries)
+    tiles = choose_tiles(head_dim, call.v.shape[-1], call.k.itemsize, rows)
+    if queries is None:
+        queries = min(max(tiles.rows // group, 1), MAX_QUERIES)
+    return Shape(tiles, queries, -(-group * queries // tiles.rows))
+
+
+def too_long(call: Call, shape: Shape) -> bool:
+    """Whether the sequences at their longest might overflow the kernel's 32-bit line."""
+    granules = key_capacity(call) // GRANULE_KEYS + 1 + _granules(_SET_UP_BYTES, shape.tiles)
+    return call.batch * _grid(call, shape)[2] * granules > _MAX_GRANULES
+
+
+def plan(call: Call, shape: Shape) -> Plan:
+    tiles, (lanes, workers, _) = shape.tiles, _grid(call, shape)
+    return Plan(
+        kernel=f"headlong_decode (split keys, merged in the kernel, head dims {tiles.head_dim}/{tiles.value_dim})",
+        tiles=f"{tiles.rows} rows × {tiles.stage_keys} keys, in {lanes} × {workers} blocks",
+    )
+
+
+def add(program: Program, problem: Problem, shape: Shape, alone: bool) -> None:
+    """If not `alone`, the longer sequences and the rows outside the offsets are left to the forward kernel."""
+    call, q, tiles = problem.call, problem.q, shape.tiles
+    lanes, workers, rounds = _grid(call, shape)
+    invariant = isinstance(call, PagedCall) and call.batch_invariant
+    slots_per_worker = min(key_capacity(call) // _LEAST_FIXED_KEYS + 1, _MOST_FIXED_PIECES) if invariant else 2
+    rows, quads = min(q.shape[-2] // call.k.shape[-2] * shape.queries, tiles.rows), call.v.shape[-1] // 4
+    all_rows = lanes * workers * slots_per_worker * rows
+    fields: tuple[Any, ...] = (
+        *problem.fields(shape.queries),
+        *(lanes, rounds, *divisor(workers), _granules(_LEAST_SHARE_BYTES, tiles), _granules(_SET_UP_BYTES, tiles)),
+        *(invariant, alone, *divisor(shape.row_tiles)),
+        *(Scratch(all_rows * (16 * quads + 8)), Counters(), all_rows, rows, quads, slots_per_worker),
+        *(q, *(0, *q.stride())[-4:-1], FLOAT_FORMATS[call.out_dtype]),
+    )
+    kernel = load_kernel(source(q.dtype, problem.k.dtype, call.packed, tiles), program.device.index)
+    program.add(kernel, (lanes, workers), _ARGUMENTS, fields)
+
+
+def _grid(call: Call, shape: Shape) -> tuple[int, int, int]:
+    """Lanes, workers and rounds."""
+    slices, multiprocessors = call.k.shape[-2] * shape.row_tiles, hardware.multiprocessors(call.q.get_device())
+    lanes = choose_lanes(slices, multiprocessors)
+    return lanes, multiprocessors // lanes, slices // lanes
+
+
+def _granules(size: int, tiles: Tiles) -> int:
+    return max(size // (GRANULE_KEYS * (tiles.head_dim + tiles.value_dim) * tiles.cache_bytes), 1)

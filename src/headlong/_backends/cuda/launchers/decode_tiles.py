@@ -1,0 +1,73 @@
+"""The decode kernel's tile shapes and grid: pure functions of a call's sizes."""
+
+import functools
+from typing import NamedTuple
+
+from headlong._backends.cuda.hardware import SHARED_BYTES
+from headlong._backends.cuda.launchers.forward_tiles import round_up
+
+MAX_HEAD_DIM = 512
+MAX_QUERIES = 8  # a sequence; more fill the forward kernel's tiles well enough
+GRANULE_KEYS = 16  # as in kernels/shares.cuh
+
+_ROW_REGISTERS = 96  # for queries and output, of the 216 that a thread of 8 consumer warps can have
+_LEAST_STAGES, _MOST_STAGES = 3, 8
+_BOOKKEEPING_BYTES = 1024  # barriers, and each warp's sums
+
+
+class Tiles(NamedTuple):
+    """The fields are constants of `kernels/decode.cu`."""
+
+    head_dim: int  # padded with zeros to whole loads
+    value_dim: int
+    cache_bytes: int  # an element
+    fragments: int  # of 8 rows, in each warp
+    consumer_warps: int
+    row_warps: int
+    key_warps: int
+    stages: int
+
+    @property
+    def rows(self) -> int:
+        return 8 * self.fragments * self.row_warps
+
+    @property
+    def stage_keys(self) -> int:
+        return GRANULE_KEYS * self.key_warps
+
+    @property
+    def shared_bytes(self) -> int:
+        row_bytes = sum(round_up(dim * self.cache_bytes, 128) for dim in (self.head_dim, self.value_dim))
+        outputs = self.row_warps * self.key_warps * 8 * (self.value_dim + 4) * 4
+        return round_up(self.stages * self.stage_keys * row_bytes + outputs + _BOOKKEEPING_BYTES, 1024)
+
+
+@functools.cache
+def choose_tiles(head_dim: int, value_dim: int, cache_bytes: int, rows: int) -> Tiles:
+    """For `rows` queries of one KV head, or as many of them as a tile can hold.
+
+    A warp takes as many rows as its registers allow, since each set of warps reads and widens the keys anew. The warps
+    that are left over take more keys, as far as shared memory goes.
+    """
+    head_dim, value_dim = round_up(head_dim, 32), round_up(value_dim, 32)
+    registers = head_dim // 8 + value_dim // 4  # a fragment
+    fragments = 2 if rows > 8 and 2 * registers <= _ROW_REGISTERS else 1
+    warps = 8 if registers <= _ROW_REGISTERS else 4
+    row_warps = next((count for count in (1, 2) if 8 * fragments * count >= rows), warps // 2)
+    candidates = (
+        Tiles(head_dim, value_dim, cache_bytes, fragments, warps, row_warps, key_warps, stages)
+        for key_warps in (8, 4, 2, 1)
+        if key_warps * row_warps <= warps
+        for stages in range(_MOST_STAGES, _LEAST_STAGES - 1, -1)
+    )
+    return next(tiles for tiles in candidates if tiles.shared_bytes <= SHARED_BYTES)
+
+
+@functools.cache
+def choose_lanes(slices: int, multiprocessors: int) -> int:
+    """How many slices run side by side: the most that leave no more than a tenth of the chip idle."""
+    return next(
+        lanes
+        for lanes in range(min(slices, multiprocessors), 0, -1)
+        if slices % lanes == 0 and multiprocessors % lanes <= multiprocessors // 10
+    )

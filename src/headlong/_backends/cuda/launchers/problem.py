@@ -1,0 +1,131 @@
+"""The host's side of `kernels/problem.cuh`: either kind of call, as every attention kernel is told it."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from headlong._backends.cuda.runtime.arguments import (
+    DIVISOR,
+    FLOAT_FORMATS,
+    HEAD_TABLE,
+    INDEX_TABLE,
+    divisor,
+    head_table,
+    index_table,
+    is_narrow,
+)
+from headlong._backends.cuda.runtime.program import Field
+from headlong._backends.cuda.runtime.tensor_maps import is_aligned
+from headlong._core.cache_calls import PagedCall, scale_strides
+from headlong._core.calls import AttentionCall
+from headlong._core.limits import MAX_DISTANCE, MAX_LENGTH
+
+Call = AttentionCall | PagedCall
+
+# Batch; Window; Cache, with its two pools; sinks and slopes; outputs; sizes, scales and switches.
+_POOL = f"P3qi0P {HEAD_TABLE}"
+PROBLEM = f"{INDEX_TABLE * 5} 5i0P 2i {_POOL * 2} {INDEX_TABLE} qi{DIVISOR} {HEAD_TABLE * 2} PP i{DIVISOR}2i 3f 2i0P"
+
+# The kernels count rows of q, padded to whole tiles, in 32-bit integers.
+_MAX_ROWS, _MAX_SEQUENCES = 2**30, 2**22
+
+
+class Problem(NamedTuple):
+    """The call's tensors in a form that the kernels can read, and its outputs."""
+
+    call: Call
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    out: Tensor
+    lse: Tensor | None
+
+    @classmethod
+    def of(cls, call: Call, out: Tensor, lse: Tensor | None) -> "Problem":
+        return cls(call, _readable(call.q), _readable(call.k), _readable(call.v), out, lse)
+
+    def fields(self, short_queries: int) -> list[Field]:
+        call, q, k, v, out, lse = self
+        *_, rows, heads, head_dim = q.shape
+        left, right, softcap = call.window_left, call.window_right, call.softcap
+        key_end: Tensor | None
+        if isinstance(call, PagedCall):
+            key_offsets, key_end, positions, position = None, call.seq_lens, None, None
+            table, key_scale, value_scale, value_factor = call.block_table, call.k_scale, call.v_scale, call.v_factor
+        else:
+            key_offsets, key_end, positions, position = call.cu_seqlens_k, call.key_end, call.q_offsets, call.q_offset
+            table, key_scale, value_scale, value_factor = None, None, None, 1.0
+        return [
+            *index_table(call.cu_seqlens_q),
+            *index_table(key_offsets),
+            *index_table(call.key_start),
+            *index_table(key_end),
+            *index_table(positions),
+            *(call.batch, rows, key_capacity(call), position or 0, position is not None),
+            *(MAX_DISTANCE if left is None else left, MAX_DISTANCE if right is None else right),
+            *_pool(k, key_scale),
+            *_pool(v, value_scale),
+            *index_table(table),
+            *(0 if table is None else table.stride(0) * table.itemsize, min(call.k.shape[0], 2**31 - 1)),
+            *divisor(min(k.shape[-3], MAX_LENGTH)),
+            *head_table(call.sinks),
+            *head_table(call.alibi_slopes),
+            *(out, 0 if lse is None else lse),
+            *(heads, *divisor(heads // k.shape[-2]), head_dim, v.shape[-1]),
+            *(0 if softcap is None else _key_scale(call) / softcap, score_scale(call), value_factor),
+            *(softcap is not None, short_queries),
+        ]
+
+
+def key_capacity(call: Call) -> int:
+    return call.capacity if isinstance(call, PagedCall) else call.k.shape[-3]
+
+
+def score_scale(call: Call) -> float:
+    """Takes q·k, or the softcap's tanh, to powers of two."""
+    return (_key_scale(call) if call.softcap is None else call.softcap) * math.log2(math.e)
+
+
+def unsuitable(call: Call) -> str | None:
+    """Why neither kernel can serve these queries, or None."""
+    q = call.q
+    if q.dtype not in (torch.bfloat16, torch.float16):
+        return f"it serves bf16 and fp16, not {q.dtype}"
+    sequences = call.batch if call.packed else 0
+    if sequences > _MAX_SEQUENCES or q.numel() // q.shape[-1] + sequences * q.shape[-2] > _MAX_ROWS:
+        return f"it serves at most {_MAX_ROWS} rows (tokens × heads) and {_MAX_SEQUENCES} packed sequences"
+    indices = (
+        (call.seq_lens, call.block_table)
+        if isinstance(call, PagedCall)
+        else (call.cu_seqlens_k, call.key_end, call.q_offsets)
+    )
+    if not all(map(is_narrow, (call.cu_seqlens_q, call.key_start, *indices))):
+        return "it needs index tensors whose entries are less than 2 GiB apart"
+    return None
+
+
+def copies(call: Call) -> tuple[str, ...]:
+    return tuple(
+        f"{name}, whose rows are not contiguous and 16-byte aligned"
+        for name, tensor in (("q", call.q), ("k", call.k), ("v", call.v))
+        if tensor.numel() and not is_aligned(tensor)
+    )
+
+
+def _key_scale(call: Call) -> float:
+    return call.scale * call.k_factor if isinstance(call, PagedCall) else call.scale
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    if tensor.numel() == 0:  # no keys: nothing is read, but a tensor map needs a real address
+        return tensor.new_empty([1] * (tensor.dim() - 2) + list(tensor.shape[-2:]))
+    return tensor if is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _pool(tensor: Tensor, scale: Tensor | None) -> tuple[Field, ...]:
+    size = tensor.itemsize
+    page, row, head, _ = (0, *tensor.stride())[-4:]
+    scales = head_table(None) if scale is None else (scale, *scale_strides(scale), FLOAT_FORMATS[scale.dtype])
+    return tensor, page * size, row * size, head * size, tensor.shape[-1] * size, *scales

@@ -1,0 +1,71 @@
+"""Attention over a cache: short sequences of queries on the decode kernel, and long ones on the forward kernel."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from headlong._backends.cuda import hardware
+from headlong._backends.cuda.launchers import decode, decode_tiles, forward, forward_tiles, problem
+from headlong._backends.cuda.launchers.decode_tiles import MAX_QUERIES
+from headlong._backends.cuda.runtime.program import Program
+from headlong._backends.cuda.runtime.tensor_maps import is_aligned
+from headlong._core.cache_calls import PagedCall
+from headlong._core.calls import Plan, Repeat
+
+
+class _Kernels(NamedTuple):
+    decode: decode.Shape | None
+    forward: bool
+
+
+def decline(call: PagedCall) -> str | None:
+    if (reason := hardware.unsuitable(call.device) or problem.unsuitable(call)) is not None:
+        return reason
+    q, k, v = call.q, call.k, call.v
+    if k.dtype not in (q.dtype, torch.float8_e4m3fn, torch.float8_e5m2):
+        return f"it serves a cache in the queries' dtype or in FP8, not {k.dtype} under {q.dtype}"
+    dims, step = (k.shape[3], v.shape[3]), 16 // k.itemsize
+    if dims[0] % step or dims[1] % step or max(dims) > decode_tiles.MAX_HEAD_DIM:
+        return (
+            f"it serves head dims that are multiples of {step} up to {decode_tiles.MAX_HEAD_DIM}, "
+            f"not {dims[0]} with {dims[1]} in v"
+        )
+    if k.numel() and not (is_aligned(k) and is_aligned(v)):
+        return "it needs a cache whose rows are contiguous and 16-byte aligned"
+    kernels = _choose(call)
+    if kernels.forward and max(dims) > forward_tiles.MAX_HEAD_DIM:
+        return f"it serves head dims above {forward_tiles.MAX_HEAD_DIM} for at most {MAX_QUERIES} queries a sequence"
+    if kernels.decode is not None and decode.too_long(call, kernels.decode):
+        return f"{call.batch} sequences with room for {call.capacity} keys each are more than it can count"
+    return None
+
+
+def plan(call: PagedCall) -> Plan:
+    shape, prefills = _choose(call)
+    plans = [*([] if shape is None else [decode.plan(call, shape)]), *([forward.plan(call)] if prefills else [])]
+    return Plan(
+        kernel=", then ".join(part.kernel for part in plans),
+        tiles="; ".join(part.tiles for part in plans),
+        copies=problem.copies(call),
+    )
+
+
+def run(call: PagedCall, out: Tensor, lse: Tensor | None) -> Repeat:
+    program, told = Program(call.device), problem.Problem.of(call, out, lse)
+    shape, prefills = _choose(call)
+    if shape is not None:
+        decode.add(program, told, shape, alone=not prefills)
+    if prefills:
+        forward.add(program, told, 0 if shape is None else shape.queries)
+    return program.run()
+
+
+def _choose(call: PagedCall) -> _Kernels:
+    """With `batch_invariant`, which kernel serves a sequence depends on its own number of queries alone."""
+    most = max(min(call.q.shape[-3], call.max_seqlen_q or call.q.shape[-3]), 1)
+    too_wide = max(call.k.shape[3], call.v.shape[3]) > forward_tiles.MAX_HEAD_DIM
+    one_tile = decode.choose_shape(call, None)
+    if most <= (one_tile.queries if call.batch_invariant and not too_wide else MAX_QUERIES):
+        return _Kernels(decode.choose_shape(call, most), forward=False)
+    return _Kernels(one_tile if call.packed else None, forward=True)

@@ -1,0 +1,128 @@
+"""Repeats an eager call of a form that has been seen before, without checking, choosing or planning it again.
+
+A call's form is everything about its arguments but the tensors' addresses, of which only the alignment counts. The
+checks and the back end's choices depend on nothing else. Each layer of a model repeats the form of the first.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from headlong._backends.selection import forced_backend
+from headlong._core.calls import Repeat
+from headlong._core.quantized import Quantized
+from headlong._ops.library import PLAIN_TYPES, is_watched
+from headlong._ops.values import checks_wanted
+
+_MOST_FORMS = 512
+_SIMPLE_TYPES = frozenset((bool, int, float, str, torch.dtype))
+
+
+class Outcome(NamedTuple):
+    out: Tensor
+    lse: Tensor | None
+    repeat: Repeat | None = None
+
+
+class _Shortcut(NamedTuple):
+    out_shape: tuple[int, ...]
+    out_dtype: torch.dtype
+    lse_shape: tuple[int, ...] | None
+    twins: tuple[tuple[int, int], ...]  # arguments that were one tensor, so that the launches cannot tell them apart
+    pick: Callable[[list[int]], Any]  # from the addresses of the arguments and outputs to those of the launches
+    launch: Callable[[tuple[int, ...]], None]
+
+
+_shortcuts: dict[tuple[object, ...], _Shortcut] = {}
+
+
+def forget_shortcuts() -> None:
+    _shortcuts.clear()
+
+
+def execute(
+    arguments: Mapping[str, Any], in_full: Callable[[Mapping[str, Any]], Outcome]
+) -> tuple[Tensor, Tensor | None]:
+    """The output and LSE of `in_full(arguments)`."""
+    q = arguments["q"]
+    if is_watched() or type(q) not in PLAIN_TYPES or not q.is_cuda:
+        return in_full(arguments)[:2]
+
+    form: list[object] = [in_full, forced_backend(), torch.is_grad_enabled()]
+    form.append(torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"))
+    tensors: list[Tensor] = []
+    addresses: list[int] = []
+    if not _survey(arguments.values(), form, tensors, addresses) or (len(tensors) > 3 and checks_wanted(q)):
+        return in_full(arguments)[:2]
+
+    key = tuple(form)
+    if (shortcut := _shortcuts.get(key)) is not None:
+        out_shape, out_dtype, lse_shape, twins, pick, launch = shortcut
+        if not twins or all(addresses[first] == addresses[second] for first, second in twins):
+            out = q.new_empty(*out_shape, dtype=out_dtype)
+            addresses.append(out.data_ptr())
+            lse = None if lse_shape is None else q.new_empty(*lse_shape, dtype=torch.float32)
+            addresses.append(0 if lse is None else lse.data_ptr())
+            launch(pick(addresses))
+            return out, lse
+
+    outcome = in_full(arguments)
+    _remember(key, tensors, outcome)
+    return outcome[:2]
+
+
+def with_shortcuts(description: Any, run: Callable[[Any], Outcome]) -> Callable[[Any], tuple[Tensor, Tensor | None]]:
+    """`run` for the body of an op, which is given a `description` that has been checked."""
+
+    def in_full(fields: Mapping[str, Any]) -> Outcome:
+        return run(description(**fields))
+
+    return lambda call: execute(call._asdict(), in_full)
+
+
+def _survey(values: Any, form: list[object], tensors: list[Tensor], addresses: list[int]) -> bool:
+    """Adds to the three lists. False for a value that is not understood here."""
+    for value in values:
+        if value is None:
+            form.append(None)
+        elif (kind := type(value)) in _SIMPLE_TYPES:
+            form += kind, value  # since 1, 1.0 and True are equal
+        elif kind in PLAIN_TYPES:
+            try:
+                address, shape, strides = value.data_ptr(), value.shape, value.stride()
+            except RuntimeError:  # sparse or nested
+                return False
+            form += shape, strides, value.dtype, value.device, value.requires_grad, value.is_neg(), address % 16
+            tensors.append(value)
+            addresses.append(address)
+        elif kind is Quantized or kind is tuple:
+            parts = value if kind is tuple else (value.data, value.scale)
+            form += kind, len(parts)
+            if not _survey(parts, form, tensors, addresses):
+                return False
+        else:
+            return False
+    return True
+
+
+def _remember(key: tuple[object, ...], inputs: Sequence[Tensor], outcome: Outcome) -> None:
+    out, lse, repeat = outcome
+    if repeat is None:
+        return
+    places: dict[int, int] = {}
+    firsts = [places.setdefault(id(tensor), place) for place, tensor in enumerate((*inputs, out, lse))]
+    if not all(id(tensor) in places for tensor in repeat.tensors):  # a copy, or a cast
+        return
+    if len(_shortcuts) >= _MOST_FORMS:
+        _shortcuts.clear()
+    _shortcuts[key] = _Shortcut(
+        tuple(out.shape),
+        out.dtype,
+        None if lse is None else tuple(lse.shape),
+        tuple((first, place) for place, first in enumerate(firsts) if first != place),
+        itemgetter(*[places[id(tensor)] for tensor in repeat.tensors]),
+        repeat.launch,
+    )

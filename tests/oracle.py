@@ -80,6 +80,25 @@ def assert_merged(result, outs, lses):
     _assert_within("out", out, exact_out, unit_in_last_place(largest, out.dtype) + _largest(lse_bound) * largest)
 
 
+def stored(cache, tokens, slots):
+    """What the cache's tensor should hold after `store_kv`, in fp64 on the CPU."""
+    data, scale = data_and_scale(cache)
+    tokens, slots = tokens.cpu(), slots.cpu().long()
+    if data.dtype.itemsize == 1:
+        largest = torch.finfo(data.dtype).max
+        tokens = (tokens.float() / scale.cpu().float()).clamp(-largest, largest)
+    expected = contents(cache).flatten(0, 1)
+    kept = (slots >= 0) & (slots < len(expected))
+    expected[slots[kept]] = tokens.to(data.dtype).double()[kept]
+    return expected.view(data.shape)
+
+
+def contents(cache):
+    """A copy of the cache's tensor, in fp64 on the CPU."""
+    data = data_and_scale(cache)[0]
+    return bits(data).cpu().contiguous().view(data.dtype).to(torch.float64, copy=True)
+
+
 def assert_same_bits(result, expected):
     """Two outputs, or two `(out, lse)`, are equal and hold no NaN."""
     torch.testing.assert_close(result, expected, rtol=0, atol=0)

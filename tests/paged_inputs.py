@@ -9,7 +9,7 @@ import torch
 
 import headlong
 from tests.inputs import build_options, poison, relayout
-from tests.oracle import assert_paged_matches, bits
+from tests.oracle import assert_paged_matches, bits, contents, stored
 from tests.targets import FP8
 
 E4M3, E5M2 = FP8
@@ -22,6 +22,13 @@ def check_paged(**arguments):
     result = headlong.paged_attention(**arguments)
     assert_paged_matches(result, **arguments)
     return result
+
+
+def check_store(k, v, k_cache, v_cache, slots, store=headlong.store_kv):
+    """Store, and compare every slot of both caches with the oracle's."""
+    expected = stored(k_cache, k, slots), stored(v_cache, v, slots)
+    assert store(k, v, k_cache, v_cache, slots) is None
+    torch.testing.assert_close((contents(k_cache), contents(v_cache)), expected, rtol=0, atol=0, equal_nan=True)
 
 
 def new_pools(pages, page_size, heads, dims, dtype, device, layout="token_major"):

@@ -7,14 +7,6 @@ from tests.inputs import Case, attend, check, indices, poison
 from tests.oracle import assert_same_bits
 
 
-@pytest.fixture
-def unchecked(backend, monkeypatch):
-    """Lets bad values reach a back end on the CPU, as they do on a GPU."""
-    monkeypatch.delenv("HEADLONG_CHECK", raising=False)
-    if backend.device == "cpu":
-        monkeypatch.setattr("headlong._ops.attention.check_values", lambda call: None)
-
-
 def assert_only_these_are_nan(bad, result, clean):
     """`bad` picks among the output's leading dimension: sequences, or packed rows."""
     for actual, expected in ((result[0], clean[0]), (result[1].mT, clean[1].mT)):

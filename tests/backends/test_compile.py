@@ -7,11 +7,7 @@ import headlong
 from tests.inputs import Case, attend, randn
 from tests.oracle import assert_matches, assert_same_bits
 
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    yield
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def test_one_graph_serves_every_length(backend):

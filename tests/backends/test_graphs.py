@@ -86,10 +86,14 @@ def test_checking_values_does_not_break_a_capture(backend, monkeypatch):
 @pytest.mark.not_on("torch")  # PyTorch gives both graphs the capturing stream's one cuBLAS workspace
 def test_two_graphs_and_eager_calls_at_once(backend):
     arguments = BUSY.build(backend.device, backend.dtype)
-    expected = check(**arguments)
+    assert_graphs_run_at_once(lambda: attend(**arguments, return_lse=True), check(**arguments))
+
+
+def assert_graphs_run_at_once(function, expected):
+    """Two graphs captured on one stream, and eager calls on it, all give the `(out, lse)` that is `expected`."""
 
     def calls():
-        return [attend(**arguments, return_lse=True) for _ in range(6)]
+        return [function() for _ in range(6)]
 
     capturing = torch.cuda.Stream()
     graphs = [capture(calls, capturing) for _ in range(2)]

@@ -17,15 +17,6 @@ def draw(backend, count, *shape):
     return torch.randn(count, *shape, generator=generator, dtype=backend.dtype, device=backend.device).unbind()
 
 
-@pytest.fixture
-def gigabytes(backend):
-    """For a test that needs up to 10 GB, which the GPU's other processes get back afterwards."""
-    if backend.device == "cuda" and torch.cuda.get_device_properties(0).total_memory < 15 * 2**30:
-        pytest.skip("needs a GPU with 16 GB")
-    yield
-    torch.cuda.empty_cache()
-
-
 @pytest.mark.only_on("gpu")
 def test_workspace_offsets_past_int32(backend):
     q, k, v = draw(backend, 3, 8300, 1, 16, 128)

@@ -10,13 +10,22 @@ import torch
 from torch import ones, zeros
 
 import headlong
-from headlong._backends.torch import forward, merge
+from headlong import Quantized
+from headlong._backends.torch import forward, merge, paged, store
 from tests.inputs import Case, attend, indices
 from tests.oracle import assert_same_bits
 
 DENSE = {"q": zeros(2, 5, 4, 8), "k": zeros(2, 7, 2, 8), "v": zeros(2, 7, 2, 6)}
 PACKED = {"q": zeros(5, 4, 8), "k": zeros(7, 2, 8), "v": zeros(7, 2, 6), "cu_seqlens_q": indices([0, 2, 5])}
 PARTS = {"outs": [zeros(2, 5, 4, 8)] * 2, "lses": [zeros(2, 4, 5)] * 2}
+POOLS = {"k_cache": zeros(9, 3, 2, 8), "v_cache": zeros(9, 3, 2, 6)}
+PAGED = {"q": zeros(2, 5, 4, 8), **POOLS, "seq_lens": indices([5, 6]), "block_table": indices([[0, 1], [2, 3]])}
+STORE = {"k": zeros(2, 5, 2, 8), "v": zeros(2, 5, 2, 6), **POOLS, "slots": torch.arange(10).view(2, 5)}
+FP8 = {name: pool.to(torch.float8_e4m3fn) for name, pool in POOLS.items()}
+
+
+def scaled(scale):
+    return FP8 | {"v_cache": Quantized(FP8["v_cache"], scale)}
 
 
 def huge(*shape):
@@ -124,6 +133,73 @@ MERGES = [
     ({"lses": [zeros(2, 4, 5), zeros(2, 4, 5).double()]}, TypeError, "lses[1] has dtype torch.float64"),
     ({"lses": [zeros(2, 4, 5), zeros(2, 4, 5, device="meta")]}, ValueError, "lses[1] is on meta"),
 ]
+
+CACHES = [
+    ({"k_cache": None}, TypeError, "k_cache has type NoneType; it must be a tensor"),
+    ({"k_cache": POOLS["k_cache"].byte()}, TypeError, "k_cache has dtype torch.uint8; ...torch.float8_e5m2"),
+    ({"v_cache": FP8["v_cache"]}, TypeError, "k_cache and v_cache have dtypes torch.float32 and torch.float8_e4m3fn"),
+    ({"v_cache": POOLS["v_cache"].to("meta")}, ValueError, "v_cache is on meta; it must be on cpu"),
+    ({"k_cache": zeros(27, 2, 8)}, ValueError, "k_cache has shape [27, 2, 8]; it must be [pages, page_size, "),
+    ({"v_cache": zeros(8, 3, 2, 6)}, ValueError, "v_cache has shape [8, 3, 2, 6]; ...k_cache's, which is [9, 3, 2, 8]"),
+    ({"v_cache": zeros(9, 4, 2, 6)}, ValueError, "v_cache has shape [9, 4, 2, 6]"),
+    ({"v_cache": zeros(9, 3, 1, 6)}, ValueError, "v_cache has shape [9, 3, 1, 6]"),
+    ({"v_cache": zeros(9, 3, 2, 513)}, ValueError, "v_cache ...513; ...from 1 to 512"),
+    ({"k_cache": zeros(9, 3, 2, 8, requires_grad=True)}, ValueError, "k_cache needs a gradient...torch.no_grad()"),
+    ({"k_cache": Quantized(POOLS["k_cache"], 2.0)}, TypeError, "k_cache.data has dtype torch.float32; ...float8"),
+    (scaled(None), TypeError, "v_cache.scale has type NoneType; it must be a number, or an fp32 tensor"),
+    (scaled(math.inf), ValueError, "v_cache.scale is inf"),
+    (scaled(ones(2, 1).half()), TypeError, "v_cache.scale has dtype torch.float16; it must be torch.float32"),
+    (scaled(ones((), device="meta")), ValueError, "v_cache.scale is on meta"),
+    (scaled(ones(2)), ValueError, "v_cache.scale has shape [2]; it must be one value, ...[2, 1] or [2, 1, 2, 1]"),
+    (scaled(ones(9, 1, 2, 1)), ValueError, "v_cache.scale has shape [9, 1, 2, 1]"),
+    (scaled(ones(2, 1, 1, 1)), ValueError, "v_cache.scale has shape [2, 1, 1, 1]"),
+]
+
+PACKED_Q = {"q": zeros(5, 4, 8), "cu_seqlens_q": indices([0, 2, 5])}
+PAGED_ONLY = [
+    *(row for row in OPTIONS if row[0].keys() <= inspect.signature(headlong.paged_attention).parameters.keys()),
+    ({"q": PAGED["q"].to(torch.float8_e4m3fn)}, TypeError, "q has dtype torch.float8_e4m3fn"),
+    ({"q": Quantized(PAGED["q"].to(torch.float8_e4m3fn), 1)}, TypeError, "q has type ...Quantized; it must be a"),
+    ({"q": zeros(2, 5, 4, 8, requires_grad=True)}, ValueError, "q needs a gradient"),
+    ({"q": zeros(2, 4, 8)}, ValueError, "q has shape [2, 4, 8]; it must be [batch, length, ...cu_seqlens_q"),
+    ({"cu_seqlens_q": indices([0, 2, 5])}, ValueError, "q has shape [2, 5, 4, 8]"),
+    ({"q": zeros(2, 5, 4, 9)}, ValueError, "k_cache has shape [9, 3, 2, 8]; it must have the head dim of q"),
+    ({"q": zeros(2, 5, 3, 8)}, ValueError, "q has 3 heads and k_cache has 2; ...[pages, page_size, heads, head_dim]"),
+    ({"q": zeros(2, 5, 4, 577), "k_cache": zeros(9, 3, 2, 577)}, ValueError, "head dim 577; it must be from 1 to 576"),
+    ({"q": huge(2, 2**29 + 1, 4, 8)}, ValueError, "q has 536870913 tokens...536870912"),
+    ({"block_table": indices(0).expand(2, 2**28)}, ValueError, "room for 805306368...536870912"),
+    ({"seq_lens": [5, 6]}, TypeError, "seq_lens has type list; it must be a tensor"),
+    ({"seq_lens": indices([5])}, ValueError, "seq_lens has shape [1]; it must be [batch], here [2]"),
+    ({"block_table": zeros(2, 2)}, TypeError, "block_table has dtype torch.float32"),
+    ({"block_table": indices([0, 1])}, ValueError, "block_table has shape [2]; it must be [batch, max_pages]"),
+    ({"block_table": indices([[0, 1]])}, ValueError, "block_table has shape [1, 2]; ...a batch of 2"),
+    ({"block_table": None}, ValueError, "k_cache has shape [9, 3, 2, 8]; without a block_table ...a batch of 2"),
+    (PACKED_Q | {"cu_seqlens_q": indices([0, 5])}, ValueError, "seq_lens has shape [2]; ...here [1]"),
+    (PACKED_Q | {"max_seqlen_q": -1}, ValueError, "max_seqlen_q is -1; it must be at least 0"),
+    (PACKED_Q | {"max_seqlen_q": indices(3)}, TypeError, "max_seqlen_q has type torch.Tensor; it must be an integer"),
+    ({"max_seqlen_q": 5}, ValueError, "max_seqlen_q is 5; without cu_seqlens_q it must be None"),
+    ({"batch_invariant": 1}, TypeError, "batch_invariant has type int"),
+    ({"out": zeros(2, 5, 4, 8)}, ValueError, "out has shape [2, 5, 4, 8]; ...here [2, 5, 4, 6]"),
+    ({"out": zeros(2, 5, 4, 6).double()}, TypeError, "out has dtype torch.float64"),
+    ({"out": zeros(2, 5, 4, 6), "out_dtype": torch.float16}, TypeError, "out has dtype ...it must be torch.float16"),
+    ({"out": huge(2, 5, 4, 6)}, ValueError, "out is expanded"),
+    ({"out": zeros(2, 5, 4, 6, requires_grad=True)}, ValueError, "out needs a gradient"),
+]
+
+STORE_ONLY = [
+    ({"k": STORE["k"].to(torch.float8_e4m3fn)}, TypeError, "k has dtype torch.float8_e4m3fn"),
+    ({"v": STORE["v"].half()}, TypeError, "k and v have dtypes torch.float32 and torch.float16"),
+    ({"v": zeros(2, 5, 2, 6, requires_grad=True)}, ValueError, "v needs a gradient"),
+    ({"k": zeros(2, 8)}, ValueError, "k has shape [2, 8]; it must be [batch, length, heads, head_dim] or [tokens, "),
+    ({"k": zeros(2, 5, 1, 8)}, ValueError, "k has shape [2, 5, 1, 8]; ...k_cache, here [2, 5, 2, 8]"),
+    ({"v": zeros(10, 2, 6)}, ValueError, "v has shape [10, 2, 6]; ...here [2, 5, 2, 6]"),
+    ({"slots": torch.arange(10)}, ValueError, "slots has shape [10]; ...here [2, 5]"),
+    ({"slots": zeros(2, 5)}, TypeError, "slots has dtype torch.float32"),
+    ({"v_cache": huge(9, 3, 2, 6)}, ValueError, "v_cache is expanded"),
+    (scaled(0), ValueError, "v_cache.scale is 0.0; a store divides by it"),
+    (scaled(ones(2, 1, 2, 1)) | {"k": zeros(2, 2, 8), "v": zeros(2, 2, 6), "slots": torch.arange(2)}, ValueError,
+     "v_cache.scale has shape [2, 1, 2, 1]; ...for packed tokens"),
+]
 # fmt: on
 
 
@@ -135,12 +211,14 @@ MERGES = [
             (headlong.attention, DENSE, OPTIONS + DENSE_ONLY),
             (headlong.varlen_attention, PACKED, OPTIONS + PACKED_ONLY),
             (headlong.merge_states, PARTS, MERGES),
+            (headlong.paged_attention, PAGED, CACHES + PAGED_ONLY),
+            (headlong.store_kv, STORE, CACHES + STORE_ONLY),
         )
         for changes, error, message in rows
     ],
 )
 def test_refused(monkeypatch, function, arguments, error, message):
-    for module in (forward, merge):
+    for module in (forward, merge, paged, store):
         monkeypatch.setattr(module, "run", lambda *_: pytest.fail("a back end ran"))
     pattern = ".*".join(map(re.escape, message.split("...")))
     with pytest.raises(error, match=pattern):

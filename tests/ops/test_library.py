@@ -9,6 +9,8 @@ import headlong
 from tests.inputs import Case, attend, randn
 from tests.oracle import assert_matches, assert_same_bits
 
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
 OPTIONS = {"causal": True, "window": 6, "softcap": 8.0, "sinks": (4,), "alibi_slopes": (2, 4)}
 RANGES = {"key_start": [1, 0], "key_end": [9, 7], "q_offset": [4, 2]}
 SMALL = {"dims": (8, 6), "dtype": torch.float32}
@@ -17,12 +19,6 @@ CASES = [
     Case("dense", 5, 9, OPTIONS | RANGES | {"mask": (5, 9), "bias": (4, 1, 9), "return_lse": True}, **SMALL),
     Case("packed", [5, 3], [9, 7], OPTIONS | RANGES | {"out_dtype": torch.float16, "return_lse": True}, **SMALL),
 ]
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    yield
-    torch.compiler.reset()
 
 
 @pytest.fixture

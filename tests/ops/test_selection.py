@@ -9,12 +9,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import headlong
 from headlong._backends.selection import forced_backend
 from tests.inputs import Case, indices
+from tests.paged_inputs import E4M3, PagedCase
 
 X, LSE = torch.zeros(1, 3, 2, 8), torch.zeros(1, 2, 3)
 CALLS = [
     (headlong.attention, (X, X, X)),
     (headlong.varlen_attention, (X[0], X[0], X[0], indices([0, 3]))),
     (headlong.merge_states, ([X, X], [LSE, LSE])),
+    (headlong.paged_attention, (X, X, X, indices([3]))),
+    (headlong.store_kv, (X, X, X.clone(), X.clone(), indices([[0, 1, 2]]))),
 ]
 each_function = pytest.mark.parametrize(("function", "arguments"), CALLS, ids=[call[0].__name__ for call in CALLS])
 
@@ -51,6 +54,19 @@ def test_explain_names_the_forced_back_end_and_runs_nothing(backend):
     assert "forced by use_backend" in str(explanation)
     assert "copies: q, cast by autocast; k, cast by autocast\n" in f"{explanation}\n"
     assert all("empty" in operator for operator in operators)
+    assert not backend.runs
+    backend.must_run = False
+
+
+def test_explain_tells_the_copies_of_a_call_on_a_cache(backend):
+    arguments = PagedCase("explained", [70, 9], cache_dtype=E4M3, dtype=torch.float32).build(backend.device)
+    out = torch.empty(2, 1, 8, 128, dtype=backend.dtype, device=backend.device)[..., :64]
+    with torch.autocast(backend.device, backend.dtype):
+        explanation = headlong.explain(headlong.paged_attention, **arguments, out=out)
+        assert "temporary" not in str(headlong.explain(headlong.paged_attention, **arguments, out=out.contiguous()))
+    assert explanation.backend == backend.name
+    assert "copies: q, cast by autocast; " in str(explanation)
+    assert "out, through a temporary" in str(explanation)
     assert not backend.runs
     backend.must_run = False
 
@@ -93,11 +109,16 @@ def test_use_backend_holds_for_one_thread():
         (Case("dropout", 70, None, {"dropout_p": 0.5}), "triton", "dropout"),
         (Case("wide", 70, dims=(576, 512)), "triton", "576"),
         (Case("float64", 70, dtype=torch.float64), "torch", "fp64"),
+        (PagedCase("decode", [70], cache_dtype=E4M3), "cuda", ""),
+        (PagedCase("decode_float32", [70], dtype=torch.float32, cache_dtype=torch.float16), "triton", "float32"),
+        (PagedCase("decode_latent", [70], dims=(576, 512), pool="v_in_k"), "triton", "576"),
+        (PagedCase("decode_unaligned", [70], pool="unaligned"), "triton", "copies: none"),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
 def test_a_gpu_gets_the_first_back_end_that_accepts(case, on_hopper, reason):
     function = headlong.varlen_attention if case.packed else headlong.attention
+    function = headlong.paged_attention if isinstance(case, PagedCase) else function
     explanation = headlong.explain(function, **case.build("cuda"))
     if torch.version.hip or torch.cuda.get_device_capability() != (9, 0):
         assert explanation.backend == on_hopper.replace("cuda", "triton")

@@ -5,13 +5,15 @@ import weakref
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import headlong
-from headlong._backends.torch import forward
+from headlong._backends.torch import forward, paged
 from tests.cases import CASES
 from tests.inputs import Case, attend, check, randn
-from tests.oracle import assert_matches
+from tests.oracle import assert_matches, assert_paged_matches, assert_same_bits
+from tests.paged_cases import OPTIONS, PACKED
+from tests.paged_inputs import E4M3, PagedCase, check_paged, check_store, new_pools
 
 pytestmark = pytest.mark.only_on("torch-cpu")
 
@@ -49,13 +51,14 @@ class Meter(TorchDispatchMode):
 @pytest.fixture
 def meter(backend, monkeypatch):
     """Measures the back end alone, without the outputs that it is given."""
-    meter, run = Meter(), forward.run
+    meter = Meter()
+    for module in (forward, paged):
 
-    def measured(*arguments):
-        with meter:
-            run(*arguments)
+        def measured(*arguments, run=module.run):
+            with meter:
+                run(*arguments)
 
-    monkeypatch.setattr(forward, "run", measured)
+        monkeypatch.setattr(module, "run", measured)
     return meter
 
 
@@ -136,14 +139,65 @@ class Remote(torch.Tensor):
     __int__ = __float__ = __index__ = item = tolist = __bool__
 
 
+@pytest.fixture
+def remotely(monkeypatch):
+    """Calls a function as if its tensors were on another device."""
+    for module in ("attention", "paged", "store"):  # the dispatcher would drop the subclass
+        monkeypatch.setattr(f"headlong._ops.{module}.needs_dispatcher", lambda tensors: False)
+    monkeypatch.delenv("HEADLONG_CHECK", raising=False)
+
+    def convert(kind, values):
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.as_subclass(kind), values)
+
+    return lambda function, *args, **kwargs: convert(
+        torch.Tensor, function(*convert(Remote, args), **convert(Remote, kwargs))
+    )
+
+
 @pytest.mark.parametrize("case", TILED_CASES, ids=lambda case: case.name)
-def test_other_devices_are_never_read_back(backend, case):
+def test_other_devices_are_never_read_back(backend, remotely, case):
     arguments = case.build() | {"return_lse": True}
     backend.must_run = arguments["q"].numel() > 0
-    remote = {name: value.as_subclass(Remote) if torch.is_tensor(value) else value for name, value in arguments.items()}
     function = headlong.varlen_attention if case.packed else headlong.attention
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("headlong._ops.attention.needs_dispatcher", lambda tensors: False)  # it would drop the subclass
-        patch.delenv("HEADLONG_CHECK", raising=False)
-        result = function(**remote)
-    assert_matches(tuple(tensor.as_subclass(torch.Tensor) for tensor in result), **arguments)
+    assert_matches(remotely(function, **arguments), **arguments)
+
+
+@pytest.mark.parametrize("case", PACKED + OPTIONS, ids=lambda case: case.name)
+def test_a_cache_on_another_device_is_never_read_back(backend, remotely, case):
+    arguments = case.build() | {"return_lse": True}
+    assert_paged_matches(remotely(headlong.paged_attention, **arguments), **arguments)
+
+
+def test_slots_on_another_device_are_never_read_back(backend, remotely):
+    k, pools = randn(3, 2, 8), new_pools(2, 4, 2, (8, 8), E4M3, "cpu")
+    for slots in ([-1, 8, 5], [-1, -1, 9]):
+        check_store(k, -k, *pools, torch.tensor(slots), store=lambda *tensors: remotely(headlong.store_kv, *tensors))
+
+
+def test_padding_on_another_device_changes_no_bit(backend, remotely):
+    options = {"batch_invariant": True, "return_lse": True}
+    crowd = PagedCase("mates", [90, 700], [70, 3], options, dtype=torch.float32).build()
+    alone = crowd | {"q": crowd["q"][70:], "cu_seqlens_q": torch.tensor([0, 3]), "seq_lens": crowd["seq_lens"][1:]}
+    alone["block_table"] = crowd["block_table"][1:, :44]
+    out, lse = remotely(headlong.paged_attention, **crowd)
+    assert_same_bits(remotely(headlong.paged_attention, **alone), (out[70:], lse[:, 70:]))
+
+
+@pytest.mark.parametrize("case", PACKED + OPTIONS, ids=lambda case: case.name)
+def test_small_tiles_over_a_cache(backend, monkeypatch, case):
+    monkeypatch.setattr(forward, "choose_tiles", lambda call: forward.Tiles(batch=1, rows=47, keys=29))
+    monkeypatch.setattr(paged, "_GROUP_ELEMENTS", 1024)
+    check_paged(**case.build())
+
+
+def test_a_long_paged_cache_is_gathered_a_piece_at_a_time(meter):
+    page = torch.ones(1, 16, 2, 64).to(E4M3)
+    table = torch.zeros(1, 2**13, dtype=torch.int32)
+    assert (headlong.paged_attention(torch.ones(1, 1, 8, 64), page, page, torch.tensor([2**17]), table) == 1).all()
+    assert 2**20 < meter.peak_bytes < 24 * 2**20  # all of k in fp32 would take 64 MB
+
+
+def test_pages_before_the_window_and_past_the_end_cost_nothing(meter):
+    case = PagedCase("window", [4000, 4000], 1, {"window": 100}, spare=1000, dtype=torch.float32)
+    headlong.paged_attention(**case.build())
+    assert meter.multiplications == 2 * 100 * case.heads[0] * sum(case.dims)

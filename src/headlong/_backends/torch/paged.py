@@ -49,11 +49,12 @@ def run(call: PagedCall, out: Tensor, lse: Tensor | None) -> None:
         query = torch.arange(queries, device=call.device)
         row = torch.where(query < counts[group, None], offsets[group, None] + query, tokens)  # [sequences, queries]
         slopes = call.alibi_slopes
-        dense = _dense_call(call, q[row.clamp(max=tokens - 1)])._replace(
+        dense = _dense_call(call, q[row.clamp(max=tokens - 1)])
+        dense = dense._replace(
             alibi_slopes=slopes[group] if slopes is not None and slopes.dim() == 2 else slopes,
             q_offsets=lengths[group] - counts[group],
             key_start=None if call.key_start is None else call.key_start[group],
-            key_end=lengths[group],
+            key_end=lengths[group].clamp(max=dense.k.shape[1]),
         )
         group_out, group_lse = dense.new_outputs()
         assert group_lse is not None

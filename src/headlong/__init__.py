@@ -2,6 +2,7 @@
 
 from headlong._backends.selection import use_backend
 from headlong._core.quantized import Quantized
+from headlong._kv_cache import CacheFullError, PagedKVCache
 from headlong._ops.attention import attention, varlen_attention
 from headlong._ops.explain import Explanation, explain
 from headlong._ops.merge import merge_states
@@ -11,7 +12,9 @@ from headlong._ops.store import store_kv
 __version__ = "0.1.0"
 
 __all__ = [
+    "CacheFullError",
     "Explanation",
+    "PagedKVCache",
     "Quantized",
     "attention",
     "explain",

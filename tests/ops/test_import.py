@@ -19,6 +19,9 @@ import headlong
 x = torch.ones(1, 3, 2, 8)
 out, lse = headlong.attention(x, x, x, causal=True, return_lse=True)
 assert headlong.merge_states([out], [lse])[0].equal(x)
+cache = headlong.PagedKVCache(layers=1, kv_heads=2, head_dim=8, max_sequences=1, max_length=3)
+headlong.store_kv(x, x, cache.k[0], cache.v[0], cache.slots(torch.arange(3)[None], cache.add(3)))
+assert headlong.paged_attention(x, cache.k[0], cache.v[0], cache.seq_lens, cache.block_table).equal(x)
 
 assert state() == before
 assert not torch.cuda.is_initialized()
@@ -39,6 +42,6 @@ def test_the_public_names():
     public = {name for name in vars(headlong) if not name.startswith("_")} - {"integrations"}
     assert public == set(headlong.__all__)
     assert public == {
-        "Explanation", "Quantized", "attention", "explain", "merge_states", "paged_attention", "store_kv",
-        "use_backend", "varlen_attention",
+        "CacheFullError", "Explanation", "PagedKVCache", "Quantized", "attention", "explain", "merge_states",
+        "paged_attention", "store_kv", "use_backend", "varlen_attention",
     }  # fmt: skip

@@ -3,6 +3,7 @@
 //   warps 0...    CONSUMER_WARPS of them. Of each stage of keys, KEY_WARPS take 16 each; ROW_WARPS such sets take
 //                 different rows. At the end of a piece all of them merge the results.
 //   the last 4    gather keys and values into a ring of stages. They run on into the next piece during a merge.
+//                 The first of them also works out the pieces.
 //
 // launchers/decode.py sets the constants in capitals that are not defined here.
 #include "constants.cuh"
@@ -27,7 +28,10 @@ using Products = Fragments<INPUT_FORMAT, CACHE_FORMAT>;
 
 constexpr int CONSUMER_THREADS = 32 * CONSUMER_WARPS, WARP_ROWS = 8 * FRAGMENTS, TILE_ROWS = ROW_WARPS * WARP_ROWS;
 constexpr int STAGE_KEYS = KEY_WARPS * GRANULE_KEYS, LOADERS = KEY_WARPS < 4 ? KEY_WARPS : 4;
-constexpr int LOADER_KEYS = STAGE_KEYS / LOADERS;
+constexpr int LOADER_KEYS = STAGE_KEYS / LOADERS, PIECE_STAGES = 4, LOOK_AHEAD = 2;
+
+// Two stages at a time give a warp two independent chains of products, where the ring can spare them.
+constexpr bool PAIRS = STAGES >= 6 && CONSUMER_WARPS == 8;
 
 struct Stage {
   SharedTile<STAGE_KEYS, HEAD_DIM / (1 + Products::NARROW)> keys;
@@ -39,36 +43,68 @@ struct Shared {
   // One fragment of each warp's result. The padding spreads its rows over the banks.
   alignas(16) float outputs[ROW_WARPS][KEY_WARPS][8][VALUE_DIM + 4];
   Weight weights[ROW_WARPS][KEY_WARPS][8];
-  Ring<STAGES> ring;             // an item a stage: the loaders to the warps that take keys
-  bool strays[STAGES][LOADERS];  // in step with the ring: whether a page of these keys is not in the pool
+  Piece pieces[PIECE_STAGES];
+  Ring<PIECE_STAGES> piece_ring;  // an item a piece: the first loader to all the loaders and consumers
+  Ring<STAGES> ring;              // an item a stage: the loaders to the warps that take keys
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-DEVICE void load_pieces(const Arguments& arguments, Shared& shared, Share& share, int loader) {
+// One loader's rows of each stage of a piece. A multiprocessor's loads return in order, so a page looked up when it is
+// needed would wait for all the gathers before it, and empty the queue. Pages are looked up LOOK_AHEAD stages early.
+DEVICE void load_piece(const Arguments& arguments, Shared& shared, Piece& piece, int loader, u32& item) {
   const Cache& cache = arguments.problem.cache;
   const int lane = lane_index() % LOADER_KEYS, first_row = loader * LOADER_KEYS;
-  u32 item = 0;
-  for (Piece piece; share.next(piece);) {
-    const int head = arguments.row_tiles.divide(piece.slice);
-    const auto locate = [&](int key) { return key < piece.end_key ? cache.locate(piece.index, key) : NO_SLOT; };
-    Slot slot = locate(piece.first_key + first_row + lane);
-#pragma unroll 1
-    for (int key = piece.first_key + first_row; key - first_row < piece.end_key; key += STAGE_KEYS, item++) {
+  const int index = piece.index, end_key = piece.end_key, head = arguments.row_tiles.divide(piece.slice);
+  if (piece.first_key == end_key) return;
+  const auto look_up = [&](int key) { return cache.look_up(index, min(key + lane, end_key - 1)); };
+  int key = piece.first_key + first_row;
+  IndexTable::Words entries[LOOK_AHEAD];
+#pragma unroll
+  for (int ahead = 0; ahead < LOOK_AHEAD; ahead++) entries[ahead] = look_up(key + ahead * STAGE_KEYS);
+  for (;;) {
+    Slot slots[LOOK_AHEAD];
+#pragma unroll
+    for (int ahead = 0; ahead < LOOK_AHEAD; ahead++) {
+      const int own = key + ahead * STAGE_KEYS + lane;
+      slots[ahead] = own < end_key ? cache.slot(entries[ahead], own) : NO_SLOT;
+      if (own < end_key && !slots[ahead].exists()) atomicOr(&piece.strays, 1);
+      entries[ahead] = look_up(key + (LOOK_AHEAD + ahead) * STAGE_KEYS);
+    }
+#pragma unroll
+    for (const Slot& slot : slots) {
       Barrier& loaded = shared.ring.acquire(item);
-      if (key < piece.end_key) {
+      if (key < end_key) {
         Stage& stage = shared.stages[item % STAGES];
-        cache.keys.gather<LOADER_KEYS>(stage.keys, first_row, slot, head);
-        cache.values.gather<LOADER_KEYS>(stage.values, first_row, slot, head);
-        const bool strays = __any_sync(ALL_LANES, key + lane < piece.end_key && !slot.exists());
-        if (lane_index() == 0) shared.strays[item % STAGES][loader] = strays;
+        pace_gathers<GATHERS_AHEAD>();
+        cache.keys.gather<LOADER_KEYS, true>(stage.keys, first_row, slot, head);
+        pace_gathers<GATHERS_AHEAD>();
+        cache.values.gather<LOADER_KEYS, true>(stage.values, first_row, slot, head);
         loaded.expect_gathers();
       }
       __syncwarp();
       loaded.arrive_as_warp();
-      slot = locate(key + STAGE_KEYS + lane);
+      item++, key += STAGE_KEYS;
+      if (key - first_row >= end_key) return;
     }
   }
-  wait_gathers();
+}
+
+DEVICE void load_pieces(const Arguments& arguments, Shared& shared, int loader) {
+  Share share(arguments.problem, arguments.sharing, loader == 0);
+  for (u32 number = 0, item = 0;; number++) {
+    Piece& piece = shared.pieces[number % PIECE_STAGES];
+    if (loader == 0) {
+      Barrier& described = shared.piece_ring.acquire(number);
+      if (!share.next(piece) && lane_index() == 0) piece.index = -1;
+      __syncwarp();
+      described.arrive_as_warp();
+    }
+    shared.piece_ring.wait(number);
+    if (piece.index < 0) return wait_gathers();
+    load_piece(arguments, shared, piece, loader, item);
+    __syncwarp();
+    shared.piece_ring.release(number);
+  }
 }
 
 // A slice's rows are the heads of a group for one token, then for the next.
@@ -98,19 +134,21 @@ class Attention {
   DEVICE Attention(const Arguments& arguments, const Piece& piece, const Rows& rows, int first_row)
       : problem(arguments.problem), end_key(piece.end_key) {
     const Sequence& sequence = piece.sequence;
-    clear_start = problem.window.first_key(sequence.query_offset + sequence.queries - 1, 0);
+    const int clear_start = problem.window.first_key(sequence.query_offset + sequence.queries - 1, 0);
+    plain_start = problem.capped || problem.slopes.given() ? end_key : clear_start;
     clear_end = problem.window.end_key(sequence.query_offset, end_key);
     const float key_scale = problem.cache.keys.scale(piece.index, rows.kv_head);
 #pragma unroll
     for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
       // A lane loads one row of queries, and learns about the two rows of its scores from the lanes that load those.
+      // Rows past the last repeat it.
       const int row = first_row + 8 * fragment + lane_index() / 4;
       const Place place = rows.place(problem, min(row, rows.count - 1));
       const u16* query = arguments.q + batch_index(piece) * arguments.q_batch_stride +
                          (sequence.first_query + place.token) * arguments.q_row_stride +
                          place.head * arguments.q_head_stride;
       const float slope = problem.slopes.given() ? LOG2_E * problem.slopes.at(piece.index, place.head) : 0;
-      const float scale = Products::load_queries(queries[fragment], query, row < rows.count ? problem.head_dim : 0) *
+      const float scale = Products::load_queries(queries[fragment], query, problem.head_dim) *
                           (key_scale * (problem.capped ? problem.cap_scale : problem.score_scale));
 #pragma unroll
       for (int side = 0; side < 2; side++) {
@@ -123,25 +161,37 @@ class Attention {
     }
   }
 
-  // The stage's 16 rows from `row` on hold the keys from `key` on.
-  DEVICE void visit(const Stage& stage, int row, int key) {
-    float scores[FRAGMENTS][4] = {};
-    Products::score(scores, stage.keys, row, queries);
-    adjust(scores, key);
+  // Takes COUNT stages from `item` on. In the first, the 16 rows from `row` on hold the keys from `key` on.
+  template <int COUNT>
+  DEVICE void visit(const Shared& shared, u32 item, int row, int key) {
+    float scores[COUNT][FRAGMENTS][4] = {};
+#pragma unroll
+    for (int stage = 0; stage < COUNT; stage++) {
+      Products::score(scores[stage], shared.stages[(item + stage) % STAGES].keys, row, queries);
+    }
+    // Rounded here, and not fused into the subtraction of a reference that is one of these products.
+    for_each(scores, [](float& score, State& state, int) { score = __fmul_rn(score, state.scale); });
+    if (__builtin_expect(key < plain_start || key + (COUNT - 1) * STAGE_KEYS + GRANULE_KEYS > clear_end, false)) {
+      adjust(scores, key);
+    }
 
-    bool steady = true;
-    for_each(scores, [&](float& score, State& state, int) { steady &= !(score - state.weight.reference > HEADROOM); });
-    if (__builtin_expect(!__all_sync(ALL_LANES, steady), false)) move_references(scores);
+    float growth = 0;
+    for_each(scores, [&](float& score, State& state, int) { growth = fmaxf(growth, score - state.weight.reference); });
+    if (__builtin_expect(__any_sync(ALL_LANES, growth > HEADROOM), false)) move_references(scores);
     for_each(scores, [](float& score, State& state, int) { score = fast_exp2(score - state.weight.reference); });
 
-    u32 weights[FRAGMENTS][2];
 #pragma unroll
-    for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
-      Products::transpose(weights[fragment], scores[fragment]);
-      states[fragment][0].weight.sum += scores[fragment][0] + scores[fragment][2];
-      states[fragment][1].weight.sum += scores[fragment][1] + scores[fragment][3];
+    for (int stage = 0; stage < COUNT; stage++) {
+      u32 weights[FRAGMENTS][2];
+#pragma unroll
+      for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
+        const float (&own)[4] = scores[stage][fragment];
+        Products::transpose(weights[fragment], own);
+        states[fragment][0].weight.sum += own[0] + own[2];
+        states[fragment][1].weight.sum += own[1] + own[3];
+      }
+      Products::accumulate(output, shared.stages[(item + stage) % STAGES].values, row, weights);
     }
-    Products::accumulate(output, stage.values, row, weights);
   }
 
   // The NaN reaches the output and the LSE through every merge.
@@ -177,50 +227,51 @@ class Attention {
   };
 
   const Problem& problem;
-  int end_key, clear_start, clear_end;  // every row sees the keys between the last two
+  int end_key;
+  int plain_start, clear_end;  // the scores of the keys between these need no mask, cap or bias
   u32 queries[FRAGMENTS][HEAD_DIM / 16][2];
   float output[FRAGMENTS][VALUE_DIM / 16][4] = {};
   State states[FRAGMENTS][2];
 
-  // Gives `function` each score, its row's state, and which of the 16 keys it is for.
-  template <class Function>
-  DEVICE void for_each(float (&scores)[FRAGMENTS][4], Function function) {
+  // Gives `function` each score, its row's state, and how far its key is from the first.
+  template <int COUNT, class Function>
+  DEVICE void for_each(float (&scores)[COUNT][FRAGMENTS][4], Function function) {
 #pragma unroll
-    for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
-#pragma unroll
-      for (int index = 0; index < 4; index++) {
-        function(scores[fragment][index], states[fragment][index % 2], lane_index() / 4 + index / 2 * 8);
-      }
+    for (int index = 0; index < COUNT * FRAGMENTS * 4; index++) {
+      const int stage = index / (FRAGMENTS * 4), fragment = index / 4 % FRAGMENTS;
+      function(scores[stage][fragment][index % 4], states[fragment][index % 2],
+               stage * STAGE_KEYS + lane_index() / 4 + index / 2 % 2 * 8);
     }
   }
 
-  // Products are rounded here, and not fused into the subtraction of a reference that is one of them.
-  DEVICE void adjust(float (&scores)[FRAGMENTS][4], int key) {
-    for_each(scores, [](float& score, State& state, int) { score = __fmul_rn(score, state.scale); });
+  template <int COUNT>
+  DEVICE void adjust(float (&scores)[COUNT][FRAGMENTS][4], int first_key) {
     if (problem.capped) {
       for_each(scores, [&](float& score, State&, int) { score = __fmul_rn(fast_tanh(score), problem.score_scale); });
     }
     if (problem.slopes.given()) {
-      for_each(scores, [&](float& score, State& state, int own) {
-        score = fmaf(-state.slope, static_cast<float>(abs(state.position - key - own)), score);
+      for_each(scores, [&](float& score, State& state, int ahead) {
+        score = fmaf(-state.slope, static_cast<float>(abs(state.position - first_key - ahead)), score);
       });
     }
-    if (key < clear_start || key + GRANULE_KEYS > clear_end) {
-      for_each(scores, [&](float& score, State& state, int own) {
-        const bool seen = key + own >= problem.window.first_key(state.position, 0) &&
-                          key + own < problem.window.end_key(state.position, end_key);
-        if (!seen) score = -infinity();
-      });
-    }
+    for_each(scores, [&](float& score, State& state, int ahead) {
+      const int key = first_key + ahead;
+      if (key < problem.window.first_key(state.position, 0) || key >= problem.window.end_key(state.position, end_key)) {
+        score = -infinity();
+      }
+    });
   }
 
-  DEVICE void move_references(const float (&scores)[FRAGMENTS][4]) {
+  template <int COUNT>
+  DEVICE void move_references(const float (&scores)[COUNT][FRAGMENTS][4]) {
 #pragma unroll
     for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
 #pragma unroll
       for (int side = 0; side < 2; side++) {
         Weight& weight = states[fragment][side].weight;
-        float top = fmaxf(scores[fragment][side], scores[fragment][2 + side]);
+        float top = -infinity();
+#pragma unroll
+        for (const auto& stage : scores) top = fmaxf(top, fmaxf(stage[fragment][side], stage[fragment][2 + side]));
 #pragma unroll
         for (int distance = 4; distance < 32; distance *= 2)
           top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, distance));
@@ -291,20 +342,23 @@ class Merge {
 
   // Pieces merge in groups of FAN_IN, and then the groups do, each time in whichever block finishes last. False in the
   // others. No two unfinished slices of a lane start in the same worker, so that worker names their slots and counters.
-  DEVICE bool across_blocks() {
+  DEVICE bool across_blocks(const Cut& cut) {
     const Workspace& workspace = arguments.workspace;
     const int lanes = arguments.sharing.lanes;
-    const int first_slot = piece.first_worker * workspace.slots_per_worker * lanes + blockIdx.x;
-    u32* counters = workspace.counters + (piece.first_worker * lanes + blockIdx.x) * (FAN_IN + 1);
+    const int first_slot = cut.first_worker * workspace.slots_per_worker * lanes + blockIdx.x;
+    u32* counters = workspace.counters + (cut.first_worker * lanes + blockIdx.x) * (FAN_IN + 1);
 #pragma unroll 1
-    for (int number = piece.number, count = piece.count, stride = lanes; count > 1; stride *= FAN_IN) {
+    for (int number = cut.number, count = cut.count, stride = lanes; count > 1; stride *= FAN_IN) {
       const int group = number / FAN_IN, members = min(count - group * FAN_IN, FAN_IN);
       if (members > 1) {
         if (stride > lanes) Consumers::meet();  // this slot was one of those just read
         for_each([&](Cell own, Partial& partial) {
           workspace.save(first_slot + number * stride, own.row, own.quad, partial);
         });
-        if (!Consumers::arrives_last(counters + (stride > lanes ? FAN_IN : group), members)) return false;
+        // A block counts in all its pieces of a group at once, with the last of them.
+        if (stride == lanes && number < min(cut.own_last, (group + 1) * FAN_IN - 1)) return false;
+        const int own = stride == lanes ? number + 1 - max(cut.own_first, group * FAN_IN) : 1;
+        if (!Consumers::arrives_last(counters + (stride == lanes ? group : FAN_IN), own, members)) return false;
         take_slots(first_slot + group * FAN_IN * stride, stride, members);
       }
       number = group;
@@ -362,7 +416,10 @@ class Merge {
   // Has as many loads in flight at once as registers allow, since each round trip is a twentieth of a short call.
   template <int FIRST_CELL = 0>
   DEVICE void take_slots(int first, int stride, int members) {
-    constexpr int COUNT = CELLS - FIRST_CELL < 4 ? CELLS - FIRST_CELL : 4, BATCH = COUNT == 1 ? FAN_IN : 12 / COUNT;
+    constexpr int COUNT = CELLS - FIRST_CELL < 4 ? CELLS - FIRST_CELL
+                          : CELLS > 8            ? 2
+                                                 : 4,
+                  BATCH = COUNT == 1 ? FAN_IN : 12 / COUNT;
     const Workspace& workspace = arguments.workspace;
     if (CELLS == 1 && !cell(0).exists) return;
     Workspace::Source sources[COUNT];
@@ -390,36 +447,56 @@ class Merge {
   }
 };
 
-DEVICE void consume_pieces(const Arguments& arguments, Shared& shared, Share& share, int warp) {
+DEVICE void consume_piece(const Arguments& arguments, Shared& shared, const Piece& piece, int warp, u32& item) {
   const Problem& problem = arguments.problem;
+  const Rows rows(arguments, piece);
+  if (piece.sequence.health == Health::bad) {
+#pragma unroll 1
+    for (int row = warp; rows.first == 0 && row < piece.sequence.queries * problem.group.value; row += CONSUMER_WARPS) {
+      const Place place = rows.place(problem, row);
+      fill_row(arguments, batch_index(piece), piece.sequence.first_query + place.token, place.head, not_a_number(),
+               not_a_number());
+    }
+    return;
+  }
   const int row_warp = warp / KEY_WARPS, key_warp = warp % KEY_WARPS, first_row = key_warp * GRANULE_KEYS;
-  u32 item = 0;
-  for (Piece piece; share.next(piece);) {
-    const Rows rows(arguments, piece);
-    if (piece.sequence.health == Health::bad) {
+  Attention attention(arguments, piece, rows, row_warp * WARP_ROWS);
+  const Cut cut(piece, arguments.sharing);
+  if (row_warp < ROW_WARPS) {
+    const int end_key = warp_uniform(piece.end_key),
+              own_end = row_warp * WARP_ROWS < warp_uniform(rows.count) ? end_key : 0;
+    int key = warp_uniform(piece.first_key) + first_row;
 #pragma unroll 1
-      for (int row = warp; rows.first == 0 && row < piece.sequence.queries * problem.group.value;
-           row += CONSUMER_WARPS) {
-        const Place place = rows.place(problem, row);
-        fill_row(arguments, batch_index(piece), piece.sequence.first_query + place.token, place.head, not_a_number(),
-                 not_a_number());
-      }
-      continue;
-    }
-    Attention attention(arguments, piece, rows, row_warp * WARP_ROWS);
-#pragma unroll 1
-    for (int key = piece.first_key; row_warp < ROW_WARPS && key < piece.end_key; key += STAGE_KEYS, item++) {
+    for (; PAIRS && key + STAGE_KEYS < own_end; key += 2 * STAGE_KEYS) {
       shared.ring.wait(item);
-      if (row_warp * WARP_ROWS < rows.count && key + first_row < piece.end_key) {
-        if (shared.strays[item % STAGES][first_row / LOADER_KEYS]) attention.spoil();
-        attention.visit(shared.stages[item % STAGES], first_row, key + first_row);
-      }
-      shared.ring.release(item);
+      shared.ring.wait(item + 1);
+      attention.visit<2>(shared, item, first_row, key);
+      shared.ring.release(item++);
+      shared.ring.release(item++);
     }
-    if (rows.count <= 0) continue;
-    Merge merge(arguments, piece, rows);
-    merge.across_warps(shared, attention, row_warp, key_warp);
-    if (merge.across_blocks()) merge.store();
+#pragma unroll 1
+    for (; key - first_row < end_key; key += STAGE_KEYS) {
+      shared.ring.wait(item);
+      if (key < own_end) attention.visit<1>(shared, item, first_row, key);
+      shared.ring.release(item++);
+    }
+    if (piece.strays) attention.spoil();
+  }
+  if (rows.count <= 0) return;
+  Merge merge(arguments, piece, rows);
+  merge.across_warps(shared, attention, row_warp, key_warp);
+  if (merge.across_blocks(cut)) merge.store();
+}
+
+DEVICE void consume_pieces(const Arguments& arguments, Shared& shared, int warp) {
+  // The pieces end the loop. Without a bound too, ptxas takes this for a spin loop, and gives up its uniform registers.
+  for (u32 number = 0, item = 0; number < 1u << 31; number++) {
+    shared.piece_ring.wait(number);
+    const Piece& piece = shared.pieces[number % PIECE_STAGES];
+    if (warp_uniform(piece.index) < 0) return;
+    consume_piece(arguments, shared, piece, warp, item);
+    __syncwarp();
+    shared.piece_ring.release(number);
   }
 }
 
@@ -443,15 +520,16 @@ extern "C" __global__ __launch_bounds__(CONSUMER_THREADS + 128,
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   const int warp = warp_uniform(threadIdx.x / 32), loader = warp - CONSUMER_WARPS;
   if (threadIdx.x == 0) shared.ring.initialise(ROW_WARPS * KEY_WARPS, LOADERS);
+  if (threadIdx.x == 32) shared.piece_ring.initialise(CONSUMER_WARPS + LOADERS);
   __syncthreads();
-  await_earlier_kernels();
 
-  Share share(arguments.problem, arguments.sharing);
   if (loader < 0) {
     if constexpr (CONSUMER_WARPS == 8) grow_registers<216>();
-    return consume_pieces(arguments, shared, share, warp);
+    await_earlier_kernels();
+    return consume_pieces(arguments, shared, warp);
   }
   if constexpr (CONSUMER_WARPS == 8) shrink_registers<72>();
-  if (loader < LOADERS) load_pieces(arguments, shared, share, loader);
+  await_earlier_kernels();
+  if (loader < LOADERS) load_pieces(arguments, shared, loader);
   if (PACKED && arguments.sharing.alone) fill_outside(arguments, loader);
 }

@@ -12,7 +12,7 @@ struct Fragments {
   static constexpr bool NARROW = CACHE_FORMAT != QUERY_FORMAT;
   static constexpr Format FORMAT = NARROW ? Format::float16 : QUERY_FORMAT;
 
-  // Loads the row that this lane and three others hold, or zeros if `columns` is 0. Returns what to multiply its scores
+  // Loads the row that this lane and three others hold, padded with up to 31 zeros. Returns what to multiply its scores
   // by: a bf16 row that has to become fp16 is first scaled by a power of two, so that its largest number is near 2^14.
   template <int STEPS>
   static DEVICE float load_queries(u32 (&queries)[STEPS][2], const u16* row, int columns) {
@@ -23,13 +23,18 @@ struct Fragments {
 #pragma unroll
       for (int half = 0; half < 2; half++) {
         const int column = 16 * step + lane_index() % 4 * FIRST + half * SECOND;
-        queries[step][half] = column < columns ? *reinterpret_cast<const u32*>(row + column) : 0;
+        queries[step][half] = step < STEPS - 2 || column < columns ? *reinterpret_cast<const u32*>(row + column) : 0;
       }
     }
     if constexpr (QUERY_FORMAT == FORMAT) return 1;
     u32 largest = 0;
 #pragma unroll
-    for (const auto& pairs : queries) largest = __vimax3_u16x2(largest, pairs[0] & 0x7f807f80, pairs[1] & 0x7f807f80);
+    for (const auto& pairs : queries) {
+      asm("max.xorsign.abs.bf16x2 %0, %0, %1; max.xorsign.abs.bf16x2 %0, %0, %2;"
+          : "+r"(largest)
+          : "r"(pairs[0]), "r"(pairs[1]));
+    }
+    largest &= 0x7f807f80;
     largest = max(largest << 16, largest & 0xffff0000);
     largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, 1));
     const u32 exponent = max(max(largest, __shfl_xor_sync(ALL_LANES, largest, 2)) >> 23, 15);
@@ -49,10 +54,11 @@ struct Fragments {
   static DEVICE void score(float (&scores)[COUNT][4], const Tile& keys, int first_key,
                            const u32 (&queries)[COUNT][STEPS][2]) {
     const int lane = lane_index();
+    const u32 start = keys.piece_address(lane % 16, lane / 16) + first_key * PANEL_ROW_BYTES;
 #pragma unroll
     for (int load = 0; load < Tile::COLUMNS / 16; load++) {
       u32 words[4];
-      load_matrices<false>(words, keys.piece_address(first_key + lane % 16, 2 * load + lane / 16));
+      load_matrices<false>(words, Tile::along(start, 2 * load));
 #pragma unroll
       for (int part = 0; part < 1 + NARROW; part++) {
         const uint2 early = widen_four<CACHE_FORMAT>(words[2 * part]),
@@ -81,10 +87,11 @@ struct Fragments {
   static DEVICE void accumulate(float (&output)[COUNT][STEPS][4], const Tile& values, int first_key,
                                 const u32 (&weights)[COUNT][2]) {
     const int lane = lane_index();
+    const u32 start = values.piece_address(lane % 8 + lane / 16 * 8, lane / 8 % 2) + first_key * PANEL_ROW_BYTES;
 #pragma unroll
     for (int load = 0; load < Tile::COLUMNS / 16; load++) {
       u32 words[4];
-      load_matrices<true>(words, values.piece_address(first_key + lane % 8 + lane / 16 * 8, 2 * load + lane / 8 % 2));
+      load_matrices<true>(words, Tile::along(start, 2 * load));
 #pragma unroll
       for (int part = 0; part < 1 + NARROW; part++) {
         // In FP8 a word is two columns of two keys. This sorts it by column.

@@ -58,10 +58,10 @@ DEVICE void load_paged_tile(const Cache& cache, const Pool& pool, const TensorMa
   Barrier& loaded = ring.acquire(item);
 #pragma unroll 1
   for (int row = 0; row + 32 <= Tile::ROWS; row += 32) {
-    pool.gather<32, 1 + NARROW, 1>(tile, row, slot, stretch.head);
+    pool.gather<32, false, 1 + NARROW>(tile, row, slot, stretch.head);
     slot = locate(row + 32 + lane);
   }
-  if constexpr (Tile::ROWS % 32 != 0) pool.gather<16, 1 + NARROW, 1>(tile, Tile::ROWS - 16, slot, stretch.head);
+  if constexpr (Tile::ROWS % 32 != 0) pool.gather<16, false, 1 + NARROW>(tile, Tile::ROWS - 16, slot, stretch.head);
   wait_gathers();
   if constexpr (NARROW) widen_tile<CACHE_FORMAT, TILE_FORMAT>(tile);
   publish_to_copy_engine();

@@ -11,6 +11,25 @@ struct Slot {
 
 constexpr Slot NO_SLOT{-1, 0};
 
+// Starts copying 16 bytes to shared memory, or zeros. What is read ONCE is the first to leave the L2 cache, which then
+// keeps the tables and partial results.
+template <bool ONCE>
+DEVICE void copy_piece(u32 to, const char* from, u32 zeros) {
+  if constexpr (ONCE) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3;}" ::"r"(
+            to),
+        "l"(from), "r"(zeros), "l"(policy)
+        : "memory");
+  } else {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(to),
+                 "l"(from), "r"(zeros)
+                 : "memory");
+  }
+}
+
 // [pages, page_size, kv_heads, columns]. Strides count bytes.
 struct Pool {
   const char* data;
@@ -22,13 +41,13 @@ struct Pool {
 
   // Starts copying a row for each of the first ROWS lanes, into the tile from `first_row` on. Where a lane has no slot,
   // and past a row's end, the tile gets zeros. With SPREAD = 2 each 16 bytes are followed by room for as many more.
-  template <int ROWS, int SPREAD = 1, int UNROLL = ROWS / 4, class Tile>
+  template <int ROWS, bool ONCE, int SPREAD = 1, class Tile>
   DEVICE void gather(Tile& tile, int first_row, Slot slot, int head) const {
     constexpr int PIECES = Tile::PANELS * 8 / SPREAD;
     const u32 absent = __ballot_sync(ALL_LANES, !slot.exists()) >> lane_index() / 8;
     const char* own = data + max(slot.page, 0) * page_stride + slot.row * row_stride + head * head_stride;
     // Eight neighbouring lanes copy one 128-byte line. Any other pattern costs a third of the memory's bandwidth.
-#pragma unroll UNROLL
+#pragma unroll(ONCE ? 8 : 1)
     for (int step = 0; step < ROWS; step += 4) {
       const int row = step + lane_index() / 8;
       const char* from = reinterpret_cast<const char*>(__shfl_sync(ALL_LANES, reinterpret_cast<u64>(own), row));
@@ -36,15 +55,18 @@ struct Pool {
       for (int line = 0; line < PIECES; line += 8) {
         const int piece = line + lane_index() % 8;
         if (PIECES % 8 != 0 && piece >= PIECES) break;
-        asm volatile(
-            "{.reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p;}" ::"r"(
-                tile.piece_address(first_row + row, piece * SPREAD)),
-            "l"(from + piece * 16), "r"((piece * 16 < row_bytes ? absent : ~0u) & 1 << step)
-            : "memory");
+        copy_piece<ONCE>(tile.piece_address(first_row + row, piece * SPREAD), from + piece * 16,
+                         (piece * 16 < row_bytes ? absent : ~0u) & 1 << step);
       }
     }
   }
 };
+
+// Waits until at most PENDING of this thread's gathers are under way.
+template <int PENDING>
+DEVICE void pace_gathers() {
+  asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
 
 // Waits for this thread's share of all that has been gathered.
 DEVICE void wait_gathers() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -56,17 +78,22 @@ struct Cache {
   int pages;
   Divisor page_size;
 
-  DEVICE int page(int sequence, int entry) const {
-    return IndexTable{table.data + sequence * table_stride, table.stride, table.wide}[entry];
+  DEVICE IndexTable pages_of(int sequence) const {
+    return {table.data + sequence * table_stride, table.stride, table.wide};
   }
 
-  // A slot that does not exist if the table names a page that is not in the pool. The key must be within the table's
-  // capacity.
-  DEVICE Slot locate(int sequence, int key) const {
-    if (!table.given()) return {sequence, key};
-    const int entry = page_size.divide(key), found = page(sequence, entry);
-    return {found < pages ? found : -1, key - entry * page_size.value};
+  // Starts to read the page of a key, which must be within the table's capacity.
+  DEVICE IndexTable::Words look_up(int sequence, int key) const {
+    return table.given() ? pages_of(sequence).fetch(page_size.divide(key)) : IndexTable::Words{sequence, 0};
   }
+
+  // The key's slot, which does not exist if its page is not in the pool.
+  DEVICE Slot slot(IndexTable::Words entry, int key) const {
+    const int page = table.value(entry);
+    return {page < pages ? page : -1, key - page_size.divide(key) * page_size.value};
+  }
+
+  DEVICE Slot locate(int sequence, int key) const { return slot(look_up(sequence, key), key); }
 
   // Whether the table names a page that is not in the pool for any of these keys. A whole warp calls it.
   DEVICE bool strays(int sequence, int first_key, int end_key) const {
@@ -75,7 +102,7 @@ struct Cache {
     u32 highest = 0;
 #pragma unroll 2
     for (int entry = page_size.divide(first_key) + lane_index(); entry <= last; entry += 32) {
-      highest = max(highest, static_cast<u32>(page(sequence, entry)));
+      highest = max(highest, static_cast<u32>(pages_of(sequence)[entry]));
     }
     return __any_sync(ALL_LANES, highest >= pages);
   }

@@ -73,21 +73,19 @@ template <int THREADS>
 struct Team {
   static DEVICE void meet() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
 
-  // Counts this block in, with all that its team has written. True in the last of `members` blocks to do so, which then
-  // sees what the others wrote, and which leaves the counter at zero. No block ever waits for another.
-  static DEVICE bool arrives_last(u32* counter, u32 members) {
+  // Counts `own` members in, with all that this team has written. True in the block that makes the count `members`,
+  // which then sees what the others wrote, and which leaves the counter at zero. No block ever waits for another.
+  static DEVICE bool arrives_last(u32* counter, u32 own, u32 members) {
     meet();
     u32 earlier = members;
     if (threadIdx.x == 0) {
-      asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                   : "=r"(earlier)
-                   : "l"(counter), "r"(members - 1)
-                   : "memory");
+      asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(counter), "r"(own) : "memory");
+      if (earlier + own == members) __stcg(counter, 0);
     }
     u32 last;
     asm volatile("{.reg .pred p; setp.eq.u32 p, %1, %2; bar.red.or.pred p, 1, %3, p; selp.u32 %0, 1, 0, p;}"
                  : "=r"(last)
-                 : "r"(earlier), "r"(members - 1), "n"(THREADS)
+                 : "r"(earlier), "r"(members - own), "n"(THREADS)
                  : "memory");
     return last;
   }

@@ -19,12 +19,22 @@ struct IndexTable {
 
   DEVICE bool given() const { return data != nullptr; }
 
-  // Saturates, so that a huge value stays out of range.
-  DEVICE int operator[](int index) const {
+  // An entry as it is in memory. Fetching one does not wait for it.
+  struct Words {
+    int low, high;
+  };
+
+  DEVICE Words fetch(int index) const {
     const int* words = reinterpret_cast<const int*>(data + static_cast<i64>(index) * stride);
-    const int low = words[0], high = words[wide];
-    return wide && high != low >> 31 ? high >> 31 ^ 0x7fffffff : low;
+    return {words[0], words[wide]};
   }
+
+  // Saturates, so that a huge value stays out of range.
+  DEVICE int value(Words words) const {
+    return wide && words.high != words.low >> 31 ? words.high >> 31 ^ 0x7fffffff : words.low;
+  }
+
+  DEVICE int operator[](int index) const { return value(fetch(index)); }
 };
 
 // An optional [sequences, heads] tensor of any floating dtype.

@@ -20,11 +20,13 @@ from headlong._core.calls import Plan
 _ARGUMENTS = struct.Struct(f"{PROBLEM} 2i{DIVISOR}4i {DIVISOR} PP4i P3q i0P")
 
 # In bytes of keys and values, which one multiprocessor reads at about 32 a nanosecond.
-_SET_UP_BYTES = 32 << 10
-_LEAST_SHARE_BYTES = 32 << 10
+_SET_UP_BYTES = 48 << 10
+_LEAST_SHARE_BYTES = 16 << 10
 
 # With `batch_invariant`. Pieces of the longest sequences are then still a quarter of a share, or less, for 8 KV heads.
 _MOST_FIXED_PIECES, _LEAST_FIXED_KEYS = 64, 1024
+
+_WARP_ROWS = 16  # that cost little more than one; beyond them fewer warps take keys
 
 _MAX_GRANULES = 2**30  # on the line that the blocks share
 
@@ -41,6 +43,7 @@ def source(input_format: torch.dtype, cache_format: torch.dtype, packed: bool, t
         "input_format": input_format,
         "cache_format": cache_format,
         "packed": packed,
+        "gathers_ahead": tiles.gathers_ahead,
         "most_fixed_pieces": _MOST_FIXED_PIECES,
         "least_fixed_keys": _LEAST_FIXED_KEYS,
         "shared_bytes": tiles.shared_bytes,
@@ -58,7 +61,7 @@ def choose_shape(call: Call, queries: int | None) -> Shape:
     *_, heads, head_dim = call.q.shape
     group = heads // call.k.shape[-2]
     by_group = queries is None or (isinstance(call, PagedCall) and call.batch_invariant)
-    rows = group * (MAX_QUERIES if by_group or queries is None else queries)
+    rows = max(group, _WARP_ROWS) if by_group or queries is None else group * queries
     tiles = choose_tiles(head_dim, call.v.shape[-1], call.k.itemsize, rows)
     if queries is None:
         queries = min(max(tiles.rows // group, 1), MAX_QUERIES)
@@ -67,7 +70,7 @@ def choose_shape(call: Call, queries: int | None) -> Shape:
 
 def too_long(call: Call, shape: Shape) -> bool:
     """Whether the sequences at their longest might overflow the kernel's 32-bit line."""
-    granules = key_capacity(call) // GRANULE_KEYS + 1 + _granules(_SET_UP_BYTES, shape.tiles)
+    granules = key_capacity(call) // GRANULE_KEYS + 1 + _set_up_granules(shape.tiles)
     return call.batch * _grid(call, shape)[2] * granules > _MAX_GRANULES
 
 
@@ -89,7 +92,7 @@ def add(program: Program, problem: Problem, shape: Shape, alone: bool) -> None:
     all_rows = lanes * workers * slots_per_worker * rows
     fields: tuple[Any, ...] = (
         *problem.fields(shape.queries),
-        *(lanes, rounds, *divisor(workers), _granules(_LEAST_SHARE_BYTES, tiles), _granules(_SET_UP_BYTES, tiles)),
+        *(lanes, rounds, *divisor(workers), max(_LEAST_SHARE_BYTES // tiles.granule_bytes, 4), _set_up_granules(tiles)),
         *(invariant, alone, *divisor(shape.row_tiles)),
         *(Scratch(all_rows * (16 * quads + 8)), Counters(), all_rows, rows, quads, slots_per_worker),
         *(q, *(0, *q.stride())[-4:-1], FLOAT_FORMATS[call.out_dtype]),
@@ -105,5 +108,6 @@ def _grid(call: Call, shape: Shape) -> tuple[int, int, int]:
     return lanes, multiprocessors // lanes, slices // lanes
 
 
-def _granules(size: int, tiles: Tiles) -> int:
-    return max(size // (GRANULE_KEYS * (tiles.head_dim + tiles.value_dim) * tiles.cache_bytes), 1)
+def _set_up_granules(tiles: Tiles) -> int:
+    """What starting and ending a piece costs. With many rows, that is mostly their queries and their merge."""
+    return max(_SET_UP_BYTES // tiles.granule_bytes, tiles.rows * 3 // 4)

@@ -12,7 +12,12 @@ GRANULE_KEYS = 16  # as in kernels/shares.cuh
 
 _ROW_REGISTERS = 96  # for queries and output, of the 216 that a thread of 8 consumer warps can have
 _LEAST_STAGES, _MOST_STAGES = 3, 8
-_BOOKKEEPING_BYTES = 1024  # barriers, and each warp's sums
+
+# A block's loads at any time: just enough to fill the memory's latency. With more, the blocks queue for bandwidth and
+# get uneven shares of it, and every other load of theirs waits longer.
+_BYTES_UNDER_WAY = 64 << 10
+
+_BOOKKEEPING_BYTES = 1024  # barriers, pieces, and each warp's sums
 
 
 class Tiles(NamedTuple):
@@ -34,6 +39,15 @@ class Tiles(NamedTuple):
     @property
     def stage_keys(self) -> int:
         return GRANULE_KEYS * self.key_warps
+
+    @property
+    def granule_bytes(self) -> int:
+        return GRANULE_KEYS * (self.head_dim + self.value_dim) * self.cache_bytes
+
+    @property
+    def gathers_ahead(self) -> int:
+        """How many of a loader's gathers, each a stage's keys or its values, may be under way when it starts one."""
+        return min(max(2 * _BYTES_UNDER_WAY // (self.key_warps * self.granule_bytes) - 1, 2), 2 * self.stages)
 
     @property
     def shared_bytes(self) -> int:

@@ -53,8 +53,9 @@ class Target:
     def _cuda_serves_paged(self, case):
         queries = case.options.get("max_seqlen_q", math.inf) if case.packed else case.queries
         multiple = 16 if case.cache_dtype in FP8 else 8
+        widest = 512 if queries <= 8 and not case.options.get("batch_invariant") else 256
         return (
             case.cache_dtype in (None, *FP8)
             and case.pool not in ("odd_rows", "unaligned", "every_other")
-            and all(dim % multiple == 0 and dim <= (512 if queries <= 8 else 256) for dim in case.dims)
+            and all(dim % multiple == 0 and dim <= widest for dim in case.dims)
         )

@@ -30,7 +30,7 @@ E4M3 = torch.float8_e4m3fn
 )
 @pytest.mark.parametrize("invariant", [False, True], ids=["shares", "fixed_pieces"])
 def test_a_sequence_in_more_pieces_than_one_merge_takes(backend, dims, heads, cache_dtype, invariant):
-    options = {"batch_invariant": invariant, "sinks": heads[:1]}
+    options = {"batch_invariant": invariant and max(dims) <= 256, "sinks": heads[:1]}
     case = PagedCase(
         "pieces", [300, 35001, 0, 17], 1, options, heads=heads, dims=dims, cache_dtype=cache_dtype, large=True
     )
@@ -39,10 +39,21 @@ def test_a_sequence_in_more_pieces_than_one_merge_takes(backend, dims, heads, ca
 
 
 @pytest.mark.parametrize("batch", [1, 3, 33, 1100])
-def test_shares_that_end_anywhere(backend, batch):
+@pytest.mark.parametrize("invariant", [False, True], ids=["shares", "fixed_pieces"])
+def test_shares_that_end_anywhere(backend, batch, invariant):
     for longest in (130, 700) if batch > 100 else (130, 700, 2500, 9000):
         lengths = [(index + 1) * 7919 % longest for index in range(batch)]
-        check_paged(**PagedCase("shares", lengths, heads=(6, 3), large=True).build("cuda"))
+        check_paged(
+            **PagedCase("shares", lengths, 1, {"batch_invariant": invariant}, heads=(6, 3), large=True).build("cuda")
+        )
+
+
+@pytest.mark.parametrize(
+    "lengths", [[2048] * 17, [4096] * 24, [8192] * 100, [18000] * 35], ids=lambda x: f"{len(x)}x{x[0]}"
+)
+def test_fixed_pieces_of_whole_and_of_shared_sequences_in_one_block(backend, lengths):
+    arguments = PagedCase("both", lengths, 1, {"batch_invariant": True}, heads=(16, 8), large=True).build("cuda")
+    assert_same_bits(check_paged(**arguments), headlong.paged_attention(**arguments, return_lse=True))
 
 
 @pytest.mark.parametrize("page_size", [1, 16, 24, 256, None])

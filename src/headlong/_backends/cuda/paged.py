@@ -33,6 +33,8 @@ def decline(call: PagedCall) -> str | None:
         )
     if k.numel() and not (is_aligned(k) and is_aligned(v)):
         return "it needs a cache whose rows are contiguous and 16-byte aligned"
+    if call.batch_invariant and max(dims) > forward_tiles.MAX_HEAD_DIM:  # the rest of the batch would pick the back end
+        return f"it serves batch_invariant for head dims up to {forward_tiles.MAX_HEAD_DIM}"
     kernels = _choose(call)
     if kernels.forward and max(dims) > forward_tiles.MAX_HEAD_DIM:
         return f"it serves head dims above {forward_tiles.MAX_HEAD_DIM} for at most {MAX_QUERIES} queries a sequence"
@@ -64,8 +66,7 @@ def run(call: PagedCall, out: Tensor, lse: Tensor | None) -> Repeat:
 def _choose(call: PagedCall) -> _Kernels:
     """With `batch_invariant`, which kernel serves a sequence depends on its own number of queries alone."""
     most = max(min(call.q.shape[-3], call.max_seqlen_q or call.q.shape[-3]), 1)
-    too_wide = max(call.k.shape[3], call.v.shape[3]) > forward_tiles.MAX_HEAD_DIM
     one_tile = decode.choose_shape(call, None)
-    if most <= (one_tile.queries if call.batch_invariant and not too_wide else MAX_QUERIES):
+    if most <= (one_tile.queries if call.batch_invariant else MAX_QUERIES):
         return _Kernels(decode.choose_shape(call, most), forward=False)
     return _Kernels(one_tile if call.packed else None, forward=True)

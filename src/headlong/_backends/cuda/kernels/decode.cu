@@ -2,7 +2,8 @@
 //
 //   warps 0...    CONSUMER_WARPS of them. Of each stage of keys, KEY_WARPS take 16 each; ROW_WARPS such sets take
 //                 different rows. At the end of a piece all of them merge the results.
-//   the last 4    gather keys and values into a ring of stages. They run on into the next piece during a merge.
+//   the last 4    LOADERS of them gather keys and values into a ring of stages. They run on into the next piece during
+//   a merge.
 //                 The first of them also works out the pieces.
 //
 // launchers/decode.py sets the constants in capitals that are not defined here.
@@ -44,6 +45,7 @@ struct Shared {
   alignas(16) float outputs[ROW_WARPS][KEY_WARPS][8][VALUE_DIM + 4];
   Weight weights[ROW_WARPS][KEY_WARPS][8];
   Piece pieces[PIECE_STAGES];
+  Cut cuts[PIECE_STAGES];         // of the same pieces: the last consumer warp to the others, across `Merge`'s meetings
   Ring<PIECE_STAGES> piece_ring;  // an item a piece: the first loader to all the loaders and consumers
   Ring<STAGES> ring;              // an item a stage: the loaders to the warps that take keys
 };
@@ -90,9 +92,10 @@ DEVICE void load_piece(const Arguments& arguments, Shared& shared, Piece& piece,
 }
 
 DEVICE void load_pieces(const Arguments& arguments, Shared& shared, int loader) {
-  Share share(arguments.problem, arguments.sharing, loader == 0);
+  Share share(arguments.problem, arguments.sharing);
   for (u32 number = 0, item = 0;; number++) {
     Piece& piece = shared.pieces[number % PIECE_STAGES];
+    if (number == 0) await_earlier_kernels();  // here, so that all that the loop can prepare comes before it
     if (loader == 0) {
       Barrier& described = shared.piece_ring.acquire(number);
       if (!share.next(piece) && lane_index() == 0) piece.index = -1;
@@ -341,12 +344,14 @@ class Merge {
   }
 
   // Pieces merge in groups of FAN_IN, and then the groups do, each time in whichever block finishes last. False in the
-  // others. No two unfinished slices of a lane start in the same worker, so that worker names their slots and counters.
+  // others. A slice's slots and counters are those of its first worker, which has two sets: one for the single slice
+  // that runs on into later workers, and one for those that it does all by itself, one after another.
   DEVICE bool across_blocks(const Cut& cut) {
     const Workspace& workspace = arguments.workspace;
     const int lanes = arguments.sharing.lanes;
-    const int first_slot = cut.first_worker * workspace.slots_per_worker * lanes + blockIdx.x;
-    u32* counters = workspace.counters + (cut.first_worker * lanes + blockIdx.x) * (FAN_IN + 1);
+    const int set = 2 * cut.first_worker + (cut.own_first == 0 && cut.own_last == cut.count - 1);
+    const int first_slot = set * workspace.slots_per_set * lanes + blockIdx.x;
+    u32* counters = workspace.counters + (set * lanes + blockIdx.x) * (FAN_IN + 1);
 #pragma unroll 1
     for (int number = cut.number, count = cut.count, stride = lanes; count > 1; stride *= FAN_IN) {
       const int group = number / FAN_IN, members = min(count - group * FAN_IN, FAN_IN);
@@ -400,7 +405,9 @@ class Merge {
   Partial cells[CELLS];
 
   DEVICE Cell cell(int index) const {
-    const int number = index % FRAGMENT_CELLS * CONSUMER_THREADS + threadIdx.x, line = number / QUADS;
+    // The piece's sign is 0. It stops the addresses of many cells from being held in registers through all pieces.
+    const u32 thread = threadIdx.x + (CELLS > 4 ? piece.index >> 31 : 0);
+    const u32 number = index % FRAGMENT_CELLS * CONSUMER_THREADS + thread, line = number / QUADS;
     const int row = line / 8 * WARP_ROWS + index / FRAGMENT_CELLS * 8 + line % 8, quad = number % QUADS;
     return {row, quad, row < rows.count && quad < arguments.workspace.quads};
   }
@@ -447,8 +454,9 @@ class Merge {
   }
 };
 
-DEVICE void consume_piece(const Arguments& arguments, Shared& shared, const Piece& piece, int warp, u32& item) {
+DEVICE void consume_piece(const Arguments& arguments, Shared& shared, u32 number, int warp, u32& item) {
   const Problem& problem = arguments.problem;
+  const Piece& piece = shared.pieces[number % PIECE_STAGES];
   const Rows rows(arguments, piece);
   if (piece.sequence.health == Health::bad) {
 #pragma unroll 1
@@ -461,7 +469,8 @@ DEVICE void consume_piece(const Arguments& arguments, Shared& shared, const Piec
   }
   const int row_warp = warp / KEY_WARPS, key_warp = warp % KEY_WARPS, first_row = key_warp * GRANULE_KEYS;
   Attention attention(arguments, piece, rows, row_warp * WARP_ROWS);
-  const Cut cut(piece, arguments.sharing);
+  Cut& cut = shared.cuts[number % PIECE_STAGES];
+  if (warp == CONSUMER_WARPS - 1) cut = Cut(piece, arguments.sharing);
   if (row_warp < ROW_WARPS) {
     const int end_key = warp_uniform(piece.end_key),
               own_end = row_warp * WARP_ROWS < warp_uniform(rows.count) ? end_key : 0;
@@ -492,9 +501,8 @@ DEVICE void consume_pieces(const Arguments& arguments, Shared& shared, int warp)
   // The pieces end the loop. Without a bound too, ptxas takes this for a spin loop, and gives up its uniform registers.
   for (u32 number = 0, item = 0; number < 1u << 31; number++) {
     shared.piece_ring.wait(number);
-    const Piece& piece = shared.pieces[number % PIECE_STAGES];
-    if (warp_uniform(piece.index) < 0) return;
-    consume_piece(arguments, shared, piece, warp, item);
+    if (warp_uniform(shared.pieces[number % PIECE_STAGES].index) < 0) return;
+    consume_piece(arguments, shared, number, warp, item);
     __syncwarp();
     shared.piece_ring.release(number);
   }
@@ -529,7 +537,7 @@ extern "C" __global__ __launch_bounds__(CONSUMER_THREADS + 128,
     return consume_pieces(arguments, shared, warp);
   }
   if constexpr (CONSUMER_WARPS == 8) shrink_registers<72>();
-  await_earlier_kernels();
   if (loader < LOADERS) load_pieces(arguments, shared, loader);
+  await_earlier_kernels();
   if (PACKED && arguments.sharing.alone) fill_outside(arguments, loader);
 }

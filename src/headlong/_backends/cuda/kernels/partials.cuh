@@ -43,7 +43,7 @@ struct Workspace {
   float4* values;  // [slots, rows, quads], followed by the weights
   u32* counters;   // zero before and after each launch
   int all_rows, rows, quads;
-  int slots_per_worker;
+  int slots_per_set;  // 1 where a worker has one piece of a slice, which then runs on into the next sets' spare slots
 
   DEVICE float2* weights() const { return reinterpret_cast<float2*>(values + all_rows * quads); }  // [slots, rows]
 

@@ -37,6 +37,8 @@ struct Cut {
   int first_worker, number, count;
   int own_first, own_last;  // the numbers of those that are this block's
 
+  Cut() = default;
+
   DEVICE Cut(const Piece& piece, const Sharing& sharing) : first_worker(u32(piece.offset) / piece.share_size) {
     if (sharing.fixed_pieces) {
       const u32 step = fixed_piece_granules(piece.granules);
@@ -55,27 +57,11 @@ struct Cut {
 // One block's pieces. One warp works them out, with a lane for each of 32 neighbouring sequences.
 class Share {
  public:
-  // Narrows down where the share starts: at each step the lanes add up a 32nd each of the sequences still in question.
-  DEVICE Share(const Problem& problem, const Sharing& sharing, bool wanted) : problem(problem), sharing(sharing) {
-    const int lane = lane_index();
-#pragma unroll 1
-    for (int count = problem.batch.sequences; wanted && count > 32;) {
-      const int stride = divide_up(count, 32);
-      int cost = 0;
-#pragma unroll 1
-      for (int ahead = lane * stride; ahead < min((lane + 1) * stride, count); ahead++) {
-        cost += measure(first_index + ahead).cost * sharing.rounds;
-      }
-      const int own_start = lay_out(cost), passed = __popc(__ballot_sync(ALL_LANES, own_start <= cursor)) - 1;
-      laid = __shfl_sync(ALL_LANES, own_start, passed);
-      first_index += passed * stride;
-      count = min(stride, count - passed * stride);
-    }
-    first_index -= 32;
-  }
+  DEVICE Share(const Problem& problem, const Sharing& sharing) : problem(problem), sharing(sharing) {}
 
   // Writes the next piece to shared memory. False when there are no more.
   DEVICE bool next(Piece& piece) {
+    if (size == 0) find_start();
     for (;;) {
       if (spent) {
         first_index += 32;
@@ -131,6 +117,25 @@ class Share {
   bool spent = true;         // whether the lanes' sequences hold no more pieces
   Extent extent{};           // this lane's sequence
   int start = 0;             // and where it starts
+
+  // Narrows down where the share starts: at each step the lanes add up a 32nd each of the sequences still in question.
+  DEVICE void find_start() {
+    const int lane = lane_index();
+#pragma unroll 1
+    for (int count = problem.batch.sequences; count > 32;) {
+      const int stride = divide_up(count, 32);
+      int cost = 0;
+#pragma unroll 1
+      for (int ahead = lane * stride; ahead < min((lane + 1) * stride, count); ahead++) {
+        cost += measure(first_index + ahead).cost * sharing.rounds;
+      }
+      const int own_start = lay_out(cost), passed = __popc(__ballot_sync(ALL_LANES, own_start <= cursor)) - 1;
+      laid = __shfl_sync(ALL_LANES, own_start, passed);
+      first_index += passed * stride;
+      count = min(stride, count - passed * stride);
+    }
+    first_index -= 32;
+  }
 
   DEVICE Extent measure(int index) const {
     Sequence sequence = problem.batch.sequence<PACKED>(index);

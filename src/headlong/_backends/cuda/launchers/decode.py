@@ -23,8 +23,7 @@ _ARGUMENTS = struct.Struct(f"{PROBLEM} 2i{DIVISOR}4i {DIVISOR} PP4i P3q i0P")
 _SET_UP_BYTES = 48 << 10
 _LEAST_SHARE_BYTES = 16 << 10
 
-# With `batch_invariant`. Pieces of the longest sequences are then still a quarter of a share, or less, for 8 KV heads.
-_MOST_FIXED_PIECES, _LEAST_FIXED_KEYS = 64, 1024
+_LEAST_FIXED_KEYS = 1024  # in a piece, with `batch_invariant`
 
 _WARP_ROWS = 16  # that cost little more than one; beyond them fewer warps take keys
 
@@ -44,7 +43,7 @@ def source(input_format: torch.dtype, cache_format: torch.dtype, packed: bool, t
         "cache_format": cache_format,
         "packed": packed,
         "gathers_ahead": tiles.gathers_ahead,
-        "most_fixed_pieces": _MOST_FIXED_PIECES,
+        "most_fixed_pieces": _most_fixed_pieces(tiles),
         "least_fixed_keys": _LEAST_FIXED_KEYS,
         "shared_bytes": tiles.shared_bytes,
         "argument_bytes": _ARGUMENTS.size,
@@ -87,14 +86,14 @@ def add(program: Program, problem: Problem, shape: Shape, alone: bool) -> None:
     call, q, tiles = problem.call, problem.q, shape.tiles
     lanes, workers, rounds = _grid(call, shape)
     invariant = isinstance(call, PagedCall) and call.batch_invariant
-    slots_per_worker = min(key_capacity(call) // _LEAST_FIXED_KEYS + 1, _MOST_FIXED_PIECES) if invariant else 2
+    slots_per_set = min(key_capacity(call) // _LEAST_FIXED_KEYS + 1, _most_fixed_pieces(tiles)) if invariant else 1
     rows, quads = min(q.shape[-2] // call.k.shape[-2] * shape.queries, tiles.rows), call.v.shape[-1] // 4
-    all_rows = lanes * workers * slots_per_worker * rows
+    all_rows = lanes * workers * 2 * slots_per_set * rows
     fields: tuple[Any, ...] = (
         *problem.fields(shape.queries),
         *(lanes, rounds, *divisor(workers), max(_LEAST_SHARE_BYTES // tiles.granule_bytes, 4), _set_up_granules(tiles)),
         *(invariant, alone, *divisor(shape.row_tiles)),
-        *(Scratch(all_rows * (16 * quads + 8)), Counters(), all_rows, rows, quads, slots_per_worker),
+        *(Scratch(all_rows * (16 * quads + 8)), Counters(), all_rows, rows, quads, slots_per_set),
         *(q, *(0, *q.stride())[-4:-1], FLOAT_FORMATS[call.out_dtype]),
     )
     kernel = load_kernel(source(q.dtype, problem.k.dtype, call.packed, tiles), program.device.index)
@@ -106,6 +105,12 @@ def _grid(call: Call, shape: Shape) -> tuple[int, int, int]:
     slices, multiprocessors = call.k.shape[-2] * shape.row_tiles, hardware.multiprocessors(call.q.get_device())
     lanes = choose_lanes(slices, multiprocessors)
     return lanes, multiprocessors // lanes, slices // lanes
+
+
+def _most_fixed_pieces(tiles: Tiles) -> int:
+    """With 8 KV heads, 64 make the longest sequence's pieces a quarter of a share. Tall tiles get fewer, since each
+    piece takes a tile of scratch in every block."""
+    return 64 if tiles.rows * tiles.value_dim <= 16 * 128 else 32
 
 
 def _set_up_granules(tiles: Tiles) -> int:

@@ -11,13 +11,13 @@ MAX_QUERIES = 8  # a sequence; more fill the forward kernel's tiles well enough
 GRANULE_KEYS = 16  # as in kernels/shares.cuh
 
 _ROW_REGISTERS = 96  # for queries and output, of the 216 that a thread of 8 consumer warps can have
-_LEAST_STAGES, _MOST_STAGES = 3, 8
+_MOST_STAGES = 8
 
 # A block's loads at any time: just enough to fill the memory's latency. With more, the blocks queue for bandwidth and
 # get uneven shares of it, and every other load of theirs waits longer.
 _BYTES_UNDER_WAY = 64 << 10
 
-_BOOKKEEPING_BYTES = 1024  # barriers, pieces, and each warp's sums
+_BOOKKEEPING_BYTES = 2048  # barriers, pieces, and each warp's sums
 
 
 class Tiles(NamedTuple):
@@ -72,7 +72,8 @@ def choose_tiles(head_dim: int, value_dim: int, cache_bytes: int, rows: int) -> 
         Tiles(head_dim, value_dim, cache_bytes, fragments, warps, row_warps, key_warps, stages)
         for key_warps in (8, 4, 2, 1)
         if key_warps * row_warps <= warps
-        for stages in range(_MOST_STAGES, _LEAST_STAGES - 1, -1)
+        # Four warps with many small stages keep the memory busier than eight with few large ones.
+        for stages in range(_MOST_STAGES, 5 if key_warps == 8 else 2, -1)
     )
     return next(tiles for tiles in candidates if tiles.shared_bytes <= SHARED_BYTES)
 

@@ -11,9 +11,9 @@ from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
 from headlong._backends.cuda.runtime.driver import Queue, check, fetch, lasting_set_up, library
 
-COUNTERS = 4096  # of 32 bits, for each owner
+COUNTERS = 8192  # of 32 bits, for each owner; the decode kernel takes 34 a multiprocessor
 
-_SLAB_OWNERS = 64
+_SLAB_OWNERS = 32
 _STREAM_NON_BLOCKING = 1
 _PER_THREAD_STREAM = 2  # one handle that means another stream in each thread
 

@@ -87,7 +87,7 @@ def fp32_precision(case):
 
 
 def by_name(function, **arguments):
-    bound = inspect.signature(function).bind(**arguments, return_lse=True)
+    bound = inspect.signature(function).bind(**{"return_lse": True} | arguments)
     bound.apply_defaults()
     return bound.arguments
 

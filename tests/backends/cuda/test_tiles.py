@@ -1,12 +1,16 @@
-"""The tile table, which needs no GPU."""
+"""The tile tables and launch arguments, which need no GPU."""
 
 import itertools
 
 import pytest
+import torch
 
+import headlong
 from headlong._backends.cuda.launchers import decode_tiles
 from headlong._backends.cuda.launchers.forward_tiles import choose_heads_per_tile, choose_tiles
+from headlong._backends.cuda.launchers.problem import Problem
 from headlong._backends.cuda.runtime.arguments import divisor
+from headlong._ops.paged import describe_paged
 
 DIMS = range(8, 257, 8)
 
@@ -60,3 +64,12 @@ def test_division_by_multiplying():
         last = (2**31 - 1) // value * value
         for number in (0, value - 1, value, last - 1, last, 2**31 - 1):
             assert (number * multiplier >> 32) + number >> shift == number // value
+
+
+def test_an_empty_pool_keeps_its_page_size():
+    """With another, a key would be looked up past the end of the table."""
+    q, pool = torch.zeros(2, 1, 4, 64), torch.zeros(0, 48, 2, 64)
+    tables = {"seq_lens": torch.tensor([0, 7]), "block_table": torch.zeros(2, 3, dtype=torch.int32)}
+    call = describe_paged(headlong.paged_attention.__kwdefaults__ | {"q": q, "k_cache": pool, "v_cache": pool} | tables)
+    fields = [field for field in Problem.of(call, q, None).fields(1) if isinstance(field, int)]
+    assert (0, *divisor(48)) in zip(fields, fields[1:], fields[2:], fields[3:], strict=False)

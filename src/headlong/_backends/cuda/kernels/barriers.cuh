@@ -43,7 +43,10 @@ struct Barrier {
 
 // The barriers of STAGES buffers that some warps or threads fill and others read. Items are numbered from 0 for the
 // life of the block, and item n lives in buffer `stage(n)`.
-template <int STAGES>
+//
+// Each reader is a whole warp. With EVERY_LANE all its lanes arrive, and not one for them all. That orders no more, but
+// compute-sanitizer's racecheck follows only a thread's own arrivals.
+template <int STAGES, bool EVERY_LANE = false>
 struct Ring {
   Barrier full[STAGES], empty[STAGES];
 
@@ -53,7 +56,7 @@ struct Ring {
   DEVICE void initialise(int readers, int fillers = 1) {
     for (int index = 0; index < STAGES; index++) {
       full[index].initialise(fillers);
-      empty[index].initialise(readers);
+      empty[index].initialise(EVERY_LANE ? 32 * readers : readers);
     }
   }
 
@@ -63,9 +66,9 @@ struct Ring {
     return full[stage(item)];
   }
 
-  // The reading side. Each reader is a whole warp, and releases an item once.
+  // The reading side. Each reader releases an item once.
   DEVICE void wait(u32 item) { full[stage(item)].wait(parity(item)); }
-  DEVICE void release(u32 item) { empty[stage(item)].arrive_as_warp(); }
+  DEVICE void release(u32 item) { EVERY_LANE ? empty[stage(item)].arrive() : empty[stage(item)].arrive_as_warp(); }
 };
 
 // Makes this thread's writes to shared memory, new barriers among them, visible to the copy engine and to wgmma.

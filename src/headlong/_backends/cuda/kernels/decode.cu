@@ -45,9 +45,9 @@ struct Shared {
   alignas(16) float outputs[ROW_WARPS][KEY_WARPS][8][VALUE_DIM + 4];
   Weight weights[ROW_WARPS][KEY_WARPS][8];
   Piece pieces[PIECE_STAGES];
-  Cut cuts[PIECE_STAGES];         // of the same pieces: the last consumer warp to the others, across `Merge`'s meetings
-  Ring<PIECE_STAGES> piece_ring;  // an item a piece: the first loader to all the loaders and consumers
-  Ring<STAGES> ring;              // an item a stage: the loaders to the warps that take keys
+  Cut cuts[PIECE_STAGES];  // of the same pieces: the last consumer warp to the others, across `Merge`'s meetings
+  Ring<PIECE_STAGES, true> piece_ring;  // an item a piece: the first loader to all the loaders and consumers
+  Ring<STAGES> ring;                    // an item a stage: the loaders to the warps that take keys
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -98,14 +98,12 @@ DEVICE void load_pieces(const Arguments& arguments, Shared& shared, int loader) 
     if (number == 0) await_earlier_kernels();  // here, so that all that the loop can prepare comes before it
     if (loader == 0) {
       Barrier& described = shared.piece_ring.acquire(number);
-      if (!share.next(piece) && lane_index() == 0) piece.index = -1;
+      if (share.next(piece)) described.arrive();
       __syncwarp();
-      described.arrive_as_warp();
     }
     shared.piece_ring.wait(number);
     if (piece.index < 0) return wait_gathers();
     load_piece(arguments, shared, piece, loader, item);
-    __syncwarp();
     shared.piece_ring.release(number);
   }
 }
@@ -503,7 +501,6 @@ DEVICE void consume_pieces(const Arguments& arguments, Shared& shared, int warp)
     shared.piece_ring.wait(number);
     if (warp_uniform(shared.pieces[number % PIECE_STAGES].index) < 0) return;
     consume_piece(arguments, shared, number, warp, item);
-    __syncwarp();
     shared.piece_ring.release(number);
   }
 }

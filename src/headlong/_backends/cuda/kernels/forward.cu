@@ -38,12 +38,12 @@ struct Shared {
   ValueTile values[BLOCK_STAGES];
   Work work[WORK_STAGES];
   Span spans[WORK_STAGES][CONSUMERS];
-  Ring<WORK_STAGES> work_ring;    // an item a tile: warp 0 to all the others
-  Ring<ROW_STAGES> row_ring;      // an item a tile: warp 0 fills it, the consumers use it, and warp 3 frees it
-  Barrier finished[ROW_STAGES];   // in step with `row_ring`: the consumers to warp 3
-  Ring<BLOCK_STAGES> key_ring;    // an item a block: warp 1 to the consumers
-  Ring<BLOCK_STAGES> value_ring;  // an item a block: warp 2 to the consumers
-  Barrier work_wanted;            // a phase a tile: warp 1 to warp 0
+  Ring<WORK_STAGES, true> work_ring;  // an item a tile: warp 0 to all the others
+  Ring<ROW_STAGES> row_ring;          // an item a tile: warp 0 fills it, the consumers use it, and warp 3 frees it
+  Barrier finished[ROW_STAGES];       // in step with `row_ring`: the consumers to warp 3
+  Ring<BLOCK_STAGES> key_ring;        // an item a block: warp 1 to the consumers
+  Ring<BLOCK_STAGES> value_ring;      // an item a block: warp 2 to the consumers
+  Barrier work_wanted;                // a phase a tile: warp 1 to warp 0
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -62,7 +62,6 @@ DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared) {
     if (!scheduler.find(ticket, work)) continue;
     Barrier& described = shared.work_ring.acquire(tile);
     if (lane < CONSUMERS) shared.spans[tile % WORK_STAGES][lane] = scheduler.span(work, 64 * lane, 64 * lane + 63);
-    __syncwarp();
     if (lane == 0) {
       Work& stored = shared.work[tile % WORK_STAGES] = work;
       if (QUANTISED && work.health == Health::good) {
@@ -70,8 +69,9 @@ DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared) {
         stored.key_scale = problem.cache.keys.scale(work.sequence, work.kv_head);
         stored.value_scale = problem.value_scale * problem.cache.values.scale(work.sequence, work.kv_head);
       }
-      described.arrive();
-
+    }
+    if (lane < CONSUMERS) described.arrive();
+    if (lane == 0) {
       const int4 at = make_int4(work.head, work.query_row, work.batch, 0);
       if (ROW_STAGES == 1 && tile > 0) arguments.q.prefetch<QueryTile>(at);
       Barrier& loaded = shared.row_ring.acquire(tile);
@@ -82,18 +82,15 @@ DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared) {
     __syncwarp();
     tile++;
   }
-  if (lane == 0) {
-    Barrier& described = shared.work_ring.acquire(tile);
-    shared.work[tile % WORK_STAGES].tokens = 0;
-    described.arrive();
-  }
+  Barrier& described = shared.work_ring.acquire(tile);
+  if (lane == 0) shared.work[tile % WORK_STAGES].tokens = 0;
+  if (lane < CONSUMERS) described.arrive();
 }
 
 // False when the work has run out.
 DEVICE bool take_work(Shared& shared, u32 tile, Work& work) {
   shared.work_ring.wait(tile);
   work = shared.work[tile % WORK_STAGES];
-  __syncwarp();
   shared.work_ring.release(tile);
   return work.tokens > 0;
 }
@@ -230,8 +227,7 @@ class Consumer {
     float factors[2];
     close_rows(factors);
     store_output(factors);
-    __syncwarp();
-    shared.finished[tile % ROW_STAGES].arrive_as_warp();
+    shared.finished[tile % ROW_STAGES].arrive();
     shared.work_ring.release(tile);
   }
 
@@ -359,9 +355,9 @@ extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS),
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   const int warp = warp_uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) {
-    shared.work_ring.initialise(CONSUMER_WARPS + 3);
+    shared.work_ring.initialise(CONSUMER_WARPS + 3, CONSUMERS);
     shared.row_ring.initialise(1);
-    for (Barrier& barrier : shared.finished) barrier.initialise(CONSUMER_WARPS);
+    for (Barrier& barrier : shared.finished) barrier.initialise(32 * CONSUMER_WARPS);
     shared.key_ring.initialise(CONSUMER_WARPS);
     shared.value_ring.initialise(CONSUMER_WARPS);
     shared.work_wanted.initialise(1);

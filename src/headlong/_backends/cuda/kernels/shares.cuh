@@ -59,13 +59,16 @@ class Share {
  public:
   DEVICE Share(const Problem& problem, const Sharing& sharing) : problem(problem), sharing(sharing) {}
 
-  // Writes the next piece to shared memory. False when there are no more.
+  // Writes the next piece to shared memory. True in the lane that wrote it.
   DEVICE bool next(Piece& piece) {
     if (size == 0) find_start();
     for (;;) {
       if (spent) {
         first_index += 32;
-        if (first_index >= problem.batch.sequences || (size > 0 && laid >= (blockIdx.y + 1) * size)) return false;
+        if (first_index >= problem.batch.sequences || (size > 0 && laid >= (blockIdx.y + 1) * size)) {
+          if (lane_index() == 0) piece.index = -1;
+          return lane_index() == 0;
+        }
         extent = first_index + lane_index() < problem.batch.sequences ? measure(first_index + lane_index()) : Extent{};
         start = lay_out(extent.cost * sharing.rounds);
         spent = false;
@@ -95,7 +98,7 @@ class Share {
                    size};
         }
         cursor = __shfl_sync(ALL_LANES, offset + high, owner);
-        return true;
+        return lane_index() == owner;
       }
       spent = true;
     }

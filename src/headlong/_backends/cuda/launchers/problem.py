@@ -33,7 +33,10 @@ _MAX_ROWS, _MAX_SEQUENCES = 2**30, 2**22
 
 
 class Problem(NamedTuple):
-    """The call's tensors in a form that the kernels can read, and its outputs."""
+    """The call's tensors in a form that the kernels can read, and its outputs.
+
+    An empty k or v has a stand-in of one row, so the numbers of pages and keys come from the call itself.
+    """
 
     call: Call
     q: Tensor
@@ -69,7 +72,7 @@ class Problem(NamedTuple):
             *_pool(v, value_scale),
             *index_table(table),
             *(0 if table is None else table.stride(0) * table.itemsize, min(call.k.shape[0], 2**31 - 1)),
-            *divisor(min(k.shape[-3], MAX_LENGTH)),
+            *divisor(min(max(call.k.shape[-3], 1), MAX_LENGTH)),
             *head_table(call.sinks),
             *head_table(call.alibi_slopes),
             *(out, 0 if lse is None else lse),

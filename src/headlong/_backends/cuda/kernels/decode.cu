@@ -501,6 +501,7 @@ DEVICE void consume_pieces(const Arguments& arguments, Shared& shared, int warp)
     shared.piece_ring.wait(number);
     if (warp_uniform(shared.pieces[number % PIECE_STAGES].index) < 0) return;
     consume_piece(arguments, shared, number, warp, item);
+    __syncwarp();  // shows ptxas that the warp is whole again, which its uniform registers also need
     shared.piece_ring.release(number);
   }
 }

@@ -47,7 +47,7 @@ struct Shared {
   Piece pieces[PIECE_STAGES];
   Cut cuts[PIECE_STAGES];  // of the same pieces: the last consumer warp to the others, across `Merge`'s meetings
   Ring<PIECE_STAGES, true> piece_ring;  // an item a piece: the first loader to all the loaders and consumers
-  Ring<STAGES> ring;                    // an item a stage: the loaders to the warps that take keys
+  Ring<STAGES, true> ring;              // an item a stage: the loaders to the warps that take keys
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 

@@ -120,8 +120,8 @@ class PagedKVCache:
 
         Args:
             positions: Each token's index in its sequence. One that the sequence does not have gets the slot -1.
-            rows: Each token's row: an integer, or a tensor that broadcasts to `positions`. A row outside the table
-                gets -1. By default `positions` is `[B, S]`, for the first `B` rows.
+            rows: Each token's row: an integer, or a tensor with the dimensions of `positions` that broadcasts to it.
+                A row outside the table gets -1. By default `positions` is `[B, S]`, for the first `B` rows.
         """
         device, count = self.seq_lens.device, self.seq_lens.shape[0]
         positions = checks.check_tensor("positions", positions, INDEX_DTYPES, device).long()
@@ -135,6 +135,11 @@ class PagedKVCache:
         elif isinstance(rows, Tensor):
             checks.check_tensor("rows", rows, INDEX_DTYPES, device)
             checks.check_broadcast("rows", rows, "the shape of positions", positions.shape)
+            if 0 < rows.dim() < positions.dim():  # [B] would line up with the tokens of [B, S], not with its sequences
+                raise ValueError(
+                    f"rows has shape {list(rows.shape)}; it must have as many dimensions as positions, "
+                    f"which is {list(positions.shape)}. For a row in each sequence, pass rows[:, None]"
+                )
         else:
             rows = torch.full_like(positions, _count("rows", rows, 0, count - 1))
         # `take`, since indexing with a tensor of no dimensions would read it back.
@@ -210,6 +215,6 @@ def _count(name: str, value: object, least: int, most: int = _MAX_COUNT) -> int:
 
 
 def _integers(name: str, value: object, repeats: int = 1) -> list[int]:
-    if isinstance(value, Iterable) and not isinstance(value, Tensor):
+    if isinstance(value, Iterable) and not isinstance(value, (Tensor, Mapping)):
         return [checks.check_integer(f"an item of {name}", item, "an integer") for item in value]
     return [checks.check_integer(name, value, "an integer or a list of integers")] * repeats

@@ -48,6 +48,15 @@ def test_candidates_that_need_a_gpu_say_so(command):
     assert "1x1k" not in out
 
 
+def test_a_run_that_times_nothing_fails_and_keeps_the_old_file(command, tmp_path):
+    (tmp_path / "results.json").write_text("old")
+    status, out, error = command(*ONE_ROW, "--candidates", "floor", "--json", tmp_path / "results.json")
+    assert status == 1
+    assert "floor: unavailable" in out
+    assert "none of the candidates can run" in error
+    assert (tmp_path / "results.json").read_text() == "old"
+
+
 def test_a_candidate_of_another_suite_says_so(command):
     rows = ("--rows", "4x256-8/2-64-causal", "decode-skew-8/2-64-fp32", "eager")
     status, out, _ = command("bench", *rows, "--rounds", 1, "--candidates", "floor", "sdpa")

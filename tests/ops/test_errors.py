@@ -242,3 +242,10 @@ def test_the_packed_function_has_the_dense_one_s_keywords():
 
     dense = [pair for pair in keywords(headlong.attention) if pair[0] not in ("mask", "bias")]
     assert keywords(headlong.varlen_attention) == dense
+
+
+def test_a_store_with_a_scale_of_zero_is_refused():
+    k, pool = torch.ones(1, 2, 8), torch.zeros(1, 4, 2, 8).to(torch.float8_e4m3fn)
+    with pytest.raises(ValueError, match=r"v_cache.scale\[1, 0\] is 0; it must be other than 0"):
+        headlong.store_kv(k, k, pool, headlong.Quantized(pool.clone(), torch.tensor([[1.0], [0.0]])), torch.tensor([0]))
+    assert not pool.float().any()

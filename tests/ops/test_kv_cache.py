@@ -94,6 +94,8 @@ def test_drawn_changes_keep_every_page_with_one_owner():
         (lambda cache: cache.slots(torch.zeros(3), 0), TypeError, "positions has dtype torch.float32"),
         (lambda cache: cache.slots(torch.arange(3), 3), ValueError, "rows is 3; it must be from 0 to 2"),
         (lambda cache: cache.slots(torch.arange(3), torch.arange(2)), ValueError, r"rows has shape \[2\]"),
+        (lambda cache: cache.slots(torch.zeros(2, 2).int(), torch.arange(2)), ValueError, r"pass rows\[:, None\]"),
+        (lambda cache: cache.grow({0: 5, 1: 7}), TypeError, "rows has type dict"),
         (lambda cache: new_cache(layers=0), ValueError, "layers is 0"),
         (lambda cache: new_cache(head_dim=577), ValueError, "head_dim is 577; it must be from 1 to 576"),
         (lambda cache: new_cache(pages=1e3), TypeError, "pages has type float; it must be an integer"),

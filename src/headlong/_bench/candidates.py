@@ -47,7 +47,7 @@ def explain_on(backend: Backend, call: partial[Any]) -> str:
         with headlong.use_backend(backend):
             return str(headlong.explain(call.func, *call.args, **call.keywords))
     except ValueError as error:
-        raise Unavailable(str(error)) from error
+        raise Unavailable(str(error).partition(". Without use_backend")[0]) from error
 
 
 def _headlong(backend: Backend, problem: Problem, inputs: Inputs) -> Bound:

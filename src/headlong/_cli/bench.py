@@ -59,6 +59,8 @@ def run(options: argparse.Namespace) -> None:
         for part in report.render(measured[-1]):
             console.print(part, soft_wrap=isinstance(part, str))
 
+    if not any(table.candidates for table in measured):
+        raise CommandError("none of the candidates can run these rows here; see the notes above")
     if options.json:
         _write(options.json, json.dumps(report.as_json(machine, measured), indent=2, allow_nan=False) + "\n")
     if any(table.faulty for table in measured):

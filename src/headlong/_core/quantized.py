@@ -24,6 +24,7 @@ class Quantized:
         data, scale = self.data, self.scale
         if not isinstance(scale, Tensor):
             return data.float() * scale
+        scale = scale.float()
         if scale.numel() == 1:
             return data.float() * scale.reshape(())
         per_head = (*data.shape[-2:-1], 1)

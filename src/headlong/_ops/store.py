@@ -13,7 +13,7 @@ from headlong._core.limits import FLOAT_DTYPES, INDEX_DTYPES, MAX_FACTOR, MAX_HE
 from headlong._core.quantized import Quantized
 from headlong._ops import caches, checks, options
 from headlong._ops.library import define_mutating_op, needs_dispatcher
-from headlong._ops.values import check_slots
+from headlong._ops.values import check_store_values
 
 
 def store_kv(k: Tensor, v: Tensor, k_cache: Tensor | Quantized, v_cache: Tensor | Quantized, slots: Tensor) -> None:
@@ -78,7 +78,7 @@ def describe_store(arguments: Mapping[str, Any], cast: options.Cast = options.ca
 
 def _run(call: StoreCall) -> None:
     _, backend, _ = select("store", call)
-    check_slots(call)
+    check_store_values(call)
     if call.slots.numel():
         backend.run(call)
 

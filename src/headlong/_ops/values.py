@@ -56,10 +56,13 @@ def check_paged_values(call: PagedCall) -> None:
         _refuse("block_table", call.block_table, call.stray_pages(), wanted)
 
 
-def check_slots(call: StoreCall) -> None:
+def check_store_values(call: StoreCall) -> None:
     if checks_wanted(call.k):
         slots, count = call.slots.long(), call.k_cache.shape[0] * call.k_cache.shape[1]
         _refuse("slots", slots, slots >= count, f"below {count}, the slots in the cache, or negative to skip the token")
+        for name, scale in (("k_cache.scale", call.k_scale), ("v_cache.scale", call.v_scale)):
+            if scale is not None:
+                _refuse(name, scale, scale == 0, "other than 0, since a store divides by it")
 
 
 def _check_offsets(name: str, offsets: Tensor, owner: str, tokens: int) -> None:

@@ -9,7 +9,7 @@ from headlong._backends.cuda.launchers.forward_tiles import MAX_HEAD_DIM
 from headlong._backends.cuda.runtime.program import Program
 from headlong._core.calls import AttentionCall, Plan, Repeat
 
-_MANY_KEYS = 512  # the forward kernel takes fewer in about the time of a split call
+_MANY_KEYS = 512  # by estimate, the forward kernel takes fewer in about the time of a split call
 
 
 def decline(call: AttentionCall) -> str | None:

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from headlong._backends.cuda import hardware
@@ -12,6 +11,7 @@ from headlong._backends.cuda.runtime.program import Program
 from headlong._backends.cuda.runtime.tensor_maps import is_aligned
 from headlong._core.cache_calls import PagedCall
 from headlong._core.calls import Plan, Repeat
+from headlong._core.limits import FP8_DTYPES
 
 
 class _Kernels(NamedTuple):
@@ -23,7 +23,7 @@ def decline(call: PagedCall) -> str | None:
     if (reason := hardware.unsuitable(call.device) or problem.unsuitable(call)) is not None:
         return reason
     q, k, v = call.q, call.k, call.v
-    if k.dtype not in (q.dtype, torch.float8_e4m3fn, torch.float8_e5m2):
+    if k.dtype not in (q.dtype, *FP8_DTYPES):
         return f"it serves a cache in the queries' dtype or in FP8, not {k.dtype} under {q.dtype}"
     dims, step = (k.shape[3], v.shape[3]), 16 // k.itemsize
     if dims[0] % step or dims[1] % step or max(dims) > decode_tiles.MAX_HEAD_DIM:

@@ -39,3 +39,11 @@ def decline(device: torch.device) -> str | None:
     if device.type == "cuda" or (INTERPRETED and device.type == "cpu"):
         return None
     return f"it needs a GPU (or a CPU with TRITON_INTERPRET=1), and the tensors are on {device}"
+
+
+def decline_attention(q: torch.Tensor, k: torch.Tensor) -> str | None:
+    if torch.float64 in (q.dtype, k.dtype):
+        return "it has no fp64 kernels"
+    if INTERPRETED and q.dtype == torch.bfloat16:
+        return "Triton's interpreter multiplies bf16 wrongly"
+    return decline(q.device)

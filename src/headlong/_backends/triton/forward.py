@@ -15,11 +15,7 @@ _MANY_KEYS = 1024  # up to here, a second launch costs the host more time than a
 
 
 def decline(call: AttentionCall) -> str | None:
-    if call.q.dtype == torch.float64:
-        return "it has no fp64 kernels"
-    if devices.INTERPRETED and call.q.dtype == torch.bfloat16:
-        return "Triton's interpreter multiplies bf16 wrongly"
-    return devices.decline(call.device)
+    return devices.decline_attention(call.q, call.k)
 
 
 def plan(call: AttentionCall) -> Plan:

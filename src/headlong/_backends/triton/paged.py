@@ -19,11 +19,7 @@ FEW_QUERIES = 8  # a sequence with no more than these is decoding, or checking d
 
 
 def decline(call: PagedCall) -> str | None:
-    if torch.float64 in (call.q.dtype, call.k.dtype):
-        return "it has no fp64 kernels"
-    if devices.INTERPRETED and call.q.dtype == torch.bfloat16:
-        return "Triton's interpreter multiplies bf16 wrongly"
-    return devices.decline(call.device)
+    return devices.decline_attention(call.q, call.k)
 
 
 def plan(call: PagedCall) -> Plan:

@@ -8,12 +8,11 @@ import torch
 
 from headlong._backends.cuda import hardware
 from headlong._backends.cuda.launchers.decode_tiles import GRANULE_KEYS, MAX_QUERIES, Tiles, choose_lanes, choose_tiles
-from headlong._backends.cuda.launchers.problem import PROBLEM, Call, Problem, key_capacity
+from headlong._backends.cuda.launchers.problem import PROBLEM, Call, Problem, is_invariant, key_capacity
 from headlong._backends.cuda.runtime.arguments import DIVISOR, FLOAT_FORMATS, divisor
 from headlong._backends.cuda.runtime.kernel import load_kernel
 from headlong._backends.cuda.runtime.program import Counters, Program, Scratch
 from headlong._backends.cuda.runtime.source import Source, constants_header
-from headlong._core.cache_calls import PagedCall
 from headlong._core.calls import Plan
 
 # The problem; Sharing and the row tiles; Workspace; q and the output's format.
@@ -59,8 +58,7 @@ def choose_shape(call: Call, queries: int | None) -> Shape:
     """
     *_, heads, head_dim = call.q.shape
     group = heads // call.k.shape[-2]
-    by_group = queries is None or (isinstance(call, PagedCall) and call.batch_invariant)
-    rows = max(group, _WARP_ROWS) if by_group or queries is None else group * queries
+    rows = max(group, _WARP_ROWS) if queries is None or is_invariant(call) else group * queries
     tiles = choose_tiles(head_dim, call.v.shape[-1], call.k.itemsize, rows)
     if queries is None:
         queries = min(max(tiles.rows // group, 1), MAX_QUERIES)
@@ -85,7 +83,7 @@ def add(program: Program, problem: Problem, shape: Shape, alone: bool) -> None:
     """If not `alone`, the longer sequences and the rows outside the offsets are left to the forward kernel."""
     call, q, tiles = problem.call, problem.q, shape.tiles
     lanes, workers, rounds = _grid(call, shape)
-    invariant = isinstance(call, PagedCall) and call.batch_invariant
+    invariant = is_invariant(call)
     slots_per_set = min(key_capacity(call) // _LEAST_FIXED_KEYS + 1, _most_fixed_pieces(tiles)) if invariant else 1
     rows, quads = min(q.shape[-2] // call.k.shape[-2] * shape.queries, tiles.rows), call.v.shape[-1] // 4
     all_rows = lanes * workers * 2 * slots_per_set * rows

@@ -8,7 +8,7 @@ import torch
 
 from headlong._backends.cuda import hardware
 from headlong._backends.cuda.launchers.forward_tiles import Tiles, choose_heads_per_tile, choose_tiles
-from headlong._backends.cuda.launchers.problem import PROBLEM, Call, Problem, score_scale
+from headlong._backends.cuda.launchers.problem import PROBLEM, Call, Problem, is_invariant, score_scale
 from headlong._backends.cuda.runtime import tensor_maps
 from headlong._backends.cuda.runtime.instructions import wgmma_header
 from headlong._backends.cuda.runtime.kernel import load_kernel
@@ -99,6 +99,6 @@ def _shape(call: Call) -> tuple[Tiles, int]:
     """The tiles, and how many heads share one."""
     *_, tokens, heads, head_dim = call.q.shape
     tiles, sequences = choose_tiles(head_dim, call.v.shape[-1]), call.batch * call.packed
-    if isinstance(call, PagedCall) and call.batch_invariant:  # a tile's tokens decide where its blocks of keys start
+    if is_invariant(call):  # a tile's tokens decide where its blocks of keys start
         tokens, sequences = MAX_LENGTH, 0
     return tiles, choose_heads_per_tile(heads // call.k.shape[-2], tiles.rows, tokens, sequences)

@@ -86,6 +86,10 @@ def key_capacity(call: Call) -> int:
     return call.capacity if isinstance(call, PagedCall) else call.k.shape[-3]
 
 
+def is_invariant(call: Call) -> bool:
+    return isinstance(call, PagedCall) and call.batch_invariant
+
+
 def score_scale(call: Call) -> float:
     """Takes q·k, or the softcap's tanh, to powers of two."""
     return (_key_scale(call) if call.softcap is None else call.softcap) * math.log2(math.e)

@@ -1,0 +1,54 @@
+"""The checked, frozen description of a backward pass, and what it fills."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from headlong._core.calls import AttentionCall, new_lse
+
+
+class Gradients(NamedTuple):
+    """Contiguous tensors, of which a back end writes every element."""
+
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor
+    dbias: Tensor | None  # in the bias's own shape and dtype, so summed wherever it is broadcast
+    row_dots: Tensor  # like the LSE: `dout·out - dlse`, which the softmax takes from each weight's gradient
+
+
+class BackwardCall(NamedTuple):
+    """The backward pass of `forward`. Shapes, dtypes and devices have been checked, and strides are arbitrary.
+
+    A weight is `exp(score - lse)`, so sinks act through the LSE alone, and `out` and `lse` may span more keys than k.
+
+    - A query that sees no key gets a `dq` of 0 and adds nothing to `dk` and `dv`. Its `row_dots` is still as defined,
+      since the gradient of a sink needs it, but is 0 for packed rows outside the offsets.
+    - A key that no query sees gets a `dk` and `dv` of 0, whatever k and v hold where `AttentionCall` allows anything.
+    - A bad sequence gets a `dq` of NaN, and a `dk` and `dv` of 0 or NaN.
+    """
+
+    forward: AttentionCall  # whose `out_dtype` and `return_lse` mean nothing here
+    out: Tensor  # in q's dtype, or fp32
+    lse: Tensor
+    dout: Tensor  # in q's dtype
+    dlse: Tensor | None  # in the LSE's dtype
+    grad_dtype: torch.dtype  # of dq, dk and dv: q's dtype, or fp32
+    wants_dbias: bool
+    deterministic: bool
+
+    @property
+    def device(self) -> torch.device:
+        return self.forward.device
+
+    @property
+    def backend(self) -> str | None:
+        return self.forward.backend
+
+    def new_outputs(self) -> Gradients:
+        """Uninitialised."""
+        q, k, v, bias = self.forward.q, self.forward.k, self.forward.v, self.forward.bias
+        dq, dk, dv = (tensor.new_empty(*tensor.shape, dtype=self.grad_dtype) for tensor in (q, k, v))
+        dbias = bias.new_empty(bias.shape) if bias is not None and self.wants_dbias else None
+        return Gradients(dq, dk, dv, dbias, new_lse(q))

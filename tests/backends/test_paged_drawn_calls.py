@@ -58,8 +58,9 @@ def draw_case(seed, few_kernels):
 
 
 @pytest.mark.slow_to_interpret
-def test_drawn_calls(backend):
-    for seed in range(8 if backend.id == "triton-interpreter" else 100):
+@pytest.mark.parametrize("part", range(8))  # so that several processes can share the compiling
+def test_drawn_calls(backend, part):
+    for seed in range(part, 8 if backend.id == "triton-interpreter" else 100, 8):
         case = draw_case(seed, few_kernels=backend.id in ("cuda-gpu", "triton-gpu"))
         try:
             check_paged(**case.build(backend.device, backend.dtype))

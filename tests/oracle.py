@@ -4,6 +4,7 @@ Shares no code with the package. The functions take the public functions' argume
 
     result = headlong.attention(q, k, v, **options)
     assert_matches(result, q, k, v, **options)
+    assert_gradients_match({"q": dq, "k": dk, "v": dv}, dout, q, k, v, **options)
 """
 
 import math
@@ -68,6 +69,73 @@ def _assert_accurate(result, q, options, reference):
         if q.dtype.itemsize == 2:
             bound += 2**-11 * (1 + exact.largest_score.clamp(max=options["softcap"]) if capped else 1)
         _assert_within("lse", lse, exact.lse, bound)
+
+
+def gradients(dout, q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, dlse=None, **options):
+    """The right gradients in fp64, by name: of q, k and v, and of the bias and sinks if there are any."""
+    return _differentiate(torch.float64, dout, dlse, q, k, v, (cu_seqlens_q, cu_seqlens_k), options).gradients
+
+
+def assert_gradients_match(result, dout, q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, dlse=None, **options):
+    """`result` keeps the accuracy promise. It is `(dq, dk, dv)`, or some of the gradients by their inputs' names."""
+    result = result if isinstance(result, dict) else dict(zip("qkv", result, strict=True))
+    problem = dout, dlse, q, k, v, (cu_seqlens_q, cu_seqlens_k), options
+    exact = _differentiate(torch.float64, *problem)
+    plain = None if q.dtype == torch.float64 else _differentiate(q.dtype, *problem).gradients
+    unseen = ~(exact.gradients["k"].any(-1) | exact.gradients["v"].any(-1))
+    for name, gradient in result.items():
+        right = exact.gradients[name]
+        assert gradient.dtype == (options[name].dtype if name in options else options.get("grad_dtype") or q.dtype)
+        assert gradient.device == q.device
+        largest = _largest(right)
+        plain_error = 2**-44 * largest if plain is None else _largest(plain[name] - right)
+        assert math.isfinite(plain_error), "plain attention overflows on these inputs, so the promise would say nothing"
+        last_place = max(unit_in_last_place(largest, q.dtype), unit_in_last_place(largest, gradient.dtype))
+        _assert_within(f"d{name}", gradient, right, 3 * plain_error + 4 * last_place + exact.cancellation[name])
+        if name == "q":
+            assert not gradient[exact.empty_rows].any(), "dq is not exactly 0 for a row that sees no key"
+        elif name in ("k", "v"):
+            assert not gradient[unseen].any(), f"d{name} is not exactly 0 for a key that no query sees"
+
+
+class Derivatives(NamedTuple):
+    gradients: dict[str, torch.Tensor]
+    cancellation: dict[str, float]  # how far each gradient moves if every `dout·out` is off by its rounding
+    empty_rows: torch.Tensor
+
+
+@torch.enable_grad()
+def _differentiate(dtype, dout, dlse, q, k, v, offsets, options):
+    """Autograd through `_reference`."""
+    inputs = {"q": q, "k": k, "v": v} | {name: options.get(name) for name in ("bias", "sinks")}
+    leaves = {
+        name: (tensor.double() if dtype == torch.float64 else tensor).detach().requires_grad_()
+        for name, tensor in inputs.items()
+        if tensor is not None
+    }
+    out, lse, _ = _reference(dtype, leaves["q"], leaves["k"], leaves["v"], offsets, options | leaves, recorded=True)
+    empty = lse == -math.inf
+    dout = torch.where(empty.mT[..., None], 0, dout.detach().double())
+
+    def pull_back(*pairs):
+        found = [None] * len(leaves)
+        if out.requires_grad:  # not if there are no sequences
+            results, seeds = zip(*pairs, strict=True)
+            found = torch.autograd.grad(results, [*leaves.values()], seeds, retain_graph=True, allow_unused=True)
+        return {
+            name: (torch.zeros_like(leaf) if gradient is None else gradient).double()
+            for (name, leaf), gradient in zip(leaves.items(), found, strict=True)
+        }
+
+    found = pull_back((out, dout), *([] if dlse is None else [(lse, torch.where(empty, 0, dlse.detach().double()))]))
+    moves = {}
+    if dtype == torch.float64:
+        # A score's gradient is `weight * (dout·v - dout·out + dlse)`, so an error in `dout·out` acts as a `dlse`.
+        rounding = (
+            4 * torch.finfo(torch.promote_types(q.dtype, torch.float32)).eps * (dout * out.detach()).abs().sum(-1)
+        )
+        moves = {name: _largest(move) for name, move in pull_back((lse, rounding.mT)).items()}
+    return Derivatives(found, moves, empty.mT)
 
 
 def assert_merged(result, outs, lses):
@@ -139,11 +207,10 @@ def _assert_within(name, actual, exact, bound):
         )
 
 
-@torch.no_grad()
-def _reference(dtype, q, k, v, offsets, options):
+def _reference(dtype, q, k, v, offsets, options, recorded=False):
     """Matmul, softmax, matmul, with every intermediate result rounded to `dtype`."""
     options = {name: value for name, value in options.items() if value is not None}
-    with torch.autocast(q.device.type, enabled=False):
+    with torch.autocast(q.device.type, enabled=False), torch.set_grad_enabled(recorded):
         return _dense(dtype, q, k, v, options) if offsets[0] is None else _packed(dtype, q, k, v, offsets, options)
 
 
@@ -212,7 +279,7 @@ def _dense(dtype, q, k, v, options):
     heads, group = q.shape[2], q.shape[2] // k.shape[2]
     visible, distance = _visible(q, k, options)
     q, k, v = q.transpose(1, 2), *(tensor.transpose(1, 2).repeat_interleave(group, 1) for tensor in (k, v))
-    v = torch.where(visible.any(2)[..., None], v, 0)  # a key that no query sees may hold anything
+    k, v = (torch.where(visible.any(2)[..., None], x, 0) for x in (k, v))  # a key that no query sees may hold anything
 
     def matmul(left, right):  # as tensor cores do it; a CPU's own 16-bit matmul is very slow
         sums = torch.promote_types(dtype, torch.float32)
@@ -220,7 +287,7 @@ def _dense(dtype, q, k, v, options):
 
     scores = matmul(q, k.mT) * options.get("scale", q.shape[3] ** -0.5)
     padding = scores.new_zeros((*scores.shape[:3], 1))
-    largest_score = torch.cat([torch.where(visible, scores.abs(), 0), padding], 3).amax(3)
+    largest_score = torch.cat([torch.where(visible, scores.detach().abs(), 0), padding], 3).amax(3)
     if "softcap" in options:
         scores = options["softcap"] * torch.tanh(scores / options["softcap"])
     if "alibi_slopes" in options:
@@ -230,8 +297,10 @@ def _dense(dtype, q, k, v, options):
 
     sinks = padding + (options["sinks"].to(dtype)[:, None, None] if "sinks" in options else -math.inf)
     scores = torch.cat([torch.where(visible, scores, -math.inf), sinks], 3)
-    lse = scores.logsumexp(3)
-    weights = torch.where(lse[..., None] == -math.inf, 0, scores.softmax(3)[..., :-1])
+    empty = (scores == -math.inf).all(3, keepdim=True)
+    scores = torch.where(empty, 0, scores)  # keeps NaN out of the gradients
+    lse = torch.where(empty[..., 0], -math.inf, scores.to(torch.promote_types(dtype, torch.float32)).logsumexp(3))
+    weights = torch.where(empty, 0, scores.softmax(3)[..., :-1])
     if options.get("dropout_p"):
         weights = torch.where(options["keep"], weights / (1 - options["dropout_p"]), 0)
     return Reference(matmul(weights, v).transpose(1, 2).double(), lse.double(), largest_score.double())

@@ -26,9 +26,7 @@ class Target:
     name: str
     device: str
     dtypes: tuple[torch.dtype, ...]
-    runs: list[str] = field(
-        default_factory=list
-    )  # "forward", "merge", "paged" or "store", each time that the back end ran
+    runs: list[str] = field(default_factory=list)  # the operation, such as "forward", each time that the back end ran
     must_run: bool = True  # a test whose outputs are empty clears this
 
     @classmethod

@@ -4,6 +4,7 @@ from headlong._backends.selection import use_backend
 from headlong._core.quantized import Quantized
 from headlong._kv_cache import CacheFullError, PagedKVCache
 from headlong._ops.attention import attention, varlen_attention
+from headlong._ops.backward import attention_backward
 from headlong._ops.explain import Explanation, explain
 from headlong._ops.merge import merge_states
 from headlong._ops.paged import paged_attention
@@ -17,6 +18,7 @@ __all__ = [
     "PagedKVCache",
     "Quantized",
     "attention",
+    "attention_backward",
     "explain",
     "merge_states",
     "paged_attention",

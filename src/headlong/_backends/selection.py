@@ -8,12 +8,13 @@ from typing import Any, Literal, Protocol, cast
 import torch
 from torch import Tensor
 
+from headlong._core.backward_calls import BackwardCall, Gradients
 from headlong._core.cache_calls import PagedCall, StoreCall
 from headlong._core.calls import AttentionCall, MergeCall, Plan, Repeat
 
 BACKENDS = ("cuda", "triton", "torch")
 
-Call = AttentionCall | MergeCall | PagedCall | StoreCall
+Call = AttentionCall | BackwardCall | MergeCall | PagedCall | StoreCall
 
 
 class Operation(Protocol):
@@ -25,10 +26,10 @@ class Operation(Protocol):
     def plan(self, call: Any) -> Plan:
         """How an accepted call would run. Compiles and launches nothing."""
 
-    def run(self, call: Any, *outputs: Tensor | None) -> Repeat | None:
+    def run(self, call: Any, *outputs: Tensor | Gradients | None) -> Repeat | None:
         """Fill `call.new_outputs()`, which are not empty. The LSE is None if the caller does not want it.
 
-        A store has no outputs, and at least one token.
+        A store has no outputs, and at least one token. A backward pass has at least one sequence, query and key.
         """
 
 
@@ -42,7 +43,7 @@ def forced_backend() -> str | None:
 
 
 class use_backend:
-    """Force one back end for the calls that this thread makes inside a `with` block.
+    """Force one back end for the calls that this thread makes inside a `with` block, and for their backward passes.
 
     A call that the back end cannot serve raises `ValueError` with the reason.
     """

@@ -58,6 +58,7 @@ class AttentionCall(NamedTuple):
     out_dtype: torch.dtype
     return_lse: bool
     backend: str | None  # set under `use_backend`
+    deterministic: bool | None = None  # the caller's wish for the backward pass; every forward kernel repeats its bits
 
     @property
     def device(self) -> torch.device:

@@ -6,13 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headlong._backends.selection import select
-from headlong._core.calls import AttentionCall
 from headlong._ops.describe import describe_attention
-from headlong._ops.library import define_op, needs_dispatcher
+from headlong._ops.forward import attend
 from headlong._ops.options import Window
-from headlong._ops.shortcuts import Outcome, execute, with_shortcuts
-from headlong._ops.values import check_values
+from headlong._ops.shortcuts import Outcome, execute
 
 
 def attention(
@@ -40,7 +37,8 @@ def attention(
     """Softmax attention over a batch of sequences, in memory that grows linearly with their length.
 
     Query `i` sits at position `p = i + q_offset`, and head `h` reads KV head `h // (H / Hkv)`. A query that sees no
-    key gives 0, with an LSE of `-inf` (or its sink).
+    key gives 0, with an LSE of `-inf` (or its sink). Gradients flow from the output and the LSE to q, k, v, `bias`
+    and `sinks`.
 
     Args:
         q: `[B, Sq, H, D]`, with any strides, in fp16, bf16, fp32 or fp64.
@@ -58,7 +56,8 @@ def attention(
         q_offset: An integer or `[B]`. By default the last query sits on the last key; 0 is PyTorch's top-left mask.
         key_start: `[B]`; keys before it do not exist, and may hold anything.
         key_end: `[B]`; likewise the keys from it on.
-        deterministic: The forward pass gives the same bits on every run, whatever this says.
+        deterministic: Make the backward pass give the same bits on every run, as the forward pass always does. None
+            follows `torch.use_deterministic_algorithms`.
         out_dtype: The inputs' dtype by default; `torch.float32` gives partial results fit for `merge_states`.
         out_scale: Reserved for FP8 output; must be None.
         return_lse: Also return the natural log of the softmax's denominator, fp32 `[B, H, Sq]`.
@@ -124,18 +123,4 @@ def varlen_attention(
 
 
 def _in_full(arguments: Mapping[str, Any]) -> Outcome:
-    call = describe_attention(arguments)
-    if call.dropout_p > 0:
-        # Drawn on the device, so each replay of a CUDA graph gets a new seed and the op stays a pure function.
-        call = call._replace(dropout_seed=torch.randint(2**62, (1,), device=call.device))
-    return Outcome(*_op(*call)) if needs_dispatcher(call.tensors()) else _run(call)
-
-
-def _run(call: AttentionCall) -> Outcome:
-    _, backend, _ = select("forward", call)
-    check_values(call)
-    out, lse = call.new_outputs()
-    return Outcome(out, lse, backend.run(call, out, lse) if out.numel() else None)
-
-
-_op = define_op("attention", AttentionCall, with_shortcuts(AttentionCall, _run))
+    return attend(describe_attention(arguments))

@@ -39,6 +39,10 @@ def describe_attention(arguments: Mapping[str, Any], cast: options.Cast = option
             _check_per_score("bias", bias, FLOAT_DTYPES, q, k)
 
     scale, left, right, softcap, sinks, slopes, key_start = options.scoring(arguments, batch, heads, head_dim, device)
+    if slopes is not None and slopes.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            "alibi_slopes needs a gradient, and headlong computes none for it; detach it, or learn a bias in its place"
+        )
     q_offset, q_offsets = arguments["q_offset"], None
     if q_offset is not None:
         q_offset, q_offsets = _query_offset(q_offset, batch, device)
@@ -48,8 +52,8 @@ def describe_attention(arguments: Mapping[str, Any], cast: options.Cast = option
         dropout_p = checks.check_number("dropout_p", dropout_p, 0, 1)
 
     # The result.
-    if arguments["deterministic"] is not None:  # every forward kernel is deterministic
-        checks.check_flag("deterministic", arguments["deterministic"])
+    if (deterministic := arguments["deterministic"]) is not None:
+        deterministic = checks.check_flag("deterministic", deterministic)
     if arguments["out_scale"] is not None:
         raise ValueError("out_scale is given; it scales FP8 output, which is not supported, so it must be None")
     out_dtype = dtype if arguments["out_dtype"] is None else options.out_dtype(arguments["out_dtype"], dtype)
@@ -60,7 +64,7 @@ def describe_attention(arguments: Mapping[str, Any], cast: options.Cast = option
     # By position, since this many keywords take over a microsecond.
     return AttentionCall(
         q, k, v, cu_seqlens_q, cu_seqlens_k, scale, left, right, softcap, sinks, slopes, mask, bias, dropout_p, None,
-        q_offset, q_offsets, key_start, key_end, out_dtype, return_lse, forced_backend(),
+        q_offset, q_offsets, key_start, key_end, out_dtype, return_lse, forced_backend(), deterministic,
     )  # fmt: skip
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from headlong._backends.selection import select
 from headlong._ops.attention import attention, varlen_attention
+from headlong._ops.backward import attention_backward, describe_backward
 from headlong._ops.describe import describe_attention
 from headlong._ops.merge import describe_merge, merge_states
 from headlong._ops.paged import describe_paged, paged_attention, writes_directly
@@ -19,6 +20,7 @@ from headlong._ops.store import describe_store, store_kv
 _FUNCTIONS: dict[Callable[..., Any], tuple[str, Callable[..., Any], str]] = {
     attention: ("forward", describe_attention, "qkv"),
     varlen_attention: ("forward", describe_attention, "qkv"),
+    attention_backward: ("backward", describe_backward, "qkv"),
     merge_states: ("merge", describe_merge, ""),
     paged_attention: ("paged", describe_paged, "q"),
     store_kv: ("store", describe_store, "kv"),
@@ -49,12 +51,17 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     bound.apply_defaults()
     arguments = bound.arguments
     operation, describe, castable = _FUNCTIONS[function]
-    call = describe(arguments, _stand_in) if castable else describe(arguments)
+    with torch.set_grad_enabled(torch.is_grad_enabled() and operation != "backward"):
+        call = describe(arguments, _stand_in) if castable else describe(arguments)
     backend, module, declined = select(operation, call)
-    casts = [name for name in castable if getattr(call, name) is not arguments[name]]
+    inputs = call.forward if operation == "backward" else call
+    copies = [f"{name}, cast by autocast" for name in castable if getattr(inputs, name) is not arguments[name]]
+    for name in ("dout", "out", "dlse") if operation == "backward" else ():
+        if (tensor := getattr(call, name)) is not arguments[name]:
+            copies.append(f"{name}, cast to {tensor.dtype}")
     plan = module.plan(call)
-    copies = [f"{name}, cast by autocast" for name in casts] + list(plan.copies)
-    if (out := arguments.get("out")) is not None and not writes_directly(call, out):
+    copies += plan.copies
+    if operation == "paged" and (out := arguments["out"]) is not None and not writes_directly(call, out):
         copies.append("out, through a temporary, since it is not contiguous, is misaligned or shares an input's memory")
     lines = [
         f"back end: {backend}" + (" (forced by use_backend)" if call.backend else ""),

@@ -17,20 +17,10 @@ _SCHEMA_TYPES: dict[Any, str] = {
     float | None: "float?",
     int | None: "SymInt?",
     bool: "bool",
+    bool | None: "bool?",
     str | None: "str?",
     torch.dtype: "ScalarType",
 }
-
-
-@torch.library.custom_op("headlong::_refuse_backward", mutates_args=())
-def _refuse_backward(gradient: Tensor, name: str) -> Tensor:
-    """An op, so that it raises when a backward pass runs, and not when `torch.compile` traces one in advance."""
-    raise NotImplementedError(
-        f"headlong.{name} has no backward pass; call it under torch.no_grad() or on tensors that need no gradient"
-    )
-
-
-_refuse_backward.register_fake(lambda gradient, name: gradient.new_empty(()))
 
 
 def define_op(name: str, description: Any, run: Callable[[Any], tuple[Tensor, Tensor | None]]) -> Any:
@@ -39,21 +29,13 @@ def define_op(name: str, description: Any, run: Callable[[Any], tuple[Tensor, Te
     def with_lse(out: Tensor, lse: Tensor | None) -> tuple[Tensor, Tensor]:
         return out, out.new_empty(0) if lse is None else lse
 
-    def keep_shapes(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-        ctx.shapes = _map_inputs(lambda value: value.shape if getattr(value, "requires_grad", False) else None, inputs)
-
-    def backward(context: Any, gradient: Tensor, _: Tensor) -> tuple[Any, ...]:
-        refusal = _refuse_backward(gradient, name)
-        return _map_inputs(lambda shape: None if shape is None else refusal.expand(shape), context.shapes)
-
     op = torch.library.custom_op(
         f"headlong::{name}",
         lambda *values: with_lse(*run(description(*values))),
         mutates_args=(),
-        schema=f"({_parameters(description)}) -> (Tensor, Tensor)",
+        schema=f"({schema_parameters(description)}) -> (Tensor, Tensor)",
     )
     op.register_fake(lambda *values: with_lse(*description(*values).new_outputs()))
-    op.register_autograd(backward, setup_context=keep_shapes)
     return getattr(torch.ops.headlong, name).default
 
 
@@ -74,7 +56,7 @@ def define_mutating_op(name: str, description: Any, run: Callable[[Any], None], 
         call, places = description(*values[: -len(written)]), zip(written, values[-len(written) :], strict=True)
         run(call._replace(**{field: _view(getattr(call, field), place) for field, place in places if place}))
 
-    parameters = _parameters(description, written)
+    parameters = schema_parameters(description, written)
     schema = f"({parameters}, {', '.join(f'SymInt[] {field}_place' for field in written)}) -> ()"
     in_bases = torch.library.custom_op(f"headlong::_{name}_in_bases", join, mutates_args=written, schema=schema)
     torch.library.define(f"headlong::{name}", f"({parameters}) -> ()")
@@ -103,15 +85,11 @@ def _view(base: Tensor, place: list[int]) -> Tensor:
     return base.as_strided(place[1 : 1 + rank], place[1 + rank :], base.storage_offset() + place[0])
 
 
-def _parameters(description: Any, written: tuple[str, ...] = ()) -> str:
+def schema_parameters(description: Any, written: tuple[str, ...] = ()) -> str:
     return ", ".join(
         f"{_SCHEMA_TYPES[kind]}{f'({field}!)' if field in written else ''} {field}"
         for field, kind in get_type_hints(description).items()
     )
-
-
-def _map_inputs(function: Callable[[Any], Any], inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple([*map(function, value)] if isinstance(value, list) else function(value) for value in inputs)
 
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -128,7 +106,7 @@ def is_watched() -> bool:
     )
 
 
-def needs_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
+def needs_dispatcher(tensors: Sequence[Tensor | None], with_autograd: bool = True) -> bool:
     """Whether anything is watching a call on `tensors`: a compiler, autograd, a mode, a transform or a subclass.
 
     The dispatcher costs more host time than all the rest of a call, so the others go straight to the back end.
@@ -147,7 +125,7 @@ def needs_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
             type(tensor) not in PLAIN_TYPES
             or tensor.is_meta
             or tensor.is_neg()  # its memory holds the values' negatives
-            or (tensor.requires_grad and torch.is_grad_enabled())
+            or (with_autograd and tensor.requires_grad and torch.is_grad_enabled())
         ):
             return True
     return False

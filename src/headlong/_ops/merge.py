@@ -1,5 +1,6 @@
 """`merge_states`."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -62,4 +63,27 @@ def _run(call: MergeCall) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
+def _save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    outs, lses, _ = inputs
+    ctx.save_for_backward(*outs, *lses)
+
+
+def _backward(context: Any, dout: Tensor, dlse: Tensor) -> tuple[list[Tensor], list[Tensor], None]:
+    """The merge is attention, with the parts for keys and their LSEs for scores."""
+    saved = context.saved_tensors
+    outs, lses = saved[: len(saved) // 2], torch.stack(saved[len(saved) // 2 :])
+    dout = dout.to(torch.promote_types(dout.dtype, lses.dtype))
+    # [parts, ..., length, heads, 1]. Empty parts are filled and not multiplied, since they may hold NaN.
+    scores = lses.to(dout.dtype).mT[..., None]
+    empty = scores == -math.inf
+    weights = scores.masked_fill(empty.all(0), 0).softmax(0).masked_fill(empty, 0)
+    dots = torch.stack(
+        [(dout * out.masked_fill(empty[part], 0)).sum(-1, keepdim=True) for part, out in enumerate(outs)]
+    )
+    dscores = (weights * (dots - (weights * dots).sum(0) + dlse.mT[..., None])).masked_fill(empty, 0)
+    douts = [(weights[part] * dout).masked_fill(empty[part], 0).to(out.dtype) for part, out in enumerate(outs)]
+    return douts, list(dscores.squeeze(-1).mT.to(lses.dtype).unbind()), None
+
+
 _op = define_op("merge_states", MergeCall, _run)
+torch.library.register_autograd(_op, _backward, setup_context=_save)

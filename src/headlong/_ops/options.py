@@ -101,8 +101,8 @@ def out_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
     return FLOAT_DTYPES if dtype == torch.float64 else FLOAT_DTYPES[:-1]
 
 
-def out_dtype(value: object, default: torch.dtype) -> torch.dtype:
+def out_dtype(value: object, default: torch.dtype, name: str = "out_dtype") -> torch.dtype:
     allowed = out_dtypes(default)
     if not isinstance(value, torch.dtype) or value not in allowed:
-        raise TypeError(f"out_dtype is {value!r}; for {default} inputs it must be {checks.dtype_names(allowed)}")
+        raise TypeError(f"{name} is {value!r}; for {default} inputs it must be {checks.dtype_names(allowed)}")
     return value

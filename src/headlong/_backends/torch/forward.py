@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from headlong._backends.torch.dropout import dropped
+from headlong._backends.torch.scores import add_biases, scale_and_cap, tile_of
 from headlong._backends.torch.visibility import Block, Visibility
 from headlong._core.calls import AttentionCall, Plan, lse_dtype
 
@@ -17,17 +18,16 @@ class Tiles(NamedTuple):
     rows: int
     keys: int
 
+    def __str__(self) -> str:
+        return f"{self.batch} sequences × {self.rows} queries × {self.keys} keys, for all heads at once"
+
 
 def decline(call: AttentionCall) -> str | None:
     return None
 
 
 def plan(call: AttentionCall) -> Plan:
-    tiles = choose_tiles(call)
-    return Plan(
-        kernel=f"PyTorch matmuls and an online softmax, in {lse_dtype(call.q.dtype)}",
-        tiles=f"{tiles.batch} sequences × {tiles.rows} queries × {tiles.keys} keys, for all heads at once",
-    )
+    return Plan(f"PyTorch matmuls and an online softmax, in {lse_dtype(call.q.dtype)}", str(choose_tiles(call)))
 
 
 def choose_tiles(call: AttentionCall) -> Tiles:
@@ -103,12 +103,13 @@ class Forward:
             k, v = self.load(block.batch, keys)
             scores = (q @ k.mT).view(*shape, -1)
             del k
-            self._adjust(scores, block, keys)
+            scale_and_cap(call, scores)
+            add_biases(call, scores, self.visibility, block, keys)
             if (hidden := self.visibility.hidden(block, keys)) is not None:
                 v = _quarantine(v, scores)
                 scores.masked_fill_(hidden, -math.inf)
             if call.mask is not None:
-                scores.masked_fill_(~_tile(call.mask, block, keys), -math.inf)
+                scores.masked_fill_(~tile_of(call.mask, block, keys), -math.inf)
 
             maximum = scores.amax(3, keepdim=True).clamp_(min=floor if state is None else state[1])
             weights = scores.sub_(maximum).exp_()
@@ -128,23 +129,6 @@ class Forward:
             state[0].div_(1 - call.dropout_p)
         return state if call.sinks is None else _with_sinks(*state, call.sinks.to(dtype)[:, None, None])
 
-    def _adjust(self, scores: Tensor, block: Block, keys: slice) -> None:
-        """From q·k to the softmax's input, in place."""
-        call = self.call
-        scores.mul_(call.scale)
-        if call.softcap is not None:
-            scores.div_(call.softcap).tanh_().mul_(call.softcap)
-        if (slopes := call.alibi_slopes) is not None:
-            if slopes.dim() == 2:
-                sequence = self.visibility.sequence
-                slopes = slopes[sequence[:, block.rows] if call.packed else sequence[block.batch]].mT
-            else:
-                slopes = slopes[:, None]
-            distance = self.visibility.distance(block, keys).to(self.dtype)
-            scores.addcmul_(slopes[..., None].to(self.dtype), distance, value=-1)
-        if call.bias is not None:
-            scores.add_(_tile(call.bias, block, keys))
-
 
 def _quarantine(v: Tensor, scores: Tensor) -> Tensor:
     """`v` without NaN or infinity, which a weight of 0 would not hide. Such a key's scores become NaN in its place."""
@@ -159,12 +143,6 @@ def _with_sinks(sums: Tensor, maximum: Tensor, total: Tensor, sinks: Tensor) -> 
     raised = maximum.maximum(sinks)
     decay = (maximum - raised).exp_()
     return sums.mul_(decay), raised, total * decay + (sinks - raised).exp_()
-
-
-def _tile(tensor: Tensor, block: Block, keys: slice) -> Tensor:
-    """The block's part of a mask or bias, with its broadcast dimensions still of size 1."""
-    parts = (block.batch, slice(None), block.rows, keys)[4 - tensor.dim() :]
-    return tensor[tuple(slice(None) if size == 1 else part for size, part in zip(tensor.shape, parts, strict=True))]
 
 
 def slices(whole: range, step: int) -> Iterator[slice]:

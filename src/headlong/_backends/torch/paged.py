@@ -28,7 +28,7 @@ def plan(call: PagedCall) -> Plan:
     tiles = _choose_tiles(call, _dense_call(call, call.q.new_empty(()).expand(1, queries, *call.q.shape[-2:])))
     return Plan(
         kernel=f"PyTorch matmuls and an online softmax over gathered pages, in {lse_dtype(call.q.dtype)}",
-        tiles=f"{tiles.batch} sequences × {tiles.rows} queries × {tiles.keys} keys, for all heads at once",
+        tiles=str(tiles),
     )
 
 

@@ -1,0 +1,135 @@
+"""The backward pass: the forward pass's tiles again, with each tile's weights rebuilt from the LSE."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from headlong._backends.torch.dropout import dropped
+from headlong._backends.torch.forward import Tiles, choose_tiles, slices
+from headlong._backends.torch.scores import add_biases, scale_and_cap, tile_of
+from headlong._backends.torch.visibility import Block, Visibility
+from headlong._core.backward_calls import BackwardCall, Gradients
+from headlong._core.calls import Plan, lse_dtype
+
+
+def decline(call: BackwardCall) -> str | None:
+    return None
+
+
+def plan(call: BackwardCall) -> Plan:
+    kernel = f"PyTorch matmuls on weights rebuilt from the LSE, in {lse_dtype(call.forward.q.dtype)}"
+    return Plan(kernel, str(choose_tiles(call.forward)))
+
+
+def run(call: BackwardCall, gradients: Gradients) -> None:
+    with torch._C._DisableAutocast():
+        Backward(call, choose_tiles(call.forward)).fill(gradients)
+
+
+class Backward:
+    """Tensors are [batch, heads, rows, ...]. A matmul takes the heads that share a KV head as more rows."""
+
+    def __init__(self, call: BackwardCall, tiles: Tiles) -> None:
+        self.call = forward = call.forward
+        self.tiles = tiles
+        self.visibility = Visibility(forward)
+        self.dtype = lse_dtype(forward.q.dtype)
+        tensors = forward.q, forward.k, forward.v, call.out, call.dout
+        self.q, self.k, self.v, self.out, self.dout = (self._batched(x).transpose(1, 2) for x in tensors)
+        self.lse = self._batched(call.lse)
+        self.dlse = None if call.dlse is None else self._batched(call.dlse)
+        self.dk, self.dv = (x.new_zeros(x.shape, dtype=self.dtype) for x in (self.k, self.v))
+        self.dbias = None
+        if forward.bias is not None and call.wants_dbias:
+            self.dbias = forward.bias.new_zeros(forward.bias.shape, dtype=self.dtype)
+
+    def _batched(self, tensor: Tensor) -> Tensor:
+        return tensor[None] if self.call.packed else tensor
+
+    def fill(self, gradients: Gradients) -> None:
+        dq, dk, dv = (self._batched(gradient).transpose(1, 2) for gradient in gradients[:3])
+        row_dots = self._batched(gradients.row_dots)
+        for batch in slices(range(dq.shape[0]), self.tiles.batch):
+            for rows in slices(range(dq.shape[2]), self.tiles.rows):
+                for block in self.visibility.blocks(batch, rows):
+                    place = block.batch, slice(None), block.rows
+                    dq[place], row_dots[place] = self._differentiate(block)
+        dk.copy_(self.dk.mul_(self.call.scale))
+        dv.copy_(self.dv)
+        if gradients.dbias is not None and self.dbias is not None:
+            gradients.dbias.copy_(self.dbias)
+        if not self.visibility.uniform:
+            spans = self.visibility.spans
+            row_dots.masked_fill_(~spans.inside[:, None], 0)
+            dq.masked_fill_(spans.bad[:, None, :, None], math.nan)
+
+    def _differentiate(self, block: Block) -> tuple[Tensor, Tensor]:
+        """The block's dq and row dots. Adds its share to dk, dv and dbias."""
+        call, place = self.call, (block.batch, slice(None), block.rows)
+        q, dout = (x[place].to(self.dtype).contiguous() for x in (self.q, self.dout))
+        shape = q.shape[:3]
+        row_dots = (dout * self.out[place]).sum(3)
+        # An output's gradient that is not finite is kept out of the matmuls, and spoils its row's weights instead.
+        lse = self.lse[place].masked_fill(~row_dots.isfinite(), math.nan)[..., None]
+        if self.dlse is not None:
+            row_dots -= self.dlse[place]
+        empty = (self.lse[place] == -math.inf)[..., None]
+        any_empty = not empty.is_cpu or bool(empty.any())
+
+        def grouped(tensor: Tensor) -> Tensor:
+            return tensor.view(shape[0], self.k.shape[1], -1, tensor.shape[3])
+
+        q, dout = grouped(_finite(q)), grouped(_finite(dout))
+        if 0 < call.dropout_p < 1:
+            dout = dout / (1 - call.dropout_p)
+        dq = torch.zeros_like(q)
+
+        for keys in slices(block.keys, self.tiles.keys):
+            k, v = (x[block.batch, :, keys].to(self.dtype) for x in (self.k, self.v))
+            scores = (q @ k.mT).view(*shape, -1)
+            scale_and_cap(call, scores)
+            cap_slope = None if call.softcap is None else (scores / call.softcap).square_().neg_().add_(1)
+            add_biases(call, scores, self.visibility, block, keys)
+            weights = _weights(scores, lse)
+
+            dscores = (dout @ v.mT).view(*shape, -1)
+            drops = dropped(call, block, keys) if call.dropout_p > 0 else None
+            if drops is not None:
+                dscores.masked_fill_(drops, 0)
+            dscores.sub_(row_dots[..., None]).mul_(weights)
+            # Filled and not multiplied, since what is hidden may be NaN.
+            if (hidden := self._hidden(block, keys, empty if any_empty else None)) is not None:
+                weights.masked_fill_(hidden, 0)
+                dscores.masked_fill_(hidden, 0)
+            if drops is not None:
+                weights.masked_fill_(drops, 0)
+
+            if self.dbias is not None:
+                dbias = tile_of(self.dbias, block, keys)
+                dbias += dscores.sum_to_size(dbias.shape)
+            if cap_slope is not None:
+                dscores.mul_(cap_slope.nan_to_num_(0))
+            self.dv[block.batch, :, keys] += grouped(weights).mT @ dout
+            self.dk[block.batch, :, keys] += grouped(dscores).mT @ q
+            dq += grouped(dscores) @ _finite(k)
+        return dq.mul_(call.scale).view(*shape, -1), row_dots
+
+    def _hidden(self, block: Block, keys: slice, empty: Tensor | None) -> Tensor | None:
+        """True where a weight must be 0, or None if nowhere."""
+        hidden = self.visibility.hidden(block, keys)
+        for more in (empty, None if self.call.mask is None else ~tile_of(self.call.mask, block, keys)):
+            if more is not None:
+                hidden = more if hidden is None else hidden | more
+        return hidden
+
+
+def _weights(scores: Tensor, lse: Tensor) -> Tensor:
+    """exp(score - lse), in place. A score within the LSE's rounding of it is the row's dominant one, and gets 1."""
+    scores.sub_(lse)
+    return scores.masked_fill_(scores > lse.abs() * (-2 * torch.finfo(lse.dtype).eps), 0).exp_()
+
+
+def _finite(tensor: Tensor) -> Tensor:
+    """Without NaN or infinity, which a factor of 0 would not hide. Where one matters, it has spoiled the LSE."""
+    return tensor if tensor.is_cpu and math.isfinite(tensor.sum()) else tensor.nan_to_num(0, 0, 0)

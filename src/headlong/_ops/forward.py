@@ -1,0 +1,109 @@
+"""The way from a forward call to a back end, and what autograd records of it.
+
+A compiler, mode or subclass sees an op with a derivative. A plain eager call takes an `autograd.Function` around the
+back end instead, which costs the host far less. Both save the same tensors and have the same backward pass.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headlong._backends.selection import select
+from headlong._core.calls import AttentionCall
+from headlong._ops.backward import backward_of, differentiate, working_dtype
+from headlong._ops.library import define_op, needs_dispatcher
+from headlong._ops.shortcuts import Outcome, with_shortcuts
+from headlong._ops.values import check_values
+
+_DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
+
+
+def attend(call: AttentionCall) -> Outcome:
+    if call.dropout_p > 0:
+        # Drawn on the device, so each replay of a CUDA graph gets a new seed and the op stays a pure function.
+        call = call._replace(dropout_seed=torch.randint(2**62, (1,), device=call.device))
+    inputs = call.q, call.k, call.v, call.bias, call.sinks
+    if not (torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)):
+        return Outcome(*_op(*call)) if needs_dispatcher(call.tensors()) else _run(call)
+
+    # The backward pass needs the LSE, and an output that is no coarser than the inputs.
+    recorded = call._replace(return_lse=True, out_dtype=working_dtype(call.out_dtype, call.q.dtype))
+    if needs_dispatcher(call.tensors(), with_autograd=False):
+        out, lse = _op(*recorded)
+    else:
+        out, lse = _Attention.apply(recorded, *inputs)
+    return Outcome(out if out.dtype == call.out_dtype else out.to(call.out_dtype), lse)
+
+
+def _run(call: AttentionCall) -> Outcome:
+    _, backend, _ = select("forward", call)
+    check_values(call)
+    out, lse = call.new_outputs()
+    return Outcome(out, lse, backend.run(call, out, lse) if out.numel() else None)
+
+
+_run_or_repeat = with_shortcuts(AttentionCall, _run)
+
+
+def _save(context: Any, call: AttentionCall, out: Tensor, lse: Tensor | None) -> None:
+    """Every tensor goes through autograd, so that it notices changes to them, and checkpointing can drop them."""
+    context.set_materialize_grads(False)
+    context.places = [place for place, value in enumerate(call) if isinstance(value, Tensor)]
+    context.fields = fields = list(call)
+    context.save_for_backward(out, lse, *[fields[place] for place in context.places])
+    for place in context.places:
+        fields[place] = None
+
+
+def _gradients(
+    context: Any, dout: Tensor | None, dlse: Tensor | None, wants_dbias: bool, wants_dsinks: bool
+) -> tuple[Tensor | None, ...]:
+    """Those of `_DIFFERENTIABLE`."""
+    out, lse, *tensors = context.saved_tensors
+    fields = list(context.fields)
+    for place, tensor in zip(context.places, tensors, strict=True):
+        fields[place] = tensor
+    call = AttentionCall(*fields)
+    if not call.return_lse:  # a graph that was traced for inference is being trained
+        out, lse = _op(*call._replace(return_lse=True, out_dtype=working_dtype(call.out_dtype, call.q.dtype)))
+        dlse = None
+    if dout is None:
+        dout = torch.zeros_like(out, dtype=call.q.dtype)
+    dq, dk, dv, dbias, row_dots = differentiate(backward_of(call, out, lse, dout, dlse, call.q.dtype, wants_dbias))
+    dsinks = _sinks_gradient(call.sinks, lse, row_dots) if wants_dsinks and call.sinks is not None else None
+    return dq, dk, dv, dbias, dsinks
+
+
+def _sinks_gradient(sinks: Tensor, lse: Tensor, row_dots: Tensor) -> Tensor:
+    """A sink is a key whose value is 0."""
+    weights = (sinks.to(lse.dtype)[:, None] - lse).clamp(max=0).exp()
+    rows = (weights * row_dots).masked_fill(lse == -math.inf, 0)
+    return rows.sum((0, 2) if rows.dim() == 3 else 1).neg().to(sinks.dtype)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, call: AttentionCall, *inputs: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        out, lse = _run_or_repeat(call)
+        _save(context, call, out, lse)
+        return out, lse
+
+    @staticmethod
+    def backward(context: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *_gradients(context, dout, dlse, *context.needs_input_grad[4:])
+
+
+def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    _save(ctx, AttentionCall(*inputs), *output)
+
+
+def _backward_of_op(context: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+    wanted = dict(zip(AttentionCall._fields, context.needs_input_grad, strict=True))
+    gradients = _gradients(context, dout, dlse, wanted["bias"], wanted["sinks"])
+    return tuple(map(dict(zip(_DIFFERENTIABLE, gradients, strict=True)).get, AttentionCall._fields))
+
+
+_op = define_op("attention", AttentionCall, _run_or_repeat)
+torch.library.register_autograd(_op, _backward_of_op, setup_context=_save_for_op)

@@ -1,4 +1,4 @@
-"""Peers that need a GPU are asked the right question. Here the oracle answers in their place."""
+"""Peers that need a GPU are asked the right question. Here the `torch` back end answers in their place."""
 
 import sys
 import types
@@ -6,16 +6,18 @@ import types
 import pytest
 import torch
 
+import headlong
 from headlong._bench import candidates
+from headlong._bench.backward_candidates import FORWARDS, bind_backward
 from headlong._bench.reference import Reference
-from tests import oracle
+from tests.bench.test_backward import draw
 from tests.bench.test_checks import CPU, PROBLEMS, each_problem
 
 FLASH_ATTENTION_3 = ["flash_attn_interface", "fa3_fwd_interface"]
 
 
 @pytest.fixture(autouse=True)
-def _no_peers_and_no_need_of_a_gpu(monkeypatch):
+def _no_peers_and_no_need_of_a_gpu(monkeypatch, one_thread):
     monkeypatch.setattr(candidates, "require_gpu", lambda q: None)
     for name in FLASH_ATTENTION_3:
         monkeypatch.setitem(sys.modules, name, None)
@@ -28,9 +30,17 @@ def assert_right(name, problem):
         assert Reference(problem, inputs).check(bound.output(bound.call())) < 1e-5
 
 
+def assert_backward_right(name, problem):
+    inputs, dout, reference = draw(problem)
+    bound = bind_backward(FORWARDS[name], problem, inputs, dout)
+    with bound.context():
+        assert max(reference.check(bound.call()) for _ in range(2)) < 1e-5
+
+
 def flash_attn_func(q, k, v, *offsets, causal=False, window_size=(-1, -1)):
     window = tuple(None if side < 0 else side for side in window_size)
-    return oracle.attention(q, k, v, *offsets, causal=causal, window=window)[0]
+    function = headlong.varlen_attention if offsets else headlong.attention
+    return function(q, k, v, *offsets, causal=causal, window=window)
 
 
 def flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **options):
@@ -39,13 +49,30 @@ def flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, ma
     return flash_attn_func(q, k, v, cu_seqlens_q, cu_seqlens_k, **options), "an LSE"
 
 
-@each_problem
-@pytest.mark.parametrize("name", FLASH_ATTENTION_3)
-def test_flash_attention_3_under_either_name(name, problem, monkeypatch):
+def install(name, monkeypatch):
     module = types.ModuleType(name)
     module.flash_attn_func, module.flash_attn_varlen_func = flash_attn_func, flash_attn_varlen_func
     monkeypatch.setitem(sys.modules, name, module)
+
+
+@each_problem
+@pytest.mark.parametrize("name", FLASH_ATTENTION_3)
+def test_flash_attention_3_under_either_name(name, problem, monkeypatch):
+    install(name, monkeypatch)
     assert_right("fa3", problem)
+
+
+@each_problem
+@pytest.mark.parametrize(("name", "module"), [("fa3", "flash_attn_interface"), ("fa4", "flash_attn.cute")])
+def test_flash_attention_backward(name, module, problem, monkeypatch):
+    install(module, monkeypatch)
+    assert_backward_right(name, problem)
+
+
+def test_a_forward_only_build_has_no_backward_to_time(monkeypatch):
+    install("fa3_fwd_interface", monkeypatch)
+    with pytest.raises(candidates.Unavailable, match="flash_attn_interface is not installed"):
+        assert_backward_right("fa3", PROBLEMS[0])
 
 
 def test_a_missing_peer_is_unavailable():
@@ -56,6 +83,7 @@ def test_a_missing_peer_is_unavailable():
 @pytest.mark.parametrize("problem", PROBLEMS[:2])
 def test_pytorch_flash_attention(problem):
     assert_right("fa2", problem)
+    assert_backward_right("fa2", problem)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

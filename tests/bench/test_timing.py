@@ -13,7 +13,7 @@ class SimulatedCuda:
     """As much of `torch.cuda` as `GraphBurst` uses. Work moves the clock on, unless a graph is capturing it."""
 
     def __init__(self):
-        self.milliseconds, self.capturing = 0.0, None
+        self.milliseconds, self.capturing, self.current = 0.0, None, "default"
 
     def work(self, milliseconds):
         if self.capturing is None:
@@ -24,7 +24,13 @@ class SimulatedCuda:
     def Stream(self):
         return types.SimpleNamespace(wait_stream=lambda other: None)
 
-    current_stream, stream = Stream, contextlib.nullcontext
+    def current_stream(self):
+        return self.current
+
+    def default_stream(self):
+        return "default"
+
+    stream = contextlib.nullcontext
 
     def CUDAGraph(self):
         graph = types.SimpleNamespace(milliseconds=0.0, replay=lambda: self.work(graph.milliseconds))
@@ -32,7 +38,8 @@ class SimulatedCuda:
 
     @contextlib.contextmanager
     def graph(self, graph, stream):
-        self.capturing = graph
+        assert stream != "default"
+        self.capturing, self.captured_on = graph, stream
         yield
         self.capturing = None
 
@@ -52,6 +59,14 @@ def test_a_burst_gives_the_seconds_of_one_call_in_whole_periods(milliseconds, pe
     before = cuda.milliseconds
     burst.replay()
     assert round((cuda.milliseconds - before) / milliseconds) % period == 0
+
+
+def test_a_graph_is_captured_on_the_stream_where_autograd_will_run(monkeypatch):
+    cuda = SimulatedCuda()
+    cuda.current = "the forward's"
+    monkeypatch.setattr(timing, "torch", types.SimpleNamespace(cuda=cuda))
+    timing.GraphBurst(lambda: cuda.work(1), rest=0)
+    assert cuda.captured_on == "the forward's"
 
 
 def test_each_candidate_goes_first_in_turn():
@@ -78,3 +93,11 @@ def test_a_back_end_is_divided_by_its_own_base_only():
     rows = {"row": {name: Result("ok", [time]) for name, time in times.items()}}
     ratios = Measured("decode", Table("drafts", "Drafts", "µs", {}, ()), rows).ratios()
     assert ratios == [("cuda", "cuda-base", {"row": 1.5}), ("triton", "triton-base", {"row": 2})]
+
+
+def test_the_deterministic_mode_is_ours_and_divides_its_own_back_end_only():
+    row = {"cuda": Result("ok", [6]), "cuda-deterministic": Result("ok", [4]), "triton": Result("ok", [2])}
+    measured = Measured("backward", Table("backward", "Backward", "TFLOP/s", {}, ()), {"row": row})
+    assert measured.ratios() == [("cuda", "cuda-deterministic", {"row": 1.5})]
+    row["cuda-deterministic"] = Result("wrong")
+    assert measured.faulty

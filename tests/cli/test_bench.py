@@ -24,7 +24,8 @@ def test_every_suite_as_tables_and_as_json(command, tmp_path):
     assert results["versions"]["headlong"] == headlong.__version__
     tables = {table["name"]: table for table in results["tables"]}
     comparisons = ["drafts", "page1", "invariant", "prefill", "mixed"]
-    assert list(tables) == ["forward", "window", "decode", *comparisons, "host", "first-call", "memory"]
+    backwards = ["backward", "backward-packed", "backward-window"]
+    assert list(tables) == ["forward", "window", *backwards, "decode", *comparisons, "host", "first-call", "memory"]
     for name, ratio in {"decode": "torch/floor", **dict.fromkeys(comparisons, "torch/torch-base")}.items():
         assert tables[name]["ratios"][ratio]["rows"].keys() == tables[name]["rows"].keys()
 
@@ -61,7 +62,7 @@ def test_a_candidate_of_another_suite_says_so(command):
     rows = ("--rows", "4x256-8/2-64-causal", "decode-skew-8/2-64-fp32", "eager")
     status, out, _ = command("bench", *rows, "--rounds", 1, "--candidates", "floor", "sdpa")
     assert status == 0
-    assert out.count("floor: unavailable: it takes no part in this suite") == 2
+    assert out.count("floor: unavailable: it takes no part in this suite") == 3
     assert out.count("sdpa: unavailable: it takes no part in this suite") == 1
 
 

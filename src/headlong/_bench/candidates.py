@@ -16,6 +16,7 @@ from headlong._bench.problems import Inputs, Problem
 
 Backend = Literal["cuda", "triton", "torch"]
 OURS: tuple[Backend, ...] = ("cuda", "triton", "torch")
+DETERMINISTIC = "-deterministic"  # after the name of one of ours: its backward with `deterministic=True`
 
 _Binder = TypeVar("_Binder")
 
@@ -29,7 +30,7 @@ class Bound(NamedTuple):
 
     call: Callable[[], Any]
     context: Callable[[], AbstractContextManager[Any]] = nullcontext  # `call` runs inside it
-    output: Callable[[Any], Tensor] = lambda result: result  # a view of what `call` returns, in q's layout
+    output: Callable[[Any], Any] = lambda result: result  # a view of what `call` returns, in the inputs' layout
     note: str | None = None
     period: int = 1  # `call` goes round this many copies of its inputs
     precision: torch.dtype | None = None  # the format that it multiplies in, if that is not q's
@@ -50,10 +51,10 @@ def explain_on(backend: Backend, call: partial[Any]) -> str:
         raise Unavailable(str(error).partition(". Without use_backend")[0]) from error
 
 
-def _headlong(backend: Backend, problem: Problem, inputs: Inputs) -> Bound:
+def bind_headlong(backend: Backend, problem: Problem, inputs: Inputs, **options: Any) -> Bound:
     function: Callable[..., Any] = headlong.varlen_attention if problem.packed else headlong.attention
     tensors = [tensor for tensor in inputs if tensor is not None]
-    call = partial(function, *tensors, causal=problem.causal, window=problem.window)
+    call = partial(function, *tensors, causal=problem.causal, window=problem.window, **options)
     return Bound(call, partial(headlong.use_backend, backend), note=explain_on(backend, call))
 
 
@@ -85,7 +86,7 @@ def _sdpa(kernel: SDPBackend | None, problem: Problem, inputs: Inputs) -> Bound:
     return Bound(call, partial(sdpa_kernel, kernel), _tokens_first)
 
 
-def _flash_attention(modules: tuple[str, ...], problem: Problem, inputs: Inputs) -> Bound:
+def bind_flash_attention(modules: tuple[str, ...], problem: Problem, inputs: Inputs) -> Bound:
     require_gpu(inputs.q)
     module = import_any(modules)
     options: dict[str, Any] = {"causal": problem.causal}
@@ -130,11 +131,11 @@ def import_any(names: tuple[str, ...]) -> Any:
 
 
 CANDIDATES: dict[str, Callable[[Problem, Inputs], Bound]] = {
-    **{backend: partial(_headlong, backend) for backend in OURS},
+    **{backend: partial(bind_headlong, backend) for backend in OURS},
     "sdpa": partial(_sdpa, None),
     "fa2": partial(_sdpa, SDPBackend.FLASH_ATTENTION),
     "cudnn": partial(_sdpa, SDPBackend.CUDNN_ATTENTION),
-    "fa3": partial(_flash_attention, ("flash_attn_interface", "fa3_fwd_interface")),
-    "fa4": partial(_flash_attention, ("flash_attn.cute",)),
+    "fa3": partial(bind_flash_attention, ("flash_attn_interface", "fa3_fwd_interface")),
+    "fa4": partial(bind_flash_attention, ("flash_attn.cute",)),
     "flex": _flex,
 }

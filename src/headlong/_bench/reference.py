@@ -33,10 +33,7 @@ class Reference:
 
     def check(self, out: Tensor, precision: torch.dtype | None = None) -> float:
         """The relative error of the worst sampled row, where a row is one head of one token."""
-        if out.shape != self._shape:
-            raise WrongOutput(f"the output has shape {list(out.shape)}, not {list(self._shape)}")
-        if not out.isfinite().all():
-            raise WrongOutput("the output holds NaN or infinity")
+        check_form("the output", out, self._shape)
         rows = out.flatten(0, -3)[self._tokens].double()
         errors = (rows - self._expected).norm(dim=-1) / self._expected.norm(dim=-1)
         error = float(errors.max())
@@ -46,6 +43,13 @@ class Reference:
                 f"token {self._tokens[sample]}, head {head} has relative error {error:.2g}; the limit is {limit:.2g}"
             )
         return error
+
+
+def check_form(name: str, result: Tensor, shape: torch.Size) -> None:
+    if result.shape != shape:
+        raise WrongOutput(f"{name} has shape {list(result.shape)}, not {list(shape)}")
+    if not result.isfinite().all():
+        raise WrongOutput(f"{name} holds NaN or infinity")
 
 
 def _sample_tokens(problem: Problem | PagedProblem) -> list[int]:

@@ -7,13 +7,13 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from headlong._bench.candidates import OURS
+from headlong._bench.candidates import DETERMINISTIC, OURS
 
 BASE = "-base"  # after the name of one of ours: the same back end, on the call that a row is compared with
 
 
 def _is_ours(name: str) -> bool:
-    return name.removesuffix(BASE) in OURS
+    return name.removesuffix(BASE).removesuffix(DETERMINISTIC) in OURS
 
 
 class Settings(NamedTuple):
@@ -51,7 +51,7 @@ class Table(NamedTuple):
 
 
 class Ratio(NamedTuple):
-    """One of ours divided by a peer or by its own base, on the rows where both have a value."""
+    """One of ours divided by a peer or by a variant of itself, on the rows where both have a value."""
 
     ours: str
     peer: str
@@ -89,7 +89,7 @@ class Measured(NamedTuple):
             for ours in names
             if ours in OURS
             for peer in names
-            if peer == ours + BASE or not _is_ours(peer)
+            if peer in (ours + BASE, ours + DETERMINISTIC) or not _is_ours(peer)
         ]
         ratios = [Ratio(ours, peer, self._divide(ours, peer)) for ours, peer in pairs]
         return [ratio for ratio in ratios if ratio.rows]

@@ -2,24 +2,25 @@
 
 from collections.abc import Callable, Sequence
 
-from headlong._bench import decode, forward, overhead
-from headlong._bench.candidates import CANDIDATES
+from headlong._bench import backward, decode, forward, overhead
+from headlong._bench.backward_candidates import FORWARDS
 from headlong._bench.floor import FLOOR
 from headlong._bench.paged_candidates import PAGED_CANDIDATES
 from headlong._bench.results import Settings, Table
 
 SUITES: dict[str, Callable[[Settings], list[Table]]] = {
     "forward": forward.tables,
+    "backward": backward.tables,
     "decode": decode.tables,
     "overhead": overhead.tables,
 }
-CANDIDATE_NAMES = list(dict.fromkeys([*CANDIDATES, FLOOR, *PAGED_CANDIDATES]))
+CANDIDATE_NAMES = list(dict.fromkeys([*FORWARDS, FLOOR, *PAGED_CANDIDATES]))
 
 
 def choose(suites: Sequence[str], row_filters: Sequence[str], settings: Settings) -> list[tuple[str, Table]]:
     """Each suite's tables, cut to the rows whose names contain one of `row_filters`, if there are any."""
     tables = [(suite, table) for suite in dict.fromkeys(suites) for table in SUITES[suite](settings)]
-    names = [name for _, table in tables for name in table.rows]
+    names = list(dict.fromkeys(name for _, table in tables for name in table.rows))
     for text in row_filters:
         if not any(text in name for name in names):
             raise ValueError(f"no row's name contains {text!r}; the rows are {', '.join(names)}")

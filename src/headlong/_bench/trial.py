@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
 from headlong._bench.candidates import Bound, Unavailable
+from headlong._bench.gradient_reference import GradientReference
 from headlong._bench.reference import Reference, WrongOutput
 from headlong._bench.results import Result, Results
 from headlong._bench.timing import Burst, GraphBurst, cpu_burst, synchronize, take_turns
@@ -44,13 +46,17 @@ def burst_of(bound: Bound, device: torch.device, rest: float) -> Burst:
         return GraphBurst(bound.call, bound.period, rest) if device.type == "cuda" else on_cpu
 
 
-def checked_burst(bound: Bound, reference: Reference, device: torch.device, rest: float) -> tuple[Result, Burst]:
+def checked_burst(
+    bound: Bound, reference: Reference | GradientReference, device: torch.device, rest: float
+) -> tuple[Result, Burst]:
     with bound.context():
         error = reference.check(bound.output(bound.call()), bound.precision)
     burst = burst_of(bound, device, rest)
     if isinstance(burst, GraphBurst):
         # The replay is what is timed, so it is checked too, and must overwrite every value.
-        out = bound.output(burst.result).fill_(math.nan)
+        out: Any = bound.output(burst.result)
+        for tensor in out if isinstance(out, tuple) else (out,):
+            tensor.fill_(math.nan)
         burst.replay()
         error = max(error, reference.check(out, bound.precision))
     return Result("ok", error=error, note=bound.note), burst

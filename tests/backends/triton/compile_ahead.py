@@ -13,8 +13,9 @@ import json
 import torch
 
 import headlong
-from headlong._backends.triton import forward, launch, merge, paged, store
+from headlong._backends.triton import backward, forward, launch, merge, paged, store
 from headlong._backends.triton.devices import Device
+from headlong._core.backward_calls import BackwardCall
 from headlong._core.calls import MergeCall
 from headlong._ops.describe import describe_attention
 from headlong._ops.paged import describe_paged
@@ -92,11 +93,23 @@ def by_name(function, **arguments):
     return bound.arguments
 
 
-def forward_launches(case, device):
+def describe(case):
     function = headlong.varlen_attention if case.packed else headlong.attention
     call = describe_attention(by_name(function, **case.build()))
-    call = call._replace(dropout_seed=torch.zeros(1, dtype=torch.int64))
+    return call._replace(dropout_seed=torch.zeros(1, dtype=torch.int64))
+
+
+def forward_launches(case, device):
+    call = describe(case)
     return list(forward.prepare(call, *call.new_outputs(), device))
+
+
+def backward_launches(case, device):
+    attention = describe(case)
+    out, lse = attention.new_outputs()
+    dout = torch.empty_like(out, dtype=attention.q.dtype)
+    call = BackwardCall(attention, out, lse, dout, None, out.dtype, wants_dbias=True, deterministic=False)
+    return [step for step, _ in backward.prepare(call, call.new_outputs(), device)]
 
 
 def paged_launches(case, device):

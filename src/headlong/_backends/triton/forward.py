@@ -35,11 +35,8 @@ def prepare(call: AttentionCall, out: Tensor, lse: Tensor | None, device: device
 def _sweep(call: AttentionCall, out: Tensor, device: devices.Device) -> Sweep:
     views = alike([row_view(call.q), row_view(call.k), row_view(call.v), row_view(out)])
     batch = describe_batch(call)
-    # Only the device knows the lengths of packed sequences, so their mean stands in.
-    queries, keys = (
-        -(-tokens // max(call.batch, 1)) if call.packed else tokens for tokens in (batch.queries, batch.keys)
-    )
-    shape = _shape(call, queries, views[0], device)
+    queries, keys = usual_lengths(call)
+    shape = describe_shape(call, queries, views[0], device)
     sweep = Sweep(call, views, batch, shape, tiles.choose(shape, device))
     keys = min(keys, batch.window_left + queries + batch.window_right)
     if keys <= max(_MANY_KEYS, 4 * queries):
@@ -47,7 +44,13 @@ def _sweep(call: AttentionCall, out: Tensor, device: devices.Device) -> Sweep:
     return sweep._replace(pieces=splits.choose(sweep.programs(), sweep.tiles, keys, device))
 
 
-def _shape(call: AttentionCall, queries: int, q: View, device: devices.Device) -> tiles.Shape:
+def usual_lengths(call: AttentionCall) -> tuple[int, int]:
+    """A sequence's queries and keys. Only the device knows the lengths of packed ones, so their mean stands in."""
+    sequences = max(call.batch, 1) if call.packed else 1
+    return -(-call.q.shape[-3] // sequences), -(-call.k.shape[-3] // sequences)
+
+
+def describe_shape(call: AttentionCall, queries: int, q: View, device: devices.Device) -> tiles.Shape:
     *_, heads, head_dim = call.q.shape
     *_, keys, kv_heads, value_dim = call.v.shape
     per_score = [view for tensor in (call.mask, call.bias) if (view := score_view(tensor, keys)) is not None]

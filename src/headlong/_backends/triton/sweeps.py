@@ -13,9 +13,8 @@ from headlong._backends.triton.kernels.forward import Inputs, attention_forward
 from headlong._backends.triton.kernels.pages import Cache
 from headlong._backends.triton.kernels.pieces import Split, merge_pieces
 from headlong._backends.triton.kernels.results import Results
-from headlong._backends.triton.kernels.scores import describe_scores
+from headlong._backends.triton.kernels.scores import describe_scores, score_unit
 from headlong._backends.triton.kernels.sequences import Batch, Grid, row_tiles
-from headlong._backends.triton.kernels.softmax import LOG2_E
 from headlong._backends.triton.launch import Launch
 from headlong._backends.triton.tiles import Shape, Tiles, power_of_two
 from headlong._core.calls import AttentionCall, Plan
@@ -66,13 +65,10 @@ class Sweep(NamedTuple):
         dropout = describe_dropout(call)
         grid, tile_count = self.grid()
         arguments = (Inputs(q, k, v), results, self.batch, describe_scores(call), dropout, grid, self.cache)
-        # Scores in base 2 save a multiplication each. But that rounds them, which fp32 cannot afford, and would
-        # overflow a bias of the lowest finite number.
-        unit = 1.0 if call.q.dtype == torch.float32 or call.bias is not None else LOG2_E.value
+        unit = score_unit(call)
         stream_dims = shape.head_dim > tiles.dims
-        precision = "tf32" if shape.tensor_cores and shape.element_bytes == 4 else "ieee"
         constants = (
-            tiles.rows, tiles.keys, tiles.dims, tiles.values, tiles.loops, stream_dims, unit, self.fp8, precision,
+            tiles.rows, tiles.keys, tiles.dims, tiles.values, tiles.loops, stream_dims, unit, self.fp8, shape.precision,
         )  # fmt: skip
 
         def forward(programs: int, split: Split) -> Launch:

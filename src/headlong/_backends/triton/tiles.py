@@ -33,6 +33,11 @@ class Shape(NamedTuple):
     aligned: bool  # whether every load and store can be 16 bytes wide
     tensor_cores: bool  # false for products with fp32 accuracy
 
+    @property
+    def precision(self) -> str:
+        """As `tl.dot` names it."""
+        return "tf32" if self.tensor_cores and self.element_bytes == 4 else "ieee"
+
 
 class Tiles(NamedTuple):
     rows: int

@@ -39,9 +39,11 @@ def row_words(dropout: Dropout, sequence: Sequence, rows: Rows) -> tuple[tl.tens
 
 
 @triton.jit
-def kept(dropout: Dropout, words: "tuple[tl.tensor, tl.tensor]", keys: tl.tensor) -> tl.tensor:
-    """[ROWS, KEYS] booleans. The multipliers are MurmurHash3's (Austin Appleby, public domain)."""
-    bits = (keys.to(tl.uint32)[None, :] ^ words[0][:, None]) * 0xCC9E2D51
-    bits = ((bits ^ (bits >> 16)) ^ words[1][:, None]) * 0x85EBCA6B
+def kept(
+    dropout: Dropout, words: "tuple[tl.tensor, tl.tensor]", keys: tl.tensor, KEY_AXIS: tl.constexpr = 1
+) -> tl.tensor:
+    """A boolean for each score. The multipliers are MurmurHash3's (Austin Appleby, public domain)."""
+    bits = (tl.expand_dims(keys.to(tl.uint32), 1 - KEY_AXIS) ^ tl.expand_dims(words[0], KEY_AXIS)) * 0xCC9E2D51
+    bits = ((bits ^ (bits >> 16)) ^ tl.expand_dims(words[1], KEY_AXIS)) * 0x85EBCA6B
     bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
     return (bits >> 1) >= dropout.threshold.to(tl.uint32)

@@ -11,12 +11,13 @@ from headlong._backends.triton.kernels.formats import widen
 from headlong._backends.triton.kernels.memory import load_rows, row_pointers
 from headlong._backends.triton.kernels.pages import Cache, find_keys, has_stray_page, load_scale
 from headlong._backends.triton.kernels.pieces import Split, cut_keys, store_piece
+from headlong._backends.triton.kernels.products import add_product
 from headlong._backends.triton.kernels.results import Results, store_results
 from headlong._backends.triton.kernels.scores import Modifiers, hide_unseen, load_slopes, modify
 from headlong._backends.triton.kernels.sequences import (
     Batch,
     Grid,
-    count_key_tiles,
+    count_tiles,
     find_tile,
     live_keys,
     tile_rows,
@@ -30,17 +31,6 @@ class Inputs(NamedTuple):
     q: View
     k: View
     v: View
-
-
-@triton.jit
-def _add_product(sums: tl.tensor, left: tl.tensor, right: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    if left.dtype == tl.float32:
-        # Summing each product apart keeps the rounding error of a long sum small. Triton would fold a plain `+` back
-        # into the product.
-        sums = tl.fma(tl.dot(left, right, input_precision=PRECISION), 1.0, sums)
-    else:
-        sums = tl.dot(left, right, sums)
-    return sums
 
 
 @triton.jit
@@ -108,7 +98,7 @@ def attention_forward(
     sums = tl.zeros([ROWS, VALUES], tl.float32)
 
     # The first loop takes the edge tiles, which need masks. The second takes the tiles that every row sees whole.
-    leading, inner, edges = count_key_tiles(key_range, KEYS, LOOPS == 2)
+    leading, inner, edges = count_tiles(key_range, KEYS, LOOPS == 2)
     for loop in tl.static_range(LOOPS):
         for index in range(edges if loop == 0 else inner):
             if loop == 0:
@@ -129,7 +119,7 @@ def attention_forward(
                 for dim in range(0, inputs.q.columns.to(tl.int32), DIMS):
                     q_piece = load_rows(inputs.q, q_rows, dim + dims).to(DTYPE)
                     k_piece = widen(load_rows(inputs.k, k_rows, dim + dims, wanted), DTYPE, FP8)
-                    products = _add_product(products, q_piece, tl.trans(k_piece), PRECISION)
+                    products = add_product(products, q_piece, tl.trans(k_piece), PRECISION)
             else:
                 k = widen(load_rows(inputs.k, k_rows, dims, wanted), DTYPE, FP8)
                 products = tl.dot(q, tl.trans(k), input_precision=PRECISION)
@@ -148,7 +138,7 @@ def attention_forward(
             else:
                 v_rows = row_pointers(inputs.v, pages, offsets, kv_head)
             v = widen(load_rows(inputs.v, v_rows, columns, wanted), DTYPE, FP8)
-            sums = _add_product(sums * factor[:, None], weights.to(v.dtype), v, PRECISION)
+            sums = add_product(sums * factor[:, None], weights.to(v.dtype), v, PRECISION)
 
     # Find the rows again. Held through the loops they would take some 40 registers, and the compiler would hold them
     # if it could tell that they are the same.

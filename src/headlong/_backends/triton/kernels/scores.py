@@ -1,7 +1,11 @@
-"""From products of queries and keys to scores: scale, softcap, ALiBi, bias, and the masks."""
+"""From products of queries and keys to scores: scale, softcap, ALiBi, bias, and the masks.
+
+A tile of scores is [ROWS, KEYS], or [KEYS, ROWS] where `KEY_AXIS` is 0.
+"""
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
@@ -31,6 +35,13 @@ def describe_scores(call: AttentionCall) -> Modifiers:
     return Modifiers(scale, softcap, head_view(call.alibi_slopes), bias, mask)
 
 
+def score_unit(call: AttentionCall) -> float:
+    """What the kernels multiply scores by."""
+    # Scores in base 2 save a multiplication each. But that rounds them, which fp32 cannot afford, and would
+    # overflow a bias of the lowest finite number.
+    return 1.0 if call.q.dtype == torch.float32 or call.bias is not None else float(LOG2_E.value)
+
+
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
     """To fp32 accuracy on every target. Near 0 the exponential form cancels, so a fitted polynomial serves there."""
@@ -54,6 +65,14 @@ def load_slopes(modifiers: Modifiers, sequence: Sequence, rows: Rows) -> tl.tens
 
 
 @triton.jit
+def _load_per_score(view: View, sequence: Sequence, rows: Rows, keys: tl.tensor, KEY_AXIS: tl.constexpr) -> tl.tensor:
+    tile = load_rows(view, row_pointers(view, sequence.number, rows.query, rows.head), keys)
+    if KEY_AXIS == 0:
+        tile = tl.trans(tile)
+    return tile
+
+
+@triton.jit
 def modify(
     products: tl.tensor,
     modifiers: Modifiers,
@@ -63,22 +82,30 @@ def modify(
     rows: Rows,
     keys: tl.tensor,
     UNIT: tl.constexpr,
+    KEY_AXIS: tl.constexpr = 1,
 ) -> tl.tensor:
-    """[ROWS, KEYS] scores times `UNIT`, with -inf where the boolean mask is false. `scale` includes K's."""
+    """The scores times `UNIT`, with -inf where the boolean mask is false. `scale` includes K's."""
     if modifiers.softcap is None:
         scores = products * (scale * UNIT)
     else:
         scores = _tanh(products * scale) * (modifiers.softcap * UNIT)
     if modifiers.alibi_slopes is not None:
-        distance = tl.abs((rows.position[:, None] - keys[None, :]).to(tl.float32))
-        scores = tl.fma(distance, (slopes * -UNIT)[:, None], scores)
+        distance = tl.abs((tl.expand_dims(rows.position, KEY_AXIS) - tl.expand_dims(keys, 1 - KEY_AXIS)).to(tl.float32))
+        scores = tl.fma(distance, tl.expand_dims(slopes * -UNIT, KEY_AXIS), scores)
     if modifiers.bias is not None:
-        bias_rows = row_pointers(modifiers.bias, sequence.number, rows.query, rows.head)
-        scores += load_rows(modifiers.bias, bias_rows, keys).to(tl.float32) * UNIT
+        scores += _load_per_score(modifiers.bias, sequence, rows, keys, KEY_AXIS).to(tl.float32) * UNIT
     if modifiers.mask is not None:
-        mask_rows = row_pointers(modifiers.mask, sequence.number, rows.query, rows.head)
-        scores = tl.where(load_rows(modifiers.mask, mask_rows, keys), scores, float("-inf"))
+        scores = tl.where(_load_per_score(modifiers.mask, sequence, rows, keys, KEY_AXIS), scores, float("-inf"))
     return scores
+
+
+@triton.jit
+def through_softcap(gradients: tl.tensor, products: tl.tensor, modifiers: Modifiers) -> tl.tensor:
+    """From the gradients of the scores to those of the scaled products."""
+    if modifiers.softcap is not None:
+        capped = _tanh(products * modifiers.scale)  # which the compiler shares with `modify`
+        gradients *= tl.fma(-capped, capped, 1.0)
+    return gradients
 
 
 @triton.jit

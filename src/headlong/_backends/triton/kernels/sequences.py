@@ -74,7 +74,9 @@ class Rows(NamedTuple):
     end_key: Value  # one past the last, and never before the first
 
 
-class KeyRange(NamedTuple):
+class Reach(NamedTuple):
+    """The keys that a tile of rows sees. With the roles swapped, the queries that see a tile of keys."""
+
     first_tile: Value  # the key at which tiles start
     start: Value  # some row sees each key in [start, end). The others may hold anything, and must not be loaded
     end: Value
@@ -117,7 +119,9 @@ def _clamp(value: tl.tensor, limit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _find_packed(batch: Batch, tile: tl.tensor, height: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def find_packed(
+    offsets: Vector, sequences: tl.tensor, tokens: tl.tensor, group: tl.tensor, tile: tl.tensor, height: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """The number of a tile's sequence, and the tile's index in it, which may be past its end.
 
     The offsets cut the tokens into `sequences + 2` spans, of which the first and last are outside every sequence and
@@ -125,12 +129,12 @@ def _find_packed(batch: Batch, tile: tl.tensor, height: tl.tensor) -> tuple[tl.t
     leaves each span room for its tiles and never falls, so a binary search needs no scan of the lengths.
     """
     low = tl.zeros([], tl.int64)
-    high = low + batch.sequences + 1
+    high = low + sequences + 1
     first_tile = low
     while low < high:
         span = (low + high + 1) // 2
-        token = _clamp(_entry(batch.cu_seqlens_q, span - 1, span > 0), batch.queries)
-        span_tile = (token * batch.group + span * (height - 1)) // height
+        token = _clamp(_entry(offsets, span - 1, span > 0), tokens)
+        span_tile = (token * group + span * (height - 1)) // height
         reached = span_tile <= tile
         first_tile = tl.where(reached, span_tile, first_tile)
         low = tl.where(reached, span, low)
@@ -139,7 +143,7 @@ def _find_packed(batch: Batch, tile: tl.tensor, height: tl.tensor) -> tuple[tl.t
 
 
 @triton.jit
-def _span(offsets: Vector, number: tl.tensor, sequences: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, ...]:
+def load_span(offsets: Vector, number: tl.tensor, sequences: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, ...]:
     """The first token and the length, both made to fit the tensor, and whether an offset lay outside it."""
     start = _entry(offsets, number, number >= 0)
     end = tl.where(number < sequences, _entry(offsets, number + 1, number < sequences), tokens)
@@ -149,17 +153,17 @@ def _span(offsets: Vector, number: tl.tensor, sequences: tl.tensor, tokens: tl.t
 
 
 @triton.jit
-def _load_sequence(batch: Batch, number: tl.tensor) -> Sequence:
+def load_sequence(batch: Batch, number: tl.tensor) -> Sequence:
     real = (number >= 0) & (number < batch.sequences)
     zero = tl.zeros([], tl.int64)
     if batch.cu_seqlens_q is None:
         first_query, queries, first_key, keys, bad = zero, batch.queries, zero, batch.keys, zero != 0
     else:
-        first_query, queries, bad = _span(batch.cu_seqlens_q, number, batch.sequences, batch.queries)
+        first_query, queries, bad = load_span(batch.cu_seqlens_q, number, batch.sequences, batch.queries)
         if batch.cu_seqlens_k is None:
             first_key, keys = zero, batch.keys
         else:
-            first_key, keys, bad_keys = _span(batch.cu_seqlens_k, number, batch.sequences, batch.keys)
+            first_key, keys, bad_keys = load_span(batch.cu_seqlens_k, number, batch.sequences, batch.keys)
             bad = bad | bad_keys
     if batch.most_queries is not None:
         queries = tl.where(real & ((queries < batch.fewest_queries) | (queries > batch.most_queries)), 0, queries)
@@ -197,10 +201,10 @@ def find_tile(batch: Batch, grid: Grid, index: tl.tensor, height: tl.tensor) -> 
     kv_head, number = index % grid.kv_heads, index // grid.kv_heads
     if batch.most_queries is not None:
         if batch.most_queries > _MAX_LENGTH:
-            number, tile = _find_packed(batch, tile, height)
+            number, tile = find_packed(batch.cu_seqlens_q, batch.sequences, batch.queries, batch.group, tile, height)
     elif batch.cu_seqlens_q is not None:
-        number, tile = _find_packed(batch, tile, height)
-    return _load_sequence(batch, number), kv_head, tile
+        number, tile = find_packed(batch.cu_seqlens_q, batch.sequences, batch.queries, batch.group, tile, height)
+    return load_sequence(batch, number), kv_head, tile
 
 
 @triton.jit
@@ -238,7 +242,7 @@ def within(first: tl.tensor, places: tl.tensor, start: tl.tensor, end: tl.tensor
 @triton.jit
 def tile_rows(
     batch: Batch, sequence: Sequence, kv_head: tl.tensor, first_row: tl.tensor, ROWS: tl.constexpr
-) -> tuple[Rows, KeyRange]:
+) -> tuple[Rows, Reach]:
     """The rows from `first_row`, which must be live, and the keys that they see."""
     group = batch.group.to(tl.int32)
     first_query = (first_row // batch.group).to(tl.int32)
@@ -257,16 +261,16 @@ def tile_rows(
     end = tl.where(start < end, end, 0)
     return (
         Rows(live, query, kv_head * batch.group + row % group, position, first_key, end_key),
-        KeyRange(start // _KEY_ALIGNMENT * _KEY_ALIGNMENT, start, end, shared_start, shared_end),
+        Reach(start // _KEY_ALIGNMENT * _KEY_ALIGNMENT, start, end, shared_start, shared_end),
     )
 
 
 @triton.jit
-def count_key_tiles(keys: KeyRange, KEYS: tl.constexpr, FIND_INNER: tl.constexpr) -> tuple[tl.tensor, ...]:
+def count_tiles(reach: Reach, SIZE: tl.constexpr, FIND_INNER: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The edge tiles before the inner ones, the inner ones, and the edge tiles on both sides together."""
-    tiles = tl.maximum(tl.cdiv(keys.end - keys.first_tile, KEYS), 0)
-    leading = tl.cdiv(keys.shared_start - keys.first_tile, KEYS)
+    tiles = tl.maximum(tl.cdiv(reach.end - reach.first_tile, SIZE), 0)
+    leading = tl.cdiv(reach.shared_start - reach.first_tile, SIZE)
     inner = tl.zeros([], tl.int32)
     if FIND_INNER:
-        inner = tl.maximum((tl.minimum(keys.shared_end, keys.end) - keys.first_tile) // KEYS - leading, 0)
+        inner = tl.maximum((tl.minimum(reach.shared_end, reach.end) - reach.first_tile) // SIZE - leading, 0)
     return leading, inner, tiles - inner

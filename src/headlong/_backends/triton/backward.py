@@ -1,0 +1,196 @@
+"""The backward pass: from a call to launches of `kernels.backward`."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from headlong._backends.triton import backward_tiles, devices, forward, launch
+from headlong._backends.triton.arguments import AlignedView, View, alike, lse_view, row_view, score_view
+from headlong._backends.triton.backward_tiles import Tiles, count_pieces
+from headlong._backends.triton.kernels.backward.bias import Axes, bias_gradients
+from headlong._backends.triton.kernels.backward.key_tiles import KeyGrid, count_key_tiles
+from headlong._backends.triton.kernels.backward.keys import key_gradients
+from headlong._backends.triton.kernels.backward.queries import Outputs, query_gradients
+from headlong._backends.triton.kernels.backward.work import Operands
+from headlong._backends.triton.kernels.dropout import describe_dropout
+from headlong._backends.triton.kernels.scores import describe_scores, score_unit
+from headlong._backends.triton.kernels.sequences import Grid, describe_batch, row_tiles
+from headlong._backends.triton.launch import Launch
+from headlong._backends.triton.tiles import TALLEST, Shape
+from headlong._core.backward_calls import BackwardCall, Gradients
+from headlong._core.calls import AttentionCall, Plan
+
+
+class Sum(NamedTuple):
+    """A gradient, and where a kernel leaves it."""
+
+    gradient: Tensor
+    parts: Tensor  # the gradient itself, or else an fp32 workspace with a head for each piece of each of its heads
+    head_axis: int
+
+    @classmethod
+    def start(cls, gradient: Tensor, pieces: int, head_axis: int = -2) -> "Sum":
+        if pieces == 1:
+            return cls(gradient, gradient, head_axis)
+        shape = list(gradient.shape)
+        shape[head_axis] *= pieces
+        return cls(gradient, gradient.new_empty(shape, dtype=torch.float32), head_axis)
+
+    def finish(self) -> None:
+        if self.parts is not self.gradient:
+            heads = self.gradient.shape[self.head_axis]
+            self.gradient.copy_(self.parts.unflatten(self.head_axis, (heads, -1)).sum(self.head_axis))
+
+
+Step = tuple[Launch, list[Sum]]
+
+
+def decline(call: BackwardCall) -> str | None:
+    return forward.decline(call.forward)
+
+
+def plan(call: BackwardCall) -> Plan:
+    device = devices.describe(call.device)
+    shape = _shape(call.forward, device)
+    choice = backward_tiles.choose(shape, device)
+    texts = [
+        _in_words(choice.queries, "rows", "keys"),
+        _in_words(choice.keys, "keys", "rows") + (", dk and dv apart" if choice.apart else ""),
+    ]
+    kernels = ["query_gradients", "key_gradients"]
+    if call.wants_dbias and call.forward.bias is not None:
+        kernels.append("bias_gradients")
+        texts.append(_in_words(choice.bias, "rows", "keys"))
+    narrow = "" if shape.aligned else ", with narrow loads for rows that are not aligned"
+    copies = tuple(f"{name}, whose rows are not aligned" for name in _to_copy(call))
+    return Plan(", then ".join(kernels) + narrow, "; ".join(texts), copies)
+
+
+def run(call: BackwardCall, gradients: Gradients) -> None:
+    for step, sums in prepare(call, gradients, devices.describe(call.device)):
+        launch.start(step, call.device)
+        for one in sums:
+            one.finish()
+
+
+def prepare(call: BackwardCall, gradients: Gradients, device: devices.Device) -> Iterator[Step]:
+    copies: dict[str, Any] = {
+        name: getattr(call, name).clone(memory_format=torch.contiguous_format) for name in _to_copy(call)
+    }
+    backward = _Pass(call._replace(**copies), gradients, device)
+    yield backward.queries()
+    if backward.choice.apart:
+        yield backward.keys(gradients.dk, None)
+        yield backward.keys(None, gradients.dv)
+    else:
+        yield backward.keys(gradients.dk, gradients.dv)
+    if gradients.dbias is not None:
+        yield backward.bias(gradients.dbias)
+
+
+def _input_views(call: AttentionCall) -> list[View]:
+    return [row_view(call.q), row_view(call.k), row_view(call.v)]
+
+
+def _shape(call: AttentionCall, device: devices.Device) -> Shape:
+    """Lengths do not matter: a backward pass seldom has few queries, so all get the same kernels."""
+    return forward.describe_shape(call, TALLEST, alike(_input_views(call))[0], device)
+
+
+def _to_copy(call: BackwardCall) -> list[str]:
+    """Autograd chooses dout's strides, and one copy costs far less than narrow loads of everything."""
+    if not all(isinstance(view, AlignedView) for view in _input_views(call.forward)):
+        return []
+    return [name for name in ("out", "dout") if not isinstance(row_view(getattr(call, name)), AlignedView)]
+
+
+def _in_words(tiles: Tiles, held: str, step: str) -> str:
+    depth = f", {tiles.depth} columns at a time" if tiles.depth else ""
+    return f"{tiles.held} {held} × {tiles.step} {step}{depth}, {tiles.warps} warps, {tiles.stages} stages"
+
+
+def _tiles(size: int, tile: int) -> int:
+    return -(-size // tile)
+
+
+class _Pass:
+    """What the launches of one call share."""
+
+    def __init__(self, call: BackwardCall, gradients: Gradients, device: devices.Device) -> None:
+        self.call, self.gradients, self.device = call, gradients, device
+        attention = call.forward
+        self.shape = _shape(attention, device)
+        self.choice = backward_tiles.choose(self.shape, device)
+        self.batch = describe_batch(attention)
+        self.modifiers, self.dropout = describe_scores(attention), describe_dropout(attention)
+        self.scale, self.kv_heads = float(attention.scale), attention.k.shape[-2]
+        self.arithmetic = score_unit(attention), self.shape.precision
+
+        q, k, v, dout, self.out = alike([*_input_views(attention), row_view(call.dout), row_view(call.out)])
+        terms = call.lse.new_empty(2 if self.dropout.seed is None else 4, *call.lse.shape, dtype=torch.int32)
+        terms_view = lse_view(terms[0])._replace(columns=len(terms), column_stride=terms.stride(0))
+        self.operands = Operands(q, k, v, dout, terms_view)
+
+        # The most keys that a query sees, and queries that see a key, but for the width of a tile.
+        window = self.batch.window_left + self.batch.window_right + 1
+        self.queries_seeing, self.keys_seen = (min(length, window) for length in forward.usual_lengths(attention))
+
+    def queries(self) -> Step:
+        call, tiles = self.call, self.choice.queries
+        row_count, repeats = row_tiles(self.batch, tiles.held)
+        grid = Grid(_tiles(self.shape.head_dim, tiles.dims), row_count, self.kv_heads)
+        programs = math.prod(grid) * repeats
+        pieces = count_pieces(programs, self.keys_seen // tiles.step, self.device)
+        dq = Sum.start(self.gradients.dq, pieces)
+        dlse = None if call.dlse is None else lse_view(call.dlse)
+        outputs = Outputs(self.out, lse_view(call.lse), dlse, lse_view(self.gradients.row_dots))
+        arguments = (self.batch, outputs, self._view(dq), self.scale, grid, pieces)
+        constants = (tiles.held, tiles.step, tiles.dims, tiles.values, tiles.depth, tiles.loops)
+        return self._launch(query_gradients, programs * pieces, arguments, constants, tiles), [dq]
+
+    def keys(self, dk: Tensor | None, dv: Tensor | None) -> Step:
+        tiles = self.choice.keys
+        widths = ((dk, tiles.dims), (dv, tiles.values))
+        column_tiles = max(_tiles(gradient.shape[-1], width) for gradient, width in widths if gradient is not None)
+        key_count, repeats = count_key_tiles(self.batch, tiles.held)
+        lanes, lane_programs = self.kv_heads * repeats, key_count * column_tiles
+        steps = _tiles(self.queries_seeing, tiles.step) * self.batch.group
+        pieces = count_pieces(lanes * lane_programs, steps, self.device)
+        band = backward_tiles.band(lanes, lane_programs * pieces, self.device)
+        grid = KeyGrid(column_tiles, key_count, self.kv_heads, lanes, band)
+        sums = [None if gradient is None else Sum.start(gradient, pieces) for gradient in (dk, dv)]
+        arguments = (self.batch, *(one and self._view(one) for one in sums), self.scale, grid, pieces)
+        constants = (tiles.step, tiles.held, tiles.dims, tiles.values, tiles.depth, tiles.loops)
+        step = self._launch(key_gradients, lanes * lane_programs * pieces, arguments, constants, tiles)
+        return step, [one for one in sums if one]
+
+    def bias(self, gradient: Tensor) -> Step:
+        batch, tiles = self.batch, self.choice.bias
+        gradient = gradient[(None,) * (4 - gradient.dim())]
+        sequences, heads, queries, keys = gradient.shape
+        own = Axes(sequences, heads, _tiles(queries, tiles.held), _tiles(keys, tiles.step))
+        every = Axes(
+            batch.sequences,
+            self.kv_heads * batch.group,
+            _tiles(batch.queries, tiles.held),
+            _tiles(batch.keys, tiles.step),
+        )
+        repeats = Axes(*(total // size for total, size in zip(every, own, strict=True)))
+        pieces = count_pieces(math.prod(own), math.prod(repeats), self.device)
+        dbias = Sum.start(gradient, pieces, head_axis=-3)
+        arguments = (batch._replace(group=1), score_view(dbias.parts, keys), queries, batch.group, own, repeats, pieces)
+        constants = (tiles.held, tiles.step, tiles.depth)
+        return self._launch(bias_gradients, math.prod(own) * pieces, arguments, constants, tiles), [dbias]
+
+    def _view(self, destination: Sum) -> View:
+        return alike([row_view(destination.parts), self.operands.q])[0]
+
+    def _launch(
+        self, kernel: Any, programs: int, arguments: tuple[Any, ...], constants: tuple[int, ...], tiles: Tiles
+    ) -> Launch:
+        batch, *own = arguments
+        arguments = (self.operands, batch, self.modifiers, self.dropout, *own)
+        return Launch(kernel, programs, arguments, (*constants, *self.arithmetic), tiles.warps, tiles.stages)

@@ -58,7 +58,7 @@ struct Operand {
 
   // The descriptors of the step'th 16 columns, and of the step'th 16 rows.
   DEVICE u64 columns(int step) const { return at(step / 4 * Tile::PANEL_BYTES + step % 4 * 32); }
-  DEVICE u64 rows(int step) const { return at(step * 16 * PANEL_ROW_BYTES); }
+  DEVICE u64 rows(int step, int panel = 0) const { return at(step * 16 * PANEL_ROW_BYTES + panel * Tile::PANEL_BYTES); }
 };
 
 // Starts result = left · rightᵀ over as many rows of `right` as the result is wide.

@@ -4,6 +4,7 @@
 // read the same keys. Tiles are numbered by tickets, which blocks draw from a counter as they run out of work.
 #pragma once
 #include "problem.cuh"
+#include "tickets.cuh"
 
 // One tile and the keys that it visits. Columns, and `position`, count from the first of those keys.
 struct alignas(16) Work {
@@ -106,20 +107,11 @@ struct Scheduler {
   }
 
  private:
-  // Ticket -> (slice, tile from the end). Slices go in sections whose K and V fit the L2 cache. Within a section the
-  // last queries go first, since under a causal mask they take longest and the short tiles then even out the finish.
-  // For the same reason it is the first section that takes the remainder.
+  // Ticket -> (slice, tile from the end), in sections whose K and V fit the L2 cache.
   DEVICE int2 order(u32 ticket, u32 slices, u32 tiles, int keys) const {
     const u32 kv_heads = max(schedule.cached_keys / max(keys, 1), 1);
     const u32 section = min(static_cast<u64>(kv_heads) * schedule.slices_per_kv_head, static_cast<u64>(slices));
-    const u32 remainder = slices % section;
-    u32 first = 0, width = remainder;
-    if (ticket >= remainder * tiles) {
-      first = remainder + (ticket - remainder * tiles) / (section * tiles) * section;
-      width = section;
-    }
-    const u32 within = ticket - first * tiles;
-    return make_int2(first + within % width, within / width);
+    return place_of_ticket(ticket, slices, tiles, section);
   }
 
   // Counts every packed sequence before `index` as padded by a tile less one token. Divided by `tokens_per_tile`, that
@@ -128,18 +120,10 @@ struct Scheduler {
     return batch.packed_start(index) + (index + 1) * (schedule.tokens_per_tile - 1);
   }
 
-  // The last sequence whose tiles start at or before `tile`: a search in which each lane tries one place.
+  // The last sequence whose tiles start at or before `tile`.
   DEVICE int packed_sequence(int tile) const {
     const int limit = (tile + 1) * schedule.tokens_per_tile;
-    int found = -1;
-    for (int candidates = batch.sequences + 2; candidates > 1;) {
-      const int stride = divide_up(candidates, 32), ahead = lane_index() * stride;
-      const bool passed = ahead == 0 || (ahead < candidates && tiles_before(found + ahead) < limit);
-      const int skipped = (31 - __clz(__ballot_sync(ALL_LANES, passed))) * stride;
-      found += skipped;
-      candidates = min(stride, candidates - skipped);
-    }
-    return found;
+    return last_that(-1, batch.sequences + 2, [&](int index) { return tiles_before(index) < limit; });
   }
 
   // Tiles count back from the last token, so the one that is not full is the one that a causal mask makes cheapest.

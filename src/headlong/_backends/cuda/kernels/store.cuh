@@ -45,3 +45,24 @@ DEVICE void stage_rows(Tile& tile, int first_row, const float (&values)[Tile::CO
   }
   publish_to_copy_engine();
 }
+
+// Rounds an accumulator into the first operand of a product.
+template <Format FORMAT, int PAIRS>
+DEVICE void round_pairs(const float (&values)[2 * PAIRS], u32 (&pairs)[PAIRS]) {
+#pragma unroll
+  for (int pair = 0; pair < PAIRS; pair++) pairs[pair] = pack_pair<FORMAT>(values[2 * pair], values[2 * pair + 1]);
+}
+
+// Writes the warp's 16 rounded rows as a tile's columns from `first_column` on. The caller publishes them.
+template <class Tile, int PAIRS>
+DEVICE void stage_transposed(Tile& tile, int first_row, int first_column, const u32 (&pairs)[PAIRS]) {
+  const int lane = lane_index();
+  const u32 first = tile.piece_address(first_row + lane / 16 * 8 + lane % 8, first_column / 8 + lane / 8 % 2);
+#pragma unroll
+  for (int pair = 0; pair < PAIRS; pair += 4) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     first + pair * 4 * PANEL_ROW_BYTES),
+                 "r"(pairs[pair]), "r"(pairs[pair + 1]), "r"(pairs[pair + 2]), "r"(pairs[pair + 3])
+                 : "memory");
+  }
+}

@@ -50,12 +50,12 @@ struct alignas(64) TensorMap {
 
   // Copies the other way, and returns when the tile may be written again.
   template <class Tile>
-  DEVICE void store(const Tile& tile, int4 at) const {
+  DEVICE void store(const Tile& tile, int4 at, int first_panel = 0) const {
 #pragma unroll
     for (int panel = 0; panel < Tile::PANELS; panel++) {
       asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];" ::"r"(
                        shared_address(tile.panels[panel])),
-                   "l"(this), "r"(panel * PANEL_COLUMNS), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+                   "l"(this), "r"((first_panel + panel) * PANEL_COLUMNS), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
                    : "memory");
     }
     asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");

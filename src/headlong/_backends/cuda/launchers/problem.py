@@ -47,7 +47,7 @@ class Problem(NamedTuple):
 
     @classmethod
     def of(cls, call: Call, out: Tensor, lse: Tensor | None) -> "Problem":
-        return cls(call, _readable(call.q), _readable(call.k), _readable(call.v), out, lse)
+        return cls(call, readable(call.q), readable(call.k), readable(call.v), out, lse)
 
     def fields(self, short_queries: int) -> list[Field]:
         call, q, k, v, out, lse = self
@@ -113,10 +113,10 @@ def unsuitable(call: Call) -> str | None:
     return None
 
 
-def copies(call: Call) -> tuple[str, ...]:
+def copies(call: Call, **others: Tensor) -> tuple[str, ...]:
     return tuple(
         f"{name}, whose rows are not contiguous and 16-byte aligned"
-        for name, tensor in (("q", call.q), ("k", call.k), ("v", call.v))
+        for name, tensor in (("q", call.q), ("k", call.k), ("v", call.v), *others.items())
         if tensor.numel() and not is_aligned(tensor)
     )
 
@@ -125,7 +125,7 @@ def _key_scale(call: Call) -> float:
     return call.scale * call.k_factor if isinstance(call, PagedCall) else call.scale
 
 
-def _readable(tensor: Tensor) -> Tensor:
+def readable(tensor: Tensor) -> Tensor:
     if tensor.numel() == 0:  # no keys: nothing is read, but a tensor map needs a real address
         return tensor.new_empty([1] * (tensor.dim() - 2) + list(tensor.shape[-2:]))
     return tensor if is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)

@@ -29,19 +29,20 @@ def _function(width: int, dtype: torch.dtype, left_in_registers: bool, adds: boo
     name, keep_parameter, keep_value, access = ("add", ", bool keep", "keep", "+") if adds else ("start", "", "0", "=")
     accumulator = ", ".join(f"%{index}" for index in range(count))
     outputs = ", ".join(f'"{access}f"(result[{index}])' for index in range(count))
-    right, keep, transposed, *left = (f"%{count + index}" for index in range(7))
+    right, keep, transposed, left_transposed, *left = (f"%{count + index}" for index in range(8))
     if left_in_registers:
         parameter, inputs = "const u32* left", ", ".join(f'"r"(left[{index}])' for index in range(4))
         operands = f"{{{', '.join(left)}}}, {right}, p, 1, 1, {transposed}"
     else:
         parameter, inputs = "u64 left", '"l"(left)'
-        operands = f"{left[0]}, {right}, p, 1, 1, 0, {transposed}"
+        operands = f"{left[0]}, {right}, p, 1, 1, {left_transposed}, {transposed}"
     return (
-        f"  template <bool RIGHT_IS_ROW_MAJOR>\n"
+        f"  template <bool RIGHT_IS_ROW_MAJOR, bool LEFT_IS_COLUMN_MAJOR = false>\n"
         f"  static DEVICE void {name}(float* result, {parameter}, u64 right{keep_parameter}) {{\n"
         f'    asm volatile("{{.reg .pred p; setp.ne.b32 p, {keep}, 0; "\n'
         f'      "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {{{accumulator}}}, {operands};}}"\n'
         f"      : {outputs}\n"
-        f'      : "l"(right), "r"(u32{{{keep_value}}}), "n"(int{{RIGHT_IS_ROW_MAJOR}}), {inputs});\n'
+        f'      : "l"(right), "r"(u32{{{keep_value}}}), "n"(int{{RIGHT_IS_ROW_MAJOR}}),\n'
+        f'        "n"(int{{LEFT_IS_COLUMN_MAJOR}}), {inputs});\n'
         f"  }}\n"
     )

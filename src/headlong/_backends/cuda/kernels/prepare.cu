@@ -1,0 +1,146 @@
+// All that comes before the backward kernel: each row's dout·out, the gradients of the rows that it will not visit,
+// and its counters. Eight lanes take one token, of q in the first blocks and of k and v in the others.
+#include "constants.cuh"
+#include "live.cuh"
+#include "problem.cuh"
+
+// Strides count bytes.
+struct Rows {
+  const char* data;
+  i64 batch_stride, row_stride, head_stride;
+
+  DEVICE const uint4* at(int batch, int row, int head) const {
+    return reinterpret_cast<const uint4*>(data + batch * batch_stride + row * row_stride + head * head_stride);
+  }
+};
+
+// Packed by launchers/prepare.py, field for field.
+struct Arguments {
+  Problem problem;
+  Rows out, dout;
+  const float* dlse;  // like the LSE, or null
+  float* row_dots;
+  uint4 *dq, *dk, *dv;
+  u32* counters;  // the first TICKET_COUNTERS deal out tickets
+  i64 counter_count;
+  int query_blocks;
+  int dense_batch;  // 1 when the tensors are packed
+};
+static_assert(sizeof(Arguments) == ARGUMENT_BYTES);
+
+constexpr int LANES = THREADS / TOKENS, HEADS_AT_ONCE = 4;
+constexpr bool WIDE_OUTPUT = OUTPUT_FORMAT == Format::float32;
+constexpr int GRADIENTS_IN_16_BYTES = GRADIENT_FORMAT == Format::float32 ? 4 : 8;
+
+// The packed sequence that holds `row`: -1 before the first offset, and the number of sequences after the last.
+DEVICE int packed_sequence(const IndexTable& offsets, int sequences, int row) {
+  int low = -1, high = sequences + 1;
+  while (high - low > 1) {
+    const int middle = (low + high) / 2;
+    (offsets[middle] <= row ? low : high) = middle;
+  }
+  return low;
+}
+
+// The token's lanes in all blocks of the grid's second dimension share its row of a gradient.
+DEVICE void fill_token(uint4* gradient, i64 token, int heads, int columns, u32 bits) {
+  const i64 pieces = static_cast<i64>(heads) * columns / GRADIENTS_IN_16_BYTES;
+  for (i64 piece = blockIdx.y * LANES + threadIdx.x % LANES; piece < pieces; piece += gridDim.y * LANES) {
+    gradient[token * pieces + piece] = make_uint4(bits, bits, bits, bits);
+  }
+}
+
+// Of the index'th eight columns.
+DEVICE float partial_dot(const uint4* out, const uint4* dout, int index) {
+  const uint4 gradients = __ldg(dout + index);
+  const uint4 outputs[2] = {__ldg(out + (WIDE_OUTPUT ? 2 * index : index)),
+                            WIDE_OUTPUT ? __ldg(out + 2 * index + 1) : uint4{}};
+  float sum = 0;
+#pragma unroll
+  for (int column = 0; column < 8; column++) {
+    const float output = WIDE_OUTPUT ? reinterpret_cast<const float*>(outputs)[column]
+                                     : widen(reinterpret_cast<const u16*>(outputs)[column], OUTPUT_FORMAT);
+    sum = fmaf(output, widen(reinterpret_cast<const u16*>(&gradients)[column], INPUT_FORMAT), sum);
+  }
+  return sum;
+}
+
+DEVICE void prepare_query(const Arguments& arguments, i64 token) {
+  const Problem& problem = arguments.problem;
+  const Batch& batch = problem.batch;
+  const int batch_index = static_cast<u32>(token) / batch.query_rows, row = static_cast<u32>(token) % batch.query_rows;
+  const Sequence sequence =
+      batch.sequence<PACKED>(PACKED ? packed_sequence(batch.query_offsets, batch.sequences, row) : batch_index);
+  const Live live(sequence, problem.window);
+  if (row < live.query_row || row >= live.query_row + live.queries) {
+    fill_token(arguments.dq, token, problem.heads, problem.head_dim, sequence.health == Health::bad ? ~0u : 0);
+  }
+
+  const int lane = threadIdx.x % LANES, pieces = problem.value_dim / 8;
+  const u32 own_lanes = (1u << LANES) - 1 << lane_index() - lane;
+  for (int first = blockIdx.y * HEADS_AT_ONCE; first < problem.heads; first += gridDim.y * HEADS_AT_ONCE) {
+    float sums[HEADS_AT_ONCE] = {};
+    for (int piece = lane; piece < pieces; piece += LANES) {
+#pragma unroll
+      for (int index = 0; index < HEADS_AT_ONCE; index++) {
+        const int head = min(first + index, problem.heads - 1);
+        sums[index] +=
+            partial_dot(arguments.out.at(batch_index, row, head), arguments.dout.at(batch_index, row, head), piece);
+      }
+    }
+    float own = 0;  // lane n stores the nth head
+#pragma unroll
+    for (int index = 0; index < HEADS_AT_ONCE; index++) {
+#pragma unroll
+      for (int distance = 1; distance < LANES; distance *= 2) {
+        sums[index] += __shfl_xor_sync(own_lanes, sums[index], distance);
+      }
+      if (lane == index) own = sums[index];
+    }
+    if (lane < min(HEADS_AT_ONCE, problem.heads - first)) {
+      const i64 place = problem.lse_at(batch_index, row, first + lane) - problem.lse;
+      if (arguments.dlse != nullptr) own -= arguments.dlse[place];
+      arguments.row_dots[place] = sequence.health == Health::outside ? 0 : own;
+    }
+  }
+}
+
+DEVICE void prepare_key(const Arguments& arguments, i64 token) {
+  const Problem& problem = arguments.problem;
+  const Batch& batch = problem.batch;
+  const int row = token % batch.key_rows;
+  const int index = PACKED ? packed_sequence(batch.key_offsets, batch.sequences, row) : token / batch.key_rows;
+  const Live live(batch.sequence<PACKED>(index), problem.window);
+  if (row >= live.key_row && row < live.key_row + live.keys) return;
+  const int kv_heads = problem.group.divide(problem.heads);
+  fill_token(arguments.dk, token, kv_heads, problem.head_dim, 0);
+  fill_token(arguments.dv, token, kv_heads, problem.value_dim, 0);
+}
+
+// Under falling offsets some tiles would have no ticket, and others would wait for them for ever. So none is dealt.
+DEVICE void start_tickets(const Arguments& arguments) {
+  const Batch& batch = arguments.problem.batch;
+  bool falls = false;
+  for (int index = threadIdx.x; PACKED && index < batch.sequences; index += THREADS) {
+    falls |= packed_key_start(batch, index + 1) < packed_key_start(batch, index);
+  }
+  falls = __syncthreads_or(falls);
+  if (threadIdx.x < TICKET_COUNTERS) arguments.counters[threadIdx.x] = falls ? MAX_TICKETS : 0;
+}
+
+extern "C" __global__ __launch_bounds__(THREADS) void headlong_prepare(const __grid_constant__ Arguments arguments) {
+  await_earlier_kernels();
+  if (blockIdx.y == 0) {
+    if (blockIdx.x == 0) start_tickets(arguments);
+    const i64 first = TICKET_COUNTERS + static_cast<i64>(blockIdx.x) * THREADS + threadIdx.x;
+    for (i64 index = first; index < arguments.counter_count; index += static_cast<i64>(gridDim.x) * THREADS) {
+      arguments.counters[index] = 0;
+    }
+  }
+  const Batch& batch = arguments.problem.batch;
+  const bool queries = blockIdx.x < arguments.query_blocks;
+  const i64 token =
+      static_cast<i64>(blockIdx.x - (queries ? 0 : arguments.query_blocks)) * TOKENS + threadIdx.x / LANES;
+  if (token >= static_cast<i64>(arguments.dense_batch) * (queries ? batch.query_rows : batch.key_rows)) return;
+  queries ? prepare_query(arguments, token) : prepare_key(arguments, token);
+}

@@ -1,0 +1,133 @@
+"""The launcher of `kernels/backward.cu`."""
+
+import functools
+import struct
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from headlong._backends.cuda import hardware
+from headlong._backends.cuda.launchers import prepare
+from headlong._backends.cuda.launchers.backward_tiles import TILE_KEYS, Pass, Sizes, choose_passes, choose_slices
+from headlong._backends.cuda.launchers.problem import PROBLEM, Problem, readable
+from headlong._backends.cuda.runtime import tensor_maps
+from headlong._backends.cuda.runtime.instructions import wgmma_header
+from headlong._backends.cuda.runtime.kernel import load_kernel
+from headlong._backends.cuda.runtime.program import Field, Mapped, Program
+from headlong._backends.cuda.runtime.source import Source, constants_header
+from headlong._backends.cuda.runtime.tensor_maps import PANEL_COLUMNS, Layout
+from headlong._core.backward_calls import BackwardCall, Gradients
+from headlong._core.calls import AttentionCall, Plan
+
+_LEDGER = "PP2q"
+_FIELDS = f"{'128s' * 7} {PROBLEM} P4i {_LEDGER * 2} 4P fi"
+_ARGUMENTS = struct.Struct(f"{_FIELDS} {-struct.calcsize(_FIELDS) % 64}x")
+
+_QUERY_GROUP, _KEY_GROUP = 8, 16  # as in kernels/backward_sums.cuh
+
+
+class Variant(NamedTuple):
+    """All about a call that needs a kernel of its own."""
+
+    input_format: torch.dtype
+    gradient_format: torch.dtype
+    packed: bool
+    softcap: bool
+    alibi: bool
+
+
+class _Ledger(NamedTuple):
+    """The sizes of a `Ledger` in kernels/backward_sums.cuh. A ledger for sums of one term each has no lines."""
+
+    lines: int
+    groups: int
+    pieces: int
+    floats: int
+
+    @classmethod
+    def of(cls, lines: int, rows: int, sequences: int, group: int, piece: int, columns: int) -> "_Ledger":
+        groups, pieces = ((rows + sequences * (run - 1)) // run for run in (group, piece))
+        # The last piece is read whole, however few its rows.
+        return cls(lines, groups, pieces, lines and (lines * groups * group + piece) * columns)
+
+
+@functools.cache
+def source(variant: Variant, shape: Pass) -> Source:
+    sizes = {"argument_bytes": _ARGUMENTS.size, "shared_bytes": shape.shared_bytes}
+    headers = (
+        ("constants.cuh", constants_header(variant._asdict() | shape._asdict() | sizes)),
+        ("instructions.cuh", wgmma_header(shape.widths, variant.input_format)),
+    )
+    return Source("backward", headers, threads=384, shared_bytes=shape.shared_bytes)
+
+
+def plan(call: AttentionCall) -> Plan:
+    first, *others = choose_passes(call.q.shape[-1], call.v.shape[-1])
+    slices = choose_slices(_sizes(call), hardware.multiprocessors(call.device.index))
+    return Plan(
+        kernel=f"headlong_backward (persistent, TMA and wgmma, head dims {first.head_dim}/{first.value_dim}"
+        f"{', with a second launch for dv' if others else ''}), after headlong_prepare",
+        tiles=f"{TILE_KEYS} keys × {first.block_queries} queries, for {slices.heads_per_slice} heads in turn",
+    )
+
+
+def key_tiles(call: AttentionCall) -> int:
+    """Of one head in the whole batch; packed ones as `Schedule::find` counts them."""
+    keys = call.k.shape[-3]
+    return (keys + call.batch * (TILE_KEYS - 1)) // TILE_KEYS if call.packed else call.batch * -(-keys // TILE_KEYS)
+
+
+def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
+    forward, device, sizes = call.forward, call.device.index, _sizes(call.forward)
+    problem, dout = Problem.of(forward, readable(call.out), call.lse.contiguous()), readable(call.dout)
+    passes = choose_passes(sizes.head_dim, sizes.value_dim)
+    slices = choose_slices(sizes, hardware.multiprocessors(device))
+    single_heads = sizes.sequences * sizes.heads - slices.wide_slices * slices.heads_per_slice
+    tickets = key_tiles(forward) * (slices.wide_slices + single_heads) // sizes.sequences
+
+    queries, keys = _ledgers(sizes, passes[0], splits_groups=slices.heads_per_slice < sizes.group or single_heads > 0)
+    first_key_counter = prepare.TICKET_COUNTERS + queries.lines * queries.pieces
+    counters = dout.new_empty(first_key_counter + keys.lines * keys.pieces, dtype=torch.int32)
+    sums = dout.new_empty(queries.floats + keys.floats, dtype=torch.float32)
+    prepare.add(program, problem, dout, None if call.dlse is None else call.dlse.contiguous(), gradients, counters)
+
+    options = forward.packed, forward.softcap is not None, forward.alibi_slopes is not None
+    variant = Variant(forward.q.dtype, call.grad_dtype, *options)
+    for index, shape in enumerate(passes):
+        rows = shape.block_queries
+        fields = (
+            *(_map(problem.q, rows), _map(problem.k, TILE_KEYS), _map(problem.v, TILE_KEYS), _map(dout, rows)),
+            *(_map(gradients.dq, rows), _map(gradients.dk, TILE_KEYS), _map(gradients.dv, TILE_KEYS)),
+            *problem.fields(0),
+            *(counters[index:], tickets, *slices),
+            *(sums, counters[prepare.TICKET_COUNTERS :], queries.groups, queries.pieces),
+            *(sums[queries.floats :], counters[first_key_counter:], keys.groups, keys.pieces),
+            *(gradients.row_dots, gradients.dq, gradients.dk, gradients.dv, forward.scale, call.deterministic),
+        )
+        blocks = min(max(tickets, 1), hardware.multiprocessors(device))
+        program.add(load_kernel(source(variant, shape), device), (blocks, 1), _ARGUMENTS, fields)
+
+
+def _sizes(call: AttentionCall) -> Sizes:
+    *_, queries, heads, head_dim = call.q.shape
+    *_, keys, kv_heads, value_dim = call.v.shape
+    return Sizes(call.packed, max(call.batch, 1), queries, keys, heads, heads // kv_heads, head_dim, value_dim)
+
+
+def _ledgers(sizes: Sizes, shape: Pass, splits_groups: bool) -> tuple[_Ledger, _Ledger]:
+    head_panels, value_panels = (-(-dim // PANEL_COLUMNS) for dim in (sizes.head_dim, sizes.value_dim))
+    sequences = sizes.sequences
+    queries, keys = (count * (1 if sizes.packed else sequences) for count in (sizes.queries, sizes.keys))
+    query_lines = sizes.heads if sizes.keys > TILE_KEYS else 0
+    key_lines = sizes.heads // sizes.group * (head_panels + value_panels) if splits_groups else 0
+    return (
+        _Ledger.of(query_lines, queries, sequences, _QUERY_GROUP, shape.block_queries, head_panels * PANEL_COLUMNS),
+        _Ledger.of(key_lines, keys, sequences, _KEY_GROUP, TILE_KEYS, PANEL_COLUMNS),
+    )
+
+
+def _map(tensor: Tensor, tile_rows: int) -> Field:
+    if tensor.dtype == torch.float32:
+        return b""
+    return Mapped(tensor_maps.bounded_rows(Layout.of(tensor.shape, tensor.stride()), tile_rows), tensor)

@@ -1,0 +1,57 @@
+"""The launcher of `kernels/prepare.cu`."""
+
+import functools
+import struct
+
+import torch
+from torch import Tensor
+
+from headlong._backends.cuda.launchers.problem import PROBLEM, Problem
+from headlong._backends.cuda.runtime.kernel import load_kernel
+from headlong._backends.cuda.runtime.program import Field, Program
+from headlong._backends.cuda.runtime.source import Source, constants_header
+from headlong._core.backward_calls import Gradients
+
+TICKET_COUNTERS = 2  # one for each pass
+MAX_TICKETS = 2**30
+
+_ARGUMENTS = struct.Struct(f"{PROBLEM} P3q P3q PP 3P Pq 2i")
+_THREADS, _TOKENS = 128, 16
+_HEADS_A_BLOCK, _MAX_GRID_HEIGHT = 8, 65535
+
+
+@functools.cache
+def source(input_format: torch.dtype, output_format: torch.dtype, gradient_format: torch.dtype, packed: bool) -> Source:
+    constants: dict[str, int | torch.dtype] = {
+        "input_format": input_format,
+        "output_format": output_format,
+        "gradient_format": gradient_format,
+        "packed": packed,
+        "threads": _THREADS,
+        "tokens": _TOKENS,
+        "ticket_counters": TICKET_COUNTERS,
+        "max_tickets": MAX_TICKETS,
+        "argument_bytes": _ARGUMENTS.size,
+    }
+    return Source("prepare", (("constants.cuh", constants_header(constants)),), threads=_THREADS, shared_bytes=0)
+
+
+def add(
+    program: Program, problem: Problem, dout: Tensor, dlse: Tensor | None, gradients: Gradients, counters: Tensor
+) -> None:
+    call, q, k, _, out, _ = problem
+    batch = 1 if call.packed else call.batch
+    query_blocks, key_blocks = (-(-batch * tensor.shape[-3] // _TOKENS) for tensor in (q, k))
+    fields = (
+        *problem.fields(0),
+        *(*_rows(out), *_rows(dout)),
+        *(0 if dlse is None else dlse, gradients.row_dots, gradients.dq, gradients.dk, gradients.dv),
+        *(counters, counters.numel(), query_blocks, batch),
+    )
+    kernel = load_kernel(source(q.dtype, out.dtype, gradients.dq.dtype, call.packed), program.device.index)
+    height = min(-(-q.shape[-2] // _HEADS_A_BLOCK), _MAX_GRID_HEIGHT)
+    program.add(kernel, (query_blocks + key_blocks, height), _ARGUMENTS, fields)
+
+
+def _rows(tensor: Tensor) -> tuple[Field, ...]:
+    return tensor, *(stride * tensor.itemsize for stride in (0, *tensor.stride())[-4:-1])

@@ -77,6 +77,17 @@ def test_the_check_passes_a_back_end_whose_backward_alone_is_called(backend, pro
     assert backend.runs == ["forward", "backward"]
 
 
+def test_a_compiled_backward_runs_many_times(fresh_compiler):
+    def bind(problem, inputs):
+        bound = FORWARDS["sdpa"](problem, inputs)
+        return bound._replace(call=torch.compile(lambda: bound.call(), backend="aot_eager", fullgraph=True))
+
+    inputs, dout, reference = draw(PROBLEMS[0])
+    bound = bind_backward(bind, PROBLEMS[0], inputs, dout)
+    with bound.context():
+        assert all(reference.check(bound.call()) > 0 for _ in range(2))
+
+
 @pytest.mark.gpu
 def test_a_backward_is_timed_in_a_graph():
     settings = Settings(torch.device("cuda"), torch.float16, 1)

@@ -38,7 +38,7 @@ def bind_backward(bind_forward: Forward, problem: Problem, inputs: Inputs, dout:
         from torch._functorch import config
 
         # A compiled backward must leave its saved tensors for the next call, and take `dout` without a copy.
-        compiled = config.patch(donated_buffer=False, guess_tangent_strides_as_outputs=True)  # type: ignore[attr-defined]
+        compiled = config.patch(donated_buffer=False, guess_tangent_strides_as_outputs=True)
         # Settings belong to a thread, so the backward stays on this one.
         with forward.context(), compiled, torch.autograd.set_multithreading_enabled(False):
             yield

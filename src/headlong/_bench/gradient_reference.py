@@ -25,7 +25,7 @@ class GradientReference:
                 queries = slice(start, min(start + QUERIES_AT_ONCE, end))
                 keys, visible = _pattern(problem, queries, first, end, q.device)
                 leaves = [x.double().requires_grad_() for x in (q[queries], k[keys], v[keys])]
-                out, weights = _attend(*leaves, visible)
+                out, weights = _attend(visible, *leaves)
                 parts = torch.autograd.grad(out, leaves, dout[queries].double())
                 for total, rows, part in zip((dq, dk, dv), (queries, keys, keys), parts, strict=True):
                     total[rows] += part
@@ -68,7 +68,7 @@ def _pattern(problem: Problem, queries: slice, first: int, end: int, device: tor
     return slice(first + low, first + high), (bounds[:, :1] <= positions) & (positions < bounds[:, 1:])
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
+def _attend(visible: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """The output `[queries, H, D]` and the weights `[Hkv, group, queries, keys]`."""
     grouped = q.unflatten(1, (k.shape[1], -1)) / math.sqrt(q.shape[-1])
     weights = torch.einsum("ihgd,jhd->hgij", grouped, k).masked_fill(~visible, -math.inf).softmax(-1)

@@ -54,14 +54,12 @@ def backend(request, monkeypatch, one_thread):
         pytest.skip("needs a Hopper GPU")
 
     for operation in ("forward", "backward", "merge", "paged", "store"):
-        if importlib.util.find_spec(f"headlong._backends.{target.name}.{operation}") is None:
-            continue
         module = importlib.import_module(f"headlong._backends.{target.name}.{operation}")
 
         def run(*arguments, operation=operation, original=module.run):
             repeat = original(*arguments)
             target.runs.append(operation)
-            if repeat is not None and operation != "backward":
+            if repeat is not None:
                 launch = repeat.launch
                 return repeat._replace(launch=lambda addresses: (launch(addresses), target.runs.append(operation)))
 

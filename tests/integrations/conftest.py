@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from headlong._backends.selection import select
-from headlong._ops import attention
+from headlong._ops import forward
 from headlong.integrations.transformers import register
 
 
@@ -23,5 +23,5 @@ def calls(monkeypatch):
         seen.append(call)
         return select(operation, call)
 
-    monkeypatch.setattr(attention, "select", record)
+    monkeypatch.setattr(forward, "select", record)
     return seen

@@ -203,10 +203,40 @@ def test_dropout_is_for_training_only(calls):
     assert [call.dropout_p for call in calls] == [0, 0.25]
 
 
-def test_a_forward_pass_needs_no_no_grad():
-    tokens = tiny.tokens(1, 4)
+def assert_same_gradients(ours, eager):
+    """Of two models' parameters."""
+    gradients = [{name: weight.grad for name, weight in model.named_parameters()} for model in (ours, eager)]
+    assert any(gradient is not None for gradient in gradients[1].values())
+    torch.testing.assert_close(*gradients, atol=5e-5, rtol=1e-4)
+
+
+def train(model, tokens, mask=None, **arguments):
+    """Fill the gradients, from a loss on the real tokens."""
     with torch.enable_grad():
-        assert_close(tiny.build("llama")(tokens).logits, tiny.build("llama", "eager")(tokens).logits)
+        result = model(tokens, attention_mask=mask, **arguments)[0]
+        real = result if mask is None or "decoder_input_ids" in arguments else result[mask.bool()]
+        real.sin().mean().backward()
+    return model
+
+
+@pytest.mark.parametrize(
+    ("kind", "padding"), [*((kind, "left") for kind in (*tiny.DECODERS, *tiny.ENCODERS, "t5")), ("llama", "holes")]
+)
+def test_gradients(kind, padding, calls):
+    mask = PADDINGS[padding]
+    tokens = tiny.tokens(*mask.shape)
+    arguments = {"decoder_input_ids": tokens[:, :5]} if kind == "t5" else {}
+    assert_same_gradients(*(train(tiny.build(kind, name), tokens, mask, **arguments) for name in ("headlong", "eager")))
+    assert calls
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradients_of_packed_documents_with_checkpoints(reentrant, calls):
+    tokens, positions = tiny.tokens(2, 5), torch.tensor([[0, 1, 2, 0, 1], [0, 0, 1, 2, 3]])
+    ours, eager = (tiny.build("llama", name).train() for name in ("headlong", "eager"))
+    ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_same_gradients(*(train(model, tokens, position_ids=positions, use_cache=False) for model in (ours, eager)))
+    assert [call.packed for call in calls] == [True] * 4
 
 
 _OFFSETS = {name: torch.tensor([0, 2, 4], dtype=torch.int32) for name in ("cu_seq_lens_q", "cu_seq_lens_k")}

@@ -11,7 +11,7 @@ from torch import ones, zeros
 
 import headlong
 from headlong import Quantized
-from headlong._backends.torch import forward, merge, paged, store
+from headlong._backends.torch import backward, forward, merge, paged, store
 from tests.inputs import Case, attend, indices
 from tests.oracle import assert_same_bits
 
@@ -120,6 +120,36 @@ PACKED_ONLY = [
     ({"bias": zeros(5, 7)}, TypeError, "unexpected keyword argument 'bias'"),
 ]
 
+FORWARD_ONLY = [
+    ({"alibi_slopes": ones(4, requires_grad=True)}, ValueError, "alibi_slopes needs a gradient, ...detach it"),
+]
+
+BACKWARD = DENSE | {"dout": zeros(2, 5, 4, 6), "out": zeros(2, 5, 4, 6), "lse": zeros(2, 4, 5)}
+PACKED_BACKWARD = PACKED | {"dout": zeros(5, 4, 6), "out": zeros(5, 4, 6), "lse": zeros(4, 5)}
+BACKWARD_ONLY = [
+    *(row for row in OPTIONS if row[0].keys() <= inspect.signature(headlong.attention_backward).parameters.keys()),
+    ({"dout": None}, TypeError, "dout has type NoneType; it must be a tensor"),
+    ({"dout": zeros(2, 5, 4, 8)}, ValueError, "dout has shape [2, 5, 4, 8]; ...head dim of v, here [2, 5, 4, 6]"),
+    ({"dout": zeros(2, 5, 4, 6).long()}, TypeError, "dout has dtype torch.int64"),
+    ({"out": zeros(2, 4, 5, 6)}, ValueError, "out has shape [2, 4, 5, 6]"),
+    ({"out": zeros(2, 5, 4, 6, device="meta")}, ValueError, "out is on meta; it must be on cpu"),
+    ({"lse": None}, TypeError, "lse has type NoneType"),
+    ({"lse": zeros(2, 5, 4)}, ValueError, "lse has shape [2, 5, 4]; it must be [batch, heads, length], here [2, 4, 5]"),
+    ({"lse": zeros(2, 4, 5).half()}, TypeError, "lse has dtype torch.float16; it must be torch.float32"),
+    ({"dlse": zeros(4, 5)}, ValueError, "dlse has shape [4, 5]; ...here [2, 4, 5]"),
+    ({"dlse": 0.0}, TypeError, "dlse has type float; it must be a tensor"),
+    ({"grad_dtype": torch.int32}, TypeError, "grad_dtype is torch.int32; ...torch.float32"),
+    ({"grad_dtype": torch.float64}, TypeError, "grad_dtype is torch.float64; for torch.float32 inputs"),
+    ({"dropout_p": 0.1}, ValueError, "dropout_p is 0.1; it must be 0, since only autograd"),
+    ({"cu_seqlens_k": indices([0, 2, 7])}, ValueError, "cu_seqlens_k is given; without cu_seqlens_q it must be None"),
+]
+PACKED_BACKWARD_ONLY = [
+    ({"lse": zeros(5, 4)}, ValueError, "lse has shape [5, 4]; it must be [heads, tokens], here [4, 5]"),
+    ({"cu_seqlens_k": indices([0, 7])}, ValueError, "cu_seqlens_k has shape [2]; ...here [3]"),
+    ({"mask": zeros(5, 7).bool()}, ValueError, "mask is given; with cu_seqlens_q it must be None"),
+    ({"bias": zeros(5, 7)}, ValueError, "bias is given; with cu_seqlens_q it must be None"),
+]
+
 MERGES = [
     ({"outs": zeros(2, 2, 5, 4, 8)}, TypeError, "outs has type torch.Tensor; it must be a list or tuple"),
     ({"lses": PARTS["lses"][:1]}, ValueError, "outs has 2 parts and lses has 1"),
@@ -208,8 +238,10 @@ STORE_ONLY = [
     [
         pytest.param(function, good | changes, error, message, id=f"{function.__name__}-{'-'.join(changes)}")
         for function, good, rows in (
-            (headlong.attention, DENSE, OPTIONS + DENSE_ONLY),
-            (headlong.varlen_attention, PACKED, OPTIONS + PACKED_ONLY),
+            (headlong.attention, DENSE, OPTIONS + DENSE_ONLY + FORWARD_ONLY),
+            (headlong.varlen_attention, PACKED, OPTIONS + PACKED_ONLY + FORWARD_ONLY),
+            (headlong.attention_backward, BACKWARD, DENSE_ONLY + BACKWARD_ONLY),
+            (headlong.attention_backward, PACKED_BACKWARD, PACKED_BACKWARD_ONLY),
             (headlong.merge_states, PARTS, MERGES),
             (headlong.paged_attention, PAGED, CACHES + PAGED_ONLY),
             (headlong.store_kv, STORE, CACHES + STORE_ONLY),
@@ -218,7 +250,7 @@ STORE_ONLY = [
     ],
 )
 def test_refused(monkeypatch, function, arguments, error, message):
-    for module in (forward, merge, paged, store):
+    for module in (forward, backward, merge, paged, store):
         monkeypatch.setattr(module, "run", lambda *_: pytest.fail("a back end ran"))
     pattern = ".*".join(map(re.escape, message.split("...")))
     with pytest.raises(error, match=pattern):
@@ -235,13 +267,15 @@ def test_other_spellings_of_a_number_or_pair_are_accepted():
     assert_same_bits(attend(**tensors, **numpy_options, softcap=numpy.float64(3), deterministic=True), expected)
 
 
-def test_the_packed_function_has_the_dense_one_s_keywords():
+def test_the_other_functions_have_the_dense_one_s_keywords():
     def keywords(function):
         parameters = inspect.signature(function).parameters.values()
         return [(one.name, one.default) for one in parameters if one.kind is one.KEYWORD_ONLY]
 
     dense = [pair for pair in keywords(headlong.attention) if pair[0] not in ("mask", "bias")]
     assert keywords(headlong.varlen_attention) == dense
+    inputs = [pair for pair in keywords(headlong.attention) if pair[0] not in ("out_dtype", "out_scale", "return_lse")]
+    assert keywords(headlong.attention_backward)[4:] == inputs
 
 
 def test_a_store_with_a_scale_of_zero_is_refused():

@@ -42,6 +42,6 @@ def test_the_public_names():
     public = {name for name in vars(headlong) if not name.startswith("_")} - {"integrations"}
     assert public == set(headlong.__all__)
     assert public == {
-        "CacheFullError", "Explanation", "PagedKVCache", "Quantized", "attention", "explain", "merge_states",
-        "paged_attention", "store_kv", "use_backend", "varlen_attention",
+        "CacheFullError", "Explanation", "PagedKVCache", "Quantized", "attention", "attention_backward", "explain",
+        "merge_states", "paged_attention", "store_kv", "use_backend", "varlen_attention",
     }  # fmt: skip

@@ -111,28 +111,6 @@ def test_use_backend_around_and_inside_a_compiled_function(qkv):
     assert_same_bits(plain(*qkv), expected)
 
 
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-def test_the_forward_pass_runs_with_gradients_on_and_the_backward_pass_refuses(qkv, compiled):
-    def layer(q, k, v, sinks, part):
-        out, lse = headlong.attention(q, k, v, sinks=sinks, return_lse=True)
-        return headlong.merge_states([out, part], [lse, lse])[0]
-
-    function = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
-    tensors = [*qkv, randn(4), randn(2, 5, 4, 6, dtype=torch.float16)]
-    expected = layer(*tensors)
-    for trained in (0, 3, 4):
-        out = function(*(tensor.clone().requires_grad_(n == trained) for n, tensor in enumerate(tensors)))
-        assert_same_bits(out.detach(), expected)
-        with pytest.raises(NotImplementedError, match="has no backward pass"):
-            out.sum().backward()
-
-
-def test_attention_refuses_a_backward_pass_from_either_result(qkv):
-    for result in attend(qkv[0].requires_grad_(), *qkv[1:], return_lse=True):
-        with pytest.raises(NotImplementedError, match=r"headlong\.attention has no backward pass"):
-            result.sum().backward()
-
-
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_parameters_need_no_gradient_in_inference(qkv, mode):
     with mode():

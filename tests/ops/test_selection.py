@@ -1,5 +1,6 @@
 """Which back end runs: by default, under `use_backend`, and as `explain` tells it."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,6 +16,7 @@ X, LSE = torch.zeros(1, 3, 2, 8), torch.zeros(1, 2, 3)
 CALLS = [
     (headlong.attention, (X, X, X)),
     (headlong.varlen_attention, (X[0], X[0], X[0], indices([0, 3]))),
+    (headlong.attention_backward, (X, X, X, X, X, LSE)),
     (headlong.merge_states, ([X, X], [LSE, LSE])),
     (headlong.paged_attention, (X, X, X, indices([3]))),
     (headlong.store_kv, (X, X, X.clone(), X.clone(), indices([[0, 1, 2]]))),
@@ -71,6 +73,16 @@ def test_explain_tells_the_copies_of_a_call_on_a_cache(backend):
     backend.must_run = False
 
 
+def test_explain_tells_the_casts_of_a_backward_pass(backend):
+    q = torch.zeros(1, 70, 2, 64, dtype=backend.dtype, device=backend.device)
+    lse, slopes = q.new_zeros(1, 2, 70).float(), q.new_ones(2).requires_grad_()
+    explanation = headlong.explain(headlong.attention_backward, q.float(), q, q, q, q.float(), lse, alibi_slopes=slopes)
+    assert explanation.backend == backend.name
+    assert f"copies: dout, cast to {backend.dtype}\n" in f"{explanation}\n"
+    assert not backend.runs
+    backend.must_run = False
+
+
 def test_explain_refuses_other_functions():
     with pytest.raises(TypeError, match=r"function is softmax; it must be one of headlong\.attention, "):
         headlong.explain(torch.softmax, X, 0)
@@ -96,6 +108,17 @@ def test_use_backend_nests_and_unwinds():
 def test_use_backend_holds_for_one_thread():
     with headlong.use_backend("cuda"), ThreadPoolExecutor(1) as pool:
         assert pool.submit(headlong.explain, headlong.attention, X, X, X).result().backend == "torch"
+
+
+def test_the_main_thread_lends_its_choice_to_autograd_s(monkeypatch):
+    def seen_with_only_pytorch_s_state():
+        with monkeypatch.context() as patch:
+            patch.setattr("headlong._backends.selection._thread", threading.local())
+            return forced_backend()
+
+    with headlong.use_backend("torch"):
+        assert seen_with_only_pytorch_s_state() == "torch"
+    assert seen_with_only_pytorch_s_state() is None
 
 
 @pytest.mark.gpu

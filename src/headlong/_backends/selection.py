@@ -37,9 +37,25 @@ class Operation(Protocol):
 _thread = threading.local()
 _thread.backend = None  # a missing attribute is slower to look up
 
+# On a GPU, a checkpoint runs its calls again on a thread of autograd's. PyTorch lends that thread the state of the one
+# that started the backward pass, so a thread that has made no choice of its own looks there.
+_LENT, _NO_CHOICE = "headlong.backend", ""
+
 
 def forced_backend() -> str | None:
-    return getattr(_thread, "backend", None)
+    name: str | None = getattr(_thread, "backend", _NO_CHOICE)
+    if name != _NO_CHOICE:
+        return name
+    if torch.compiler.is_compiling() or not torch._C._is_key_in_tls(_LENT):
+        return None
+    return cast(str | None, torch._C._get_obj_in_tls(_LENT))
+
+
+def _choose(name: str | None) -> None:
+    _thread.backend = name
+    # Any other thread could deadlock as it ends, when PyTorch takes the GIL to free what it holds.
+    if not torch.compiler.is_compiling() and threading.current_thread() is threading.main_thread():
+        torch._C._stash_obj_in_tls(_LENT, name or None)
 
 
 class use_backend:
@@ -55,11 +71,12 @@ class use_backend:
 
     def __enter__(self) -> None:
         # The outer choices live with the thread, so one object may be entered again, or from several threads.
-        _thread.outer = (forced_backend(), getattr(_thread, "outer", None))
-        _thread.backend = self._name
+        _thread.outer = (getattr(_thread, "backend", _NO_CHOICE), getattr(_thread, "outer", None))
+        _choose(self._name)
 
     def __exit__(self, *exception: object) -> None:
-        _thread.backend, _thread.outer = _thread.outer
+        name, _thread.outer = _thread.outer
+        _choose(name)
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from headlong._core.limits import FLOAT_DTYPES
 from headlong._ops import checks, options
 from headlong._ops.describe import describe_attention
 from headlong._ops.library import needs_dispatcher, schema_parameters
+from headlong._ops.shortcuts import execute
 from headlong._ops.values import check_values
 
 
@@ -135,27 +136,37 @@ def backward_of(
 
 
 def differentiate(call: BackwardCall) -> Gradients:
-    if not needs_dispatcher((*call.forward.tensors(), call.out, call.lse, call.dout, call.dlse)):
-        return _run(call)
+    tensors = (*call.forward.tensors(), call.out, call.lse, call.dout, call.dlse)
+    if not (needs_dispatcher(tensors) or _is_batched(call.dout) or _is_batched(call.dlse)):
+        return _run_or_repeat(call)
     dq, dk, dv, dbias, row_dots = _op(*call.forward, *call[1:-1])
     return Gradients(dq, dk, dv, dbias if call.wants_dbias else None, row_dots)
 
 
-def _run(call: BackwardCall) -> Gradients:
+def _is_batched(gradient: Tensor | None) -> bool:
+    """As `is_grads_batched` makes them, which no mode or subclass reveals."""
+    return gradient is not None and torch._C._functorch.is_legacy_batchedtensor(gradient)
+
+
+def _run_or_repeat(call: BackwardCall) -> Gradients:
+    return Gradients(*execute({"q": call.forward.q, "forward": call.forward[1:], "backward": call[1:]}, _in_full))
+
+
+def _in_full(fields: Mapping[str, Any]) -> tuple[Any, ...]:
+    forward = AttentionCall(fields["q"], *fields["forward"])
+    call = BackwardCall(forward, *fields["backward"])
     _, backend, _ = select("backward", call)
-    forward = call.forward
     check_values(forward)
     gradients = call.new_outputs()
     if forward.q.numel() and forward.k.numel() and forward.batch:
-        backend.run(call, gradients)
-        return gradients
+        return *gradients, backend.run(call, gradients)
     # No query meets a key, but a sink still needs the row dots.
     for gradient in gradients[:4]:
         if gradient is not None:
             gradient.zero_()
     dots = (call.dout.to(call.lse.dtype) * call.out).sum(-1).mT
     gradients.row_dots.copy_(dots if call.dlse is None else dots - call.dlse)
-    return gradients
+    return *gradients, None
 
 
 # The op takes the forward call's fields, then the others but `deterministic`, which it works out as it runs.
@@ -176,7 +187,7 @@ def _refuse_second_derivative(context: Any, *gradients: Tensor) -> None:
 
 _definition = torch.library.custom_op(
     "headlong::attention_backward",
-    lambda *values: _all_tensors(_run(_described(values))),
+    lambda *values: _all_tensors(_run_or_repeat(_described(values))),
     mutates_args=(),
     schema=f"({schema_parameters(AttentionCall)}, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, "
     "ScalarType grad_dtype, bool wants_dbias) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",

@@ -28,9 +28,7 @@ class Outcome(NamedTuple):
 
 
 class _Shortcut(NamedTuple):
-    out_shape: tuple[int, ...]
-    out_dtype: torch.dtype
-    lse_shape: tuple[int, ...] | None
+    layouts: tuple[tuple[tuple[int, ...], torch.dtype] | None, ...]  # each output's shape and dtype
     twins: tuple[tuple[int, int], ...]  # arguments that were one tensor, so that the launches cannot tell them apart
     pick: Callable[[list[int]], Any]  # from the addresses of the arguments and outputs to those of the launches
     launch: Callable[[tuple[int, ...]], None]
@@ -43,35 +41,35 @@ def forget_shortcuts() -> None:
     _shortcuts.clear()
 
 
-def execute(
-    arguments: Mapping[str, Any], in_full: Callable[[Mapping[str, Any]], Outcome]
-) -> tuple[Tensor, Tensor | None]:
-    """The output and LSE of `in_full(arguments)`."""
+def execute(arguments: Mapping[str, Any], in_full: Callable[[Mapping[str, Any]], tuple[Any, ...]]) -> tuple[Any, ...]:
+    """The outputs of `in_full(arguments)`, which gives them and then a `Repeat` or None, as `Outcome` does."""
     q = arguments["q"]
-    if is_watched() or type(q) not in PLAIN_TYPES or not q.is_cuda:
-        return in_full(arguments)[:2]
+    if is_watched() or type(q) not in PLAIN_TYPES or not q.is_cuda or (q.requires_grad and torch.is_grad_enabled()):
+        return in_full(arguments)[:-1]
 
     form: list[object] = [in_full, forced_backend(), torch.is_grad_enabled()]
     form.append(torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"))
     tensors: list[Tensor] = []
     addresses: list[int] = []
     if not _survey(arguments.values(), form, tensors, addresses) or (len(tensors) > 3 and checks_wanted(q)):
-        return in_full(arguments)[:2]
+        return in_full(arguments)[:-1]
 
     key = tuple(form)
     if (shortcut := _shortcuts.get(key)) is not None:
-        out_shape, out_dtype, lse_shape, twins, pick, launch = shortcut
+        layouts, twins, pick, launch = shortcut
         if not twins or all(addresses[first] == addresses[second] for first, second in twins):
-            out = q.new_empty(*out_shape, dtype=out_dtype)
-            addresses.append(out.data_ptr())
-            lse = None if lse_shape is None else q.new_empty(*lse_shape, dtype=torch.float32)
-            addresses.append(0 if lse is None else lse.data_ptr())
+            outputs = []
+            for layout in layouts:
+                output = None if layout is None else q.new_empty(*layout[0], dtype=layout[1])
+                outputs.append(output)
+                addresses.append(0 if output is None else output.data_ptr())
             launch(pick(addresses))
-            return out, lse
+            return tuple(outputs)
 
-    outcome = in_full(arguments)
-    _remember(key, tensors, outcome)
-    return outcome[:2]
+    *outputs, repeat = in_full(arguments)
+    if repeat is not None:
+        _remember(key, tensors, outputs, repeat)
+    return tuple(outputs)
 
 
 def with_shortcuts(description: Any, run: Callable[[Any], Outcome]) -> Callable[[Any], tuple[Tensor, Tensor | None]]:
@@ -108,21 +106,18 @@ def _survey(values: Any, form: list[object], tensors: list[Tensor], addresses: l
     return True
 
 
-def _remember(key: tuple[object, ...], inputs: Sequence[Tensor], outcome: Outcome) -> None:
-    out, lse, repeat = outcome
-    if repeat is None:
-        return
+def _remember(
+    key: tuple[object, ...], inputs: Sequence[Tensor], outputs: Sequence[Tensor | None], repeat: Repeat
+) -> None:
     places: dict[int, int] = {}
-    firsts = [places.setdefault(id(tensor), place) for place, tensor in enumerate((*inputs, out, lse))]
+    firsts = [places.setdefault(id(tensor), place) for place, tensor in enumerate((*inputs, *outputs))]
     if not all(id(tensor) in places for tensor in repeat.tensors):  # a copy, or a cast
         return
     if len(_shortcuts) >= _MOST_FORMS:
         _shortcuts.clear()
     _shortcuts[key] = _Shortcut(
-        tuple(out.shape),
-        out.dtype,
-        None if lse is None else tuple(lse.shape),
-        tuple((first, place) for place, first in enumerate(firsts) if first != place),
+        tuple(None if output is None else (tuple(output.shape), output.dtype) for output in outputs),
+        tuple((first, place) for place, first in enumerate(firsts[: len(inputs)]) if first != place),
         itemgetter(*[places[id(tensor)] for tensor in repeat.tensors]),
         repeat.launch,
     )

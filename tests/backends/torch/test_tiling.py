@@ -8,10 +8,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import headlong
-from headlong._backends.torch import forward, paged
+from headlong._backends.torch import backward, forward, paged
 from tests.cases import CASES
+from tests.gradients import check_autograd, through_autograd, upstream
 from tests.inputs import Case, attend, check, randn
-from tests.oracle import assert_matches, assert_paged_matches, assert_same_bits
+from tests.oracle import assert_gradients_match, assert_matches, assert_paged_matches, assert_same_bits
 from tests.paged_cases import OPTIONS, PACKED
 from tests.paged_inputs import E4M3, PagedCase, check_paged, check_store, new_pools
 
@@ -52,7 +53,7 @@ class Meter(TorchDispatchMode):
 def meter(backend, monkeypatch):
     """Measures the back end alone, without the outputs that it is given."""
     meter = Meter()
-    for module in (forward, paged):
+    for module in (forward, backward, paged):
 
         def measured(*arguments, run=module.run):
             with meter:
@@ -76,6 +77,15 @@ def test_a_broadcast_mask_and_bias_are_not_expanded(meter):
     x = randn(1, 4096, 2, 8)
     attend(x, x, x, mask=randn(4096) > 0, bias=randn(4096, 1), alibi_slopes=torch.ones(2))
     assert meter.peak_bytes < 24 * 2**20  # expanded, the mask alone would take 32 MB
+
+
+def test_the_backward_pass_takes_a_few_tiles_of_memory_and_skips_unseen_keys(meter):
+    x = randn(1, 8192, 2, 8)
+    options = {"causal": True, "window": 2048, "mask": randn(8192) > 0, "bias": randn(2, 1, 8192)}
+    _, gradients = through_autograd({"q": x, "k": x, "v": x} | options, x)
+    assert all(gradient.any() and gradient.isfinite().all() for gradient in gradients.values())
+    assert meter.peak_bytes < 32 * 2**20  # all the scores would take 512 MB
+    assert meter.multiplications < 7 * 8192 * 2048 * 2 * 8
 
 
 def test_a_long_cache_is_widened_a_piece_at_a_time(meter):
@@ -114,9 +124,10 @@ def test_one_token_takes_one_tile(meter):
 @pytest.mark.parametrize("case", TILED_CASES, ids=lambda case: case.name)
 def test_small_tiles(backend, monkeypatch, case):
     monkeypatch.setattr(forward, "choose_tiles", lambda call: forward.Tiles(batch=1, rows=47, keys=29))
-    arguments = case.build()
+    monkeypatch.setattr(backward, "choose_tiles", lambda call: forward.Tiles(batch=1, rows=59, keys=43))
+    arguments = case.build() | {"return_lse": True}
     backend.must_run = arguments["q"].numel() > 0
-    check(**arguments)
+    check_autograd(arguments)
 
 
 def test_dropout_does_not_depend_on_tiles(backend, monkeypatch):
@@ -142,7 +153,7 @@ class Remote(torch.Tensor):
 @pytest.fixture
 def remotely(monkeypatch):
     """Calls a function as if its tensors were on another device."""
-    for module in ("attention", "paged", "store"):  # the dispatcher would drop the subclass
+    for module in ("forward", "backward", "paged", "store"):  # the dispatcher would drop the subclass
         monkeypatch.setattr(f"headlong._ops.{module}.needs_dispatcher", lambda tensors: False)
     monkeypatch.delenv("HEADLONG_CHECK", raising=False)
 
@@ -159,7 +170,12 @@ def test_other_devices_are_never_read_back(backend, remotely, case):
     arguments = case.build() | {"return_lse": True}
     backend.must_run = arguments["q"].numel() > 0
     function = headlong.varlen_attention if case.packed else headlong.attention
-    assert_matches(remotely(function, **arguments), **arguments)
+    out, lse = remotely(function, **arguments)
+    assert_matches((out, lse), **arguments)
+    dout, dlse = upstream(arguments, with_dlse=True)
+    inputs = {name: value for name, value in arguments.items() if name not in ("out_dtype", "return_lse")}
+    gradients = remotely(headlong.attention_backward, dout, out=out, lse=lse, dlse=dlse, **inputs)
+    assert_gradients_match(gradients, dout, **inputs, dlse=dlse)
 
 
 @pytest.mark.parametrize("case", PACKED + OPTIONS, ids=lambda case: case.name)

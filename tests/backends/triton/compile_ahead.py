@@ -34,6 +34,7 @@ DEVICES = {
     "sm_120": Device("cuda", 120, 32, 99 * 1024, 170),
     "gfx942": Device("hip", "gfx942", 64, 64 * 1024, 304),
 }
+BUDGET = 64 * 1024  # every call fits in this, on any target
 
 EVERY_OPTION = {"softcap": 9.0, "sinks": (4,), "alibi_slopes": (4,), "dropout_p": 0.1, "key_end": [64, 64]}
 MASK_AND_BIAS = {"mask": (128, 128), "bias": (128, 128)}
@@ -83,6 +84,18 @@ def every_kind():
         yield Case(name, queries, 656, options, dims=dim, dtype=kinds[kind], layout=layout)
 
 
+def every_backward_kind():
+    """Likewise for the backward kernels, whose tiles do not depend on the lengths."""
+    dims = [(16, 16), (64, 64), (128, 128), (256, 256), (576, 512)]
+    kinds = {"bf16": torch.bfloat16, "fp32": torch.float32, "tf32": torch.float32}
+    for dim, kind, (extra, keys) in itertools.product(dims, kinds, (("plain", 0), ("mask_bias", 528), ("odd", 531))):
+        if extra == "odd" and kind != "bf16":
+            continue
+        options = {"causal": True} | ({"mask": (400, keys), "bias": (400, keys)} if keys else {})
+        name = f"backward_dim_{dim[0]}_{extra}_{kind}"
+        yield Case(name, 400, keys or 528, options, batch=1, heads=(2, 1), dims=dim, dtype=kinds[kind])
+
+
 def fp32_precision(case):
     return "tf32" if case.name.endswith("tf32") else "ieee"
 
@@ -104,11 +117,14 @@ def forward_launches(case, device):
     return list(forward.prepare(call, *call.new_outputs(), device))
 
 
-def backward_launches(case, device):
-    attention = describe(case)
+def describe_backward(attention):
     out, lse = attention.new_outputs()
     dout = torch.empty_like(out, dtype=attention.q.dtype)
-    call = BackwardCall(attention, out, lse, dout, None, out.dtype, wants_dbias=True, deterministic=False)
+    return BackwardCall(attention, out, lse, dout, None, out.dtype, wants_dbias=True, deterministic=False)
+
+
+def backward_launches(case, device):
+    call = describe_backward(describe(case))
     return [step for step, _ in backward.prepare(call, call.new_outputs(), device)]
 
 

@@ -15,12 +15,10 @@ import torch
 pytest.importorskip("triton")
 
 from headlong._backends.triton import devices, launch, tiles
-from tests.backends.triton.compile_ahead import DEVICES, HUNGRIEST, every_kind, every_paged_kind, fp32_precision
+from tests.backends.triton.compile_ahead import BUDGET, DEVICES, HUNGRIEST, every_kind, every_paged_kind, fp32_precision
 from tests.inputs import Case, attend, check, relayout
 from tests.oracle import assert_matches
 from tests.paged_inputs import check_paged
-
-BUDGET = 64 * 1024
 
 
 @pytest.mark.parametrize("target", DEVICES)

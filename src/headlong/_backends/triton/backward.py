@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from headlong._backends.triton import backward_tiles, devices, forward, launch
-from headlong._backends.triton.arguments import AlignedView, View, alike, lse_view, row_view, score_view
+from headlong._backends.triton.arguments import ALIGNMENT, AlignedView, View, lse_view, row_view, score_view
 from headlong._backends.triton.backward_tiles import Tiles, count_pieces
 from headlong._backends.triton.kernels.backward.bias import Axes, bias_gradients
 from headlong._backends.triton.kernels.backward.key_tiles import KeyGrid, count_key_tiles
 from headlong._backends.triton.kernels.backward.keys import key_gradients
 from headlong._backends.triton.kernels.backward.queries import Outputs, query_gradients
+from headlong._backends.triton.kernels.backward.weights import TERMS
 from headlong._backends.triton.kernels.backward.work import Operands
 from headlong._backends.triton.kernels.dropout import describe_dropout
 from headlong._backends.triton.kernels.scores import describe_scores, score_unit
@@ -64,8 +65,9 @@ def plan(call: BackwardCall) -> Plan:
     if call.wants_dbias and call.forward.bias is not None:
         kernels.append("bias_gradients")
         texts.append(_in_words(choice.bias, "rows", "keys"))
-    narrow = "" if shape.aligned else ", with narrow loads for rows that are not aligned"
-    copies = tuple(f"{name}, whose rows are not aligned" for name in _to_copy(call))
+    narrow = "" if shape.aligned else ", with narrow loads for a mask or bias that is not aligned"
+    copied = [name for name, tensor in _row_tensors(call).items() if not isinstance(row_view(tensor), AlignedView)]
+    copies = tuple(f"{name}, whose rows are not aligned" for name in copied)
     return Plan(", then ".join(kernels) + narrow, "; ".join(texts), copies)
 
 
@@ -77,10 +79,7 @@ def run(call: BackwardCall, gradients: Gradients) -> None:
 
 
 def prepare(call: BackwardCall, gradients: Gradients, device: devices.Device) -> Iterator[Step]:
-    copies: dict[str, Any] = {
-        name: getattr(call, name).clone(memory_format=torch.contiguous_format) for name in _to_copy(call)
-    }
-    backward = _Pass(call._replace(**copies), gradients, device)
+    backward = _Pass(call, gradients, device)
     yield backward.queries()
     if backward.choice.apart:
         yield backward.keys(gradients.dk, None)
@@ -91,20 +90,23 @@ def prepare(call: BackwardCall, gradients: Gradients, device: devices.Device) ->
         yield backward.bias(gradients.dbias)
 
 
-def _input_views(call: AttentionCall) -> list[View]:
-    return [row_view(call.q), row_view(call.k), row_view(call.v)]
-
-
 def _shape(call: AttentionCall, device: devices.Device) -> Shape:
     """Lengths do not matter: a backward pass seldom has few queries, so all get the same kernels."""
-    return forward.describe_shape(call, TALLEST, alike(_input_views(call))[0], device)
+    return forward.describe_shape(call, TALLEST, True, device)
 
 
-def _to_copy(call: BackwardCall) -> list[str]:
-    """Autograd chooses dout's strides, and one copy costs far less than narrow loads of everything."""
-    if not all(isinstance(view, AlignedView) for view in _input_views(call.forward)):
-        return []
-    return [name for name in ("out", "dout") if not isinstance(row_view(getattr(call, name)), AlignedView)]
+def _row_tensors(call: BackwardCall) -> dict[str, Tensor]:
+    return {"q": call.forward.q, "k": call.forward.k, "v": call.forward.v, "dout": call.dout, "out": call.out}
+
+
+def _aligned_view(tensor: Tensor) -> View:
+    """Of the tensor, or of a copy padded with zeros. Narrow loads would spill the sums from their registers."""
+    if isinstance(view := row_view(tensor), AlignedView):
+        return view
+    *leading, columns = tensor.shape
+    copy = tensor.new_zeros(*leading, columns + -columns % (ALIGNMENT // tensor.element_size()))
+    copy[..., :columns] = tensor
+    return row_view(copy)
 
 
 def _in_words(tiles: Tiles, held: str, step: str) -> str:
@@ -129,10 +131,9 @@ class _Pass:
         self.scale, self.kv_heads = float(attention.scale), attention.k.shape[-2]
         self.arithmetic = score_unit(attention), self.shape.precision
 
-        q, k, v, dout, self.out = alike([*_input_views(attention), row_view(call.dout), row_view(call.out)])
-        terms = call.lse.new_empty(2 if self.dropout.seed is None else 4, *call.lse.shape, dtype=torch.int32)
-        terms_view = lse_view(terms[0])._replace(columns=len(terms), column_stride=terms.stride(0))
-        self.operands = Operands(q, k, v, dout, terms_view)
+        q, k, v, dout, self.out = map(_aligned_view, _row_tensors(call).values())
+        terms = call.lse.new_empty(*call.lse.shape, TERMS.value, dtype=torch.int32).transpose(-3, -2)
+        self.operands = Operands(q, k, v, dout, row_view(terms))
 
         # The most keys that a query sees, and queries that see a key, but for the width of a tile.
         window = self.batch.window_left + self.batch.window_right + 1
@@ -147,7 +148,7 @@ class _Pass:
         dq = Sum.start(self.gradients.dq, pieces)
         dlse = None if call.dlse is None else lse_view(call.dlse)
         outputs = Outputs(self.out, lse_view(call.lse), dlse, lse_view(self.gradients.row_dots))
-        arguments = (self.batch, outputs, self._view(dq), self.scale, grid, pieces)
+        arguments = (self.batch, outputs, row_view(dq.parts), self.scale, grid, pieces)
         constants = (tiles.held, tiles.step, tiles.dims, tiles.values, tiles.depth, tiles.loops)
         return self._launch(query_gradients, programs * pieces, arguments, constants, tiles), [dq]
 
@@ -162,7 +163,7 @@ class _Pass:
         band = backward_tiles.band(lanes, lane_programs * pieces, self.device)
         grid = KeyGrid(column_tiles, key_count, self.kv_heads, lanes, band)
         sums = [None if gradient is None else Sum.start(gradient, pieces) for gradient in (dk, dv)]
-        arguments = (self.batch, *(one and self._view(one) for one in sums), self.scale, grid, pieces)
+        arguments = (self.batch, *(one and row_view(one.parts) for one in sums), self.scale, grid, pieces)
         constants = (tiles.step, tiles.held, tiles.dims, tiles.values, tiles.depth, tiles.loops)
         step = self._launch(key_gradients, lanes * lane_programs * pieces, arguments, constants, tiles)
         return step, [one for one in sums if one]
@@ -184,9 +185,6 @@ class _Pass:
         arguments = (batch._replace(group=1), score_view(dbias.parts, keys), queries, batch.group, own, repeats, pieces)
         constants = (tiles.held, tiles.step, tiles.depth)
         return self._launch(bias_gradients, math.prod(own) * pieces, arguments, constants, tiles), [dbias]
-
-    def _view(self, destination: Sum) -> View:
-        return alike([row_view(destination.parts), self.operands.q])[0]
 
     def _launch(
         self, kernel: Any, programs: int, arguments: tuple[Any, ...], constants: tuple[int, ...], tiles: Tiles

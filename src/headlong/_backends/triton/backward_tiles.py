@@ -33,7 +33,8 @@ class Choice(NamedTuple):
 def choose(shape: Shape, device: Device) -> Choice:
     """For each kernel the fastest tiles, or the first smaller ones that fit the device's shared memory."""
     queries, keys, bias = (_fit(tiles, shape, device) for tiles in _fastest(shape, device))
-    return Choice(queries, keys, bias, apart=keys.dims + keys.values > 256)
+    sums = keys.held * (keys.dims + keys.values) // (32 * keys.warps)  # registers of each thread's 255
+    return Choice(queries, keys, bias, apart=sums > 256 // shape.element_bytes)
 
 
 def shared_memory(tiles: Tiles, shape: Shape) -> int:
@@ -67,14 +68,17 @@ def _fastest(shape: Shape, device: Device) -> tuple[Tiles, Tiles, Tiles]:
     width = max(dims, values)
     if not shape.tensor_cores:
         # Each thread holds its rows and columns of both operands in registers, so the products must be shallow.
-        tiles = Tiles(64, 32, min(dims, 128), min(values, 128), depth=16, warps=8, stages=2)
+        tiles = Tiles(64 if width <= 64 else 32, 32, min(dims, 128), min(values, 128), min(width, 32), 8, stages=2)
         return tiles, tiles, tiles._replace(dims=0, values=0)
-    bias = Tiles(64, 64, 0, 0, depth=min(width, 64), warps=4, stages=2)
-    if width * shape.element_bytes > 512 or not shape.aligned:
-        tiles = Tiles(64, 32, min(dims, 256), min(values, 256), depth=32, warps=4, stages=2)
+    bias = Tiles(64, 64, 0, 0, depth=min(width, 128 // shape.element_bytes), warps=4, stages=2)
+    stages = 3 if device.backend == "cuda" else 2
+    if width > 256 or shape.element_bytes == 4:
+        widest = 512 // shape.element_bytes
+        tiles = Tiles(128, 32, min(dims, widest), min(values, widest), bias.depth, warps=8, stages=stages)
         return tiles, tiles, bias
-    loops = 2 if shape.element_bytes == 2 else 1
-    tiles = Tiles(128, 64, dims, values, 0, warps=8, stages=3, loops=loops)
+    step = 64 if width <= 128 and shape.aligned else 32
+    held, warps = (64, 4) if width <= 64 else (128, 8)
+    tiles = Tiles(held, step, dims, values, 0, warps, stages, loops=1 if shape.score_bytes else 2)
     return tiles, tiles, bias
 
 

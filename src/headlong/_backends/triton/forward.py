@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from headlong._backends.triton import devices, launch, splits, tiles
-from headlong._backends.triton.arguments import AlignedView, View, alike, row_view, score_view
+from headlong._backends.triton.arguments import AlignedView, alike, row_view, score_view
 from headlong._backends.triton.kernels.sequences import describe_batch
 from headlong._backends.triton.sweeps import Sweep
 from headlong._core.calls import AttentionCall, Plan
@@ -36,7 +36,7 @@ def _sweep(call: AttentionCall, out: Tensor, device: devices.Device) -> Sweep:
     views = alike([row_view(call.q), row_view(call.k), row_view(call.v), row_view(out)])
     batch = describe_batch(call)
     queries, keys = usual_lengths(call)
-    shape = describe_shape(call, queries, views[0], device)
+    shape = describe_shape(call, queries, isinstance(views[0], AlignedView), device)
     sweep = Sweep(call, views, batch, shape, tiles.choose(shape, device))
     keys = min(keys, batch.window_left + queries + batch.window_right)
     if keys <= max(_MANY_KEYS, 4 * queries):
@@ -50,7 +50,7 @@ def usual_lengths(call: AttentionCall) -> tuple[int, int]:
     return -(-call.q.shape[-3] // sequences), -(-call.k.shape[-3] // sequences)
 
 
-def describe_shape(call: AttentionCall, queries: int, q: View, device: devices.Device) -> tiles.Shape:
+def describe_shape(call: AttentionCall, queries: int, aligned: bool, device: devices.Device) -> tiles.Shape:
     *_, heads, head_dim = call.q.shape
     *_, keys, kv_heads, value_dim = call.v.shape
     per_score = [view for tensor in (call.mask, call.bias) if (view := score_view(tensor, keys)) is not None]
@@ -60,7 +60,7 @@ def describe_shape(call: AttentionCall, queries: int, q: View, device: devices.D
         value_dim=value_dim,
         element_bytes=call.q.element_size(),
         score_bytes=sum(view.pointer.element_size() for view in per_score),
-        aligned=all(isinstance(view, AlignedView) for view in (q, *per_score)),
+        aligned=aligned and all(isinstance(view, AlignedView) for view in per_score),
         tensor_cores=call.q.dtype != torch.float32
         or (device.capability >= 80 and torch.backends.cuda.matmul.fp32_precision == "tf32"),
     )

@@ -6,6 +6,7 @@ program writes. So there are no atomics and no waits, and the same call always g
 Constants that they share:
 
 - `DEPTH` is 0 if a program holds whole rows, `DIMS` wide for q and k and `VALUES` wide for v and dout. Otherwise the
-  rows stream through the scores' products `DEPTH` columns at a time, and a program sums only `DIMS` or `VALUES` columns.
+  rows stream through the scores' products `DEPTH` columns at a time, and a program sums only that many
+  of the columns: `DIMS` of dq or dk, and `VALUES` of dv.
 - `LOOPS` is 2 to take the tiles that need no masks in a loop of their own.
 """

@@ -73,7 +73,7 @@ def bias_gradients(
             slopes = load_slopes(modifiers, sequence, rows)
             scores = modify(products, modifiers, modifiers.scale, slopes, sequence, rows, keys, UNIT)
             scores = hide_unseen(scores, rows, first)
-            terms = load_terms(operands.terms, row_pointers(operands.terms, number, rows.query, head), None, dropout)
+            terms = load_terms(row_pointers(operands.terms, number, rows.query, head), None)
             weights = find_weights(scores, terms, UNIT)
 
             dout_rows = row_pointers(operands.dout, number, rows.query, head)

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from headlong._backends.triton.arguments import View
 from headlong._backends.triton.kernels.backward.key_tiles import KeyGrid, find_key_tile, tile_keys
-from headlong._backends.triton.kernels.backward.weights import drop, find_weights, load_terms, score_gradients
+from headlong._backends.triton.kernels.backward.weights import TERMS, drop, find_weights, load_terms, score_gradients
 from headlong._backends.triton.kernels.backward.work import Operands, piece_of
 from headlong._backends.triton.kernels.dropout import Dropout
 from headlong._backends.triton.kernels.memory import load_rows, row_pointers, store_rows
@@ -76,9 +76,7 @@ def key_gradients(
             dout_rows = (
                 row_pointers(operands.dout, number, token, head) + places.to(tl.int64) * operands.dout.token_stride
             )
-            terms = load_terms(
-                operands.terms, row_pointers(operands.terms, number, token, head) + places, wanted, dropout
-            )
+            terms = load_terms(row_pointers(operands.terms, number, token, head) + places * TERMS, wanted)
             query = tl.minimum(first + places, sequence.queries - 1)
             rows = Rows(
                 query, query, head + tl.zeros([ROWS], tl.int64), first + sequence.q_offset + places, query, query

@@ -88,7 +88,7 @@ def query_gradients(
     terms = make_terms(lse, dots, row_words(dropout, sequence, rows), UNIT)
     writes = rows.live & (column_tile + piece == 0)
     tl.store(row_pointers(outputs.row_dots, number, tokens, rows.head), dots, writes)
-    store_terms(operands.terms, row_pointers(operands.terms, number, tokens, rows.head), writes, terms, dropout)
+    store_terms(row_pointers(operands.terms, number, tokens, rows.head), writes, terms)
 
     q_rows = row_pointers(operands.q, number, tokens, rows.head)
     dout_rows = row_pointers(operands.dout, number, tokens, rows.head)

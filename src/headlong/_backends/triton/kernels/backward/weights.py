@@ -5,9 +5,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from headlong._backends.triton.arguments import Value, View
+from headlong._backends.triton.arguments import Value
 from headlong._backends.triton.kernels.dropout import Dropout, kept
 from headlong._backends.triton.kernels.softmax import LOG2_E
+
+TERMS = tl.constexpr(4)
 
 _LSE_ROUNDING = tl.constexpr(2.0**-22)  # a score this close to the LSE, relatively, cannot be told from it
 
@@ -29,26 +31,21 @@ def make_terms(lse: tl.tensor, dots: tl.tensor, words: "tuple[tl.tensor, tl.tens
 
 
 @triton.jit
-def store_terms(view: View, rows: tl.tensor, wanted: tl.tensor, terms: Terms, dropout: Dropout) -> None:
-    for column in tl.static_range(2 if dropout.seed is None else 4):
-        tl.store(rows + column * view.column_stride, terms[column].to(tl.int32, bitcast=True), wanted)
+def store_terms(rows: tl.tensor, wanted: tl.tensor, terms: Terms) -> None:
+    for column in tl.static_range(TERMS):
+        tl.store(rows + column, terms[column].to(tl.int32, bitcast=True), wanted)
 
 
 @triton.jit
-def _load_term(view: View, rows: tl.tensor, wanted: "tl.tensor | None", COLUMN: tl.constexpr) -> tl.tensor:
-    pointers = rows + COLUMN * view.column_stride
-    return tl.load(pointers) if wanted is None else tl.load(pointers, wanted, other=0)
-
-
-@triton.jit
-def load_terms(view: View, rows: tl.tensor, wanted: "tl.tensor | None", dropout: Dropout) -> Terms:
-    origin = _load_term(view, rows, wanted, 0).to(tl.float32, bitcast=True)
-    dot = _load_term(view, rows, wanted, 1).to(tl.float32, bitcast=True)
-    first_word, second_word = tl.zeros(rows.shape, tl.uint32), tl.zeros(rows.shape, tl.uint32)
-    if dropout.seed is not None:
-        first_word = _load_term(view, rows, wanted, 2).to(tl.uint32, bitcast=True)
-        second_word = _load_term(view, rows, wanted, 3).to(tl.uint32, bitcast=True)
-    return Terms(origin, dot, first_word, second_word)
+def load_terms(rows: tl.tensor, wanted: "tl.tensor | None") -> Terms:
+    """As one tile. Triton would have every thread that uses a term copy it, if each were a load of its own."""
+    pointers = rows[:, None] + tl.arange(0, TERMS)[None, :]
+    tile = tl.load(pointers) if wanted is None else tl.load(pointers, wanted[:, None], other=0)
+    even, odd = tl.split(tl.reshape(tile, [rows.shape[0], 2, 2]))
+    origin, first_word = tl.split(even)
+    dot, second_word = tl.split(odd)
+    origin, dot = origin.to(tl.float32, bitcast=True), dot.to(tl.float32, bitcast=True)
+    return Terms(origin, dot, first_word.to(tl.uint32), second_word.to(tl.uint32))
 
 
 @triton.jit

@@ -13,7 +13,7 @@ class Operands(NamedTuple):
     k: View
     v: View
     dout: View
-    terms: View  # the rows' `Terms`, as int32 columns
+    terms: View  # the rows' `Terms`, as int32 columns. A head's rows are contiguous
 
 
 @triton.jit

@@ -17,9 +17,10 @@ def assert_only_these_are_spoiled(bad_queries, bad_keys, gradients, clean):
         torch.testing.assert_close(gradients[name][~bad], clean[name][~bad])
 
 
+@pytest.mark.slow_to_interpret
 @pytest.mark.usefixtures("unchecked")
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
-@pytest.mark.parametrize("width", ["int32", pytest.param("int64", marks=pytest.mark.slow_to_interpret)])
+@pytest.mark.parametrize("width", ["int32", "int64"])
 def test_a_bad_range_or_offset_spoils_its_own_sequence(backend, packed, width):
     faults = [("key_end", 141), ("key_start", -1), ("q_offset", 2**29 + 1)]
     if width == "int32":

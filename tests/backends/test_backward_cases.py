@@ -8,11 +8,10 @@ from tests.cases import CASES
 from tests.gradients import check_autograd, check_backward, directly, upstream
 from tests.oracle import assert_same_bits
 
-# Triton's interpreter takes seconds a case, so by default it runs one of each kind.
+# Triton's interpreter takes seconds a case, so by default it runs only these.
 INTERPRETED = {
-    "one_key", "short", "full_63_65", "no_keys_but_sinks", "offset_negative", "key_range_and_window", "sinks_narrow",
-    "alibi_per_sequence", "packed_decode", "packed_no_sequences", "packed_key_ranges", "dim_1", "bias_of_keys",
-    "float32_packed_every_option", "float16_to_bfloat16", "mask_of_rows", "tiles_window_leaves_keys",
+    "one_key", "no_keys_but_sinks", "offset_negative", "sinks_narrow", "alibi_per_sequence", "packed_no_sequences",
+    "packed_key_ranges", "dim_1", "bias_of_keys", "tiles_window_leaves_keys",
 }  # fmt: skip
 
 

@@ -6,9 +6,10 @@ from tests.backends.test_drawn_calls import draw_case
 from tests.gradients import check_autograd
 
 
+@pytest.mark.slow_to_interpret
 @pytest.mark.parametrize("share", [0, *(pytest.param(share, marks=pytest.mark.only_on("gpu")) for share in (1, 2))])
 def test_drawn_calls(backend, share):
-    for seed in range(100 * share, 100 * share + (2 if backend.id == "triton-interpreter" else 100)):
+    for seed in range(100 * share, 100 * share + (8 if backend.id == "triton-interpreter" else 100)):
         case = draw_case(seed, few_kernels=backend.id in ("cuda-gpu", "triton-gpu"))
         arguments = case.build(backend.device, backend.dtype) | {"deterministic": seed % 3 == 0}
         try:

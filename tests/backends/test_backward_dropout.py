@@ -83,6 +83,7 @@ def test_a_checkpoint_drops_the_same_weights_again(backend, reentrant):
 def test_each_replay_of_a_graph_differentiates_its_own_draw(backend):
     arguments = revealing(DENSE.build(backend.device, backend.dtype)) | {"dropout_p": 0.5}
     dout, _ = upstream(arguments)
+    torch.manual_seed(4)
     graph, ((out, _), gradients) = capture(lambda: through_autograd(arguments, dout))
     patterns = []
     for _ in range(2):

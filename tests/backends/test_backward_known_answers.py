@@ -62,6 +62,17 @@ def test_a_bias_of_minus_infinity_hides_keys_and_rows(backend):
     assert not gradients["bias"][arguments["bias"].isinf()].any()
 
 
+@pytest.mark.not_on("cuda", "interpreter")
+@pytest.mark.parametrize("shape", [(), (2, 40, 1)], ids=["one_value", "of_rows"])
+def test_a_bias_that_a_row_s_keys_share_matters_only_to_its_lse_and_sink(backend, shape):
+    case = Case("shared", 40, 30, {"causal": True, "bias": shape, "sinks": (2,)}, heads=(2, 1))
+    arguments = case.build(backend.device, backend.dtype)
+    check_autograd(arguments, with_dlse=True)
+    del arguments["sinks"]
+    check_autograd(arguments, with_dlse=True)
+    assert not check_autograd(arguments)["bias"].any()
+
+
 def test_a_sink_of_minus_infinity_is_no_sink(backend):
     case = Case("no_sink", 40, 30, {"causal": True, "sinks": (2,)}, batch=1, heads=(2, 1))
     arguments = case.build(backend.device, backend.dtype)

@@ -57,8 +57,7 @@ def test_gradient_offsets_past_int32(backend, many, packed):
         starts = torch.arange(8301, dtype=torch.int32, device=backend.device)
         offsets = {"cu_seqlens_q": starts * q.shape[1], "cu_seqlens_k": starts * k.shape[1]}
         q, k = q.flatten(0, 1), k.flatten(0, 1)
-    _, lse = attend(q, k, k, **offsets, scale=2**-4, return_lse=True)
-    del _
+    lse = attend(q, k, k, **offsets, scale=2**-4, return_lse=True)[1]
     # The output is q, which also serves as dout. Then a score's gradient is its weight times dlse.
     gradients = headlong.attention_backward(q, q, k, k, q, lse, dlse=torch.ones_like(lse), **offsets, scale=2**-4)
     share = 128 if many == "queries" else 1 / 128

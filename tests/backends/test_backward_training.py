@@ -39,6 +39,7 @@ def test_checkpointing(backend, reentrant):
     assert backend.runs[2:] == ["forward", "forward", "backward"]  # on a GPU, the last two from autograd's thread
 
 
+@pytest.mark.slow_to_interpret
 def test_one_graph_trains_at_every_length(backend):
     def layer(q, k, v, key_end):  # [B, H, S, D], as models hold them
         q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))

@@ -35,7 +35,7 @@ class BackwardCall(NamedTuple):
     dout: Tensor  # in q's dtype
     dlse: Tensor | None  # in the LSE's dtype
     grad_dtype: torch.dtype  # of dq, dk and dv: q's dtype, or fp32
-    wants_dbias: bool
+    wants_dbias: bool  # never for a bias whose last size is 1, which autograd works out from `row_dots`
     deterministic: bool
 
     @property

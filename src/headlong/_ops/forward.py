@@ -71,16 +71,27 @@ def _gradients(
         dlse = None
     if dout is None:
         dout = torch.zeros_like(out, dtype=call.q.dtype)
+    # For a bias that all of a row's keys share, a sum over them would cancel and leave only the rounding of `out`.
+    bias = call.bias if wants_dbias else None
+    row_bias = bias if bias is not None and (bias.dim() == 0 or bias.shape[-1] == 1) else None
+    wants_dbias = wants_dbias and row_bias is None
     dq, dk, dv, dbias, row_dots = differentiate(backward_of(call, out, lse, dout, dlse, call.q.dtype, wants_dbias))
-    dsinks = _sinks_gradient(call.sinks, lse, row_dots) if wants_dsinks and call.sinks is not None else None
+    dsinks = None
+    if call.sinks is not None and wants_dsinks:
+        dsinks = _of_sinks(call.sinks, lse, row_dots).sum(1 if call.packed else (0, 2)).to(call.sinks.dtype)
+    if row_bias is not None:
+        # The gradients of a row's scores, its sink among them, add up to dlse.
+        rows = torch.zeros_like(lse) if dlse is None else dlse.masked_fill(lse == -math.inf, 0)
+        if call.sinks is not None:
+            rows = rows - _of_sinks(call.sinks, lse, row_dots)
+        dbias = rows[..., None].sum_to_size(row_bias.shape).to(row_bias.dtype)
     return dq, dk, dv, dbias, dsinks
 
 
-def _sinks_gradient(sinks: Tensor, lse: Tensor, row_dots: Tensor) -> Tensor:
-    """A sink is a key whose value is 0."""
+def _of_sinks(sinks: Tensor, lse: Tensor, row_dots: Tensor) -> Tensor:
+    """Each row's share of its sink's gradient. A sink is a key whose value is 0."""
     weights = (sinks.to(lse.dtype)[:, None] - lse).clamp(max=0).exp()
-    rows = (weights * row_dots).masked_fill(lse == -math.inf, 0)
-    return rows.sum((0, 2) if rows.dim() == 3 else 1).neg().to(sinks.dtype)
+    return (weights * -row_dots).masked_fill(lse == -math.inf, 0)
 
 
 class _Attention(torch.autograd.Function):

@@ -28,9 +28,10 @@ class Consumer {
       if constexpr (WANTS_DQ_DK) shared.value_ring.wait(count);
       forget(dk);
       forget(dv);
-      advance<true>();
+      await_step(item);
+      advance<true>(steps > 1);
 #pragma unroll 1
-      for (int step = 1; step < steps; step++) advance<false>();
+      for (int left = steps - 1; left > 0; left--) advance<false>(left > 1);
       close_tile();
     }
   }
@@ -43,49 +44,75 @@ class Consumer {
 
   u32 count = 0;  // of tickets
   u32 item = 0;   // of steps
+  Care care;
   float dk[HEAD_DIM / 2], dv[VALUE_DIM / 2];
 
-  template <bool FIRST>
-  DEVICE void advance() {
-    const Operand queries(shared.queries[item % 2]);
-    const Operand dout(shared.douts[item % DOUT_STAGES]);
-    const Notes& notes = shared.notes[item % 2];
-    const Weights arithmetic(arguments.problem, notes, first_key() + lane_index() / 4,
-                             shared.work[count % WORK_STAGES].keys);
-    float scores[SCORES], gradients[SCORES];
-    u32 weights[SCORES / 2], rounded[SCORES / 2];
+  DEVICE void await_step(u32 index) {
+    shared.query_ring.wait(index);
+    if constexpr (DOUT_STAGES > 1) shared.dout_ring.wait(index);
+    care = Care(warp_uniform(int(shared.notes[index % 2].care[warpgroup])));
+  }
 
-    // The scores, while the last step's dq is handed over.
+  template <bool FIRST>
+  DEVICE void advance(bool more) {
+    const auto queries = fresh_operand(shared.queries[item % 2]);
+    const auto dout = fresh_operand(shared.douts[item % DOUT_STAGES]);
+    const Terms& terms = shared.terms[item % 2];
+
+    // The scores less the LSE, and the weights' gradients less dout·out.
+    float scores[SCORES], gradients[SCORES];
+    u32 pickers[2][4];
+    Terms::make_picker(pickers[0], 0);
+    Terms::make_picker(pickers[1], 1);
+    begin_product();
+    issue_transposed(scores, fresh_operand(shared.keys, 64 * warpgroup), queries);
+    if constexpr (!SOFTCAP) terms.issue(scores, pickers[0]);
+    commit_product();
+    if constexpr (WANTS_DQ_DK) {
+      if constexpr (DOUT_STAGES == 1) shared.dout_ring.wait(item);
+      begin_product();
+      issue_transposed(gradients, fresh_operand(shared.values, 64 * warpgroup), dout);
+      terms.issue(gradients, pickers[1]);
+      commit_product();
+    }
+
+    // The weights and the scores' gradients, while the other warpgroup's products run.
+    u32 weights[SCORES / 2], rounded[SCORES / 2];
+    const Weights arithmetic(arguments.problem, shared.notes[item % 2], first_key() + lane_index() / 4,
+                             shared.work[count % WORK_STAGES].keys);
+    wait_products<WANTS_DQ_DK && !SOFTCAP>();
+    pin(scores);
+    if constexpr (SOFTCAP) {
+      if constexpr (WANTS_DQ_DK) pin(gradients);
+      arithmetic.cap(scores, gradients);
+    }
+    arithmetic.weigh(scores, care);
+    if constexpr (WANTS_DQ_DK) {
+      wait_products<0>();
+      pin(gradients);
+      if constexpr (!WANTS_DV) shared.dout_ring.release(item);
+#pragma unroll
+      for (int index = 0; index < SCORES; index++) gradients[index] *= scores[index];
+      round_pairs<INPUT_FORMAT>(gradients, rounded);
+    }
+    if constexpr (WANTS_DV) round_pairs<INPUT_FORMAT>(scores, weights);
+
+    // The last step's dq, then dv and dk, whose operands in registers leave shared memory free for all the rest.
     QueryGradient dq;
     if constexpr (WANTS_DQ_DK && !FIRST) start_dq(dq);
-    shared.query_ring.wait(item);
-    multiply_transposed(scores, Operand(shared.keys, 64 * warpgroup), queries);
-    const Care care = Care(warp_uniform(int(notes.care[warpgroup])));
-    if constexpr (WANTS_DQ_DK && !FIRST) {
-      finish_dq<1>(dq);
-      handover.give_queries(dq);
-    }
-
-    // The weights' gradients, while the weights are worked out.
-    shared.dout_ring.wait(item);
-    if constexpr (WANTS_DQ_DK) multiply_transposed(gradients, Operand(shared.values, 64 * warpgroup), dout);
-    wait_products<WANTS_DQ_DK>();
-    pin(scores);
-    arithmetic.weigh(scores, weights, care);
-
-    // dv, while the scores' gradients are worked out. Then dk.
     if constexpr (WANTS_DV) multiply(dv, weights, dout, !FIRST);
     if constexpr (WANTS_DQ_DK) {
-      wait_products<WANTS_DV>();
-      pin(gradients);
-      if (!WANTS_DV) shared.dout_ring.release(item);
-      arithmetic.differentiate(scores, gradients, rounded);
-      stage_transposed(shared.score_gradients[item % 2], 0, first_key(), rounded);
       multiply(dk, rounded, queries, !FIRST);
-      publish_to_copy_engine();
-      __syncwarp();
+      if constexpr (!FIRST) {
+        finish_dq<1 + WANTS_DV>(dq);
+        handover.stage_queries(dq);
+      }
+      stage_transposed(shared.score_gradients[item % 2], 0, first_key(), rounded);
+      publish_as_warp();
       shared.score_gradients_stored.arrive_as_warp();
+      if constexpr (!FIRST) handover.hand_over();
     }
+    if (more) await_step(item + 1);
     wait_products<0>();
     if constexpr (WANTS_DV) pin(dv), pin(weights), shared.dout_ring.release(item);
     if constexpr (WANTS_DQ_DK) pin(dk), pin(rounded);
@@ -100,7 +127,9 @@ class Consumer {
       shared.value_ring.release(count);
       finish_dq<0>(dq);
       shared.key_ring.release(count);
-      handover.give_queries(dq);
+      handover.stage_queries(dq);
+      publish_as_warp();
+      handover.hand_over();
     } else {
       shared.key_ring.release(count);
     }
@@ -109,14 +138,14 @@ class Consumer {
   }
 
   // This warp's, in the tile.
-  DEVICE int first_key() const { return (threadIdx.x / 32 - 4) * 16; }
+  DEVICE int first_key() const { return (warp_uniform(threadIdx.x / 32) - 4) * 16; }
 
   // The last step's dqᵀ = keysᵀ · gradients. The wait also frees the other buffer of gradients for this step's, since
   // each warp arrives only after its product on that one.
   DEVICE void start_dq(QueryGradient& dq) {
     shared.score_gradients_stored.wait((item - 1) % 2);
-    const Operand gradients(shared.score_gradients[(item - 1) % 2], first_own_query(warpgroup));
-    const Operand keys(shared.keys, first_own_panel(warpgroup) * TILE_KEYS);
+    const auto gradients = fresh_operand(shared.score_gradients[(item - 1) % 2], first_own_query(warpgroup));
+    const auto keys = fresh_operand(shared.keys, first_own_panel(warpgroup) * TILE_KEYS);
     using Product = Wgmma<OWN_QUERIES>;
     begin_product();
 #pragma unroll

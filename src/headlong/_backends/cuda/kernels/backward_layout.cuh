@@ -2,6 +2,7 @@
 // defined in a header.
 #pragma once
 #include "backward_sums.cuh"
+#include "terms.cuh"
 
 // Packed by launchers/backward.py, field for field.
 struct Arguments {
@@ -11,7 +12,7 @@ struct Arguments {
   Ledger query_ledger, key_ledger;
   const float* row_dots;               // like the LSE
   float *wide_dq, *wide_dk, *wide_dv;  // fp32 gradients go straight from the registers, with no map
-  float scale;
+  float scale, inverse_scale;
   int ordered;
 };
 static_assert(sizeof(Arguments) == ARGUMENT_BYTES);
@@ -26,16 +27,18 @@ using DoutTile = SharedTile<BLOCK_QUERIES, VALUE_DIM>;
 using ScoreGradientTile = SharedTile<BLOCK_QUERIES, TILE_KEYS>;
 using KeyPanel = SharedTile<TILE_KEYS, PANEL_COLUMNS>;
 
-enum class Care : int { none, mask, mask_and_large_lse };
+// Each query's -lse / scale, for the scores, and -dout·out, for the weights' gradients.
+using Terms = ColumnTerms<BLOCK_QUERIES>;
 
-// What the consumers need to know of a step's queries.
+// How a step's scores become weights. Under `exact`, or a softcap, the LSE is in the notes and not in the terms.
+enum class Care : int { none, mask, exact };
+
+// What else the consumers need to know of a step's queries.
 struct alignas(16) Notes {
-  // By `place_of_query`. Rows past the last query have an LSE of +inf, and so weights of 0.
-  float lse[BLOCK_QUERIES];  // to base two
-  float row_dots[BLOCK_QUERIES];
-  Care care[2];   // for each warpgroup
-  int key_place;  // the query that sits at the position of the tile's first key
-  float slope;    // ALiBi's, in powers of two
+  float lse[BLOCK_QUERIES];  // to base two, by `place_of_query`
+  Care care[2];              // for each warpgroup
+  int key_place;             // the query that sits at the position of the tile's first key
+  float slope;               // ALiBi's, in powers of two
 
   // Four neighbours are one thread's columns out of 16.
   static DEVICE int place_of_query(int query) { return query & ~14 | (query & 6) << 1 | (query & 8) >> 2; }
@@ -62,13 +65,14 @@ struct Shared {
   QueryTile queries[2];
   DoutTile douts[DOUT_STAGES];
   PieceSlot slots[SLOTS];
+  Terms terms[2];
   Notes notes[2];
   Work work[WORK_STAGES];
   Grant grants[COURIERS];
   Ring<WORK_STAGES, true> work_ring;  // an item a ticket: warp 0 to all the others
   Barrier work_wanted;                // a phase a ticket: warp 1 to warp 0
   Ring<1> key_ring, value_ring;       // an item a ticket: warp 0 to the consumers
-  Ring<2> query_ring;                 // an item a step, with its notes: warp 1 to the consumers
+  Ring<2> query_ring;                 // an item a step, with its terms and notes: warp 1 to the consumers
   Ring<DOUT_STAGES> dout_ring;        // likewise
   Barrier score_gradients_stored;     // a phase a step: each consumer warp to all
   Barrier granted[COURIERS];          // a phase for each of its pieces: a courier to the consumers

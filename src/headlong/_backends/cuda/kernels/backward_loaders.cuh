@@ -9,6 +9,9 @@ constexpr int STEPS_LEFT_AT_DRAW = 1;
 // Past this size the rounding of a score less its LSE begins to show: see `Weights`.
 constexpr float LARGE_LSE = 1024;
 
+// Below this, an LSE divided by the scale may overflow; and a negative scale would undo the term of an empty row.
+constexpr float SMALL_SCALE = 1e-20f;
+
 template <class Tile>
 DEVICE void load_tile(const TensorMap& map, int4 at, Tile& tile, Barrier& loaded) {
   loaded.expect(sizeof(Tile));
@@ -67,31 +70,34 @@ class NoteTaker {
     }
   }
 
-  DEVICE void write(Notes& notes, const Problem& problem, const Work& work, const Step& step) const {
-    bool large = false;
+  // Rows past the last query get weights of 0.
+  DEVICE void write(Terms& terms, Notes& notes, const Arguments& arguments, const Work& work, const Step& step) const {
+    const Problem& problem = arguments.problem;
+    bool exact = !SOFTCAP && arguments.scale < SMALL_SCALE;
+#pragma unroll
+    for (const float value : lse) exact |= value != -infinity() && fabsf(value) > LARGE_LSE;
+    exact = __any_sync(ALL_LANES, exact);
 #pragma unroll
     for (int index = 0; index < EACH; index++) {
       const int query = 32 * index + lane_index();
       const bool empty = lse[index] == -infinity();
-      if (query >= BLOCK_QUERIES) break;
-      notes.lse[Notes::place_of_query(query)] = empty ? infinity() : lse[index] * LOG2_E;
-      notes.row_dots[Notes::place_of_query(query)] = empty ? 0 : row_dots[index];
-      large |= !empty && fabsf(lse[index]) > LARGE_LSE;
+      const float term = empty ? 1e38f : lse[index] * arguments.inverse_scale;
+      terms.set(query, SOFTCAP || exact ? 0 : -term, empty ? 0 : -row_dots[index]);
+      if (SOFTCAP || exact) notes.lse[Notes::place_of_query(query)] = empty ? infinity() : lse[index] * LOG2_E;
     }
-    large = __any_sync(ALL_LANES, large);
     if (lane_index() < 2) {
       const int position = work.live.position + step.first_query, first_key = work.first_key() + 64 * lane_index();
       const bool clear = problem.window.first_key(position + step.queries - 1, 0) <= first_key &&
                          problem.window.end_key(position, work.live.keys) >= first_key + 64;
-      notes.care[lane_index()] = large ? Care::mask_and_large_lse : clear ? Care::none : Care::mask;
+      notes.care[lane_index()] = exact ? Care::exact : clear ? Care::none : Care::mask;
       if (lane_index() == 0) notes.key_place = work.first_key() - position;
       if (ALIBI && lane_index() == 0) notes.slope = LOG2_E * problem.slopes.at(work.sequence, step.head);
     }
-    __syncwarp();
+    publish_as_warp();
   }
 
  private:
-  static constexpr int EACH = (BLOCK_QUERIES + 31) / 32;
+  static constexpr int EACH = BLOCK_QUERIES / 32;
   float lse[EACH], row_dots[EACH];
 };
 
@@ -116,7 +122,7 @@ DEVICE void load_steps(const Arguments& arguments, Shared& shared) {
       if (elect_one()) load_tile(arguments.q, at, shared.queries[item % 2], loaded);
       __syncwarp();
       if constexpr (DOUT_STAGES > 1) load_dout();  // its buffer came free with the queries'
-      taker.write(shared.notes[item % 2], arguments.problem, work, step);
+      taker.write(shared.terms[item % 2], shared.notes[item % 2], arguments, work, step);
       loaded.arrive_as_warp();
       if constexpr (DOUT_STAGES == 1) load_dout();
     }

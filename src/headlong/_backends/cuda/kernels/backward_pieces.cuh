@@ -16,7 +16,7 @@ class Handover {
   DEVICE Handover(const Arguments& arguments, Shared& shared, int warpgroup)
       : arguments(arguments), problem(arguments.problem), shared(shared), warpgroup(warpgroup) {}
 
-  DEVICE void give_queries(QueryGradient& dq) {
+  DEVICE void stage_queries(QueryGradient& dq) {
     const Grant& grant = await_grant();
     const bool last = warp_uniform(grant.last);
 #pragma unroll
@@ -30,11 +30,13 @@ class Handover {
         stage_sums<STRIDE>(slot().query_sums + place, dq[own]);
       } else {
         finish_sums<STRIDE>(grant, place, dq[own], arguments.scale);
-        WIDE_GRADIENTS ? store_queries(grant, panel, dq[own]) : stage_queries(panel, dq[own]);
+        WIDE_GRADIENTS ? store_queries(grant, panel, dq[own]) : round_queries(panel, dq[own]);
       }
     }
-    hand_over();
   }
+
+  // Once the warp has published what it staged.
+  DEVICE void hand_over() { shared.staged[number++ % COURIERS].arrive_as_warp(); }
 
   // All the panels of dk or dv from PANEL on. `columns` is the head dim without its padding.
   template <int PANEL = 0, int SIZE>
@@ -61,6 +63,7 @@ class Handover {
                                  {1, 1});
       }
     }
+    publish_as_warp();
     hand_over();
     if constexpr (LEFT > OWN) give_keys<PANEL + 1>(gradient, columns, factor);
   }
@@ -77,12 +80,6 @@ class Handover {
   DEVICE const Grant& await_grant() const {
     shared.granted[number % COURIERS].wait(number / COURIERS % 2);
     return shared.grants[number % COURIERS];
-  }
-
-  DEVICE void hand_over() {
-    publish_to_copy_engine();
-    __syncwarp();
-    shared.staged[number++ % COURIERS].arrive_as_warp();
   }
 
   template <int STRIDE, int SIZE>
@@ -107,7 +104,7 @@ class Handover {
     }
   }
 
-  DEVICE void stage_queries(int panel, const float (&values)[OWN_QUERIES / 2]) const {
+  DEVICE void round_queries(int panel, const float (&values)[OWN_QUERIES / 2]) const {
     u32 pairs[OWN_QUERIES / 4];
     round_pairs<INPUT_FORMAT>(values, pairs);
     stage_transposed(slot().dq, first_own_query(warpgroup), panel * PANEL_COLUMNS + threadIdx.x / 32 % 4 * 16, pairs);

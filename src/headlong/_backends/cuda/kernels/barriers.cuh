@@ -74,6 +74,12 @@ struct Ring {
 // Makes this thread's writes to shared memory, new barriers among them, visible to the copy engine and to wgmma.
 DEVICE void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Likewise for a whole warp, before one lane arrives for it.
+DEVICE void publish_as_warp() {
+  publish_to_copy_engine();
+  __syncwarp();
+}
+
 // A warpgroup's share of the block's registers, a thread. All its warps must call these together.
 template <int REGISTERS>
 DEVICE void shrink_registers() {

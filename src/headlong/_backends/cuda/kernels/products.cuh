@@ -61,15 +61,30 @@ struct Operand {
   DEVICE u64 rows(int step, int panel = 0) const { return at(step * 16 * PANEL_ROW_BYTES + panel * Tile::PANEL_BYTES); }
 };
 
-// Starts result = left · rightᵀ over as many rows of `right` as the result is wide.
+// An operand that the compiler cannot tell from any other. In a loop of many products it would otherwise keep their
+// shared descriptors at hand, run out of uniform registers, and spill.
+template <class Tile>
+DEVICE Operand<Tile> fresh_operand(const Tile& tile, int first_row = 0) {
+  Operand operand(tile, first_row);
+  asm volatile("" : "+r"(operand.low));
+  return operand;
+}
+
+// The instructions of result = left · rightᵀ over as many rows of `right` as the result is wide.
 template <int SIZE, class Left, class Right>
-DEVICE void multiply_transposed(float (&result)[SIZE], Operand<Left> left, Operand<Right> right) {
-  begin_product();
+DEVICE void issue_transposed(float (&result)[SIZE], Operand<Left> left, Operand<Right> right) {
   Wgmma<2 * SIZE>::template start<false>(result, left.columns(0), right.columns(0));
 #pragma unroll
   for (int step = 1; step < Right::COLUMNS / 16; step++) {
     Wgmma<2 * SIZE>::template add<false>(result, left.columns(step), right.columns(step), true);
   }
+}
+
+// Starts that product.
+template <int SIZE, class Left, class Right>
+DEVICE void multiply_transposed(float (&result)[SIZE], Operand<Left> left, Operand<Right> right) {
+  begin_product();
+  issue_transposed(result, left, right);
   commit_product();
 }
 

@@ -19,14 +19,13 @@ DEVICE int own_columns_before(int column) {
   return shifted / 8 * 2 + max(shifted % 8 - 6, 0);
 }
 
-DEVICE u32 low_bits(int count) { return __funnelshift_lc(~0u, 0u, max(count, 0)); }
-
 // Sets one row's scores outside the columns [first, end) to -inf. Through a bit mask that costs little more than one
 // instruction a score, because ptxas unpacks it into predicates seven at a time.
 template <int SIZE>
 DEVICE void mask_row(float (&scores)[SIZE], int half, int first, int end) {
   constexpr int WIDTH = 2 * SIZE;
   const int own_first = own_columns_before<WIDTH>(first), own_end = own_columns_before<WIDTH>(end);
+  const auto low_bits = [](int count) { return __funnelshift_lc(~0u, 0u, max(count, 0)); };
 #pragma unroll
   for (int word = 0; word < WIDTH / 4; word += 32) {
     const u32 seen = low_bits(own_end - word) & ~low_bits(own_first - word);

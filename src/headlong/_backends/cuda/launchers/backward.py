@@ -21,7 +21,7 @@ from headlong._core.backward_calls import BackwardCall, Gradients
 from headlong._core.calls import AttentionCall, Plan
 
 _LEDGER = "PP2q"
-_FIELDS = f"{'128s' * 7} {PROBLEM} P4i {_LEDGER * 2} 4P fi"
+_FIELDS = f"{'128s' * 7} {PROBLEM} P4i {_LEDGER * 2} 4P 2fi"
 _ARGUMENTS = struct.Struct(f"{_FIELDS} {-struct.calcsize(_FIELDS) % 64}x")
 
 _QUERY_GROUP, _KEY_GROUP = 8, 16  # as in kernels/backward_sums.cuh
@@ -103,7 +103,8 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
             *(counters[index:], tickets, *slices),
             *(sums, counters[prepare.TICKET_COUNTERS :], queries.groups, queries.pieces),
             *(sums[queries.floats :], counters[first_key_counter:], keys.groups, keys.pieces),
-            *(gradients.row_dots, gradients.dq, gradients.dk, gradients.dv, forward.scale, call.deterministic),
+            *(gradients.row_dots, gradients.dq, gradients.dk, gradients.dv),
+            *(forward.scale, 1 / forward.scale if forward.scale > 1e-30 else 0, call.deterministic),
         )
         blocks = min(max(tickets, 1), hardware.multiprocessors(device))
         program.add(load_kernel(source(variant, shape), device), (blocks, 1), _ARGUMENTS, fields)

@@ -11,7 +11,7 @@ from headlong._backends.cuda.runtime.tensor_maps import PANEL_COLUMNS
 
 TILE_KEYS = 128  # as in kernels/backward_schedule.cuh
 
-_ACCUMULATORS = 208  # of a consumer's 232 registers
+_ACCUMULATORS = 192  # of a consumer's 232 registers
 _BOOKKEEPING_BYTES = 512  # barriers and descriptions
 _CACHED_BYTES = 16 << 20  # as in the forward kernel
 
@@ -41,16 +41,16 @@ class Pass(NamedTuple):
         if self.wants_dq_dk:
             tiles += TILE_KEYS * (value_row + 4 * queries)
             slot = max(slot, 2 * queries * key_row)
-        return round_up(tiles + self.slots * slot + 16 * queries + _BOOKKEEPING_BYTES, 1024)
+        return round_up(tiles + self.slots * slot + 40 * queries + _BOOKKEEPING_BYTES, 1024)
 
     @property
     def accumulators(self) -> int:
         """The most registers that a thread's products hold at once."""
-        scores, weights = self.block_queries // 2, self.wants_dv * (self.value_dim // 2 + self.block_queries // 4)
+        scores, sums = self.block_queries // 2, (self.wants_dq_dk * self.head_dim + self.wants_dv * self.value_dim) // 2
         if not self.wants_dq_dk:
-            return scores + weights
+            return sums + scores * 3 // 2
         dq = -(-self.head_dim // (2 * PANEL_COLUMNS)) * self._own_queries // 2
-        return self.head_dim // 2 + scores + max(scores + weights, dq + self.wants_dv * self.value_dim // 2)
+        return sums + max(2 * scores, dq + (1 + self.wants_dv) * scores // 2)
 
     @property
     def _own_queries(self) -> int:

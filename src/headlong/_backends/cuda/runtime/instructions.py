@@ -3,7 +3,6 @@
 The instruction names every accumulator register, so its text differs for each width and no template can spell it.
 """
 
-import itertools
 from collections.abc import Iterable
 
 import torch
@@ -15,18 +14,19 @@ def wgmma_header(widths: Iterable[int], dtype: torch.dtype) -> str:
     """`Wgmma<N>` for each of `widths`.
 
     `add` adds to the result, if told to keep it. `start` only writes it, so its registers are free until then. Each
-    takes its first operand either in shared memory or in registers.
+    takes its first operand either in shared memory or in registers. `add_bfloat16` is `add` whatever `dtype` is.
     """
-    forms = list(itertools.product((False, True), repeat=2))
+    forms = [(name, dtype, in_registers) for name in ("start", "add") for in_registers in (False, True)]
+    forms.append(("add_bfloat16", torch.bfloat16, True))
     return "".join(
-        f"template <> struct Wgmma<{width}> {{\n{''.join(_function(width, dtype, *form) for form in forms)}}};\n"
+        f"template <> struct Wgmma<{width}> {{\n{''.join(_function(width, *form) for form in forms)}}};\n"
         for width in sorted(set(widths))
     )
 
 
-def _function(width: int, dtype: torch.dtype, left_in_registers: bool, adds: bool) -> str:
+def _function(width: int, name: str, dtype: torch.dtype, left_in_registers: bool) -> str:
     count, kind = width // 2, _PTX_TYPES[dtype]
-    name, keep_parameter, keep_value, access = ("add", ", bool keep", "keep", "+") if adds else ("start", "", "0", "=")
+    keep_parameter, keep_value, access = ("", "0", "=") if name == "start" else (", bool keep", "keep", "+")
     accumulator = ", ".join(f"%{index}" for index in range(count))
     outputs = ", ".join(f'"{access}f"(result[{index}])' for index in range(count))
     right, keep, transposed, left_transposed, *left = (f"%{count + index}" for index in range(8))

@@ -66,6 +66,7 @@ def test_probability_one_leaves_only_the_gradient_of_the_lse(backend):
     assert_gradients_match(gradients, torch.zeros_like(dout), **arguments | {"dropout_p": 0.0}, dlse=dlse)
 
 
+@pytest.mark.slow_to_interpret
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_drops_the_same_weights_again(backend, reentrant):
     arguments = SMALL.build(backend.device, backend.dtype)

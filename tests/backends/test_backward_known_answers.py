@@ -100,7 +100,8 @@ def test_one_tensor_as_q_k_and_v(backend):
     assert_same_bits(leaf.grad, apart["q"] + apart["k"] + apart["v"])
 
 
-@pytest.mark.parametrize("packed", [False, pytest.param(True, marks=pytest.mark.slow_to_interpret)])
+@pytest.mark.slow_to_interpret
+@pytest.mark.parametrize("packed", [False, True])
 def test_odd_gradients(backend, packed):
     case = Case("odd", [30, 7] if packed else 37, None, {"causal": True}, heads=(2, 1))
     arguments = case.build(backend.device, backend.dtype) | {"deterministic": True}

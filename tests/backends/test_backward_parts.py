@@ -28,6 +28,7 @@ def merged(calls):
     return headlong.merge_states(*zip(*(attend(**call | IN_FLOAT32) for call in calls), strict=True))
 
 
+@pytest.mark.slow_to_interpret
 def test_autograd_through_parts_and_their_merge(backend):
     arguments = WHOLE.build(backend.device, backend.dtype)
     dout, dlse = upstream(arguments, with_dlse=True)

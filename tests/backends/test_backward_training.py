@@ -24,6 +24,7 @@ def test_autocast_gives_each_input_a_gradient_in_its_own_dtype(backend):
     assert_same_bits(gradients, {name: gradient.to(mixed[name].dtype) for name, gradient in expected.items()})
 
 
+@pytest.mark.slow_to_interpret
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(backend, reentrant):
     arguments = SMALL.build(backend.device, backend.dtype)

@@ -32,7 +32,8 @@ def test_empty_sequences(backend, dim):
         assert not gradients[name][100:].any()
 
 
-@pytest.mark.parametrize("causal", [pytest.param(False, marks=pytest.mark.slow_to_interpret), True])
+@pytest.mark.slow_to_interpret
+@pytest.mark.parametrize("causal", [False, True])
 def test_packed_tails_and_neighbours(backend, causal):
     tensors = {
         name: randn(128, 2, 64, dtype=backend.dtype, device=backend.device, seed=seed)

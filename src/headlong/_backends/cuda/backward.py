@@ -5,7 +5,7 @@ from headlong._backends.cuda.launchers import backward, problem
 from headlong._backends.cuda.launchers.prepare import MAX_TICKETS
 from headlong._backends.cuda.runtime.program import Program
 from headlong._core.backward_calls import BackwardCall, Gradients
-from headlong._core.calls import Plan
+from headlong._core.calls import Plan, Repeat
 
 
 def decline(call: BackwardCall) -> str | None:
@@ -20,7 +20,7 @@ def plan(call: BackwardCall) -> Plan:
     return backward.plan(call.forward)._replace(copies=problem.copies(call.forward, out=call.out, dout=call.dout))
 
 
-def run(call: BackwardCall, gradients: Gradients) -> None:
+def run(call: BackwardCall, gradients: Gradients) -> Repeat:
     program = Program(call.device)
     backward.add(program, call, gradients)
-    program.run()
+    return program.run()

@@ -13,7 +13,10 @@
 
 // Scores are worked out transposed, a key a row, so that the weights and the scores' gradients stay in registers for
 // dv and dk. Only dq needs both warpgroups' gradients, through shared memory. It runs a step late, so that neither
-// warpgroup waits for the other, and each stretch of arithmetic has a product to run under.
+// warpgroup waits for the other.
+//
+// Shared memory is the bottleneck. A product with both operands there takes all its time, and holds up every other
+// access, barriers included. So the arithmetic between the products makes none, and the stores go under dv and dk.
 class Consumer {
  public:
   DEVICE Consumer(const Arguments& arguments, Shared& shared, int warpgroup)
@@ -28,10 +31,9 @@ class Consumer {
       if constexpr (WANTS_DQ_DK) shared.value_ring.wait(count);
       forget(dk);
       forget(dv);
-      await_step(item);
-      advance<true>(steps > 1);
+      advance<true>();
 #pragma unroll 1
-      for (int left = steps - 1; left > 0; left--) advance<false>(left > 1);
+      for (int step = 1; step < steps; step++) advance<false>();
       close_tile();
     }
   }
@@ -44,40 +46,52 @@ class Consumer {
 
   u32 count = 0;  // of tickets
   u32 item = 0;   // of steps
-  Care care;
   float dk[HEAD_DIM / 2], dv[VALUE_DIM / 2];
 
-  DEVICE void await_step(u32 index) {
-    shared.query_ring.wait(index);
-    if constexpr (DOUT_STAGES > 1) shared.dout_ring.wait(index);
-    care = Care(warp_uniform(int(shared.notes[index % 2].care[warpgroup])));
-  }
+  // A step's accumulators, and the first operands that they are rounded to.
+  using Scores = float[SCORES];
+  using Rounded = u32[SCORES / 2];
 
   template <bool FIRST>
-  DEVICE void advance(bool more) {
-    const auto queries = fresh_operand(shared.queries[item % 2]);
-    const auto dout = fresh_operand(shared.douts[item % DOUT_STAGES]);
-    const Terms& terms = shared.terms[item % 2];
+  DEVICE void advance() {
+    shared.query_ring.wait(item);
+    const Care care = Care(warp_uniform(int(shared.notes[item % 2].care[warpgroup])));
+    Scores scores, gradients;
+    Rounded weights, rounded_gradients;
+    start_scores(scores, gradients);
+    finish_weights(scores, gradients, care);
+    if constexpr (WANTS_DQ_DK) finish_gradients(scores, gradients, rounded_gradients);
+    if constexpr (WANTS_DV) {
+      round_pairs<INPUT_FORMAT>(scores, weights);
+      pin(weights);
+    }
+    add_to_sums<FIRST>(weights, rounded_gradients);
+    shared.query_ring.release(item++);
+  }
 
-    // The scores less the LSE, and the weights' gradients less dout·out.
-    float scores[SCORES], gradients[SCORES];
+  DEVICE auto queries() const { return fresh_operand(shared.queries[item % 2]); }
+  DEVICE auto dout() const { return fresh_operand(shared.douts[item % DOUT_STAGES]); }
+
+  // The scores less the LSE, and the weights' gradients less dout·out.
+  DEVICE void start_scores(Scores& scores, Scores& gradients) {
+    const Terms& terms = shared.terms[item % 2];
     u32 pickers[2][4];
     Terms::make_picker(pickers[0], 0);
     Terms::make_picker(pickers[1], 1);
     begin_product();
-    issue_transposed(scores, fresh_operand(shared.keys, 64 * warpgroup), queries);
+    issue_transposed(scores, fresh_operand(shared.keys, 64 * warpgroup), queries());
     if constexpr (!SOFTCAP) terms.issue(scores, pickers[0]);
     commit_product();
     if constexpr (WANTS_DQ_DK) {
       if constexpr (DOUT_STAGES == 1) shared.dout_ring.wait(item);
       begin_product();
-      issue_transposed(gradients, fresh_operand(shared.values, 64 * warpgroup), dout);
+      issue_transposed(gradients, fresh_operand(shared.values, 64 * warpgroup), dout());
       terms.issue(gradients, pickers[1]);
       commit_product();
     }
+  }
 
-    // The weights and the scores' gradients, while the other warpgroup's products run.
-    u32 weights[SCORES / 2], rounded[SCORES / 2];
+  DEVICE void finish_weights(Scores& scores, Scores& gradients, Care care) {
     const Weights arithmetic(arguments.problem, shared.notes[item % 2], first_key() + lane_index() / 4,
                              shared.work[count % WORK_STAGES].keys);
     wait_products<WANTS_DQ_DK && !SOFTCAP>();
@@ -87,36 +101,39 @@ class Consumer {
       arithmetic.cap(scores, gradients);
     }
     arithmetic.weigh(scores, care);
-    if constexpr (WANTS_DQ_DK) {
-      wait_products<0>();
-      pin(gradients);
-      if constexpr (!WANTS_DV) shared.dout_ring.release(item);
-#pragma unroll
-      for (int index = 0; index < SCORES; index++) gradients[index] *= scores[index];
-      round_pairs<INPUT_FORMAT>(gradients, rounded);
-    }
-    if constexpr (WANTS_DV) round_pairs<INPUT_FORMAT>(scores, weights);
+  }
 
-    // The last step's dq, then dv and dk, whose operands in registers leave shared memory free for all the rest.
+  // From the weights' gradients to the scaled scores'.
+  DEVICE void finish_gradients(const Scores& weights, Scores& gradients, Rounded& rounded) {
+    wait_products<0>();
+    pin(gradients);
+    if constexpr (DOUT_STAGES == 1) shared.dout_ring.release(item);
+#pragma unroll
+    for (int index = 0; index < SCORES; index++) gradients[index] *= weights[index];
+    round_pairs<INPUT_FORMAT>(gradients, rounded);
+    pin(rounded);
+  }
+
+  // The last step's dq, and this step's dv and dk.
+  template <bool FIRST>
+  DEVICE void add_to_sums(Rounded& weights, Rounded& gradients) {
     QueryGradient dq;
     if constexpr (WANTS_DQ_DK && !FIRST) start_dq(dq);
-    if constexpr (WANTS_DV) multiply(dv, weights, dout, !FIRST);
+    if constexpr (WANTS_DV) multiply(dv, weights, dout(), !FIRST);
     if constexpr (WANTS_DQ_DK) {
-      multiply(dk, rounded, queries, !FIRST);
+      multiply(dk, gradients, queries(), !FIRST);
+      stage_transposed(shared.score_gradients[item % 2], 0, first_key(), gradients);
       if constexpr (!FIRST) {
         finish_dq<1 + WANTS_DV>(dq);
         handover.stage_queries(dq);
       }
-      stage_transposed(shared.score_gradients[item % 2], 0, first_key(), rounded);
       publish_as_warp();
       shared.score_gradients_stored.arrive_as_warp();
       if constexpr (!FIRST) handover.hand_over();
     }
-    if (more) await_step(item + 1);
     wait_products<0>();
-    if constexpr (WANTS_DV) pin(dv), pin(weights), shared.dout_ring.release(item);
-    if constexpr (WANTS_DQ_DK) pin(dk), pin(rounded);
-    shared.query_ring.release(item++);
+    if constexpr (WANTS_DV) pin(dv), pin(weights);
+    if constexpr (WANTS_DQ_DK) pin(dk), pin(gradients);
   }
 
   DEVICE void close_tile() {
@@ -176,7 +193,7 @@ extern "C" __global__ __launch_bounds__(384, 1) void headlong_backward(const __g
     shared.work_wanted.initialise(1);
     shared.key_ring.initialise(CONSUMER_WARPS);
     shared.value_ring.initialise(CONSUMER_WARPS);
-    shared.query_ring.initialise(CONSUMER_WARPS, 2);
+    shared.query_ring.initialise(CONSUMER_WARPS, 1 + DOUT_STAGES);
     shared.dout_ring.initialise(CONSUMER_WARPS);
     shared.score_gradients_stored.initialise(CONSUMER_WARPS);
     for (Barrier& barrier : shared.granted) barrier.initialise(1);

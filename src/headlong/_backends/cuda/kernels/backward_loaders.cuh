@@ -38,6 +38,9 @@ DEVICE void schedule_tickets(const Arguments& arguments, Shared& shared) {
       }
       load_tile(arguments.k, at, shared.keys, shared.key_ring.acquire(count));
       shared.work_wanted.wait(count % 2);
+      // A block that must wait for its turn at dk and dv is not about to be free.
+      key_piece(arguments.key_ledger, arguments.problem, shared.work[count % WORK_STAGES], FIRST_PANEL)
+          .await_turn(arguments.ordered);
     }
     __syncwarp();
     count++;
@@ -113,18 +116,19 @@ DEVICE void load_steps(const Arguments& arguments, Shared& shared) {
       const NoteTaker taker(arguments, work, step);
       const int4 at =
           bounded_rows(BLOCK_QUERIES, work.live.query_row + step.first_query, step.queries, step.head, work.batch);
-      const auto load_dout = [&] {
-        Barrier& loaded = shared.dout_ring.acquire(item);
-        if (elect_one()) load_tile(arguments.dout, at, shared.douts[item % DOUT_STAGES], loaded);
-        __syncwarp();
-      };
       Barrier& loaded = shared.query_ring.acquire(item);
-      if (elect_one()) load_tile(arguments.q, at, shared.queries[item % 2], loaded);
+      if (elect_one()) {
+        load_tile(arguments.q, at, shared.queries[item % 2], loaded);
+        if constexpr (DOUT_STAGES == 2) load_tile(arguments.dout, at, shared.douts[item % 2], loaded);
+      }
       __syncwarp();
-      if constexpr (DOUT_STAGES > 1) load_dout();  // its buffer came free with the queries'
       taker.write(shared.terms[item % 2], shared.notes[item % 2], arguments, work, step);
       loaded.arrive_as_warp();
-      if constexpr (DOUT_STAGES == 1) load_dout();
+      if constexpr (DOUT_STAGES == 1) {
+        Barrier& dout_loaded = shared.dout_ring.acquire(item);
+        if (elect_one()) load_tile(arguments.dout, at, shared.douts[0], dout_loaded);
+        __syncwarp();
+      }
     }
     shared.work_ring.release(count);
   }

@@ -38,7 +38,11 @@ struct Piece {
     do {
       asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
     } while (count < needed);
-    asm volatile("fence.proxy.async.global;" ::: "memory");
+  }
+
+  DEVICE void await_turn_to_send(bool ordered) const {
+    await_turn(ordered);
+    if (before > 0) asm volatile("fence.proxy.async.global;" ::: "memory");
   }
 
   // Returns when `staged` may be written again.
@@ -55,8 +59,9 @@ struct Piece {
     asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
   }
 
+  // The end of a copy implies a fence between the copy engine and this thread.
   DEVICE void pass_turn() const {
-    asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
+    asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
     asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(share) : "memory");
   }
 };
@@ -82,7 +87,9 @@ DEVICE Piece query_piece(const Ledger& ledger, const Problem& problem, const Wor
   };
 }
 
-// The panels of dk are numbered after those of dv.
+// The panels of dk are numbered after those of dv. These are the ones that this pass works out.
+constexpr int FIRST_PANEL = WANTS_DV ? 0 : VALUE_PANELS, END_PANEL = VALUE_PANELS + WANTS_DQ_DK * HEAD_PANELS;
+
 DEVICE Piece key_piece(const Ledger& ledger, const Problem& problem, const Work& work, int panel) {
   const u64 row = static_cast<u64>(work.batch) * problem.batch.key_rows + work.live.key_row + work.first_key();
   const int line = work.kv_head * (VALUE_PANELS + HEAD_PANELS) + panel;

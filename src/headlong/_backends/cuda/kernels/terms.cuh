@@ -33,6 +33,7 @@ struct alignas(128) ColumnTerms {
   static DEVICE uint2 split(float number) {
     const auto leading = [](float value) { return __uint_as_float(__float_as_uint(value) & 0xffff0000); };
     const float high = leading(number), middle = leading(number - high);
-    return make_uint2(pack_pair<Format::bfloat16>(high, middle), pack_pair<Format::bfloat16>(number - high - middle, 0));
+    return make_uint2(pack_pair<Format::bfloat16>(high, middle),
+                      pack_pair<Format::bfloat16>(number - high - middle, 0));
   }
 };

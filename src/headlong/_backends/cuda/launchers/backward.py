@@ -14,7 +14,7 @@ from headlong._backends.cuda.launchers.problem import PROBLEM, Problem, readable
 from headlong._backends.cuda.runtime import tensor_maps
 from headlong._backends.cuda.runtime.instructions import wgmma_header
 from headlong._backends.cuda.runtime.kernel import load_kernel
-from headlong._backends.cuda.runtime.program import Field, Mapped, Program
+from headlong._backends.cuda.runtime.program import Field, Mapped, Program, Scratch
 from headlong._backends.cuda.runtime.source import Source, constants_header
 from headlong._backends.cuda.runtime.tensor_maps import PANEL_COLUMNS, Layout
 from headlong._core.backward_calls import BackwardCall, Gradients
@@ -40,16 +40,16 @@ class Variant(NamedTuple):
 class _Ledger(NamedTuple):
     """The sizes of a `Ledger` in kernels/backward_sums.cuh. A ledger for sums of one term each has no lines."""
 
-    lines: int
     groups: int
     pieces: int
+    counters: int
     floats: int
 
     @classmethod
     def of(cls, lines: int, rows: int, sequences: int, group: int, piece: int, columns: int) -> "_Ledger":
         groups, pieces = ((rows + sequences * (run - 1)) // run for run in (group, piece))
         # The last piece is read whole, however few its rows.
-        return cls(lines, groups, pieces, lines and (lines * groups * group + piece) * columns)
+        return cls(groups, pieces, lines * pieces, lines and (lines * groups * group + piece) * columns)
 
 
 @functools.cache
@@ -87,9 +87,11 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
     tickets = key_tiles(forward) * (slices.wide_slices + single_heads) // sizes.sequences
 
     queries, keys = _ledgers(sizes, passes[0], splits_groups=slices.heads_per_slice < sizes.group or single_heads > 0)
-    first_key_counter = prepare.TICKET_COUNTERS + queries.lines * queries.pieces
-    counters = dout.new_empty(first_key_counter + keys.lines * keys.pieces, dtype=torch.int32)
-    sums = dout.new_empty(queries.floats + keys.floats, dtype=torch.float32)
+    counters = Scratch(4 * (prepare.TICKET_COUNTERS + queries.counters + keys.counters))
+    query_counters = Scratch(4 * queries.counters, 4 * prepare.TICKET_COUNTERS)
+    key_counters = Scratch(4 * keys.counters, query_counters.start + query_counters.size)
+    query_sums = counters.then(4 * queries.floats)
+    key_sums = query_sums.then(4 * keys.floats)
     prepare.add(program, problem, dout, None if call.dlse is None else call.dlse.contiguous(), gradients, counters)
 
     options = forward.packed, forward.softcap is not None, forward.alibi_slopes is not None
@@ -100,20 +102,20 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
             *(_map(problem.q, rows), _map(problem.k, TILE_KEYS), _map(problem.v, TILE_KEYS), _map(dout, rows)),
             *(_map(gradients.dq, rows), _map(gradients.dk, TILE_KEYS), _map(gradients.dv, TILE_KEYS)),
             *problem.fields(0),
-            *(counters[index:], tickets, *slices),
-            *(sums, counters[prepare.TICKET_COUNTERS :], queries.groups, queries.pieces),
-            *(sums[queries.floats :], counters[first_key_counter:], keys.groups, keys.pieces),
+            *(Scratch(4, 4 * index), tickets, *slices),
+            *(query_sums, query_counters, queries.groups, queries.pieces),
+            *(key_sums, key_counters, keys.groups, keys.pieces),
             *(gradients.row_dots, gradients.dq, gradients.dk, gradients.dv),
             *(forward.scale, 1 / forward.scale if forward.scale > 1e-30 else 0, call.deterministic),
         )
-        blocks = min(max(tickets, 1), hardware.multiprocessors(device))
+        blocks = min(tickets, hardware.multiprocessors(device))
         program.add(load_kernel(source(variant, shape), device), (blocks, 1), _ARGUMENTS, fields)
 
 
 def _sizes(call: AttentionCall) -> Sizes:
     *_, queries, heads, head_dim = call.q.shape
     *_, keys, kv_heads, value_dim = call.v.shape
-    return Sizes(call.packed, max(call.batch, 1), queries, keys, heads, heads // kv_heads, head_dim, value_dim)
+    return Sizes(call.packed, call.batch, queries, keys, heads, heads // kv_heads, head_dim, value_dim)
 
 
 def _ledgers(sizes: Sizes, shape: Pass, splits_groups: bool) -> tuple[_Ledger, _Ledger]:

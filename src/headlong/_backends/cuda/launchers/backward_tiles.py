@@ -109,4 +109,6 @@ def choose_slices(sizes: Sizes, multiprocessors: int) -> Slices:
     width = max(count for count in range(1, max(most, 1) + 1) if group % count == 0)
     # The single heads at the end fill the time that the last wide tickets take.
     single_heads = 0 if width == 1 else min(width * multiprocessors // tiles, sequences * heads // 2)
-    return Slices(width, sizes.sequences * heads // width - (0 if packed else single_heads // width), cached_queries)
+    return Slices(
+        width, sizes.sequences * heads // width - (0 if packed else single_heads // width), 2 * cached_queries
+    )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headlong._backends.cuda.launchers.problem import PROBLEM, Problem
 from headlong._backends.cuda.runtime.kernel import load_kernel
-from headlong._backends.cuda.runtime.program import Field, Program
+from headlong._backends.cuda.runtime.program import Field, Program, Scratch
 from headlong._backends.cuda.runtime.source import Source, constants_header
 from headlong._core.backward_calls import Gradients
 
@@ -37,7 +37,7 @@ def source(input_format: torch.dtype, output_format: torch.dtype, gradient_forma
 
 
 def add(
-    program: Program, problem: Problem, dout: Tensor, dlse: Tensor | None, gradients: Gradients, counters: Tensor
+    program: Program, problem: Problem, dout: Tensor, dlse: Tensor | None, gradients: Gradients, counters: Scratch
 ) -> None:
     call, q, k, _, out, _ = problem
     batch = 1 if call.packed else call.batch
@@ -46,7 +46,7 @@ def add(
         *problem.fields(0),
         *(*_rows(out), *_rows(dout)),
         *(0 if dlse is None else dlse, gradients.row_dots, gradients.dq, gradients.dk, gradients.dv),
-        *(counters, counters.numel(), query_blocks, batch),
+        *(counters, counters.size // 4, query_blocks, batch),
     )
     kernel = load_kernel(source(q.dtype, out.dtype, gradients.dq.dtype, call.packed), program.device.index)
     height = min(-(-q.shape[-2] // _HEADS_A_BLOCK), _MAX_GRID_HEIGHT)

@@ -3,7 +3,7 @@
 import functools
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,9 +27,14 @@ class Counters:
 
 
 class Scratch(NamedTuple):
-    """Stands for the address of memory that is allocated for each run."""
+    """Stands for the address of `size` bytes, `start` bytes into the memory that is allocated for each run."""
 
     size: int
+    start: int = 0
+
+    def then(self, size: int) -> "Scratch":
+        """The bytes after these, from a whole cache line on."""
+        return Scratch(size, -(-(self.start + self.size) // 128) * 128)
 
 
 Field = float | bytes | Tensor | Mapped | Counters | Scratch  # a tensor stands for its address
@@ -39,8 +44,9 @@ _COUNTERS, _SCRATCH = -2, -1  # their places among a run's addresses
 
 class _Launch:
     def __init__(self, kernel: Kernel, grid: tuple[int, int], layout: struct.Struct, fields: Sequence[Field]) -> None:
-        self.kernel, self.grid, self.layout, self.fields = kernel, grid, layout, list(fields)
-        self.gaps: list[tuple[int, int, View | None]] = []  # which field, which address, and the map to make of it
+        self.kernel, self.grid, self.layout, self.fields = kernel, grid, layout, list[Any](fields)
+        # Which field, which address, and the map to make of it. Without a map, the field holds an offset.
+        self.gaps: list[tuple[int, int, View | None]] = []
 
 
 # PyTorch's allocator gives a loop the same addresses on every pass.
@@ -48,7 +54,7 @@ class _Launch:
 def _arguments(launch: _Launch, addresses: tuple[int, ...]) -> bytes:
     fields = launch.fields.copy()
     for field, place, view in launch.gaps:
-        fields[field] = addresses[place] if view is None else tensor_map(view, addresses[place])
+        fields[field] = addresses[place] + fields[field] if view is None else tensor_map(view, addresses[place])
     return launch.layout.pack(*fields)
 
 
@@ -64,7 +70,7 @@ class Program:
         for index, field in enumerate(fields):
             if type(field) in _CONSTANTS:
                 continue
-            view, place = None, len(self._tensors)
+            view, place, offset = None, len(self._tensors), 0
             if isinstance(field, Mapped):
                 view = field.view
                 self._tensors.append(field.tensor)
@@ -73,10 +79,11 @@ class Program:
             elif isinstance(field, Counters):
                 place, self._counts = _COUNTERS, True
             elif isinstance(field, Scratch):
-                place, self._scratch_bytes = _SCRATCH, max(self._scratch_bytes, field.size)
+                place, offset = _SCRATCH, field.start
+                self._scratch_bytes = max(self._scratch_bytes, field.start + field.size)
             else:
                 continue
-            launch.fields[index] = 0
+            launch.fields[index] = offset
             launch.gaps.append((index, place, view))
         self._launches.append(launch)
 

@@ -1,6 +1,6 @@
 """Compiles kernels for GPUs that need not be present, and prints what each uses as a line of JSON.
 
-    python -m tests.backends.triton.compile_ahead sm_86 gfx942 [--all]
+    python -m tests.backends.triton.compile_ahead sm_86 gfx942 [--backward] [--all]
 
 It is a program because Triton cannot compile in a process that has its interpreter on.
 """
@@ -9,6 +9,10 @@ import argparse
 import inspect
 import itertools
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import torch
 
@@ -35,6 +39,7 @@ DEVICES = {
     "gfx942": Device("hip", "gfx942", 64, 64 * 1024, 304),
 }
 BUDGET = 64 * 1024  # every call fits in this, on any target
+TARGETS = DEVICES | {f"{name}_in_64_kb": device._replace(shared_memory=BUDGET) for name, device in DEVICES.items()}
 
 EVERY_OPTION = {"softcap": 9.0, "sinks": (4,), "alibi_slopes": (4,), "dropout_p": 0.1, "key_end": [64, 64]}
 MASK_AND_BIAS = {"mask": (128, 128), "bias": (128, 128)}
@@ -46,6 +51,9 @@ HUNGRIEST = [
     Case("dim_576_512", 128, dims=(576, 512)),
 ]
 
+# One that needs all three backward kernels, and one that leaves the least room of all on sm_90.
+HUNGRY_BACKWARD = Case("backward_dim_128_mask_bias", 128, None, MASK_AND_BIAS, dims=(128, 128))
+TIGHTEST_BACKWARD = Case("backward_dim_256", 128, dims=(256, 256))
 
 # Split, so that it has a merge as well.
 HUNGRIEST_PAGED = PagedCase(
@@ -149,22 +157,52 @@ def merge_launch():
 
 def report(target, name, *launches):
     for one in launches:
-        used = launch.compile_for(one, DEVICES[target]).metadata
+        used = launch.compile_for(one, TARGETS[target]).metadata
         line = {"target": target, "name": name, "kernel": used.name, "shared_memory": used.shared}
         print(json.dumps(line | {"tensor_memory": getattr(used, "tmem_size", None) or 0}), flush=True)
 
 
+def report_forward(target, everything):
+    device = TARGETS[target]
+    for case in [*HUNGRIEST, *every_kind()] if everything else HUNGRIEST:
+        torch.backends.cuda.matmul.fp32_precision = fp32_precision(case)
+        report(target, case.name, *forward_launches(case, device))
+    torch.backends.cuda.matmul.fp32_precision = "ieee"
+    for case in [HUNGRIEST_PAGED, *every_paged_kind()] if everything else [HUNGRIEST_PAGED]:
+        report(target, case.name, *paged_launches(case, device))
+    report(target, "store", store_launch(device))
+    report(target, "merge", merge_launch())
+
+
+def report_backward(target, everything):
+    device = TARGETS[target]
+    for case in [*HUNGRIEST, *every_backward_kind()] if everything else [HUNGRY_BACKWARD]:
+        torch.backends.cuda.matmul.fp32_precision = fp32_precision(case)
+        report(target, case.name, *backward_launches(case, device))
+    if target == "sm_90":
+        report(target, TIGHTEST_BACKWARD.name, backward_launches(TIGHTEST_BACKWARD, device)[1])
+
+
+def check_fit(targets, *flags):
+    """Runs this program, checks that each kernel fits its target, and returns the kernels' names for each target."""
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    # Shared memory is settled before these steps, which take much of the time.
+    environment |= {"DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}
+    command = [sys.executable, "-m", "tests.backends.triton.compile_ahead", *targets, *flags]
+    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[3], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    for kernel in kernels:
+        assert kernel["shared_memory"] <= TARGETS[kernel["target"]].shared_memory, kernel
+        assert kernel["tensor_memory"] <= 512, kernel  # the columns that Blackwell has
+    return [[kernel["kernel"] for kernel in kernels if kernel["target"] == target] for target in targets]
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("targets", nargs="+", choices=DEVICES)
+    parser.add_argument("targets", nargs="+", choices=TARGETS)
+    parser.add_argument("--backward", action="store_true", help="the backward kernels, and not the others")
     parser.add_argument("--all", action="store_true", help="every kind of tile, and not only the widest")
     options = parser.parse_args()
     for target in options.targets:
-        for case in [*HUNGRIEST, *every_kind()] if options.all else HUNGRIEST:
-            torch.backends.cuda.matmul.fp32_precision = fp32_precision(case)
-            report(target, case.name, *forward_launches(case, DEVICES[target]))
-        torch.backends.cuda.matmul.fp32_precision = "ieee"
-        for case in [HUNGRIEST_PAGED, *every_paged_kind()] if options.all else [HUNGRIEST_PAGED]:
-            report(target, case.name, *paged_launches(case, DEVICES[target]))
-        report(target, "store", store_launch(DEVICES[target]))
-        report(target, "merge", merge_launch())
+        (report_backward if options.backward else report_forward)(target, options.all)

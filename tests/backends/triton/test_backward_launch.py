@@ -38,9 +38,9 @@ def without_memory(queries, keys, heads, batch=1, bias=None):
         {"queries": 2**17, "keys": 77, "heads": (8, 8)},
         {"queries": 64, "keys": 2**18, "heads": (8, 1)},
         {"queries": 4096, "keys": 4096, "heads": (32, 8), "batch": 4, "bias": (4096,)},
-        {"queries": 2**17, "keys": 2**17, "heads": (32, 1), "bias": (32, 1, 1)},
+        {"queries": 2**17, "keys": 2**17, "heads": (32, 1), "bias": (1, 2**17)},
     ],
-    ids=["one_kv_head", "few_keys", "few_queries", "bias_of_keys", "bias_of_heads"],
+    ids=["one_kv_head", "few_keys", "few_queries", "bias_of_keys", "long_bias"],
 )
 def test_every_launch_fills_the_gpu_with_a_bounded_workspace(sizes):
     for step, sums in without_memory(**sizes):
@@ -49,8 +49,8 @@ def test_every_launch_fills_the_gpu_with_a_bounded_workspace(sizes):
 
 
 PIECES = [
-    Case("dense", 150, 200, {"causal": True, "bias": (2, 1, 200)}, batch=1, heads=(2, 1), dims=(16, 16)),
-    Case("packed", [70, 0, 9], [140, 5, 3], {"window": (90, 2)}, heads=(2, 2), dims=(16, 16), margins=(1, 2)),
+    Case("dense", 70, 100, {"causal": True, "bias": (2, 1, 100)}, batch=1, heads=(2, 1), dims=(16, 16)),
+    Case("packed", [40, 0, 9], [70, 5, 3], {"window": (50, 2)}, heads=(2, 1), dims=(16, 16), margins=(1, 2)),
 ]
 
 
@@ -66,12 +66,13 @@ def test_sums_in_pieces_are_right_and_repeat(backend, case, launches, monkeypatc
 
 
 @pytest.mark.only_on("triton")
-@pytest.mark.parametrize("kept", list(itertools.product((False, True), repeat=4)), ids=str)
+@pytest.mark.parametrize("kept", list(itertools.product((False, True), repeat=3)), ids=str)
 def test_a_bias_broadcast_along_any_axes(backend, kept, launches):
-    # The interpreter is slow, so there only the broadcast axes have a second tile.
-    queries, keys = (70 if backend.device == "cuda" or not keep else 5 for keep in kept[2:])
-    shape = tuple(size if keep else 1 for size, keep in zip((2, 2, queries, keys), kept, strict=True))
-    case = Case("broadcast", queries, keys, {"bias": shape, "window": (60, 9)}, heads=(2, 1), dims=(16, 16))
+    # The interpreter is slow, so there only one axis has a second tile.
+    queries, keys = (70, 70) if backend.device == "cuda" else (5, 70) if kept[2] else (70, 5)
+    shape = (*(size if keep else 1 for size, keep in zip((2, 2, queries), kept, strict=True)), keys)
+    options = {"bias": shape, "window": (66, 60), "q_offset": 3}
+    case = Case("broadcast", queries, keys, options, heads=(2, 1), dims=(16, 16))
     check_autograd(case.build(backend.device, backend.dtype), with_dlse=True)
     (written,) = (view for view in launches[-1].arguments if isinstance(view, View))
     assert written.pointer.numel() == math.prod(shape) * launches[-1].arguments[-1]

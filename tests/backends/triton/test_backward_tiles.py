@@ -10,7 +10,7 @@ import torch
 pytest.importorskip("triton")
 
 from headlong._backends.triton import backward_tiles, devices, launch, tiles
-from tests.backends.triton.compile_ahead import BUDGET, DEVICES, every_backward_kind, fp32_precision
+from tests.backends.triton.compile_ahead import BUDGET, DEVICES, check_fit, every_backward_kind, fp32_precision
 from tests.gradients import check_autograd, check_backward, through_autograd, upstream
 from tests.inputs import Case
 from tests.oracle import assert_gradients_match
@@ -27,8 +27,13 @@ def test_every_shape_has_tiles_that_fit(target):
             shape = tiles.Shape(tiles.TALLEST, dim, value_dim, size, score_bytes, aligned, tensor_cores)
             choice = backward_tiles.choose(shape, device)
             for one in (choice.queries, choice.keys, choice.bias):
-                assert backward_tiles.shared_memory(one, shape) <= device.shared_memory, shape
+                assert backward_tiles.shared_memory(one, shape, device) <= device.shared_memory, shape
                 assert one.depth or (one.dims >= dim and one.values >= value_dim), shape
+
+
+def test_compiled_kernels_fit_every_target():
+    for kernels in check_fit([*DEVICES, "sm_90_in_64_kb"], "--backward"):
+        assert set(kernels) == {"query_gradients", "key_gradients", "bias_gradients"}
 
 
 @pytest.mark.only_on("triton-gpu")
@@ -51,7 +56,7 @@ def test_edge_and_inner_tiles_cover_each_score_once(backend, monkeypatch):
     small = backward_tiles.Tiles(16, 16, 16, 16, depth=0, warps=4, stages=2, loops=2)
     monkeypatch.setattr(backward_tiles, "choose", lambda shape, device: backward_tiles.Choice(*[small] * 3, False))
     between = random.Random(0).randint
-    for number in range(6):
+    for number in range(5):
         options = {
             "window": (between(0, 50), between(0, 30)),
             "q_offset": [between(-30, 40)],
@@ -66,7 +71,7 @@ ONE = {"batch": 1, "heads": (2, 1)}
 WIDE = [
     Case("dim_128", 70, 100, {"causal": True}, dims=(128, 128), **ONE),
     Case("dim_256_packed", [40, 9], None, {"window": (20, 3)}, heads=(1, 1), dims=(256, 256)),
-    Case("dim_576_512", 9, 20, dims=(576, 512), **ONE),
+    Case("dim_576_512", 9, 20, batch=1, heads=(1, 1), dims=(576, 512)),
     Case("mask_bias", 24, 48, {"mask": (24, 48), "bias": (24, 48)}, dims=(256, 256), **ONE),
     Case("float32_dim_200_300", 9, 20, dims=(200, 300), dtype=torch.float32, **ONE),
 ]

@@ -1,11 +1,7 @@
 """Tiles give right results, and fit each device's shared memory: by the rule's bound, as compiled, and as run."""
 
 import itertools
-import json
-import os
 import random
-import subprocess
-import sys
 from collections import Counter
 from dataclasses import replace
 
@@ -15,7 +11,15 @@ import torch
 pytest.importorskip("triton")
 
 from headlong._backends.triton import devices, launch, tiles
-from tests.backends.triton.compile_ahead import BUDGET, DEVICES, HUNGRIEST, every_kind, every_paged_kind, fp32_precision
+from tests.backends.triton.compile_ahead import (
+    BUDGET,
+    DEVICES,
+    HUNGRIEST,
+    check_fit,
+    every_kind,
+    every_paged_kind,
+    fp32_precision,
+)
 from tests.inputs import Case, attend, check, relayout
 from tests.oracle import assert_matches
 from tests.paged_inputs import check_paged
@@ -33,18 +37,10 @@ def test_every_shape_has_tiles_that_fit(target):
             assert tiles.shared_memory(tiles.choose(shape, device), shape) <= device.shared_memory, shape
 
 
-def test_compiled_kernels_fit_every_target(pytestconfig):
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-m", "tests.backends.triton.compile_ahead", *DEVICES]
-    done = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+def test_compiled_kernels_fit_every_target():
     each = {"attention_forward": len(HUNGRIEST) + 1, "merge_pieces": 1, "merge_parts": 1, "store_tokens": 1}
-    for target in DEVICES:
-        assert Counter(kernel["kernel"] for kernel in kernels if kernel["target"] == target) == each
-    for kernel in kernels:
-        assert kernel["shared_memory"] <= DEVICES[kernel["target"]].shared_memory, kernel
-        assert kernel["tensor_memory"] <= 512, kernel  # the columns that Blackwell has
+    for kernels in check_fit(DEVICES):
+        assert Counter(kernels) == each
 
 
 @pytest.mark.only_on("triton-gpu")

@@ -18,7 +18,7 @@ from headlong._backends.triton.kernels.backward.weights import TERMS
 from headlong._backends.triton.kernels.backward.work import Operands
 from headlong._backends.triton.kernels.dropout import describe_dropout
 from headlong._backends.triton.kernels.scores import describe_scores, score_unit
-from headlong._backends.triton.kernels.sequences import Grid, describe_batch, row_tiles
+from headlong._backends.triton.kernels.sequences import Batch, Grid, describe_batch, row_tiles
 from headlong._backends.triton.launch import Launch
 from headlong._backends.triton.tiles import TALLEST, Shape
 from headlong._core.backward_calls import BackwardCall, Gradients
@@ -148,9 +148,9 @@ class _Pass:
         dq = Sum.start(self.gradients.dq, pieces)
         dlse = None if call.dlse is None else lse_view(call.dlse)
         outputs = Outputs(self.out, lse_view(call.lse), dlse, lse_view(self.gradients.row_dots))
-        arguments = (self.batch, outputs, row_view(dq.parts), self.scale, grid, pieces)
+        arguments = (outputs, row_view(dq.parts), self.scale, grid, pieces)
         constants = (tiles.held, tiles.step, tiles.dims, tiles.values, tiles.depth, tiles.loops)
-        return self._launch(query_gradients, programs * pieces, arguments, constants, tiles), [dq]
+        return self._launch(query_gradients, programs * pieces, self.batch, arguments, constants, tiles), [dq]
 
     def keys(self, dk: Tensor | None, dv: Tensor | None) -> Step:
         tiles = self.choice.keys
@@ -163,32 +163,29 @@ class _Pass:
         band = backward_tiles.band(lanes, lane_programs * pieces, self.device)
         grid = KeyGrid(column_tiles, key_count, self.kv_heads, lanes, band)
         sums = [None if gradient is None else Sum.start(gradient, pieces) for gradient in (dk, dv)]
-        arguments = (self.batch, *(one and row_view(one.parts) for one in sums), self.scale, grid, pieces)
+        arguments = (*(one and row_view(one.parts) for one in sums), self.scale, grid, pieces)
         constants = (tiles.step, tiles.held, tiles.dims, tiles.values, tiles.depth, tiles.loops)
-        step = self._launch(key_gradients, lanes * lane_programs * pieces, arguments, constants, tiles)
+        step = self._launch(key_gradients, lanes * lane_programs * pieces, self.batch, arguments, constants, tiles)
         return step, [one for one in sums if one]
 
     def bias(self, gradient: Tensor) -> Step:
         batch, tiles = self.batch, self.choice.bias
         gradient = gradient[(None,) * (4 - gradient.dim())]
         sequences, heads, queries, keys = gradient.shape
-        own = Axes(sequences, heads, _tiles(queries, tiles.held), _tiles(keys, tiles.step))
-        every = Axes(
-            batch.sequences,
-            self.kv_heads * batch.group,
-            _tiles(batch.queries, tiles.held),
-            _tiles(batch.keys, tiles.step),
-        )
+        own = Axes(sequences, heads, _tiles(queries, tiles.held))
+        every = Axes(batch.sequences, self.kv_heads * batch.group, _tiles(batch.queries, tiles.held))
         repeats = Axes(*(total // size for total, size in zip(every, own, strict=True)))
-        pieces = count_pieces(math.prod(own), math.prod(repeats), self.device)
+        key_count = _tiles(keys, tiles.step)
+        programs = math.prod(own) * key_count
+        pieces = count_pieces(programs, math.prod(repeats), self.device)
         dbias = Sum.start(gradient, pieces, head_axis=-3)
-        arguments = (batch._replace(group=1), score_view(dbias.parts, keys), queries, batch.group, own, repeats, pieces)
+        arguments = (score_view(dbias.parts, keys), queries, batch.group, key_count, own, repeats, pieces)
         constants = (tiles.held, tiles.step, tiles.depth)
-        return self._launch(bias_gradients, math.prod(own) * pieces, arguments, constants, tiles), [dbias]
+        step = self._launch(bias_gradients, programs * pieces, batch._replace(group=1), arguments, constants, tiles)
+        return step, [dbias]
 
     def _launch(
-        self, kernel: Any, programs: int, arguments: tuple[Any, ...], constants: tuple[int, ...], tiles: Tiles
+        self, kernel: Any, programs: int, batch: Batch, own: tuple[Any, ...], constants: tuple[int, ...], tiles: Tiles
     ) -> Launch:
-        batch, *own = arguments
         arguments = (self.operands, batch, self.modifiers, self.dropout, *own)
         return Launch(kernel, programs, arguments, (*constants, *self.arithmetic), tiles.warps, tiles.stages)

@@ -33,21 +33,23 @@ class Choice(NamedTuple):
 def choose(shape: Shape, device: Device) -> Choice:
     """For each kernel the fastest tiles, or the first smaller ones that fit the device's shared memory."""
     queries, keys, bias = (_fit(tiles, shape, device) for tiles in _fastest(shape, device))
-    sums = keys.held * (keys.dims + keys.values) // (32 * keys.warps)  # registers of each thread's 255
-    return Choice(queries, keys, bias, apart=sums > 256 // shape.element_bytes)
+    return Choice(queries, keys, bias, apart=keys.dims + keys.values > 256)
 
 
-def shared_memory(tiles: Tiles, shape: Shape) -> int:
-    """An upper bound on the bytes that Triton allots, on any target."""
+def shared_memory(tiles: Tiles, shape: Shape, device: Device) -> int:
+    """An upper bound on the bytes that Triton allots."""
     row = (tiles.dims + tiles.values) * shape.element_bytes
     scores = tiles.held * tiles.step
     if tiles.depth:
         loads = tiles.stages * (tiles.held + tiles.step) * tiles.depth * shape.element_bytes + tiles.step * row
     else:
-        loads = (tiles.held + tiles.stages * tiles.step) * row
+        buffers = tiles.stages + (device.capability // 10 == 10)  # Blackwell's products hold theirs a step longer
+        loads = (tiles.held + buffers * tiles.step) * row
     loads += tiles.stages * (scores * shape.score_bytes + tiles.step * 16)
     # Weights, masks and biases change layout through shared memory. So do the sums, once the loop is done.
     weights = scores * (4 if shape.score_bytes else shape.element_bytes)
+    if device.capability == 90 and shape.element_bytes == 2 and not shape.score_bytes:
+        weights = 0  # they go from one product to the next in registers
     barriers = 1024
     return max(loads + weights, tiles.held * max(tiles.dims, tiles.values) * 4) + barriers
 
@@ -68,31 +70,40 @@ def _fastest(shape: Shape, device: Device) -> tuple[Tiles, Tiles, Tiles]:
     width = max(dims, values)
     if not shape.tensor_cores:
         # Each thread holds its rows and columns of both operands in registers, so the products must be shallow.
-        tiles = Tiles(64 if width <= 64 else 32, 32, min(dims, 128), min(values, 128), min(width, 32), 8, stages=2)
+        held, depth, warps = (32, min(width, 32), 4) if width <= 64 else (64, 16, 8)
+        tiles = Tiles(held, 32, min(dims, 128), min(values, 128), depth, warps, stages=2)
         return tiles, tiles, tiles._replace(dims=0, values=0)
+
     bias = Tiles(64, 64, 0, 0, depth=min(width, 128 // shape.element_bytes), warps=4, stages=2)
     stages = 3 if device.backend == "cuda" else 2
-    if width > 256 or shape.element_bytes == 4:
-        widest = 512 // shape.element_bytes
-        tiles = Tiles(128, 32, min(dims, widest), min(values, widest), bias.depth, warps=8, stages=stages)
+    # Narrow loads take an address for each score. And only Hopper's products leave the held rows in shared memory.
+    roomy = shape.element_bytes == 2 and shape.aligned and device.capability == 90
+    step = 64 if roomy else 32
+    if width > (widest := 512 // shape.element_bytes):
+        tiles = Tiles(128, step, min(dims, widest), min(values, widest), bias.depth, warps=8, stages=stages)
         return tiles, tiles, bias
-    step = 64 if width <= 128 and shape.aligned else 32
-    held, warps = (64, 4) if width <= 64 else (128, 8)
-    tiles = Tiles(held, step, dims, values, 0, warps, stages, loops=1 if shape.score_bytes else 2)
+    loops = 2 if shape.element_bytes == 2 and not shape.score_bytes else 1
+    if width <= 64:
+        # Several of these blocks share a multiprocessor, so that one's softmax runs under another's products.
+        tiles = Tiles(64, step, dims, values, 0, warps=4, stages=stages, loops=loops)
+        return tiles._replace(step=32), tiles, bias
+    if shape.element_bytes == 4:
+        stages = 2  # rather than fewer rows
+    tiles = Tiles(128, step if width <= 128 else 32, dims, values, 0, warps=8, stages=stages, loops=loops)
     return tiles, tiles, bias
 
 
 def _fit(fastest: Tiles, shape: Shape, device: Device) -> Tiles:
-    return next(tiles for tiles in _shrinking(fastest) if shared_memory(tiles, shape) <= device.shared_memory)
+    return next(tiles for tiles in _shrinking(fastest) if shared_memory(tiles, shape, device) <= device.shared_memory)
 
 
 def _shrinking(tiles: Tiles) -> Iterator[Tiles]:
     """Gives up first what costs the least speed."""
     yield tiles
-    yield (tiles := tiles._replace(stages=min(tiles.stages, 2)))
     yield (tiles := tiles._replace(step=min(tiles.step, 32)))
     yield (tiles := tiles._replace(held=min(tiles.held, 64), warps=4))
+    yield (tiles := tiles._replace(stages=2))
     yield tiles._replace(step=16)
-    yield (tiles := tiles._replace(depth=32, loops=1))
+    yield (tiles := tiles._replace(depth=min(tiles.depth or 32, 32), loops=1))
     yield (tiles := tiles._replace(dims=min(tiles.dims, 128), values=min(tiles.values, 128)))
     yield tiles._replace(step=16)

@@ -16,19 +16,17 @@ from headlong._backends.triton.kernels.sequences import Batch, load_sequence, ti
 
 
 class Axes(NamedTuple):
-    """A number for each axis of the scores, where queries and keys count in tiles."""
+    """A number for each axis along which a bias may be broadcast. Queries count in tiles."""
 
     sequence: Value
     head: Value
     query: Value
-    key: Value
 
 
 @triton.jit
 def _unravel(index: tl.tensor, sizes: Axes) -> Axes:
-    key, index = index % sizes.key, index // sizes.key
     query, index = index % sizes.query, index // sizes.query
-    return Axes(index // sizes.head, index % sizes.head, query, key)
+    return Axes(index // sizes.head, index % sizes.head, query)
 
 
 @triton.jit
@@ -40,6 +38,7 @@ def bias_gradients(
     dbias: View,  # with `pieces` heads for each of the bias's
     bias_queries: tl.tensor,
     group: tl.tensor,
+    key_tiles: tl.tensor,
     own: Axes,  # the bias's sizes
     repeats: Axes,  # the scores' sizes where the bias is broadcast, and elsewhere 1
     pieces: tl.tensor,
@@ -51,11 +50,13 @@ def bias_gradients(
     PRECISION: tl.constexpr,
 ) -> None:
     program = first_program + tl.program_id(0).to(tl.int64)
-    piece, tile = program % pieces, _unravel(program // pieces, own)
+    piece, program = program % pieces, program // pieces
+    first, tile = (program % key_tiles).to(tl.int32) * KEYS, _unravel(program // key_tiles, own)
     places = tl.arange(0, KEYS)
+    keys = first + places
     sums = tl.zeros([ROWS, KEYS], tl.float32)
 
-    steps = repeats.sequence.to(tl.int64) * repeats.head * repeats.query * repeats.key
+    steps = repeats.sequence.to(tl.int64) * repeats.head * repeats.query
     start, end = piece_of(steps, piece, pieces)
     for step in range(start, end):
         # On each axis, the tile's index or the repeat's is 0.
@@ -63,9 +64,7 @@ def bias_gradients(
         number, head = tile.sequence + repeat.sequence, tile.head + repeat.head
         sequence = load_sequence(batch, number)
         rows, reach = tile_rows(batch, sequence, head, (tile.query + repeat.query) * ROWS, ROWS)
-        first = (tile.key + repeat.key).to(tl.int32) * KEYS
         if (first < reach.end) & (first + KEYS > reach.start):
-            keys = first + places
             wanted = within(first, places, reach.start, reach.end)
             q_rows = row_pointers(operands.q, number, rows.query, head)
             k_rows = row_pointers(operands.k, number, keys, head // group)
@@ -82,11 +81,9 @@ def bias_gradients(
             counts = rows.live[:, None] & (scores != float("-inf"))
             sums += tl.where(counts, score_gradients(weights, flows, terms, dropout, keys), 0.0)
 
-    # Where the bias has one row or column, the tile's are summed into it, and the rest lie outside.
+    # Where the bias has one row, the tile's are summed into it, and the rest lie outside.
     if bias_queries == 1:
         sums = tl.broadcast_to(tl.sum(sums, 0)[None, :], sums.shape)
-    if dbias.columns == 1:
-        sums = tl.broadcast_to(tl.sum(sums, 1)[:, None], sums.shape)
     queries = tile.query * ROWS + tl.arange(0, ROWS)
     dbias_rows = row_pointers(dbias, tile.sequence, queries, tile.head * pieces + piece)
-    store_rows(dbias, dbias_rows, tile.key.to(tl.int32) * KEYS + places, queries < bias_queries, sums)
+    store_rows(dbias, dbias_rows, keys, queries < bias_queries, sums)

@@ -7,7 +7,7 @@ import pytest
 from torch import bfloat16, float8_e4m3fn, float8_e5m2, float16, float32
 
 from headlong._backends.cuda import merge
-from headlong._backends.cuda.launchers import decode, decode_tiles, forward
+from headlong._backends.cuda.launchers import backward, backward_tiles, decode, decode_tiles, forward, prepare
 from headlong._backends.cuda.launchers.forward import Variant
 from headlong._backends.cuda.launchers.forward_tiles import choose_tiles
 from headlong._backends.cuda.runtime.source import Source
@@ -49,6 +49,28 @@ def test_exponentials_run_under_the_output_product(dim, tmp_path):
     # From the wait that leaves one product running to the wait for that one.
     (overlapped,) = re.findall(r"DEPBAR\.LE gsb0, 0x1(.*?)DEPBAR\.LE gsb0, 0x0", code.stdout, re.DOTALL)
     assert overlapped.count("MUFU.EX2") >= 0.75 * tiles.block_keys / 2
+
+
+PLAIN_BACKWARD = backward.Variant(bfloat16, bfloat16, packed=False, softcap=False, alibi=False)
+LOADED_BACKWARD = backward.Variant(float16, float32, packed=True, softcap=True, alibi=True)
+
+
+@pytest.mark.parametrize(
+    ("variant", "dims"),
+    [
+        *((PLAIN_BACKWARD, dims) for dims in [(64, 64), (128, 128), (256, 256), (192, 128), (256, 8), (8, 256)]),
+        *((LOADED_BACKWARD, dims) for dims in [(64, 64), (96, 96), (256, 256)]),
+    ],
+    ids=str,
+)
+def test_backward_has_no_spill_and_no_serialised_product(variant, dims):
+    for shape in backward_tiles.choose_passes(*dims, variant.softcap):
+        compile_cleanly(backward.source(variant, shape))
+
+
+@pytest.mark.parametrize(("dtype", "packed"), [(bfloat16, False), (float32, True)], ids=str)
+def test_prepare_has_no_spill(dtype, packed):
+    compile_cleanly(prepare.source(bfloat16, dtype, dtype, packed))
 
 
 @pytest.mark.parametrize(

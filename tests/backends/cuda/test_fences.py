@@ -9,9 +9,11 @@ import pytest
 import torch
 
 import headlong
+from headlong._core.backward_calls import BackwardCall, Gradients
 from headlong._core.calls import AttentionCall
+from headlong._ops.shortcuts import forget_shortcuts
 from tests.inputs import indices, randn
-from tests.oracle import assert_matches
+from tests.oracle import assert_gradients_match, assert_matches
 
 pytestmark = pytest.mark.only_on("cuda")
 
@@ -44,9 +46,7 @@ def fenced_page():
     checked(driver.cuMemAddressFree(reserved, 3 * PAGE))
 
 
-@pytest.mark.parametrize("side", ["start", "end"])
-@pytest.mark.parametrize(("dim", "heads"), [(64, 1), (128, 3), (72, 2), (256, 2)])
-def test_nothing_beside_a_tensor_is_touched(backend, monkeypatch, side, dim, heads):
+def placer(side):
     seeds = itertools.count()
 
     def place(page, *shape):
@@ -54,6 +54,13 @@ def test_nothing_beside_a_tensor_is_touched(backend, monkeypatch, side, dim, hea
         return (page[: len(values)] if side == "start" else page[-len(values) :]).copy_(values).view(shape)
 
     torch.cuda.synchronize()  # makes the context
+    return place
+
+
+@pytest.mark.parametrize("side", ["start", "end"])
+@pytest.mark.parametrize(("dim", "heads"), [(64, 1), (128, 3), (72, 2), (256, 2)])
+def test_nothing_beside_a_tensor_is_touched(backend, monkeypatch, side, dim, heads):
+    place = placer(side)
     with fenced_page() as q_page, fenced_page() as k_page, fenced_page() as v_page, fenced_page() as out_page:
         monkeypatch.setattr(AttentionCall, "new_outputs", lambda call: (place(out_page, *call.q.shape), None))
         for length in (1, 2, 7, 8, 9, 16, 33, 63, 64, 79, 127, 129, 193):
@@ -64,3 +71,26 @@ def test_nothing_beside_a_tensor_is_touched(backend, monkeypatch, side, dim, hea
                 assert_matches(headlong.attention(q, k, v, **options), q, k, v, **options)
             packed = q[0], k[0], v[0], indices([0, 0, length // 2, length], "cuda")
             assert_matches(headlong.varlen_attention(*packed), *packed)
+
+
+@pytest.mark.parametrize("side", ["start", "end"])
+@pytest.mark.parametrize(("dim", "heads"), [(64, 1), (128, 3), (256, 2)])
+def test_nothing_beside_a_gradient_is_touched(backend, monkeypatch, side, dim, heads):
+    place = placer(side)
+    with contextlib.ExitStack() as stack:
+        pages = [stack.enter_context(fenced_page()) for _ in range(7)]
+
+        def new_outputs(call):
+            gradients = (place(page, *like.shape) for page, like in zip(pages[4:], call.forward[:3], strict=True))
+            return Gradients(*gradients, None, torch.empty_like(call.lse))
+
+        monkeypatch.setattr(BackwardCall, "new_outputs", new_outputs)
+        for length in (1, 9, 63, 129, 193):
+            q, dout, k, v = (
+                place(page, 1, length, count, dim) for page, count in zip(pages, (heads, heads, 1, 1), strict=False)
+            )
+            for options in ({}, {"key_end": indices([0], "cuda")}, {"causal": True, "q_offset": -length // 2}):
+                forget_shortcuts()  # which make their own outputs
+                out, lse = headlong.attention(q, k, v, **options, return_lse=True)
+                gradients = headlong.attention_backward(dout, q, k, v, out, lse, **options)
+                assert_gradients_match(gradients, dout, q, k, v, **options)

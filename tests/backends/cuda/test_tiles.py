@@ -7,6 +7,7 @@ import torch
 
 import headlong
 from headlong._backends.cuda.launchers import decode_tiles
+from headlong._backends.cuda.launchers.backward_tiles import Sizes, choose_passes, choose_slices
 from headlong._backends.cuda.launchers.forward_tiles import choose_heads_per_tile, choose_tiles
 from headlong._backends.cuda.launchers.problem import Problem
 from headlong._backends.cuda.runtime.arguments import divisor
@@ -41,6 +42,32 @@ def test_every_pair_of_dims_fits_the_chip():
 )
 def test_heads_share_a_tile_where_that_saves_tiles(group, tokens, packed_sequences, heads):
     assert choose_heads_per_tile(group, 192, tokens, packed_sequences) == heads
+
+
+def test_every_backward_fits_the_chip_and_gives_each_gradient_once():
+    for head_dim, value_dim, softcap in itertools.product(DIMS, DIMS, (False, True)):
+        passes = choose_passes(head_dim, value_dim, softcap)
+        assert sum(shape.wants_dq_dk for shape in passes) == sum(shape.wants_dv for shape in passes) == 1
+        assert passes[0].wants_dq_dk  # whose blocks the scratch is sized for
+        assert len(passes) == 1 or max(head_dim, value_dim) > 128
+        assert all(shape.shared_bytes <= 227 * 1024 and shape.accumulators <= 192 for shape in passes)
+
+
+@pytest.mark.parametrize(
+    ("packed", "windowed", "sequences", "length", "group", "width", "single_heads"),
+    [
+        (False, False, 4, 4096, 4, 4, 12),
+        (False, False, 4, 4096, 32, 4, 12),  # one KV head is shared out like many
+        (False, False, 4, 4096, 1, 1, 0),
+        (False, False, 1, 16384, 4, 2, 0),
+        (False, True, 1, 16384, 4, 1, 0),
+        (False, False, 1, 512, 32, 1, 0),  # too few tiles to fill the chip otherwise
+        (True, False, 100, 32768, 8, 4, 0),
+    ],
+)
+def test_heads_share_a_backward_ticket(packed, windowed, sequences, length, group, width, single_heads):
+    slices = choose_slices(Sizes(packed, windowed, sequences, length, length, 32, group, 128, 128), 132)
+    assert (slices.heads_per_slice, sequences * 32 - width * slices.wide_slices) == (width, single_heads)
 
 
 def test_every_decode_fits_the_chip():

@@ -8,6 +8,10 @@ import torch
 
 SHARED_BYTES = 227 * 1024  # the most that a block may have on Hopper
 
+# What a kernel can count on finding again in the L2 cache. Each half of that keeps its own copy of what its
+# multiprocessors read, and other tensors stream through it too.
+CACHED_BYTES = 16 << 20
+
 
 @functools.cache
 def unsuitable(device: torch.device) -> str | None:

@@ -42,7 +42,7 @@ struct Schedule {
   int tickets;
   int heads_per_slice;
   int wide_slices;     // of a dense batch; each later head is a slice by itself, so that short work comes last
-  int cached_queries;  // how many rows of q, dout and dq's sums stay in the L2 cache together
+  int section_queries;  // of all heads together, in a section of `place_of_ticket`
 
   // A whole warp calls these two.
   DEVICE int draw() const {
@@ -98,6 +98,6 @@ struct Schedule {
 
  private:
   DEVICE int2 order(u32 ticket, u32 slices, u32 tiles, u32 rows_of_slice) const {
-    return place_of_ticket(ticket, slices, tiles, min(max(cached_queries / rows_of_slice, 1u), slices));
+    return place_of_ticket(ticket, slices, tiles, min(max(section_queries / rows_of_slice, 1u), slices));
   }
 };

@@ -63,7 +63,7 @@ def source(variant: Variant, shape: Pass) -> Source:
 
 
 def plan(call: AttentionCall) -> Plan:
-    first, *others = choose_passes(call.q.shape[-1], call.v.shape[-1])
+    first, *others = choose_passes(call.q.shape[-1], call.v.shape[-1], call.softcap is not None)
     slices = choose_slices(_sizes(call), hardware.multiprocessors(call.device.index))
     return Plan(
         kernel=f"headlong_backward (persistent, TMA and wgmma, head dims {first.head_dim}/{first.value_dim}"
@@ -81,7 +81,7 @@ def key_tiles(call: AttentionCall) -> int:
 def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
     forward, device, sizes = call.forward, call.device.index, _sizes(call.forward)
     problem, dout = Problem.of(forward, readable(call.out), call.lse.contiguous()), readable(call.dout)
-    passes = choose_passes(sizes.head_dim, sizes.value_dim)
+    passes = choose_passes(sizes.head_dim, sizes.value_dim, forward.softcap is not None)
     slices = choose_slices(sizes, hardware.multiprocessors(device))
     single_heads = sizes.sequences * sizes.heads - slices.wide_slices * slices.heads_per_slice
     tickets = key_tiles(forward) * (slices.wide_slices + single_heads) // sizes.sequences
@@ -115,7 +115,8 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
 def _sizes(call: AttentionCall) -> Sizes:
     *_, queries, heads, head_dim = call.q.shape
     *_, keys, kv_heads, value_dim = call.v.shape
-    return Sizes(call.packed, call.batch, queries, keys, heads, heads // kv_heads, head_dim, value_dim)
+    windowed = call.window_left is not None
+    return Sizes(call.packed, windowed, call.batch, queries, keys, heads, heads // kv_heads, head_dim, value_dim)
 
 
 def _ledgers(sizes: Sizes, shape: Pass, splits_groups: bool) -> tuple[_Ledger, _Ledger]:

@@ -5,15 +5,14 @@ import itertools
 import math
 from typing import NamedTuple
 
-from headlong._backends.cuda.hardware import SHARED_BYTES
+from headlong._backends.cuda.hardware import CACHED_BYTES, SHARED_BYTES
 from headlong._backends.cuda.launchers.forward_tiles import round_up
 from headlong._backends.cuda.runtime.tensor_maps import PANEL_COLUMNS
 
 TILE_KEYS = 128  # as in kernels/backward_schedule.cuh
 
-_ACCUMULATORS = 192  # of a consumer's 232 registers
+_QUERY_BYTES = 2 * (16 + 4)  # two stages of terms and notes
 _BOOKKEEPING_BYTES = 512  # barriers and descriptions
-_CACHED_BYTES = 16 << 20  # as in the forward kernel
 
 
 class Pass(NamedTuple):
@@ -24,8 +23,8 @@ class Pass(NamedTuple):
     wants_dq_dk: bool
     wants_dv: bool
     block_queries: int
-    dout_stages: int
     slots: int
+    dout_stages: int
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -38,10 +37,10 @@ class Pass(NamedTuple):
         queries = self.block_queries
         tiles = TILE_KEYS * key_row + queries * (2 * key_row + self.dout_stages * value_row)
         slot = 4 * TILE_KEYS * PANEL_COLUMNS
-        if self.wants_dq_dk:
+        if self.wants_dq_dk:  # the values, two stages of the scores' gradients, and dq in fp32
             tiles += TILE_KEYS * (value_row + 4 * queries)
             slot = max(slot, 2 * queries * key_row)
-        return round_up(tiles + self.slots * slot + 40 * queries + _BOOKKEEPING_BYTES, 1024)
+        return round_up(tiles + self.slots * slot + queries * _QUERY_BYTES + _BOOKKEEPING_BYTES, 1024)
 
     @property
     def accumulators(self) -> int:
@@ -58,35 +57,30 @@ class Pass(NamedTuple):
 
 
 @functools.cache
-def choose_passes(head_dim: int, value_dim: int) -> tuple[Pass, ...]:
-    """One pass if dk and dv fit the registers together, and otherwise two."""
+def choose_passes(head_dim: int, value_dim: int, softcap: bool) -> tuple[Pass, ...]:
+    """One pass if dk and dv fit the registers together, and otherwise two. A wide block of queries is worth most, then
+    a second slot, then a second buffer of dout."""
     dims = round_up(head_dim, 16), round_up(value_dim, 16)
 
-    def best(wants_dq_dk: bool, wants_dv: bool) -> Pass | None:
-        # dv holds its dout to the end of a step, so it needs a second buffer.
-        shapes = itertools.product((128, 96, 64, 32), (2, 1), (2,) if wants_dv else (2, 1))
-        candidates = (Pass(*dims, wants_dq_dk, wants_dv, queries, stages, slots) for queries, slots, stages in shapes)
-        fitting = (one for one in candidates if one.shared_bytes <= SHARED_BYTES and one.accumulators <= _ACCUMULATORS)
-        return next(fitting, None)
+    def fits(shape: Pass) -> bool:
+        # Of a consumer's 232 registers. The arithmetic on a wide block needs more beside them, unless it is plain.
+        plain = shape.block_queries <= 64 or (max(dims) <= PANEL_COLUMNS and not softcap)
+        return shape.shared_bytes <= SHARED_BYTES and shape.accumulators <= (192 if plain else 160)
 
-    together = best(True, True)
-    if together and together.block_queries >= 64:  # narrower products wait for shared memory
-        return (together,)
-    return tuple(filter(None, (best(True, False), best(False, True))))
+    def best(wants_dq_dk: bool, wants_dv: bool, blocks: tuple[int, ...]) -> tuple[Pass, ...]:
+        # dv holds its dout to the end of a step, so it needs the second buffer.
+        shapes = itertools.product(blocks, (2, 1), (2,) if wants_dv else (2, 1))
+        return tuple(filter(fits, (Pass(*dims, wants_dq_dk, wants_dv, *shape) for shape in shapes)))[:1]
 
-
-class Slices(NamedTuple):
-    """How query heads are shared among tickets. The fields are those of `Schedule` in kernels/backward_schedule.cuh."""
-
-    heads_per_slice: int
-    wide_slices: int
-    cached_queries: int
+    # With 32 queries a product waits for shared memory so long that a second pass costs less.
+    return best(True, True, (128, 96, 64)) or best(True, False, (64, 32)) + best(False, True, (128, 96, 64))
 
 
 class Sizes(NamedTuple):
     """`queries` and `keys` are those of one dense sequence, or of all packed ones."""
 
     packed: bool
+    windowed: bool  # on the left
     sequences: int
     queries: int
     keys: int
@@ -96,19 +90,28 @@ class Sizes(NamedTuple):
     value_dim: int
 
 
+class Slices(NamedTuple):
+    """How query heads are shared among tickets. The fields are those of `Schedule` in kernels/backward_schedule.cuh."""
+
+    heads_per_slice: int
+    wide_slices: int
+    section_queries: int
+
+
 @functools.lru_cache(maxsize=256)
 def choose_slices(sizes: Sizes, multiprocessors: int) -> Slices:
-    """A wide slice spares loads of K and V and sums of dk and dv. But its queries must stay in the L2 cache, and the
-    tickets must be many enough to end together."""
-    packed, sequences, queries, keys, heads, group, head_dim, value_dim = sizes
-    cached_queries = _CACHED_BYTES // (6 * head_dim + 2 * value_dim)
-    if packed:  # between the longest length that there may be and the mean
+    """A wide slice spares loads of K and V, and sums of dk and dv. But its q, dout and sums of dq must stay in the L2
+    cache from one tile to the next, and the tickets must be many enough to end together."""
+    packed, windowed, sequences, queries, keys, heads, group, head_dim, value_dim = sizes
+    cached_queries = CACHED_BYTES // (6 * head_dim + 2 * value_dim)
+    if packed:  # as if all had one length, between the mean and the longest that there may be
         queries, keys, sequences = (round(count / math.sqrt(sequences)) or 1 for count in (queries, keys, sequences))
     tiles = -(-keys // TILE_KEYS)
-    most = min(cached_queries // queries, sequences * heads * tiles // (2 * multiprocessors), group)
+    # Neighbouring tiles run close enough behind each other for two heads at any length, but not under a window.
+    cached_heads = max(cached_queries // queries, 1 if windowed else 2)
+    most = min(cached_heads, sequences * heads * tiles // (2 * multiprocessors), group)
     width = max(count for count in range(1, max(most, 1) + 1) if group % count == 0)
-    # The single heads at the end fill the time that the last wide tickets take.
-    single_heads = 0 if width == 1 else min(width * multiprocessors // tiles, sequences * heads // 2)
-    return Slices(
-        width, sizes.sequences * heads // width - (0 if packed else single_heads // width), 2 * cached_queries
-    )
+    # Single heads at the end fill the time that the last wide tickets take.
+    split = 0 if packed or width == 1 else min(3 * multiprocessors // (4 * tiles), sequences * heads // (2 * width))
+    # Sections are larger than the cache, since that puts more time between a tile and the next, which may wait for it.
+    return Slices(width, sizes.sequences * heads // width - split, 2 * cached_queries)

@@ -22,9 +22,6 @@ from headlong._core.limits import MAX_LENGTH
 _FIELDS = f"{'128s' * 4} {PROBLEM} P7i0P"
 _ARGUMENTS = struct.Struct(f"{_FIELDS} {-struct.calcsize(_FIELDS) % 64}x")
 
-# Each half of the L2 cache keeps its own copy of what its multiprocessors read, and Q and O stream through it too.
-_CACHED_BYTES = 16 << 20
-
 _SMALLEST_SCALE = 1e-30
 
 
@@ -89,7 +86,7 @@ def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
         *problem.fields(short_queries),
         Counters() if tickets > blocks else 0,
         *(tickets, heads_per_tile, tokens_per_tile, slices, slices // k.heads),
-        _CACHED_BYTES // (2 * (k.columns + v.columns)),
+        hardware.CACHED_BYTES // (2 * (k.columns + v.columns)),
         -(-(1 << 16) // heads_per_tile),
     )
     program.add(load_kernel(source(variant, tiles), device), (blocks, 1), _ARGUMENTS, fields)

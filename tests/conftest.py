@@ -17,7 +17,7 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
-pytest.register_assert_rewrite("tests.oracle")
+pytest.register_assert_rewrite("tests.oracle", "tests.rotary_oracle")
 
 import headlong  # noqa: E402
 from headlong._ops.shortcuts import forget_shortcuts  # noqa: E402
@@ -53,11 +53,14 @@ def backend(request, monkeypatch, one_thread):
     if target.name == "cuda" and (torch.version.hip or torch.cuda.get_device_capability() != (9, 0)):
         pytest.skip("needs a Hopper GPU")
 
-    for operation in ("forward", "backward", "merge", "paged", "store"):
+    for operation in ("forward", "backward", "merge", "paged", "store", "rotate", "rotate_backward", "step"):
         module = importlib.import_module(f"headlong._backends.{target.name}.{operation}")
 
         def run(*arguments, operation=operation, original=module.run):
+            earlier = len(target.runs)
             repeat = original(*arguments)
+            if operation == "step":  # which may be made of other operations
+                del target.runs[earlier:]
             target.runs.append(operation)
             if repeat is not None:
                 launch = repeat.launch

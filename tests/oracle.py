@@ -40,7 +40,7 @@ def assert_matches(result, q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, **opti
 
 
 def assert_paged_matches(result, q, k_cache, v_cache, seq_lens, block_table=None, **options):
-    """Likewise for `paged_attention`."""
+    """Likewise for `paged_attention`. A `score_error`, laid out like the LSE, is how far q's own errors move scores."""
     cache = k_cache, v_cache, seq_lens, block_table
     _assert_accurate(result, q, options, lambda dtype: _paged(dtype, q, *cache, options))
 
@@ -59,7 +59,9 @@ def _assert_accurate(result, q, options, reference):
     plain_error = 2**-44 * largest if q.dtype == torch.float64 else _largest(reference(q.dtype).out - exact.out)
     assert math.isfinite(plain_error), "plain attention overflows on these inputs, so the promise would say nothing"
     last_place = max(unit_in_last_place(largest, q.dtype), unit_in_last_place(largest, out.dtype))
-    _assert_within("out", out, exact.out, (3 if capped else 2) * plain_error + 4 * last_place)
+    score_error = options.get("score_error", torch.zeros_like(exact.lse))
+    bound = (3 if capped else 2) * plain_error + 4 * last_place + score_error.mT[..., None] * largest
+    _assert_within("out", out, exact.out, bound.expand(out.shape))
     assert not out[exact.lse.mT == -math.inf].any(), "a row that sees no key is not exactly 0"
 
     if lse is not None:
@@ -68,7 +70,7 @@ def _assert_accurate(result, q, options, reference):
         bound = 32 * torch.finfo(lse.dtype).eps * (1 + exact.largest_score + exact.lse.nan_to_num(neginf=0).abs())
         if q.dtype.itemsize == 2:
             bound += 2**-11 * (1 + exact.largest_score.clamp(max=options["softcap"]) if capped else 1)
-        _assert_within("lse", lse, exact.lse, bound)
+        _assert_within("lse", lse, exact.lse, bound + score_error)
 
 
 def gradients(dout, q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, dlse=None, **options):

@@ -46,6 +46,7 @@ def new_pools(pages, page_size, heads, dims, dtype, device, layout="token_major"
     make = {
         "token_major": lambda dim: new(pages, page_size, heads, dim),
         "head_major": lambda dim: new(pages, heads, page_size, dim).transpose(1, 2),
+        "layer": lambda dim: new(3, pages, heads, page_size, dim)[1].transpose(1, 2),
         "heads_first": lambda dim: new(heads, pages, page_size, dim).permute(1, 2, 0, 3),
         "padded": lambda dim: new(pages, page_size + 1, heads + 1, dim + 32)[:, 1:, 1:, 16:-16],
         "odd_rows": lambda dim: new(pages, page_size, heads, dim + 1)[..., :-1],

@@ -41,12 +41,23 @@ class Target:
     def serves(self, case):
         if (case.dtype or self.dtype) not in self.dtypes or (case.large and self.device == "cpu"):
             return False
+        if hasattr(case, "rotary_dim") and self.name == "cuda" and not self._cuda_serves_rotation(case):
+            return False
+        if hasattr(case, "tokens"):
+            return self.name != "cuda" or (case.dim % 8 == 0 and case.dim <= 512)
         if self.name == "cuda" and hasattr(case, "page_size"):
             return self._cuda_serves_paged(case)
         if self.name == "cuda":
             dims_fit = all(dim % 8 == 0 and dim <= 256 for dim in case.dims)
             return dims_fit and not {"mask", "bias", "dropout_p"} & case.options.keys()
         return case.options.get("out_dtype") in (None, *self.dtypes)
+
+    def _cuda_serves_rotation(self, case):
+        return (
+            case.turned(case.dim if hasattr(case, "dim") else case.dims[0]) % 16 == 0
+            and case.tables in ("contiguous", "padded")
+            and torch.float64 not in (case.weight_dtype, case.table_dtype)
+        )
 
     def _cuda_serves_paged(self, case):
         queries = case.options.get("max_seqlen_q", math.inf) if case.packed else case.queries

@@ -8,6 +8,9 @@ from headlong._ops.backward import attention_backward
 from headlong._ops.explain import Explanation, explain
 from headlong._ops.merge import merge_states
 from headlong._ops.paged import paged_attention
+from headlong._ops.rotate import qk_norm_rope
+from headlong._ops.rotation import QKNorm, Rope
+from headlong._ops.step import attention_step
 from headlong._ops.store import store_kv
 
 __version__ = "0.1.0"
@@ -16,12 +19,16 @@ __all__ = [
     "CacheFullError",
     "Explanation",
     "PagedKVCache",
+    "QKNorm",
     "Quantized",
+    "Rope",
     "attention",
     "attention_backward",
+    "attention_step",
     "explain",
     "merge_states",
     "paged_attention",
+    "qk_norm_rope",
     "store_kv",
     "use_backend",
     "varlen_attention",

@@ -11,10 +11,11 @@ from torch import Tensor
 from headlong._core.backward_calls import BackwardCall, Gradients
 from headlong._core.cache_calls import PagedCall, StoreCall
 from headlong._core.calls import AttentionCall, MergeCall, Plan, Repeat
+from headlong._core.step_calls import RotateBackwardCall, RotateCall, StepCall
 
 BACKENDS = ("cuda", "triton", "torch")
 
-Call = AttentionCall | BackwardCall | MergeCall | PagedCall | StoreCall
+Call = AttentionCall | BackwardCall | MergeCall | PagedCall | StoreCall | RotateCall | RotateBackwardCall | StepCall
 
 
 class Operation(Protocol):

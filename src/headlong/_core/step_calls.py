@@ -90,3 +90,14 @@ class StepCall(NamedTuple):
     @property
     def backend(self) -> str | None:
         return self.paged.backend
+
+    def places(self) -> tuple[Tensor, Tensor]:
+        """Each token's sequence, and its place or a negative number; flat, in int64. There must be a sequence."""
+        q, offsets, lengths = self.paged.q, self.paged.cu_seqlens_q, self.paged.seq_lens
+        token = torch.arange(q.shape[:-2].numel(), device=self.device)
+        if offsets is None:
+            offsets = torch.arange(len(lengths) + 1, device=self.device) * q.shape[1]
+        offsets = offsets.long().contiguous()
+        sequence = torch.searchsorted(offsets[1:-1], token, right=True)
+        start, end, length = offsets[sequence], offsets[sequence + 1], lengths[sequence].long()
+        return sequence, torch.where((start <= token) & (token < end) & (length > 0), length - (end - token), -1)

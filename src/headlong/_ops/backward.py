@@ -12,7 +12,7 @@ from headlong._core.calls import AttentionCall, lse_dtype
 from headlong._core.limits import FLOAT_DTYPES
 from headlong._ops import checks, options
 from headlong._ops.describe import describe_attention
-from headlong._ops.library import needs_dispatcher, schema_parameters
+from headlong._ops.library import is_batched, needs_dispatcher, schema_parameters
 from headlong._ops.shortcuts import execute
 from headlong._ops.values import check_values
 
@@ -137,15 +137,10 @@ def backward_of(
 
 def differentiate(call: BackwardCall) -> Gradients:
     tensors = (*call.forward.tensors(), call.out, call.lse, call.dout, call.dlse)
-    if not (needs_dispatcher(tensors) or _is_batched(call.dout) or _is_batched(call.dlse)):
+    if not (needs_dispatcher(tensors) or is_batched(call.dout) or is_batched(call.dlse)):
         return _run_or_repeat(call)
     dq, dk, dv, dbias, row_dots = _op(*call.forward, *call[1:-1])
     return Gradients(dq, dk, dv, dbias if call.wants_dbias else None, row_dots)
-
-
-def _is_batched(gradient: Tensor | None) -> bool:
-    """As `is_grads_batched` makes them, which no mode or subclass reveals."""
-    return gradient is not None and torch._C._functorch.is_legacy_batchedtensor(gradient)
 
 
 def _run_or_repeat(call: BackwardCall) -> Gradients:

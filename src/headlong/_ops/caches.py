@@ -29,6 +29,16 @@ def check_caches(
     return k, v, k_factor, k_scale, v_factor, v_scale
 
 
+def check_storable(name: str, cache: Tensor, factor: float) -> None:
+    checks.check_writable(name, cache)
+    if abs(factor) < 1 / MAX_FACTOR:
+        raise ValueError(f"{name}.scale is {factor}; a store divides by it, so it must not be 0 or nearly 0")
+
+
+def data_of(cache: Tensor | Quantized) -> Tensor:
+    return cache.data if isinstance(cache, Quantized) else cache
+
+
 def _check_cache(
     name: str, cache: object, batch: int | None, device: torch.device
 ) -> tuple[Tensor, float, Tensor | None]:

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from headlong._backends.selection import select
+from headlong._ops import options, paged, step
 from headlong._ops.attention import attention, varlen_attention
 from headlong._ops.backward import attention_backward, describe_backward
 from headlong._ops.describe import describe_attention
 from headlong._ops.merge import describe_merge, merge_states
-from headlong._ops.paged import describe_paged, paged_attention, writes_directly
+from headlong._ops.rotate import describe_rotate, qk_norm_rope
 from headlong._ops.store import describe_store, store_kv
 
 # Each function's operation, what describes its calls, and the arguments that autocast may cast.
@@ -22,9 +23,12 @@ _FUNCTIONS: dict[Callable[..., Any], tuple[str, Callable[..., Any], str]] = {
     varlen_attention: ("forward", describe_attention, "qkv"),
     attention_backward: ("backward", describe_backward, "qkv"),
     merge_states: ("merge", describe_merge, ""),
-    paged_attention: ("paged", describe_paged, "q"),
+    paged.paged_attention: ("paged", paged.describe_paged, "q"),
+    step.attention_step: ("step", step.describe_step, "qkv"),
+    qk_norm_rope: ("rotate", describe_rotate, "qk"),
     store_kv: ("store", describe_store, "kv"),
 }
+_WRITES_DIRECTLY: dict[str, Callable[..., bool]] = {"paged": paged.writes_directly, "step": step.writes_directly}
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,15 +57,18 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     operation, describe, castable = _FUNCTIONS[function]
     with torch.set_grad_enabled(torch.is_grad_enabled() and operation != "backward"):
         call = describe(arguments, _stand_in) if castable else describe(arguments)
+    if operation == "rotate" and arguments["norm"] is None and arguments["rope"] is None:
+        return Explanation("torch", "back end: torch\nkernel: none, since there is neither a norm nor a rope")
     backend, module, declined = select(operation, call)
-    inputs = call.forward if operation == "backward" else call
-    copies = [f"{name}, cast by autocast" for name in castable if getattr(inputs, name) is not arguments[name]]
+    dtype = options.autocast_dtype(arguments[castable[0]]) if castable else None
+    copies = [f"{name}, cast by autocast" for name in castable if arguments[name].dtype != dtype]
     for name in ("dout", "out", "dlse") if operation == "backward" else ():
         if (tensor := getattr(call, name)) is not arguments[name]:
             copies.append(f"{name}, cast to {tensor.dtype}")
     plan = module.plan(call)
     copies += plan.copies
-    if operation == "paged" and (out := arguments["out"]) is not None and not writes_directly(call, out):
+    writes_directly = _WRITES_DIRECTLY.get(operation)
+    if writes_directly is not None and (out := arguments["out"]) is not None and not writes_directly(call, out):
         copies.append("out, through a temporary, since it is not contiguous, is misaligned or shares an input's memory")
     lines = [
         f"back end: {backend}" + (" (forced by use_backend)" if call.backend else ""),

@@ -25,41 +25,55 @@ _SCHEMA_TYPES: dict[Any, str] = {
 
 def define_op(name: str, description: Any, run: Callable[[Any], tuple[Tensor, Tensor | None]]) -> Any:
     """Define `torch.ops.headlong.<name>`, which takes the fields of `description` and returns (out, lse)."""
-
-    def with_lse(out: Tensor, lse: Tensor | None) -> tuple[Tensor, Tensor]:
-        return out, out.new_empty(0) if lse is None else lse
-
     op = torch.library.custom_op(
         f"headlong::{name}",
-        lambda *values: with_lse(*run(description(*values))),
+        lambda *values: _with_lse(*run(description(*values))),
         mutates_args=(),
         schema=f"({schema_parameters(description)}) -> (Tensor, Tensor)",
     )
-    op.register_fake(lambda *values: with_lse(*description(*values).new_outputs()))
+    op.register_fake(lambda *values: _with_lse(*description(*values).new_outputs()))
     return getattr(torch.ops.headlong, name).default
 
 
-def define_mutating_op(name: str, description: Any, run: Callable[[Any], None], written: tuple[str, ...]) -> Any:
+def _with_lse(out: Tensor, lse: Tensor | None) -> tuple[Tensor, Tensor]:
+    return out, out.new_empty(0) if lse is None else lse
+
+
+def define_mutating_op(
+    name: str,
+    description: Any,
+    run: Callable[[Any], Any],
+    written: tuple[str, ...],
+    new_outputs: Callable[[Any], tuple[Tensor, Tensor | None]] | None = None,
+) -> Any:
     """Define `torch.ops.headlong.<name>`, which takes the fields of `description` and changes those in `written`.
+
+    With `new_outputs` it returns (out, lse), as `run` does, and otherwise nothing.
 
     Where a compiled function takes a view and a custom op writes to it, PyTorch (2.11 to 2.14) rebuilds the view at the
     wrong offset if that is symbolic or the base has an offset itself. So this op is traced as a second one, which is
     given each view's base and its place there, and rebuilds the view when it runs.
     """
 
-    def split(*values: Any) -> None:
+    def split(*values: Any) -> Any:
         call = description(*values)
         bases, places = zip(*(_base_and_place(field, getattr(call, field)) for field in written), strict=True)
-        in_bases(*call._replace(**dict(zip(written, bases, strict=True))), *places)
+        return in_bases(*call._replace(**dict(zip(written, bases, strict=True))), *places)
 
-    def join(*values: Any) -> None:
+    def with_views(*values: Any) -> Any:
         call, places = description(*values[: -len(written)]), zip(written, values[-len(written) :], strict=True)
-        run(call._replace(**{field: _view(getattr(call, field), place) for field, place in places if place}))
+        return call._replace(**{field: _view(getattr(call, field), place) for field, place in places if place})
 
-    parameters = schema_parameters(description, written)
-    schema = f"({parameters}, {', '.join(f'SymInt[] {field}_place' for field in written)}) -> ()"
+    def join(*values: Any) -> Any:
+        outputs = run(with_views(*values))
+        return None if new_outputs is None else _with_lse(*outputs)
+
+    parameters, results = schema_parameters(description, written), "()" if new_outputs is None else "(Tensor, Tensor)"
+    schema = f"({parameters}, {', '.join(f'SymInt[] {field}_place' for field in written)}) -> {results}"
     in_bases = torch.library.custom_op(f"headlong::_{name}_in_bases", join, mutates_args=written, schema=schema)
-    torch.library.define(f"headlong::{name}", f"({parameters}) -> ()")
+    if new_outputs is not None:
+        in_bases.register_fake(lambda *values: _with_lse(*new_outputs(with_views(*values))))
+    torch.library.define(f"headlong::{name}", f"({parameters}) -> {results}")
     torch.library.impl(f"headlong::{name}", "CompositeImplicitAutograd", split)
     return getattr(torch.ops.headlong, name).default
 
@@ -104,6 +118,11 @@ def is_watched() -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
     )
+
+
+def is_batched(gradient: Tensor | None) -> bool:
+    """As `is_grads_batched` makes them, which no mode or subclass reveals."""
+    return gradient is not None and torch._C._functorch.is_legacy_batchedtensor(gradient)
 
 
 def needs_dispatcher(tensors: Sequence[Tensor | None], with_autograd: bool = True) -> bool:

@@ -15,10 +15,12 @@ from headlong._backends.selection import forced_backend
 from headlong._core.calls import Repeat
 from headlong._core.quantized import Quantized
 from headlong._ops.library import PLAIN_TYPES, is_watched
+from headlong._ops.rotation import QKNorm, Rope
 from headlong._ops.values import checks_wanted
 
 _MOST_FORMS = 512
 _SIMPLE_TYPES = frozenset((bool, int, float, str, torch.dtype))
+_RECORDS = frozenset((Quantized, QKNorm, Rope))
 
 
 class Outcome(NamedTuple):
@@ -54,6 +56,8 @@ def execute(arguments: Mapping[str, Any], in_full: Callable[[Mapping[str, Any]],
     if not _survey(arguments.values(), form, tensors, addresses) or (len(tensors) > 3 and checks_wanted(q)):
         return in_full(arguments)[:-1]
 
+    if type(out := arguments.get("out")) in PLAIN_TYPES:  # a kernel writes to it only if it shares no input's memory
+        form += [torch._C._is_alias_of(out, tensor) for tensor in tensors]  # type: ignore[attr-defined]
     key = tuple(form)
     if (shortcut := _shortcuts.get(key)) is not None:
         layouts, twins, pick, launch = shortcut
@@ -81,6 +85,13 @@ def with_shortcuts(description: Any, run: Callable[[Any], Outcome]) -> Callable[
     return lambda call: execute(call._asdict(), in_full)
 
 
+def through_view(repeat: Repeat | None, view: Tensor | None, argument: Tensor) -> Repeat | None:
+    """`repeat`, with the caller's `argument` in place of a view of it that starts at the same address."""
+    if repeat is None or view is None:
+        return repeat
+    return repeat._replace(tensors=[argument if tensor is view else tensor for tensor in repeat.tensors])
+
+
 def _survey(values: Any, form: list[object], tensors: list[Tensor], addresses: list[int]) -> bool:
     """Adds to the three lists. False for a value that is not understood here."""
     for value in values:
@@ -96,8 +107,8 @@ def _survey(values: Any, form: list[object], tensors: list[Tensor], addresses: l
             form += shape, strides, value.dtype, value.device, value.requires_grad, value.is_neg(), address % 16
             tensors.append(value)
             addresses.append(address)
-        elif kind is Quantized or kind is tuple:
-            parts = value if kind is tuple else (value.data, value.scale)
+        elif kind is tuple or kind in _RECORDS:
+            parts = value if kind is tuple else vars(value).values()
             form += kind, len(parts)
             if not _survey(parts, form, tensors, addresses):
                 return False

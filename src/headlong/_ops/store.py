@@ -9,7 +9,7 @@ from torch.autograd.graph import increment_version
 
 from headlong._backends.selection import forced_backend, select
 from headlong._core.cache_calls import StoreCall
-from headlong._core.limits import FLOAT_DTYPES, INDEX_DTYPES, MAX_FACTOR, MAX_HEAD_DIM, MAX_VALUE_DIM
+from headlong._core.limits import FLOAT_DTYPES, INDEX_DTYPES, MAX_HEAD_DIM, MAX_VALUE_DIM
 from headlong._core.quantized import Quantized
 from headlong._ops import caches, checks, options
 from headlong._ops.library import define_mutating_op, needs_dispatcher
@@ -62,10 +62,8 @@ def describe_store(arguments: Mapping[str, Any], cast: options.Cast = options.ca
             f"k_cache and v_cache have {heads} heads, with dims {head_dim} and {value_dim}; they must have at least 1, "
             f"with dims from 1 to {MAX_HEAD_DIM} and from 1 to {MAX_VALUE_DIM}"
         )
-    for name, cache, factor in (("k_cache", k_cache, k_factor), ("v_cache", v_cache, v_factor)):
-        checks.check_writable(name, cache)
-        if abs(factor) < 1 / MAX_FACTOR:
-            raise ValueError(f"{name}.scale is {factor}; a store divides by it, so it must not be 0 or nearly 0")
+    caches.check_storable("k_cache", k_cache, k_factor)
+    caches.check_storable("v_cache", v_cache, v_factor)
     checks.check_shape("k", k, "tokens with the heads and head dim of k_cache", (*tokens, heads, head_dim))
     checks.check_shape("v", v, "k's tokens with the heads and head dim of v_cache", (*tokens, heads, value_dim))
     slots = checks.check_tensor("slots", arguments["slots"], INDEX_DTYPES, device)

@@ -8,6 +8,7 @@ from torch import Tensor
 from headlong._core.cache_calls import PagedCall, StoreCall
 from headlong._core.calls import AttentionCall
 from headlong._core.limits import MAX_LENGTH
+from headlong._core.step_calls import RotateCall, StepCall
 
 
 def checks_wanted(tensor: Tensor) -> bool:
@@ -60,9 +61,39 @@ def check_store_values(call: StoreCall) -> None:
     if checks_wanted(call.k):
         slots, count = call.slots.long(), call.k_cache.shape[0] * call.k_cache.shape[1]
         _refuse("slots", slots, slots >= count, f"below {count}, the slots in the cache, or negative to skip the token")
-        for name, scale in (("k_cache.scale", call.k_scale), ("v_cache.scale", call.v_scale)):
-            if scale is not None:
-                _refuse(name, scale, scale == 0, "other than 0, since a store divides by it")
+        _check_divisors(call)
+
+
+def check_rotate_values(call: RotateCall) -> None:
+    cos, positions = call.rotation.cos, call.rotation.positions
+    if cos is not None and positions is not None and checks_wanted(call.q):
+        _check_positions(positions, len(cos))
+
+
+def check_step_values(call: StepCall) -> None:
+    paged, cos, positions = call.paged, call.rotation.cos, call.rotation.positions
+    if not checks_wanted(paged.q):
+        return
+    check_paged_values(paged)
+    _check_divisors(paged)
+    if cos is None or paged.batch == 0:
+        return
+    if positions is not None:
+        _check_positions(positions.where(call.places()[1].view(positions.shape) >= 0, 0), len(cos))
+    else:
+        queries = paged.q.shape[1] if paged.cu_seqlens_q is None else paged.cu_seqlens_q.diff()
+        wanted = f"at most {len(cos)}, the positions in rope"
+        _refuse("seq_lens", paged.seq_lens, (paged.seq_lens > len(cos)) & (queries > 0), wanted)
+
+
+def _check_positions(positions: Tensor, count: int) -> None:
+    _refuse("positions", positions, (positions < 0) | (positions >= count), f"from 0 to {count - 1}, a row of rope")
+
+
+def _check_divisors(call: PagedCall | StoreCall) -> None:
+    for name, scale in (("k_cache.scale", call.k_scale), ("v_cache.scale", call.v_scale)):
+        if scale is not None:
+            _refuse(name, scale, scale == 0, "other than 0, since a store divides by it")
 
 
 def _check_offsets(name: str, offsets: Tensor, owner: str, tokens: int) -> None:

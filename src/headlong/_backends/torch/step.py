@@ -1,0 +1,59 @@
+"""A step as its three parts in turn, with no look at lengths or tables from the host."""
+
+import torch
+from torch import Tensor
+
+from headlong._backends.torch import paged, rotate, store
+from headlong._core.cache_calls import PagedCall, StoreCall
+from headlong._core.calls import Plan
+from headlong._core.step_calls import StepCall
+
+
+def decline(call: StepCall) -> str | None:
+    return None
+
+
+def plan(call: StepCall) -> Plan:
+    attention = paged.plan(call.paged)
+    return attention._replace(kernel=f"PyTorch's elementwise operations and indexing, then {attention.kernel}")
+
+
+def run(call: StepCall, out: Tensor, lse: Tensor | None) -> None:
+    attention, rotation = call.paged, call.rotation
+    if attention.batch == 0:  # packed rows, all outside the offsets
+        paged.run(attention, out, lse)
+        return
+    sequence, place = call.places()  # [T]
+    q, k, v = (tensor.flatten(0, -3) for tensor in (attention.q, call.k, call.v))
+    lengths, turn, placed = attention.seq_lens, None, place >= 0
+    if rotation.cos is not None:
+        positions = place if rotation.positions is None else rotation.positions.flatten()
+        (cos, sin), stray = rotate.look_up(rotation, positions, q.dtype)
+        turn = cos.where(placed[:, None, None], 1), sin.where(placed[:, None, None], 0)
+        # Attention answers a negative length with NaN.
+        strays = sequence.new_zeros(attention.batch).index_add_(0, sequence, (stray & placed).long())
+        lengths = lengths.where(strays == 0, -1)
+    q = rotate.transform(q, rotation.q_weight, rotation, turn).to(q.dtype)
+    k = rotate.transform(k, rotation.k_weight, rotation, turn).to(k.dtype)
+
+    if attention.capacity:
+        # Each token is stored as a sequence of its own, so that it can take its sequence's scale.
+        k_scale, v_scale = (
+            scale[sequence] if scale is not None and scale.dim() == 4 and scale.numel() > 1 else scale
+            for scale in (attention.k_scale, attention.v_scale)
+        )
+        store.run(
+            StoreCall(
+                k[:, None], v[:, None], attention.k, attention.v, attention.k_factor, k_scale, attention.v_factor,
+                v_scale, _slots(attention, sequence, place)[:, None], call.backend,
+            )
+        )  # fmt: skip
+    paged.run(attention._replace(q=q.view(attention.q.shape), seq_lens=lengths), out, lse)
+
+
+def _slots(call: PagedCall, sequence: Tensor, place: Tensor) -> Tensor:
+    """-1 for a token that is skipped."""
+    pages, page_size = call.k.shape[:2]
+    key = place.clamp(0, call.capacity - 1)
+    page = sequence if call.block_table is None else call.block_table[sequence, key // page_size].long()
+    return torch.where((key == place) & (page >= 0) & (page < pages), page * page_size + key % page_size, -1)

@@ -1,0 +1,187 @@
+"""`qk_norm_rope`, and what autograd records of it.
+
+As for attention, a compiler, mode or subclass sees an op with a derivative, and a plain eager call takes an
+`autograd.Function`.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headlong._backends.selection import forced_backend, select
+from headlong._core.calls import Repeat
+from headlong._core.limits import FLOAT_DTYPES, MAX_HEAD_DIM
+from headlong._core.step_calls import RotateBackwardCall, RotateCall, Rotation
+from headlong._ops import checks, options
+from headlong._ops.library import is_batched, needs_dispatcher, schema_parameters
+from headlong._ops.rotation import QKNorm, Rope, describe_rotation
+from headlong._ops.shortcuts import execute, through_view
+from headlong._ops.values import check_rotate_values
+
+
+def qk_norm_rope(
+    q: Tensor, k: Tensor, positions: Tensor | None = None, *, norm: QKNorm | None = None, rope: Rope | None = None
+) -> tuple[Tensor, Tensor]:
+    """Normalise each head of q and k, then rotate it, in one kernel. Differentiable to q, k and the norm's weights.
+
+    Args:
+        q: `[B, S, H, D]` or packed `[T, H, D]`.
+        k: Likewise, with any number of heads.
+        positions: Each token's row of the tables; broadcasts to `[B, S]` or `[T]`. Its index along S or T by default.
+        norm: None for no norm.
+        rope: None for no rotation.
+
+    Returns:
+        `(q, k)`, new and contiguous. With neither a norm nor a rotation, the inputs themselves.
+    """
+    return execute({"q": q, "k": k, "positions": positions, "norm": norm, "rope": rope}, _in_full)
+
+
+def _in_full(arguments: Mapping[str, Any]) -> tuple[Tensor, Tensor, Repeat | None]:
+    call = describe_rotate(arguments)
+    q, k, rotation, _ = call
+    if rotation.q_weight is None and rotation.cos is None:
+        return q, k, None
+    inputs = q, k, rotation.q_weight, rotation.k_weight
+    if needs_dispatcher((q, k, *rotation.tensors()), with_autograd=False):
+        return *_op(*_fields(call)), None
+    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs):
+        return *_Rotate.apply(call, *inputs), None
+    q_out, k_out, repeat = _run(call)
+    return q_out, k_out, through_view(repeat, rotation.positions, arguments["positions"])
+
+
+def describe_rotate(arguments: Mapping[str, Any], cast: options.Cast = options.cast) -> RotateCall:
+    """Check the arguments, given by name, and cast q and k if autocast asks for it."""
+    q = checks.check_tensor("q", arguments["q"], FLOAT_DTYPES)
+    k = checks.check_tensor("k", arguments["k"], FLOAT_DTYPES, q.device)
+    dtype = options.autocast_dtype(q)
+    if dtype != options.autocast_dtype(k):
+        raise TypeError(f"q and k have dtypes {q.dtype} and {k.dtype}; they must have the same one")
+    if q.dim() not in (3, 4) or q.shape[-2] < 1 or not 1 <= q.shape[-1] <= MAX_HEAD_DIM:
+        raise ValueError(
+            f"q has shape {list(q.shape)}; it must be [batch, length, heads, head_dim] or [tokens, heads, head_dim], "
+            f"with at least 1 head and a head dim from 1 to {MAX_HEAD_DIM}"
+        )
+    if k.dim() != q.dim() or k.shape[:-2] != q.shape[:-2] or k.shape[-2] < 1 or k.shape[-1] != q.shape[-1]:
+        raise ValueError(
+            f"k has shape {list(k.shape)}; it must have the tokens and head dim of q, which is {list(q.shape)}, "
+            "and at least 1 head"
+        )
+    rotation = describe_rotation(arguments, q)
+    for name, table in (("rope.cos", rotation.cos), ("rope.sin", rotation.sin)):
+        if table is not None and table.requires_grad and torch.is_grad_enabled():
+            raise ValueError(f"{name} needs a gradient, and qk_norm_rope gives the tables none; detach it")
+    if rotation.cos is not None and rotation.positions is None and q.shape[-3] > rotation.cos.shape[0]:
+        raise ValueError(
+            f"q has {q.shape[-3]} tokens and rope has {rotation.cos.shape[0]} positions; without `positions` it must "
+            "have one for each token"
+        )
+    return RotateCall(cast(q, dtype), cast(k, dtype), rotation, forced_backend())
+
+
+def _fields(call: RotateCall) -> tuple[Any, ...]:
+    """The op's arguments. The first four have gradients."""
+    return call.q, call.k, *call.rotation, call.backend
+
+
+def _described(q: Tensor, k: Tensor, *others: Any) -> RotateCall:
+    return RotateCall(q, k, Rotation(*others[:-1]), others[-1])
+
+
+def _run(call: RotateCall) -> tuple[Tensor, Tensor, Repeat | None]:
+    _, backend, _ = select("rotate", call)
+    check_rotate_values(call)
+    q_out, k_out = call.new_outputs()
+    return q_out, k_out, backend.run(call, q_out, k_out) if q_out.numel() else None
+
+
+def _run_fields(fields: Mapping[str, Any]) -> tuple[Any, ...]:
+    return _run(_described(fields["q"], *fields["others"]))
+
+
+def _run_or_repeat(q: Tensor, *others: Any) -> tuple[Any, ...]:
+    return execute({"q": q, "others": others}, _run_fields)
+
+
+def _run_backward(fields: Mapping[str, Any]) -> tuple[Any, ...]:
+    call = RotateBackwardCall(_described(fields["q"], *fields["others"]), *fields["gradients"])
+    _, backend, _ = select("rotate_backward", call)
+    gradients = call.new_outputs()
+    if call.dq.numel():
+        return *gradients, backend.run(call, *gradients)
+    return *(None if gradient is None else gradient.zero_() for gradient in gradients), None
+
+
+def _run_or_repeat_backward(dq: Tensor, dk: Tensor, q: Tensor, *others: Any) -> tuple[Any, ...]:
+    return execute({"q": q, "others": others, "gradients": (dq, dk)}, _run_backward)
+
+
+def _save(context: Any, call: RotateCall) -> None:
+    rotation = call.rotation
+    inputs = (None, None) if rotation.q_weight is None else (call.q, call.k)  # RoPE alone is linear
+    context.save_for_backward(*inputs, *rotation.tensors())
+    context.settings = rotation.eps, rotation.weight_offset, rotation.interleaved, call.backend
+
+
+def _gradients(context: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
+    """Those of q, k and the two weights."""
+    q, k, q_weight, k_weight, cos, sin, positions = context.saved_tensors
+    eps, weight_offset, interleaved, backend = context.settings
+    rotation = Rotation(q_weight, k_weight, eps, weight_offset, cos, sin, interleaved, positions)
+    call = RotateCall(dq, dk, rotation, backend) if q is None else RotateCall(q, k, rotation, backend)
+    if not (needs_dispatcher((dq, dk, q, k, *rotation.tensors())) or is_batched(dq) or is_batched(dk)):
+        return _run_or_repeat_backward(dq, dk, *_fields(call))
+    gradients = tuple(_backward_op(dq, dk, *_fields(call)))
+    return (*gradients[:2], None, None) if q is None else gradients
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, call: RotateCall, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+        _save(context, call)
+        return _run_or_repeat(*_fields(call))
+
+    @staticmethod
+    def backward(context: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *_gradients(context, dq, dk)
+
+
+def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    _save(ctx, _described(*inputs))
+
+
+def _backward_of_op(context: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
+    return *_gradients(context, dq, dk), *[None] * (len(context.needs_input_grad) - 4)
+
+
+def _all_tensors(gradients: tuple[Any, ...]) -> tuple[Tensor, ...]:
+    return tuple(gradients[0].new_empty(0) if gradient is None else gradient for gradient in gradients)
+
+
+def _refuse_second_derivative(context: Any, *gradients: Tensor) -> None:
+    raise NotImplementedError("qk_norm_rope has no second derivative; its gradients cannot be differentiated")
+
+
+_PARAMETERS = f"Tensor q, Tensor k, {schema_parameters(Rotation)}, str? backend"
+
+_definition = torch.library.custom_op(
+    "headlong::qk_norm_rope", _run_or_repeat, mutates_args=(), schema=f"({_PARAMETERS}) -> (Tensor, Tensor)"
+)
+_definition.register_fake(lambda *values: _described(*values).new_outputs())
+_definition.register_autograd(_backward_of_op, setup_context=_save_for_op)
+_op = torch.ops.headlong.qk_norm_rope.default
+
+_backward_definition = torch.library.custom_op(
+    "headlong::qk_norm_rope_backward",
+    lambda *values: _all_tensors(_run_or_repeat_backward(*values)),
+    mutates_args=(),
+    schema=f"(Tensor dq, Tensor dk, {_PARAMETERS}) -> (Tensor, Tensor, Tensor, Tensor)",
+)
+_backward_definition.register_fake(
+    lambda dq, dk, *values: _all_tensors(RotateBackwardCall(_described(*values), dq, dk).new_outputs())
+)
+_backward_definition.register_autograd(_refuse_second_derivative)
+_backward_op = torch.ops.headlong.qk_norm_rope_backward.default

@@ -1,0 +1,150 @@
+"""`attention_step`."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, get_type_hints
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from headlong._backends.selection import select
+from headlong._core.cache_calls import PagedCall
+from headlong._core.calls import Repeat, new_lse, new_out
+from headlong._core.limits import FLOAT_DTYPES
+from headlong._core.quantized import Quantized
+from headlong._core.step_calls import Rotation, StepCall
+from headlong._ops import caches, checks, options, paged
+from headlong._ops.library import define_mutating_op, needs_dispatcher
+from headlong._ops.rotation import QKNorm, Rope, describe_rotation
+from headlong._ops.shortcuts import Outcome, execute, through_view, with_shortcuts
+from headlong._ops.values import check_step_values
+
+
+def attention_step(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor | Quantized,
+    v_cache: Tensor | Quantized,
+    seq_lens: Tensor,
+    block_table: Tensor | None = None,
+    *,
+    norm: QKNorm | None = None,
+    rope: Rope | None = None,
+    positions: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    causal: bool = True,
+    window: options.Window = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    key_start: Tensor | None = None,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """One layer's attention for new tokens: `qk_norm_rope`, `store_kv` and `paged_attention` in turn.
+
+    The new tokens take the last places of their sequences. No slot that they take may be visible to another sequence
+    of the call. The arguments not listed here are those of `paged_attention`. No gradient is recorded.
+
+    Args:
+        q: `[B, Sq, H, D]`, or `[T, H, D]` with `cu_seqlens_q`; before the norm and RoPE. It is left unchanged.
+        k: Likewise, with `Hkv` heads.
+        v: Likewise, with `Hkv` heads of `Dv`.
+        seq_lens: `[B]`; each sequence's keys, the new tokens included. 0 marks a padding row, which stores nothing.
+        norm: None for no norm.
+        rope: None for no rotation.
+        positions: Each token's row of the tables; broadcasts to `[B, Sq]` or `[T]`. Its place in the cache by default.
+
+    Returns:
+        As `paged_attention` does.
+    """
+    arguments = {
+        "q": q, "k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "seq_lens": seq_lens,
+        "block_table": block_table, "norm": norm, "rope": rope, "positions": positions, "cu_seqlens_q": cu_seqlens_q,
+        "max_seqlen_q": max_seqlen_q, "causal": causal, "window": window, "scale": scale, "softcap": softcap,
+        "sinks": sinks, "alibi_slopes": alibi_slopes, "key_start": key_start, "batch_invariant": batch_invariant,
+        "out": out, "out_dtype": out_dtype, "return_lse": return_lse,
+    }  # fmt: skip
+    result, lse = execute(arguments, _in_full)
+    if not torch.compiler.is_compiling():  # here, since a shortcut does nothing but launch
+        written = caches.data_of(k_cache), caches.data_of(v_cache)
+        increment_version(written if out is None else (*written, out))
+    result = result if out is None else out
+    return (result, lse) if return_lse else result
+
+
+def _in_full(arguments: Mapping[str, Any]) -> tuple[Tensor | None, Tensor | None, Repeat | None]:
+    """Gives no output if it has filled the caller's `out`."""
+    call, out = describe_step(arguments), arguments["out"]
+    if needs_dispatcher((*call.paged.tensors(), call.k, call.v, *call.rotation.tensors(), out)):
+        with torch.no_grad():  # weights, sinks and scales may be parameters
+            result, lse = _op(*call.paged, call.k, call.v, *call.rotation)
+    elif out is None or writes_directly(call, out):
+        result, lse, repeat = _run(call, out)
+        repeat = through_view(repeat, call.rotation.positions, arguments["positions"])
+        return result if out is None else None, lse, repeat
+    else:
+        result, lse, _ = _run(call)
+    if out is None:
+        return result, lse, None
+    out.copy_(result)
+    return None, lse, None
+
+
+def writes_directly(call: StepCall, out: Tensor) -> bool:
+    """Whether a kernel can write to the caller's `out`."""
+    shares = torch._C._is_alias_of  # type: ignore[attr-defined]
+    return paged.writes_directly(call.paged, out) and not (shares(out, call.k) or shares(out, call.v))
+
+
+def describe_step(arguments: Mapping[str, Any], cast: options.Cast = options.cast) -> StepCall:
+    """Check the arguments, given by name, and cast q, k and v if autocast asks for it."""
+    call = paged.describe_paged(arguments, cast)
+    q, new = call.q, []
+    for name, cache, factor in (("k", call.k, call.k_factor), ("v", call.v, call.v_factor)):
+        caches.check_storable(f"{name}_cache", cache, factor)
+        tokens = checks.check_tensor(name, arguments[name], FLOAT_DTYPES, q.device)
+        if tokens.requires_grad:
+            checks.refuse_gradient(name)
+        if options.autocast_dtype(tokens) != q.dtype:
+            dtypes = f"{arguments['q'].dtype} and {tokens.dtype}"
+            raise TypeError(f"q and {name} have dtypes {dtypes}; they must have the same one")
+        meaning = f"q's tokens with the heads and head dim of {name}_cache"
+        checks.check_shape(name, tokens, meaning, (*q.shape[:-2], *cache.shape[2:]))
+        new.append(tokens)
+    rotation = describe_rotation(arguments, q)
+    return StepCall(call, cast(new[0], q.dtype), cast(new[1], q.dtype), rotation)
+
+
+def _run(call: StepCall, out: Tensor | None = None) -> Outcome:
+    _, backend, _ = select("step", call)
+    check_step_values(call)
+    attention = call.paged
+    if out is None:
+        out = new_out(attention.q, attention.v, attention.out_dtype)
+    lse = new_lse(attention.q) if attention.return_lse else None
+    return Outcome(out, lse, backend.run(call, out, lse) if out.numel() else None)
+
+
+# The op's arguments. Its `k` and `v` are the caches, as in a `PagedCall`.
+_TYPES = get_type_hints(PagedCall) | {"new_k": Tensor, "new_v": Tensor} | get_type_hints(Rotation)
+_Fields: Any = NamedTuple("_Fields", list(_TYPES.items()))  # type: ignore[misc]
+
+
+def _described(fields: Any) -> StepCall:
+    count = len(PagedCall._fields)
+    return StepCall(PagedCall(*fields[:count]), fields.new_k, fields.new_v, Rotation(*fields[count + 2 :]))
+
+
+_op = define_mutating_op(
+    "attention_step",
+    _Fields,
+    with_shortcuts(_Fields, lambda fields: _run(_described(fields))),
+    written=("k", "v"),
+    new_outputs=lambda fields: _described(fields).paged.new_outputs(),
+)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import headlong
 from headlong._cli import bench, generate
-from headlong._cli.common import CommandError
+from headlong._cli.common import CommandError, complain
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -22,10 +22,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     # The last two statuses are those that a shell gives for SIGINT and SIGPIPE.
     try:
-        options.run(options)
+        status: int | None = options.run(options)
         sys.stdout.flush()
     except CommandError as error:
-        print(f"headlong: {error}", file=sys.stderr)
+        complain(str(error))
         return 1
     except KeyboardInterrupt:
         print(file=sys.stderr)
@@ -33,4 +33,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
         return 141
-    return 0
+    return status or 0

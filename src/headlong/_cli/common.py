@@ -1,12 +1,17 @@
 """What the commands share."""
 
 import argparse
+import sys
 
 import torch
 
 
 class CommandError(Exception):
     """Ends the command with this message, no traceback and status 1."""
+
+
+def complain(message: str) -> None:
+    print(f"headlong: {message}", file=sys.stderr)
 
 
 def first_line(error: BaseException) -> str:

@@ -9,6 +9,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, enable_progress_bars
 
 from headlong._cli.common import CommandError, default_device, first_line
+from headlong._engine import unsupported
 from headlong.integrations.transformers import register
 
 
@@ -19,6 +20,22 @@ class Model(NamedTuple):
 
     def irreplaceable(self) -> CommandError:
         return _irreplaceable(self.name)
+
+    def stops(self) -> set[int]:
+        """The tokens that end an answer."""
+        stops = self.network.generation_config.eos_token_id
+        return {*(stops if isinstance(stops, list) else [stops]), self.tokenizer.eos_token_id} - {None}
+
+    def context(self) -> int | None:
+        """The most tokens in a prompt and its answer, if the model has a limit."""
+        context: int | None = getattr(self.network.config.get_text_config(), "max_position_embeddings", None)
+        return context if context is not None and context > 0 else None
+
+    def encode(self, prompt: str) -> list[int]:
+        if self.tokenizer.chat_template is None:
+            return list(self.tokenizer(prompt)["input_ids"])
+        messages = [{"role": "user", "content": prompt}]
+        return list(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"])
 
 
 def load(name: str) -> Model:
@@ -46,14 +63,25 @@ def load(name: str) -> Model:
             ignore_mismatched_sizes=True,  # refused below, by name
         )
         network, loading = loaded
-        # transformers fills these with random numbers.
-        if unfit := sorted({*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])}):
-            raise ValueError(f"{len(unfit)} of its weights are missing or have the wrong shape, such as {unfit[0]}")
+        _check_weights(network, loading)
         return Model(name, network.to(device), tokenizer)
     except Exception as error:  # each file format's reader has errors of its own
         if isinstance(error, KeyError) and error.args == ("headlong",):  # it picks from a fixed table of classes
             raise _irreplaceable(name) from error
         raise CommandError(f"cannot load {name!r}: {_reason(error)}") from error
+
+
+def _check_weights(network: Any, loading: dict[str, Any]) -> None:
+    """transformers only warns of these. It draws missing weights at random, and drops those that it cannot place."""
+    quantisation = getattr(network.config, "quantization_config", None)
+    if quantisation is not None and getattr(network, "hf_quantizer", None) is None:
+        raise ValueError("its weights are quantised in a way that transformers does not know")
+    if unfit := sorted({*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])}):
+        raise ValueError(f"{len(unfit)} of its weights are missing or have the wrong shape, such as {unfit[0]}")
+    # Other architectures' checkpoints often carry layers that generation does not use.
+    spare = sorted(key for key in loading["unexpected_keys"] if key.startswith("model.layers."))
+    if spare and unsupported(network) is None:
+        raise ValueError(f"config.json has no place for {len(spare)} of its weights, such as {spare[0]}")
 
 
 def _irreplaceable(name: str) -> CommandError:
@@ -73,6 +101,8 @@ def _reason(error: BaseException) -> str:
                 return f"it is not a folder or in the cache, and the Hugging Face Hub refused it (HTTP {status})"
             return "it is not a folder or in the cache, and the Hugging Face Hub cannot be reached"
         cause = cause.__cause__
+    if isinstance(error, KeyError):  # an activation or a kind of RoPE, say
+        return f"it names or lacks {error}, which transformers does not expect"
     return first_line(error)
 
 

@@ -1,0 +1,102 @@
+"""One run of `headlong generate`: fits the prompts to the model, and gives them to the engine or to transformers."""
+
+import argparse
+import contextlib
+import sys
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+
+from headlong._cli import fallback
+from headlong._cli.answers import Answer, Answers
+from headlong._cli.common import CommandError, complain, first_line
+from headlong._cli.models import Model
+from headlong._cli.prompts import Prompt
+from headlong._engine import PAGE_SIZE, Batch, Decoder, Request, Sampler, generate, unsupported
+
+
+def run(
+    model: Model, prompts: Sequence[Prompt], options: argparse.Namespace, kv_dtype: torch.dtype | None, numbered: bool
+) -> int:
+    """Print the answers and a report, and return how many prompts were answered."""
+    lacked = unsupported(model.network)
+    if lacked and (kv_dtype or options.cache_tokens):
+        flag = "--kv-dtype" if kv_dtype else "--cache-tokens"
+        raise CommandError(f"{flag} needs Headlong's engine, which cannot run {model.name!r}: it has {lacked}")
+    planned = _plan(model, prompts, options)
+    if not planned:
+        return 0
+
+    answers, sampler = Answers(model, planned, numbered), Sampler(options.temperature, options.top_p)
+    try:
+        if lacked:
+            backends = fallback.run(model, answers, sampler)
+        else:
+            backends = _run_engine(model, answers, sampler, options, kv_dtype)
+    except (CommandError, BrokenPipeError):
+        raise
+    except Exception as error:  # a lack of memory, or an error in a model's own code
+        reason = first_line(error)
+        if not lacked and (isinstance(error, torch.OutOfMemoryError) or "allocate memory" in reason):
+            reason = "out of memory; lower --batch-size, --max-new-tokens or --cache-tokens"
+        raise CommandError(f"cannot run {model.name!r}: {reason}") from error
+    finally:
+        with contextlib.suppress(BrokenPipeError):
+            answers.flush()
+
+    if answers.succeeded():
+        device, dtype = model.network.device, str(model.network.dtype).removeprefix("torch.")
+        place = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+        route = f" Run by transformers, since the engine lacks {lacked}." if lacked else ""
+        names = " and ".join(sorted(backends))
+        print(f"Back end: {names}, on {place}, in {dtype}.{route} {answers.report()}", file=sys.stderr)
+    return answers.succeeded()
+
+
+def _plan(model: Model, prompts: Sequence[Prompt], options: argparse.Namespace) -> list[Answer]:
+    """An empty answer for each prompt that fits. The others get a line that says why not."""
+    known = model.network.get_input_embeddings().weight.shape[0]
+    rooms = [
+        (model.context(), "the length of its context", repr(model.name)),
+        (options.cache_tokens, "--cache-tokens", "the cache"),
+    ]
+    room, limit, holder = min((one for one in rooms if one[0]), default=(sys.maxsize, "", ""))
+    answers, repeats = [], Counter[str]()
+    for prompt in prompts:
+        try:
+            tokens = model.encode(prompt.text)
+        except Exception as error:  # a chat template may raise anything
+            complain(f"{model.name!r} cannot encode {prompt.name}: {first_line(error)}")
+            continue
+        if not tokens:
+            complain(f"{model.name!r} makes no tokens of {prompt.name}")
+        elif max(tokens) >= known:
+            complain(f"{prompt.name} has token {max(tokens)}, but the weights of {model.name!r} know only {known}")
+        elif len(tokens) >= room:
+            complain(
+                f"{prompt.name} is too long: it has {len(tokens)} tokens, and {holder} holds {room} with its answer"
+            )
+        else:
+            budget = min(options.max_new_tokens, room - len(tokens))
+            request = Request(tokens, budget, options.seed + repeats[prompt.text])  # a repeat gets another sample
+            answers.append(Answer(prompt, request, "--max-new-tokens" if budget == options.max_new_tokens else limit))
+            repeats[prompt.text] += 1
+    return answers
+
+
+def _run_engine(
+    model: Model, answers: Answers, sampler: Sampler, options: argparse.Namespace, kv_dtype: torch.dtype | None
+) -> set[str]:
+    """Returns the back ends that served."""
+    lengths = sorted((len(one.prompt) + one.max_new_tokens for one in answers.requests), reverse=True)
+    lengths = lengths[: options.batch_size]
+    pages = sum(-(-length // PAGE_SIZE) for length in lengths)
+    if options.cache_tokens:
+        pages = min(pages, -(-options.cache_tokens // PAGE_SIZE))
+    decoder = Decoder(model.network)
+    batch = Batch(decoder, sampler, rows=len(lengths), max_length=lengths[0], pages=pages, kv_dtype=kv_dtype)
+    answers.start_clock()
+    for token in generate(batch, answers.requests, answers.stops):
+        answers.add(token.request, token.value)
+    return decoder.backends

@@ -17,7 +17,8 @@ def decline(call: BackwardCall) -> str | None:
 
 
 def plan(call: BackwardCall) -> Plan:
-    return backward.plan(call.forward)._replace(copies=problem.copies(call.forward, out=call.out, dout=call.dout))
+    q, k, v = call.forward[:3]
+    return backward.plan(call.forward)._replace(copies=problem.copies(q=q, k=k, v=v, out=call.out, dout=call.dout))
 
 
 def run(call: BackwardCall, gradients: Gradients) -> Repeat:

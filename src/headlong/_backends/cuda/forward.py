@@ -25,7 +25,9 @@ def decline(call: AttentionCall) -> str | None:
 
 def plan(call: AttentionCall) -> Plan:
     shape = _decode_shape(call)
-    return (forward.plan(call) if shape is None else decode.plan(call, shape))._replace(copies=problem.copies(call))
+    return (forward.plan(call) if shape is None else decode.plan(call, shape))._replace(
+        copies=problem.copies(q=call.q, k=call.k, v=call.v)
+    )
 
 
 def run(call: AttentionCall, out: Tensor, lse: Tensor | None) -> Repeat:

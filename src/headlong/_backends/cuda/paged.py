@@ -35,7 +35,7 @@ def decline(call: PagedCall) -> str | None:
         return "it needs a cache whose rows are contiguous and 16-byte aligned"
     if call.batch_invariant and max(dims) > forward_tiles.MAX_HEAD_DIM:  # the rest of the batch would pick the back end
         return f"it serves batch_invariant for head dims up to {forward_tiles.MAX_HEAD_DIM}"
-    kernels = _choose(call)
+    kernels = choose_kernels(call)
     if kernels.forward and max(dims) > forward_tiles.MAX_HEAD_DIM:
         return f"it serves head dims above {forward_tiles.MAX_HEAD_DIM} for at most {MAX_QUERIES} queries a sequence"
     if kernels.decode is not None and decode.too_long(call, kernels.decode):
@@ -44,18 +44,18 @@ def decline(call: PagedCall) -> str | None:
 
 
 def plan(call: PagedCall) -> Plan:
-    shape, prefills = _choose(call)
+    shape, prefills = choose_kernels(call)
     plans = [*([] if shape is None else [decode.plan(call, shape)]), *([forward.plan(call)] if prefills else [])]
     return Plan(
         kernel=", then ".join(part.kernel for part in plans),
         tiles="; ".join(part.tiles for part in plans),
-        copies=problem.copies(call),
+        copies=problem.copies(q=call.q),
     )
 
 
 def run(call: PagedCall, out: Tensor, lse: Tensor | None) -> Repeat:
     program, told = Program(call.device), problem.Problem.of(call, out, lse)
-    shape, prefills = _choose(call)
+    shape, prefills = choose_kernels(call)
     if shape is not None:
         decode.add(program, told, shape, alone=not prefills)
     if prefills:
@@ -63,7 +63,7 @@ def run(call: PagedCall, out: Tensor, lse: Tensor | None) -> Repeat:
     return program.run()
 
 
-def _choose(call: PagedCall) -> _Kernels:
+def choose_kernels(call: PagedCall) -> _Kernels:
     """With `batch_invariant`, which kernel serves a sequence depends on its own number of queries alone."""
     most = max(min(call.q.shape[-3], call.max_seqlen_q or call.q.shape[-3]), 1)
     one_tile = decode.choose_shape(call, None)

@@ -13,10 +13,9 @@ from headlong._backends.cuda.runtime.source import Source, constants_header
 from headlong._backends.cuda.runtime.tensor_maps import is_aligned
 from headlong._core.cache_calls import StoreCall, scale_strides
 from headlong._core.calls import Plan
+from headlong._core.limits import FP8_DTYPES
 
 SOURCE_FORMATS = (torch.bfloat16, torch.float16, torch.float32)
-# Of each format that a cache can have. With its size, this names it to the kernel.
-EXPONENT_BITS = {torch.bfloat16: 8, torch.float16: 5, torch.float32: 8, torch.float8_e4m3fn: 4, torch.float8_e5m2: 5}
 
 _THREADS = 256
 _MAX_BLOCKS = 2**31 - 1  # past this, each thread takes several pieces
@@ -29,7 +28,7 @@ def source(source_format: torch.dtype, cache_format: torch.dtype, columns: int) 
         {
             "source_format": source_format,
             "source_bytes": source_format.itemsize,
-            "cache_exponent_bits": EXPONENT_BITS[cache_format],
+            "cache_format": cache_format,
             "cache_bytes": cache_format.itemsize,
             "same_format": cache_format is source_format,
             "columns": columns,
@@ -43,7 +42,7 @@ def source(source_format: torch.dtype, cache_format: torch.dtype, columns: int) 
 def decline(call: StoreCall) -> str | None:
     if (reason := hardware.unsuitable(call.device)) is not None:
         return reason
-    if call.k.dtype not in SOURCE_FORMATS or call.k_cache.dtype not in EXPONENT_BITS:
+    if call.k.dtype not in SOURCE_FORMATS or call.k_cache.dtype not in SOURCE_FORMATS + FP8_DTYPES:
         return f"it does not store {call.k.dtype} to {call.k_cache.dtype}"
     return None
 

@@ -41,7 +41,7 @@ struct Schedule {
   u32* counter;
   int tickets;
   int heads_per_slice;
-  int wide_slices;     // of a dense batch; each later head is a slice by itself, so that short work comes last
+  int wide_slices;      // of a dense batch; each later head is a slice by itself, so that short work comes last
   int section_queries;  // of all heads together, in a section of `place_of_ticket`
 
   // A whole warp calls these two.

@@ -4,11 +4,15 @@
 //                 different rows. At the end of a piece all of them merge the results.
 //   the last 4    LOADERS of them gather keys and values into a ring of stages, and run on into the next piece during
 //                 a merge. The first also works out the pieces.
+//
+// In a STEP the consumers first normalise and rotate the queries and new keys, and store those and the new values.
 #include "decode_merge.cuh"
+#include "decode_step.cuh"
 
 // One loader's rows of each stage of a piece. A multiprocessor's loads return in order, so a page looked up when it is
 // needed would wait for all the gathers before it, and empty the queue. Pages are looked up LOOK_AHEAD stages early.
-DEVICE void load_piece(const Arguments& arguments, Shared& shared, Piece& piece, int loader, u32& item) {
+DEVICE void load_piece(const Arguments& arguments, Shared& shared, u32 number, int loader, u32& item) {
+  Piece& piece = shared.pieces[number % PIECE_STAGES];
   const Cache& cache = arguments.problem.cache;
   const int lane = lane_index() % LOADER_KEYS, first_row = loader * LOADER_KEYS;
   const int index = piece.index, end_key = piece.end_key, head = arguments.row_tiles.divide(piece.slice);
@@ -31,6 +35,9 @@ DEVICE void load_piece(const Arguments& arguments, Shared& shared, Piece& piece,
     for (const Slot& slot : slots) {
       Barrier& loaded = shared.ring.acquire(item);
       if (key < end_key) {
+        if (STEP && min(key + LOADER_KEYS, end_key) > piece.sequence.query_offset) {  // some of these keys are new
+          shared.admitted[number % PIECE_STAGES].wait(shared.piece_ring.parity(number));
+        }
         Stage& stage = shared.stages[item % STAGES];
         pace_gathers<GATHERS_AHEAD>();
         cache.keys.gather<LOADER_KEYS, true>(stage.keys, first_row, slot, head);
@@ -58,15 +65,19 @@ DEVICE void load_pieces(const Arguments& arguments, Shared& shared, int loader) 
     }
     shared.piece_ring.wait(number);
     if (piece.index < 0) return wait_gathers();
-    load_piece(arguments, shared, piece, loader, item);
+    load_piece(arguments, shared, number, loader, item);
     shared.piece_ring.release(number);
   }
 }
 
 DEVICE void consume_piece(const Arguments& arguments, Shared& shared, u32 number, int warp, u32& item) {
   const Problem& problem = arguments.problem;
-  const Piece& piece = shared.pieces[number % PIECE_STAGES];
+  Piece& piece = shared.pieces[number % PIECE_STAGES];
   const Rows rows(arguments, piece);
+  if constexpr (STEP) {
+    if (piece.sequence.health != Health::bad && rows.count > 0) admit_piece(arguments, shared, piece, rows);
+    if (warp == 0) shared.admitted[number % PIECE_STAGES].arrive_as_warp();
+  }
   if (piece.sequence.health == Health::bad) {
 #pragma unroll 1
     for (int row = warp; rows.first == 0 && row < piece.sequence.queries * problem.group.value; row += CONSUMER_WARPS) {
@@ -77,7 +88,7 @@ DEVICE void consume_piece(const Arguments& arguments, Shared& shared, u32 number
     return;
   }
   const int row_warp = warp / KEY_WARPS, key_warp = warp % KEY_WARPS, first_row = key_warp * GRANULE_KEYS;
-  Attention attention(arguments, piece, rows, row_warp * WARP_ROWS);
+  Attention attention(arguments, shared, piece, rows, row_warp * WARP_ROWS);
   Cut& cut = shared.cuts[number % PIECE_STAGES];
   if (warp == CONSUMER_WARPS - 1) cut = Cut(piece, arguments.sharing);
   if (row_warp < ROW_WARPS) {
@@ -138,6 +149,7 @@ extern "C" __global__ __launch_bounds__(CONSUMER_THREADS + 128,
   const int warp = warp_uniform(threadIdx.x / 32), loader = warp - CONSUMER_WARPS;
   if (threadIdx.x == 0) shared.ring.initialise(ROW_WARPS * KEY_WARPS, LOADERS);
   if (threadIdx.x == 32) shared.piece_ring.initialise(CONSUMER_WARPS + LOADERS);
+  if (STEP && threadIdx.x - 64 < PIECE_STAGES) shared.admitted[threadIdx.x - 64].initialise(1);
   __syncthreads();
 
   if (loader < 0) {

@@ -3,6 +3,7 @@
 #pragma once
 #include "constants.cuh"
 #include "fragments.cuh"
+#include "new_tokens.cuh"
 #include "partials.cuh"
 #include "shares.cuh"
 
@@ -15,6 +16,7 @@ struct Arguments {
   const u16* q;
   i64 q_batch_stride, q_row_stride, q_head_stride;
   Format output_format;
+  NewTokens new_tokens;  // of a STEP
 };
 static_assert(sizeof(Arguments) == ARGUMENT_BYTES);
 
@@ -34,13 +36,16 @@ struct Stage {
 
 struct Shared {
   Stage stages[STAGES];
-  // One fragment of each warp's result. The padding spreads its rows over the banks.
-  alignas(16) float outputs[ROW_WARPS][KEY_WARPS][8][VALUE_DIM + 4];
+  union {                                                               // the padding spreads the rows over the banks
+    alignas(16) u16 queries[STEP ? TILE_ROWS : 1][HEAD_DIM + 8];        // at the start of a piece
+    alignas(16) float outputs[ROW_WARPS][KEY_WARPS][8][VALUE_DIM + 4];  // at its end, a fragment of each warp's result
+  };
   Weight weights[ROW_WARPS][KEY_WARPS][8];
   Piece pieces[PIECE_STAGES];
   Cut cuts[PIECE_STAGES];  // of the same pieces: the last consumer warp to the others, across `Merge`'s meetings
   Ring<PIECE_STAGES, true> piece_ring;  // an item a piece: the first loader to all the loaders and consumers
   Ring<STAGES, true> ring;              // an item a stage: the loaders to the warps that take keys
+  Barrier admitted[PIECE_STAGES];       // in step with `piece_ring`, in a STEP: the first consumer to the loaders
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -61,3 +66,8 @@ struct Rows {
 };
 
 DEVICE int batch_index(const Piece& piece) { return PACKED ? 0 : piece.index; }
+
+DEVICE const u16* query_at(const Arguments& arguments, const Piece& piece, Place place) {
+  return arguments.q + batch_index(piece) * arguments.q_batch_stride +
+         (piece.sequence.first_query + place.token) * arguments.q_row_stride + place.head * arguments.q_head_stride;
+}

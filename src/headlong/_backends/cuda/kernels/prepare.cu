@@ -4,20 +4,10 @@
 #include "live.cuh"
 #include "problem.cuh"
 
-// Strides count bytes.
-struct Rows {
-  const char* data;
-  i64 batch_stride, row_stride, head_stride;
-
-  DEVICE const uint4* at(int batch, int row, int head) const {
-    return reinterpret_cast<const uint4*>(data + batch * batch_stride + row * row_stride + head * head_stride);
-  }
-};
-
 // Packed by launchers/prepare.py, field for field.
 struct Arguments {
   Problem problem;
-  Rows out, dout;
+  Heads out, dout;
   const float* dlse;  // like the LSE, or null
   float* row_dots;
   uint4 *dq, *dk, *dv;
@@ -31,16 +21,6 @@ static_assert(sizeof(Arguments) == ARGUMENT_BYTES);
 constexpr int LANES = THREADS / TOKENS, HEADS_AT_ONCE = 4;
 constexpr bool WIDE_OUTPUT = OUTPUT_FORMAT == Format::float32;
 constexpr int GRADIENTS_IN_16_BYTES = GRADIENT_FORMAT == Format::float32 ? 4 : 8;
-
-// The packed sequence that holds `row`: -1 before the first offset, and the number of sequences after the last.
-DEVICE int packed_sequence(const IndexTable& offsets, int sequences, int row) {
-  int low = -1, high = sequences + 1;
-  while (high - low > 1) {
-    const int middle = (low + high) / 2;
-    (offsets[middle] <= row ? low : high) = middle;
-  }
-  return low;
-}
 
 // The token's lanes in all blocks of the grid's second dimension share its row of a gradient.
 DEVICE void fill_token(uint4* gradient, i64 token, int heads, int columns, u32 bits) {

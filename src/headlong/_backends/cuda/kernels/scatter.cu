@@ -1,6 +1,7 @@
 // Writes new keys and values to their slots in a cache. A thread takes COLUMNS neighbouring columns of one head of one
 // token, from K and from V: 16 bytes of the narrower format where every tensor allows that, and otherwise 1.
 #include "constants.cuh"
+#include "narrow.cuh"
 
 // Packed by store.py, field for field. Packed tokens are a batch of one.
 struct Side {
@@ -82,36 +83,6 @@ DEVICE Loaded load(const Side& side, Place from) {
   return loaded;
 }
 
-// Gives the FP8 numbers that a true division gives. A bare product with the reciprocal now and then does not, and a
-// division for each element costs more time than the memory does. One correction by the exact remainder rounds the
-// product as a division would (Markstein's method), provided that no step overflows.
-DEVICE void divide(float (&values)[COLUMNS], float divisor) {
-  if (COLUMNS > 1 && divisor >= 0x1p-60f && divisor <= 0x1p60f) {
-    const float reciprocal = __frcp_rn(divisor), saturating = divisor * 0x1p16f;
-#pragma unroll
-    for (float& value : values) {
-      asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(saturating));  // keeps the sign, and NaN
-      const float estimate = __fmul_rn(value, reciprocal), excess = __fmaf_rn(estimate, divisor, -value);
-      value = __fmaf_rn(-excess, reciprocal, estimate);
-    }
-  } else {
-#pragma unroll
-    for (float& value : values) value = __fdiv_rn(value, divisor);
-  }
-}
-
-// Rounds two numbers to the cache's format, `low` at the lower address. FP8 saturates, and keeps NaN.
-DEVICE u32 narrow_pair(float low, float high) {
-  if (CACHE_BYTES == 2) return pack_pair<CACHE_EXPONENT_BITS == 8 ? Format::bfloat16 : Format::float16>(low, high);
-  u16 pair;
-  if (CACHE_EXPONENT_BITS == 4) {
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-  }
-  return pair;
-}
-
 DEVICE Piece<CACHE_BYTES> convert(const Piece<SOURCE_BYTES>& source, float divisor) {
   float values[COLUMNS];
 #pragma unroll
@@ -128,7 +99,8 @@ DEVICE Piece<CACHE_BYTES> convert(const Piece<SOURCE_BYTES>& source, float divis
     if constexpr (CACHE_BYTES == 4) {
       piece.words[column] = __float_as_uint(values[column]);
     } else if (column % 2 == 0) {
-      piece.words[byte / 4] |= narrow_pair(values[column], values[(column + 1) % COLUMNS]) << byte % 4 * 8;
+      piece.words[byte / 4] |= narrow_pair<CACHE_FORMAT>(values[column], values[(column + 1) % COLUMNS])
+                               << byte % 4 * 8;
     }
   }
   return piece;

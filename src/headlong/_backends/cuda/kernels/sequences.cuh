@@ -74,3 +74,13 @@ struct Batch {
  private:
   static DEVICE bool beyond(int value, int limit) { return value < 0 || value > limit; }
 };
+
+// The packed sequence that holds `row`: -1 before the first offset, and the number of sequences after the last.
+DEVICE int packed_sequence(const IndexTable& offsets, int sequences, int row) {
+  int low = -1, high = sequences + 1;
+  while (high - low > 1) {
+    const int middle = (low + high) / 2;
+    (offsets[middle] <= row ? low : high) = middle;
+  }
+  return low;
+}

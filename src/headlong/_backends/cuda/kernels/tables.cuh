@@ -52,3 +52,13 @@ struct HeadTable {
     return widen(static_cast<const u16*>(data)[index], format);
   }
 };
+
+// A [batch, rows, heads, columns] tensor whose heads are contiguous and 16-byte aligned. Strides count bytes.
+struct Heads {
+  const char* data;
+  i64 batch_stride, row_stride, head_stride;
+
+  DEVICE const uint4* at(int batch, int row, int head) const {
+    return reinterpret_cast<const uint4*>(data + batch * batch_stride + row * row_stride + head * head_stride);
+  }
+};

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from headlong._backends.cuda import hardware
+from headlong._backends.cuda.launchers import rotation
 from headlong._backends.cuda.launchers.decode_tiles import GRANULE_KEYS, MAX_QUERIES, Tiles, choose_lanes, choose_tiles
 from headlong._backends.cuda.launchers.problem import PROBLEM, Call, Problem, is_invariant, key_capacity
 from headlong._backends.cuda.runtime.arguments import DIVISOR, FLOAT_FORMATS, divisor
@@ -14,9 +15,12 @@ from headlong._backends.cuda.runtime.kernel import load_kernel
 from headlong._backends.cuda.runtime.program import Counters, Program, Scratch
 from headlong._backends.cuda.runtime.source import Source, constants_header
 from headlong._core.calls import Plan
+from headlong._core.step_calls import StepCall
 
-# The problem; Sharing and the row tiles; Workspace; q and the output's format.
-_ARGUMENTS = struct.Struct(f"{PROBLEM} 2i{DIVISOR}4i {DIVISOR} PP4i P3q i0P")
+# The problem; Sharing and the row tiles; Workspace; q and the output's format; and a step's new tokens, or zeros.
+_FIELDS = f"{PROBLEM} 2i{DIVISOR}4i {DIVISOR} PP4i P3q i0P"
+_STEP_ARGUMENTS = struct.Struct(f"{_FIELDS} {rotation.NEW_TOKENS}")
+_ARGUMENTS = struct.Struct(f"{_FIELDS} {struct.calcsize(rotation.NEW_TOKENS)}x")
 
 # In bytes of keys and values, which one multiprocessor reads at about 32 a nanosecond.
 _SET_UP_BYTES = 48 << 10
@@ -36,17 +40,28 @@ class Shape(NamedTuple):
 
 
 @functools.cache
-def source(input_format: torch.dtype, cache_format: torch.dtype, packed: bool, tiles: Tiles) -> Source:
-    constants: dict[str, Any] = tiles._asdict() | {
-        "input_format": input_format,
-        "cache_format": cache_format,
-        "packed": packed,
-        "gathers_ahead": tiles.gathers_ahead,
-        "most_fixed_pieces": _most_fixed_pieces(tiles),
-        "least_fixed_keys": _LEAST_FIXED_KEYS,
-        "shared_bytes": tiles.shared_bytes,
-        "argument_bytes": _ARGUMENTS.size,
-    }
+def source(
+    input_format: torch.dtype,
+    cache_format: torch.dtype,
+    packed: bool,
+    tiles: Tiles,
+    step: rotation.Variant | None = None,
+) -> Source:
+    constants: dict[str, Any] = (
+        tiles._asdict()
+        | (step or rotation.Variant())._asdict()
+        | {
+            "step": step is not None,
+            "input_format": input_format,
+            "cache_format": cache_format,
+            "packed": packed,
+            "gathers_ahead": tiles.gathers_ahead,
+            "most_fixed_pieces": _most_fixed_pieces(tiles),
+            "least_fixed_keys": _LEAST_FIXED_KEYS,
+            "shared_bytes": tiles.shared_bytes,
+            "argument_bytes": _ARGUMENTS.size,
+        }
+    )
     headers = (("constants.cuh", constants_header(constants)),)
     return Source("decode", headers, threads=32 * (tiles.consumer_warps + 4), shared_bytes=tiles.shared_bytes)
 
@@ -79,7 +94,7 @@ def plan(call: Call, shape: Shape) -> Plan:
     )
 
 
-def add(program: Program, problem: Problem, shape: Shape, alone: bool) -> None:
+def add(program: Program, problem: Problem, shape: Shape, alone: bool, step: StepCall | None = None) -> None:
     """If not `alone`, the longer sequences and the rows outside the offsets are left to the forward kernel."""
     call, q, tiles = problem.call, problem.q, shape.tiles
     lanes, workers, rounds = _grid(call, shape)
@@ -93,9 +108,11 @@ def add(program: Program, problem: Problem, shape: Shape, alone: bool) -> None:
         *(invariant, alone, *divisor(shape.row_tiles)),
         *(Scratch(all_rows * (16 * quads + 8)), Counters(), all_rows, rows, quads, slots_per_set),
         *(q, *(0, *q.stride())[-4:-1], FLOAT_FORMATS[call.out_dtype]),
+        *(() if step is None else rotation.new_token_fields(step)),
     )
-    kernel = load_kernel(source(q.dtype, problem.k.dtype, call.packed, tiles), program.device.index)
-    program.add(kernel, (lanes, workers), _ARGUMENTS, fields)
+    variant = None if step is None else rotation.Variant.of(step.rotation, q.shape[-1])
+    kernel = load_kernel(source(q.dtype, problem.k.dtype, call.packed, tiles, variant), program.device.index)
+    program.add(kernel, (lanes, workers), _ARGUMENTS if step is None else _STEP_ARGUMENTS, fields)
 
 
 def _grid(call: Call, shape: Shape) -> tuple[int, int, int]:

@@ -53,7 +53,8 @@ class Tiles(NamedTuple):
     def shared_bytes(self) -> int:
         row_bytes = sum(round_up(dim * self.cache_bytes, 128) for dim in (self.head_dim, self.value_dim))
         outputs = self.row_warps * self.key_warps * 8 * (self.value_dim + 4) * 4
-        return round_up(self.stages * self.stage_keys * row_bytes + outputs + _BOOKKEEPING_BYTES, 1024)
+        queries = self.rows * (self.head_dim + 8) * 2  # of a step, in the same place
+        return round_up(self.stages * self.stage_keys * row_bytes + max(outputs, queries) + _BOOKKEEPING_BYTES, 1024)
 
 
 @functools.cache

@@ -7,15 +7,16 @@ import torch
 from torch import Tensor
 
 from headlong._backends.cuda.launchers.problem import PROBLEM, Problem
+from headlong._backends.cuda.runtime.arguments import HEADS, heads
 from headlong._backends.cuda.runtime.kernel import load_kernel
-from headlong._backends.cuda.runtime.program import Field, Program, Scratch
+from headlong._backends.cuda.runtime.program import Program, Scratch
 from headlong._backends.cuda.runtime.source import Source, constants_header
 from headlong._core.backward_calls import Gradients
 
 TICKET_COUNTERS = 2  # one for each pass
 MAX_TICKETS = 2**30
 
-_ARGUMENTS = struct.Struct(f"{PROBLEM} P3q P3q PP 3P Pq 2i")
+_ARGUMENTS = struct.Struct(f"{PROBLEM} {HEADS * 2} PP 3P Pq 2i")
 _THREADS, _TOKENS = 128, 16
 _HEADS_A_BLOCK, _MAX_GRID_HEIGHT = 8, 65535
 
@@ -44,14 +45,10 @@ def add(
     query_blocks, key_blocks = (-(-batch * tensor.shape[-3] // _TOKENS) for tensor in (q, k))
     fields = (
         *problem.fields(0),
-        *(*_rows(out), *_rows(dout)),
+        *(*heads(out), *heads(dout)),
         *(0 if dlse is None else dlse, gradients.row_dots, gradients.dq, gradients.dk, gradients.dv),
         *(counters, counters.size // 4, query_blocks, batch),
     )
     kernel = load_kernel(source(q.dtype, out.dtype, gradients.dq.dtype, call.packed), program.device.index)
     height = min(-(-q.shape[-2] // _HEADS_A_BLOCK), _MAX_GRID_HEIGHT)
     program.add(kernel, (query_blocks + key_blocks, height), _ARGUMENTS, fields)
-
-
-def _rows(tensor: Tensor) -> tuple[Field, ...]:
-    return tensor, *(stride * tensor.itemsize for stride in (0, *tensor.stride())[-4:-1])

@@ -113,10 +113,11 @@ def unsuitable(call: Call) -> str | None:
     return None
 
 
-def copies(call: Call, **others: Tensor) -> tuple[str, ...]:
+def copies(**tensors: Tensor) -> tuple[str, ...]:
+    """Those of the tensors that `readable` copies."""
     return tuple(
         f"{name}, whose rows are not contiguous and 16-byte aligned"
-        for name, tensor in (("q", call.q), ("k", call.k), ("v", call.v), *others.items())
+        for name, tensor in tensors.items()
         if tensor.numel() and not is_aligned(tensor)
     )
 

@@ -9,6 +9,7 @@ FLOAT_FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.fl
 DIVISOR = "3I"
 INDEX_TABLE = "P2i"
 HEAD_TABLE = "Pqqi0P"
+HEADS = "P3q"
 
 
 def divisor(value: int) -> tuple[int, int, int]:
@@ -34,3 +35,8 @@ def head_table(tensor: Tensor | None) -> tuple[Tensor | int, int, int, int]:
         return 0, 0, 0, 0
     sequence_stride = tensor.stride(0) if tensor.dim() == 2 else 0
     return tensor, sequence_stride, tensor.stride(-1), FLOAT_FORMATS[tensor.dtype]
+
+
+def heads(tensor: Tensor) -> tuple[Tensor | int, ...]:
+    """A packed tensor is a batch of one."""
+    return tensor, *(stride * tensor.itemsize for stride in (0, *tensor.stride())[-4:-1])

@@ -1,0 +1,38 @@
+// Takes numbers to FP8, for a cache.
+#pragma once
+#include "common.cuh"
+
+// Gives the FP8 numbers that a true division gives. A bare product with the reciprocal now and then does not, and a
+// division for each element costs more time than the memory does. One correction by the exact remainder rounds the
+// product as a division would (Markstein's method), provided that no step overflows.
+template <int COUNT>
+DEVICE void divide(float (&values)[COUNT], float divisor) {
+  if (COUNT > 1 && divisor >= 0x1p-60f && divisor <= 0x1p60f) {
+    const float reciprocal = __frcp_rn(divisor), saturating = divisor * 0x1p16f;
+#pragma unroll
+    for (float& value : values) {
+      asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(saturating));  // keeps the sign, and NaN
+      const float estimate = __fmul_rn(value, reciprocal), excess = __fmaf_rn(estimate, divisor, -value);
+      value = __fmaf_rn(-excess, reciprocal, estimate);
+    }
+  } else {
+#pragma unroll
+    for (float& value : values) value = __fdiv_rn(value, divisor);
+  }
+}
+
+// Rounds two numbers to a format of 8 or 16 bits, `low` at the lower address. FP8 saturates, and keeps NaN.
+template <Format FORMAT>
+DEVICE u32 narrow_pair(float low, float high) {
+  u16 pair = 0;
+  if constexpr (FORMAT == Format::float8_e4m3fn) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  } else if constexpr (FORMAT == Format::float8_e5m2) {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  }
+  if constexpr (FORMAT == Format::bfloat16 || FORMAT == Format::float16) {
+    return pack_pair<FORMAT>(low, high);
+  } else {
+    return pair;
+  }
+}

@@ -1,0 +1,74 @@
+// The new keys and values of an attention step, on their way into the cache.
+#pragma once
+#include "narrow.cuh"
+#include "problem.cuh"
+#include "rotation.cuh"
+
+// Packed by launchers/rotation.py, field for field.
+struct NewTokens {
+  Rotation rotation;
+  Heads k, v;
+  float k_factor;  // that of the values is the problem's `value_scale`
+};
+
+// Where one head of one token goes in a pool, if its slot exists.
+class Destination {
+ public:
+  DEVICE Destination(const Pool& pool, float factor, int sequence, Slot slot, int head)
+      : exists(slot.exists()),
+        row(const_cast<char*>(pool.data) + slot.page * pool.page_stride + slot.row * pool.row_stride +
+            head * pool.head_stride),
+        divisor(CACHE_FORMAT == INPUT_FORMAT ? 1 : factor * pool.scale(sequence, head)) {}
+
+  DEVICE void store(int index, uint4 octet) const {
+    if (!exists) return;
+    if constexpr (CACHE_FORMAT == INPUT_FORMAT) {
+      reinterpret_cast<uint4*>(row)[index] = octet;
+    } else {
+      float values[8];
+      widen_octet(values, octet);
+      divide(values, divisor);
+      const auto pair = [&](int first) { return narrow_pair<CACHE_FORMAT>(values[first], values[first + 1]); };
+      reinterpret_cast<uint2*>(row)[index] = {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+    }
+  }
+
+ private:
+  const bool exists;
+  char* const row;
+  const float divisor;
+};
+
+// One token of one sequence whose health is good.
+struct Token {
+  int sequence, batch, row;  // the batch is 0 when the tensors are packed
+  int place;                 // in the cache; a token with a negative one is neither turned nor stored
+
+  DEVICE int position(const Rotation& rotation) const { return rotation.position(batch, row, place); }
+  DEVICE bool is_lost(const Rotation& rotation) const { return place >= 0 && !rotation.holds(position(rotation)); }
+
+  // A squad calls this. All its loads come before their first use, so that they share one round trip.
+  DEVICE void store(const Problem& problem, const NewTokens& tokens, int kv_head) const {
+    const Cache& cache = problem.cache;
+    const Columns columns(tokens.rotation);
+    const IndexTable::Words entry = cache.look_up(sequence, place);
+    const Octets key = columns.load(tokens.k.at(batch, row, kv_head));
+    const uint4* values = tokens.v.at(batch, row, kv_head);
+    const int lane = threadIdx.x % ROTATION_LANES, last = problem.value_dim / 8 - 1;
+    const uint4 first_values[2] = {values[min(lane, last)], values[min(lane + ROTATION_LANES, last)]};
+    const Octets rotated = Rotator(tokens.rotation, columns, true, position(tokens.rotation)).apply(key);
+
+    const Slot slot = cache.slot(entry, place);
+    const Destination to_keys(cache.keys, tokens.k_factor, sequence, slot, kv_head);
+    const Destination to_values(cache.values, problem.value_scale, sequence, slot, kv_head);
+#pragma unroll
+    for (int side = 0; side < 2; side++) {
+      if (columns.exists[side]) to_keys.store(columns.octet[side], rotated.halves[side]);
+      if (lane + side * ROTATION_LANES <= last) to_values.store(lane + side * ROTATION_LANES, first_values[side]);
+    }
+#pragma unroll 1
+    for (int index = lane + 2 * ROTATION_LANES; index <= last; index += ROTATION_LANES) {
+      to_values.store(index, values[index]);
+    }
+  }
+};

@@ -1,0 +1,56 @@
+"""Norm, RoPE, store and attention: all in the decode kernel, or for many tokens after `kernels/admit.cu`."""
+
+import struct
+
+import torch
+from torch import Tensor
+
+from headlong._backends.cuda import paged
+from headlong._backends.cuda.launchers import decode, problem, rotation
+from headlong._backends.cuda.runtime.arguments import HEADS, heads
+from headlong._backends.cuda.runtime.kernel import load_kernel
+from headlong._backends.cuda.runtime.program import Program
+from headlong._backends.cuda.runtime.source import Source
+from headlong._core.calls import Plan, Repeat
+from headlong._core.step_calls import StepCall
+
+_ARGUMENTS = struct.Struct(f"{problem.PROBLEM} {rotation.NEW_TOKENS} {HEADS} PP 2i")
+
+
+def source(input_format: torch.dtype, cache_format: torch.dtype, packed: bool, variant: rotation.Variant) -> Source:
+    formats = {"input_format": input_format, "cache_format": cache_format}
+    return rotation.source("admit", variant, **formats, packed=packed, argument_bytes=_ARGUMENTS.size)
+
+
+def decline(call: StepCall) -> str | None:
+    return paged.decline(call.paged) or rotation.unsuitable(call.rotation, call.paged.q, call.k)
+
+
+def plan(call: StepCall) -> Plan:
+    kernel, tiles, copies = paged.plan(call.paged)
+    copies += problem.copies(k=call.k, v=call.v, **rotation.tables(call.rotation))
+    if paged.choose_kernels(call.paged).forward:
+        return Plan(f"headlong_admit (norm, RoPE and store), then {kernel}", tiles, copies)
+    return Plan(f"{kernel}, with norm, RoPE and store in the same launch", tiles, copies)
+
+
+def run(call: StepCall, out: Tensor, lse: Tensor | None) -> Repeat | None:
+    program, told = Program(call.device), problem.Problem.of(call.paged, out, lse)
+    shape, prefills = paged.choose_kernels(call.paged)
+    if shape is not None and not prefills:
+        decode.add(program, told, shape, alone=True, step=call)
+        return program.run()
+    q, lengths = told.q.new_empty(told.q.shape), out.new_empty(call.paged.batch, dtype=torch.int32)
+    _add_admission(program, told, call, q, lengths)
+    program.run()
+    paged.run(call.paged._replace(q=q, seq_lens=lengths), out, lse)
+    return None
+
+
+def _add_admission(program: Program, told: problem.Problem, call: StepCall, q_out: Tensor, lengths: Tensor) -> None:
+    q, variant = told.q, rotation.Variant.of(call.rotation, q_out.shape[-1])
+    tokens, jobs = q.shape[:-2].numel(), -(-q.shape[-2] // rotation.HEADS_AT_ONCE) + call.k.shape[-2]
+    token_blocks, sequence_blocks = variant.blocks(tokens * jobs), -(-32 * len(lengths) // rotation.THREADS)
+    fields = (*told.fields(0), *rotation.new_token_fields(call), *heads(q), q_out, lengths, tokens, token_blocks)
+    kernel = load_kernel(source(q.dtype, told.k.dtype, call.paged.packed, variant), program.device.index)
+    program.add(kernel, (token_blocks + sequence_blocks, 1), _ARGUMENTS, fields)

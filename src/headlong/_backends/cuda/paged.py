@@ -54,13 +54,18 @@ def plan(call: PagedCall) -> Plan:
 
 
 def run(call: PagedCall, out: Tensor, lse: Tensor | None) -> Repeat:
-    program, told = Program(call.device), problem.Problem.of(call, out, lse)
+    program = Program(call.device)
+    add(program, call, out, lse)
+    return program.run()
+
+
+def add(program: Program, call: PagedCall, out: Tensor, lse: Tensor | None) -> None:
+    told = problem.Problem.of(call, out, lse)
     shape, prefills = choose_kernels(call)
     if shape is not None:
         decode.add(program, told, shape, alone=not prefills)
     if prefills:
         forward.add(program, told, 0 if shape is None else shape.queries)
-    return program.run()
 
 
 def choose_kernels(call: PagedCall) -> _Kernels:

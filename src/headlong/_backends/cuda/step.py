@@ -34,17 +34,16 @@ def plan(call: StepCall) -> Plan:
     return Plan(f"{kernel}, with norm, RoPE and store in the same launch", tiles, copies)
 
 
-def run(call: StepCall, out: Tensor, lse: Tensor | None) -> Repeat | None:
+def run(call: StepCall, out: Tensor, lse: Tensor | None) -> Repeat:
     program, told = Program(call.device), problem.Problem.of(call.paged, out, lse)
     shape, prefills = paged.choose_kernels(call.paged)
     if shape is not None and not prefills:
         decode.add(program, told, shape, alone=True, step=call)
-        return program.run()
-    q, lengths = told.q.new_empty(told.q.shape), out.new_empty(call.paged.batch, dtype=torch.int32)
-    _add_admission(program, told, call, q, lengths)
-    program.run()
-    paged.run(call.paged._replace(q=q, seq_lens=lengths), out, lse)
-    return None
+    else:
+        q, lengths = told.q.new_empty(told.q.shape), out.new_empty(call.paged.batch, dtype=torch.int32)
+        _add_admission(program, told, call, q, lengths)
+        paged.add(program, call.paged._replace(q=q, seq_lens=lengths), out, lse)
+    return program.run()
 
 
 def _add_admission(program: Program, told: problem.Problem, call: StepCall, q_out: Tensor, lengths: Tensor) -> None:

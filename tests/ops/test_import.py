@@ -22,6 +22,9 @@ assert headlong.merge_states([out], [lse])[0].equal(x)
 cache = headlong.PagedKVCache(layers=1, kv_heads=2, head_dim=8, max_sequences=1, max_length=3)
 headlong.store_kv(x, x, cache.k[0], cache.v[0], cache.slots(torch.arange(3)[None], cache.add(3)))
 assert headlong.paged_attention(x, cache.k[0], cache.v[0], cache.seq_lens, cache.block_table).equal(x)
+rope = headlong.Rope.build(8, 3)
+assert headlong.qk_norm_rope(x, x, rope=rope)[0][:, 0].equal(x[:, 0])
+assert headlong.attention_step(x, x, x, cache.k[0], cache.v[0], cache.seq_lens, rope=rope).allclose(x)
 
 assert state() == before
 assert not torch.cuda.is_initialized()
@@ -42,6 +45,7 @@ def test_the_public_names():
     public = {name for name in vars(headlong) if not name.startswith("_")} - {"integrations"}
     assert public == set(headlong.__all__)
     assert public == {
-        "CacheFullError", "Explanation", "PagedKVCache", "Quantized", "attention", "attention_backward", "explain",
-        "merge_states", "paged_attention", "store_kv", "use_backend", "varlen_attention",
+        "CacheFullError", "Explanation", "PagedKVCache", "QKNorm", "Quantized", "Rope", "attention",
+        "attention_backward", "attention_step", "explain", "merge_states", "paged_attention", "qk_norm_rope",
+        "store_kv", "use_backend", "varlen_attention",
     }  # fmt: skip

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from headlong._backends.selection import forced_backend, select
 from headlong._core.calls import Repeat
-from headlong._core.limits import FLOAT_DTYPES, MAX_HEAD_DIM
+from headlong._core.limits import FLOAT_DTYPES, MAX_HEAD_DIM, MAX_LENGTH
 from headlong._core.step_calls import RotateBackwardCall, RotateCall, Rotation
 from headlong._ops import checks, options
 from headlong._ops.library import is_batched, needs_dispatcher, schema_parameters
@@ -39,7 +39,7 @@ def qk_norm_rope(
     return execute({"q": q, "k": k, "positions": positions, "norm": norm, "rope": rope}, _in_full)
 
 
-def _in_full(arguments: Mapping[str, Any]) -> tuple[Tensor, Tensor, Repeat | None]:
+def _in_full(arguments: Mapping[str, Any]) -> tuple[Any, ...]:
     call = describe_rotate(arguments)
     q, k, rotation, _ = call
     if rotation.q_weight is None and rotation.cos is None:
@@ -70,6 +70,8 @@ def describe_rotate(arguments: Mapping[str, Any], cast: options.Cast = options.c
             f"k has shape {list(k.shape)}; it must have the tokens and head dim of q, which is {list(q.shape)}, "
             "and at least 1 head"
         )
+    if q.shape[-3] > MAX_LENGTH:
+        raise ValueError(f"q has {q.shape[-3]} tokens; the limit is {MAX_LENGTH}")
     rotation = describe_rotation(arguments, q)
     for name, table in (("rope.cos", rotation.cos), ("rope.sin", rotation.sin)):
         if table is not None and table.requires_grad and torch.is_grad_enabled():

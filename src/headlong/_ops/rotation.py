@@ -73,6 +73,8 @@ class Rope:
 def describe_rotation(arguments: Mapping[str, Any], q: Tensor) -> Rotation:
     """Check `norm`, `rope` and `positions` against q, whose own shape has been checked."""
     norm, rope, positions = arguments["norm"], arguments["rope"], arguments["positions"]
+    of_norm: tuple[Tensor | None, Tensor | None, float, float]
+    of_rope: tuple[Tensor | None, Tensor | None, bool]
     of_norm = (None, None, 0.0, 0.0) if norm is None else _check_norm(norm, q)
     of_rope = (None, None, False) if rope is None else _check_rope(rope, q)
     if positions is not None:

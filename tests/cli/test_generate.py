@@ -5,17 +5,24 @@ import json
 import os
 import re
 import shutil
+import signal
 import socket
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
 
+from headlong._cli.answers import Answer, Answers
 from headlong._cli.common import default_device
+from headlong._engine import Batch, Request
 from tests.integrations import tiny
+
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 CONTEXT = 24
 BACKEND = r"(cuda|triton)" if torch.cuda.is_available() else "torch"
@@ -86,6 +93,171 @@ def test_the_chat_template_is_applied(command, folder, on_cpu):
     assert out.split() == greedy(folder, [10, 5, 11], 4)
 
 
+PROMPTS = [[5, 9, 7], [4] * 12, [8], [30, 31]]
+
+
+def spell(tokens):
+    return " ".join(f"w{token}" for token in tokens)
+
+
+def numbered(folder, prompts, steps):
+    """The output for these prompts, each under its number."""
+    return "".join(f"--- {key} ---\n{' '.join(greedy(folder, one, steps))}\n" for key, one in prompts.items())
+
+
+@pytest.fixture
+def outside_the_engine(folder):
+    edit(folder / "config.json", rope_parameters={"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0})
+
+
+@pytest.fixture(params=["engine", "transformers"])
+def either_route(request):
+    if request.param == "transformers":
+        request.getfixturevalue("outside_the_engine")
+    return request.param
+
+
+def test_several_prompts(command, folder, on_cpu, either_route):
+    options = "--model", folder, "--max-new-tokens", 5, "--batch-size", 3
+    status, out, err = command("generate", *options, *map(spell, PROMPTS))
+    assert (status, out) == (0, numbered(folder, dict(enumerate(PROMPTS, 1)), 5))
+    assert re.search(r"Prompts: 4, with 18 tokens\. Answers: 20 tokens .* 4 cut short by --max-new-tokens\.\n", err)
+    assert ("the engine lacks dynamic RoPE scaling" in err) == (either_route == "transformers")
+
+
+def test_answers_keep_their_order_when_a_later_one_ends_first(command, folder, on_cpu):
+    out = command("generate", "w5", spell([6] * 22), "--model", folder, "--max-new-tokens", 5).out
+    assert out == numbered(folder, {1: [5]}, 5) + numbered(folder, {2: [6] * 22}, 2)
+
+
+def test_one_answer_streams(command, folder, capsys, monkeypatch):
+    printed, step = [], Batch.step
+    monkeypatch.setattr(Batch, "step", lambda batch: (printed.append(capsys.readouterr().out), step(batch))[1])
+    command("generate", "w5", "--model", folder, "--max-new-tokens", 6)
+    assert [len(text.split()) for text in printed[1:5]] == [1] * 4
+
+
+def test_a_character_of_several_tokens_is_printed_whole(capsys):
+    tokenizer = SimpleNamespace(decode=lambda tokens, **options: bytes(tokens).decode(errors="replace"))
+    encoded = "né\n  🙂".encode()
+    model = SimpleNamespace(tokenizer=tokenizer, stops=set)
+    answers = Answers(model, [Answer(None, Request([1], len(encoded)), "")], numbered=False)
+    for byte in encoded:
+        answers.add(0, byte)
+    assert capsys.readouterr().out == "né\n  🙂\n"
+
+
+def test_an_interruption_keeps_the_answers_so_far(command, folder, on_cpu, monkeypatch):
+    steps, step = iter(range(2, -1, -1)), Batch.step
+    monkeypatch.setattr(
+        Batch, "step", lambda batch: step(batch) if next(steps) else signal.default_int_handler(2, None)
+    )
+    status, out, _ = command("generate", "w5", "w6", "--model", folder)
+    assert (status, out) == (130, numbered(folder, {1: [5], 2: [6]}, 3))
+
+
+def test_any_of_the_models_end_of_text_tokens_ends_an_answer(command, folder, on_cpu, either_route):
+    expected = greedy(folder, [5, 9, 7], 2)
+    edit(folder / "generation_config.json", eos_token_id=[1, int(expected[-1][1:])])
+    status, out, err = command("generate", "w5 w9 w7", "--model", folder)
+    assert (status, out.split()) == (0, expected)
+    assert "Cut short" not in err
+
+
+def test_samples_follow_the_seed(command, folder, on_cpu, either_route):
+    def sample(*arguments):
+        options = "--model", folder, "--max-new-tokens", 8, "--temperature", 2, "--top-p", 0.9
+        return command("generate", *arguments, *options).out.splitlines()
+
+    _, _, _, first, _, again = sample("w6 w7", "w5", "w5", "--seed", 3)
+    assert first != again
+    assert ([first], [again]) == (sample("w5", "--seed", 3), sample("w5", "--seed", 4))
+
+
+def test_sharded_and_tied_weights(command, folder, on_cpu):
+    (folder / "model.safetensors").unlink()
+    tiny.build("llama", "eager", tie_word_embeddings=True).save_pretrained(folder, max_shard_size="20KB")
+    assert len(list(folder.glob("*.safetensors"))) > 2
+    assert command("generate", "w5 w9", "--model", folder, "--max-new-tokens", 4).out.split() == greedy(
+        folder, [5, 9], 4
+    )
+
+
+def test_another_architecture(command, folder, on_cpu):
+    tiny.build("gpt2", "eager").save_pretrained(folder)
+    _, out, err = command("generate", "w5 w9", "--model", folder, "--max-new-tokens", 4)
+    assert out.split() == greedy(folder, [5, 9], 4)
+    assert "Back end: torch, on the CPU, in float32. Run by transformers, since the engine lacks the gpt2" in err
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("fp8", torch.float8_e4m3fn), ("fp8_e5m2", torch.float8_e5m2)])
+def test_an_fp8_cache(command, folder, monkeypatch, name, dtype):
+    seen, step = set(), Batch.step
+    monkeypatch.setattr(Batch, "step", lambda batch: (seen.add(batch.cache.k[0].data.dtype), step(batch))[1])
+    status, out, _ = command("generate", "w5", "--model", folder, "--max-new-tokens", 3, "--kv-dtype", name)
+    assert (status, len(out.split()), seen) == (0, 3, {dtype})
+
+
+@pytest.mark.parametrize("option", [("--kv-dtype", "fp8"), ("--cache-tokens", 16)])
+def test_the_engines_options_are_not_dropped(command, folder, outside_the_engine, option):
+    command("generate", "w5", "--model", folder, *option).assert_refused(option[0], "dynamic RoPE")
+
+
+def test_a_small_cache(command, folder, on_cpu):
+    status, out, err = command("generate", "w5 " * 7, "w5 " * 10, "w6 " * 7, "--model", folder, "--cache-tokens", 10)
+    assert (status, out) == (1, numbered(folder, {1: [5] * 7, 3: [6] * 7}, 3))
+    refusal, report = err.splitlines()
+    assert refusal == "headlong: prompt 2 is too long: it has 10 tokens, and the cache holds 10 with its answer"
+    assert report.endswith("2 cut short by --cache-tokens.")
+
+
+def test_bad_prompts_spare_the_others(command, folder, on_cpu):
+    status, out, err = command("generate", "", "w5", "w5 " * CONTEXT, "w6", "--model", folder, "--max-new-tokens", 2)
+    assert (status, out) == (1, numbered(folder, {2: [5], 4: [6]}, 2))
+    empty, long, _ = err.splitlines()
+    assert empty == "headlong: prompt 1 is empty"
+    assert long.startswith("headlong: prompt 3 is too long")
+
+
+def test_damaged_weights_spare_the_prompts_that_miss_them(command, folder, on_cpu, either_route):
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    weights["model.embed_tokens.weight"][49] = torch.nan
+    safetensors.torch.save_file({name: one.clone() for name, one in weights.items()}, folder / "model.safetensors")
+    status, out, err = command("generate", "w49", "w5", "--model", folder, "--max-new-tokens", 2)
+    assert (status, out) == (1, numbered(folder, {2: [5]}, 2))
+    assert "logits for prompt 1 are not finite" in err.splitlines()[0]
+    command("generate", "w49", "--model", folder).assert_refused("not finite")
+
+
+@pytest.mark.parametrize("content", [b"w5 w9\n\nw7\n", b"\xef\xbb\xbfw5 w9\r\n \r\nw7", b"w5 w9 \r\rw7\r\r"])
+def test_a_file_of_prompts(command, folder, on_cpu, content):
+    (folder / "prompts.txt").write_bytes(content)
+    status, out, _ = command("generate", "--file", folder / "prompts.txt", "--model", folder, "--max-new-tokens", 2)
+    assert (status, out) == (0, numbered(folder, {1: [5, 9], 3: [7]}, 2))
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [(None, "No such file"), (b"\n \n", "no prompts"), (b"caf\xe9", "UTF-8"), ("w5".encode("utf-16-le"), "UTF-8")],
+)
+def test_bad_files(command, tmp_path, content, words):
+    if content is not None:
+        (tmp_path / "prompts.txt").write_bytes(content)
+    command("generate", "--file", tmp_path / "prompts.txt").assert_refused("prompts.txt", words)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["", "w5 --file x", "w5 --temperature -1", "w5 --temperature nan", "w5 --top-p 0", "w5 --top-p 1.5", "w5 --seed x"],
+)
+def test_bad_usage(command, arguments):
+    assert command("generate", *arguments.split()).status == 2
+
+
+def test_top_p_needs_a_temperature(command):
+    command("generate", "w5", "--top-p", 0.9).assert_refused("--top-p", "--temperature")
+
+
 def test_the_answer_ends_with_the_context(command, folder):
     status, out, err = command("generate", "w5 " * (CONTEXT - 1), "--model", folder)
     assert (status, len(out.split())) == (0, 1)
@@ -111,6 +283,10 @@ def test_bad_prompts(command, folder, prompt, words):
         (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "tokenizer"),
         (lambda folder: edit(folder / "config.json", num_hidden_layers=3), "weights are missing"),
         (lambda folder: edit(folder / "config.json", intermediate_size=48), "wrong shape"),
+        (lambda folder: edit(folder / "config.json", num_hidden_layers=1), "no place for 9 of its weights"),
+        (lambda folder: edit(folder / "config.json", hidden_act="newest"), "'newest'"),
+        (lambda folder: edit(folder / "config.json", rope_parameters={"rope_type": "newest"}), "'newest'"),
+        (lambda folder: edit(folder / "config.json", quantization_config={"quant_method": "newest"}), "quantised"),
         (lambda folder: tiny.build("t5", "eager").save_pretrained(folder), "not a decoder-only"),
         (lambda folder: tiny.build("bloom", "eager").save_pretrained(folder), "eadlong"),
     ],

@@ -16,8 +16,8 @@ def test_replays_match_the_eager_loop(backend, monkeypatch, sampler, steps):
     network = build("qwen3", **sizes, vocab_size=151936, initializer_range=0.05, max_position_embeddings=2048)
     decoder = Decoder(network.to("cuda", torch.bfloat16))
     # The first runs throughout. Beside it rows change hands, and the batch shrinks from 4 to 2 to 1.
-    sizes = [(5, steps + 1), (40, 20), (15, 3), (130, 30), (16, 17), (1, 60)]
-    requests = [Request(draw_tokens(length, seed), budget) for seed, (length, budget) in enumerate(sizes)]
+    lengths = [(5, steps + 1), (40, 20), (15, 3), (130, 30), (16, 17), (1, 60)]
+    requests = [Request(draw_tokens(length, seed), budget) for seed, (length, budget) in enumerate(lengths)]
     replayed, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (replayed.append(graph), replay(graph)))
 

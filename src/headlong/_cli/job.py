@@ -57,11 +57,9 @@ def run(
 def _plan(model: Model, prompts: Sequence[Prompt], options: argparse.Namespace) -> list[Answer]:
     """An empty answer for each prompt that fits. The others get a line that says why not."""
     known = model.network.get_input_embeddings().weight.shape[0]
-    rooms = [
-        (model.context(), "the length of its context", repr(model.name)),
-        (options.cache_tokens, "--cache-tokens", "the cache"),
-    ]
-    room, limit, holder = min((one for one in rooms if one[0]), default=(sys.maxsize, "", ""))
+    room, limit, holder = model.context() or sys.maxsize, "the length of its context", repr(model.name)
+    if options.cache_tokens and options.cache_tokens < room:
+        room, limit, holder = options.cache_tokens, "--cache-tokens", "the cache"
     answers, repeats = [], Counter[str]()
     for prompt in prompts:
         try:

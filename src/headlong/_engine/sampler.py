@@ -24,17 +24,17 @@ class Sampler(NamedTuple):
         if not self.greedy:
             scores = logits.double() / self.temperature
             if self.top_p < 1:
-                scores = scores.masked_fill(scores < self._least_kept(scores), -torch.inf)
+                scores = scores.masked_fill(logits < self._least_kept(logits), -torch.inf)
             # The largest sum of a score and Gumbel noise is a draw from the softmax. Unlike a search of the running
             # total, it seldom changes when the logits are rounded differently, as they are in another batch.
             scores = scores - _uniform(seeds, positions, logits.shape[1]).log_().neg_().log_()
         best, tokens = scores.max(dim=1)
-        return tokens.masked_fill_(best.mul(0).isnan(), NO_TOKEN)
+        return tokens.masked_fill_(best.mul(0).isnan(), NO_TOKEN)  # fewer launches than `~isfinite`
 
-    def _least_kept(self, scores: Tensor) -> Tensor:
-        """The lowest score among the fewest tokens whose probabilities reach `top_p`, as [B, 1]."""
-        ranked = scores.sort(dim=1, descending=True).values
-        short = ranked.softmax(dim=1).cumsum(dim=1)[:, :-1] < self.top_p
+    def _least_kept(self, logits: Tensor) -> Tensor:
+        """The lowest logit among the fewest tokens whose probabilities reach `top_p`, as [B, 1]."""
+        ranked = logits.sort(dim=1, descending=True).values
+        short = (ranked.double() / self.temperature).softmax(dim=1).cumsum(dim=1)[:, :-1] < self.top_p
         return ranked.gather(1, short.sum(dim=1, keepdim=True))
 
 

@@ -53,10 +53,9 @@ class Target:
         return case.options.get("out_dtype") in (None, *self.dtypes)
 
     def _cuda_serves_rotation(self, case):
-        return (
-            case.turned(case.dim if hasattr(case, "dim") else case.dims[0]) % 16 == 0
-            and case.tables in ("contiguous", "padded")
-            and torch.float64 not in (case.weight_dtype, case.table_dtype)
+        return case.turned(case.dim if hasattr(case, "dim") else case.dims[0]) % 16 == 0 and torch.float64 not in (
+            case.weight_dtype,
+            case.table_dtype,
         )
 
     def _cuda_serves_paged(self, case):

@@ -73,16 +73,14 @@ class Rope:
 def describe_rotation(arguments: Mapping[str, Any], q: Tensor) -> Rotation:
     """Check `norm`, `rope` and `positions` against q, whose own shape has been checked."""
     norm, rope, positions = arguments["norm"], arguments["rope"], arguments["positions"]
-    of_norm: tuple[Tensor | None, Tensor | None, float, float]
-    of_rope: tuple[Tensor | None, Tensor | None, bool]
-    of_norm = (None, None, 0.0, 0.0) if norm is None else _check_norm(norm, q)
-    of_rope = (None, None, False) if rope is None else _check_rope(rope, q)
+    q_weight, k_weight, eps, weight_offset = (None, None, 0.0, 0.0) if norm is None else _check_norm(norm, q)
+    cos, sin, interleaved = (None, None, False) if rope is None else _check_rope(rope, q)
     if positions is not None:
         tokens = q.shape[:-2]
         checks.check_tensor("positions", positions, INDEX_DTYPES, q.device)
         checks.check_broadcast("positions", positions, "[batch, length]" if len(tokens) == 2 else "[tokens]", tokens)
         positions = None if rope is None else positions.expand(tokens)
-    return Rotation(*of_norm, *of_rope, positions)
+    return Rotation(q_weight, k_weight, eps, weight_offset, cos, sin, interleaved, positions)
 
 
 def _check_norm(norm: object, q: Tensor) -> tuple[Tensor, Tensor, float, float]:

@@ -1,6 +1,6 @@
 """Compiles kernels for GPUs that need not be present, and prints what each uses as a line of JSON.
 
-    python -m tests.backends.triton.compile_ahead sm_86 gfx942 [--backward] [--all]
+    python -m tests.backends.triton.compile_ahead sm_86 gfx942 [--backward | --rotation] [--all]
 
 It is a program because Triton cannot compile in a process that has its interpreter on.
 """
@@ -12,15 +12,17 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 import headlong
-from headlong._backends.triton import backward, forward, launch, merge, paged, store
+from headlong._backends.triton import backward, forward, launch, merge, paged, rotate, rotate_backward, step, store
 from headlong._backends.triton.devices import Device
 from headlong._core.backward_calls import BackwardCall
 from headlong._core.calls import MergeCall
+from headlong._core.step_calls import RotateBackwardCall, RotateCall, Rotation, StepCall
 from headlong._ops.describe import describe_attention
 from headlong._ops.paged import describe_paged
 from headlong._ops.store import describe_store
@@ -104,6 +106,16 @@ def every_backward_kind():
         yield Case(name, 400, keys or 528, options, batch=1, heads=(2, 1), dims=dim, dtype=kinds[kind])
 
 
+def every_rotation_kind():
+    """Paged cases and options of `rotation_launches`, which between them take every branch of its kernels."""
+    yield HUNGRIEST_PAGED, {}
+    yield PagedCase("rope_dim_128", [70, 9], 1, dims=(128, 128)), {"norm": False, "positions": False}
+    yield PagedCase("norm_dim_576_512", [70, 9], 2, dims=(576, 512), cache_dtype=E5M2), {"rope": False}
+    odd = PagedCase("interleaved_dim_7", [9], 2, dims=(7, 3), dtype=torch.float32, cache_dtype=torch.bfloat16)
+    yield replace(odd, page_size=None), {"interleaved": True}
+    yield PagedCase("store_alone", [70, 9], [2, 1]), {"norm": False, "rope": False}
+
+
 def fp32_precision(case):
     return "tf32" if case.name.endswith("tf32") else "ieee"
 
@@ -133,7 +145,7 @@ def describe_backward(attention):
 
 def backward_launches(case, device):
     call = describe_backward(describe(case))
-    return [step for step, _ in backward.prepare(call, call.new_outputs(), device)]
+    return [one for one, _ in backward.prepare(call, call.new_outputs(), device)]
 
 
 def paged_launches(case, device):
@@ -153,6 +165,24 @@ def merge_launch():
     outs = [torch.zeros(2, 3, 4, 512, dtype=dtype) for dtype in (torch.bfloat16, torch.float32)]
     call = MergeCall(outs, [torch.zeros(2, 4, 3)] * 2, None)
     return list(merge.prepare(call, *call.new_outputs()))[-1]
+
+
+def rotation_launches(case, device, norm=True, rope=True, interleaved=False, positions=True):
+    """Of `qk_norm_rope`, its backward pass and the first of `attention_step`, on the tokens of a paged case."""
+    attention = describe_paged(by_name(headlong.paged_attention, **case.build()))
+    q = attention.q
+    k, v = (q.new_zeros(*q.shape[:-2], *cache.shape[2:]) for cache in (attention.k, attention.v))
+    weight = q.new_zeros(q.shape[-1]) if norm else None
+    table = torch.zeros(attention.capacity, q.shape[-1] // 2) if rope else None
+    positions = torch.zeros(q.shape[:-2], dtype=torch.int64) if rope and positions else None
+    rotation = Rotation(weight, weight, 1e-6, 0.0, table, table, interleaved, positions)
+    call = RotateCall(q, k, rotation, None)
+    outs = call.new_outputs()
+    return [
+        rotate.prepare(call, *outs),
+        rotate_backward.prepare(RotateBackwardCall(call, *outs), *outs, device)[0],
+        next(step.prepare(StepCall(attention, k, v, rotation), *attention.new_outputs(), device)),
+    ]
 
 
 def report(target, name, *launches):
@@ -183,6 +213,11 @@ def report_backward(target, everything):
         report(target, TIGHTEST_BACKWARD.name, backward_launches(TIGHTEST_BACKWARD, device)[1])
 
 
+def report_rotation(target, everything):
+    for case, options in every_rotation_kind() if everything else [(HUNGRIEST_PAGED, {})]:
+        report(target, case.name, *rotation_launches(case, TARGETS[target], **options))
+
+
 def check_fit(targets, *flags):
     """Runs this program, checks that each kernel fits its target, and returns the kernels' names for each target."""
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -202,7 +237,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("targets", nargs="+", choices=TARGETS)
     parser.add_argument("--backward", action="store_true", help="the backward kernels, and not the others")
+    parser.add_argument("--rotation", action="store_true", help="likewise for those of QK-norm, RoPE and the step")
     parser.add_argument("--all", action="store_true", help="every kind of tile, and not only the widest")
     options = parser.parse_args()
+    family = report_backward if options.backward else report_rotation if options.rotation else report_forward
     for target in options.targets:
-        (report_backward if options.backward else report_forward)(target, options.all)
+        family(target, options.all)

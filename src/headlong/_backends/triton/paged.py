@@ -9,7 +9,7 @@ from headlong._backends.triton import devices, launch, splits, tiles
 from headlong._backends.triton.arguments import AlignedView, alike, row_view, scale_view, slot_view
 from headlong._backends.triton.kernels.formats import cache_view, fp8_format
 from headlong._backends.triton.kernels.pages import Cache
-from headlong._backends.triton.kernels.sequences import ANY_LENGTH, describe_batch
+from headlong._backends.triton.kernels.sequences import ANY_LENGTH, Batch, describe_batch
 from headlong._backends.triton.sweeps import Sweep
 from headlong._core.cache_calls import PagedCall
 from headlong._core.calls import AttentionCall, Plan
@@ -43,11 +43,10 @@ def prepare(call: PagedCall, out: Tensor, lse: Tensor | None, device: devices.De
 
 def _sweeps(call: PagedCall, out: Tensor, device: devices.Device) -> list[Sweep]:
     """One for all sequences; or, if a packed batch may mix decoding with prefill, one for each kind."""
-    dense = _dense_call(call)
-    batch = describe_batch(dense)._replace(keys=call.capacity)
+    dense, batch = _dense_call(call), describe_sequences(call)
     k, v = alike([cache_view(call.k), cache_view(call.v)])
     q, out_view, _ = alike([row_view(call.q), row_view(out), k])  # an unaligned q need not slow the cache's loads
-    cache, fp8 = _cache(call), fp8_format(call.k.dtype, device)
+    cache, fp8 = describe_cache(call), fp8_format(call.k.dtype, device)
     longest = min(batch.queries, call.max_seqlen_q or batch.queries)
 
     def sweep(queries: int, fewest: int = 0, most: int = ANY_LENGTH) -> Sweep:
@@ -80,7 +79,11 @@ def _dense_call(call: PagedCall) -> AttentionCall:
     )  # fmt: skip
 
 
-def _cache(call: PagedCall) -> Cache:
+def describe_sequences(call: PagedCall) -> Batch:
+    return describe_batch(_dense_call(call))._replace(keys=call.capacity)
+
+
+def describe_cache(call: PagedCall) -> Cache:
     pages, page_size = call.k.shape[:2]
     return Cache(
         table=None if call.block_table is None else slot_view(call.block_table),

@@ -38,10 +38,8 @@ class Places(NamedTuple):
 
 
 @triton.jit
-def _move(move: Move, places: Places, COLUMNS: tl.constexpr, FP8: tl.constexpr) -> None:
-    columns = tl.arange(0, COLUMNS)
-    source_rows = row_pointers(move.source, places.batch, places.token, places.head)
-    tile = load_rows(move.source, source_rows, columns, places.kept)
+def put_rows(move: Move, places: Places, columns: tl.tensor, tile: tl.tensor, FP8: tl.constexpr) -> None:
+    """Stores a tile in the cache's dtype."""
     if FP8 is not None:
         divisor = tl.full(places.head.shape, 1.0, tl.float32) * move.factor
         if move.scale is not None:
@@ -52,6 +50,13 @@ def _move(move: Move, places: Places, COLUMNS: tl.constexpr, FP8: tl.constexpr) 
     store_rows(
         move.cache, row_pointers(move.cache, places.page, places.offset, places.head), columns, places.kept, tile
     )
+
+
+@triton.jit
+def move_rows(move: Move, places: Places, COLUMNS: tl.constexpr, FP8: tl.constexpr) -> None:
+    columns = tl.arange(0, COLUMNS)
+    source_rows = row_pointers(move.source, places.batch, places.token, places.head)
+    put_rows(move, places, columns, load_rows(move.source, source_rows, columns, places.kept), FP8)
 
 
 @triton.jit
@@ -73,6 +78,6 @@ def store_tokens(
     slot = tl.load(row_pointers(slots, batch, token, head), live, other=-1).to(tl.int64)
     kept = (slot >= 0) & (slot < sizes.slots)
     places = Places(kept, batch, token, head, slot // sizes.page_size, slot % sizes.page_size)
-    _move(k, places, DIMS, FP8)
+    move_rows(k, places, DIMS, FP8)
     tl.debug_barrier()  # where the V cache is a view of the K cache, V is written last
-    _move(v, places, VALUES, FP8)
+    move_rows(v, places, VALUES, FP8)

@@ -1,0 +1,53 @@
+"""The gradients of QK-norm and RoPE: from a call to a launch of `kernels.rotation.backward`."""
+
+import torch
+from torch import Tensor
+
+from headlong._backends.triton import devices, launch, rotate, rotations
+from headlong._backends.triton.arguments import View, row_view
+from headlong._backends.triton.kernels.rotation.backward import Gradients, rotation_gradients
+from headlong._backends.triton.kernels.rotation.rows import Heads
+from headlong._core.calls import Plan
+from headlong._core.step_calls import RotateBackwardCall
+
+_PROGRAMS_A_MULTIPROCESSOR = 8  # for each of q and k, under a norm; about as many as it holds at once
+
+
+def decline(call: RotateBackwardCall) -> str | None:
+    return rotate.decline(call.forward)
+
+
+def plan(call: RotateBackwardCall) -> Plan:
+    kernel, tiles, _ = _describe(call).plan("rotation_gradients")
+    return Plan(kernel + ("" if call.forward.rotation.q_weight is None else ", then a sum for each weight"), tiles)
+
+
+def run(call: RotateBackwardCall, dq: Tensor, dk: Tensor, dq_weight: Tensor | None, dk_weight: Tensor | None) -> None:
+    step, shares = prepare(call, dq, dk, devices.describe(call.device))
+    launch.start(step, call.device)
+    for gradient, own in zip((dq_weight, dk_weight), shares, strict=True):
+        if gradient is not None:
+            gradient.copy_(own.sum(0))
+
+
+def prepare(
+    call: RotateBackwardCall, dq: Tensor, dk: Tensor, device: devices.Device
+) -> tuple[launch.Launch, tuple[Tensor, Tensor]]:
+    """The launch, and under a norm where it leaves its programs' shares of the weights' gradients."""
+    q, k, tables, views, constants = _describe(call, dq, dk)
+
+    def gradients(heads: Heads, of_result: View, of_source: View) -> Gradients:
+        if heads.weight is None:
+            return Gradients(of_result, of_source, None, heads.tiles)
+        programs = min(heads.tiles, _PROGRAMS_A_MULTIPROCESSOR * device.multiprocessors)
+        return Gradients(of_result, of_source, dq.new_empty(programs, dq.shape[-1], dtype=torch.float32), programs)
+
+    of_q, of_k = gradients(q, *views[0::2]), gradients(k, *views[1::2])
+    programs, arguments = of_q.programs + of_k.programs, (q, k, of_q, of_k, tables)
+    step = launch.Launch(rotation_gradients, programs, arguments, constants, rotations.WARPS, stages=1)
+    return step, (of_q.shares, of_k.shares)
+
+
+def _describe(call: RotateBackwardCall, *outputs: Tensor) -> rotations.Described:
+    q, k, rotation, _ = call.forward
+    return rotations.describe(q, k, rotation, [row_view(tensor) for tensor in (call.dq, call.dk, *outputs)])

@@ -1,0 +1,67 @@
+"""A step: one launch of `kernels.rotation.step`, and then attention over the cache."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from headlong._backends.triton import devices, launch, paged, rotations
+from headlong._backends.triton.arguments import row_view
+from headlong._backends.triton.kernels.formats import cache_view, fp8_format
+from headlong._backends.triton.kernels.rotation.step import rotate_and_store
+from headlong._backends.triton.kernels.store import Move
+from headlong._backends.triton.tiles import power_of_two
+from headlong._core.cache_calls import PagedCall
+from headlong._core.calls import Plan
+from headlong._core.step_calls import StepCall
+
+
+def decline(call: StepCall) -> str | None:
+    return paged.decline(call.paged)
+
+
+def plan(call: StepCall) -> Plan:
+    attention = _attention(call)
+    first, then = _describe(call, attention).plan("rotate_and_store"), paged.plan(attention)
+    return Plan(f"{first.kernel}, then {then.kernel}", f"{first.tiles}; then {then.tiles}")
+
+
+def run(call: StepCall, out: Tensor, lse: Tensor | None) -> None:
+    for step in prepare(call, out, lse, devices.describe(call.device)):
+        launch.start(step, call.device)
+
+
+def prepare(call: StepCall, out: Tensor, lse: Tensor | None, device: devices.Device) -> Iterator[launch.Launch]:
+    given, attention = call.paged, _attention(call)
+    q, k, tables, (q_out, v, k_cache, v_cache), constants = _describe(call, attention)
+    rotates, checks = attention.q is not given.q, attention.seq_lens is not given.seq_lens
+    cache = paged.describe_cache(given)
+    arguments = (
+        q,
+        k,
+        q_out if rotates else None,
+        Move(k.source, k_cache, float(given.k_factor), cache.k_scale),
+        Move(v, v_cache, float(given.v_factor), cache.v_scale),
+        tables,
+        paged.describe_sequences(given)._replace(key_start=None),
+        cache,
+        attention.seq_lens if checks else None,
+    )
+    programs = k.tiles + (q.tiles if rotates else 0) + (given.batch if checks else 0)
+    formats = power_of_two(call.v.shape[-1]), fp8_format(given.k.dtype, device)
+    yield launch.Launch(rotate_and_store, programs, arguments, (*constants, *formats), rotations.WARPS, stages=1)
+    yield from paged.prepare(attention, out, lse, device)
+
+
+def _attention(call: StepCall) -> PagedCall:
+    """With room for the queries and lengths that the first kernel leaves, where those differ from the caller's."""
+    attention, rotation = call.paged, call.rotation
+    if rotation.cos is not None:
+        attention = attention._replace(seq_lens=attention.seq_lens.new_empty(attention.batch))
+    if rotation.cos is not None or rotation.q_weight is not None:
+        attention = attention._replace(q=attention.q.new_empty(attention.q.shape))
+    return attention
+
+
+def _describe(call: StepCall, attention: PagedCall) -> rotations.Described:
+    others = [row_view(attention.q), row_view(call.v), cache_view(attention.k), cache_view(attention.v)]
+    return rotations.describe(call.paged.q, call.k, call.rotation, others)

@@ -25,16 +25,22 @@ def test_every_suite_as_tables_and_as_json(command, tmp_path):
     tables = {table["name"]: table for table in results["tables"]}
     comparisons = ["drafts", "page1", "invariant", "prefill", "mixed"]
     backwards = ["backward", "backward-packed", "backward-window"]
-    assert list(tables) == ["forward", "window", *backwards, "decode", *comparisons, "host", "first-call", "memory"]
-    for name, ratio in {"decode": "torch/floor", **dict.fromkeys(comparisons, "torch/torch-base")}.items():
-        assert tables[name]["ratios"][ratio]["rows"].keys() == tables[name]["rows"].keys()
+    assert list(tables) == [
+        "forward", "window", *backwards, "decode", *comparisons, "step", "bandwidth", "generate", "host", "first-call",
+        "memory",
+    ]  # fmt: skip
+    peers = {"decode": "floor", "bandwidth": "copy", "generate": "floor"}
+    for name, peer in (peers | dict.fromkeys([*comparisons, "step"], "torch-base")).items():
+        assert tables[name]["ratios"][f"torch/{peer}"]["rows"].keys() == tables[name]["rows"].keys()
+    assert tables["step"]["differences"]["torch - torch-base"].keys() == tables["step"]["rows"].keys()
 
     assert tables.pop("memory")["rows"]["memory-1x16k-32/8-128-causal"]["torch"]["status"] == "unavailable"
     for table in tables.values():
         for row, candidates in table["rows"].items():
             assert row in out
             assert candidates["torch"]["value"] > 0
-            assert 0 < candidates["torch"]["error"] < 2**-16
+            assert candidates["torch"]["error"] < 2**-16
+            assert candidates["torch"]["error"] > 0 or row.startswith(("store_kv", "generate"))  # these are exact
     row, ratio = tables["forward"]["rows"]["1x1k-8/2-64-full"], tables["forward"]["ratios"]["torch/sdpa"]
     assert len(row["sdpa"]["samples"]) == 2
     assert ratio["rows"]["1x1k-8/2-64-full"] == row["torch"]["value"] / row["sdpa"]["value"]

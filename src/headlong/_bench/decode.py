@@ -26,6 +26,19 @@ class Shapes(NamedTuple):
     chunk: int
     long_bytes: int  # a decode that reads less than this is too short to judge `batch_invariant` by
 
+    def decode(self, lengths: tuple[int, ...], dtype: torch.dtype) -> PagedProblem:
+        return PagedProblem(lengths, (1,) * len(lengths), *self.heads, dtype)
+
+    def decodes(self, formats: Sequence[torch.dtype]) -> list[PagedProblem]:
+        return [
+            problem
+            for dtype in formats
+            for problem in (
+                *(self.decode(lengths, dtype) for lengths in self.batches),
+                self.decode(self.one_kv_head, dtype)._replace(kv_heads=1),
+            )
+        ]
+
 
 GPU_SHAPES = Shapes(
     heads=(32, 8, 128),
@@ -57,9 +70,6 @@ def tables(settings: Settings) -> list[Table]:
     ours = ("cuda", "triton") if on_gpu else ("torch",)
     formats = (settings.dtype, torch.float8_e4m3fn)
 
-    def decode(lengths: tuple[int, ...], dtype: torch.dtype) -> PagedProblem:
-        return PagedProblem(lengths, (1,) * len(lengths), *shapes.heads, dtype)
-
     def comparison(name: str, title: str, unit: str, rows: Mapping[PagedProblem, Callable[..., Results]]) -> Table:
         measures = {f"{name}-{row.name}": partial(measure, row, settings) for row, measure in rows.items()}
         return Table(name, title, unit, measures, ours)
@@ -67,17 +77,10 @@ def tables(settings: Settings) -> list[Table]:
     def against(base: PagedProblem, binders: Binders = PAGED_CANDIDATES, rest: float = 0) -> Callable[..., Results]:
         return partial(_compare, base, binders, rest, _microseconds)
 
-    decodes = [
-        problem
-        for dtype in formats
-        for problem in (
-            *(decode(lengths, dtype) for lengths in shapes.batches),
-            decode(shapes.one_kv_head, dtype)._replace(kv_heads=1),
-        )
-    ]
+    decodes = shapes.decodes(formats)
     rows = {f"decode-{problem.name}": partial(_measure, problem, settings) for problem in decodes}
 
-    middling = [decode(shapes.middling, dtype) for dtype in formats]
+    middling = [shapes.decode(shapes.middling, dtype) for dtype in formats]
     drafts = {base._replace(query_lengths=(4,) * len(base.lengths)): against(base) for base in middling}
     small_pages = {base._replace(page_size=1): against(base) for base in middling}
     long = [problem for problem in decodes if problem.cache_bytes >= shapes.long_bytes]

@@ -1,4 +1,6 @@
-"""The floor of a decode: reading its cache once, in address order, and doing nothing else."""
+"""The floor of a decode: reading its cache, or a model's weights, once in address order, and doing nothing else."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -10,16 +12,34 @@ from headlong._bench.reference import WrongOutput
 
 FLOOR = "floor"
 
+_PASSES = 8
+
 
 def bind_floor(inputs: PagedInputs) -> Bound:
     """Its call adds up the cache as 32-bit words, and a right total shows that it reads them all."""
-    add_words = _add_words
-    if inputs.q.is_cuda:
-        import_any(("triton",))
-        from headlong._bench.floor_kernel import add_words
-    bound = rotating(inputs, add_words)
-    if bound.call().sum(dtype=torch.int32) != _add_words(*inputs.caches[0]):
-        raise WrongOutput("its checksum is not the cache's")
+    return _checked(rotating(inputs, _reader(inputs.q.device)), *inputs.caches[0])
+
+
+def bind_weight_floor(size: int, device: torch.device) -> Bound:
+    """Reads `size` bytes as a few passes over one buffer, which spares memory and on a GPU is still far past any L2."""
+    read, generator = _reader(device), torch.Generator(device).manual_seed(0)
+    words = size // (32 * _PASSES) * 4  # in each half; a whole number of 16-byte loads
+    first, second = torch.empty(2, words, dtype=torch.int32, device=device).random_(generator=generator)
+    return _checked(Bound(lambda: [read(first, second) for _ in range(_PASSES)][-1]), first, second)
+
+
+def _reader(device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
+    if device.type != "cuda":
+        return _add_words
+    import_any(("triton",))
+    from headlong._bench.floor_kernel import add_words
+
+    return add_words
+
+
+def _checked(bound: Bound, first: Tensor, second: Tensor) -> Bound:
+    if bound.call().sum(dtype=torch.int32) != _add_words(first, second):
+        raise WrongOutput("its checksum is not that of the bytes")
     return bound
 
 

@@ -12,7 +12,12 @@ from headlong._bench.problems import size_name
 COLD_BYTES = 256 << 20
 MAX_COPIES = 64
 
-_FORMAT_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.float8_e4m3fn: "e4m3"}
+FORMAT_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.float8_e4m3fn: "e4m3"}
+
+
+def cold_copies(size: int) -> int:
+    """How many copies of `size` bytes to go round."""
+    return max(2, min(MAX_COPIES, COLD_BYTES // size + 1))
 
 
 class PagedInputs(NamedTuple):
@@ -55,7 +60,7 @@ class PagedProblem(NamedTuple):
     @property
     def name(self) -> str:
         size = "packed" if self.packed else "skew" if len(set(self.lengths)) > 1 else size_name(self.lengths)
-        return f"{size}-{self.heads}/{self.kv_heads}-{self.head_dim}-{_FORMAT_NAMES[self.cache_dtype]}"
+        return f"{size}-{self.heads}/{self.kv_heads}-{self.head_dim}-{FORMAT_NAMES[self.cache_dtype]}"
 
     def seen_by(self, inputs: PagedInputs, sequence: int, query: int) -> tuple[Tensor, Tensor]:
         """The keys and values that a sequence's query sees, each `[keys, Hkv, D]`."""
@@ -77,8 +82,7 @@ class PagedProblem(NamedTuple):
         tokens = (sum(self.query_lengths),) if self.packed else (len(self.lengths), self.query_lengths[0])
         q, pages = normal(*tokens, self.heads), sum(self.page_counts)
         k, v = (normal(pages, self.page_size, self.kv_heads).to(self.cache_dtype) for _ in "kv")
-        copies = max(2, min(MAX_COPIES, COLD_BYTES // self.cache_bytes + 1))
-        caches = [(k, v), *((k.clone(), v.clone()) for _ in range(copies - 1))]
+        caches = [(k, v), *((k.clone(), v.clone()) for _ in range(cold_copies(self.cache_bytes) - 1))]
 
         used = torch.arange(max(self.page_counts), device=device) < indices(self.page_counts)[:, None]
         block_table = torch.zeros_like(used, dtype=torch.int32)

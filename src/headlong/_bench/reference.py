@@ -52,6 +52,16 @@ def check_form(name: str, result: Tensor, shape: torch.Size) -> None:
         raise WrongOutput(f"{name} holds NaN or infinity")
 
 
+def check_rows(name: str, result: Tensor, expected: Tensor, limit: float) -> float:
+    """The relative error of the worst of all rows, along the last dimension."""
+    result = result.double()
+    check_form(name, result, expected.shape)
+    error = float(((result - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+    if not error <= limit:
+        raise WrongOutput(f"a row of {name} has relative error {error:.2g}; the limit is {limit:.2g}")
+    return error
+
+
 def _sample_tokens(problem: Problem | PagedProblem) -> list[int]:
     """Tokens counted across the batch: some on the edges of sequences, where masks go wrong, and some anywhere."""
     generator = random.Random(0)

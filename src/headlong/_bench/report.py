@@ -50,6 +50,10 @@ def render(measured: Measured) -> Iterator[RenderableType]:
     for ours in OURS:
         if ratios := [ratio for ratio in measured.ratios() if ratio.ours == ours]:
             yield _ratio_grid(list(measured.rows), ratios)
+    if differences := measured.differences():
+        columns = differences.values()
+        cells = {row: [f"{column[row]:+.2f}" if row in column else "-" for column in columns] for row in measured.rows}
+        yield _grid(list(differences), cells)
     gaps = defaultdict(list)
     for row, results in measured.rows.items():
         for name, result in results.items():
@@ -98,4 +102,5 @@ def _table_json(measured: Measured) -> dict[str, Any]:
             f"{ratio.ours}/{ratio.peer}": {"geometric_mean": ratio.geometric_mean, "rows": ratio.rows}
             for ratio in measured.ratios()
         },
+        "differences": measured.differences(),
     }

@@ -48,6 +48,7 @@ class Table(NamedTuple):
     rows: Mapping[str, Callable[[Sequence[str]], Results]]  # each measures the candidates that it is given
     candidates: Sequence[str]  # unless the user names others
     compare: bool = True  # whether ratios between candidates mean anything
+    subtract: bool = False  # whether to show differences too
 
 
 class Ratio(NamedTuple):
@@ -93,6 +94,16 @@ class Measured(NamedTuple):
         ]
         ratios = [Ratio(ours, peer, self._divide(ours, peer)) for ours, peer in pairs]
         return [ratio for ratio in ratios if ratio.rows]
+
+    def differences(self) -> dict[str, dict[str, float]]:
+        """For the pairs that have ratios, by their names and then by row, in the table's unit."""
+        return {
+            f"{ours} - {peer}": {
+                row: statistics.median(self.rows[row][ours].samples) - statistics.median(self.rows[row][peer].samples)
+                for row in rows
+            }
+            for ours, peer, rows in (self.ratios() if self.table.subtract else ())
+        }
 
     def _divide(self, ours: str, peer: str) -> dict[str, float]:
         values = {row: (results[ours].value, results[peer].value) for row, results in self.rows.items()}

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from headlong._bench import backward, decode, forward, overhead
+from headlong._bench import backward, decode, forward, generate, overhead, step
 from headlong._bench.backward_candidates import FORWARDS
+from headlong._bench.bandwidth import COPY
 from headlong._bench.floor import FLOOR
 from headlong._bench.paged_candidates import PAGED_CANDIDATES
 from headlong._bench.results import Settings, Table
@@ -12,9 +13,11 @@ SUITES: dict[str, Callable[[Settings], list[Table]]] = {
     "forward": forward.tables,
     "backward": backward.tables,
     "decode": decode.tables,
+    "step": step.tables,
+    "generate": generate.tables,
     "overhead": overhead.tables,
 }
-CANDIDATE_NAMES = list(dict.fromkeys([*FORWARDS, FLOOR, *PAGED_CANDIDATES]))
+CANDIDATE_NAMES = list(dict.fromkeys([*FORWARDS, FLOOR, *PAGED_CANDIDATES, COPY, generate.TRANSFORMERS]))
 
 
 def choose(suites: Sequence[str], row_filters: Sequence[str], settings: Settings) -> list[tuple[str, Table]]:

@@ -3,15 +3,19 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from headlong._bench.candidates import Bound, Unavailable
-from headlong._bench.gradient_reference import GradientReference
-from headlong._bench.reference import Reference, WrongOutput
+from headlong._bench.reference import WrongOutput
 from headlong._bench.results import Result, Results
 from headlong._bench.timing import Burst, GraphBurst, cpu_burst, synchronize, take_turns
+
+
+class Check(Protocol):
+    def check(self, out: Any, precision: torch.dtype | None, /) -> float:
+        """The error of a candidate's output, unless that raises `WrongOutput`."""
 
 
 class DeviceLost(Exception):
@@ -46,9 +50,7 @@ def burst_of(bound: Bound, device: torch.device, rest: float) -> Burst:
         return GraphBurst(bound.call, bound.period, rest) if device.type == "cuda" else on_cpu
 
 
-def checked_burst(
-    bound: Bound, reference: Reference | GradientReference, device: torch.device, rest: float
-) -> tuple[Result, Burst]:
+def checked_burst(bound: Bound, reference: Check, device: torch.device, rest: float) -> tuple[Result, Burst]:
     with bound.context():
         error = reference.check(bound.output(bound.call()), bound.precision)
     burst = burst_of(bound, device, rest)

@@ -103,6 +103,17 @@ def test_a_token_that_no_query_sees_needs_no_page(backend):
 
 @pytest.mark.usefixtures("unchecked")
 @pytest.mark.slow_to_interpret
+def test_an_offset_outside_q_spoils_its_own_sequence(backend):
+    good = MIXED.build(backend.device, backend.dtype)
+    out = headlong.attention_step(**good | {"cu_seqlens_q": indices([-1, 50, 52, 2**31 - 1], backend.device)})
+    assert out[:50].isnan().all()
+    assert out[52:].isnan().all()
+    out[:50] = out[52:] = 0
+    assert_step_matches(out, **good | {"seq_lens": indices([0, 90, 0], backend.device)})
+
+
+@pytest.mark.usefixtures("unchecked")
+@pytest.mark.slow_to_interpret
 def test_bad_offsets_write_only_inside_the_caches(backend):
     good = StepCase("offsets", [60, 90, 70], [50, 2, 9], heads=(4, 1), pool="padded").build(
         backend.device, backend.dtype

@@ -186,8 +186,6 @@ def report_backward(target, everything):
 def check_fit(targets, *flags):
     """Runs this program, checks that each kernel fits its target, and returns the kernels' names for each target."""
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    # Shared memory is settled before these steps, which take much of the time.
-    environment |= {"DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}
     command = [sys.executable, "-m", "tests.backends.triton.compile_ahead", *targets, *flags]
     done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

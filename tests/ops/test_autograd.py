@@ -259,3 +259,23 @@ def test_a_graph_exported_for_inference_can_be_trained():
     module = type("Layer", (torch.nn.Module,), {"forward": lambda self, q, k, v: attend(q, k, v, causal=True)})()
     exported = torch.export.export(module, (), arguments).module()
     assert_gradients_match(through_autograd(arguments, dout, function=exported)[1], dout, **arguments, causal=True)
+
+
+def test_a_graph_exported_with_a_coarse_output_trains_as_accurately_as_eager_code():
+    def layer(self, q, k, v):
+        return attend(q, k, v, out_dtype=torch.bfloat16, return_lse=True)
+
+    arguments = PLAIN.build()
+    dout, dlse = upstream(arguments | {"out_dtype": torch.bfloat16}, with_dlse=True)
+    exported = torch.export.export(type("Layer", (torch.nn.Module,), {"forward": layer})(), (), arguments).module()
+    _, gradients = through_autograd(arguments, dout, dlse, lambda q, k, v, return_lse: exported(q=q, k=k, v=v))
+    assert_gradients_match(gradients, dout, **arguments, dlse=dlse)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace.*")
+def test_a_layer_with_weights_can_be_traced():
+    """`torch.jit.trace` runs it again without gradients, and requires the same graph."""
+    arguments = PLAIN.build()
+    dout, _ = upstream(arguments)
+    traced = torch.jit.trace(lambda q, k, v: attend(q, k, v), tuple(trainable(arguments).values()))
+    assert_gradients_match(through_autograd(arguments, dout, function=traced)[1], dout, **arguments)

@@ -25,16 +25,22 @@ def attend(call: AttentionCall) -> Outcome:
         # Drawn on the device, so each replay of a CUDA graph gets a new seed and the op stays a pure function.
         call = call._replace(dropout_seed=torch.randint(2**62, (1,), device=call.device))
     inputs = call.q, call.k, call.v, call.bias, call.sinks
-    if not (torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)):
+    trains = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
+    # `torch.jit.trace` requires the same graph with gradients and without.
+    if not trains or (not torch.compiler.is_compiling() and torch._C._is_tracing()):
         return Outcome(*_op(*call)) if needs_dispatcher(call.tensors()) else _run(call)
 
-    # The backward pass needs the LSE, and an output that is no coarser than the inputs.
-    recorded = call._replace(return_lse=True, out_dtype=working_dtype(call.out_dtype, call.q.dtype))
+    recorded = _for_training(call)
     if needs_dispatcher(call.tensors(), with_autograd=False):
         out, lse = _op(*recorded)
     else:
         out, lse = _Attention.apply(recorded, *inputs)
     return Outcome(out if out.dtype == call.out_dtype else out.to(call.out_dtype), lse)
+
+
+def _for_training(call: AttentionCall) -> AttentionCall:
+    """The backward pass needs the LSE, and an output that is no coarser than the inputs."""
+    return call._replace(return_lse=True, out_dtype=working_dtype(call.out_dtype, call.q.dtype))
 
 
 def _run(call: AttentionCall) -> Outcome:
@@ -66,9 +72,10 @@ def _gradients(
     for place, tensor in zip(context.places, tensors, strict=True):
         fields[place] = tensor
     call = AttentionCall(*fields)
-    if not call.return_lse:  # a graph that was traced for inference is being trained
-        out, lse = _op(*call._replace(return_lse=True, out_dtype=working_dtype(call.out_dtype, call.q.dtype)))
-        dlse = None
+    if not call.return_lse or out.dtype != working_dtype(out.dtype, call.q.dtype):
+        # A graph that was traced for inference is being trained.
+        out, lse = _op(*_for_training(call))
+        dlse = dlse if call.return_lse else None
     if dout is None:
         dout = torch.zeros_like(out, dtype=call.q.dtype)
     # For a bias that all of a row's keys share, a sum over them would cancel and leave only the rounding of `out`.

@@ -207,7 +207,7 @@ def assert_same_gradients(ours, eager):
     """Of two models' parameters."""
     gradients = [{name: weight.grad for name, weight in model.named_parameters()} for model in (ours, eager)]
     assert any(gradient is not None for gradient in gradients[1].values())
-    torch.testing.assert_close(*gradients, atol=5e-5, rtol=1e-4)
+    torch.testing.assert_close(*gradients, atol=1e-6, rtol=1e-5)  # some weights' gradients are near 1e-3
 
 
 def train(model, tokens, mask=None, **arguments):

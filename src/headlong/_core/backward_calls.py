@@ -27,6 +27,7 @@ class BackwardCall(NamedTuple):
       since the gradient of a sink needs it, but is 0 for packed rows outside the offsets.
     - A key that no query sees gets a `dk` and `dv` of 0, whatever k and v hold where `AttentionCall` allows anything.
     - A bad sequence gets a `dq` of NaN, and a `dk` and `dv` of 0 or NaN.
+    - Key offsets that fall may spoil every sequence, also where the one that falls is out of range.
     """
 
     forward: AttentionCall  # whose `out_dtype` and `return_lse` mean nothing here

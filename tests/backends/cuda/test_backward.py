@@ -10,7 +10,7 @@ from headlong._backends.cuda.launchers import backward
 from headlong._backends.cuda.launchers.backward_tiles import Slices, choose_passes
 from tests.backends.cuda.launches import launched
 from tests.gradients import check_backward, directly, upstream
-from tests.inputs import Case, attend
+from tests.inputs import Case, attend, indices
 from tests.oracle import assert_same_bits
 
 pytestmark = pytest.mark.only_on("cuda")
@@ -52,12 +52,32 @@ def test_every_edge_of_a_tile(backend, dim, options):
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize(("width", "wide_slices"), [(1, 36), (2, 18), (6, 6), (3, 5), (6, 1), (2, 0)], ids=str)
-def test_every_way_to_slice_a_group(backend, monkeypatch, width, wide_slices, deterministic):
+@pytest.mark.parametrize(
+    ("width", "wide_slices", "stretches"),
+    [(1, 36, 1), (2, 18, 3), (6, 6, 1), (6, 6, 5), (3, 5, 2), (6, 3, 1), (2, 0, 1)],
+    ids=str,
+)
+def test_every_way_to_slice_a_group(backend, monkeypatch, width, wide_slices, stretches, deterministic):
     """A whole group, parts of one, and single heads from the middle of one on; in sections with a remainder."""
-    monkeypatch.setattr(backward, "choose_slices", lambda *_: Slices(width, wide_slices, section_queries=4200))
+    monkeypatch.setattr(
+        backward, "choose_slices", lambda *_: Slices(width, wide_slices, stretches, section_queries=4200)
+    )
     case = Case("slices", 420, 520, CAUSAL, batch=3, heads=(12, 2), dims=(128, 128))
     check_backward(case.build("cuda"), deterministic=deterministic)
+
+
+@pytest.mark.parametrize("lengths", [(4000, 77), ([3000, 9, 1000], [77, 200, 5])], ids=["dense", "packed"])
+def test_few_keys_share_their_queries_out(backend, lengths):
+    check_backward(Case("stretches", *lengths, heads=(3, 3)).build("cuda"))
+
+
+def test_falling_key_offsets_leave_no_stale_gradient(backend, unchecked):
+    arguments = Case("falling", [100, 100, 100]).build("cuda")
+    arguments["cu_seqlens_k"] = indices([0, 100, 200, -1], "cuda")
+    dout, _ = upstream(arguments)
+    directly(arguments | {"cu_seqlens_k": None}, dout)  # whose memory the next call's gradients take
+    for gradient in directly(arguments, dout).values():
+        assert gradient[:200].isnan().all()
 
 
 @pytest.mark.parametrize(("dim", "passes"), [(128, 1), (256, 2)])

@@ -70,6 +70,13 @@ def test_heads_share_a_backward_ticket(packed, windowed, sequences, length, grou
     assert (slices.heads_per_slice, sequences * 32 - width * slices.wide_slices) == (width, single_heads)
 
 
+@pytest.mark.parametrize(
+    ("sequences", "queries", "stretches"), [(2, 4096, 6), (1, 65536, 13), (1, 100, 1), (16, 4096, 1)]
+)
+def test_few_keys_fill_the_chip_with_stretches_of_queries(sequences, queries, stretches):
+    assert choose_slices(Sizes(False, False, sequences, queries, 77, 10, 1, 64, 64), 132).most_stretches == stretches
+
+
 def test_every_decode_fits_the_chip():
     dims = range(16, 513, 16)
     for head_dim, value_dim, cache_bytes, rows in itertools.product(dims, dims, (1, 2), (1, 9, 17, 33, 1024)):

@@ -189,11 +189,11 @@ extern "C" __global__ __launch_bounds__(384, 1) void headlong_backward(const __g
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   const int warp = warp_uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) {
-    shared.work_ring.initialise(CONSUMER_WARPS + 3);
+    shared.work_ring.initialise(CONSUMER_WARPS + COURIERS + 1);
     shared.work_wanted.initialise(1);
     shared.key_ring.initialise(CONSUMER_WARPS);
     shared.value_ring.initialise(CONSUMER_WARPS);
-    shared.query_ring.initialise(CONSUMER_WARPS, 1 + DOUT_STAGES);
+    shared.query_ring.initialise(CONSUMER_WARPS, DOUT_STAGES == 2 ? 3 : 2);  // q, perhaps dout, and the notes
     shared.dout_ring.initialise(CONSUMER_WARPS);
     shared.score_gradients_stored.initialise(CONSUMER_WARPS);
     for (Barrier& barrier : shared.granted) barrier.initialise(1);

@@ -12,7 +12,8 @@ struct Arguments {
   Ledger query_ledger, key_ledger;
   const float* row_dots;               // like the LSE
   float *wide_dq, *wide_dk, *wide_dv;  // fp32 gradients go straight from the registers, with no map
-  float scale, inverse_scale;
+  float scale;
+  float inverse_scale;  // 0 for a scale that the terms cannot take
   int ordered;
 };
 static_assert(sizeof(Arguments) == ARGUMENT_BYTES);

@@ -2,15 +2,8 @@
 #pragma once
 #include "backward_layout.cuh"
 
-// A ticket drawn late goes to a block that really is about to be free, so tickets start in their order. The steps in
-// the ring, and this many more, leave time to find the next tile and bring it to the L2 cache.
-constexpr int STEPS_LEFT_AT_DRAW = 1;
-
 // Past this size the rounding of a score less its LSE begins to show: see `Weights`.
 constexpr float LARGE_LSE = 1024;
-
-// Below this, an LSE divided by the scale may overflow; and a negative scale would undo the term of an empty row.
-constexpr float SMALL_SCALE = 1e-20f;
 
 template <class Tile>
 DEVICE void load_tile(const TensorMap& map, int4 at, Tile& tile, Barrier& loaded) {
@@ -76,7 +69,7 @@ class NoteTaker {
   // Rows past the last query get weights of 0.
   DEVICE void write(Terms& terms, Notes& notes, const Arguments& arguments, const Work& work, const Step& step) const {
     const Problem& problem = arguments.problem;
-    bool exact = !SOFTCAP && arguments.scale < SMALL_SCALE;
+    bool exact = !SOFTCAP && arguments.inverse_scale == 0;
 #pragma unroll
     for (const float value : lse) exact |= value != -infinity() && fabsf(value) > LARGE_LSE;
     exact = __any_sync(ALL_LANES, exact);
@@ -111,7 +104,9 @@ DEVICE void load_steps(const Arguments& arguments, Shared& shared) {
     if (work.steps == 0) return;
 #pragma unroll 1
     for (int index = 0; index < work.steps; index++, item++) {
-      if (index == max(work.steps - STEPS_LEFT_AT_DRAW, 0)) shared.work_wanted.arrive_as_warp();
+      // A ticket drawn late goes to a block that really is about to be free, so tickets start in their order. The steps
+      // in the ring leave time to find the next tile and bring it to the L2 cache.
+      if (index == work.steps - 1) shared.work_wanted.arrive_as_warp();
       const Step step(work, index);
       const NoteTaker taker(arguments, work, step);
       const int4 at =

@@ -1,5 +1,6 @@
 // Shares a backward pass out among persistent blocks. A ticket stands for one tile of keys and some of the query heads
-// that read it. Its steps go through the blocks of queries that see the tile, last first, and each head of each.
+// that read it. Its steps go through the blocks of queries that see the tile, last first, and in each block through the
+// heads. Where that leaves too few tickets to fill the chip, several share a tile's blocks, a stretch each.
 //
 // Several tickets add to the same gradient, and take their turns in the tickets' order. So a block waits only for
 // lower tickets, and those have been drawn by blocks that are running: nothing can deadlock, however few of the grid's
@@ -19,6 +20,7 @@ struct alignas(16) Work {
   int sequence, batch;  // the batch is 0 when the tensors are packed
   int tile;             // tiles and blocks count from the first live key and query
   int last_block;
+  int stretch, stretches;
   Live live;
 
   DEVICE int first_key() const { return tile * TILE_KEYS; }
@@ -41,7 +43,8 @@ struct Schedule {
   u32* counter;
   int tickets;
   int heads_per_slice;
-  int wide_slices;     // of a dense batch; each later head is a slice by itself, so that short work comes last
+  int wide_slices;  // of a dense batch; each later head is a slice by itself, so that short work comes last
+  int most_stretches;
   int section_queries;  // of all heads together, in a section of `place_of_ticket`
 
   // A whole warp calls these two.
@@ -55,6 +58,8 @@ struct Schedule {
   DEVICE bool find(const Problem& problem, int ticket, Work& work) const {
     const Batch& batch = problem.batch;
     work.heads = heads_per_slice;
+    work.stretch = static_cast<u32>(ticket) % most_stretches;
+    ticket = static_cast<u32>(ticket) / most_stretches;
     int2 place;
     if constexpr (PACKED) {
       // As in the forward kernel, every earlier sequence counts as padded by a tile less one key.
@@ -91,9 +96,13 @@ struct Schedule {
     if (work.keys <= 0) return false;
     const Window window = mirrored(problem.window);
     const int first = work.first_key() - work.live.position;
-    work.last_block = (window.end_key(first + work.keys - 1, work.live.queries) - 1) / BLOCK_QUERIES;
-    work.steps = (work.last_block + 1 - window.first_key(first, 0) / BLOCK_QUERIES) * work.heads;
-    return true;
+    const u32 end_block = divide_up(window.end_key(first + work.keys - 1, work.live.queries), BLOCK_QUERIES);
+    const u32 blocks = end_block - window.first_key(first, 0) / BLOCK_QUERIES;
+    const u32 length = (blocks + most_stretches - 1) / most_stretches;
+    work.stretches = (blocks + length - 1) / length;
+    work.last_block = end_block - 1 - work.stretch * length;
+    work.steps = min(blocks - work.stretch * length, length) * work.heads;
+    return work.stretch < work.stretches;
   }
 
  private:

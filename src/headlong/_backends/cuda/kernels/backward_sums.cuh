@@ -1,9 +1,12 @@
-// Gradients that several tickets add to: dq across the tiles of keys, and dk and dv across the slices of a group.
+// Gradients that several tickets add to: dq across the tiles of keys, and dk and dv across slices and stretches.
 //
 // They leave the registers in pieces, each with a counter of the additions so far. The first ticket copies its piece
-// to scratch memory in fp32, the next ones add theirs, and the last reads the sum back, adds its own, rounds and
-// stores the gradient. So nothing is zeroed before or converted after. When `ordered`, each also waits for the one
-// before it, which fixes the bits. The scratch keeps the accumulators' own order, in which a piece's rows are a prefix.
+// to scratch memory in fp32, the next ones wait for that and add theirs, and the last waits for all, reads the sum
+// back, adds its own, rounds and stores the gradient. So nothing is zeroed before or converted after. When `ordered`,
+// each waits for all before it, which fixes the bits.
+//
+// The scratch holds the numbers in the order of the threads' registers, one group of rows after another. A piece that
+// ends early sends only the groups that it has.
 #pragma once
 #include "backward_schedule.cuh"
 #include "tiles.cuh"
@@ -20,6 +23,7 @@ struct Ledger {
   float* sums;
   u32* counters;
   i64 groups, pieces;  // in a line
+  i64 first_sequence;  // of a dense batch: those before it have no sums of this kind
 };
 
 // One ticket's part in a sum.
@@ -91,15 +95,16 @@ DEVICE Piece query_piece(const Ledger& ledger, const Problem& problem, const Wor
 constexpr int FIRST_PANEL = WANTS_DV ? 0 : VALUE_PANELS, END_PANEL = VALUE_PANELS + WANTS_DQ_DK * HEAD_PANELS;
 
 DEVICE Piece key_piece(const Ledger& ledger, const Problem& problem, const Work& work, int panel) {
-  const u64 row = static_cast<u64>(work.batch) * problem.batch.key_rows + work.live.key_row + work.first_key();
+  const u64 sequence = work.sequence - ledger.first_sequence;
+  const u64 row = (PACKED ? 0 : sequence) * problem.batch.key_rows + work.live.key_row + work.first_key();
   const int line = work.kv_head * (VALUE_PANELS + HEAD_PANELS) + panel;
   const int heads_before = work.head - work.kv_head * problem.group.value;
   return {
-      ledger.sums + (line * ledger.groups + run_number<KEY_GROUP>(row, work.sequence)) * KEY_GROUP_FLOATS,
-      ledger.counters + line * ledger.pieces + run_number<TILE_KEYS>(row, work.sequence),
+      ledger.sums + (line * ledger.groups + run_number<KEY_GROUP>(row, sequence)) * KEY_GROUP_FLOATS,
+      ledger.counters + line * ledger.pieces + run_number<TILE_KEYS>(row, sequence),
       divide_up(work.keys, KEY_GROUP) * KEY_GROUP_FLOATS * 4,
-      heads_before,
+      heads_before * work.stretches + work.stretch * work.heads,
       work.heads,
-      heads_before + work.heads == problem.group.value,
+      heads_before + work.heads == problem.group.value && work.stretch == work.stretches - 1,
   };
 }

@@ -117,7 +117,9 @@ DEVICE void prepare_key(const Arguments& arguments, i64 token) {
   fill_token(arguments.dv, token, kv_heads, problem.value_dim, 0);
 }
 
-// Under falling offsets some tiles would have no ticket, and others would wait for them for ever. So none is dealt.
+// Under falling key offsets some tiles would have no ticket, and others would wait for them for ever. So none is dealt,
+// and NaN stands in for the gradients. Falling query offsets only make shared counters overshoot, which holds up no
+// one.
 DEVICE void start_tickets(const Arguments& arguments) {
   const Batch& batch = arguments.problem.batch;
   bool falls = false;
@@ -126,6 +128,16 @@ DEVICE void start_tickets(const Arguments& arguments) {
   }
   falls = __syncthreads_or(falls);
   if (threadIdx.x < TICKET_COUNTERS) arguments.counters[threadIdx.x] = falls ? MAX_TICKETS : 0;
+  if (!falls) return;
+  const auto spoil = [](uint4* gradient, i64 rows, i64 heads, int columns) {
+    for (i64 piece = threadIdx.x; piece < rows * heads * columns / GRADIENTS_IN_16_BYTES; piece += THREADS) {
+      gradient[piece] = make_uint4(~0u, ~0u, ~0u, ~0u);
+    }
+  };
+  const Problem& problem = arguments.problem;
+  spoil(arguments.dq, batch.query_rows, problem.heads, problem.head_dim);
+  spoil(arguments.dk, batch.key_rows, problem.group.divide(problem.heads), problem.head_dim);
+  spoil(arguments.dv, batch.key_rows, problem.group.divide(problem.heads), problem.value_dim);
 }
 
 extern "C" __global__ __launch_bounds__(THREADS) void headlong_prepare(const __grid_constant__ Arguments arguments) {

@@ -10,6 +10,7 @@ from torch import Tensor
 from headlong._backends.cuda import hardware
 from headlong._backends.cuda.launchers import prepare
 from headlong._backends.cuda.launchers.backward_tiles import TILE_KEYS, Pass, Sizes, choose_passes, choose_slices
+from headlong._backends.cuda.launchers.forward_tiles import round_up
 from headlong._backends.cuda.launchers.problem import PROBLEM, Problem, readable
 from headlong._backends.cuda.runtime import tensor_maps
 from headlong._backends.cuda.runtime.instructions import wgmma_header
@@ -20,11 +21,14 @@ from headlong._backends.cuda.runtime.tensor_maps import PANEL_COLUMNS, Layout
 from headlong._core.backward_calls import BackwardCall, Gradients
 from headlong._core.calls import AttentionCall, Plan
 
-_LEDGER = "PP2q"
-_FIELDS = f"{'128s' * 7} {PROBLEM} P4i {_LEDGER * 2} 4P 2fi"
+_LEDGER = "PP3q"
+_FIELDS = f"{'128s' * 7} {PROBLEM} P5i0P {_LEDGER * 2} 4P 2fi"
 _ARGUMENTS = struct.Struct(f"{_FIELDS} {-struct.calcsize(_FIELDS) % 64}x")
 
 _QUERY_GROUP, _KEY_GROUP = 8, 16  # as in kernels/backward_sums.cuh
+
+# Below this an LSE divided by the scale may overflow, and a negative scale would undo the term of an empty row.
+_SMALLEST_SCALE = 1e-20
 
 
 class Variant(NamedTuple):
@@ -84,9 +88,12 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
     passes = choose_passes(sizes.head_dim, sizes.value_dim, forward.softcap is not None)
     slices = choose_slices(sizes, hardware.multiprocessors(device))
     single_heads = sizes.sequences * sizes.heads - slices.wide_slices * slices.heads_per_slice
-    tickets = key_tiles(forward) * (slices.wide_slices + single_heads) // sizes.sequences
+    tickets = key_tiles(forward) * (slices.wide_slices + single_heads) // sizes.sequences * slices.most_stretches
 
-    queries, keys = _ledgers(sizes, passes[0], splits_groups=slices.heads_per_slice < sizes.group or single_heads > 0)
+    # A sequence whose every group is one ticket a tile has no sums of dk and dv.
+    whole = slices.heads_per_slice == sizes.group and slices.most_stretches == 1
+    first_split = slices.wide_slices * slices.heads_per_slice // sizes.heads if whole else 0
+    queries, keys = _query_ledger(sizes, passes[0]), _key_ledger(sizes, sizes.sequences - first_split)
     counters = Scratch(4 * (prepare.TICKET_COUNTERS + queries.counters + keys.counters))
     query_counters = Scratch(4 * queries.counters, 4 * prepare.TICKET_COUNTERS)
     key_counters = Scratch(4 * keys.counters, query_counters.start + query_counters.size)
@@ -103,10 +110,10 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
             *(_map(gradients.dq, rows), _map(gradients.dk, TILE_KEYS), _map(gradients.dv, TILE_KEYS)),
             *problem.fields(0),
             *(Scratch(4, 4 * index), tickets, *slices),
-            *(query_sums, query_counters, queries.groups, queries.pieces),
-            *(key_sums, key_counters, keys.groups, keys.pieces),
+            *(query_sums, query_counters, queries.groups, queries.pieces, 0),
+            *(key_sums, key_counters, keys.groups, keys.pieces, first_split),
             *(gradients.row_dots, gradients.dq, gradients.dk, gradients.dv),
-            *(forward.scale, 1 / forward.scale if forward.scale > 1e-30 else 0, call.deterministic),
+            *(forward.scale, 1 / forward.scale if forward.scale >= _SMALLEST_SCALE else 0, call.deterministic),
         )
         blocks = min(tickets, hardware.multiprocessors(device))
         program.add(load_kernel(source(variant, shape), device), (blocks, 1), _ARGUMENTS, fields)
@@ -119,16 +126,16 @@ def _sizes(call: AttentionCall) -> Sizes:
     return Sizes(call.packed, windowed, call.batch, queries, keys, heads, heads // kv_heads, head_dim, value_dim)
 
 
-def _ledgers(sizes: Sizes, shape: Pass, splits_groups: bool) -> tuple[_Ledger, _Ledger]:
-    head_panels, value_panels = (-(-dim // PANEL_COLUMNS) for dim in (sizes.head_dim, sizes.value_dim))
-    sequences = sizes.sequences
-    queries, keys = (count * (1 if sizes.packed else sequences) for count in (sizes.queries, sizes.keys))
-    query_lines = sizes.heads if sizes.keys > TILE_KEYS else 0
-    key_lines = sizes.heads // sizes.group * (head_panels + value_panels) if splits_groups else 0
-    return (
-        _Ledger.of(query_lines, queries, sequences, _QUERY_GROUP, shape.block_queries, head_panels * PANEL_COLUMNS),
-        _Ledger.of(key_lines, keys, sequences, _KEY_GROUP, TILE_KEYS, PANEL_COLUMNS),
-    )
+def _query_ledger(sizes: Sizes, shape: Pass) -> _Ledger:
+    lines, rows = sizes.heads if sizes.keys > TILE_KEYS else 0, sizes.queries * (1 if sizes.packed else sizes.sequences)
+    columns = round_up(sizes.head_dim, PANEL_COLUMNS)
+    return _Ledger.of(lines, rows, sizes.sequences, _QUERY_GROUP, shape.block_queries, columns)
+
+
+def _key_ledger(sizes: Sizes, sequences: int) -> _Ledger:
+    panels = sum(-(-dim // PANEL_COLUMNS) for dim in (sizes.head_dim, sizes.value_dim))
+    lines, rows = sequences and sizes.heads // sizes.group * panels, sizes.keys * (1 if sizes.packed else sequences)
+    return _Ledger.of(lines, rows, sequences, _KEY_GROUP, TILE_KEYS, PANEL_COLUMNS)
 
 
 def _map(tensor: Tensor, tile_rows: int) -> Field:

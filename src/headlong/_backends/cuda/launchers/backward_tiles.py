@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from headlong._backends.cuda.hardware import CACHED_BYTES, SHARED_BYTES
@@ -67,13 +68,15 @@ def choose_passes(head_dim: int, value_dim: int, softcap: bool) -> tuple[Pass, .
         plain = shape.block_queries <= 64 or (max(dims) <= PANEL_COLUMNS and not softcap)
         return shape.shared_bytes <= SHARED_BYTES and shape.accumulators <= (192 if plain else 160)
 
-    def best(wants_dq_dk: bool, wants_dv: bool, blocks: tuple[int, ...]) -> tuple[Pass, ...]:
+    def fitting(wants_dq_dk: bool, wants_dv: bool, blocks: tuple[int, ...]) -> Iterator[Pass]:
         # dv holds its dout to the end of a step, so it needs the second buffer.
         shapes = itertools.product(blocks, (2, 1), (2,) if wants_dv else (2, 1))
-        return tuple(filter(fits, (Pass(*dims, wants_dq_dk, wants_dv, *shape) for shape in shapes)))[:1]
+        return filter(fits, (Pass(*dims, wants_dq_dk, wants_dv, *shape) for shape in shapes))
 
     # With 32 queries a product waits for shared memory so long that a second pass costs less.
-    return best(True, True, (128, 96, 64)) or best(True, False, (64, 32)) + best(False, True, (128, 96, 64))
+    if together := next(fitting(True, True, (128, 96, 64)), None):
+        return (together,)
+    return next(fitting(True, False, (64, 32))), next(fitting(False, True, (128, 96, 64)))
 
 
 class Sizes(NamedTuple):
@@ -95,6 +98,7 @@ class Slices(NamedTuple):
 
     heads_per_slice: int
     wide_slices: int
+    most_stretches: int
     section_queries: int
 
 
@@ -113,5 +117,7 @@ def choose_slices(sizes: Sizes, multiprocessors: int) -> Slices:
     width = max(count for count in range(1, max(most, 1) + 1) if group % count == 0)
     # Single heads at the end fill the time that the last wide tickets take.
     split = 0 if packed or width == 1 else min(3 * multiprocessors // (4 * tiles), sequences * heads // (2 * width))
+    # Each stretch of queries adds a term to dk and dv, which may have to wait for the one before.
+    stretches = max(min(multiprocessors // (sequences * heads * tiles), math.isqrt(queries // 64)), 1)
     # Sections are larger than the cache, since that puts more time between a tile and the next, which may wait for it.
-    return Slices(width, sizes.sequences * heads // width - split, 2 * cached_queries)
+    return Slices(width, sizes.sequences * heads // width - split, stretches, 2 * cached_queries)

@@ -40,7 +40,7 @@ class Sizes(NamedTuple):
     batch: int
 
 
-GPU_SIZES = Sizes(layers=4, width=512, heads=8, kv_heads=2, head_dim=128, context=8192, batch=2)
+GPU_SIZES = Sizes(layers=4, width=512, heads=8, kv_heads=2, head_dim=128, context=8192, batch=4)
 CPU_SIZES = Sizes(layers=2, width=128, heads=4, kv_heads=2, head_dim=32, context=128, batch=4)
 
 

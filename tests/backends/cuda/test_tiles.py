@@ -54,19 +54,18 @@ def test_every_backward_fits_the_chip_and_gives_each_gradient_once():
 
 
 @pytest.mark.parametrize(
-    ("packed", "windowed", "sequences", "length", "group", "width", "single_heads"),
+    ("packed", "sequences", "length", "group", "width", "single_heads"),
     [
-        (False, False, 4, 4096, 4, 4, 12),
-        (False, False, 4, 4096, 32, 4, 12),  # one KV head is shared out like many
-        (False, False, 4, 4096, 1, 1, 0),
-        (False, False, 1, 16384, 4, 2, 0),
-        (False, True, 1, 16384, 4, 1, 0),
-        (False, False, 1, 512, 32, 1, 0),  # too few tiles to fill the chip otherwise
-        (True, False, 100, 32768, 8, 4, 0),
+        (False, 4, 4096, 4, 4, 12),
+        (False, 4, 4096, 32, 4, 12),  # one KV head is shared out like many
+        (False, 4, 4096, 1, 1, 0),
+        (False, 1, 16384, 4, 2, 0),
+        (False, 1, 512, 32, 1, 0),  # too few tiles to fill the chip otherwise
+        (True, 100, 32768, 8, 4, 0),
     ],
 )
-def test_heads_share_a_backward_ticket(packed, windowed, sequences, length, group, width, single_heads):
-    slices = choose_slices(Sizes(packed, windowed, sequences, length, length, 32, group, 128, 128), 132)
+def test_heads_share_a_backward_ticket(packed, sequences, length, group, width, single_heads):
+    slices = choose_slices(Sizes(packed, sequences, length, length, 32, group, 128, 128), 132)
     assert (slices.heads_per_slice, sequences * 32 - width * slices.wide_slices) == (width, single_heads)
 
 
@@ -74,7 +73,7 @@ def test_heads_share_a_backward_ticket(packed, windowed, sequences, length, grou
     ("sequences", "queries", "stretches"), [(2, 4096, 6), (1, 65536, 13), (1, 100, 1), (16, 4096, 1)]
 )
 def test_few_keys_fill_the_chip_with_stretches_of_queries(sequences, queries, stretches):
-    assert choose_slices(Sizes(False, False, sequences, queries, 77, 10, 1, 64, 64), 132).most_stretches == stretches
+    assert choose_slices(Sizes(False, sequences, queries, 77, 10, 1, 64, 64), 132).most_stretches == stretches
 
 
 def test_every_decode_fits_the_chip():

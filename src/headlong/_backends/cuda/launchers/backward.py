@@ -122,8 +122,7 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
 def _sizes(call: AttentionCall) -> Sizes:
     *_, queries, heads, head_dim = call.q.shape
     *_, keys, kv_heads, value_dim = call.v.shape
-    windowed = call.window_left is not None
-    return Sizes(call.packed, windowed, call.batch, queries, keys, heads, heads // kv_heads, head_dim, value_dim)
+    return Sizes(call.packed, call.batch, queries, keys, heads, heads // kv_heads, head_dim, value_dim)
 
 
 def _query_ledger(sizes: Sizes, shape: Pass) -> _Ledger:

@@ -83,7 +83,6 @@ class Sizes(NamedTuple):
     """`queries` and `keys` are those of one dense sequence, or of all packed ones."""
 
     packed: bool
-    windowed: bool  # on the left
     sequences: int
     queries: int
     keys: int
@@ -106,13 +105,13 @@ class Slices(NamedTuple):
 def choose_slices(sizes: Sizes, multiprocessors: int) -> Slices:
     """A wide slice spares loads of K and V, and sums of dk and dv. But its q, dout and sums of dq must stay in the L2
     cache from one tile to the next, and the tickets must be many enough to end together."""
-    packed, windowed, sequences, queries, keys, heads, group, head_dim, value_dim = sizes
+    packed, sequences, queries, keys, heads, group, head_dim, value_dim = sizes
     cached_queries = CACHED_BYTES // (6 * head_dim + 2 * value_dim)
     if packed:  # as if all had one length, between the mean and the longest that there may be
         queries, keys, sequences = (round(count / math.sqrt(sequences)) or 1 for count in (queries, keys, sequences))
     tiles = -(-keys // TILE_KEYS)
-    # Neighbouring tiles run close enough behind each other for two heads at any length, but not under a window.
-    cached_heads = max(cached_queries // queries, 1 if windowed else 2)
+    # Neighbouring tiles run close enough behind each other for two heads at any length.
+    cached_heads = max(cached_queries // queries, 2)
     most = min(cached_heads, sequences * heads * tiles // (2 * multiprocessors), group)
     width = max(count for count in range(1, max(most, 1) + 1) if group % count == 0)
     # Single heads at the end fill the time that the last wide tickets take.

@@ -1,5 +1,6 @@
 """Which back end runs: by default, under `use_backend`, and as `explain` tells it."""
 
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import headlong
+from headlong._backends import selection
 from headlong._backends.selection import forced_backend
 from tests.inputs import Case, indices
 from tests.paged_inputs import E4M3, PagedCase
@@ -148,3 +150,15 @@ def test_a_gpu_gets_the_first_back_end_that_accepts(case, on_hopper, reason):
     else:
         assert explanation.backend == on_hopper
         assert reason in str(explanation)
+
+
+def test_forcing_a_back_end_takes_no_reference_away():
+    """A lost reference frees an object that is still in use, and crashes the process much later."""
+    name = "".join(["tor", "ch"])  # made at run time, as a program's option is
+    watched = [name, selection.BACKENDS[-1], None] * 2000  # and kept alive even by a faulty run
+    before = [sys.getrefcount(each) for each in watched[:3]]
+    for _ in range(1000):
+        with headlong.use_backend(name):
+            assert torch._C._get_obj_in_tls(selection._LENT) == name
+    after = [sys.getrefcount(each) for each in watched[:3]]
+    assert all(late > early - 100 for early, late in zip(before, after, strict=True))

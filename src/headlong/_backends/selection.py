@@ -1,5 +1,6 @@
 """Which back end serves a call: the first that accepts it, or the one that `use_backend` forces."""
 
+import ctypes
 import functools
 import importlib
 import threading
@@ -55,7 +56,11 @@ def _choose(name: str | None) -> None:
     _thread.backend = name
     # Any other thread could deadlock as it ends, when PyTorch takes the GIL to free what it holds.
     if not torch.compiler.is_compiling() and threading.current_thread() is threading.main_thread():
-        torch._C._stash_obj_in_tls(_LENT, name or None)
+        # PyTorch 2.11 takes over a reference that it was not given, and later frees the object under its owners. Where
+        # that is mended, a spare reference to one of these few constants costs nothing.
+        lent = BACKENDS[BACKENDS.index(name)] if name else None
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(lent))
+        torch._C._stash_obj_in_tls(_LENT, lent)
 
 
 class use_backend:

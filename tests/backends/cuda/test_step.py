@@ -1,0 +1,54 @@
+"""What is particular to norm, RoPE and the step on Hopper: their code, their launches and their lanes."""
+
+import pytest
+from torch import bfloat16, float8_e4m3fn, float16, float32
+
+import headlong
+from headlong._backends.cuda import rotate, rotate_backward, step
+from headlong._backends.cuda.launchers import decode, decode_tiles
+from headlong._backends.cuda.launchers.rotation import Variant
+from tests.backends.cuda.launches import launched
+from tests.backends.cuda.test_compilation import compile_cleanly
+from tests.step_inputs import RotateCase, StepCase, check_rotate, check_step
+
+USUAL = Variant(8, norms=True, ropes=True, weight_format=bfloat16)
+WIDEST = Variant(32, norms=True, ropes=True, interleaved=True, weight_format=float32, table_format=float16)
+
+
+@pytest.mark.parametrize(("variant", "cache_format"), [(USUAL, bfloat16), (WIDEST, float8_e4m3fn)], ids=str)
+def test_no_spill(variant, cache_format):
+    dim = 16 * variant.rotation_lanes
+    compile_cleanly(rotate.source(bfloat16, variant))
+    compile_cleanly(rotate_backward.source(bfloat16, variant))
+    compile_cleanly(step.source(bfloat16, cache_format, True, variant))
+    tiles = decode_tiles.choose_tiles(dim, dim, cache_format.itemsize, 32)
+    compile_cleanly(decode.source(bfloat16, cache_format, True, tiles, variant))
+
+
+@pytest.mark.only_on("cuda")
+@pytest.mark.parametrize(
+    ("case", "kernels"),
+    [
+        (StepCase("decode", [5, 9000]), ["decode"]),
+        (StepCase("fp8_drafts", [5, 900], 2, cache_dtype=float8_e4m3fn, scales="head"), ["decode"]),
+        (StepCase("packed", [5, 900], [1, 2], {"max_seqlen_q": 2}), ["decode"]),
+        (StepCase("prefill", [70, 900], 70), ["admit", "forward"]),
+        (StepCase("mixed", [70, 900], [70, 1]), ["admit", "decode", "forward"]),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_launches(backend, case, kernels):
+    arguments = case.build("cuda", bfloat16)
+    check_step(**arguments)
+    assert launched(lambda: headlong.attention_step(**arguments)) == [f"headlong_{name}" for name in kernels]
+
+
+@pytest.mark.only_on("cuda")
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("dims", [(24, 32), (72, 80, 120, 128)], ids=str)
+def test_every_rotary_dim(backend, dims, interleaved):
+    """Each moves the columns among the lanes, and an odd number of octets leaves one lane half empty."""
+    for dim in dims:
+        for rotary_dim in range(16, dim + 1, 16):
+            case = RotateCase("lanes", dim=dim, rotary_dim=rotary_dim, interleaved=interleaved)
+            check_rotate(**case.build("cuda", bfloat16))

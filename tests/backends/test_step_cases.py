@@ -118,6 +118,7 @@ DIMS = [
     *(StepCase(f"dim_{dim}", PAIR, dims=(dim, dim)) for dim in (96, 128, 256, 512)),
     StepCase("dim_72", PAIR, dims=(72, 72), rotary_dim=32, pool="padded"),
     StepCase("dim_192_128", PAIR, dims=(192, 128), rotary_dim=64, layout="qkv"),
+    StepCase("dim_512_64", PAIR, heads=(16, 1), dims=(512, 64), rotary_dim=64),
     StepCase("dim_32_64", PAIR, dims=(32, 64)),
     StepCase("dim_35_21", PAIR, 2, dims=(35, 21), page_size=3),
     StepCase("dim_576_512", [70, 19], heads=(16, 1), dims=(576, 512), rotary_dim=64),

@@ -92,7 +92,8 @@ def _measure(model: Model, batch: int, settings: Settings, names: Sequence[str])
             raise Unavailable("the GPU has too little free memory") from cause
         return Result("ok", error=error, note=loop.note), partial(_burst, loop, device)
 
-    results, bursts = enter(names, prepare, device)
+    # Compiling frees cuBLAS's workspaces, which a graph captured earlier would go on using.
+    results, bursts = enter(sorted(names, key=lambda name: name != TRANSFORMERS), prepare, device)
     return race(results, bursts, settings.rounds, lambda seconds: batch / seconds)
 
 
@@ -138,7 +139,8 @@ def _transformers(decoder: Decoder, prompts: Tensor, steps: int) -> Loop:
         tokens = prompts
         for run in (network, *(forward,) * (steps - 1)):
             torch.compiler.cudagraph_mark_step_begin()
-            tokens = run(tokens, past_key_values=static, use_cache=True, logits_to_keep=1).logits.argmax(-1)
+            # The cache goes by position, since its keyword differs between releases.
+            tokens = run(tokens, None, None, static, use_cache=True, logits_to_keep=1).logits.argmax(-1)
             yield tokens[:, 0]
 
     return Loop(loop(), torch.no_grad, "a static cache, " + (f"compiled in {mode} mode" if mode else "not compiled"))

@@ -1,5 +1,6 @@
 """The sequences that are being decoded. Their state lives on the device, so a step needs nothing from the host."""
 
+import gc
 import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -103,6 +104,7 @@ class Batch:
         """Every row is still free, so the eager step that compiles the kernels harms nothing."""
         stream, pool = torch.cuda.Stream(self.decoder.device), torch.cuda.graph_pool_handle()
         stream.wait_stream(torch.cuda.current_stream(self.decoder.device))
+        gc.collect()  # an earlier graph that is freed during a capture would spoil it
         # The graphs keep nothing between steps, so the smaller ones can use the memory of the largest.
         for size in sorted({self._size_for(row) for row in range(len(self._tokens))}, reverse=True):
             with torch.cuda.stream(stream):

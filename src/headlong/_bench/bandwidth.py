@@ -19,7 +19,7 @@ from headlong._bench.timing import Burst
 from headlong._bench.trial import checked_burst, enter, race
 
 COPY = "copy"
-GPU_TOKENS, CPU_TOKENS = 16384, 1024
+GPU_TOKENS, CPU_TOKENS = 16384, 256
 PAGE_SIZE = 16
 
 

@@ -68,7 +68,8 @@ def test_a_loop_with_wrong_attention_gets_no_time(monkeypatch):
 
     replace_step(monkeypatch, without_rope)
     results = generate._measure(CPU_MODEL, 2, ON_CPU, ["torch", "transformers"])
-    assert [(result.status, len(result.samples)) for result in results.values()] == [("wrong", 0), ("ok", 1)]
+    found = {name: (result.status, len(result.samples)) for name, result in results.items()}
+    assert found == {"torch": ("wrong", 0), "transformers": ("ok", 1)}
 
 
 def test_transformers_step_compiles_once_and_whole(monkeypatch, fresh_compiler):

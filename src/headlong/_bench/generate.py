@@ -94,7 +94,7 @@ def _measure(model: Model, batch: int, settings: Settings, names: Sequence[str])
 
     # Compiling frees cuBLAS's workspaces, which a graph captured earlier would go on using.
     results, bursts = enter(sorted(names, key=lambda name: name != TRANSFORMERS), prepare, device)
-    return race(results, bursts, settings.rounds, lambda seconds: batch / seconds)
+    return race({name: results[name] for name in names}, bursts, settings.rounds, lambda seconds: batch / seconds)
 
 
 def build_decoder(model: Model, settings: Settings) -> Decoder:

@@ -19,11 +19,15 @@ def decline(call: RotateBackwardCall) -> str | None:
 
 def plan(call: RotateBackwardCall) -> Plan:
     kernel, tiles, _ = _describe(call).plan("rotation_gradients")
-    return Plan(kernel + ("" if call.forward.rotation.q_weight is None else ", then a sum for each weight"), tiles)
+    kernel += "" if call.forward.rotation.q_weight is None else ", then a sum for each weight"
+    copied = (name for name, gradient in (("dq", call.dq), ("dk", call.dk)) if gradient.stride(-1) != 1)
+    return Plan(kernel, tiles, tuple(f"{name}, whose rows are not contiguous" for name in copied))
 
 
 def run(call: RotateBackwardCall, dq: Tensor, dk: Tensor, dq_weight: Tensor | None, dk_weight: Tensor | None) -> None:
-    step, shares = prepare(call, dq, dk, devices.describe(call.device))
+    # A gradient such as that of a sum would compile a kernel of its own, which adds up a row in another order.
+    of_q, of_k = (gradient if gradient.stride(-1) == 1 else gradient.contiguous() for gradient in (call.dq, call.dk))
+    step, shares = prepare(call._replace(dq=of_q, dk=of_k), dq, dk, devices.describe(call.device))
     launch.start(step, call.device)
     for gradient, own in zip((dq_weight, dk_weight), shares, strict=True):
         if gradient is not None:

@@ -1,15 +1,12 @@
 """Gradients at sizes that overflow 32-bit offsets or a launch's grid, and at sizes that keep changing."""
 
-import random
-from itertools import accumulate
-
 import pytest
 import torch
 
 import headlong
-from tests.backends.test_sizes import draw, kernels_loaded
+from tests.backends.test_sizes import calls_of_new_sizes, draw, kernels_loaded
 from tests.gradients import check_backward, directly, upstream
-from tests.inputs import Case, attend, indices
+from tests.inputs import Case, attend
 from tests.oracle import assert_gradients_match, assert_same_bits
 
 
@@ -87,19 +84,8 @@ def test_seventy_thousand_packed_sequences(backend):
 @pytest.mark.only_on("cuda-gpu", "triton-gpu")
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
 def test_new_sizes_do_not_recompile(backend, packed):
-    between = random.Random(0).randint
-    buffers = draw(backend, 3, 9, 512, 4, 64)
     before = kernels_loaded(backend)
-    for step in range(200):
-        batch, kv_heads = between(1, 9), 2 ** between(0, 2)
-        queries, keys = (between(1, 2 ** between(0, 9)) for _ in range(2))
-        q, k, v = buffers[0][:batch, :queries], *(buffer[:batch, :keys, :kv_heads] for buffer in buffers[1:])
-        arguments = {"q": q, "k": k, "v": v, "window": between(1, 600)}
-        if packed:
-            arguments |= {"q": q.flatten(0, 1), "k": k.flatten(0, 1), "v": v.flatten(0, 1)}
-            for name, longest in (("cu_seqlens_q", queries), ("cu_seqlens_k", keys)):
-                lengths = [between(0, longest) for _ in range(batch)]
-                arguments[name] = indices(list(accumulate(lengths, initial=0)), backend.device)
+    for step, arguments in enumerate(calls_of_new_sizes(backend, packed)):
         dout, _ = upstream(arguments)
         gradients = directly(arguments, dout)
         if step % 10 == 0:

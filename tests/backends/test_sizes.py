@@ -90,22 +90,28 @@ def kernels_loaded(backend):
     return len(launch._compiled)
 
 
-@pytest.mark.only_on("cuda-gpu", "triton-gpu")
-@pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
-def test_new_sizes_do_not_recompile(backend, packed):
+def calls_of_new_sizes(backend, packed):
     between = random.Random(0).randint
     buffers = draw(backend, 3, 9, 512, 4, 64)
-    before = kernels_loaded(backend)
-    for step in range(200):
+    for _ in range(200):
         batch, kv_heads = between(1, 9), 2 ** between(0, 2)
         queries, keys = (between(1, 2 ** between(0, 9)) for _ in range(2))
         q, k, v = buffers[0][:batch, :queries], *(buffer[:batch, :keys, :kv_heads] for buffer in buffers[1:])
-        arguments = {"q": q, "k": k, "v": v, "window": between(1, 600), "return_lse": True}
+        arguments = {"q": q, "k": k, "v": v, "window": between(1, 600)}
         if packed:
             arguments |= {"q": q.flatten(0, 1), "k": k.flatten(0, 1), "v": v.flatten(0, 1)}
             for name, longest in (("cu_seqlens_q", queries), ("cu_seqlens_k", keys)):
                 lengths = [between(0, longest) for _ in range(batch)]
                 arguments[name] = indices(list(accumulate(lengths, initial=0)), backend.device)
+        yield arguments
+
+
+@pytest.mark.only_on("cuda-gpu", "triton-gpu")
+@pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+def test_new_sizes_do_not_recompile(backend, packed):
+    before = kernels_loaded(backend)
+    for step, arguments in enumerate(calls_of_new_sizes(backend, packed)):
+        arguments["return_lse"] = True
         result = attend(**arguments)
         if step % 10 == 0:
             assert_matches(result, **arguments)

@@ -12,7 +12,7 @@ from headlong._core.calls import AttentionCall, lse_dtype
 from headlong._core.limits import FLOAT_DTYPES
 from headlong._ops import checks, options
 from headlong._ops.describe import describe_attention
-from headlong._ops.library import is_batched, needs_dispatcher, schema_parameters
+from headlong._ops.library import define_backward_op, is_batched, needs_dispatcher, schema_parameters
 from headlong._ops.shortcuts import execute
 from headlong._ops.values import check_values
 
@@ -172,21 +172,11 @@ def _described(values: tuple[Any, ...]) -> BackwardCall:
     return backward_of(AttentionCall(*values[:count]), *values[count:])
 
 
-def _all_tensors(gradients: Gradients) -> tuple[Tensor, ...]:
-    return tuple(gradients.dq.new_empty(0) if gradient is None else gradient for gradient in gradients)
-
-
-def _refuse_second_derivative(context: Any, *gradients: Tensor) -> None:
-    raise NotImplementedError("headlong's attention has no second derivative; its gradients cannot be differentiated")
-
-
-_definition = torch.library.custom_op(
-    "headlong::attention_backward",
-    lambda *values: _all_tensors(_run_or_repeat(_described(values))),
-    mutates_args=(),
-    schema=f"({schema_parameters(AttentionCall)}, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, "
+_op = define_backward_op(
+    "attention_backward",
+    f"({schema_parameters(AttentionCall)}, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, "
     "ScalarType grad_dtype, bool wants_dbias) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    lambda *values: _run_or_repeat(_described(values)),
+    lambda *values: _described(values).new_outputs(),
+    subject="headlong's attention",
 )
-_definition.register_fake(lambda *values: _all_tensors(_described(values).new_outputs()))
-_definition.register_autograd(_refuse_second_derivative)
-_op = torch.ops.headlong.attention_backward.default

@@ -27,16 +27,33 @@ def define_op(name: str, description: Any, run: Callable[[Any], tuple[Tensor, Te
     """Define `torch.ops.headlong.<name>`, which takes the fields of `description` and returns (out, lse)."""
     op = torch.library.custom_op(
         f"headlong::{name}",
-        lambda *values: _with_lse(*run(description(*values))),
+        lambda *values: _all_tensors(*run(description(*values))),
         mutates_args=(),
         schema=f"({schema_parameters(description)}) -> (Tensor, Tensor)",
     )
-    op.register_fake(lambda *values: _with_lse(*description(*values).new_outputs()))
+    op.register_fake(lambda *values: _all_tensors(*description(*values).new_outputs()))
     return getattr(torch.ops.headlong, name).default
 
 
-def _with_lse(out: Tensor, lse: Tensor | None) -> tuple[Tensor, Tensor]:
-    return out, out.new_empty(0) if lse is None else lse
+def _all_tensors(first: Tensor, *others: Tensor | None) -> tuple[Tensor, ...]:
+    """An op cannot return None, so an empty tensor stands for it."""
+    return first, *(first.new_empty(0) if other is None else other for other in others)
+
+
+def define_backward_op(
+    name: str, schema: str, run: Callable[..., Sequence[Any]], new_outputs: Callable[..., Sequence[Any]], subject: str
+) -> Any:
+    """Define `torch.ops.headlong.<name>`, which gives the gradients of `subject` and has no derivative itself."""
+
+    def refuse(context: Any, *gradients: Tensor) -> None:
+        raise NotImplementedError(f"{subject} has no second derivative; its gradients cannot be differentiated")
+
+    op = torch.library.custom_op(
+        f"headlong::{name}", lambda *values: _all_tensors(*run(*values)), mutates_args=(), schema=schema
+    )
+    op.register_fake(lambda *values: _all_tensors(*new_outputs(*values)))
+    op.register_autograd(refuse)
+    return getattr(torch.ops.headlong, name).default
 
 
 def define_mutating_op(
@@ -66,13 +83,13 @@ def define_mutating_op(
 
     def join(*values: Any) -> Any:
         outputs = run(with_views(*values))
-        return None if new_outputs is None else _with_lse(*outputs)
+        return None if new_outputs is None else _all_tensors(*outputs)
 
     parameters, results = schema_parameters(description, written), "()" if new_outputs is None else "(Tensor, Tensor)"
     schema = f"({parameters}, {', '.join(f'SymInt[] {field}_place' for field in written)}) -> {results}"
     in_bases = torch.library.custom_op(f"headlong::_{name}_in_bases", join, mutates_args=written, schema=schema)
     if new_outputs is not None:
-        in_bases.register_fake(lambda *values: _with_lse(*new_outputs(with_views(*values))))
+        in_bases.register_fake(lambda *values: _all_tensors(*new_outputs(with_views(*values))))
     torch.library.define(f"headlong::{name}", f"({parameters}) -> {results}")
     torch.library.impl(f"headlong::{name}", "CompositeImplicitAutograd", split)
     return getattr(torch.ops.headlong, name).default

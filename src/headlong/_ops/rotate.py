@@ -15,7 +15,7 @@ from headlong._core.calls import Repeat
 from headlong._core.limits import FLOAT_DTYPES, MAX_HEAD_DIM, MAX_LENGTH
 from headlong._core.step_calls import RotateBackwardCall, RotateCall, Rotation
 from headlong._ops import checks, options
-from headlong._ops.library import is_batched, needs_dispatcher, schema_parameters
+from headlong._ops.library import define_backward_op, is_batched, needs_dispatcher, schema_parameters
 from headlong._ops.rotation import QKNorm, Rope, describe_rotation
 from headlong._ops.shortcuts import execute, through_view
 from headlong._ops.values import check_rotate_values
@@ -159,14 +159,6 @@ def _backward_of_op(context: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None
     return *_gradients(context, dq, dk), *[None] * (len(context.needs_input_grad) - 4)
 
 
-def _all_tensors(gradients: tuple[Any, ...]) -> tuple[Tensor, ...]:
-    return tuple(gradients[0].new_empty(0) if gradient is None else gradient for gradient in gradients)
-
-
-def _refuse_second_derivative(context: Any, *gradients: Tensor) -> None:
-    raise NotImplementedError("qk_norm_rope has no second derivative; its gradients cannot be differentiated")
-
-
 _PARAMETERS = f"Tensor q, Tensor k, {schema_parameters(Rotation)}, str? backend"
 
 _definition = torch.library.custom_op(
@@ -176,14 +168,10 @@ _definition.register_fake(lambda *values: _described(*values).new_outputs())
 _definition.register_autograd(_backward_of_op, setup_context=_save_for_op)
 _op = torch.ops.headlong.qk_norm_rope.default
 
-_backward_definition = torch.library.custom_op(
-    "headlong::qk_norm_rope_backward",
-    lambda *values: _all_tensors(_run_or_repeat_backward(*values)),
-    mutates_args=(),
-    schema=f"(Tensor dq, Tensor dk, {_PARAMETERS}) -> (Tensor, Tensor, Tensor, Tensor)",
+_backward_op = define_backward_op(
+    "qk_norm_rope_backward",
+    f"(Tensor dq, Tensor dk, {_PARAMETERS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _run_or_repeat_backward,
+    lambda dq, dk, *values: RotateBackwardCall(_described(*values), dq, dk).new_outputs(),
+    subject="qk_norm_rope",
 )
-_backward_definition.register_fake(
-    lambda dq, dk, *values: _all_tensors(RotateBackwardCall(_described(*values), dq, dk).new_outputs())
-)
-_backward_definition.register_autograd(_refuse_second_derivative)
-_backward_op = torch.ops.headlong.qk_norm_rope_backward.default

@@ -21,7 +21,7 @@ def test_no_spill(variant, cache_format):
     compile_cleanly(rotate.source(bfloat16, variant))
     compile_cleanly(rotate_backward.source(bfloat16, variant))
     compile_cleanly(step.source(bfloat16, cache_format, True, variant))
-    tiles = decode_tiles.choose_tiles(dim, dim, cache_format.itemsize, 32)
+    tiles = decode_tiles.choose_tiles(dim, dim, cache_format.itemsize, 32, step=True)
     compile_cleanly(decode.source(bfloat16, cache_format, True, tiles, variant))
 
 

@@ -78,8 +78,10 @@ def test_few_keys_fill_the_chip_with_stretches_of_queries(sequences, queries, st
 
 def test_every_decode_fits_the_chip():
     dims = range(16, 513, 16)
-    for head_dim, value_dim, cache_bytes, rows in itertools.product(dims, dims, (1, 2), (1, 9, 17, 33, 1024)):
-        tiles = decode_tiles.choose_tiles(head_dim, value_dim, cache_bytes, rows)
+    for head_dim, value_dim, cache_bytes, rows, step in itertools.product(
+        dims, dims, (1, 2), (1, 9, 17, 33, 1024), (False, True)
+    ):
+        tiles = decode_tiles.choose_tiles(head_dim, value_dim, cache_bytes, rows, step)
         assert tiles.shared_bytes <= 227 * 1024
         assert tiles.row_warps * tiles.key_warps <= tiles.consumer_warps
         assert tiles.rows >= min(rows, 64 if max(head_dim, value_dim) <= 128 else 16)

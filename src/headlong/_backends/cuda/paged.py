@@ -19,23 +19,23 @@ class _Kernels(NamedTuple):
     forward: bool
 
 
-def decline(call: PagedCall) -> str | None:
+def decline(call: PagedCall, step: bool = False) -> str | None:
     if (reason := hardware.unsuitable(call.device) or problem.unsuitable(call)) is not None:
         return reason
     q, k, v = call.q, call.k, call.v
     if k.dtype not in (q.dtype, *FP8_DTYPES):
         return f"it serves a cache in the queries' dtype or in FP8, not {k.dtype} under {q.dtype}"
-    dims, step = (k.shape[3], v.shape[3]), 16 // k.itemsize
-    if dims[0] % step or dims[1] % step or max(dims) > decode_tiles.MAX_HEAD_DIM:
+    dims, multiple = (k.shape[3], v.shape[3]), 16 // k.itemsize
+    if dims[0] % multiple or dims[1] % multiple or max(dims) > decode_tiles.MAX_HEAD_DIM:
         return (
-            f"it serves head dims that are multiples of {step} up to {decode_tiles.MAX_HEAD_DIM}, "
+            f"it serves head dims that are multiples of {multiple} up to {decode_tiles.MAX_HEAD_DIM}, "
             f"not {dims[0]} with {dims[1]} in v"
         )
     if k.numel() and not (is_aligned(k) and is_aligned(v)):
         return "it needs a cache whose rows are contiguous and 16-byte aligned"
     if call.batch_invariant and max(dims) > forward_tiles.MAX_HEAD_DIM:  # the rest of the batch would pick the back end
         return f"it serves batch_invariant for head dims up to {forward_tiles.MAX_HEAD_DIM}"
-    kernels = choose_kernels(call)
+    kernels = choose_kernels(call, step)
     if kernels.forward and max(dims) > forward_tiles.MAX_HEAD_DIM:
         return f"it serves head dims above {forward_tiles.MAX_HEAD_DIM} for at most {MAX_QUERIES} queries a sequence"
     if kernels.decode is not None and decode.too_long(call, kernels.decode):
@@ -43,8 +43,8 @@ def decline(call: PagedCall) -> str | None:
     return None
 
 
-def plan(call: PagedCall) -> Plan:
-    shape, prefills = choose_kernels(call)
+def plan(call: PagedCall, step: bool = False) -> Plan:
+    shape, prefills = choose_kernels(call, step)
     plans = [*([] if shape is None else [decode.plan(call, shape)]), *([forward.plan(call)] if prefills else [])]
     return Plan(
         kernel=", then ".join(part.kernel for part in plans),
@@ -68,10 +68,13 @@ def add(program: Program, call: PagedCall, out: Tensor, lse: Tensor | None) -> N
         forward.add(program, told, 0 if shape is None else shape.queries)
 
 
-def choose_kernels(call: PagedCall) -> _Kernels:
-    """With `batch_invariant`, which kernel serves a sequence depends on its own number of queries alone."""
+def choose_kernels(call: PagedCall, step: bool = False) -> _Kernels:
+    """With `batch_invariant`, which kernel serves a sequence depends on its own number of queries alone.
+
+    The decode kernel takes on a `step` only where it serves every sequence.
+    """
     most = max(min(call.q.shape[-3], call.max_seqlen_q or call.q.shape[-3]), 1)
     one_tile = decode.choose_shape(call, None)
     if most <= (one_tile.queries if call.batch_invariant else MAX_QUERIES):
-        return _Kernels(decode.choose_shape(call, most), forward=False)
+        return _Kernels(decode.choose_shape(call, most, step), forward=False)
     return _Kernels(one_tile if call.packed else None, forward=True)

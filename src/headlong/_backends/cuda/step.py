@@ -23,11 +23,11 @@ def source(input_format: torch.dtype, cache_format: torch.dtype, packed: bool, v
 
 
 def decline(call: StepCall) -> str | None:
-    return paged.decline(call.paged) or rotation.unsuitable(call.rotation, call.paged.q, call.k)
+    return paged.decline(call.paged, step=True) or rotation.unsuitable(call.rotation, call.paged.q, call.k)
 
 
 def plan(call: StepCall) -> Plan:
-    kernel, tiles, copies = paged.plan(call.paged)
+    kernel, tiles, copies = paged.plan(call.paged, step=True)
     copies += problem.copies(k=call.k, v=call.v, **rotation.tables(call.rotation))
     if paged.choose_kernels(call.paged).forward:
         return Plan(f"headlong_admit (norm, RoPE and store), then {kernel}", tiles, copies)
@@ -36,7 +36,7 @@ def plan(call: StepCall) -> Plan:
 
 def run(call: StepCall, out: Tensor, lse: Tensor | None) -> Repeat:
     program, told = Program(call.device), problem.Problem.of(call.paged, out, lse)
-    shape, prefills = paged.choose_kernels(call.paged)
+    shape, prefills = paged.choose_kernels(call.paged, step=True)
     if shape is not None and not prefills:
         decode.add(program, told, shape, alone=True, step=call)
     else:

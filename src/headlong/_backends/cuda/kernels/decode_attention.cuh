@@ -7,8 +7,7 @@ class Attention {
  public:
   static constexpr float HEADROOM = 8;
 
-  DEVICE Attention(const Arguments& arguments, const Shared& shared, const Piece& piece, const Rows& rows,
-                   int first_row)
+  DEVICE Attention(const Arguments& arguments, Shared& shared, const Piece& piece, const Rows& rows, int first_row)
       : problem(arguments.problem), end_key(piece.end_key) {
     const Sequence& sequence = piece.sequence;
     const int clear_start = problem.window.first_key(sequence.query_offset + sequence.queries - 1, 0);
@@ -21,7 +20,7 @@ class Attention {
       // Rows past the last repeat it.
       const int row = first_row + 8 * fragment + lane_index() / 4;
       const Place place = rows.place(problem, min(row, rows.count - 1));
-      const u16* query = STEP ? shared.queries[max(min(row, rows.count - 1), 0)] : query_at(arguments, piece, place);
+      const u16* query = STEP ? shared.query(max(min(row, rows.count - 1), 0)) : query_at(arguments, piece, place);
       const float slope = problem.slopes.given() ? LOG2_E * problem.slopes.at(piece.index, place.head) : 0;
       const float scale = Products::load_queries(queries[fragment], query, problem.head_dim) *
                           (key_scale * (problem.capped ? problem.cap_scale : problem.score_scale));

@@ -29,6 +29,8 @@ constexpr int LOADER_KEYS = STAGE_KEYS / LOADERS, PIECE_STAGES = 4, LOOK_AHEAD =
 // Two stages at a time give a warp two independent chains of products, where the ring can spare them.
 constexpr bool PAIRS = STAGES >= 6 && CONSUMER_WARPS == 8;
 
+constexpr int QUERY_STRIDE = HEAD_DIM + 8;  // padded like the outputs
+
 struct Stage {
   SharedTile<STAGE_KEYS, HEAD_DIM / (1 + Products::NARROW)> keys;
   SharedTile<STAGE_KEYS, VALUE_DIM / (1 + Products::NARROW)> values;
@@ -36,17 +38,19 @@ struct Stage {
 
 struct Shared {
   Stage stages[STAGES];
-  union {                                                               // the padding spreads the rows over the banks
-    alignas(16) u16 queries[STEP ? TILE_ROWS : 1][HEAD_DIM + 8];        // at the start of a piece
-    alignas(16) float outputs[ROW_WARPS][KEY_WARPS][8][VALUE_DIM + 4];  // at its end, a fragment of each warp's result
-  };
+  // One fragment of each warp's result, in ROW_WARPS sets or more. The padding spreads its rows over the banks.
+  alignas(16) float outputs[OUTPUT_SETS][KEY_WARPS][8][VALUE_DIM + 4];
   Weight weights[ROW_WARPS][KEY_WARPS][8];
   Piece pieces[PIECE_STAGES];
   Cut cuts[PIECE_STAGES];  // of the same pieces: the last consumer warp to the others, across `Merge`'s meetings
   Ring<PIECE_STAGES, true> piece_ring;  // an item a piece: the first loader to all the loaders and consumers
   Ring<STAGES, true> ring;              // an item a stage: the loaders to the warps that take keys
   Barrier admitted[PIECE_STAGES];       // in step with `piece_ring`, in a STEP: the first consumer to the loaders
+
+  // In a STEP, a piece's rotated queries pass through `outputs` before its results do.
+  DEVICE u16* query(int row) { return reinterpret_cast<u16*>(outputs) + row * QUERY_STRIDE; }
 };
+static_assert(!STEP || TILE_ROWS * QUERY_STRIDE * 2 <= sizeof(Shared::outputs));
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // A slice's rows are the heads of a group for one token, then for the next.

@@ -5,7 +5,7 @@
 #pragma once
 #include "decode_layout.cuh"
 
-// Leaves the piece's rows of queries in `shared.queries`, and marks the piece if one of its positions is out of range.
+// Leaves the piece's rows of queries at `shared.query`, and marks the piece if one of its positions is out of range.
 DEVICE void admit_piece(const Arguments& arguments, Shared& shared, Piece& piece, const Rows& rows) {
   const Problem& problem = arguments.problem;
   const Rotation& rotation = arguments.new_tokens.rotation;
@@ -30,7 +30,7 @@ DEVICE void admit_piece(const Arguments& arguments, Shared& shared, Piece& piece
     const Columns columns(rotation);
     const Octets query = columns.load(reinterpret_cast<const uint4*>(query_at(arguments, piece, place)));
     const Rotator rotator(rotation, columns, false, own.position(rotation), own.place >= 0);
-    columns.store(reinterpret_cast<uint4*>(shared.queries[row]), rotator.apply(query));
+    columns.store(reinterpret_cast<uint4*>(shared.query(row)), rotator.apply(query));
   }
   const int checked = threadIdx.x - CONSUMER_THREADS / 2;
   if (checked >= 0 && checked < sequence.queries && token(checked).is_lost(rotation)) atomicOr(&piece.strays, 1);

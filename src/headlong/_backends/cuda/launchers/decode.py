@@ -51,7 +51,7 @@ def source(
         tiles._asdict()
         | (step or rotation.Variant())._asdict()
         | {
-            "step": step is not None,
+            "output_sets": tiles.output_sets,
             "input_format": input_format,
             "cache_format": cache_format,
             "packed": packed,
@@ -66,7 +66,7 @@ def source(
     return Source("decode", headers, threads=32 * (tiles.consumer_warps + 4), shared_bytes=tiles.shared_bytes)
 
 
-def choose_shape(call: Call, queries: int | None) -> Shape:
+def choose_shape(call: Call, queries: int | None, step: bool = False) -> Shape:
     """For sequences of at most `queries`, or with None for as many as fit one tile of rows.
 
     With `batch_invariant` the tiles follow from the heads and dims alone.
@@ -74,7 +74,7 @@ def choose_shape(call: Call, queries: int | None) -> Shape:
     *_, heads, head_dim = call.q.shape
     group = heads // call.k.shape[-2]
     rows = max(group, _WARP_ROWS) if queries is None or is_invariant(call) else group * queries
-    tiles = choose_tiles(head_dim, call.v.shape[-1], call.k.itemsize, rows)
+    tiles = choose_tiles(head_dim, call.v.shape[-1], call.k.itemsize, rows, step)
     if queries is None:
         queries = min(max(tiles.rows // group, 1), MAX_QUERIES)
     return Shape(tiles, queries, -(-group * queries // tiles.rows))

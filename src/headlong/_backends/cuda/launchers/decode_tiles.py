@@ -31,6 +31,7 @@ class Tiles(NamedTuple):
     row_warps: int
     key_warps: int
     stages: int
+    step: bool  # whether the kernel also normalises, rotates and stores
 
     @property
     def rows(self) -> int:
@@ -50,15 +51,23 @@ class Tiles(NamedTuple):
         return min(max(2 * _BYTES_UNDER_WAY // (self.key_warps * self.granule_bytes) - 1, 2), 2 * self.stages)
 
     @property
+    def output_sets(self) -> int:
+        """One for each set of row warps, or as many as hold a step's queries."""
+        return max(self.row_warps, -(-self.step * self.rows * (self.head_dim + 8) * 2 // self._output_set_bytes))
+
+    @property
     def shared_bytes(self) -> int:
         row_bytes = sum(round_up(dim * self.cache_bytes, 128) for dim in (self.head_dim, self.value_dim))
-        outputs = self.row_warps * self.key_warps * 8 * (self.value_dim + 4) * 4
-        queries = self.rows * (self.head_dim + 8) * 2  # of a step, in the same place
-        return round_up(self.stages * self.stage_keys * row_bytes + max(outputs, queries) + _BOOKKEEPING_BYTES, 1024)
+        outputs = self.output_sets * self._output_set_bytes
+        return round_up(self.stages * self.stage_keys * row_bytes + outputs + _BOOKKEEPING_BYTES, 1024)
+
+    @property
+    def _output_set_bytes(self) -> int:
+        return self.key_warps * 8 * (self.value_dim + 4) * 4
 
 
 @functools.cache
-def choose_tiles(head_dim: int, value_dim: int, cache_bytes: int, rows: int) -> Tiles:
+def choose_tiles(head_dim: int, value_dim: int, cache_bytes: int, rows: int, step: bool = False) -> Tiles:
     """For `rows` queries of one KV head, or as many of them as a tile can hold.
 
     A warp takes as many rows as its registers allow, since each set of warps reads and widens the keys anew. The warps
@@ -70,7 +79,7 @@ def choose_tiles(head_dim: int, value_dim: int, cache_bytes: int, rows: int) -> 
     warps = 8 if registers <= _ROW_REGISTERS else 4
     row_warps = next((count for count in (1, 2) if 8 * fragments * count >= rows), warps // 2)
     candidates = (
-        Tiles(head_dim, value_dim, cache_bytes, fragments, warps, row_warps, key_warps, stages)
+        Tiles(head_dim, value_dim, cache_bytes, fragments, warps, row_warps, key_warps, stages, step)
         for key_warps in (8, 4, 2, 1)
         if key_warps * row_warps <= warps
         # Four warps with many small stages keep the memory busier than eight with few large ones.

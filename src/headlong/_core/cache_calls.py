@@ -51,6 +51,8 @@ class PagedCall(NamedTuple):
     out_dtype: torch.dtype
     return_lse: bool
     backend: str | None
+    q_factor: float = 1.0  # of FP8 queries, as in AttentionCall; they go with a cache of any dtype but fp64
+    q_scale: Tensor | None = None
 
     @property
     def device(self) -> torch.device:
@@ -73,7 +75,7 @@ class PagedCall(NamedTuple):
         """The caller's tensors."""
         return (
             self.q, self.k, self.v, self.k_scale, self.v_scale, self.seq_lens, self.block_table, self.cu_seqlens_q,
-            self.sinks, self.alibi_slopes, self.key_start,
+            self.sinks, self.alibi_slopes, self.key_start, self.q_scale,
         )  # fmt: skip
 
     def new_outputs(self) -> tuple[Tensor, Tensor | None]:

@@ -59,6 +59,17 @@ class AttentionCall(NamedTuple):
     return_lse: bool
     backend: str | None  # set under `use_backend`
     deterministic: bool | None = None  # the caller's wish for the backward pass; every forward kernel repeats its bits
+    # FP8 data stands for data * factor * scale; other data has no scale, and a factor of 1. k and v have one dtype.
+    # If that is FP8, q may have any but fp64; otherwise q has it too. A scale is fp32: one value, [heads, 1] or
+    # [B, 1, heads, 1], where q and the output have H heads, and k and v have Hkv.
+    q_factor: float = 1.0
+    q_scale: Tensor | None = None
+    k_factor: float = 1.0
+    k_scale: Tensor | None = None
+    v_factor: float = 1.0
+    v_scale: Tensor | None = None
+    out_factor: float = 1.0  # an FP8 output is divided by these two, rounded to nearest and saturated
+    out_scale: Tensor | None = None
 
     @property
     def device(self) -> torch.device:
@@ -77,7 +88,8 @@ class AttentionCall(NamedTuple):
         """The caller's tensors."""
         return (
             self.q, self.k, self.v, self.cu_seqlens_q, self.cu_seqlens_k, self.sinks, self.alibi_slopes, self.mask,
-            self.bias, self.q_offsets, self.key_start, self.key_end,
+            self.bias, self.q_offsets, self.key_start, self.key_end, self.q_scale, self.k_scale, self.v_scale,
+            self.out_scale,
         )  # fmt: skip
 
     def new_outputs(self) -> tuple[Tensor, Tensor | None]:
@@ -101,6 +113,33 @@ class MergeCall(NamedTuple):
         out, lse = self.outs[0], self.lses[0]
         dtype = reduce(torch.promote_types, [part.dtype for part in self.outs])
         return out.new_empty(out.shape, dtype=dtype), lse.new_empty(lse.shape)
+
+
+class QuantizeCall(NamedTuple):
+    """Takes `x` to FP8, with the scales that put each head's, or the tensor's, largest finite size at the format's.
+
+    A scale is `largest / finfo(dtype).max` in fp32, but at least `MIN_SCALE`, and 1 where the largest is 0. The data is
+    `x / scale` as a store to an FP8 cache gives it: rounded to nearest, infinities saturated, NaN kept.
+    """
+
+    x: Tensor  # [..., heads, head_dim] with any strides; of any shape if not `per_head`
+    dtype: torch.dtype
+    per_head: bool
+    backend: str | None
+
+    @property
+    def device(self) -> torch.device:
+        return self.x.device
+
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        """The caller's tensors."""
+        return (self.x,)
+
+    def new_outputs(self) -> tuple[Tensor, Tensor]:
+        """The contiguous, uninitialised data, and the scale: `[heads, 1]`, or one value with no dimensions."""
+        x = self.x
+        scale = x.new_empty((x.shape[-2], 1) if self.per_head else (), dtype=torch.float32)
+        return x.new_empty(x.shape, dtype=self.dtype), scale
 
 
 class Repeat(NamedTuple):

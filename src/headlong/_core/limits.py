@@ -14,6 +14,9 @@ MAX_DISTANCE = 2 * MAX_LENGTH
 # `scale`, `softcap` and their ratio then fit the kernels' fp32.
 MAX_FACTOR = 1e18
 
+# The least scale that `quantize` gives: the smallest normal fp32 number.
+MIN_SCALE = 2.0**-126
+
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)

@@ -8,6 +8,7 @@ from headlong._ops.backward import attention_backward
 from headlong._ops.explain import Explanation, explain
 from headlong._ops.merge import merge_states
 from headlong._ops.paged import paged_attention
+from headlong._ops.quantize import quantize
 from headlong._ops.rotate import qk_norm_rope
 from headlong._ops.rotation import QKNorm, Rope
 from headlong._ops.step import attention_step
@@ -29,6 +30,7 @@ __all__ = [
     "merge_states",
     "paged_attention",
     "qk_norm_rope",
+    "quantize",
     "store_kv",
     "use_backend",
     "varlen_attention",

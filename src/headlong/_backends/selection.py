@@ -11,12 +11,15 @@ from torch import Tensor
 
 from headlong._core.backward_calls import BackwardCall, Gradients
 from headlong._core.cache_calls import PagedCall, StoreCall
-from headlong._core.calls import AttentionCall, MergeCall, Plan, Repeat
+from headlong._core.calls import AttentionCall, MergeCall, Plan, QuantizeCall, Repeat
 from headlong._core.step_calls import RotateBackwardCall, RotateCall, StepCall
 
 BACKENDS = ("cuda", "triton", "torch")
 
-Call = AttentionCall | BackwardCall | MergeCall | PagedCall | StoreCall | RotateCall | RotateBackwardCall | StepCall
+Call = (
+    AttentionCall | BackwardCall | MergeCall | PagedCall | StoreCall | RotateCall | RotateBackwardCall | StepCall
+    | QuantizeCall
+)  # fmt: skip
 
 
 class Operation(Protocol):

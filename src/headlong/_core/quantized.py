@@ -8,7 +8,7 @@ from torch import Tensor
 # Not a tuple, since indexing one would silently drop the scale.
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """An FP8 tensor that stands for `data * scale`. Pass it wherever a cache goes.
+    """An FP8 tensor that stands for `data * scale`. Pass it wherever a q, k, v or cache goes.
 
     Attributes:
         data: `[..., heads, head_dim]`, in `torch.float8_e4m3fn` or `torch.float8_e5m2`.

@@ -6,16 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from headlong._core.limits import FP8_DTYPES
+from headlong._core.quantized import Quantized
 from headlong._ops.describe import describe_attention
 from headlong._ops.forward import attend
 from headlong._ops.options import Window
+from headlong._ops.scales import uses_fp8
 from headlong._ops.shortcuts import Outcome, execute
 
 
 def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    q: Tensor | Quantized,
+    k: Tensor | Quantized,
+    v: Tensor | Quantized,
     *,
     causal: bool = False,
     window: Window = None,
@@ -38,12 +41,12 @@ def attention(
 
     Query `i` sits at position `p = i + q_offset`, and head `h` reads KV head `h // (H / Hkv)`. A query that sees no
     key gives 0, with an LSE of `-inf` (or its sink). Gradients flow from the output and the LSE to q, k, v, `bias`
-    and `sinks`.
+    and `sinks`, except in a call that reads or writes FP8.
 
     Args:
-        q: `[B, Sq, H, D]`, with any strides, in fp16, bf16, fp32 or fp64.
-        k: `[B, Sk, Hkv, D]`.
-        v: `[B, Sk, Hkv, Dv]`.
+        q: `[B, Sq, H, D]`, with any strides, in fp16, bf16, fp32 or fp64; or in FP8 if k and v are.
+        k: `[B, Sk, Hkv, D]`, in q's dtype or FP8. A bare FP8 tensor has a scale of 1.
+        v: `[B, Sk, Hkv, Dv]`, in k's dtype.
         causal: Keep the keys `j <= p`.
         window: `(left, right)` keeps `p - left <= j <= p + right`, where None is unbounded. `W` means `(W - 1, W - 1)`.
         scale: Multiplies `q·k`; `D ** -0.5` by default.
@@ -58,8 +61,9 @@ def attention(
         key_end: `[B]`; likewise the keys from it on.
         deterministic: Make the backward pass give the same bits on every run, as the forward pass always does. None
             follows `torch.use_deterministic_algorithms`.
-        out_dtype: The inputs' dtype by default; `torch.float32` gives partial results fit for `merge_states`.
-        out_scale: Reserved for FP8 output; must be None.
+        out_dtype: q's dtype by default, or bf16 for FP8 queries. `torch.float32` gives partial results fit for
+            `merge_states`, and an FP8 dtype gives `Quantized(data, out_scale)`.
+        out_scale: Divides an FP8 output, which then saturates; any scale that a `Quantized` takes, and 1 by default.
         return_lse: Also return the natural log of the softmax's denominator, fp32 `[B, H, Sq]`.
 
     Returns:
@@ -72,13 +76,15 @@ def attention(
         "out_scale": out_scale, "return_lse": return_lse,
     }  # fmt: skip
     result = execute(arguments, _in_full)
+    if out_dtype in FP8_DTYPES:
+        result = _with_scale(result, out_scale)
     return result if return_lse else result[0]
 
 
 def varlen_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    q: Tensor | Quantized,
+    k: Tensor | Quantized,
+    v: Tensor | Quantized,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor | None = None,
     *,
@@ -119,8 +125,18 @@ def varlen_attention(
         "deterministic": deterministic, "out_dtype": out_dtype, "out_scale": out_scale, "return_lse": return_lse,
     }  # fmt: skip
     result = execute(arguments, _in_full)
+    if out_dtype in FP8_DTYPES:
+        result = _with_scale(result, out_scale)
     return result if return_lse else result[0]
 
 
 def _in_full(arguments: Mapping[str, Any]) -> Outcome:
-    return attend(describe_attention(arguments))
+    call = describe_attention(arguments)
+    if uses_fp8(call):
+        with torch.no_grad():  # scales may be parameters
+            return attend(call)
+    return attend(call)
+
+
+def _with_scale(result: tuple[Any, ...], scale: float | Tensor | None) -> tuple[Any, ...]:
+    return Quantized(result[0], 1.0 if scale is None else scale), result[1]

@@ -9,8 +9,8 @@ from torch import Tensor
 from headlong._backends.selection import select
 from headlong._core.backward_calls import BackwardCall, Gradients
 from headlong._core.calls import AttentionCall, lse_dtype
-from headlong._core.limits import FLOAT_DTYPES
-from headlong._ops import checks, options
+from headlong._core.limits import FLOAT_DTYPES, FP8_DTYPES
+from headlong._ops import checks, options, scales
 from headlong._ops.describe import describe_attention
 from headlong._ops.library import define_backward_op, is_batched, needs_dispatcher, schema_parameters
 from headlong._ops.shortcuts import execute
@@ -78,6 +78,9 @@ def attention_backward(
 def describe_backward(arguments: Mapping[str, Any], cast: options.Cast = options.cast) -> BackwardCall:
     """Check the arguments, given by name, and cast those that the back ends take in another dtype."""
     of_forward = {**arguments, "out_dtype": None, "out_scale": None, "return_lse": True}
+    for name in "qkv":
+        if (dtype := scales.check_data(name, arguments[name]).dtype) in FP8_DTYPES:
+            raise TypeError(f"{name} has dtype {dtype}; FP8 is for inference, so dequantize it to take gradients")
     packed = arguments["cu_seqlens_q"] is not None
     for name in ("mask", "bias") if packed else ("cu_seqlens_k",):
         if arguments[name] is not None:

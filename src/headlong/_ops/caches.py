@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headlong._core.limits import CACHE_DTYPES, FP8_DTYPES, MAX_FACTOR
-from headlong._core.quantized import Quantized
-from headlong._ops import checks
+from headlong._ops import checks, scales
 
 LAYOUT = "[pages, page_size, heads, head_dim]"
 
@@ -31,37 +29,14 @@ def check_caches(
 
 def check_storable(name: str, cache: Tensor, factor: float) -> None:
     checks.check_writable(name, cache)
-    if abs(factor) < 1 / MAX_FACTOR:
-        raise ValueError(f"{name}.scale is {factor}; a store divides by it, so it must not be 0 or nearly 0")
+    if factor != 1:
+        scales.check_divisor(f"{name}.scale", factor)
 
 
-def data_of(cache: Tensor | Quantized) -> Tensor:
-    return cache.data if isinstance(cache, Quantized) else cache
-
-
-def _check_cache(
-    name: str, cache: object, batch: int | None, device: torch.device
-) -> tuple[Tensor, float, Tensor | None]:
-    if isinstance(cache, Quantized):
-        data = checks.check_tensor(f"{name}.data", cache.data, FP8_DTYPES, device)
-    else:
-        data = checks.check_tensor(name, cache, CACHE_DTYPES, device)
+def _check_cache(name: str, cache: Any, batch: int | None, device: torch.device) -> tuple[Tensor, float, Tensor | None]:
+    data = scales.check_data(name, cache, device)
     if data.dim() != 4:
         raise ValueError(f"{name} has shape {list(data.shape)}; it must be {LAYOUT}")
     if data.requires_grad:
         checks.refuse_gradient(name)
-    if not isinstance(cache, Quantized):
-        return data, 1.0, None
-
-    name, scale = f"{name}.scale", cache.scale
-    if not isinstance(scale, Tensor):
-        return data, checks.check_number(name, scale, -MAX_FACTOR, MAX_FACTOR, ", or an fp32 tensor"), None
-    checks.check_tensor(name, scale, (torch.float32,), device)
-    if scale.numel() != 1:
-        heads = data.shape[2]
-        if batch is None:
-            checks.check_shape(name, scale, "one value or, for packed tokens, [heads, 1]", (heads, 1))
-        else:
-            meaning = "one value, [heads, 1] or [batch, 1, heads, 1]"
-            checks.check_shape(name, scale, meaning, (heads, 1), (batch, 1, heads, 1))
-    return data, 1.0, scale
+    return (data, 1.0, None) if data is cache else (data, *scales.scale_of(name, cache, batch))

@@ -68,12 +68,10 @@ def check_integer(name: str, value: Any, wanted: str) -> int:
     return int(value)
 
 
-def refuse_gradient(name: str) -> None:
+def refuse_gradient(name: str, calls: str = "calls on a cache") -> None:
     """For a tensor with `requires_grad`, in a call that is for inference."""
     if torch.is_grad_enabled():
-        raise ValueError(
-            f"{name} needs a gradient, and calls on a cache record none; detach it, or call under torch.no_grad()"
-        )
+        raise ValueError(f"{name} needs a gradient, and {calls} record none; detach it, or call under torch.no_grad()")
 
 
 def check_writable(name: str, tensor: Tensor) -> None:

@@ -11,22 +11,21 @@ from torch import Tensor
 
 from headlong._backends.selection import forced_backend
 from headlong._core.calls import AttentionCall
-from headlong._core.limits import FLOAT_DTYPES, INDEX_DTYPES, MAX_LENGTH
-from headlong._ops import checks, options
+from headlong._core.limits import FLOAT_DTYPES, FP8_DTYPES, INDEX_DTYPES, MAX_LENGTH
+from headlong._ops import checks, options, scales
 
 
 def describe_attention(arguments: Mapping[str, Any], cast: options.Cast = options.cast) -> AttentionCall:
     """Check the arguments of either public function, given by name, and cast q, k and v if autocast asks for it."""
-    q, k, v = arguments["q"], arguments["k"], arguments["v"]
-    device = checks.check_tensor("q", q, FLOAT_DTYPES).device
-    checks.check_tensor("k", k, FLOAT_DTYPES, device)
-    checks.check_tensor("v", v, FLOAT_DTYPES, device)
+    q = scales.check_data("q", arguments["q"])
+    device = q.device
+    k, v = scales.check_data("k", arguments["k"], device), scales.check_data("v", arguments["v"], device)
     packed = "cu_seqlens_q" in arguments
     batch, heads, head_dim = _check_shapes(q, k, v, packed)
     dtype = options.autocast_dtype(q)
-    needs_cast = not dtype is q.dtype is k.dtype is v.dtype
-    if needs_cast and not dtype == options.autocast_dtype(k) == options.autocast_dtype(v):
-        raise TypeError(f"q, k and v have dtypes {q.dtype}, {k.dtype} and {v.dtype}; they must have the same one")
+    mixed = not dtype is q.dtype is k.dtype is v.dtype
+    if mixed:
+        _check_dtypes(q, k, v)
 
     cu_seqlens_q = cu_seqlens_k = mask = bias = None
     if packed:
@@ -54,18 +53,47 @@ def describe_attention(arguments: Mapping[str, Any], cast: options.Cast = option
     # The result.
     if (deterministic := arguments["deterministic"]) is not None:
         deterministic = checks.check_flag("deterministic", deterministic)
-    if arguments["out_scale"] is not None:
-        raise ValueError("out_scale is given; it scales FP8 output, which is not supported, so it must be None")
-    out_dtype = dtype if arguments["out_dtype"] is None else options.out_dtype(arguments["out_dtype"], dtype)
+    if (out_dtype := arguments["out_dtype"]) is None:
+        out_dtype = torch.bfloat16 if dtype in FP8_DTYPES else dtype
+    else:
+        out_dtype = options.out_dtype(out_dtype, dtype, fp8=True)
+    if arguments["out_scale"] is not None and out_dtype not in FP8_DTYPES:
+        raise ValueError(f"out_scale is given; it scales FP8 output, so for {out_dtype} output it must be None")
     return_lse = checks.check_flag("return_lse", arguments["return_lse"])
 
-    if needs_cast:
-        q, k, v = cast(q, dtype), cast(k, dtype), cast(v, dtype)
+    fp8_fields: tuple[Any, ...] = ()
+    if k.dtype in FP8_DTYPES or out_dtype in FP8_DTYPES:
+        scales.refuse_gradients({"q": q, "k": k, "v": v, "sinks": sinks, "bias": bias})
+        fp8_fields = _factors_and_scales(arguments, batch, heads, device)
+    if mixed:
+        q = cast(q, dtype)
+        if k.dtype not in FP8_DTYPES:
+            k, v = cast(k, dtype), cast(v, dtype)
     # By position, since this many keywords take over a microsecond.
     return AttentionCall(
         q, k, v, cu_seqlens_q, cu_seqlens_k, scale, left, right, softcap, sinks, slopes, mask, bias, dropout_p, None,
-        q_offset, q_offsets, key_start, key_end, out_dtype, return_lse, forced_backend(), deterministic,
+        q_offset, q_offsets, key_start, key_end, out_dtype, return_lse, forced_backend(), deterministic, *fp8_fields,
     )  # fmt: skip
+
+
+def _check_dtypes(q: Tensor, k: Tensor, v: Tensor) -> None:
+    if k.dtype in FP8_DTYPES and v.dtype == k.dtype and q.dtype != torch.float64:
+        return
+    if not options.autocast_dtype(q) == options.autocast_dtype(k) == options.autocast_dtype(v):
+        wanted = "they must have the same one"
+        if q.dtype in FP8_DTYPES or k.dtype in FP8_DTYPES or v.dtype in FP8_DTYPES:
+            wanted = "for FP8, k and v must have the same FP8 dtype, and q may have any but torch.float64"
+        raise TypeError(f"q, k and v have dtypes {q.dtype}, {k.dtype} and {v.dtype}; {wanted}")
+
+
+def _factors_and_scales(arguments: Mapping[str, Any], batch: int, heads: int, device: torch.device) -> tuple[Any, ...]:
+    """Those of q, k, v and the output, in turn."""
+    q, k, v = (scales.scale_of(name, arguments[name], batch) for name in "qkv")
+    if arguments["out_scale"] is None:
+        return *q, *k, *v
+    factor, scale = scales.check_scale("out_scale", arguments["out_scale"], batch, heads, device)
+    scales.check_divisor("out_scale", factor)
+    return *q, *k, *v, factor, scale
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> tuple[int, int, int]:

@@ -9,15 +9,18 @@ import torch
 from torch import Tensor
 
 from headlong._backends.selection import select
-from headlong._ops import options, paged, step
+from headlong._core.limits import FP8_DTYPES
+from headlong._core.quantized import Quantized
+from headlong._ops import paged, scales, step
 from headlong._ops.attention import attention, varlen_attention
 from headlong._ops.backward import attention_backward, describe_backward
 from headlong._ops.describe import describe_attention
 from headlong._ops.merge import describe_merge, merge_states
+from headlong._ops.quantize import describe_quantize, quantize
 from headlong._ops.rotate import describe_rotate, qk_norm_rope
 from headlong._ops.store import describe_store, store_kv
 
-# Each function's operation, what describes its calls, and the arguments that autocast may cast.
+# Each function's operation, what describes its calls, and the arguments that may be cast.
 _FUNCTIONS: dict[Callable[..., Any], tuple[str, Callable[..., Any], str]] = {
     attention: ("forward", describe_attention, "qkv"),
     varlen_attention: ("forward", describe_attention, "qkv"),
@@ -27,6 +30,7 @@ _FUNCTIONS: dict[Callable[..., Any], tuple[str, Callable[..., Any], str]] = {
     step.attention_step: ("step", step.describe_step, "qkv"),
     qk_norm_rope: ("rotate", describe_rotate, "qk"),
     store_kv: ("store", describe_store, "kv"),
+    quantize: ("quantize", describe_quantize, ""),
 }
 _WRITES_DIRECTLY: dict[str, Callable[..., bool]] = {"paged": paged.writes_directly, "step": step.writes_directly}
 
@@ -55,13 +59,15 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     bound.apply_defaults()
     arguments = bound.arguments
     operation, describe, castable = _FUNCTIONS[function]
+    stand_in = _StandIn()
     with torch.set_grad_enabled(torch.is_grad_enabled() and operation != "backward"):
-        call = describe(arguments, _stand_in) if castable else describe(arguments)
+        call = describe(arguments, stand_in) if castable else describe(arguments)
     if operation == "rotate" and arguments["norm"] is None and arguments["rope"] is None:
         return Explanation("torch", "back end: torch\nkernel: none, since there is neither a norm nor a rope")
     backend, module, declined = select(operation, call)
-    dtype = options.autocast_dtype(arguments[castable[0]]) if castable else None
-    copies = [f"{name}, cast by autocast" for name in castable if arguments[name].dtype != dtype]
+    cast = [name for name in castable if id(arguments[name]) in stand_in.originals]
+    dequantised = any(scales.data_of(arguments[name]).dtype in FP8_DTYPES for name in cast)
+    copies = [f"{name}, {'to fp32, since a new token is FP8' if dequantised else 'cast by autocast'}" for name in cast]
     for name in ("dout", "out", "dlse") if operation == "backward" else ():
         if (tensor := getattr(call, name)) is not arguments[name]:
             copies.append(f"{name}, cast to {tensor.dtype}")
@@ -80,6 +86,15 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     return Explanation(backend, "\n".join(lines))
 
 
-def _stand_in(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """A tensor laid out as the cast one would be, made with no launch."""
-    return tensor if tensor.dtype == dtype else torch.empty_like(tensor, dtype=dtype)
+class _StandIn:
+    """Gives a tensor laid out as the cast one would be, made with no launch."""
+
+    def __init__(self) -> None:
+        self.originals: set[int] = set()
+
+    def __call__(self, value: Tensor | Quantized, dtype: torch.dtype, offsets: Tensor | None = None) -> Tensor:
+        tensor = scales.data_of(value)
+        if tensor.dtype == dtype:
+            return tensor
+        self.originals.add(id(value))
+        return torch.empty_like(tensor, dtype=dtype)

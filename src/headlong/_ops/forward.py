@@ -14,6 +14,7 @@ from headlong._backends.selection import select
 from headlong._core.calls import AttentionCall
 from headlong._ops.backward import backward_of, differentiate, working_dtype
 from headlong._ops.library import define_op, needs_dispatcher
+from headlong._ops.scales import uses_fp8
 from headlong._ops.shortcuts import Outcome, with_shortcuts
 from headlong._ops.values import check_values
 
@@ -72,6 +73,8 @@ def _gradients(
     for place, tensor in zip(context.places, tensors, strict=True):
         fields[place] = tensor
     call = AttentionCall(*fields)
+    if uses_fp8(call):  # in a graph that was traced for inference
+        raise NotImplementedError("attention that reads or writes FP8 has no gradients")
     if not call.return_lse or out.dtype != working_dtype(out.dtype, call.q.dtype):
         # A graph that was traced for inference is being trained.
         out, lse = _op(*_for_training(call))

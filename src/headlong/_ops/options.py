@@ -1,28 +1,47 @@
 """Checks of the arguments that several public functions share."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from headlong._core.limits import FLOAT_DTYPES, INDEX_DTYPES, MAX_DISTANCE, MAX_FACTOR, MAX_HEAD_DIM, MAX_VALUE_DIM
-from headlong._ops import checks
+from headlong._core.limits import (
+    FLOAT_DTYPES,
+    FP8_DTYPES,
+    INDEX_DTYPES,
+    MAX_DISTANCE,
+    MAX_FACTOR,
+    MAX_HEAD_DIM,
+    MAX_VALUE_DIM,
+)
+from headlong._core.quantized import Quantized
+from headlong._ops import checks, scales
 
 Window = int | tuple[int | None, int | None] | None
-Cast = Callable[[Tensor, torch.dtype], Tensor]
+
+_NEVER_CAST = (torch.float64, *FP8_DTYPES)
 
 
-def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype)
+class Cast(Protocol):
+    def __call__(self, value: Tensor | Quantized, dtype: torch.dtype, offsets: Tensor | None = None) -> Tensor: ...
+
+
+def cast(value: Tensor | Quantized, dtype: torch.dtype, offsets: Tensor | None = None) -> Tensor:
+    """`offsets` are those of packed tokens, which may have a scale for each sequence."""
+    return (scales.dequantize(value, offsets) if isinstance(value, Quantized) else value).to(dtype)
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which q, k or v takes part: autocast's where it is on, as in PyTorch's own attention."""
     device_type = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type  # the last is slow
-    if device_type != "meta" and torch.is_autocast_enabled(device_type) and tensor.dtype != torch.float64:
+    if device_type != "meta" and torch.is_autocast_enabled(device_type) and tensor.dtype not in _NEVER_CAST:
         return torch.get_autocast_dtype(device_type)
     return tensor.dtype
+
+
+def default_out_dtype(queries: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if queries in FP8_DTYPES else queries
 
 
 def check_heads(heads: int, kv_heads: int, head_dim: int, value_dim: int, k: str, v: str, layout: str) -> None:
@@ -101,8 +120,9 @@ def out_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
     return FLOAT_DTYPES if dtype == torch.float64 else FLOAT_DTYPES[:-1]
 
 
-def out_dtype(value: object, default: torch.dtype, name: str = "out_dtype") -> torch.dtype:
-    allowed = out_dtypes(default)
+def out_dtype(value: object, inputs: torch.dtype, name: str = "out_dtype", fp8: bool = False) -> torch.dtype:
+    """With `fp8`, the function can write FP8."""
+    allowed = out_dtypes(inputs) + (FP8_DTYPES if fp8 and inputs != torch.float64 else ())
     if not isinstance(value, torch.dtype) or value not in allowed:
-        raise TypeError(f"{name} is {value!r}; for {default} inputs it must be {checks.dtype_names(allowed)}")
+        raise TypeError(f"{name} is {value!r}; for {inputs} inputs it must be {checks.dtype_names(allowed)}")
     return value

@@ -10,16 +10,16 @@ from torch.autograd.graph import increment_version
 from headlong._backends.selection import forced_backend, select
 from headlong._core.cache_calls import PagedCall
 from headlong._core.calls import new_lse, new_out
-from headlong._core.limits import FLOAT_DTYPES, INDEX_DTYPES, MAX_LENGTH
+from headlong._core.limits import FP8_DTYPES, INDEX_DTYPES, MAX_LENGTH
 from headlong._core.quantized import Quantized
-from headlong._ops import caches, checks, options
+from headlong._ops import caches, checks, options, scales
 from headlong._ops.library import define_op, needs_dispatcher
 from headlong._ops.shortcuts import Outcome, execute, with_shortcuts
 from headlong._ops.values import check_paged_values
 
 
 def paged_attention(
-    q: Tensor,
+    q: Tensor | Quantized,
     k_cache: Tensor | Quantized,
     v_cache: Tensor | Quantized,
     seq_lens: Tensor,
@@ -45,7 +45,7 @@ def paged_attention(
     those of `attention`. No gradient is recorded.
 
     Args:
-        q: `[B, Sq, H, D]`, or `[T, H, D]` with `cu_seqlens_q`.
+        q: `[B, Sq, H, D]`, or `[T, H, D]` with `cu_seqlens_q`. FP8 queries give bf16 output by default.
         k_cache: `[pages, page_size, Hkv, D]`, with any strides, in any of q's dtypes or FP8. It is never copied.
         v_cache: `[pages, page_size, Hkv, Dv]`, in the dtype of `k_cache`.
         seq_lens: `[B]`; each sequence's keys, the new tokens included. 0 marks a padding row, whose output is 0.
@@ -94,7 +94,7 @@ def writes_directly(call: PagedCall, out: Tensor) -> bool:
 
 def describe_paged(arguments: Mapping[str, Any], cast: options.Cast = options.cast) -> PagedCall:
     """Check the arguments, given by name, and cast q if autocast asks for it."""
-    q = checks.check_tensor("q", arguments["q"], FLOAT_DTYPES)
+    q = scales.check_data("q", arguments["q"])
     device, q_shape = q.device, q.shape
     if q.requires_grad:
         checks.refuse_gradient("q")
@@ -142,6 +142,11 @@ def describe_paged(arguments: Mapping[str, Any], cast: options.Cast = options.ca
     batch_invariant = checks.check_flag("batch_invariant", arguments["batch_invariant"])
     return_lse = checks.check_flag("return_lse", arguments["return_lse"])
     dtype = options.autocast_dtype(q)
+    q_factor, q_scale = 1.0, None
+    if dtype in FP8_DTYPES:
+        if k.dtype == torch.float64:
+            raise TypeError(f"k_cache has dtype torch.float64; under {dtype} queries it must have 32 bits or fewer")
+        q_factor, q_scale = scales.scale_of("q", arguments["q"], batch)
     out_dtype = None if arguments["out_dtype"] is None else options.out_dtype(arguments["out_dtype"], dtype)
     if arguments["out"] is not None:
         dtypes = options.out_dtypes(dtype) if out_dtype is None else (out_dtype,)
@@ -150,7 +155,7 @@ def describe_paged(arguments: Mapping[str, Any], cast: options.Cast = options.ca
     return PagedCall(
         q if dtype is q.dtype else cast(q, dtype), k, v, k_factor, k_scale, v_factor, v_scale, seq_lens, table,
         cu_seqlens_q, max_seqlen_q, scale, left, right, softcap, sinks, slopes, key_start, batch_invariant,
-        dtype if out_dtype is None else out_dtype, return_lse, forced_backend(),
+        out_dtype or options.default_out_dtype(dtype), return_lse, forced_backend(), q_factor, q_scale,
     )  # fmt: skip
 
 

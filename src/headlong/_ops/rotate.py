@@ -12,9 +12,10 @@ from torch import Tensor
 
 from headlong._backends.selection import forced_backend, select
 from headlong._core.calls import Repeat
-from headlong._core.limits import FLOAT_DTYPES, MAX_HEAD_DIM, MAX_LENGTH
+from headlong._core.limits import FP8_DTYPES, MAX_HEAD_DIM, MAX_LENGTH
+from headlong._core.quantized import Quantized
 from headlong._core.step_calls import RotateBackwardCall, RotateCall, Rotation
-from headlong._ops import checks, options
+from headlong._ops import options, scales
 from headlong._ops.library import define_backward_op, is_batched, needs_dispatcher, schema_parameters
 from headlong._ops.rotation import QKNorm, Rope, describe_rotation
 from headlong._ops.shortcuts import execute, through_view
@@ -22,7 +23,12 @@ from headlong._ops.values import check_rotate_values
 
 
 def qk_norm_rope(
-    q: Tensor, k: Tensor, positions: Tensor | None = None, *, norm: QKNorm | None = None, rope: Rope | None = None
+    q: Tensor | Quantized,
+    k: Tensor | Quantized,
+    positions: Tensor | None = None,
+    *,
+    norm: QKNorm | None = None,
+    rope: Rope | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Normalise each head of q and k, then rotate it, in one kernel. Differentiable to q, k and the norm's weights.
 
@@ -34,13 +40,23 @@ def qk_norm_rope(
         rope: None for no rotation.
 
     Returns:
-        `(q, k)`, new and contiguous. With neither a norm nor a rotation, the inputs themselves.
+        `(q, k)`, new and contiguous. With neither a norm nor a rotation, the inputs themselves. FP8 inputs come back
+        dequantised, in bf16 or in the dtype of the one that is not FP8, and with no gradient.
     """
     return execute({"q": q, "k": k, "positions": positions, "norm": norm, "rope": rope}, _in_full)
 
 
 def _in_full(arguments: Mapping[str, Any]) -> tuple[Any, ...]:
     call = describe_rotate(arguments)
+    q, k = scales.data_of(arguments["q"]), scales.data_of(arguments["k"])
+    if q.dtype in FP8_DTYPES or k.dtype in FP8_DTYPES:
+        dtype = options.default_out_dtype(options.autocast_dtype(k if q.dtype in FP8_DTYPES else q))
+        q, k, _ = _rotate(call, arguments["positions"])
+        return q.to(dtype), k.to(dtype), None
+    return _rotate(call, arguments["positions"])
+
+
+def _rotate(call: RotateCall, positions: Tensor | None) -> tuple[Any, ...]:
     q, k, rotation, _ = call
     if rotation.q_weight is None and rotation.cos is None:
         return q, k, None
@@ -50,15 +66,16 @@ def _in_full(arguments: Mapping[str, Any]) -> tuple[Any, ...]:
     if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs):
         return *_Rotate.apply(call, *inputs), None
     q_out, k_out, repeat = _run(call)
-    return q_out, k_out, through_view(repeat, rotation.positions, arguments["positions"])
+    return q_out, k_out, through_view(repeat, rotation.positions, positions)
 
 
 def describe_rotate(arguments: Mapping[str, Any], cast: options.Cast = options.cast) -> RotateCall:
     """Check the arguments, given by name, and cast q and k if autocast asks for it."""
-    q = checks.check_tensor("q", arguments["q"], FLOAT_DTYPES)
-    k = checks.check_tensor("k", arguments["k"], FLOAT_DTYPES, q.device)
+    q = scales.check_data("q", arguments["q"])
+    k = scales.check_data("k", arguments["k"], q.device)
     dtype = options.autocast_dtype(q)
-    if dtype != options.autocast_dtype(k):
+    fp8 = dtype in FP8_DTYPES or k.dtype in FP8_DTYPES
+    if not fp8 and dtype != options.autocast_dtype(k):
         raise TypeError(f"q and k have dtypes {q.dtype} and {k.dtype}; they must have the same one")
     if q.dim() not in (3, 4) or q.shape[-2] < 1 or not 1 <= q.shape[-1] <= MAX_HEAD_DIM:
         raise ValueError(
@@ -81,7 +98,12 @@ def describe_rotate(arguments: Mapping[str, Any], cast: options.Cast = options.c
             f"q has {q.shape[-3]} tokens and rope has {rotation.cos.shape[0]} positions; without `positions` it must "
             "have one for each token"
         )
-    return RotateCall(cast(q, dtype), cast(k, dtype), rotation, forced_backend())
+    if fp8:
+        scales.check_tokens(arguments, "qk", q.shape[0] if q.dim() == 4 else None)
+        weights = {"norm.q_weight": rotation.q_weight, "norm.k_weight": rotation.k_weight}
+        scales.refuse_gradients({"q": q, "k": k, **weights})
+        dtype = torch.float32
+    return RotateCall(cast(arguments["q"], dtype), cast(arguments["k"], dtype), rotation, forced_backend())
 
 
 def _fields(call: RotateCall) -> tuple[Any, ...]:

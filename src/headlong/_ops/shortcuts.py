@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
 
 
 class _Shortcut(NamedTuple):
-    layouts: tuple[tuple[tuple[int, ...], torch.dtype] | None, ...]  # each output's shape and dtype
+    layouts: tuple[tuple[tuple[Any, ...], torch.dtype] | None, ...]  # each output's sizes for `new_empty`, and dtype
     twins: tuple[tuple[int, int], ...]  # arguments that were one tensor, so that the launches cannot tell them apart
     pick: Callable[[list[int]], Any]  # from the addresses of the arguments and outputs to those of the launches
     launch: Callable[[tuple[int, ...]], None]
@@ -45,7 +45,8 @@ def forget_shortcuts() -> None:
 
 def execute(arguments: Mapping[str, Any], in_full: Callable[[Mapping[str, Any]], tuple[Any, ...]]) -> tuple[Any, ...]:
     """The outputs of `in_full(arguments)`, which gives them and then a `Repeat` or None, as `Outcome` does."""
-    q = arguments["q"]
+    if type(q := arguments["q"]) is Quantized:
+        q = q.data
     if is_watched() or type(q) not in PLAIN_TYPES or not q.is_cuda or (q.requires_grad and torch.is_grad_enabled()):
         return in_full(arguments)[:-1]
 
@@ -127,7 +128,7 @@ def _remember(
     if len(_shortcuts) >= _MOST_FORMS:
         _shortcuts.clear()
     _shortcuts[key] = _Shortcut(
-        tuple(None if output is None else (tuple(output.shape), output.dtype) for output in outputs),
+        tuple(None if output is None else (tuple(output.shape) or ((),), output.dtype) for output in outputs),
         tuple((first, place) for place, first in enumerate(firsts[: len(inputs)]) if first != place),
         itemgetter(*[places[id(tensor)] for tensor in repeat.tensors]),
         repeat.launch,

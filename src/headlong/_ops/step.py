@@ -10,10 +10,10 @@ from torch.autograd.graph import increment_version
 from headlong._backends.selection import select
 from headlong._core.cache_calls import PagedCall
 from headlong._core.calls import Repeat, new_lse, new_out
-from headlong._core.limits import FLOAT_DTYPES
+from headlong._core.limits import FP8_DTYPES
 from headlong._core.quantized import Quantized
 from headlong._core.step_calls import Rotation, StepCall
-from headlong._ops import caches, checks, options, paged
+from headlong._ops import caches, checks, options, paged, scales
 from headlong._ops.library import define_mutating_op, needs_dispatcher
 from headlong._ops.rotation import QKNorm, Rope, describe_rotation
 from headlong._ops.shortcuts import Outcome, execute, through_view, with_shortcuts
@@ -21,9 +21,9 @@ from headlong._ops.values import check_step_values
 
 
 def attention_step(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    q: Tensor | Quantized,
+    k: Tensor | Quantized,
+    v: Tensor | Quantized,
     k_cache: Tensor | Quantized,
     v_cache: Tensor | Quantized,
     seq_lens: Tensor,
@@ -49,7 +49,8 @@ def attention_step(
     """One layer's attention for new tokens: `qk_norm_rope`, `store_kv` and `paged_attention` in turn.
 
     The new tokens take the last places of their sequences. No slot that they take may be visible to another sequence
-    of the call. The arguments not listed here are those of `paged_attention`. No gradient is recorded.
+    of the call. The arguments not listed here are those of `paged_attention`. No gradient is recorded. If any of
+    q, k and v is FP8, all three are first copied to fp32.
 
     Args:
         q: `[B, Sq, H, D]`, or `[T, H, D]` with `cu_seqlens_q`; before the norm and RoPE. It is left unchanged.
@@ -72,7 +73,7 @@ def attention_step(
     }  # fmt: skip
     result, lse = execute(arguments, _in_full)
     if not torch.compiler.is_compiling():  # here, since a shortcut does nothing but launch
-        written = caches.data_of(k_cache), caches.data_of(v_cache)
+        written = scales.data_of(k_cache), scales.data_of(v_cache)
         increment_version(written if out is None else (*written, out))
     result = result if out is None else out
     return (result, lse) if return_lse else result
@@ -108,17 +109,24 @@ def describe_step(arguments: Mapping[str, Any], cast: options.Cast = options.cas
     q, new = call.q, []
     for name, cache, factor in (("k", call.k, call.k_factor), ("v", call.v, call.v_factor)):
         caches.check_storable(f"{name}_cache", cache, factor)
-        tokens = checks.check_tensor(name, arguments[name], FLOAT_DTYPES, q.device)
+        tokens = scales.check_data(name, arguments[name], q.device)
         if tokens.requires_grad:
             checks.refuse_gradient(name)
-        if options.autocast_dtype(tokens) != q.dtype:
-            dtypes = f"{arguments['q'].dtype} and {tokens.dtype}"
-            raise TypeError(f"q and {name} have dtypes {dtypes}; they must have the same one")
         meaning = f"q's tokens with the heads and head dim of {name}_cache"
         checks.check_shape(name, tokens, meaning, (*q.shape[:-2], *cache.shape[2:]))
         new.append(tokens)
+    k, v = new
     rotation = describe_rotation(arguments, q)
-    return StepCall(call, cast(new[0], q.dtype), cast(new[1], q.dtype), rotation)
+
+    if q.dtype in FP8_DTYPES or k.dtype in FP8_DTYPES or v.dtype in FP8_DTYPES:
+        scales.check_tokens(arguments, "qkv", call.batch)
+        q, k, v = (cast(arguments[name], torch.float32, call.cu_seqlens_q) for name in "qkv")
+        return StepCall(call._replace(q=q, q_factor=1.0, q_scale=None), k, v, rotation)
+    for name, tokens in (("k", k), ("v", v)):
+        if options.autocast_dtype(tokens) != q.dtype:
+            dtypes = f"{arguments['q'].dtype} and {tokens.dtype}"
+            raise TypeError(f"q and {name} have dtypes {dtypes}; they must have the same one")
+    return StepCall(call, cast(k, q.dtype), cast(v, q.dtype), rotation)
 
 
 def _run(call: StepCall, out: Tensor | None = None) -> Outcome:

@@ -9,18 +9,24 @@ from torch.autograd.graph import increment_version
 
 from headlong._backends.selection import forced_backend, select
 from headlong._core.cache_calls import StoreCall
-from headlong._core.limits import FLOAT_DTYPES, INDEX_DTYPES, MAX_HEAD_DIM, MAX_VALUE_DIM
+from headlong._core.limits import FP8_DTYPES, INDEX_DTYPES, MAX_HEAD_DIM, MAX_VALUE_DIM
 from headlong._core.quantized import Quantized
-from headlong._ops import caches, checks, options
+from headlong._ops import caches, checks, options, scales
 from headlong._ops.library import define_mutating_op, needs_dispatcher
 from headlong._ops.values import check_store_values
 
 
-def store_kv(k: Tensor, v: Tensor, k_cache: Tensor | Quantized, v_cache: Tensor | Quantized, slots: Tensor) -> None:
+def store_kv(
+    k: Tensor | Quantized,
+    v: Tensor | Quantized,
+    k_cache: Tensor | Quantized,
+    v_cache: Tensor | Quantized,
+    slots: Tensor,
+) -> None:
     """Write new keys and values into a cache, in the cache's dtype. A store to FP8 divides by the scale and saturates.
 
     Args:
-        k: `[B, S, Hkv, D]` or packed `[T, Hkv, D]`.
+        k: `[B, S, Hkv, D]` or packed `[T, Hkv, D]`. If k or v is FP8, both are first copied to fp32.
         v: Likewise, with `Dv`.
         k_cache: `[pages, page_size, Hkv, D]`.
         v_cache: `[pages, page_size, Hkv, Dv]`.
@@ -38,14 +44,15 @@ def store_kv(k: Tensor, v: Tensor, k_cache: Tensor | Quantized, v_cache: Tensor 
 
 def describe_store(arguments: Mapping[str, Any], cast: options.Cast = options.cast) -> StoreCall:
     """Check the arguments, given by name, and cast k and v if autocast asks for it."""
-    k = checks.check_tensor("k", arguments["k"], FLOAT_DTYPES)
+    k = scales.check_data("k", arguments["k"])
     device, k_shape = k.device, k.shape
-    v = checks.check_tensor("v", arguments["v"], FLOAT_DTYPES, device)
+    v = scales.check_data("v", arguments["v"], device)
     if k.requires_grad or v.requires_grad:
         checks.refuse_gradient("k" if k.requires_grad else "v")
     dtype = options.autocast_dtype(k)
     needs_cast = not dtype is k.dtype is v.dtype
-    if needs_cast and dtype != options.autocast_dtype(v):
+    fp8 = dtype in FP8_DTYPES or v.dtype in FP8_DTYPES
+    if needs_cast and not fp8 and dtype != options.autocast_dtype(v):
         raise TypeError(f"k and v have dtypes {k.dtype} and {v.dtype}; they must have the same one")
     if len(k_shape) not in (3, 4):
         raise ValueError(
@@ -69,7 +76,10 @@ def describe_store(arguments: Mapping[str, Any], cast: options.Cast = options.ca
     slots = checks.check_tensor("slots", arguments["slots"], INDEX_DTYPES, device)
     checks.check_shape("slots", slots, "one slot for each token of k", tuple(tokens))
 
-    if needs_cast:
+    if fp8:
+        scales.check_tokens(arguments, "kv", batch)
+        k, v = cast(arguments["k"], torch.float32), cast(arguments["v"], torch.float32)
+    elif needs_cast:
         k, v = cast(k, dtype), cast(v, dtype)
     return StoreCall(k, v, k_cache, v_cache, k_factor, k_scale, v_factor, v_scale, slots, forced_backend())
 

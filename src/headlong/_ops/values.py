@@ -21,6 +21,8 @@ def checks_wanted(tensor: Tensor) -> bool:
 
 def check_values(call: AttentionCall) -> None:
     """Raise `ValueError` for a bad index, on the CPU or with HEADLONG_CHECK=1."""
+    if call.out_scale is not None and checks_wanted(call.q):
+        _check_divisor("out_scale", call.out_scale)
     if call.cu_seqlens_q is None and call.q_offsets is None and call.key_start is None and call.key_end is None:
         return
     if not checks_wanted(call.q):
@@ -93,7 +95,11 @@ def _check_positions(positions: Tensor, count: int) -> None:
 def _check_divisors(call: PagedCall | StoreCall) -> None:
     for name, scale in (("k_cache.scale", call.k_scale), ("v_cache.scale", call.v_scale)):
         if scale is not None:
-            _refuse(name, scale, scale == 0, "other than 0, since a store divides by it")
+            _check_divisor(name, scale)
+
+
+def _check_divisor(name: str, scale: Tensor) -> None:
+    _refuse(name, scale, scale == 0, "other than 0, since a store divides by it")
 
 
 def _check_offsets(name: str, offsets: Tensor, owner: str, tokens: int) -> None:

@@ -8,9 +8,13 @@ import torch
 from torch import Tensor
 
 from headlong._backends.torch.dropout import dropped
+from headlong._backends.torch.quantize import saturated
 from headlong._backends.torch.scores import add_biases, scale_and_cap, tile_of
 from headlong._backends.torch.visibility import Block, Visibility
 from headlong._core.calls import AttentionCall, Plan, lse_dtype
+from headlong._core.limits import FP8_DTYPES
+
+_FP8_NAN = 0x7F  # in both formats
 
 
 class Tiles(NamedTuple):
@@ -72,7 +76,11 @@ class Forward:
                 for block in self.visibility.blocks(batch, rows):
                     sums, maximum, total = self._attend(block)
                     # The largest score adds 1 to the total, so only a row that sees nothing is clamped.
-                    out[block.batch, block.rows] = sums.div_(total.clamp(min=1)).transpose(1, 2)
+                    sums.div_(total.clamp(min=1))
+                    if out.dtype in FP8_DTYPES:
+                        divisor = self._scales(block, self.call.out_factor, self.call.out_scale)
+                        sums = saturated(sums, divisor, out.dtype)
+                    out[block.batch, block.rows] = sums.transpose(1, 2)
                     if lse is not None:
                         lse[block.batch, :, block.rows] = (maximum + total.log()).squeeze(3)
         if self.call.packed and self.call.sinks is not None and lse is not None:
@@ -80,7 +88,10 @@ class Forward:
         if not self.visibility.uniform:
             bad = self.visibility.spans.bad
             if not out.is_cpu or bad.any():
-                out.masked_fill_(bad[:, :, None, None], math.nan)
+                if out.dtype in FP8_DTYPES:  # which PyTorch fills only on some devices
+                    out.view(torch.uint8).masked_fill_(bad[:, :, None, None], _FP8_NAN)
+                else:
+                    out.masked_fill_(bad[:, :, None, None], math.nan)
                 if lse is not None:
                     lse.masked_fill_(bad[:, None], math.nan)
 
@@ -88,13 +99,33 @@ class Forward:
         """A tile of keys and of values, [batch, KV heads, keys, ...]."""
         return self.k[batch, :, keys].to(self.dtype), self.v[batch, :, keys].to(self.dtype)
 
+    def _scales(self, block: Block, factor: float, scale: Tensor | None) -> Tensor:
+        """`factor * scale` for each of the block's queries; broadcasts to [batch, heads, rows, 1].
+
+        A query sees only its own sequence and KV head, so the scales of k and v can go with it too.
+        """
+        product = self.q.new_full((1,), factor, dtype=self.dtype)
+        if scale is None or scale.numel() == 1:
+            return product if scale is None else product * scale.reshape(1)
+        if scale.dim() == 2:
+            scale = scale[None, None]
+        elif self.call.packed:
+            scale = scale[self.visibility.sequence[:, block.rows], 0]
+        else:
+            scale = scale[block.batch]
+        return product * scale.transpose(1, 2).repeat_interleave(self.q.shape[1] // scale.shape[2], 1)
+
     def _attend(self, block: Block) -> tuple[Tensor, Tensor, Tensor]:
         """The weighted sum of values, the largest score, and the sum of the weights exp(score - largest)."""
         call, dtype = self.call, self.dtype
         q = self.q[block.batch, :, block.rows]
         shape = q.shape[:3]
+        q = q.to(dtype, memory_format=torch.contiguous_format)
+        for factor, scale in ((call.q_factor, call.q_scale), (call.k_factor, call.k_scale)):
+            if factor != 1 or scale is not None:
+                q = q * self._scales(block, factor, scale)
         # The heads that share a KV head become more rows of one matmul, so K and V are never repeated.
-        q = q.to(dtype, memory_format=torch.contiguous_format).reshape(shape[0], self.k.shape[1], -1, q.shape[3])
+        q = q.reshape(shape[0], self.k.shape[1], -1, q.shape[3])
         # A finite floor under the maximum keeps -inf - -inf out of rows that have seen nothing yet.
         floor = torch.finfo(dtype).min
         state = None
@@ -125,6 +156,9 @@ class Forward:
 
         if state is None:
             state = q.new_zeros((*shape, self.v.shape[3])), q.new_full((*shape, 1), floor), q.new_zeros((*shape, 1))
+        if call.v_factor != 1 or call.v_scale is not None:
+            # The scale of a sequence with no keys may be anything.
+            state[0].mul_(self._scales(block, call.v_factor, call.v_scale)).masked_fill_(state[2] == 0, 0)
         if 0 < call.dropout_p < 1:
             state[0].div_(1 - call.dropout_p)
         return state if call.sinks is None else _with_sinks(*state, call.sinks.to(dtype)[:, None, None])

@@ -48,9 +48,11 @@ def run(call: PagedCall, out: Tensor, lse: Tensor | None) -> None:
     for group, queries in _groups(call, counts):
         query = torch.arange(queries, device=call.device)
         row = torch.where(query < counts[group, None], offsets[group, None] + query, tokens)  # [sequences, queries]
-        slopes = call.alibi_slopes
-        dense = _dense_call(call, q[row.clamp(max=tokens - 1)])
+        slopes, q_scale = call.alibi_slopes, call.q_scale
+        dense = _dense_call(call, _take(q, (row.clamp(max=tokens - 1),)))
         dense = dense._replace(
+            q_factor=call.q_factor,
+            q_scale=q_scale[group] if q_scale is not None and q_scale.dim() == 4 and q_scale.numel() > 1 else q_scale,
             alibi_slopes=slopes[group] if slopes is not None and slopes.dim() == 2 else slopes,
             q_offsets=lengths[group] - counts[group],
             key_start=None if call.key_start is None else call.key_start[group],
@@ -100,7 +102,7 @@ def _groups(call: PagedCall, counts: Tensor) -> Iterator[tuple[slice, int]]:
 
 
 def _dense_call(call: PagedCall, q: Tensor) -> AttentionCall:
-    """The call on some sequences' queries, less their ranges and slopes. Its k and v have a shape but no data."""
+    """The call on some sequences' queries, less ranges, slopes and scales. Its k and v have a shape but no data."""
     capacity = _round_up(call.capacity, _INVARIANT_TILES.keys if call.batch_invariant else 1) if call.k.numel() else 0
     k, v = (q.new_empty(()).expand(q.shape[0], capacity, *cache.shape[2:]) for cache in (call.k, call.v))
     return AttentionCall(
@@ -139,15 +141,18 @@ class _PagedForward(forward.Forward):
     def _gather(
         self, cache: Tensor, place: tuple[Tensor, Tensor], factor: float, scale: Tensor | None, batch: slice
     ) -> Tensor:
-        fp8 = cache.dtype in FP8_DTYPES  # which PyTorch indexes only on some devices
-        tile = cache.view(torch.uint8)[place].view(cache.dtype) if fp8 else cache[place]
         # One layout whatever the pool's, since a matmul's bits may depend on it.
-        tile = tile.to(self.dtype).contiguous()  # [batch, keys, KV heads, ...]
+        tile = _take(cache, place).to(self.dtype).contiguous()  # [batch, keys, KV heads, ...]
         if factor != 1:
             tile *= factor
         if scale is not None:
             tile *= scale.reshape(1) if scale.numel() == 1 else scale[batch] if scale.dim() == 4 else scale
         return tile.transpose(1, 2)
+
+
+def _take(tensor: Tensor, place: tuple[Tensor, ...]) -> Tensor:
+    """PyTorch indexes FP8 only on some devices."""
+    return tensor.view(torch.uint8)[place].view(tensor.dtype) if tensor.dtype in FP8_DTYPES else tensor[place]
 
 
 def _round_up(value: int, multiple: int) -> int:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from headlong._backends.torch.quantize import saturated
 from headlong._core.cache_calls import StoreCall
 from headlong._core.calls import Plan, lse_dtype
 from headlong._core.limits import FP8_DTYPES
@@ -38,10 +39,8 @@ def run(call: StoreCall) -> None:
 
 
 def _quantize(tokens: Tensor, dtype: torch.dtype, factor: float, scale: Tensor | None) -> Tensor:
-    tokens = tokens.to(lse_dtype(tokens.dtype))
     # A tensor, since on a GPU PyTorch turns division by a number into a product, which rounds twice.
-    divisor = tokens.new_full((1,), factor)
+    divisor = tokens.new_full((1,), factor, dtype=lse_dtype(tokens.dtype))
     if scale is not None:
         divisor = divisor * (scale.reshape(1) if scale.numel() == 1 else scale)
-    largest = torch.finfo(dtype).max
-    return (tokens / divisor).clamp_(-largest, largest).to(dtype)
+    return saturated(tokens, divisor, dtype).to(dtype)

@@ -1,0 +1,66 @@
+"""`quantize`."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from headlong._backends.selection import forced_backend, select
+from headlong._core.calls import QuantizeCall
+from headlong._core.limits import FLOAT_DTYPES, FP8_DTYPES
+from headlong._core.quantized import Quantized
+from headlong._ops import checks, scales
+from headlong._ops.library import define_op, needs_dispatcher
+from headlong._ops.shortcuts import Outcome, execute
+
+
+def quantize(
+    x: Tensor, dtype: torch.dtype = torch.float8_e4m3fn, *, per: Literal["head", "tensor"] = "head"
+) -> Quantized:
+    """Round `x` to FP8, with the scales that put its largest finite size at the format's. No gradient is recorded.
+
+    Infinities saturate and NaN stays NaN; neither affects a scale. Zeros and empty tensors get a scale of 1.
+
+    Args:
+        x: `[..., heads, head_dim]`, with any strides, in fp16, bf16, fp32 or fp64.
+        dtype: `torch.float8_e4m3fn` or `torch.float8_e5m2`.
+        per: "head" gives a scale of shape `[heads, 1]`. "tensor" gives one value, and takes an `x` of any shape.
+
+    Returns:
+        `Quantized(data, scale)`, where the data is contiguous and has the shape of `x`.
+    """
+    # A shortcut takes its device from the argument named q.
+    return Quantized(*execute({"q": x, "dtype": dtype, "per": per}, _in_full))
+
+
+def _in_full(arguments: Mapping[str, Any]) -> Outcome:
+    call = describe_quantize({**arguments, "x": arguments["q"]})
+    return Outcome(*_op(*call)) if needs_dispatcher(call.tensors()) else _run(call)
+
+
+def describe_quantize(arguments: Mapping[str, Any]) -> QuantizeCall:
+    x, dtype, per = checks.check_tensor("x", arguments["x"], FLOAT_DTYPES), arguments["dtype"], arguments["per"]
+    if not isinstance(dtype, torch.dtype) or dtype not in FP8_DTYPES:
+        raise TypeError(f"dtype is {dtype!r}; it must be {checks.dtype_names(FP8_DTYPES)}")
+    if not isinstance(per, str) or per not in ("head", "tensor"):
+        raise ValueError(f"per is {per!r}; it must be 'head' or 'tensor'")
+    if per == "head" and x.dim() < 2:
+        raise ValueError(f"x has shape {list(x.shape)}; with per='head' it must be [..., heads, head_dim]")
+    scales.refuse_gradients({"x": x})
+    return QuantizeCall(x, dtype, per == "head", forced_backend())
+
+
+def _run(call: QuantizeCall) -> Outcome:
+    _, backend, _ = select("quantize", call)
+    data, scale = call.new_outputs()
+    if not data.numel():
+        return Outcome(data, scale.fill_(1))
+    return Outcome(data, scale, backend.run(call, data, scale))
+
+
+def _run_fields(fields: Mapping[str, Any]) -> Outcome:
+    return _run(QuantizeCall(fields["q"], *fields["others"]))
+
+
+_op = define_op("quantize", QuantizeCall, lambda call: execute({"q": call.x, "others": call[1:]}, _run_fields))

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import headlong
-from headlong._bench.candidates import CANDIDATES, Bound
+from headlong._bench.candidates import CANDIDATES, Bound, Unavailable
+from headlong._cli import activations
+from headlong._cli.generate import DEFAULT_MODEL
 
 ONE_ROW = ("bench", "forward", "--rows", "4x256", "--rounds", 1)
 
@@ -16,8 +18,20 @@ def _on_cpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
-def test_every_suite_as_tables_and_as_json(command, tmp_path):
-    status, out, _ = command("bench", "--rounds", 2, "--json", tmp_path / "results.json")
+def layer(length=40, heads=4, kv_heads=2):
+    generator = torch.Generator().manual_seed(0)
+    return tuple(torch.randn(1, length, count, 16, generator=generator) for count in (heads, kv_heads, kv_heads))
+
+
+@pytest.fixture
+def saved(tmp_path_factory):
+    path = tmp_path_factory.mktemp("activations") / "layers.pt"
+    torch.save({0: layer(), "long": layer(64), 7: layer(heads=2)}, path)
+    return path
+
+
+def test_every_suite_as_tables_and_as_json(command, tmp_path, saved):
+    status, out, _ = command("bench", "--rounds", 2, "--json", tmp_path / "results.json", "--activations", saved)
     assert status == 0
     assert [path.name for path in tmp_path.iterdir()] == ["results.json"]
     results = json.loads((tmp_path / "results.json").read_text())
@@ -25,14 +39,24 @@ def test_every_suite_as_tables_and_as_json(command, tmp_path):
     tables = {table["name"]: table for table in results["tables"]}
     comparisons = ["drafts", "page1", "invariant", "prefill", "mixed"]
     backwards = ["backward", "backward-packed", "backward-window"]
+    errors = ["fp8-ones", "fp8-random", "fp8-shifted", "fp8-arithmetic", "fp8-total", "outliers"]
     assert list(tables) == [
-        "forward", "window", *backwards, "decode", *comparisons, "step", "bandwidth", "generate", "host", "first-call",
-        "memory",
+        "forward", "window", *backwards, "decode", *comparisons, "step", "bandwidth", "fp8", "fp8-other", "quantize",
+        *errors, "generate", "host", "first-call", "memory",
     ]  # fmt: skip
-    peers = {"decode": "floor", "bandwidth": "copy", "generate": "floor"}
-    for name, peer in (peers | dict.fromkeys([*comparisons, "step"], "torch-base")).items():
+    peers = {"decode": "floor", "bandwidth": "copy", "quantize": "copy", "generate": "floor"}
+    for name, peer in (peers | dict.fromkeys([*comparisons, "step", "fp8"], "torch-base")).items():
         assert tables[name]["ratios"][f"torch/{peer}"]["rows"].keys() == tables[name]["rows"].keys()
     assert tables["step"]["differences"]["torch - torch-base"].keys() == tables["step"]["rows"].keys()
+
+    assert tables["fp8"]["ratios"]["torch-quantize/torch-base"]["rows"].keys() == tables["fp8"]["rows"].keys()
+    assert "torch-quantize/torch-base" in out
+    layers = {row: len(found["torch"]["samples"]) for row, found in tables["fp8-arithmetic"]["rows"].items()}
+    assert list(layers.items())[::2] == [("model-1x40-arithmetic-median", 2), ("model-1x64-arithmetic-median", 1)]
+    for name in ("fp8", "fp8-other", "quantize", *errors):  # these have other errors than fp32's
+        for row, candidates in tables.pop(name)["rows"].items():
+            assert row in out
+            assert {result["status"] for result in candidates.values()} == {"ok"}
 
     assert tables.pop("memory")["rows"]["memory-1x16k-32/8-128-causal"]["torch"]["status"] == "unavailable"
     for table in tables.values():
@@ -99,12 +123,70 @@ def test_bad_choices_are_refused_before_anything_runs(command, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ({}, "must hold a dict"),
+        (layer(), "must hold a dict"),
+        ({"first": layer()[:2]}, "layer 'first' is not three"),
+        ({3: [x.long() for x in layer()]}, "floating-point"),
+        ({3: [x.transpose(1, 2) for x in layer()]}, "[1, 4, 40, 16]"),
+        ({3: [x[0] for x in layer()]}, "[40, 4, 16]"),
+        ({3: layer(heads=3)}, "Hkv divides H"),
+        ({3: layer(kv_heads=0)}, "Hkv divides H"),
+        ({3: [x / 0 for x in layer()]}, "NaN or infinity"),
+        ({3: pytest.approx}, "not plain tensors"),
+    ],
+)
+def test_bad_activations_are_refused_before_anything_runs(command, saved, content, words):
+    torch.save(content, saved)
+    command("bench", "--activations", saved).assert_refused("layers.pt", words)
+
+
+def test_unreadable_activations_are_refused(command, saved):
+    saved.write_bytes(saved.read_bytes()[:-40])
+    command("bench", "--activations", saved).assert_refused("cannot read", "layers.pt")
+    command("bench", "--activations", saved.with_name("absent")).assert_refused("cannot read", "No such file")
+
+
+def test_a_model_that_cannot_be_loaded_costs_only_its_rows(command, tmp_path):
+    pytest.importorskip("transformers")
+    status, out, _ = command("bench", "--rows", "ones", "arithmetic", "--model", tmp_path)
+    assert status == 0
+    assert "the folder has no config.json" in out
+    assert command("bench", "fp8-model", "--model", tmp_path).status == 1
+
+
+@pytest.mark.model
+def test_a_models_activations_are_those_that_it_attends_with(monkeypatch):
+    pytest.importorskip("transformers")
+    calls = []
+
+    def load(name, original=activations._load):
+        model = original(name)
+        model.network.model.layers[1].self_attn.scaling = 0.05
+        for block in model.network.model.layers:
+            block.self_attn.o_proj.register_forward_pre_hook(lambda module, arguments: calls.append(arguments[0]))
+        return model
+
+    monkeypatch.setattr(activations, "_load", load)
+    monkeypatch.setattr(activations, "CPU_LENGTHS", (24, 10**6))
+    short, long = activations.from_model(DEFAULT_MODEL).values()
+    assert len(short()) == 30
+    for inputs, out in zip(short(), calls, strict=True):
+        assert inputs.k.shape == (1, 24, 3, 64)
+        torch.testing.assert_close(headlong.attention(*inputs[:3], causal=True).flatten(2), out, rtol=1e-4, atol=1e-4)
+    with pytest.raises(Unavailable, match="only 8192 tokens"):
+        long()
+
+
+@pytest.mark.parametrize(
     ("arguments", "words"),
     [
         ((), "COMMAND"),
         (("bench", "sideways"), "there is no suite 'sideways'"),
         (("bench", "--rounds", "0"), "at least 1"),
         (("bench", "--candidates", "fa9"), "fa9"),
+        (("bench", "--model", "a", "--activations", "b"), "not allowed with"),
     ],
 )
 def test_bad_usage(command, arguments, words):

@@ -1,9 +1,9 @@
-"""The bandwidth of `qk_norm_rope` and `store_kv` on a long prompt, beside a copy that moves as many bytes."""
+"""The bandwidth of `qk_norm_rope`, `store_kv` and `quantize` on a long prompt, beside a copy of as many bytes."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import cycle
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,6 +52,31 @@ def table(settings: Settings, heads: tuple[int, int, int], ours: Sequence[str]) 
         works[f"store_kv-{size}-{FORMAT_NAMES[dtype]}"] = partial(store, dtype=dtype)
     rows = {name: partial(_measure, work, problem, settings) for name, work in works.items()}
     return Table("bandwidth", "qk_norm_rope and store_kv, against a copy", "GB/s", rows, (COPY, *ours))
+
+
+def quantize_table(settings: Settings, heads: tuple[int, int, int], ours: Sequence[str]) -> Table:
+    lengths, (query_heads, kv_heads, head_dim) = (GPU_TOKENS if settings.device.type == "cuda" else CPU_TOKENS,), heads
+    cases: list[tuple[int, Literal["head", "tensor"]]] = [
+        (query_heads, "head"),
+        (kv_heads, "head"),
+        (query_heads, "tensor"),
+    ]
+    rows = {
+        f"quantize-{size_name(lengths)}-{count}-{head_dim}-per-{per}": partial(
+            _measure, partial(quantization, per=per), Problem(lengths, count, 1, head_dim), settings
+        )
+        for count, per in cases
+    }
+    return Table("quantize", "quantize to E4M3, against a copy", "GB/s", rows, (COPY, *ours))
+
+
+def quantization(inputs: Inputs, per: Literal["head", "tensor"]) -> Work:
+    """Counts one read, although the scale must be known before anything is written."""
+    x = inputs.q.double()
+    scale = (x.abs().amax((0, 1, 3))[:, None] if per == "head" else x.abs().max()) / 448
+    calls = [partial(headlong.quantize, inputs.q.clone(), per=per) for _ in range(cold_copies(inputs.q.nbytes))]
+    expected, moved = {"the data": x / scale, "the scale": scale}, inputs.q.nbytes + x.numel()
+    return Work(calls, lambda call, result: (result.data, result.scale), expected, 2.0**-4, moved)  # half an epsilon
 
 
 def rotation(inputs: Inputs) -> Work:

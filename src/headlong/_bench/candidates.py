@@ -17,6 +17,7 @@ from headlong._bench.problems import Inputs, Problem
 Backend = Literal["cuda", "triton", "torch"]
 OURS: tuple[Backend, ...] = ("cuda", "triton", "torch")
 DETERMINISTIC = "-deterministic"  # after the name of one of ours: its backward with `deterministic=True`
+QUANTIZE = "-quantize"  # likewise: its FP8 forward, with `quantize` of q, k and v in the time
 
 _Binder = TypeVar("_Binder")
 
@@ -86,10 +87,10 @@ def _sdpa(kernel: SDPBackend | None, problem: Problem, inputs: Inputs) -> Bound:
     return Bound(call, partial(sdpa_kernel, kernel), _tokens_first)
 
 
-def bind_flash_attention(modules: tuple[str, ...], problem: Problem, inputs: Inputs) -> Bound:
+def bind_flash_attention(modules: tuple[str, ...], problem: Problem, inputs: Inputs, **options: Any) -> Bound:
     require_gpu(inputs.q)
     module = import_any(modules)
-    options: dict[str, Any] = {"causal": problem.causal}
+    options["causal"] = problem.causal
     if problem.window:
         options["window_size"] = (problem.window - 1, 0)
     if problem.packed:
@@ -130,7 +131,8 @@ def import_any(names: tuple[str, ...]) -> Any:
     raise Unavailable(f"{' or '.join(names)} is not installed")
 
 
-CANDIDATES: dict[str, Callable[[Problem, Inputs], Bound]] = {
+# Each takes a problem and its inputs. Ours and FlashAttention also pass keywords on.
+CANDIDATES: dict[str, Callable[..., Bound]] = {
     **{backend: partial(bind_headlong, backend) for backend in OURS},
     "sdpa": partial(_sdpa, None),
     "fa2": partial(_sdpa, SDPBackend.FLASH_ATTENTION),

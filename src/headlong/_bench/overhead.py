@@ -110,7 +110,7 @@ class _FirstCalls:
                         results[name] = self._run_process(name, folder)
 
     def _run_process(self, name: str, folder: str) -> Result:
-        problem, (device, dtype, _) = self._problem, self._settings
+        problem, device, dtype = self._problem, self._settings.device, self._settings.dtype
         if name not in OURS:
             raise Unavailable("first calls are measured only for Headlong's back ends")
         CANDIDATES[name](problem, problem.draw(device, dtype))  # raises if the back end declines

@@ -12,7 +12,8 @@ from headlong._bench.problems import size_name
 COLD_BYTES = 256 << 20
 MAX_COPIES = 64
 
-FORMAT_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.float8_e4m3fn: "e4m3"}
+FORMAT_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+FORMAT_NAMES |= {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
 
 def cold_copies(size: int) -> int:

@@ -9,15 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from headlong._bench.candidates import Unavailable
 from headlong._bench.paged_problems import PagedProblem
-from headlong._bench.problems import Problem
+from headlong._bench.problems import Inputs, Problem
 
 SAMPLED_TOKENS = 96
+EVENLY_SAMPLED_TOKENS = 512
 
 # The largest relative L2 error allowed in any one row. Rounding the weights and the output costs a 16-bit kernel
 # about half an epsilon; these are two. In fp32 the sums' own rounding counts for more.
 ERROR_LIMITS = {torch.bfloat16: 2.0**-6, torch.float16: 2.0**-9, torch.float32: 2.0**-16}
-ERROR_LIMITS[torch.float8_e4m3fn] = 2.0**-3  # for a peer that rounds q and the weights to FP8
+ERROR_LIMITS[torch.float8_e4m3fn] = 2.0**-3  # where the weights are rounded to FP8, and perhaps q
 
 
 class WrongOutput(Exception):
@@ -42,6 +44,33 @@ class Reference:
             raise WrongOutput(
                 f"token {self._tokens[sample]}, head {head} has relative error {error:.2g}; the limit is {limit:.2g}"
             )
+        return error
+
+
+class WholeError:
+    """Estimates an output's relative L2 error from evenly spaced tokens. The problem has no window."""
+
+    def __init__(self, problem: Problem, inputs: Inputs) -> None:
+        self._shape, total = inputs.q.shape, problem.starts[-1]
+        step = total // EVENLY_SAMPLED_TOKENS | 1  # odd, so that the tokens fall all over a kernel's tiles
+        places = torch.arange(total, device=inputs.q.device)
+        self._tokens = places[step // 2 :: step]
+        q, k, v = (x.flatten(0, -3) for x in inputs[:3])
+        parts = []
+        for first, end in pairwise(problem.starts):
+            tokens = self._tokens[(first <= self._tokens) & (self._tokens < end)]
+            queries = q[tokens].double().unflatten(1, (problem.kv_heads, -1)) / math.sqrt(problem.head_dim)
+            scores = torch.einsum("ihgd,jhd->hgij", queries, k[first:end].double())
+            if problem.causal:
+                scores.masked_fill_(places[first:end] > tokens[:, None], -math.inf)
+            parts.append(torch.einsum("hgij,jhd->ihgd", scores.softmax(-1), v[first:end].double()).flatten(1, 2))
+        self._expected = torch.cat(parts)  # [tokens, H, D]
+
+    def __call__(self, out: Tensor) -> float:
+        check_form("the output", out, self._shape)
+        error = float((out.flatten(0, -3)[self._tokens].double() - self._expected).norm() / self._expected.norm())
+        if not math.isfinite(error):
+            raise Unavailable("the right output is all zeros, so there is no relative error")
         return error
 
 

@@ -48,7 +48,7 @@ def render(measured: Measured) -> Iterator[RenderableType]:
     if names:
         yield _grid(names, {row: [cell(results[name]) for name in names] for row, results in measured.rows.items()})
     for ours in OURS:
-        if ratios := [ratio for ratio in measured.ratios() if ratio.ours == ours]:
+        if ratios := [ratio for ratio in measured.ratios() if ratio.ours.startswith(ours)]:
             yield _ratio_grid(list(measured.rows), ratios)
     if differences := measured.differences():
         columns = differences.values()

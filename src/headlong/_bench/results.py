@@ -3,23 +3,30 @@
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 import torch
 
-from headlong._bench.candidates import DETERMINISTIC, OURS
+from headlong._bench.candidates import DETERMINISTIC, OURS, QUANTIZE
+from headlong._bench.problems import Inputs
 
 BASE = "-base"  # after the name of one of ours: the same back end, on the call that a row is compared with
 
 
 def _is_ours(name: str) -> bool:
-    return name.removesuffix(BASE).removesuffix(DETERMINISTIC) in OURS
+    return name.removesuffix(BASE).removesuffix(DETERMINISTIC).removesuffix(QUANTIZE) in OURS
+
+
+# By length, what gives the q, k and v of a model's layers, unless it raises `Unavailable`.
+Activations = Mapping[int, Callable[[], Sequence[Inputs]]]
 
 
 class Settings(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     rounds: int
+    activations: Activations = MappingProxyType({})
 
 
 @dataclass
@@ -85,13 +92,14 @@ class Measured(NamedTuple):
 
     def ratios(self) -> list[Ratio]:
         names = self.candidates if self.table.compare else []
-        pairs = [
+        pairs: list[tuple[str, str]] = [
             (ours, peer)
             for ours in names
             if ours in OURS
             for peer in names
             if peer in (ours + BASE, ours + DETERMINISTIC) or not _is_ours(peer)
         ]
+        pairs += [(ours + QUANTIZE, ours + BASE) for ours in OURS if {ours + QUANTIZE, ours + BASE} <= {*names}]
         ratios = [Ratio(ours, peer, self._divide(ours, peer)) for ours, peer in pairs]
         return [ratio for ratio in ratios if ratio.rows]
 

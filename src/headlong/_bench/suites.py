@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from headlong._bench import backward, decode, forward, generate, overhead, step
+from headlong._bench import backward, decode, forward, fp8, fp8_error, generate, overhead, step
 from headlong._bench.backward_candidates import FORWARDS
 from headlong._bench.bandwidth import COPY
 from headlong._bench.floor import FLOOR
@@ -14,6 +14,9 @@ SUITES: dict[str, Callable[[Settings], list[Table]]] = {
     "backward": backward.tables,
     "decode": decode.tables,
     "step": step.tables,
+    "fp8": fp8.tables,
+    "fp8-error": fp8_error.tables,
+    "fp8-model": fp8_error.model_tables,
     "generate": generate.tables,
     "overhead": overhead.tables,
 }

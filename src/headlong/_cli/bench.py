@@ -14,7 +14,9 @@ from headlong._bench import report
 from headlong._bench.results import Measured, Settings, Table
 from headlong._bench.suites import CANDIDATE_NAMES, SUITES, choose
 from headlong._bench.trial import DeviceLost
+from headlong._cli import activations
 from headlong._cli.common import CommandError, default_device, first_line, positive_integer
+from headlong._cli.generate import DEFAULT_MODEL
 
 SUMMARY = "Check Headlong and each installed peer against fp64, then time them side by side."
 
@@ -31,6 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--rounds", type=positive_integer, default=5, metavar="N", help="turns each (default: 5)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results to FILE")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument(
+        "--model", default=DEFAULT_MODEL, metavar="NAME_OR_FOLDER", help="for fp8-model (default: %(default)s)"
+    )
+    source.add_argument(
+        "--activations", type=Path, metavar="FILE", help="for fp8-model: saved q, k and v, and no model"
+    )
 
 
 def _suite(name: str) -> str:
@@ -40,7 +49,10 @@ def _suite(name: str) -> str:
 
 
 def run(options: argparse.Namespace) -> None:
-    settings = Settings(*default_device(), options.rounds)
+    layers = (
+        activations.from_file(options.activations) if options.activations else activations.from_model(options.model)
+    )
+    settings = Settings(*default_device(), options.rounds, layers)
     try:
         tables = choose(options.suites or list(SUITES), options.rows, settings)
     except ValueError as error:

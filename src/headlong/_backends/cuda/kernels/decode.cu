@@ -35,9 +35,6 @@ DEVICE void load_piece(const Arguments& arguments, Shared& shared, u32 number, i
     for (const Slot& slot : slots) {
       Barrier& loaded = shared.ring.acquire(item);
       if (key < end_key) {
-        if (STEP && min(key + LOADER_KEYS, end_key) > piece.sequence.query_offset) {  // some of these keys are new
-          shared.admitted[number % PIECE_STAGES].wait(shared.piece_ring.parity(number));
-        }
         Stage& stage = shared.stages[item % STAGES];
         pace_gathers<GATHERS_AHEAD>();
         cache.keys.gather<LOADER_KEYS, true>(stage.keys, first_row, slot, head);
@@ -74,10 +71,6 @@ DEVICE void consume_piece(const Arguments& arguments, Shared& shared, u32 number
   const Problem& problem = arguments.problem;
   Piece& piece = shared.pieces[number % PIECE_STAGES];
   const Rows rows(arguments, piece);
-  if constexpr (STEP) {
-    if (piece.sequence.health != Health::bad && rows.count > 0) admit_piece(arguments, shared, piece, rows);
-    if (warp == 0) shared.admitted[number % PIECE_STAGES].arrive_as_warp();
-  }
   if (piece.sequence.health == Health::bad) {
 #pragma unroll 1
     for (int row = warp; rows.first == 0 && row < piece.sequence.queries * problem.group.value; row += CONSUMER_WARPS) {
@@ -87,6 +80,9 @@ DEVICE void consume_piece(const Arguments& arguments, Shared& shared, u32 number
     }
     return;
   }
+  if constexpr (STEP) {
+    if (rows.count > 0) admit_piece(arguments, shared, piece, rows);
+  }
   const int row_warp = warp / KEY_WARPS, key_warp = warp % KEY_WARPS, first_row = key_warp * GRANULE_KEYS;
   Attention attention(arguments, shared, piece, rows, row_warp * WARP_ROWS);
   Cut& cut = shared.cuts[number % PIECE_STAGES];
@@ -95,17 +91,25 @@ DEVICE void consume_piece(const Arguments& arguments, Shared& shared, u32 number
     const int end_key = warp_uniform(piece.end_key),
               own_end = row_warp * WARP_ROWS < warp_uniform(rows.count) ? end_key : 0;
     int key = warp_uniform(piece.first_key) + first_row;
+    const int first_new = STEP && rows.count > 0 ? warp_uniform(piece.sequence.query_offset) : end_key;
+    const auto await_stage = [&](int ahead) {
+      shared.ring.wait(item + ahead);
+      if constexpr (STEP) {
+        const int first_key = key - first_row + ahead * STAGE_KEYS, end = min(first_key + STAGE_KEYS, end_key);
+        if (end > first_new) insert_new_rows(problem, shared, item + ahead, first_key - first_new, end - first_new);
+      }
+    };
 #pragma unroll 1
     for (; PAIRS && key + STAGE_KEYS < own_end; key += 2 * STAGE_KEYS) {
-      shared.ring.wait(item);
-      shared.ring.wait(item + 1);
+      await_stage(0);
+      await_stage(1);
       attention.visit<2>(shared, item, first_row, key);
       shared.ring.release(item++);
       shared.ring.release(item++);
     }
 #pragma unroll 1
     for (; key - first_row < end_key; key += STAGE_KEYS) {
-      shared.ring.wait(item);
+      await_stage(0);
       if (key < own_end) attention.visit<1>(shared, item, first_row, key);
       shared.ring.release(item++);
     }
@@ -149,7 +153,6 @@ extern "C" __global__ __launch_bounds__(CONSUMER_THREADS + 128,
   const int warp = warp_uniform(threadIdx.x / 32), loader = warp - CONSUMER_WARPS;
   if (threadIdx.x == 0) shared.ring.initialise(ROW_WARPS * KEY_WARPS, LOADERS);
   if (threadIdx.x == 32) shared.piece_ring.initialise(CONSUMER_WARPS + LOADERS);
-  if (STEP && threadIdx.x - 64 < PIECE_STAGES) shared.admitted[threadIdx.x - 64].initialise(1);
   __syncthreads();
 
   if (loader < 0) {

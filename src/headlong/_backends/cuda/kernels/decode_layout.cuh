@@ -30,6 +30,8 @@ constexpr int LOADER_KEYS = STAGE_KEYS / LOADERS, PIECE_STAGES = 4, LOOK_AHEAD =
 constexpr bool PAIRS = STAGES >= 6 && CONSUMER_WARPS == 8;
 
 constexpr int QUERY_STRIDE = HEAD_DIM + 8;  // padded like the outputs
+constexpr int KEY_BYTES = HEAD_DIM * (2 - Products::NARROW),
+              TOKEN_BYTES = KEY_BYTES + VALUE_DIM * (2 - Products::NARROW);
 
 struct Stage {
   SharedTile<STAGE_KEYS, HEAD_DIM / (1 + Products::NARROW)> keys;
@@ -45,12 +47,13 @@ struct Shared {
   Cut cuts[PIECE_STAGES];  // of the same pieces: the last consumer warp to the others, across `Merge`'s meetings
   Ring<PIECE_STAGES, true> piece_ring;  // an item a piece: the first loader to all the loaders and consumers
   Ring<STAGES, true> ring;              // an item a stage: the loaders to the warps that take keys
-  Barrier admitted[PIECE_STAGES];       // in step with `piece_ring`, in a STEP: the first consumer to the loaders
 
-  // In a STEP, a piece's rotated queries pass through `outputs` before its results do.
+  // In a STEP, a piece's rotated queries and its new tokens pass through `outputs` before its results do.
   DEVICE u16* query(int row) { return reinterpret_cast<u16*>(outputs) + row * QUERY_STRIDE; }
+  DEVICE char* new_key(int token) { return reinterpret_cast<char*>(query(TILE_ROWS)) + token * TOKEN_BYTES; }
+  DEVICE char* new_value(int token) { return new_key(token) + KEY_BYTES; }
 };
-static_assert(!STEP || TILE_ROWS * QUERY_STRIDE * 2 <= sizeof(Shared::outputs));
+static_assert(!STEP || TILE_ROWS * QUERY_STRIDE * 2 + MAX_QUERIES * TOKEN_BYTES <= sizeof(Shared::outputs));
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // A slice's rows are the heads of a group for one token, then for the next.

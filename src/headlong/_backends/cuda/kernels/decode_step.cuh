@@ -1,11 +1,12 @@
-// What the decode kernel's consumers do at the start of a piece of an attention step: norm, RoPE and store.
+// What the decode kernel's consumers do for a piece of an attention step: norm, RoPE and store.
 //
-// A block stores the new keys that its own piece holds, and its loaders then read them from the cache like any others.
-// So no block waits for another. The slices of one KV head all store the same bytes.
+// A block stores the new keys that its own piece holds, and keeps a copy. Its loaders gather whatever those slots held,
+// and the consumers put the copy in its place. So no block waits for another, and no load for a store. The slices of
+// one KV head all store the same bytes.
 #pragma once
 #include "decode_layout.cuh"
 
-// Leaves the piece's rows of queries at `shared.query`, and marks the piece if one of its positions is out of range.
+// Leaves the piece's queries and new tokens in `shared`, and marks the piece if one of its positions is out of range.
 DEVICE void admit_piece(const Arguments& arguments, Shared& shared, Piece& piece, const Rows& rows) {
   const Problem& problem = arguments.problem;
   const Rotation& rotation = arguments.new_tokens.rotation;
@@ -21,7 +22,8 @@ DEVICE void admit_piece(const Arguments& arguments, Shared& shared, Piece& piece
   const int first_key = max(piece.first_granule == 0 ? 0 : piece.first_key, sequence.query_offset);
 #pragma unroll 1
   for (int key = first_key + SQUADS - 1 - squad; key < piece.end_key; key += SQUADS) {
-    token(key - sequence.query_offset).store(problem, arguments.new_tokens, rows.kv_head);
+    const int own = key - sequence.query_offset;
+    token(own).store(problem, arguments.new_tokens, rows.kv_head, shared.new_key(own), shared.new_value(own));
   }
 #pragma unroll 1
   for (int row = squad; row < rows.count; row += SQUADS) {
@@ -35,4 +37,27 @@ DEVICE void admit_piece(const Arguments& arguments, Shared& shared, Piece& piece
   const int checked = threadIdx.x - CONSUMER_THREADS / 2;
   if (checked >= 0 && checked < sequence.queries && token(checked).is_lost(rotation)) atomicOr(&piece.strays, 1);
   Team<CONSUMER_THREADS>::meet();
+}
+
+// A whole warp calls this.
+template <class Tile>
+DEVICE void copy_row(Tile& tile, int row, const char* from, int bytes) {
+#pragma unroll
+  for (int ahead = 0; ahead < Tile::PANELS * 8; ahead += 32) {
+    const int index = ahead + lane_index();
+    if (16 * index < bytes) tile.piece(row, index) = reinterpret_cast<const uint4*>(from)[index];
+  }
+}
+
+// Puts the new tokens into a stage that has arrived. Its rows are for the tokens from `first` up to `end`, where older
+// ones count as negative. All the warps that take keys call this, and meet at barrier 2.
+DEVICE void insert_new_rows(const Problem& problem, Shared& shared, u32 item, int first, int end) {
+  constexpr int WARPS = ROW_WARPS * KEY_WARPS;
+  Stage& stage = shared.stages[item % STAGES];
+#pragma unroll 1
+  for (int token = max(first, 0) + threadIdx.x / 32; token < end; token += WARPS) {
+    copy_row(stage.keys, token - first, shared.new_key(token), problem.cache.keys.row_bytes);
+    copy_row(stage.values, token - first, shared.new_value(token), problem.cache.values.row_bytes);
+  }
+  asm volatile("bar.sync 2, %0;" ::"n"(32 * WARPS) : "memory");
 }

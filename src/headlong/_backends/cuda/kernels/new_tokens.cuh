@@ -11,32 +11,38 @@ struct NewTokens {
   float k_factor;  // that of the values is the problem's `value_scale`
 };
 
-// Where one head of one token goes in a pool, if its slot exists.
+// Where one head of one token goes in a pool, if its slot exists, and in a `copy` of the row, if there is one.
 class Destination {
  public:
-  DEVICE Destination(const Pool& pool, float factor, int sequence, Slot slot, int head)
+  DEVICE Destination(const Pool& pool, float factor, int sequence, Slot slot, int head, char* copy)
       : exists(slot.exists()),
+        copy(copy),
         row(const_cast<char*>(pool.data) + slot.page * pool.page_stride + slot.row * pool.row_stride +
             head * pool.head_stride),
         divisor(CACHE_FORMAT == INPUT_FORMAT ? 1 : factor * pool.scale(sequence, head)) {}
 
   DEVICE void store(int index, uint4 octet) const {
-    if (!exists) return;
     if constexpr (CACHE_FORMAT == INPUT_FORMAT) {
-      reinterpret_cast<uint4*>(row)[index] = octet;
+      put(index, octet);
     } else {
       float values[8];
       widen_octet(values, octet);
       divide(values, divisor);
       const auto pair = [&](int first) { return narrow_pair<CACHE_FORMAT>(values[first], values[first + 1]); };
-      reinterpret_cast<uint2*>(row)[index] = {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+      put(index, uint2{pair(0) | pair(2) << 16, pair(4) | pair(6) << 16});
     }
   }
 
  private:
   const bool exists;
-  char* const row;
+  char *const copy, *const row;
   const float divisor;
+
+  template <class Octet>
+  DEVICE void put(int index, Octet octet) const {
+    if (exists) reinterpret_cast<Octet*>(row)[index] = octet;
+    if (copy != nullptr) reinterpret_cast<Octet*>(copy)[index] = octet;
+  }
 };
 
 // One token of one sequence whose health is good.
@@ -48,7 +54,8 @@ struct Token {
   DEVICE bool is_lost(const Rotation& rotation) const { return place >= 0 && !rotation.holds(position(rotation)); }
 
   // A squad calls this. All its loads come before their first use, so that they share one round trip.
-  DEVICE void store(const Problem& problem, const NewTokens& tokens, int kv_head) const {
+  DEVICE void store(const Problem& problem, const NewTokens& tokens, int kv_head, char* key_copy = nullptr,
+                    char* value_copy = nullptr) const {
     const Cache& cache = problem.cache;
     const Columns columns(tokens.rotation);
     const IndexTable::Words entry = cache.look_up(sequence, place);
@@ -59,8 +66,8 @@ struct Token {
     const Octets rotated = Rotator(tokens.rotation, columns, true, position(tokens.rotation)).apply(key);
 
     const Slot slot = cache.slot(entry, place);
-    const Destination to_keys(cache.keys, tokens.k_factor, sequence, slot, kv_head);
-    const Destination to_values(cache.values, problem.value_scale, sequence, slot, kv_head);
+    const Destination to_keys(cache.keys, tokens.k_factor, sequence, slot, kv_head, key_copy);
+    const Destination to_values(cache.values, problem.value_scale, sequence, slot, kv_head, value_copy);
 #pragma unroll
     for (int side = 0; side < 2; side++) {
       if (columns.exists[side]) to_keys.store(columns.octet[side], rotated.halves[side]);

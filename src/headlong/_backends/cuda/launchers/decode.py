@@ -24,6 +24,7 @@ _ARGUMENTS = struct.Struct(f"{_FIELDS} {struct.calcsize(rotation.NEW_TOKENS)}x")
 
 # In bytes of keys and values, which one multiprocessor reads at about 32 a nanosecond.
 _SET_UP_BYTES = 48 << 10
+_STEP_BYTES = 16 << 10  # more, for norm, RoPE and store
 _LEAST_SHARE_BYTES = 16 << 10
 
 _LEAST_FIXED_KEYS = 1024  # in a piece, with `batch_invariant`
@@ -55,6 +56,7 @@ def source(
             "input_format": input_format,
             "cache_format": cache_format,
             "packed": packed,
+            "max_queries": MAX_QUERIES,
             "gathers_ahead": tiles.gathers_ahead,
             "most_fixed_pieces": _most_fixed_pieces(tiles),
             "least_fixed_keys": _LEAST_FIXED_KEYS,
@@ -130,4 +132,5 @@ def _most_fixed_pieces(tiles: Tiles) -> int:
 
 def _set_up_granules(tiles: Tiles) -> int:
     """What starting and ending a piece costs. With many rows, that is mostly their queries and their merge."""
-    return max(_SET_UP_BYTES // tiles.granule_bytes, tiles.rows * 3 // 4)
+    plain = max(_SET_UP_BYTES // tiles.granule_bytes, tiles.rows * 3 // 4)
+    return plain + tiles.step * _STEP_BYTES // tiles.granule_bytes

@@ -52,8 +52,9 @@ class Tiles(NamedTuple):
 
     @property
     def output_sets(self) -> int:
-        """One for each set of row warps, or as many as hold a step's queries."""
-        return max(self.row_warps, -(-self.step * self.rows * (self.head_dim + 8) * 2 // self._output_set_bytes))
+        """One for each set of row warps, or as many as hold a step's queries and new tokens."""
+        staged = self.rows * (self.head_dim + 8) * 2 + MAX_QUERIES * self.granule_bytes // GRANULE_KEYS
+        return max(self.row_warps, -(-self.step * staged // self._output_set_bytes))
 
     @property
     def shared_bytes(self) -> int:

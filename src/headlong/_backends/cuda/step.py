@@ -48,7 +48,7 @@ def run(call: StepCall, out: Tensor, lse: Tensor | None) -> Repeat:
 
 def _add_admission(program: Program, told: problem.Problem, call: StepCall, q_out: Tensor, lengths: Tensor) -> None:
     q, variant = told.q, rotation.Variant.of(call.rotation, q_out.shape[-1])
-    tokens, jobs = q.shape[:-2].numel(), -(-q.shape[-2] // rotation.HEADS_AT_ONCE) + call.k.shape[-2]
+    tokens, jobs = q.shape[:-2].numel(), -(-q.shape[-2] // rotation.HEADS_AT_ONCE) + 2 * call.k.shape[-2]
     token_blocks, sequence_blocks = variant.blocks(tokens * jobs), -(-32 * len(lengths) // rotation.THREADS)
     fields = (*told.fields(0), *rotation.new_token_fields(call), *heads(q), q_out, lengths, tokens, token_blocks)
     kernel = load_kernel(source(q.dtype, told.k.dtype, call.paged.packed, variant), program.device.index)

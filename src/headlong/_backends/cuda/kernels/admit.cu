@@ -1,7 +1,8 @@
 // The first launch of an attention step with many tokens: norm and RoPE of q and k, and the store of k and v.
 //
-// In the first blocks a squad takes a bundle of one token's query heads, or one of its KV heads. In the others a warp
-// takes a sequence, and gives the attention kernels its length, or one that makes it bad if a position is out of range.
+// In the first blocks a squad takes a bundle of one token's query heads, or one head of its key or value. In the others
+// a warp takes a sequence, and gives the attention kernels its length, or one that makes it bad if a position is out of
+// range.
 #include "new_tokens.cuh"
 #include "rotate_heads.cuh"
 
@@ -20,7 +21,8 @@ DEVICE void admit_heads(const Arguments& arguments) {
   const Problem& problem = arguments.problem;
   const Batch& batch = problem.batch;
   const Rotation& rotation = arguments.new_tokens.rotation;
-  const u32 bundles = divide_up(problem.heads, HEADS_AT_ONCE), jobs = bundles + problem.group.divide(problem.heads);
+  const u32 bundles = divide_up(problem.heads, HEADS_AT_ONCE), kv_heads = problem.group.divide(problem.heads);
+  const u32 jobs = bundles + 2 * kv_heads;
   const u32 job = squad_index() % jobs;
   if (squad_index() / jobs >= arguments.tokens) return;
   const Bundle bundle(squad_index() / jobs, batch.query_rows, job, problem.heads);
@@ -31,8 +33,10 @@ DEVICE void admit_heads(const Arguments& arguments) {
   const Token token{index, bundle.batch, bundle.row, placed ? sequence.query_offset + own : -1};
   if (job < bundles) {
     bundle.rotate(rotation, arguments.q, arguments.q_out, false, token.position(rotation), token.place >= 0);
+  } else if (token.place >= 0 && job < bundles + kv_heads) {
+    token.store_key(problem, arguments.new_tokens, job - bundles);
   } else if (token.place >= 0) {
-    token.store(problem, arguments.new_tokens, job - bundles);
+    token.store_value(problem, arguments.new_tokens, job - bundles - kv_heads);
   }
 }
 

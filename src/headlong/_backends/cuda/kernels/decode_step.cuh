@@ -18,12 +18,17 @@ DEVICE void admit_piece(const Arguments& arguments, Shared& shared, Piece& piece
   const int squad = threadIdx.x / ROTATION_LANES;
   Team<CONSUMER_THREADS>::meet();  // the last piece's merge is done with the buffer
 
-  // The stores go to the last squads, which seldom have a query too. The first piece also has the keys before it.
-  const int first_key = max(piece.first_granule == 0 ? 0 : piece.first_key, sequence.query_offset);
+  // Keys go to the last squads and values to those a quarter earlier, which seldom have a query too, so that each
+  // warp has one short job. The first piece also has the tokens before it.
+  const int first = max(piece.first_granule == 0 ? 0 : piece.first_key, sequence.query_offset) - sequence.query_offset;
+  const int end = piece.end_key - sequence.query_offset;
 #pragma unroll 1
-  for (int key = first_key + SQUADS - 1 - squad; key < piece.end_key; key += SQUADS) {
-    const int own = key - sequence.query_offset;
-    token(own).store(problem, arguments.new_tokens, rows.kv_head, shared.new_key(own), shared.new_value(own));
+  for (int own = first + SQUADS - 1 - squad; own < end; own += SQUADS) {
+    token(own).store_key(problem, arguments.new_tokens, rows.kv_head, shared.new_key(own));
+  }
+#pragma unroll 1
+  for (int own = first + SQUADS - 1 - (squad + SQUADS / 4) % SQUADS; own < end; own += SQUADS) {
+    token(own).store_value(problem, arguments.new_tokens, rows.kv_head, shared.new_value(own));
   }
 #pragma unroll 1
   for (int row = squad; row < rows.count; row += SQUADS) {

@@ -53,29 +53,35 @@ struct Token {
   DEVICE int position(const Rotation& rotation) const { return rotation.position(batch, row, place); }
   DEVICE bool is_lost(const Rotation& rotation) const { return place >= 0 && !rotation.holds(position(rotation)); }
 
-  // A squad calls this. All its loads come before their first use, so that they share one round trip.
-  DEVICE void store(const Problem& problem, const NewTokens& tokens, int kv_head, char* key_copy = nullptr,
-                    char* value_copy = nullptr) const {
+  // A squad calls each of these. All its loads come before their first use, so that they share one round trip.
+  DEVICE void store_key(const Problem& problem, const NewTokens& tokens, int kv_head, char* copy = nullptr) const {
     const Cache& cache = problem.cache;
     const Columns columns(tokens.rotation);
     const IndexTable::Words entry = cache.look_up(sequence, place);
     const Octets key = columns.load(tokens.k.at(batch, row, kv_head));
+    const Octets rotated = Rotator(tokens.rotation, columns, true, position(tokens.rotation)).apply(key);
+    const Destination destination(cache.keys, tokens.k_factor, sequence, cache.slot(entry, place), kv_head, copy);
+#pragma unroll 1
+    for (int side = 0; side < 2; side++) {
+      if (side ? columns.exists[1] : columns.exists[0]) {
+        destination.store(side ? columns.octet[1] : columns.octet[0], side ? rotated.halves[1] : rotated.halves[0]);
+      }
+    }
+  }
+
+  DEVICE void store_value(const Problem& problem, const NewTokens& tokens, int kv_head, char* copy = nullptr) const {
+    const Cache& cache = problem.cache;
+    const IndexTable::Words entry = cache.look_up(sequence, place);
     const uint4* values = tokens.v.at(batch, row, kv_head);
     const int lane = threadIdx.x % ROTATION_LANES, last = problem.value_dim / 8 - 1;
-    const uint4 first_values[2] = {values[min(lane, last)], values[min(lane + ROTATION_LANES, last)]};
-    const Octets rotated = Rotator(tokens.rotation, columns, true, position(tokens.rotation)).apply(key);
-
-    const Slot slot = cache.slot(entry, place);
-    const Destination to_keys(cache.keys, tokens.k_factor, sequence, slot, kv_head, key_copy);
-    const Destination to_values(cache.values, problem.value_scale, sequence, slot, kv_head, value_copy);
-#pragma unroll
-    for (int side = 0; side < 2; side++) {
-      if (columns.exists[side]) to_keys.store(columns.octet[side], rotated.halves[side]);
-      if (lane + side * ROTATION_LANES <= last) to_values.store(lane + side * ROTATION_LANES, first_values[side]);
-    }
+    const auto load = [&](int index) { return values[min(index, last)]; };
+    uint4 octet = load(lane), next = load(lane + ROTATION_LANES);
+    const Destination destination(cache.values, problem.value_scale, sequence, cache.slot(entry, place), kv_head, copy);
 #pragma unroll 1
-    for (int index = lane + 2 * ROTATION_LANES; index <= last; index += ROTATION_LANES) {
-      to_values.store(index, values[index]);
+    for (int index = lane; index <= last; index += ROTATION_LANES) {
+      destination.store(index, octet);
+      octet = next;
+      if (index + 2 * ROTATION_LANES <= last) next = load(index + 2 * ROTATION_LANES);
     }
   }
 };

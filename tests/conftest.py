@@ -17,11 +17,13 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
-pytest.register_assert_rewrite("tests.oracle", "tests.rotary_oracle")
+pytest.register_assert_rewrite("tests.oracle", "tests.fp8_oracle", "tests.rotary_oracle")
 
 import headlong  # noqa: E402
 from headlong._ops.shortcuts import forget_shortcuts  # noqa: E402
 from tests.targets import TARGETS, Target  # noqa: E402
+
+OPERATIONS = ("forward", "backward", "merge", "paged", "store", "rotate", "rotate_backward", "step", "quantize")
 
 
 def pytest_addoption(parser):
@@ -53,7 +55,7 @@ def backend(request, monkeypatch, one_thread):
     if target.name == "cuda" and (torch.version.hip or torch.cuda.get_device_capability() != (9, 0)):
         pytest.skip("needs a Hopper GPU")
 
-    for operation in ("forward", "backward", "merge", "paged", "store", "rotate", "rotate_backward", "step"):
+    for operation in OPERATIONS:
         module = importlib.import_module(f"headlong._backends.{target.name}.{operation}")
 
         def run(*arguments, operation=operation, original=module.run):

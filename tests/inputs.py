@@ -62,7 +62,8 @@ def relayout(tensor, layout):
     if layout == "fused":  # some heads of a QKV buffer
         view = tensor.new_full((*leading, 2 * heads + 1, width), math.nan)[..., 1 : heads + 1, :]
     elif layout == "padded":  # aligned rows of a wider buffer
-        view = tensor.new_full((*leading, heads, width + 16), math.nan)[..., 8 : width + 8]
+        gap = max(8, 16 // tensor.itemsize)
+        view = tensor.new_full((*leading, heads, width + 2 * gap), math.nan)[..., gap:-gap]
     elif layout == "odd_rows":  # an aligned base, but unaligned strides
         view = tensor.new_full((*leading, heads, width + 1), math.nan)[..., :width]
     elif layout == "unaligned":  # contiguous, one element off alignment

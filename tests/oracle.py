@@ -52,25 +52,36 @@ def _assert_accurate(result, q, options, reference):
     assert out.dtype == (options.get("out_dtype") or q.dtype)
     assert out.shape == exact.out.shape
     assert out.device == q.device
+    bound, lse_bound = _promised_bounds(exact, q.dtype, out.dtype, options, reference)
+    _assert_within("out", out, exact.out, bound)
+    assert not out[exact.lse.mT == -math.inf].any(), "a row that sees no key is not exactly 0"
+    if lse is not None:
+        assert lse.dtype == (torch.float64 if q.dtype == torch.float64 else torch.float32)
+        _assert_within("lse", lse, exact.lse, lse_bound)
+
+
+def _promised_bounds(exact, dtype, out_dtype, options, reference):
+    """On the error of each element of the output, and of the LSE, for inputs of `dtype`."""
     largest = _largest(exact.out)
     capped = options.get("softcap") is not None
 
     # The oracle cannot measure its own rounding, so in fp64 a fixed allowance stands in for it.
-    plain_error = 2**-44 * largest if q.dtype == torch.float64 else _largest(reference(q.dtype).out - exact.out)
+    plain_error = 2**-44 * largest if dtype == torch.float64 else _largest(reference(dtype).out - exact.out)
     assert math.isfinite(plain_error), "plain attention overflows on these inputs, so the promise would say nothing"
-    last_place = max(unit_in_last_place(largest, q.dtype), unit_in_last_place(largest, out.dtype))
+    last_place = max(unit_in_last_place(largest, dtype), unit_in_last_place(largest, out_dtype))
     score_error = options.get("score_error", torch.zeros_like(exact.lse))
     bound = (3 if capped else 2) * plain_error + 4 * last_place + score_error.mT[..., None] * largest
-    _assert_within("out", out, exact.out, bound.expand(out.shape))
-    assert not out[exact.lse.mT == -math.inf].any(), "a row that sees no key is not exactly 0"
+    return bound.expand(exact.out.shape), _lse_bound(exact, dtype, options) + score_error
 
-    if lse is not None:
-        assert lse.dtype == (torch.float64 if q.dtype == torch.float64 else torch.float32)
-        # Scores are summed in the LSE's dtype. With 16-bit inputs, exp and tanh may be the hardware's, good to 2^-11.
-        bound = 32 * torch.finfo(lse.dtype).eps * (1 + exact.largest_score + exact.lse.nan_to_num(neginf=0).abs())
-        if q.dtype.itemsize == 2:
-            bound += 2**-11 * (1 + exact.largest_score.clamp(max=options["softcap"]) if capped else 1)
-        _assert_within("lse", lse, exact.lse, bound + score_error)
+
+def _lse_bound(exact, dtype, options):
+    # Scores are summed in the LSE's dtype. With 16-bit inputs, exp and tanh may be the hardware's, good to 2^-11.
+    eps = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+    bound = 32 * eps * (1 + exact.largest_score + exact.lse.nan_to_num(neginf=0).abs())
+    if dtype.itemsize == 2:
+        softcap = options.get("softcap")
+        bound += 2**-11 * (1 if softcap is None else 1 + exact.largest_score.clamp(max=softcap))
+    return bound
 
 
 def gradients(dout, q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, dlse=None, **options):

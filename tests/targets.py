@@ -47,10 +47,17 @@ class Target:
             return self.name != "cuda" or (case.dim % 8 == 0 and case.dim <= 512)
         if self.name == "cuda" and hasattr(case, "page_size"):
             return self._cuda_serves_paged(case)
+        if hasattr(case, "formats"):
+            return self.name != "cuda" or self._cuda_serves_fp8(case)
         if self.name == "cuda":
             dims_fit = all(dim % 8 == 0 and dim <= 256 for dim in case.dims)
             return dims_fit and not {"mask", "bias", "dropout_p"} & case.options.keys()
         return case.options.get("out_dtype") in (None, *self.dtypes)
+
+    def _cuda_serves_fp8(self, case):
+        classes = {next((width for width in (64, 128, 256) if dim <= width and dim % 16 == 0), 0) for dim in case.dims}
+        plain = not {"mask", "bias", "dropout_p"} & case.options.keys()
+        return plain and None not in case.formats and len(classes) == 1 and 0 not in classes
 
     def _cuda_serves_rotation(self, case):
         return case.turned(case.dim if hasattr(case, "dim") else case.dims[0]) % 16 == 0 and torch.float64 not in (

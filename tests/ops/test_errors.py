@@ -70,7 +70,7 @@ OPTIONS = [
     ({"key_end": indices([1, 1], "meta")}, ValueError, "key_end is on meta; it must be on cpu"),
     ({"out_dtype": "float32"}, TypeError, "out_dtype is 'float32'; ...torch.float32"),
     ({"out_dtype": torch.float64}, TypeError, "out_dtype is torch.float64; for torch.float32 inputs it must be"),
-    ({"out_dtype": torch.float8_e4m3fn}, TypeError, "out_dtype is torch.float8_e4m3fn"),
+    ({"out_dtype": torch.float8_e4m3fnuz}, TypeError, "out_dtype is torch.float8_e4m3fnuz"),
     ({"out_scale": 1.0}, ValueError, "out_scale is given; ...must be None"),
 ]
 
@@ -78,7 +78,7 @@ DENSE_ONLY = [
     ({"q": numpy.zeros((2, 5, 4, 8))}, TypeError, "q has type numpy.ndarray; it must be a tensor"),
     ({"v": None}, TypeError, "v has type NoneType"),
     ({"q": DENSE["q"].long()}, TypeError, "q has dtype torch.int64; it must be torch.bfloat16, "),
-    ({"k": DENSE["k"].to(torch.float8_e4m3fn)}, TypeError, "k has dtype torch.float8_e4m3fn"),
+    ({"k": DENSE["k"].to(torch.float8_e4m3fnuz)}, TypeError, "k has dtype torch.float8_e4m3fnuz"),
     ({"k": DENSE["k"].half()}, TypeError, "dtypes torch.float32, torch.float16 and torch.float32; ...the same"),
     ({"v": DENSE["v"].double()}, TypeError, "dtypes torch.float32, torch.float32 and torch.float64"),
     ({"k": DENSE["k"].to_sparse()}, TypeError, "k is a sparse or nested tensor"),
@@ -188,8 +188,8 @@ CACHES = [
 PACKED_Q = {"q": zeros(5, 4, 8), "cu_seqlens_q": indices([0, 2, 5])}
 PAGED_ONLY = [
     *(row for row in OPTIONS if row[0].keys() <= inspect.signature(headlong.paged_attention).parameters.keys()),
-    ({"q": PAGED["q"].to(torch.float8_e4m3fn)}, TypeError, "q has dtype torch.float8_e4m3fn"),
-    ({"q": Quantized(PAGED["q"].to(torch.float8_e4m3fn), 1)}, TypeError, "q has type ...Quantized; it must be a"),
+    ({"q": PAGED["q"].to(torch.float8_e4m3fnuz)}, TypeError, "q has dtype torch.float8_e4m3fnuz"),
+    ({"q": Quantized(PAGED["q"], 1)}, TypeError, "q.data has dtype torch.float32; it must be torch.float8_e4m3fn"),
     ({"q": zeros(2, 5, 4, 8, requires_grad=True)}, ValueError, "q needs a gradient"),
     ({"q": zeros(2, 4, 8)}, ValueError, "q has shape [2, 4, 8]; it must be [batch, length, ...cu_seqlens_q"),
     ({"cu_seqlens_q": indices([0, 2, 5])}, ValueError, "q has shape [2, 5, 4, 8]"),
@@ -217,7 +217,7 @@ PAGED_ONLY = [
 ]
 
 STORE_ONLY = [
-    ({"k": STORE["k"].to(torch.float8_e4m3fn)}, TypeError, "k has dtype torch.float8_e4m3fn"),
+    ({"k": STORE["k"].to(torch.float8_e4m3fnuz)}, TypeError, "k has dtype torch.float8_e4m3fnuz"),
     ({"v": STORE["v"].half()}, TypeError, "k and v have dtypes torch.float32 and torch.float16"),
     ({"v": zeros(2, 5, 2, 6, requires_grad=True)}, ValueError, "v needs a gradient"),
     ({"k": zeros(2, 8)}, ValueError, "k has shape [2, 8]; it must be [batch, length, heads, head_dim] or [tokens, "),

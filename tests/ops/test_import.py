@@ -47,5 +47,5 @@ def test_the_public_names():
     assert public == {
         "CacheFullError", "Explanation", "PagedKVCache", "QKNorm", "Quantized", "Rope", "attention",
         "attention_backward", "attention_step", "explain", "merge_states", "paged_attention", "qk_norm_rope",
-        "store_kv", "use_backend", "varlen_attention",
+        "quantize", "store_kv", "use_backend", "varlen_attention",
     }  # fmt: skip

@@ -51,12 +51,12 @@ def _in_full(arguments: Mapping[str, Any]) -> tuple[Any, ...]:
     q, k = scales.data_of(arguments["q"]), scales.data_of(arguments["k"])
     if q.dtype in FP8_DTYPES or k.dtype in FP8_DTYPES:
         dtype = options.default_out_dtype(options.autocast_dtype(k if q.dtype in FP8_DTYPES else q))
-        q, k, _ = _rotate(call, arguments["positions"])
+        q, k, _ = _rotate(call, arguments)
         return q.to(dtype), k.to(dtype), None
-    return _rotate(call, arguments["positions"])
+    return _rotate(call, arguments)
 
 
-def _rotate(call: RotateCall, positions: Tensor | None) -> tuple[Any, ...]:
+def _rotate(call: RotateCall, arguments: Mapping[str, Any]) -> tuple[Any, ...]:
     q, k, rotation, _ = call
     if rotation.q_weight is None and rotation.cos is None:
         return q, k, None
@@ -66,7 +66,7 @@ def _rotate(call: RotateCall, positions: Tensor | None) -> tuple[Any, ...]:
     if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs):
         return *_Rotate.apply(call, *inputs), None
     q_out, k_out, repeat = _run(call)
-    return q_out, k_out, through_view(repeat, rotation.positions, positions)
+    return q_out, k_out, through_view(repeat, rotation.positions, arguments["positions"])
 
 
 def describe_rotate(arguments: Mapping[str, Any], cast: options.Cast = options.cast) -> RotateCall:

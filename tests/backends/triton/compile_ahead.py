@@ -1,6 +1,6 @@
 """Compiles kernels for GPUs that need not be present, and prints what each uses as a line of JSON.
 
-    python -m tests.backends.triton.compile_ahead sm_86 gfx942 [--backward | --rotation] [--all]
+    python -m tests.backends.triton.compile_ahead sm_86 gfx942 [--backward | --rotation | --fp8] [--all]
 
 It is a program because Triton cannot compile in a process that has its interpreter on.
 """
@@ -18,10 +18,21 @@ from pathlib import Path
 import torch
 
 import headlong
-from headlong._backends.triton import backward, forward, launch, merge, paged, rotate, rotate_backward, step, store
+from headlong._backends.triton import (
+    backward,
+    forward,
+    launch,
+    merge,
+    paged,
+    quantize,
+    rotate,
+    rotate_backward,
+    step,
+    store,
+)
 from headlong._backends.triton.devices import Device
 from headlong._core.backward_calls import BackwardCall
-from headlong._core.calls import MergeCall
+from headlong._core.calls import MergeCall, QuantizeCall
 from headlong._core.step_calls import RotateBackwardCall, RotateCall, Rotation, StepCall
 from headlong._ops.describe import describe_attention
 from headlong._ops.paged import describe_paged
@@ -116,6 +127,35 @@ def every_rotation_kind():
     yield PagedCase("store_alone", [70, 9], [2, 1]), {"norm": False, "rope": False}
 
 
+def every_fp8_kind():
+    """A case, and the formats of q, of k and v, and of the output. The first is split, and has the widest tiles."""
+    yield Case("fp8_dim_256", 40, 1100, batch=1, dims=(256, 256)), (E4M3, E4M3, E4M3)
+    for dim, queries in [(64, 130), (128, 1), (128, 20), (128, 130), (256, 130), (72, 130)]:
+        case = Case(f"fp8_dim_{dim}_{queries}_queries", queries, 656, {"causal": True}, dims=(dim, dim))
+        yield case, (E4M3, E4M3, None)
+    yield Case("fp8_dim_576_512", 130, 656, dims=(576, 512)), (E5M2, E4M3, None)
+    yield Case("fp8_packed_dim_128", [130, 70], None, {"softcap": 9.0}, dims=(128, 128)), (E5M2, E5M2, E5M2)
+    yield Case("fp8_mask_bias_dim_256", 128, None, MASK_AND_BIAS, dims=(256, 256)), (E4M3, E5M2, None)
+    yield Case("bf16_over_fp8_dim_256", 130, 656, dims=(256, 256)), (None, E4M3, None)
+    yield Case("fp32_over_fp8_dim_128", 130, 656, dims=(128, 128), dtype=torch.float32), (None, E4M3, None)
+    yield Case("fp8_output_dim_256", 130, 656, dims=(256, 256)), (None, None, E4M3)
+
+
+def in_fp8(arguments, formats):
+    """With a scale for each head."""
+    q_format, cache_format, out_format = formats
+    changed = {}
+    for name, format in zip("qkv", (q_format, cache_format, cache_format), strict=True):
+        if format is not None:
+            with headlong.use_backend("torch"):
+                changed[name] = headlong.quantize(arguments[name], format)
+    if out_format is not None:
+        q = arguments["q"]
+        out_scale = torch.linspace(0.01, 0.03, q.shape[-2], device=q.device)[:, None]
+        changed |= {"out_dtype": out_format, "out_scale": out_scale}
+    return arguments | changed
+
+
 def fp32_precision(case):
     return "tf32" if case.name.endswith("tf32") else "ieee"
 
@@ -126,14 +166,14 @@ def by_name(function, **arguments):
     return bound.arguments
 
 
-def describe(case):
+def describe(case, formats=(None, None, None)):
     function = headlong.varlen_attention if case.packed else headlong.attention
-    call = describe_attention(by_name(function, **case.build()))
+    call = describe_attention(by_name(function, **in_fp8(case.build(), formats)))
     return call._replace(dropout_seed=torch.zeros(1, dtype=torch.int64))
 
 
-def forward_launches(case, device):
-    call = describe(case)
+def forward_launches(case, device, *formats):
+    call = describe(case, *formats)
     return list(forward.prepare(call, *call.new_outputs(), device))
 
 
@@ -148,8 +188,8 @@ def backward_launches(case, device):
     return [one for one, _ in backward.prepare(call, call.new_outputs(), device)]
 
 
-def paged_launches(case, device):
-    call = describe_paged(by_name(headlong.paged_attention, **case.build()))
+def paged_launches(case, device, q_format=None):
+    call = describe_paged(by_name(headlong.paged_attention, **in_fp8(case.build(), (q_format, None, None))))
     return list(paged.prepare(call, *call.new_outputs(), device))
 
 
@@ -158,6 +198,11 @@ def store_launch(device):
     cache = headlong.Quantized(torch.zeros(4, 16, 2, 128, dtype=E4M3), torch.ones(2, 1))
     arguments = {"k": tokens, "v": tokens, "k_cache": cache, "v_cache": cache, "slots": torch.arange(3)}
     return store.prepare(describe_store(arguments), device)
+
+
+def quantize_launches(x, device, format=E4M3, per_head=True):
+    call = QuantizeCall(x, format, per_head, None)
+    return quantize.prepare(call, *call.new_outputs(), device)
 
 
 def merge_launch():
@@ -218,6 +263,16 @@ def report_rotation(target, everything):
         report(target, case.name, *rotation_launches(case, TARGETS[target], **options))
 
 
+def report_fp8(target, everything):
+    device = TARGETS[target]
+    for case, formats in itertools.islice(every_fp8_kind(), None if everything else 1):
+        report(target, case.name, *forward_launches(case, device, formats))
+    for dtype in (E4M3, torch.bfloat16, torch.float32) if everything else ():
+        case = PagedCase(f"fp8_over_{dtype}", [500, 70], [1, 70], dims=(256, 256), cache_dtype=dtype)
+        report(target, case.name, *paged_launches(case, device, E4M3))
+    report(target, "quantize", *quantize_launches(torch.zeros(3, 2, 128, dtype=torch.bfloat16), device))
+
+
 def check_fit(targets, *flags):
     """Runs this program, checks that each kernel fits its target, and returns the kernels' names for each target."""
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -234,10 +289,13 @@ def check_fit(targets, *flags):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("targets", nargs="+", choices=TARGETS)
-    parser.add_argument("--backward", action="store_true", help="the backward kernels, and not the others")
-    parser.add_argument("--rotation", action="store_true", help="likewise for those of QK-norm, RoPE and the step")
+    for flag, family, words in (
+        ("--backward", report_backward, "the backward kernels, and not the others"),
+        ("--rotation", report_rotation, "likewise for those of QK-norm, RoPE and the step"),
+        ("--fp8", report_fp8, "likewise for FP8 queries and outputs, and quantising"),
+    ):
+        parser.add_argument(flag, dest="family", action="store_const", const=family, default=report_forward, help=words)
     parser.add_argument("--all", action="store_true", help="every kind of tile, and not only the widest")
     options = parser.parse_args()
-    family = report_backward if options.backward else report_rotation if options.rotation else report_forward
     for target in options.targets:
-        family(target, options.all)
+        options.family(target, options.all)

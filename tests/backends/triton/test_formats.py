@@ -8,7 +8,7 @@ import torch
 pytest.importorskip("triton")
 
 import headlong
-from headlong._backends.triton import paged
+from headlong._backends.triton import sweeps
 from headlong._backends.triton.kernels import formats
 from tests.inputs import indices
 from tests.oracle import bits
@@ -27,7 +27,7 @@ def every_value(dtype):
 def test_every_fp8_value_is_read_exactly(backend, dtype, format, by_hand, monkeypatch):
     """With one key, the output is its value. Older GPUs widen E4M3 by hand, so newer ones test that way too."""
     if by_hand:
-        monkeypatch.setattr(paged, "fp8_format", lambda dtype, device: formats.E4M3.value)
+        monkeypatch.setattr(sweeps, "fp8_format", lambda dtype, device: formats.E4M3.value if dtype == E4M3 else None)
     v = every_value(format).view(4, 1, 1, 64).to(backend.device)
     k = torch.zeros_like(bits(v)).view(format)
     q = torch.zeros(v.shape, dtype=dtype, device=backend.device)

@@ -73,7 +73,7 @@ def slot_view(tensor: Tensor) -> View:
 
 
 def scale_view(scale: Tensor | None) -> View | None:
-    """A view, with one column, of a cache's scale."""
+    """A view, with one column, of an FP8 tensor's scale."""
     if scale is None:
         return None
     batch, head = scale_strides(scale)

@@ -44,6 +44,6 @@ def decline(device: torch.device) -> str | None:
 def decline_attention(q: torch.Tensor, k: torch.Tensor) -> str | None:
     if torch.float64 in (q.dtype, k.dtype):
         return "it has no fp64 kernels"
-    if INTERPRETED and q.dtype == torch.bfloat16:
+    if INTERPRETED and (k if q.element_size() == 1 else q).dtype == torch.bfloat16:
         return "Triton's interpreter multiplies bf16 wrongly"
     return decline(q.device)

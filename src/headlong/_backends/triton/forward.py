@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from headlong._backends.triton import devices, launch, splits, tiles
-from headlong._backends.triton.arguments import AlignedView, alike, row_view, score_view
+from headlong._backends.triton.arguments import AlignedView, alike, score_view
+from headlong._backends.triton.kernels.formats import product_dtype, raw_view
+from headlong._backends.triton.kernels.pages import describe_scales
 from headlong._backends.triton.kernels.sequences import describe_batch
 from headlong._backends.triton.sweeps import Sweep
 from headlong._core.calls import AttentionCall, Plan
@@ -33,11 +35,11 @@ def prepare(call: AttentionCall, out: Tensor, lse: Tensor | None, device: device
 
 
 def _sweep(call: AttentionCall, out: Tensor, device: devices.Device) -> Sweep:
-    views = alike([row_view(call.q), row_view(call.k), row_view(call.v), row_view(out)])
+    views = alike([raw_view(call.q), raw_view(call.k), raw_view(call.v), raw_view(out)])
     batch = describe_batch(call)
     queries, keys = usual_lengths(call)
     shape = describe_shape(call, queries, isinstance(views[0], AlignedView), device)
-    sweep = Sweep(call, views, batch, shape, tiles.choose(shape, device))
+    sweep = Sweep(call, views, batch, shape, tiles.choose(shape, device), describe_scales(call), device)
     keys = min(keys, batch.window_left + queries + batch.window_right)
     if keys <= max(_MANY_KEYS, 4 * queries):
         return sweep
@@ -54,13 +56,15 @@ def describe_shape(call: AttentionCall, queries: int, aligned: bool, device: dev
     *_, heads, head_dim = call.q.shape
     *_, keys, kv_heads, value_dim = call.v.shape
     per_score = [view for tensor in (call.mask, call.bias) if (view := score_view(tensor, keys)) is not None]
+    element_bytes = product_dtype(call.q.dtype, call.k.dtype).itemsize
+    # TF32 holds both fp16 and bf16.
+    tf32 = torch.float32 not in (call.q.dtype, call.k.dtype) or torch.backends.cuda.matmul.fp32_precision == "tf32"
     return tiles.Shape(
         rows=tiles.row_class(queries * heads // kv_heads),
         head_dim=head_dim,
         value_dim=value_dim,
-        element_bytes=call.q.element_size(),
+        element_bytes=element_bytes,
         score_bytes=sum(view.pointer.element_size() for view in per_score),
         aligned=aligned and all(isinstance(view, AlignedView) for view in per_score),
-        tensor_cores=call.q.dtype != torch.float32
-        or (device.capability >= 80 and torch.backends.cuda.matmul.fp32_precision == "tf32"),
+        tensor_cores=element_bytes == 2 or (tf32 and device.capability >= 80),
     )

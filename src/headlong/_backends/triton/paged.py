@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from headlong._backends.triton import devices, launch, splits, tiles
-from headlong._backends.triton.arguments import AlignedView, alike, row_view, scale_view, slot_view
-from headlong._backends.triton.kernels.formats import cache_view, fp8_format
-from headlong._backends.triton.kernels.pages import Cache
+from headlong._backends.triton.arguments import AlignedView, alike, row_view, slot_view
+from headlong._backends.triton.forward import describe_shape
+from headlong._backends.triton.kernels.formats import raw_view
+from headlong._backends.triton.kernels.pages import Cache, describe_scales
 from headlong._backends.triton.kernels.sequences import ANY_LENGTH, Batch, describe_batch
 from headlong._backends.triton.sweeps import Sweep
 from headlong._core.cache_calls import PagedCall
 from headlong._core.calls import AttentionCall, Plan
-from headlong._core.limits import FP8_DTYPES
 
 FEW_QUERIES = 8  # a sequence with no more than these is decoding, or checking drafts
 
@@ -44,9 +44,9 @@ def prepare(call: PagedCall, out: Tensor, lse: Tensor | None, device: devices.De
 def _sweeps(call: PagedCall, out: Tensor, device: devices.Device) -> list[Sweep]:
     """One for all sequences; or, if a packed batch may mix decoding with prefill, one for each kind."""
     dense, batch = _dense_call(call), describe_sequences(call)
-    k, v = alike([cache_view(call.k), cache_view(call.v)])
-    q, out_view, _ = alike([row_view(call.q), row_view(out), k])  # an unaligned q need not slow the cache's loads
-    cache, fp8 = describe_cache(call), fp8_format(call.k.dtype, device)
+    k, v = alike([raw_view(call.k), raw_view(call.v)])
+    q, out_view, _ = alike([raw_view(call.q), row_view(out), k])  # an unaligned q need not slow the cache's loads
+    cache = describe_cache(call)
     longest = min(batch.queries, call.max_seqlen_q or batch.queries)
 
     def sweep(queries: int, fewest: int = 0, most: int = ANY_LENGTH) -> Sweep:
@@ -55,9 +55,9 @@ def _sweeps(call: PagedCall, out: Tensor, device: devices.Device) -> list[Sweep]
         rows = tiles.row_class(queries * batch.group)
         if call.batch_invariant:  # of a sequence's queries, only whether they are few may matter
             rows = tiles.row_class(batch.group) if few else tiles.TALLEST
-        shape = _shape(call, rows, isinstance(k, AlignedView), device)
+        shape = describe_shape(dense, queries, isinstance(k, AlignedView), device)._replace(rows=rows)
         chosen = batch._replace(fewest_queries=fewest, most_queries=most) if call.packed else batch
-        whole = Sweep(dense, (q, k, v, out_view), chosen, shape, tiles.choose(shape, device), None, cache, fp8)
+        whole = Sweep(dense, (q, k, v, out_view), chosen, shape, tiles.choose(shape, device), cache, device)
         if call.batch_invariant:
             return whole._replace(pieces=splits.invariant(call.capacity) if few else None)
         keys = min(call.capacity, batch.window_left + min(longest, most))
@@ -71,11 +71,12 @@ def _sweeps(call: PagedCall, out: Tensor, device: devices.Device) -> list[Sweep]
 def _dense_call(call: PagedCall) -> AttentionCall:
     """What the kernel's other steps need to know. `Cache` says the rest."""
     return AttentionCall(
-        call.q, call.k, call.v, call.cu_seqlens_q, cu_seqlens_k=None, scale=call.scale * call.k_factor,
+        call.q, call.k, call.v, call.cu_seqlens_q, cu_seqlens_k=None, scale=call.scale,
         window_left=call.window_left, window_right=call.window_right, softcap=call.softcap, sinks=call.sinks,
         alibi_slopes=call.alibi_slopes, mask=None, bias=None, dropout_p=0.0, dropout_seed=None, q_offset=None,
         q_offsets=None, key_start=call.key_start, key_end=call.seq_lens, out_dtype=call.out_dtype,
-        return_lse=call.return_lse, backend=call.backend,
+        return_lse=call.return_lse, backend=call.backend, q_factor=call.q_factor, q_scale=call.q_scale,
+        k_factor=call.k_factor,
     )  # fmt: skip
 
 
@@ -85,26 +86,8 @@ def describe_sequences(call: PagedCall) -> Batch:
 
 def describe_cache(call: PagedCall) -> Cache:
     pages, page_size = call.k.shape[:2]
-    return Cache(
+    return describe_scales(call)._replace(
         table=None if call.block_table is None else slot_view(call.block_table),
         pages=pages,
         page_size=max(min(page_size, call.capacity), 1),  # which fits 32 bits, and divides, even with no capacity
-        k_scale=scale_view(call.k_scale),
-        v_scale=scale_view(call.v_scale),
-        v_factor=float(call.v_factor) if call.v.dtype in FP8_DTYPES else None,
-    )
-
-
-def _shape(call: PagedCall, rows: int, aligned: bool, device: devices.Device) -> tiles.Shape:
-    # Products are in q's dtype if that holds the cache's values, or else in fp32. TF32 holds both fp16 and bf16.
-    element_bytes = call.q.element_size() if call.k.dtype in (call.q.dtype, *FP8_DTYPES) else 4
-    tf32 = torch.float32 not in (call.q.dtype, call.k.dtype) or torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return tiles.Shape(
-        rows=rows,
-        head_dim=call.q.shape[-1],
-        value_dim=call.v.shape[-1],
-        element_bytes=element_bytes,
-        score_bytes=0,
-        aligned=aligned,
-        tensor_cores=element_bytes == 2 or (tf32 and device.capability >= 80),
     )

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from headlong._backends.triton import devices, launch, paged, rotations
 from headlong._backends.triton.arguments import row_view
-from headlong._backends.triton.kernels.formats import cache_view, fp8_format
+from headlong._backends.triton.kernels.formats import fp8_format, raw_view
 from headlong._backends.triton.kernels.rotation.step import rotate_and_store
 from headlong._backends.triton.kernels.store import Move
 from headlong._backends.triton.tiles import power_of_two
@@ -63,5 +63,5 @@ def _attention(call: StepCall) -> PagedCall:
 
 
 def _describe(call: StepCall, attention: PagedCall) -> rotations.Described:
-    others = [row_view(attention.q), row_view(call.v), cache_view(attention.k), cache_view(attention.v)]
+    others = [row_view(attention.q), row_view(call.v), raw_view(attention.k), raw_view(attention.v)]
     return rotations.describe(call.paged.q, call.k, call.rotation, others)

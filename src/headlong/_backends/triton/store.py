@@ -4,7 +4,7 @@ import torch
 
 from headlong._backends.triton import devices, launch
 from headlong._backends.triton.arguments import AlignedView, View, alike, row_view, scale_view, slot_view
-from headlong._backends.triton.kernels.formats import cache_view, fp8_format
+from headlong._backends.triton.kernels.formats import fp8_format, raw_view
 from headlong._backends.triton.kernels.store import Move, Sizes, store_tokens
 from headlong._backends.triton.tiles import power_of_two
 from headlong._core.cache_calls import StoreCall
@@ -49,7 +49,7 @@ def prepare(call: StoreCall, device: devices.Device) -> launch.Launch:
 
 
 def _views(call: StoreCall) -> list[View]:
-    return [*alike([row_view(call.k), row_view(call.v), cache_view(call.k_cache), cache_view(call.v_cache)])]
+    return [*alike([row_view(call.k), row_view(call.v), raw_view(call.k_cache), raw_view(call.v_cache)])]
 
 
 def _tile(call: StoreCall) -> tuple[int, int, int]:

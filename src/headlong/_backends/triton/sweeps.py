@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from headlong._backends.triton import splits
-from headlong._backends.triton.arguments import View, head_view, lse_view, row_view
+from headlong._backends.triton.arguments import View, head_view, lse_view, row_view, scale_view
+from headlong._backends.triton.devices import Device
 from headlong._backends.triton.kernels.dropout import describe_dropout
+from headlong._backends.triton.kernels.formats import fp8_format
 from headlong._backends.triton.kernels.forward import Inputs, attention_forward
 from headlong._backends.triton.kernels.pages import Cache
 from headlong._backends.triton.kernels.pieces import Split, merge_pieces
@@ -30,9 +32,9 @@ class Sweep(NamedTuple):
     batch: Batch
     shape: Shape
     tiles: Tiles
+    cache: Cache
+    device: Device
     pieces: splits.Pieces | None = None
-    cache: Cache = Cache()
-    fp8: str | None = None
 
     def grid(self) -> tuple[Grid, int]:
         """The grid, and how many tiles of rows it has in all."""
@@ -61,14 +63,18 @@ class Sweep(NamedTuple):
     def launches(self, lse: Tensor | None) -> Iterator[Launch]:
         call, shape, tiles = self.call, self.shape, self.tiles
         q, k, v, out = self.views
-        results = Results(out, None if lse is None else lse_view(lse), head_view(call.sinks))
+        q_fp8, fp8, out_fp8 = (fp8_format(dtype, self.device) for dtype in (call.q.dtype, call.k.dtype, call.out_dtype))
+        inputs = Inputs(q, k, v, scale_view(call.q_scale))
+        divisors = None if out_fp8 is None else float(call.out_factor), scale_view(call.out_scale)
+        results = Results(out, None if lse is None else lse_view(lse), head_view(call.sinks), *divisors)
         dropout = describe_dropout(call)
         grid, tile_count = self.grid()
-        arguments = (Inputs(q, k, v), results, self.batch, describe_scores(call), dropout, grid, self.cache)
+        arguments = (inputs, results, self.batch, describe_scores(call), dropout, grid, self.cache)
         unit = score_unit(call)
         stream_dims = shape.head_dim > tiles.dims
         constants = (
-            tiles.rows, tiles.keys, tiles.dims, tiles.values, tiles.loops, stream_dims, unit, self.fp8, shape.precision,
+            tiles.rows, tiles.keys, tiles.dims, tiles.values, tiles.loops, stream_dims, unit,
+            q_fp8, fp8, out_fp8, shape.precision,
         )  # fmt: skip
 
         def forward(programs: int, split: Split) -> Launch:
@@ -80,7 +86,7 @@ class Sweep(NamedTuple):
             return
         rows = min(tiles.rows, self.batch.longest() * self.batch.group)
         values = power_of_two(shape.value_dim)
-        merge_constants = (min(_MERGE_TILE // values, _MERGE_PIECES), values, unit)
+        merge_constants = (min(_MERGE_TILE // values, _MERGE_PIECES), values, unit, out_fp8)
         for split in self._rounds(self.pieces, tile_count, rows):
             yield forward(split.tiles * split.most_pieces, split)
             merge_arguments = (results, self.batch, grid, split, tiles.rows, rows, dropout.gain)

@@ -1,4 +1,4 @@
-"""A cache's dtypes, to and from wider ones.
+"""Narrow dtypes, to and from wider ones.
 
 FP8 travels as bytes, with its format as a constant, because Triton has no E4M3 before sm_89 and its interpreter
 converts FP8 wrongly.
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from headlong._backends.triton.arguments import View, row_view
 from headlong._backends.triton.devices import Device
+from headlong._core.limits import FP8_DTYPES
 
 E5M2 = tl.constexpr("e5m2")
 E4M3 = tl.constexpr("e4m3")
@@ -23,14 +24,20 @@ def fp8_format(dtype: torch.dtype, device: Device) -> str | None:
     return formats.get(dtype)
 
 
-def cache_view(cache: Tensor) -> View:
-    """A view with pages as its batch."""
-    return row_view(cache.view(torch.uint8) if cache.element_size() == 1 else cache)
+def raw_view(tensor: Tensor) -> View:
+    """A `row_view` of a tensor that may be FP8. A cache's pages are its batch."""
+    return row_view(tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor)
+
+
+def product_dtype(q: torch.dtype, k: torch.dtype) -> torch.dtype:
+    """The narrowest dtype of 16 bits or more that holds the values of both. The forward kernel has the same rule."""
+    wide = {q, k}.difference(FP8_DTYPES) or {torch.float16}
+    return wide.pop() if len(wide) == 1 else torch.float32
 
 
 @triton.jit
 def widen(tile: tl.tensor, DTYPE: tl.constexpr, FP8: tl.constexpr) -> tl.tensor:
-    """A tile of a cache in a dtype that holds all its values. fp16 and bf16 both hold all of FP8."""
+    """A tile in a dtype that holds all its values. fp16 and bf16 both hold all of FP8."""
     if FP8 == NATIVE_E4M3:
         tile = tile.to(tl.float8e4nv, bitcast=True)
     elif FP8 == E5M2:

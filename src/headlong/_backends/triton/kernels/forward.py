@@ -26,11 +26,16 @@ from headlong._backends.triton.kernels.sequences import (
 )
 from headlong._backends.triton.kernels.softmax import add_tile
 
+# Weights are at most 1. Times this, they use all of fp16's range, and the smallest that count do not vanish.
+_LIFT = tl.constexpr(2.0**15)
+
 
 class Inputs(NamedTuple):
     q: View
     k: View
     v: View
+    q_scale: View | None
+    end: None = None
 
 
 @triton.jit
@@ -51,12 +56,19 @@ def attention_forward(
     LOOPS: tl.constexpr,
     STREAM_DIMS: tl.constexpr,
     UNIT: tl.constexpr,
+    Q_FP8: tl.constexpr,
     FP8: tl.constexpr,
+    OUT_FP8: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    # Products are in q's dtype if that holds K's values, or else in fp32.
+    # As `product_dtype` says.
     Q_DTYPE: tl.constexpr = inputs.q.pointer.dtype.element_ty
-    DTYPE: tl.constexpr = Q_DTYPE if FP8 is not None or inputs.k.pointer.dtype.element_ty == Q_DTYPE else tl.float32
+    K_DTYPE: tl.constexpr = inputs.k.pointer.dtype.element_ty
+    if Q_FP8 is None:
+        DTYPE: tl.constexpr = Q_DTYPE if FP8 is not None or K_DTYPE == Q_DTYPE else tl.float32
+    else:
+        DTYPE: tl.constexpr = K_DTYPE if FP8 is None else tl.float16  # type: ignore[no-redef]
+    LIFTED: tl.constexpr = Q_FP8 is not None and tl.float16 == DTYPE
 
     # Find the rows, and their keys.
     program = first_program + tl.program_id(0).to(tl.int64)
@@ -84,12 +96,14 @@ def attention_forward(
 
     q_rows = row_pointers(inputs.q, number, tokens, rows.head)
     if not STREAM_DIMS:
-        q = load_rows(inputs.q, q_rows, dims).to(DTYPE)
+        q = widen(load_rows(inputs.q, q_rows, dims), DTYPE, Q_FP8)
     k_first = row_pointers(inputs.k, number, sequence.first_key + places, kv_head)
     v_first = row_pointers(inputs.v, number, sequence.first_key + places, kv_head)
     scale = modifiers.scale
     if cache.k_scale is not None:
         scale = scale * load_scale(cache.k_scale, sequence, kv_head)
+    if inputs.q_scale is not None:
+        scale = scale * load_scale(inputs.q_scale, sequence, rows.head)[:, None]
     slopes = load_slopes(modifiers, sequence, rows)
     words = row_words(dropout, sequence, rows)
 
@@ -117,7 +131,7 @@ def attention_forward(
             if STREAM_DIMS:
                 products = tl.zeros([ROWS, KEYS], tl.float32)
                 for dim in range(0, inputs.q.columns.to(tl.int32), DIMS):
-                    q_piece = load_rows(inputs.q, q_rows, dim + dims).to(DTYPE)
+                    q_piece = widen(load_rows(inputs.q, q_rows, dim + dims), DTYPE, Q_FP8)
                     k_piece = widen(load_rows(inputs.k, k_rows, dim + dims, wanted), DTYPE, FP8)
                     products = add_product(products, q_piece, tl.trans(k_piece), PRECISION)
             else:
@@ -131,6 +145,8 @@ def attention_forward(
             top, total, factor, weights = add_tile(top, total, scores, UNIT)
             if dropout.seed is not None:
                 weights = tl.where(kept(dropout, words, first + places), weights, 0.0)
+            if LIFTED:
+                weights *= _LIFT
 
             # P V
             if cache.table is None:
@@ -145,11 +161,14 @@ def attention_forward(
     zero = first_program.to(tl.int64) >> 63
     rows = tile_rows(batch, sequence, kv_head + zero, (tile + zero) * ROWS, ROWS)[0]
 
+    if LIFTED:
+        sums *= 1.0 / _LIFT
     if cache.v_scale is not None:
         sums *= cache.v_factor * load_scale(cache.v_scale, sequence, kv_head)
     elif cache.v_factor is not None:
         sums *= cache.v_factor
     if split.tiles is None:
-        store_results(results, sequence, rows, columns, top * (1.0 / UNIT), total, sums, dropout.gain, value_tile == 0)
+        top *= 1.0 / UNIT
+        store_results(results, sequence, rows, columns, top, total, sums, dropout.gain, value_tile == 0, OUT_FP8)
     else:
         store_piece(split, place, piece, sequence, rows, columns, top, total, sums, value_tile == 0)

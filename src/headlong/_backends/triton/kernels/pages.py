@@ -5,9 +5,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from headlong._backends.triton.arguments import Value, View
+from headlong._backends.triton.arguments import Value, View, scale_view
 from headlong._backends.triton.kernels.memory import row_pointers
 from headlong._backends.triton.kernels.sequences import Sequence
+from headlong._core.cache_calls import PagedCall
+from headlong._core.calls import AttentionCall
+from headlong._core.limits import FP8_DTYPES
 
 _ENTRIES = tl.constexpr(1024)  # of the table, checked at a time
 
@@ -22,6 +25,12 @@ class Cache(NamedTuple):
     v_scale: View | None = None
     v_factor: Value = None
     end: None = None
+
+
+def describe_scales(call: AttentionCall | PagedCall) -> Cache:
+    """K and V with no table."""
+    v_factor = float(call.v_factor) if call.v.dtype in FP8_DTYPES else None
+    return Cache(k_scale=scale_view(call.k_scale), v_scale=scale_view(call.v_scale), v_factor=v_factor)
 
 
 @triton.jit
@@ -54,7 +63,7 @@ def find_keys(
 
 
 @triton.jit
-def load_scale(scale: View, sequence: Sequence, kv_head: tl.tensor) -> tl.tensor:
+def load_scale(scale: View, sequence: Sequence, head: tl.tensor) -> tl.tensor:
     """1 for a sequence with no keys, whose scale may hold anything."""
-    pointer = row_pointers(scale, sequence.number, tl.zeros([], tl.int64), kv_head)
+    pointer = row_pointers(scale, sequence.number, tl.zeros([], tl.int64), head)
     return tl.load(pointer, sequence.key_start < sequence.key_end, other=1)

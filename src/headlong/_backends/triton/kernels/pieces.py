@@ -87,6 +87,7 @@ def merge_pieces(
     PIECES: tl.constexpr,
     VALUES: tl.constexpr,
     UNIT: tl.constexpr,
+    OUT_FP8: tl.constexpr,
 ) -> None:
     """A program finishes one row. Of a tile's `height` rows, only the first `rows_in_use` can be live."""
     program = first_program + tl.program_id(0).to(tl.int64)
@@ -111,4 +112,4 @@ def merge_pieces(
         sums = tl.fma(sums, factor[:, None], tl.sum(parts * tl.trans(weights), 0)[None, :])
 
     rows = tile_rows(batch, sequence, kv_head, tile * height + row, 1)[0]
-    store_results(results, sequence, rows, columns, top * (1.0 / UNIT), total, sums, gain, True)
+    store_results(results, sequence, rows, columns, top * (1.0 / UNIT), total, sums, gain, True, OUT_FP8)

@@ -17,7 +17,7 @@ from headlong._core.calls import AttentionCall
 
 
 class Modifiers(NamedTuple):
-    scale: Value  # already divided by the softcap
+    scale: Value  # with the factors of q and k, and already divided by the softcap
     softcap: Value
     alibi_slopes: View | None
     bias: View | None
@@ -26,7 +26,7 @@ class Modifiers(NamedTuple):
 
 
 def describe_scores(call: AttentionCall) -> Modifiers:
-    scale, softcap, keys = float(call.scale), call.softcap, call.k.shape[-3]
+    scale, softcap, keys = float(call.scale * call.q_factor * call.k_factor), call.softcap, call.k.shape[-3]
     if softcap is not None:
         # A cap beyond these acts as they do, and it or its inverse would overflow fp32.
         softcap = min(max(float(softcap), 2.0**-100), 2.0**100)
@@ -84,7 +84,7 @@ def modify(
     UNIT: tl.constexpr,
     KEY_AXIS: tl.constexpr = 1,
 ) -> tl.tensor:
-    """The scores times `UNIT`, with -inf where the boolean mask is false. `scale` includes K's."""
+    """The scores times `UNIT`, with -inf where the boolean mask is false. `scale` includes Q's and K's."""
     if modifiers.softcap is None:
         scores = products * (scale * UNIT)
     else:

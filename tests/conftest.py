@@ -4,6 +4,7 @@ A test that takes `backend` runs once for each of `targets.TARGETS`, under `use_
 end ran. It is deselected where its `case` or `dtype` parameter is not served, or where a marker rules it out:
 `@pytest.mark.only_on("gpu")` and `@pytest.mark.not_on("cuda", "interpreter")` take either half of a target's id.
 A test marked `slow_to_interpret` runs in Triton's interpreter only with `--interpret-all`, which takes minutes more.
+Likewise, one marked `slow_to_compile` runs Triton on a GPU only with `--compile-all`.
 """
 
 import importlib
@@ -28,10 +29,12 @@ OPERATIONS = ("forward", "backward", "merge", "paged", "store", "rotate", "rotat
 
 def pytest_addoption(parser):
     parser.addoption("--interpret-all", action="store_true", help="run the slow tests in Triton's interpreter too")
+    parser.addoption("--compile-all", action="store_true", help="run the tests that compile many Triton kernels too")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow_to_interpret: drop Triton's interpreter, unless --interpret-all is given")
+    config.addinivalue_line("markers", "slow_to_compile: drop Triton on a GPU, unless --compile-all is given")
     config.addinivalue_line("markers", "only_on(*words): keep the targets whose id has one of these words")
     config.addinivalue_line("markers", "not_on(*words): drop the targets whose id has one of these words")
 
@@ -119,9 +122,12 @@ def _is_served(item):
     if parameters.get("backend") not in TARGETS:
         return True
     target = Target.named(parameters["backend"])
-    slow = target.id == "triton-interpreter" and item.get_closest_marker("slow_to_interpret")
-    if slow and not item.config.getoption("--interpret-all"):
-        return False
+    for id, marker, option in (
+        ("triton-interpreter", "slow_to_interpret", "--interpret-all"),
+        ("triton-gpu", "slow_to_compile", "--compile-all"),
+    ):
+        if target.id == id and item.get_closest_marker(marker) and not item.config.getoption(option):
+            return False
     words = {target.id, *target.id.split("-")}
     return (
         all(words & set(marker.args) for marker in item.iter_markers("only_on"))

@@ -13,8 +13,12 @@ from tests.inputs import randn
 
 pytestmark = pytest.mark.slow_to_interpret
 
-each_format = pytest.mark.parametrize("fp8", [E4M3, E5M2], ids=["e4m3", "e5m2"])
-each_dim = pytest.mark.parametrize("dim", [64, 128, 256])
+each_format = pytest.mark.parametrize(
+    "fp8", [E4M3, pytest.param(E5M2, marks=pytest.mark.slow_to_compile)], ids=["e4m3", "e5m2"]
+)
+each_dim = pytest.mark.parametrize(
+    "dim", [64, *(pytest.param(dim, marks=pytest.mark.slow_to_compile) for dim in (128, 256))]
+)
 
 
 def draw(backend, *shape, seed):
@@ -45,6 +49,7 @@ def test_the_mean_of_a_million_ones(backend, fp8, dim):
 @pytest.mark.only_on("gpu")
 @pytest.mark.usefixtures("gigabytes")
 @pytest.mark.parametrize(("fp8", "dim"), [(E4M3, 64), (E4M3, 128), (E4M3, 256), (E5M2, 128)], ids=str)
+@pytest.mark.slow_to_compile
 def test_a_million_values_near_one(backend, fp8, dim):
     """Sums that are cut short, and not rounded, drift low when all their terms have one sign."""
     q = headlong.Quantized(to_fp8(draw(backend, 1, 128, 1, dim, seed=0), fp8), 1.0)
@@ -58,6 +63,7 @@ def test_a_million_values_near_one(backend, fp8, dim):
 
 @each_format
 @each_dim
+@pytest.mark.slow_to_compile
 def test_the_relative_error_on_random_inputs_is_at_most_3_percent(backend, fp8, dim):
     for keys, causal in [(300, False)] if backend.device == "cpu" else [(300, False), (4099, True), (65536, False)]:
         q, k, v = (
@@ -123,6 +129,7 @@ def test_weights_do_not_clip_while_the_scores_rise(backend, fp8):
 
 
 @each_format
+@pytest.mark.slow_to_compile
 def test_the_largest_numbers_of_a_format(backend, fp8):
     largest = torch.finfo(fp8).max
     x = torch.full((1, 130, 1, 64), largest, device=backend.device).to(fp8)
@@ -132,6 +139,7 @@ def test_the_largest_numbers_of_a_format(backend, fp8):
 
 @pytest.mark.not_on("cuda")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.slow_to_compile
 def test_huge_queries_are_not_rounded_to_fp8(backend, dtype):
     q = 1e6 * randn(1, 70, 4, 64, dtype=dtype, device=backend.device)
     k, v = (to_fp8(randn(1, 150, 2, 64, device=backend.device, seed=seed), E4M3) for seed in (1, 2))

@@ -17,16 +17,25 @@ ALWAYS_INTERPRETED = {
     "short-e4m3", "short-e5m2", "no_keys_but_sinks-e4m3", "packed_no_sequences-e4m3", "alibi_per_sequence-e4m3",
     "packed_decode-e4m3", "negative_k_scale", "sixteen_bit_queries", "float32_queries", "to_e4m3_per_head",
 }  # fmt: skip
-assert {case.name for case in FP8_CASES}.issuperset(ALWAYS_INTERPRETED)
+
+# Triton compiles a kernel for each set of tensors that a call has. These share about twenty.
+ALWAYS_COMPILED = {
+    *(case.name for case in FP8_CASES if case.name.startswith(("full_", "causal_")) and case.scales == "head"),
+    "full_128-e4m3", "rising-e4m3", "very_negative-e4m3", "transposed-e4m3", "decode-e4m3", "key_range_and_window-e4m3",
+    "odd_rows-e4m3", "packed_every_option-e4m3", "large_causal-e5m2", "large_long-e4m3", "dim_256-e4m3",
+    "dim_576_512-e4m3", "mask_bias_every_option-e4m3", "negative_k_scale", "zero_v_scale", "scales_of_every_sign",
+    "packed_scales", "packed_scales_of_every_sign", "e5m2_over_e4m3", "sixteen_bit_queries", "float32_queries",
+    "to_e4m3_saturating", "packed_to_e4m3", "sixteen_bits_to_e4m3",
+}  # fmt: skip
+assert {case.name for case in FP8_CASES}.issuperset(ALWAYS_INTERPRETED | ALWAYS_COMPILED)
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        pytest.param(case, id=case.name, marks=() if case.name in ALWAYS_INTERPRETED else pytest.mark.slow_to_interpret)
-        for case in FP8_CASES
-    ],
-)
+def marked(case):
+    sets = (pytest.mark.slow_to_interpret, ALWAYS_INTERPRETED), (pytest.mark.slow_to_compile, ALWAYS_COMPILED)
+    return pytest.param(case, id=case.name, marks=[mark for mark, names in sets if case.name not in names])
+
+
+@pytest.mark.parametrize("case", [marked(case) for case in FP8_CASES])
 def test_fp8_case(backend, case):
     arguments = case.build(backend.device, backend.dtype)
     backend.must_run = bool(sum(case.queries) + sum(case.margins) if case.packed else case.batch * case.queries)
@@ -59,6 +68,7 @@ def draw_fp8_case(seed, few_kernels):
 
 
 @pytest.mark.slow_to_interpret
+@pytest.mark.slow_to_compile
 def test_drawn_calls(backend):
     for seed in range(20 if backend.id == "triton-interpreter" else 120):
         case = draw_fp8_case(seed, few_kernels=backend.id in ("cuda-gpu", "triton-gpu"))

@@ -53,6 +53,7 @@ def test_a_graph_quantises_and_attends(backend):
 
 
 @pytest.mark.only_on("gpu")
+@pytest.mark.slow_to_compile
 def test_a_repeated_call_reads_its_own_scales(backend):
     for name in ("first", "second"):
         for signs in ((1, 1, 1), (1, -1, 2)):
@@ -62,6 +63,7 @@ def test_a_repeated_call_reads_its_own_scales(backend):
 
 
 @pytest.mark.only_on("gpu")
+@pytest.mark.slow_to_compile
 def test_scales_that_were_one_tensor_may_part(backend):
     q, k, v = FP8Case("twins", 70, 90, heads=(2, 2)).build(backend.device).values()
     for owners in ((q, q, q), (k, k, k), (q, k, k), (q, k, v), (v, k, v)):
@@ -70,6 +72,7 @@ def test_scales_that_were_one_tensor_may_part(backend):
 
 @pytest.mark.slow_to_interpret
 @pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.slow_to_compile
 def test_one_compiled_graph_serves_every_length(backend):
     def layer(q, k, v, out_scale):  # [B, H, S, D], as models hold them
         q, k, v = (headlong.quantize(tensor.transpose(1, 2)) for tensor in (q, k, v))

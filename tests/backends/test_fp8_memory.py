@@ -22,6 +22,7 @@ CASES = [
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.slow_to_compile
 def test_unused_keys_give_the_same_bits_whatever_they_hold(backend, case):
     arguments = case.build(backend.device, backend.dtype)
     unused = {name: arguments[name].data.float().isnan() for name in "qkv"}
@@ -36,6 +37,7 @@ def test_unused_keys_give_the_same_bits_whatever_they_hold(backend, case):
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.slow_to_compile
 def test_empty_sequences_whatever_their_scales(backend, dim):
     case = FP8Case("empty", [0, 70, 5, 0], [33, 67, 0, 40], heads=(4, 1), dims=(dim, dim), scales="sequence")
     arguments = case.build(backend.device, backend.dtype)
@@ -90,6 +92,7 @@ def widened(result):
 @pytest.mark.usefixtures("unchecked")
 @pytest.mark.parametrize("out_dtype", [None, E4M3], ids=str)
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+@pytest.mark.slow_to_compile
 def test_a_bad_range_spoils_its_own_sequence(backend, packed, out_dtype):
     faults = {1: ("key_end", 71), 2: ("key_end", -1), 4: ("key_start", -(2**31)), 5: ("q_offset", 2**29 + 1)}
     options = {"causal": True, "key_start": [0] * 6, "key_end": [70] * 6, "q_offset": [0] * 6, "out_dtype": out_dtype}

@@ -76,7 +76,7 @@ def attention(
         "out_scale": out_scale, "return_lse": return_lse,
     }  # fmt: skip
     result = execute(arguments, _in_full)
-    if out_dtype in FP8_DTYPES:
+    if out_dtype is not None and out_dtype in FP8_DTYPES:
         result = _with_scale(result, out_scale)
     return result if return_lse else result[0]
 
@@ -125,7 +125,7 @@ def varlen_attention(
         "deterministic": deterministic, "out_dtype": out_dtype, "out_scale": out_scale, "return_lse": return_lse,
     }  # fmt: skip
     result = execute(arguments, _in_full)
-    if out_dtype in FP8_DTYPES:
+    if out_dtype is not None and out_dtype in FP8_DTYPES:
         result = _with_scale(result, out_scale)
     return result if return_lse else result[0]
 

@@ -1,4 +1,4 @@
-"""A cache's dtypes are read exactly, and written with the bits that the torch back end gives."""
+"""Narrow dtypes are read exactly, and written with the bits that the torch back end gives."""
 
 import math
 
@@ -33,6 +33,25 @@ def test_every_fp8_value_is_read_exactly(backend, dtype, format, by_hand, monkey
     q = torch.zeros(v.shape, dtype=dtype, device=backend.device)
     out = headlong.paged_attention(q, k, v, indices([1] * 4, backend.device))
     torch.testing.assert_close(out, v.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("format", [E4M3, E5M2], ids=str)
+def test_every_fp8_query_is_read_exactly(backend, format):
+    """With one key of 1, the LSE is the query."""
+    values = every_value(format)
+    values = bits(values)[values.float().isfinite()].to(backend.device)
+    q = torch.nn.functional.pad(values[None, :, None, None], (0, 63)).view(format)
+    k = torch.ones(1, 1, 1, 64, device=backend.device).to(format)
+    _, lse = headlong.attention(q, k, k, scale=1, return_lse=True)
+    torch.testing.assert_close(lse.flatten(), values.view(format).float(), rtol=2**-21, atol=0)
+
+
+def test_weights_below_the_range_of_fp16_count_under_fp8_queries(backend):
+    """The products are in fp16, but the promise is that of bf16, which holds e^-20."""
+    q, k, v = torch.zeros(3, 1, 2, 1, 64, device=backend.device)
+    q[..., 0], k[:, 1, :, 0], v[:, 1] = 1, -20, 448
+    out = headlong.attention(q.to(E4M3), k.to(E4M3), v.to(E4M3), scale=1, out_dtype=torch.float32)
+    torch.testing.assert_close(out, torch.full_like(out, 448 * math.exp(-20)), rtol=2**-9, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -108,3 +108,15 @@ def test_explain_names_the_kernels_and_tiles_that_run(backend, launches):
             assert "{} rows × {} columns".format(*launches[0].constants) in text
             assert ("narrow loads" in text) == narrow
             launches.clear()
+
+
+@pytest.mark.only_on("triton")
+def test_the_gradient_of_a_sum_takes_the_usual_kernel(backend, launches):
+    """Another would add up a row in another order, which the interpreter cannot show."""
+    arguments = RotateCase("sum").build(backend.device, backend.dtype)
+    q, k = (arguments[name].requires_grad_() for name in "qk")
+    outs = headlong.qk_norm_rope(**arguments)
+    torch.autograd.grad(outs[0].sum(), (q, k), retain_graph=True)
+    torch.autograd.grad(outs, (q, k), (torch.ones_like(q), torch.zeros_like(k)))
+    _, from_sum, usual = map(launch.variant, launches)
+    assert from_sum == usual

@@ -16,10 +16,13 @@ from tests.backends.triton.compile_ahead import (
     DEVICES,
     HUNGRIEST,
     check_fit,
+    every_fp8_kind,
     every_kind,
     every_paged_kind,
     fp32_precision,
+    in_fp8,
 )
+from tests.fp8_inputs import check_fp8
 from tests.inputs import Case, attend, check, relayout
 from tests.oracle import assert_matches
 from tests.paged_inputs import check_paged
@@ -60,6 +63,17 @@ def test_every_kind_of_tile_is_right(backend, case, matmul):
 @pytest.mark.parametrize("case", list(every_paged_kind()), ids=lambda case: case.name)
 def test_every_kind_of_paged_tile_is_right(backend, case):
     check_paged(**case.build(backend.device))
+
+
+def test_fp8_kernels_compile_with_no_fp8_instructions():
+    for kernels in check_fit(["sm_86", "gfx942"], "--fp8"):
+        assert kernels == ["attention_forward", "merge_pieces", "find_largest", "scale_to_fp8"]
+
+
+@pytest.mark.only_on("triton-gpu")
+@pytest.mark.parametrize(("case", "formats"), [pytest.param(*kind, id=kind[0].name) for kind in every_fp8_kind()])
+def test_every_kind_of_fp8_tile_is_right(backend, case, formats):
+    check_fp8(backend, **in_fp8(case.build(backend.device), formats))
 
 
 @pytest.mark.only_on("triton")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headlong._backends.cuda import hardware
 from headlong._backends.cuda.runtime.kernel import load_kernel
-from headlong._backends.cuda.runtime.program import Counters, Program
+from headlong._backends.cuda.runtime.program import Counters, Field, Program
 from headlong._backends.cuda.runtime.source import Source, constants_header
 from headlong._backends.cuda.store import SOURCE_FORMATS
 from headlong._backends.folding import Folded, fold
@@ -72,7 +72,7 @@ def run(call: QuantizeCall, data: Tensor, scale: Tensor) -> Repeat:
     (batch, tokens, heads, columns), strides = folded
     piece_columns = 16 // x.itemsize
     pieces = columns // piece_columns
-    fields = (
+    fields: tuple[Field, ...] = (
         *(x, data, scale, Counters()),
         *(stride // piece_columns for stride in strides[:3]),
         *(batch, tokens, heads, pieces),

@@ -67,4 +67,5 @@ def describe_shape(call: AttentionCall, queries: int, aligned: bool, device: dev
         score_bytes=sum(view.pointer.element_size() for view in per_score),
         aligned=aligned and all(isinstance(view, AlignedView) for view in per_score),
         tensor_cores=element_bytes == 2 or (tf32 and device.capability >= 80),
+        fp8_queries=call.q.element_size() == 1,
     )

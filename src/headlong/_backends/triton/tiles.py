@@ -32,6 +32,7 @@ class Shape(NamedTuple):
     score_bytes: int  # of mask and bias, for each score
     aligned: bool  # whether every load and store can be 16 bytes wide
     tensor_cores: bool  # false for products with fp32 accuracy
+    fp8_queries: bool = False
 
     @property
     def precision(self) -> str:
@@ -102,6 +103,8 @@ def _fastest(shape: Shape, device: Device) -> Tiles:
     if shape.rows == 16:
         # Memory sets the pace, and few programs may be running, so each keeps many bytes in flight.
         return Tiles(16, 128 if width <= 256 else keys, dims, values, warps=4, stages=stages)
+    if shape.fp8_queries and width > 256:
+        keys = 32  # widened queries go through registers, which leaves fewer for keys
     loops = 2 if shape.element_bytes == 2 and shape.head_dim <= dims else 1
     if shape.score_bytes:
         # A third stage of wide rows would leave no room for a second block on the multiprocessor.

@@ -8,6 +8,7 @@ from headlong._backends.cuda.launchers.decode_tiles import MAX_QUERIES
 from headlong._backends.cuda.launchers.forward_tiles import MAX_HEAD_DIM
 from headlong._backends.cuda.runtime.program import Program
 from headlong._core.calls import AttentionCall, Plan, Repeat
+from headlong._core.limits import FP8_DTYPES
 
 _MANY_KEYS = 512  # by estimate, the forward kernel takes fewer in about the time of a split call
 
@@ -18,8 +19,14 @@ def decline(call: AttentionCall) -> str | None:
     if call.mask is not None or call.bias is not None or call.dropout_p > 0:
         return "it serves no mask, bias or dropout"
     head_dim, value_dim = call.q.shape[-1], call.v.shape[-1]
-    if head_dim % 8 or value_dim % 8 or head_dim > MAX_HEAD_DIM or value_dim > MAX_HEAD_DIM:
-        return f"it serves head dims that are multiples of 8 up to {MAX_HEAD_DIM}, not {head_dim} with {value_dim} in v"
+    multiple = 16 // call.k.itemsize
+    if head_dim % multiple or value_dim % multiple or head_dim > MAX_HEAD_DIM or value_dim > MAX_HEAD_DIM:
+        return (
+            f"it serves head dims that are multiples of {multiple} up to {MAX_HEAD_DIM}, "
+            f"not {head_dim} with {value_dim} in v"
+        )
+    if call.q.dtype not in FP8_DTYPES and (call.k.dtype in FP8_DTYPES or call.out_dtype in FP8_DTYPES):
+        return "it serves FP8 keys, values or output only with FP8 queries"
     return None
 
 
@@ -40,7 +47,7 @@ def run(call: AttentionCall, out: Tensor, lse: Tensor | None) -> Repeat:
 
 
 def _decode_shape(call: AttentionCall) -> decode.Shape | None:
-    if call.packed or not 0 < call.q.shape[1] <= MAX_QUERIES or call.k.shape[1] < _MANY_KEYS:
+    if call.packed or call.q.dtype in FP8_DTYPES or not 0 < call.q.shape[1] <= MAX_QUERIES or call.k.shape[1] < _MANY_KEYS:
         return None
     shape = decode.choose_shape(call, call.q.shape[1])
     return None if decode.too_long(call, shape) else shape

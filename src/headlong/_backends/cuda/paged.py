@@ -23,6 +23,8 @@ def decline(call: PagedCall, step: bool = False) -> str | None:
     if (reason := hardware.unsuitable(call.device) or problem.unsuitable(call)) is not None:
         return reason
     q, k, v = call.q, call.k, call.v
+    if q.dtype in FP8_DTYPES:
+        return "it serves no FP8 queries against a cache"
     if k.dtype not in (q.dtype, *FP8_DTYPES):
         return f"it serves a cache in the queries' dtype or in FP8, not {k.dtype} under {q.dtype}"
     dims, multiple = (k.shape[3], v.shape[3]), 16 // k.itemsize

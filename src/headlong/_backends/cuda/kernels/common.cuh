@@ -14,6 +14,8 @@ constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 // In the order of FLOAT_FORMATS in runtime/arguments.py.
 enum class Format : int { bfloat16, float16, float32, float64, float8_e4m3fn, float8_e5m2 };
 
+DEVICE constexpr bool is_fp8(Format format) { return format >= Format::float8_e4m3fn; }
+
 DEVICE constexpr int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }
 
 DEVICE int clamp(int value, int low, int high) { return min(max(value, low), high); }

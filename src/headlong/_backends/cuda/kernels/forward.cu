@@ -6,11 +6,9 @@
 //   warps 4...   CONSUMERS warpgroups of 64 rows each: scores, softmax, output
 //
 // launchers/forward.py sets the constants in capitals that are not defined here.
-#include "constants.cuh"
+#include "forward_rows.cuh"
 #include "paged_tiles.cuh"
-#include "scheduler.cuh"
 #include "softmax.cuh"
-#include "store.cuh"
 
 // Packed by launchers/forward.py, field for field.
 struct Arguments {
@@ -20,8 +18,7 @@ struct Arguments {
 };
 static_assert(sizeof(Arguments) == ARGUMENT_BYTES);
 
-constexpr int CONSUMER_WARPS = 4 * CONSUMERS, WORK_STAGES = 4;
-constexpr bool WIDE_OUTPUT = OUTPUT_FORMAT == Format::float32, QUANTISED = CACHE_FORMAT != INPUT_FORMAT;
+constexpr bool WIDE_OUTPUT = OUTPUT_FORMAT == Format::float32;
 static_assert(!QUANTISED || (PAGED && BIASED), "a cache's scale may be zero or negative");
 
 using QueryTile = SharedTile<64 * CONSUMERS, HEAD_DIM>;
@@ -46,54 +43,6 @@ struct Shared {
   Barrier work_wanted;                // a phase a tile: warp 1 to warp 0
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
-
-// A ticket drawn late goes to a block that really is about to be free, which evens out the finish. This many blocks
-// of keys, and those in the ring, leave time to find the next tile and load its queries.
-constexpr int BLOCKS_LEFT_AT_DRAW = 3;
-
-DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared) {
-  const Schedule& schedule = arguments.schedule;
-  const Scheduler<PACKED, PAGED, BLOCK_KEYS> scheduler{schedule, arguments.problem};
-  const int query_bytes = schedule.heads_per_tile * schedule.tokens_per_tile * QueryTile::PANELS * PANEL_ROW_BYTES;
-  const int lane = lane_index();
-  u32 tile = 0;
-  for (int ticket = blockIdx.x; ticket < schedule.tickets; ticket = schedule.draw()) {
-    Work work;
-    if (!scheduler.find(ticket, work)) continue;
-    Barrier& described = shared.work_ring.acquire(tile);
-    if (lane < CONSUMERS) shared.spans[tile % WORK_STAGES][lane] = scheduler.span(work, 64 * lane, 64 * lane + 63);
-    if (lane == 0) {
-      Work& stored = shared.work[tile % WORK_STAGES] = work;
-      if (QUANTISED && work.health == Health::good) {
-        const Problem& problem = arguments.problem;
-        stored.key_scale = problem.cache.keys.scale(work.sequence, work.kv_head);
-        stored.value_scale = problem.value_scale * problem.cache.values.scale(work.sequence, work.kv_head);
-      }
-    }
-    if (lane < CONSUMERS) described.arrive();
-    if (lane == 0) {
-      const int4 at = make_int4(work.head, work.query_row, work.batch, 0);
-      if (ROW_STAGES == 1 && tile > 0) arguments.q.prefetch<QueryTile>(at);
-      Barrier& loaded = shared.row_ring.acquire(tile);
-      loaded.expect(query_bytes);
-      arguments.q.load(shared.rows[tile % ROW_STAGES].queries, loaded, at);
-      shared.work_wanted.wait(tile % 2);
-    }
-    __syncwarp();
-    tile++;
-  }
-  Barrier& described = shared.work_ring.acquire(tile);
-  if (lane == 0) shared.work[tile % WORK_STAGES].tokens = 0;
-  if (lane < CONSUMERS) described.arrive();
-}
-
-// False when the work has run out.
-DEVICE bool take_work(Shared& shared, u32 tile, Work& work) {
-  shared.work_ring.wait(tile);
-  work = shared.work[tile % WORK_STAGES];
-  shared.work_ring.release(tile);
-  return work.tokens > 0;
-}
 
 // One warp runs this for the keys, and one for the values, so that neither waits for the other's buffers.
 template <bool KEYS, class Tile>
@@ -138,10 +87,10 @@ DEVICE void store_tiles(const Arguments& arguments, Shared& shared) {
 
 // One warpgroup's 64 rows. The softmax of each block is taken while the weights of the block before are multiplied by
 // their values, and while the other warpgroups' products run.
-class Consumer {
+class Consumer : TileRows<Shared> {
  public:
   DEVICE Consumer(const Arguments& arguments, Shared& shared, int warpgroup)
-      : problem(arguments.problem), schedule(arguments.schedule), shared(shared), warpgroup(warpgroup) {}
+      : TileRows(arguments.problem, arguments.schedule, shared, warpgroup) {}
 
   DEVICE void run() {
     // The work ends the loop. Without a bound too, ptxas takes this for a spin loop, and gives up its uniform
@@ -171,26 +120,10 @@ class Consumer {
   }
 
  private:
-  const Problem& problem;
-  const Schedule& schedule;
-  Shared& shared;
-  const int warpgroup;
-
-  u32 tile = 0;
-  u32 item = 0;     // in the rings: the block whose weights are, or are about to be, in `weights`
-  bool has_output;  // whether `output` holds any of this tile yet
-  u32 weights[BLOCK_KEYS / 4];
+  bool has_output;              // whether `output` holds any of this tile yet
+  u32 weights[BLOCK_KEYS / 4];  // of the block `item`
   float output[VALUE_DIM / 2];
   Softmax softmax;
-  float slopes[2];  // ALiBi's, in powers of two
-
-  // A block that only other warpgroups see.
-  DEVICE void skip_block() {
-    shared.key_ring.wait(item);
-    shared.key_ring.release(item);
-    shared.value_ring.wait(item);
-    shared.value_ring.release(item++);
-  }
 
   // The first block holds the diagonal or the last keys, so it is cut to the narrowest width that covers them.
   template <int WIDTH>
@@ -225,20 +158,12 @@ class Consumer {
 
   DEVICE void close_tile() {
     float factors[2];
-    close_rows(factors);
+    RowTotal rows[2] = {softmax.close(0, softmax_scale()), softmax.close(1, softmax_scale())};
+    close_rows(rows, factors);
     store_output(factors);
     shared.finished[tile % ROW_STAGES].arrive();
     shared.work_ring.release(tile);
   }
-
-  // ---- The tile's description, which stays in shared memory to spare registers.
-
-  DEVICE const Work& work() const { return shared.work[tile % WORK_STAGES]; }
-
-  DEVICE int first_row() const { return (threadIdx.x / 32 - 4) * 16; }
-
-  // Which of the tile's tokens and heads one of this thread's two rows is.
-  DEVICE Place place(int half) const { return schedule.place(first_row() + half * 8 + lane_index() / 4); }
 
   // ---- Scores: queries · keysᵀ.
 
@@ -256,43 +181,14 @@ class Consumer {
     shared.key_ring.release(index);
   }
 
-  DEVICE void load_slopes() {
-    const bool given = problem.slopes.given() && work().health == Health::good;
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-      slopes[half] = given ? LOG2_E * problem.slopes.at(work().sequence, work().head + place(half).head) : 0;
-    }
-  }
-
   // BIASED scores are scaled before the bias joins them. That also serves a scale that is zero or negative.
   DEVICE float softmax_scale() const { return BIASED ? 1 : problem.score_scale; }
 
   template <int SIZE>
   DEVICE void adjust_scores(float (&scores)[SIZE], int block, bool masked) {
-    const int column = block * BLOCK_KEYS;
     const float key_scale = QUANTISED ? work().key_scale : 1;
-    if constexpr (SOFTCAP) {
-#pragma unroll
-      for (float& score : scores) score = fast_tanh(score * (key_scale * problem.cap_scale));
-    }
-    if constexpr (BIASED) {
-      const float scale = SOFTCAP ? problem.score_scale : key_scale * problem.score_scale;
-      const int origin = work().position - column - lane_index() % 4 * 2;
-      const float distance[2] = {float(origin + place(0).token), float(origin + place(1).token)};
-#pragma unroll
-      for (int index = 0; index < SIZE; index++) {
-        const int half = row_half(index);
-        scores[index] = fmaf(-slopes[half], fabsf(distance[half] - column_offset(index)), scores[index] * scale);
-      }
-    }
-    if (masked) {
-#pragma unroll
-      for (int half = 0; half < 2; half++) {
-        const int position = work().position + place(half).token;
-        mask_row(scores, half, problem.window.first_key(position, 0) - column,
-                 problem.window.end_key(position, work().keys) - column);
-      }
-    }
+    cap_and_bias(scores, block, {key_scale, key_scale});
+    if (masked) mask(scores, block);
   }
 
   // ---- Output: weights · values.
@@ -307,31 +203,6 @@ class Consumer {
     pin(output);
     pin(weights);
     shared.value_ring.release(item++);
-  }
-
-  // Works out what normalises each row, and stores the LSE. Each step treats both rows, so their latencies overlap.
-  DEVICE void close_rows(float (&factors)[2]) {
-    const Health health = work().health;
-    RowTotal rows[2] = {softmax.close(0, softmax_scale()), softmax.close(1, softmax_scale())};
-    if (__builtin_expect(problem.sinks.given() && health == Health::good, false)) {
-#pragma unroll
-      for (int half = 0; half < 2; half++) {
-        rows[half].add_sink(LOG2_E * problem.sinks.at(0, work().head + place(half).head));
-      }
-    }
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-      const float value_scale = QUANTISED && rows[half].total != 0 ? work().value_scale : 1;
-      factors[half] = health == Health::bad ? not_a_number() : rows[half].factor * value_scale;
-    }
-    if (problem.lse == nullptr) return;
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-      const Place own = place(half);
-      store_if(own.token < work().tokens && lane_index() % 4 == 0,
-               problem.lse_at(work().batch, work().query_row + own.token, work().head + own.head),
-               health == Health::bad ? not_a_number() : rows[half].lse * LN_2);
-    }
   }
 
   DEVICE void store_output(const float (&factors)[2]) {

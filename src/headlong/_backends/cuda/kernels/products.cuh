@@ -8,7 +8,8 @@
 DEVICE constexpr int row_half(int index) { return index / 2 % 2; }
 DEVICE constexpr int column_offset(int index) { return index / 4 * 8 + index % 2; }
 
-// One instruction, 64 × N × 16. It names each of its registers, so runtime/instructions.py writes the shapes in use.
+// One instruction, 64 × N × 32 bytes. It names each of its registers, so runtime/instructions.py writes the shapes in
+// use.
 template <int N>
 struct Wgmma;
 #include "instructions.cuh"
@@ -43,6 +44,15 @@ DEVICE void wait_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
+// Likewise for `pending`, but at most MOST, where that is a constant once a loop is unrolled.
+template <int MOST>
+DEVICE void wait_products_up_to(int pending) {
+  if constexpr (MOST > 0) {
+    if (pending < MOST) return wait_products_up_to<MOST - 1>(pending);
+  }
+  wait_products<MOST>();
+}
+
 // How wgmma finds an operand in a SharedTile. Addresses and distances count in units of 16 bytes.
 template <class Tile>
 struct Operand {
@@ -54,6 +64,12 @@ struct Operand {
   DEVICE u64 at(int bytes) const {
     constexpr u64 HIGH = 8 * PANEL_ROW_BYTES / 16 | 1 << 30;  // the distance between groups of 8 rows; the swizzle
     return HIGH << 32 | (low + bytes / 16);
+  }
+
+  DEVICE Operand from_row(int row) const {
+    Operand later = *this;
+    later.low += row * PANEL_ROW_BYTES / 16;
+    return later;
   }
 
   // The descriptors of the step'th 16 columns, and of the step'th 16 rows.

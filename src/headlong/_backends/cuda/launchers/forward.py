@@ -1,4 +1,4 @@
-"""The launcher of `kernels/forward.cu`."""
+"""The launcher of `kernels/forward.cu` and `kernels/forward_fp8.cu`."""
 
 import functools
 import struct
@@ -7,20 +7,24 @@ from typing import NamedTuple
 import torch
 
 from headlong._backends.cuda import hardware
-from headlong._backends.cuda.launchers.forward_tiles import Tiles, choose_heads_per_tile, choose_tiles
+from headlong._backends.cuda.launchers.forward_tiles import Fp8Tiles, Tiles, choose_fp8_tiles, choose_heads_per_tile, choose_tiles
 from headlong._backends.cuda.launchers.problem import PROBLEM, Call, Problem, is_invariant, score_scale
 from headlong._backends.cuda.runtime import tensor_maps
-from headlong._backends.cuda.runtime.instructions import wgmma_header
+from headlong._backends.cuda.runtime.arguments import HEAD_TABLE, scale_table
+from headlong._backends.cuda.runtime.instructions import fp8_wgmma_header, wgmma_header
 from headlong._backends.cuda.runtime.kernel import load_kernel
 from headlong._backends.cuda.runtime.program import Counters, Mapped, Program
 from headlong._backends.cuda.runtime.source import Source, constants_header
 from headlong._backends.cuda.runtime.tensor_maps import Layout
 from headlong._core.cache_calls import PagedCall
-from headlong._core.calls import Plan
-from headlong._core.limits import MAX_LENGTH
+from headlong._core.calls import AttentionCall, Plan
+from headlong._core.limits import FP8_DTYPES, MAX_LENGTH
 
-_FIELDS = f"{'128s' * 4} {PROBLEM} P7i0P"
-_ARGUMENTS = struct.Struct(f"{_FIELDS} {-struct.calcsize(_FIELDS) % 64}x")
+# Tensor maps; the problem; the schedule; and in FP8, the scales of q and the output. Each is padded to a map's alignment.
+_ARGUMENTS, _FP8_ARGUMENTS = (
+    struct.Struct(f"{fields} {-struct.calcsize(fields) % 64}x")
+    for fields in (f"{'128s' * 4} {PROBLEM} P7i0P", f"{'128s' * 3} {PROBLEM} P7i0P {HEAD_TABLE * 2} 2f")
+)
 
 _SMALLEST_SCALE = 1e-30
 
@@ -38,19 +42,22 @@ class Variant(NamedTuple):
 
 
 @functools.cache
-def source(variant: Variant, tiles: Tiles) -> Source:
-    constants = variant._asdict() | tiles.constants() | {"argument_bytes": _ARGUMENTS.size}
-    headers = (
-        ("constants.cuh", constants_header(constants)),
-        ("instructions.cuh", wgmma_header(tiles.widths, variant.input_format)),
-    )
-    return Source("forward", headers, threads=128 * (1 + tiles.consumers), shared_bytes=tiles.shared_bytes)
+def source(variant: Variant, tiles: Tiles | Fp8Tiles) -> Source:
+    if isinstance(tiles, Fp8Tiles):
+        stem, layout = "forward_fp8", _FP8_ARGUMENTS
+        instructions = fp8_wgmma_header(tiles.widths, variant.input_format, variant.cache_format)
+    else:
+        stem, layout, instructions = "forward", _ARGUMENTS, wgmma_header(tiles.widths, variant.input_format)
+    constants = variant._asdict() | tiles.constants() | {"argument_bytes": layout.size}
+    headers = (("constants.cuh", constants_header(constants)), ("instructions.cuh", instructions))
+    return Source(stem, headers, threads=128 * (1 + tiles.consumers), shared_bytes=tiles.shared_bytes)
 
 
 def plan(call: Call) -> Plan:
     tiles, together = _shape(call)
+    name = "headlong_forward_fp8" if isinstance(tiles, Fp8Tiles) else "headlong_forward"
     return Plan(
-        kernel=f"headlong_forward (persistent, TMA and wgmma, head dims {tiles.head_dim}/{tiles.value_dim})",
+        kernel=f"{name} (persistent, TMA and wgmma, head dims {tiles.head_dim}/{tiles.value_dim})",
         tiles=f"{tiles.rows} rows ({tiles.rows // together} tokens × {together} heads) × {tiles.block_keys} keys",
     )
 
@@ -58,14 +65,15 @@ def plan(call: Call) -> Plan:
 def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
     """Packed sequences in a cache that have at most `short_queries` are left to the decode kernel."""
     call, device = problem.call, program.device.index
-    paged, batch = isinstance(call, PagedCall), call.batch
-    quantised = problem.k.dtype != problem.q.dtype
-    biased = call.alibi_slopes is not None or quantised or score_scale(call) < _SMALLEST_SCALE
+    tiles, heads_per_tile = _shape(call)
+    paged, batch, fp8 = isinstance(call, PagedCall), call.batch, isinstance(tiles, Fp8Tiles)
+    widened = not fp8 and problem.k.dtype != problem.q.dtype
     softcap = call.softcap is not None
+    biased = call.alibi_slopes is not None or widened or (not fp8 and score_scale(call) < _SMALLEST_SCALE)
     variant = Variant(problem.q.dtype, problem.k.dtype, call.out_dtype, call.packed, paged, softcap, biased)
 
-    tiles, heads_per_tile = _shape(call)
-    q, k, v = (Layout.of(tensor.shape, tensor.stride()) for tensor in (problem.q, problem.k, problem.v))
+    layouts = (Layout.of(tensor.shape, tensor.stride()) for tensor in (problem.q, problem.k, problem.v))
+    q, k, v = (layout.in_pairs() if fp8 else layout for layout in layouts)
     tokens_per_tile, slices = tiles.rows // heads_per_tile, q.heads // heads_per_tile
     if call.packed:  # as `tiles_before` in kernels/scheduler.cuh counts them
         tickets = slices * ((q.rows + (batch + 2) * (tokens_per_tile - 1)) // tokens_per_tile)
@@ -74,28 +82,37 @@ def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
     blocks = min(tickets, hardware.multiprocessors(device))
 
     def key_map(layout: Layout, tensor: torch.Tensor) -> Mapped | bytes:
-        if quantised:  # FP8 is gathered
+        if widened:  # such keys are gathered
             return b""
         view = tensor_maps.page_rows(layout) if paged else tensor_maps.bounded_rows(layout, tiles.block_keys)
         return Mapped(view, tensor)
 
-    out_view = tensor_maps.bounded_groups(q.batch * q.rows, q.heads, v.columns, heads_per_tile, tokens_per_tile)
-    fields = (
+    maps = (
         Mapped(tensor_maps.grouped_rows(q, heads_per_tile, tokens_per_tile), problem.q),
-        *(key_map(k, problem.k), key_map(v, problem.v), Mapped(out_view, problem.out)),
+        *(key_map(k, problem.k), key_map(v, problem.v)),
+    )
+    work = (
         *problem.fields(short_queries),
         Counters() if tickets > blocks else 0,
         *(tickets, heads_per_tile, tokens_per_tile, slices, slices // k.heads),
         hardware.CACHED_BYTES // (2 * (k.columns + v.columns)),
         -(-(1 << 16) // heads_per_tile),
     )
-    program.add(load_kernel(source(variant, tiles), device), (blocks, 1), _ARGUMENTS, fields)
+    kernel = load_kernel(source(variant, tiles), device)
+    if fp8:
+        assert isinstance(call, AttentionCall)
+        scales = (*scale_table(call.q_scale), *scale_table(call.out_scale), call.q_factor, call.out_factor)
+        program.add(kernel, (blocks, 1), _FP8_ARGUMENTS, (*maps, *work, *scales))
+    else:
+        out_view = tensor_maps.bounded_groups(q.batch * q.rows, q.heads, v.columns, heads_per_tile, tokens_per_tile)
+        program.add(kernel, (blocks, 1), _ARGUMENTS, (*maps, Mapped(out_view, problem.out), *work))
 
 
-def _shape(call: Call) -> tuple[Tiles, int]:
+def _shape(call: Call) -> tuple[Tiles | Fp8Tiles, int]:
     """The tiles, and how many heads share one."""
     *_, tokens, heads, head_dim = call.q.shape
-    tiles, sequences = choose_tiles(head_dim, call.v.shape[-1]), call.batch * call.packed
+    choose = choose_fp8_tiles if call.q.dtype in FP8_DTYPES else choose_tiles
+    tiles, sequences = choose(head_dim, call.v.shape[-1]), call.batch * call.packed
     if is_invariant(call):  # a tile's tokens decide where its blocks of keys start
         tokens, sequences = MAX_LENGTH, 0
     return tiles, choose_heads_per_tile(heads // call.k.shape[-2], tiles.rows, tokens, sequences)

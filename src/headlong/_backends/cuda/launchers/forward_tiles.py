@@ -1,4 +1,4 @@
-"""The forward kernel's tile shapes: pure functions of a call's sizes, tuned once on an H200."""
+"""The forward kernels' tile shapes: pure functions of a call's sizes, tuned once on an H100 or H200."""
 
 import functools
 import itertools
@@ -45,14 +45,54 @@ class Tiles(NamedTuple):
         return 2 * (row_elements + block_elements) + _BOOKKEEPING_BYTES
 
     def constants(self) -> dict[str, int]:
-        # The warpgroups share 512 registers a thread, less what rounding at launch leaves out.
-        producer, consumer = (40, 232) if self.consumers == 2 else (32, 160)
-        return self._asdict() | {
-            "width_step": _WIDTH_STEP,
-            "producer_registers": producer,
-            "consumer_registers": consumer,
-            "shared_bytes": self.shared_bytes,
-        }
+        return _constants(self)
+
+
+class Fp8Tiles(NamedTuple):
+    """The fields are constants of `kernels/forward_fp8.cu`."""
+
+    head_dim: int
+    value_dim: int
+    consumers: int
+    block_keys: int
+    row_stages: int
+    block_stages: int
+    arrival_stages: int  # of values that are yet to be transposed
+    part_columns: int  # of the output, in one product
+    parts_at_once: int
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.consumers
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Of all the kernel's products."""
+        return (*range(_WIDTH_STEP, self.block_keys + 1, _WIDTH_STEP), self.part_columns)
+
+    @property
+    def shared_bytes(self) -> int:
+        key_row, value_row, transposed_row = (round_up(size, 128) for size in (*self[:2], self.block_keys))
+        return (
+            (self.row_stages * self.rows + self.block_stages * self.block_keys) * key_row
+            + self.arrival_stages * self.block_keys * value_row
+            + self.block_stages * self.value_dim * transposed_row
+            + _BOOKKEEPING_BYTES
+        )
+
+    def constants(self) -> dict[str, int]:
+        return _constants(self)
+
+
+def _constants(tiles: Tiles | Fp8Tiles) -> dict[str, int]:
+    # The warpgroups share 512 registers a thread, less what rounding at launch leaves out.
+    producer, consumer = (40, 232) if tiles.consumers == 2 else (32, 160)
+    return tiles._asdict() | {
+        "width_step": _WIDTH_STEP,
+        "producer_registers": producer,
+        "consumer_registers": consumer,
+        "shared_bytes": tiles.shared_bytes,
+    }
 
 
 def round_up(value: int, step: int) -> int:
@@ -68,6 +108,17 @@ def choose_tiles(head_dim: int, value_dim: int) -> Tiles:
     candidates = (
         Tiles(*dims, consumers, keys, row_stages, block_stages)
         for row_stages, keys, block_stages in itertools.product((2, 1), range(most_keys, 63, -16), (3, 2))
+    )
+    return next(tiles for tiles in candidates if tiles.shared_bytes <= SHARED_BYTES)
+
+
+@functools.cache
+def choose_fp8_tiles(head_dim: int, value_dim: int) -> Fp8Tiles:
+    """A thread holds value_dim / 2 registers of output, and 64 of scores or of two parts' products."""
+    dims = round_up(head_dim, 32), round_up(value_dim, 64)
+    candidates = (
+        Fp8Tiles(*dims, 3 if value_dim <= 128 else 2, 128, row_stages, block_stages, 2, 64, min(dims[1] // 64, 2))
+        for row_stages, block_stages in itertools.product((2, 1), (3, 2))
     )
     return next(tiles for tiles in candidates if tiles.shared_bytes <= SHARED_BYTES)
 

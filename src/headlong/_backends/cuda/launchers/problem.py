@@ -8,19 +8,19 @@ from torch import Tensor
 
 from headlong._backends.cuda.runtime.arguments import (
     DIVISOR,
-    FLOAT_FORMATS,
     HEAD_TABLE,
     INDEX_TABLE,
     divisor,
     head_table,
     index_table,
     is_narrow,
+    scale_table,
 )
 from headlong._backends.cuda.runtime.program import Field
 from headlong._backends.cuda.runtime.tensor_maps import is_aligned
-from headlong._core.cache_calls import PagedCall, scale_strides
+from headlong._core.cache_calls import PagedCall
 from headlong._core.calls import AttentionCall
-from headlong._core.limits import MAX_DISTANCE, MAX_LENGTH
+from headlong._core.limits import FP8_DTYPES, MAX_DISTANCE, MAX_LENGTH
 
 Call = AttentionCall | PagedCall
 
@@ -56,10 +56,9 @@ class Problem(NamedTuple):
         key_end: Tensor | None
         if isinstance(call, PagedCall):
             key_offsets, key_end, positions, position = None, call.seq_lens, None, None
-            table, key_scale, value_scale, value_factor = call.block_table, call.k_scale, call.v_scale, call.v_factor
         else:
             key_offsets, key_end, positions, position = call.cu_seqlens_k, call.key_end, call.q_offsets, call.q_offset
-            table, key_scale, value_scale, value_factor = None, None, None, 1.0
+        table = call.block_table if isinstance(call, PagedCall) else None
         return [
             *index_table(call.cu_seqlens_q),
             *index_table(key_offsets),
@@ -68,8 +67,8 @@ class Problem(NamedTuple):
             *index_table(positions),
             *(call.batch, rows, key_capacity(call), position or 0, position is not None),
             *(MAX_DISTANCE if left is None else left, MAX_DISTANCE if right is None else right),
-            *_pool(k, key_scale),
-            *_pool(v, value_scale),
+            *_pool(k, call.k_scale),
+            *_pool(v, call.v_scale),
             *index_table(table),
             *(0 if table is None else table.stride(0) * table.itemsize, min(call.k.shape[0], 2**31 - 1)),
             *divisor(min(max(call.k.shape[-3], 1), MAX_LENGTH)),
@@ -77,7 +76,7 @@ class Problem(NamedTuple):
             *head_table(call.alibi_slopes),
             *(out, 0 if lse is None else lse),
             *(heads, *divisor(heads // k.shape[-2]), head_dim, v.shape[-1]),
-            *(0 if softcap is None else _key_scale(call) / softcap, score_scale(call), value_factor),
+            *(0 if softcap is None else _key_scale(call) / softcap, score_scale(call), call.v_factor),
             *(softcap is not None, short_queries),
         ]
 
@@ -98,8 +97,8 @@ def score_scale(call: Call) -> float:
 def unsuitable(call: Call) -> str | None:
     """Why neither kernel can serve these queries, or None."""
     q = call.q
-    if q.dtype not in (torch.bfloat16, torch.float16):
-        return f"it serves bf16 and fp16, not {q.dtype}"
+    if q.dtype not in (torch.bfloat16, torch.float16, *FP8_DTYPES):
+        return f"it serves bf16, fp16 and FP8, not {q.dtype}"
     sequences = call.batch if call.packed else 0
     if sequences > _MAX_SEQUENCES or q.numel() // q.shape[-1] + sequences * q.shape[-2] > _MAX_ROWS:
         return f"it serves at most {_MAX_ROWS} rows (tokens × heads) and {_MAX_SEQUENCES} packed sequences"
@@ -123,7 +122,7 @@ def copies(**tensors: Tensor) -> tuple[str, ...]:
 
 
 def _key_scale(call: Call) -> float:
-    return call.scale * call.k_factor if isinstance(call, PagedCall) else call.scale
+    return call.scale * call.k_factor
 
 
 def readable(tensor: Tensor) -> Tensor:
@@ -135,5 +134,4 @@ def readable(tensor: Tensor) -> Tensor:
 def _pool(tensor: Tensor, scale: Tensor | None) -> tuple[Field, ...]:
     size = tensor.itemsize
     page, row, head, _ = (0, *tensor.stride())[-4:]
-    scales = head_table(None) if scale is None else (scale, *scale_strides(scale), FLOAT_FORMATS[scale.dtype])
-    return tensor, page * size, row * size, head * size, tensor.shape[-1] * size, *scales
+    return tensor, page * size, row * size, head * size, tensor.shape[-1] * size, *scale_table(scale)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from headlong._core.cache_calls import scale_strides
+
 FLOAT_FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.float64: 3}
 
 # "0P" pads to a pointer's alignment, as C++ does at the end of a struct that holds one.
@@ -35,6 +37,11 @@ def head_table(tensor: Tensor | None) -> tuple[Tensor | int, int, int, int]:
         return 0, 0, 0, 0
     sequence_stride = tensor.stride(0) if tensor.dim() == 2 else 0
     return tensor, sequence_stride, tensor.stride(-1), FLOAT_FORMATS[tensor.dtype]
+
+
+def scale_table(scale: Tensor | None) -> tuple[Tensor | int, int, int, int]:
+    """A `HEAD_TABLE` for the scale of an FP8 tensor."""
+    return head_table(None) if scale is None else (scale, *scale_strides(scale), FLOAT_FORMATS[scale.dtype])
 
 
 def heads(tensor: Tensor) -> tuple[Tensor | int, ...]:

@@ -1,4 +1,7 @@
-"""Tensor maps: the five-dimensional views of 16-bit tensors through which the copy engine reads and writes."""
+"""Tensor maps: the five-dimensional views of tensors through which the copy engine reads and writes.
+
+Their elements are 16 bits wide. An FP8 tensor goes as pairs of bytes.
+"""
 
 import ctypes
 import functools
@@ -36,6 +39,9 @@ class Layout(NamedTuple):
         if len(shape) == 3:
             shape, strides = (1, *shape), (0, *strides)
         return cls(*shape, *(stride if size > 1 else 0 for size, stride in zip(shape[:3], strides, strict=False)))
+
+    def in_pairs(self) -> "Layout":
+        return Layout(*self[:3], *(count // 2 for count in self[3:]))
 
 
 def is_aligned(tensor: Tensor) -> bool:

@@ -121,7 +121,9 @@ def test_the_smallest_and_largest_numbers(backend, fp8):
 @pytest.mark.parametrize("shape", [(0, 5, 3, 16), (2, 0, 3, 16), (0, 3, 16), (5, 0, 16), (5, 3, 0)], ids=str)
 def test_empty_tensors_get_the_scale_1(backend, shape, per):
     poison(backend.device)
-    result = headlong.quantize(torch.empty(shape, dtype=backend.dtype, device=backend.device), per=per)
+    x = torch.empty(shape, dtype=backend.dtype, device=backend.device)
+    result = headlong.quantize(x, per=per)
+    assert "kernel: none" in str(headlong.explain(headlong.quantize, x, per=per))
     backend.must_run = False
     assert (result.data.shape, result.data.dtype, result.dequantize().shape) == (shape, E4M3, shape)
     assert_same_bits(result.scale.cpu(), torch.ones((shape[-2], 1) if per == "head" else ()))

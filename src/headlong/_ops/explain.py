@@ -64,6 +64,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
         call = describe(arguments, stand_in) if castable else describe(arguments)
     if operation == "rotate" and arguments["norm"] is None and arguments["rope"] is None:
         return Explanation("torch", "back end: torch\nkernel: none, since there is neither a norm nor a rope")
+    if operation == "quantize" and not call.x.numel():
+        return Explanation("torch", "back end: torch\nkernel: none, since x is empty")
     backend, module, declined = select(operation, call)
     cast = [name for name in castable if id(arguments[name]) in stand_in.originals]
     dequantised = any(scales.data_of(arguments[name]).dtype in FP8_DTYPES for name in cast)

@@ -52,10 +52,10 @@ def describe_quantize(arguments: Mapping[str, Any]) -> QuantizeCall:
 
 
 def _run(call: QuantizeCall) -> Outcome:
-    _, backend, _ = select("quantize", call)
     data, scale = call.new_outputs()
     if not data.numel():
         return Outcome(data, scale.fill_(1))
+    _, backend, _ = select("quantize", call)
     return Outcome(data, scale, backend.run(call, data, scale))
 
 

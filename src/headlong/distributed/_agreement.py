@@ -1,0 +1,53 @@
+"""Making one rank's bad or differing arguments an error on every rank, where they would otherwise be a hang."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from headlong._ops import checks
+from headlong.distributed._peers import Peers
+
+
+@contextmanager
+def agreement(peers: Peers, function: str, check: bool) -> Iterator[dict[str, object]]:
+    """Around a rank's own checks, which put all that the ranks must have in common into the dictionary."""
+    facts: dict[str, object] = {"the function": function}
+    shared = check is not False and peers.size > 1
+    try:
+        checks.check_flag("check", check)
+        yield facts
+    except (TypeError, ValueError) as error:
+        if shared:
+            _reports(peers, error)
+        raise
+    if not shared:
+        return
+    reports = _reports(peers, {name: repr(value) for name, value in facts.items()})
+    for rank, report in enumerate(reports):
+        if isinstance(report, Exception):
+            raise type(report)(f"on rank {rank} of the group, {report}")
+    for rank, report in enumerate(reports):
+        for name, value in report.items():
+            if value != reports[0][name]:
+                raise ValueError(
+                    f"{name} is {reports[0][name]} on rank 0 of the group and {value} on rank {rank}; "
+                    "it must be the same on every rank"
+                )
+
+
+def _reports(peers: Peers, own: dict[str, str] | Exception) -> list[Any]:
+    """Every rank's, or none if all are the same facts, which one small all-reduce shows."""
+    digest = int.from_bytes(hashlib.blake2b(repr(own).encode(), digest_size=7).digest(), "little")
+    # On the host if the group allows, since reading a GPU's tensor waits for all the kernels queued before it.
+    device = "cpu" if "cpu" in peers.libraries else next(iter(peers.libraries))
+    summary = torch.tensor([digest, -digest, isinstance(own, Exception)], dtype=torch.int64, device=device)
+    dist.all_reduce(summary, dist.ReduceOp.MAX, group=peers.group)
+    if summary.tolist() == [digest, -digest, 0]:
+        return []
+    reports: list[Any] = [None] * peers.size
+    dist.all_gather_object(reports, own, group=peers.group)
+    return reports

@@ -1,0 +1,104 @@
+"""Moving tensors between the ranks of a group.
+
+NCCL sets the rules. It ignores tags and runs a group's transfers in turn on one stream, so all ranks post theirs in one
+order. It copies memory and knows nothing of strides. A transfer starts after the work already queued on the current
+stream, and waiting for it holds up that stream but not the host. Gloo moves only the host's memory.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from headlong._ops import checks
+
+_connected: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+
+
+class Transfer(NamedTuple):
+    """One in flight."""
+
+    works: Sequence[dist.Work]
+    sent: Sequence[Tensor]  # held so that the allocator cannot hand their memory to a kernel
+    received: Sequence[Tensor]
+    device: torch.device
+
+    def wait(self) -> list[Tensor]:
+        """What was received. Call it once: gloo would wait for another message."""
+        for work in self.works:
+            work.wait()
+        return [tensor.to(self.device) for tensor in self.received]
+
+
+class Peers:
+    """A process group. Ranks here count within it."""
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        if not dist.is_initialized():
+            raise RuntimeError("torch.distributed has no process group; call init_process_group first, on every rank")
+        if group == dist.GroupMember.NON_GROUP_MEMBER:
+            raise ValueError(f"group does not hold this process, rank {dist.get_rank()}; only its members may call")
+        group = dist.group.WORLD if group is None else group
+        if not isinstance(group, dist.ProcessGroup):
+            raise checks.wrong_type("group", group, "a process group, such as a device mesh's get_group(), or None")
+        self.group, self.rank, self.size = group, dist.get_rank(group), dist.get_world_size(group)
+        # Such as {"cpu": "gloo", "cuda": "nccl"}.
+        self.libraries = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+
+    def check_device(self, name: str, tensor: Tensor) -> None:
+        if tensor.device.type not in self.libraries:
+            raise ValueError(f"{name} is on {tensor.device}; the group moves tensors on {' or '.join(self.libraries)}")
+
+    def _carrier(self, device: torch.device) -> torch.device:
+        """Where a tensor of `device` must be to travel."""
+        return torch.device("cpu") if self.libraries[device.type] == "gloo" else device
+
+    def exchange(
+        self,
+        outgoing: Sequence[Tensor],
+        receiver: int,
+        shapes: Sequence[Sequence[int]],
+        sender: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> Transfer:
+        """Start to send `outgoing`, and to receive tensors of `shapes`. Every rank calls, though any may be empty."""
+        carrier = self._carrier(device)
+        if self.group not in _connected:
+            # NCCL's first operation on a group must involve every rank, which this exchange may not.
+            dist.all_reduce(torch.zeros(1, dtype=torch.int32, device=carrier), group=self.group)
+            _connected.add(self.group)
+        sent = [tensor.contiguous().to(carrier) for tensor in outgoing]
+        received = [torch.empty(shape, dtype=dtype, device=carrier) for shape in shapes]
+        operations = [
+            dist.P2POp(operation, tensor, group=self.group, group_peer=peer)
+            for operation, tensors, peer in ((dist.irecv, received, sender), (dist.isend, sent, receiver))
+            for tensor in tensors
+            if tensor.numel()
+        ]
+        # In one batch, or each rank's receive would wait for a send that is queued behind another receive.
+        return Transfer(dist.batch_isend_irecv(operations) if operations else [], sent, received, device)
+
+    def all_to_all(self, parts: Tensor) -> Transfer:
+        """Start to send `parts[r]` to each rank `r`. Row `r` of what arrives comes from rank `r`."""
+        sent = parts.contiguous().to(self._carrier(parts.device))
+        received = torch.empty(sent.shape, dtype=sent.dtype, device=sent.device)
+        works = []
+        if sent.numel():
+            works.append(dist.all_to_all_single(_bytes(received), _bytes(sent), group=self.group, async_op=True))
+        return Transfer(works, [sent], [received], parts.device)
+
+    def all_gather(self, tensor: Tensor) -> Sequence[Tensor]:
+        sent = tensor.resolve_conj().resolve_neg().contiguous().to(self._carrier(tensor.device))
+        received = sent.new_empty((self.size, *sent.shape))
+        if sent.numel():
+            dist.all_gather([_bytes(row) for row in received], _bytes(sent), group=self.group)
+        return received.to(tensor.device).unbind()
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    """Of a contiguous tensor. No library knows every dtype."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

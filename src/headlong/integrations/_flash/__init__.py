@@ -1,0 +1,1 @@
+"""What FlashAttention-2's and -3's interfaces share."""

@@ -1,0 +1,103 @@
+"""From FlashAttention's spelling of an argument to Headlong's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headlong import Quantized
+from headlong._core.limits import CACHE_DTYPES, FP8_DTYPES, INDEX_DTYPES, MAX_FACTOR, MAX_LENGTH
+from headlong._ops import checks
+
+Descales = tuple[Tensor | None, Tensor | None, Tensor | None]  # of q, k and v
+
+
+def scoring(softmax_scale: float | None, causal: bool, window_size: Sequence[int], softcap: float) -> dict[str, Any]:
+    """The keywords that every attention function takes."""
+    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
+        raise TypeError(f"window_size is {window_size!r}; it must be a pair (left, right), with -1 for no bound")
+    left, right = (checks.check_integer("window_size's side", side, "an integer") for side in window_size)
+    if softmax_scale is not None:
+        softmax_scale = checks.check_number("softmax_scale", softmax_scale, -MAX_FACTOR, MAX_FACTOR)
+    softcap = checks.check_number("softcap", softcap, -MAX_FACTOR, MAX_FACTOR)
+    return {
+        "scale": softmax_scale,
+        "causal": bool(causal),
+        "window": None if left < 0 and right < 0 else (None if left < 0 else left, None if right < 0 else right),
+        "softcap": softcap if softcap > 0 else None,
+    }
+
+
+def chunk_size(attention_chunk: int) -> int:
+    chunk = checks.check_integer("attention_chunk", attention_chunk, "an integer")
+    if chunk < 0:
+        raise ValueError(f"attention_chunk is {chunk}; it must be positive, or 0 for no chunks")
+    return min(chunk, MAX_LENGTH)
+
+
+def check_rank(name: str, value: object, layout: str) -> Tensor:
+    """A tensor of floats with as many dimensions as `layout` names."""
+    tensor = checks.check_tensor(name, value, CACHE_DTYPES)
+    if tensor.dim() != layout.count(",") + 1:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {layout}")
+    return tensor
+
+
+def count_sequences(name: str, tokens: object, offsets_name: str, offsets: Tensor | None) -> int:
+    """Checks tokens that are packed if they have offsets, and dense otherwise."""
+    if offsets is None:
+        return check_rank(name, tokens, "[batch, length, heads, head_dim]").shape[0]
+    device = check_rank(name, tokens, f"[tokens, heads, head_dim] beside {offsets_name}").device
+    if checks.check_tensor(offsets_name, offsets, INDEX_DTYPES, device).dim() != 1 or offsets.shape[0] < 1:
+        raise ValueError(f"{offsets_name} has shape {list(offsets.shape)}; it must be [batch + 1]")
+    return offsets.shape[0] - 1
+
+
+def check_stack(name: str, stack: Tensor, count: int, packed: bool = False) -> Tensor:
+    """k and v, or q, k and v, stacked before the heads."""
+    layout = f"[{'tokens' if packed else 'batch, length'}, {count}, heads, head_dim]"
+    if check_rank(name, stack, layout).shape[-3] != count:
+        raise ValueError(f"{name} has shape {list(stack.shape)}; it must be {layout}")
+    return stack
+
+
+def count_kv_heads(qkv: Tensor, num_heads_q: int | None) -> tuple[int, int]:
+    """q's heads and k's, where q, k and v lie side by side along the heads."""
+    heads = check_rank("qkv", qkv, "[batch, length, q's heads + 2 * k's heads, head_dim]").shape[2]
+    if num_heads_q is None or not 0 < num_heads_q < heads or (heads - num_heads_q) % 2:
+        raise ValueError(
+            f"num_heads_q is {num_heads_q}; for a qkv of {list(qkv.shape)} it must leave an even number of heads "
+            "for k and v"
+        )
+    return num_heads_q, (heads - num_heads_q) // 2
+
+
+def check_descales(descales: Descales, tensors: Sequence[Tensor], batch: int) -> Descales:
+    """As in FlashAttention-3, a descale belongs to FP8 data. Engines pass them beside 16-bit data too."""
+    kept: list[Tensor | None] = []
+    for name, descale, tensor in zip("qkv", descales, tensors, strict=True):
+        if descale is not None and tensor.dtype in FP8_DTYPES:
+            checks.check_tensor(f"{name}_descale", descale, (torch.float32,), tensor.device)
+            checks.check_shape(f"{name}_descale", descale, "[batch, kv_heads]", (batch, tensors[1].shape[-2]))
+            kept.append(descale)
+        else:
+            kept.append(None)
+    return kept[0], kept[1], kept[2]
+
+
+def scaled(data: Tensor, descale: Tensor | None, rows: Tensor | None = None) -> Tensor | Quantized:
+    """`descale` is `[B, Hkv]`, even for q. `rows` picks each sequence's row of it."""
+    if descale is None:
+        return data
+    descale = descale if rows is None else descale[rows]
+    if data.shape[-2] != descale.shape[1]:
+        descale = descale.repeat_interleave(data.shape[-2] // descale.shape[1], dim=1)
+    return Quantized(data, descale[:, None, :, None])
+
+
+def check_qv(qv: Tensor, q: Tensor, v: Tensor) -> None:
+    if q.dtype in FP8_DTYPES or v.dtype in FP8_DTYPES:
+        raise ValueError("qv is given beside FP8 tensors; it needs a q, k and v of 16 bits or more")
+    checks.check_tensor("qv", qv, (q.dtype,), q.device)
+    checks.check_shape("qv", qv, "q's, with the head dim of v", (*q.shape[:-1], v.shape[-1]))

@@ -1,0 +1,102 @@
+"""FlashAttention-3's attention with no cache, on `attention` and `varlen_attention`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import headlong
+from headlong._ops.options import check_per_sequence
+from headlong.integrations._flash import arguments, packing
+from headlong.integrations._flash.arguments import Descales, scaled
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: dict[str, Any],
+    *,
+    descales: Descales,
+    chunk: int,
+    return_lse: bool,
+    qv: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+) -> Any:
+    """The output, or `(out, lse)`. The queries and the keys are each packed if they have offsets."""
+    batch = arguments.count_sequences("q", q, "cu_seqlens_q", cu_seqlens_q)
+    for name, tokens in (("k", k), ("v", v)):
+        if (count := arguments.count_sequences(name, tokens, "cu_seqlens_k", cu_seqlens_k)) != batch:
+            raise ValueError(f"{name} has {count} sequences and q has {batch}; they must have the same number")
+    for name, used in (("seqused_q", seqused_q), ("seqused_k", seqused_k)):
+        if used is not None:
+            check_per_sequence(name, used, batch, q.device)
+    descales, chunk = arguments.check_descales(descales, (q, k, v), batch), arguments.chunk_size(chunk)
+    if qv is not None:  # q·k + qv·v is one longer dot product, whose length also sets the default scale
+        arguments.check_qv(qv, q, v)
+        q, k = torch.cat([q, qv], -1), torch.cat([k, v], -1)
+
+    options = {**options, "return_lse": return_lse}
+    if cu_seqlens_q is None and cu_seqlens_k is None and seqused_q is None and not chunk:
+        q_descale, k_descale, v_descale = descales
+        inputs = scaled(q, q_descale), scaled(k, k_descale), scaled(v, v_descale)
+        return headlong.attention(*inputs, key_end=seqused_k, **options)
+
+    if cu_seqlens_q is None:
+        cu_seqlens_q = packing.even_offsets(q)
+    if cu_seqlens_k is None:
+        cu_seqlens_k = packing.even_offsets(k)
+    packed = [tokens.flatten(0, -3) for tokens in (q, k, v)]
+    if batch == 0:
+        seqused_q, chunk = None, 0
+    out, lse = _attend_packed(packed, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, descales, chunk, options)
+    out, lse = packing.unflatten(out, lse, q)
+    return (out, lse) if return_lse else out
+
+
+def _attend_packed(
+    tensors: list[Tensor],
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    seqused_q: Tensor | None,
+    seqused_k: Tensor | None,
+    descales: Descales,
+    chunk: int,
+    options: dict[str, Any],
+) -> tuple[Tensor, Tensor | None]:
+    q, k, v = tensors
+    unused = rows = None
+    if seqused_q is not None:
+        sequences, index = packing.locate(cu_seqlens_q, q.shape[0])
+        unused = index >= seqused_q[sequences]
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            q = q.masked_fill(unused[:, None, None], 0)  # a NaN there would reach dk and dv
+
+    ranges = {"key_end": seqused_k}
+    if seqused_q is not None or chunk:
+        queries = cu_seqlens_q.diff() if seqused_q is None else seqused_q
+        keys = cu_seqlens_k.diff() if seqused_k is None else seqused_k
+        if chunk:
+            chunks = packing.split_into_chunks(cu_seqlens_q, queries, keys, q.shape[0], chunk)
+            # Packed keys leave no gaps, so a sequence's first piece also owns the keys before its chunk.
+            rows, base = chunks.sequences, chunks.key_start.masked_fill(chunks.leads, 0)
+            cu_seqlens_q, cu_seqlens_k = chunks.cu_seqlens_q, torch.cat([cu_seqlens_k[rows] + base, cu_seqlens_k[-1:]])
+            ranges = {
+                "q_offset": chunks.q_offset - base,
+                "key_start": chunks.key_start - base,
+                "key_end": chunks.key_end - base,
+            }
+        else:
+            ranges["q_offset"] = keys - queries
+
+    q_descale, k_descale, v_descale = descales
+    inputs = scaled(q, q_descale, rows), scaled(k, k_descale, rows), scaled(v, v_descale, rows)
+    result = headlong.varlen_attention(*inputs, cu_seqlens_q, cu_seqlens_k, **{**options, **ranges})
+    out, lse = result if options["return_lse"] else (result, None)
+    if unused is None:
+        return out, lse
+    return out.masked_fill(unused[:, None, None], 0), None if lse is None else lse.masked_fill(unused, -math.inf)

@@ -1,0 +1,229 @@
+"""FlashAttention-2's seven attention functions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+import headlong
+from headlong.integrations._flash import arguments, cached
+from headlong.integrations._flash.cache import describe_cache
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`headlong.attention` of a `[B, Sq, H, D]` q over `[B, Sk, Hkv, D]` k and v. The last query sits on the last key.
+
+    A side of -1 in `window_size` has no bound, and a `softcap` of 0 is none. `return_attn_probs` gives
+    `(out, lse, an empty tensor)`, where the LSE is `[B, H, Sq]` and is `+inf` for a query that sees no key.
+    """
+    options = arguments.scoring(softmax_scale, causal, window_size, softcap)
+    options |= _training(dropout_p, deterministic, return_attn_probs)
+    result = headlong.attention(q, k, v, alibi_slopes=alibi_slopes, **options)
+    return _with_probs(*result) if return_attn_probs else result
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` with a `kv` of `[B, Sk, 2, Hkv, D]`."""
+    k, v = arguments.check_stack("kv", kv, 2).unbind(2)
+    return flash_attn_func(
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    )
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` with a `qkv` of `[B, S, 3, H, D]`."""
+    q, k, v = arguments.check_stack("qkv", qkv, 3).unbind(2)
+    return flash_attn_func(
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    )
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """`flash_attn_func` over packed `[T, H, D]` tensors, whose LSE is `[H, Tq]`.
+
+    With a `block_table`, k and v are pools of `[pages, page_size, Hkv, D]`, `cu_seqlens_k` gives only the lengths, and
+    no gradient is recorded.
+    """
+    options = {**arguments.scoring(softmax_scale, causal, window_size, softcap), "alibi_slopes": alibi_slopes}
+    if block_table is None:
+        options |= _training(dropout_p, deterministic, return_attn_probs)
+        result = headlong.varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
+        return _with_probs(*result) if return_attn_probs else result
+
+    if dropout_p != 0:
+        raise ValueError(f"dropout_p is {dropout_p}; with a block_table it must be 0")
+    batch = arguments.count_sequences("q", q, "cu_seqlens_q", cu_seqlens_q)
+    if arguments.count_sequences("q", q, "cu_seqlens_k", cu_seqlens_k) != batch:
+        raise ValueError(f"cu_seqlens_k has shape {list(cu_seqlens_k.shape)}; it must have that of cu_seqlens_q")
+    cache = describe_cache(q, batch, k, v, cu_seqlens_k.diff(), None, None, block_table, "block_table")
+    out, lse = cached.attend(
+        q,
+        cache,
+        None,
+        options,
+        return_lse=bool(return_attn_probs),
+        cu_seqlens_q=cu_seqlens_q,
+        max_seqlen_q=max_seqlen_q,
+    )
+    return out if lse is None else _with_probs(out, lse)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` with a `kv` of `[Tk, 2, Hkv, D]`."""
+    k, v = arguments.check_stack("kv", kv, 2, packed=True).unbind(1)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` with a `qkv` of `[T, 3, H, D]`."""
+    q, k, v = arguments.check_stack("qkv", qkv, 3, packed=True).unbind(1)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Append `k` and `v` to the cache if they are given, then attend to it. No gradient is recorded.
+
+    `cache_seqlens` counts the left padding and not the new tokens, and is left unchanged. The new keys are rotated by
+    their places in the cache. So are the queries if there is a causal mask or a window; otherwise they all take the
+    position `cache_seqlens`. `num_splits` has no effect. `return_softmax_lse` gives `(out, lse)`, with the LSE of
+    `flash_attn_func`.
+    """
+    options = {**arguments.scoring(softmax_scale, causal, window_size, softcap), "alibi_slopes": alibi_slopes}
+    batch = arguments.count_sequences("q", q, "cu_seqlens_q", None)
+    cache = describe_cache(
+        q, batch, k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table, "block_table"
+    )
+    new = cached.describe_new_tokens(cache, k, v, cache_seqlens, rotary_cos, rotary_sin, rotary_interleaved)
+    out, lse = cached.attend(q, cache, new, options, return_lse=bool(return_softmax_lse))
+    return out if lse is None else (out, _flip_empty_rows(lse))
+
+
+def _training(dropout_p: float, deterministic: bool, return_attn_probs: bool) -> dict[str, Any]:
+    if return_attn_probs and dropout_p != 0:
+        raise ValueError(
+            f"return_attn_probs with a dropout_p of {dropout_p} asks for the matrix of weights, which Headlong never "
+            "forms; set one of them to its default"
+        )
+    return {"dropout_p": dropout_p, "deterministic": bool(deterministic) or None, "return_lse": bool(return_attn_probs)}
+
+
+def _flip_empty_rows(lse: Tensor) -> Tensor:
+    return lse.masked_fill(lse == -math.inf, math.inf)
+
+
+def _with_probs(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return out, _flip_empty_rows(lse), out.new_empty(0)  # without dropout, FlashAttention-2 gives no weights either

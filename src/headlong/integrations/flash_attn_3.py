@@ -1,0 +1,233 @@
+"""FlashAttention-3's interface, served by Headlong. `docs/migration.md` lists the differences.
+
+`num_splits`, `pack_gqa`, `sm_margin` and `scheduler_metadata` tune FlashAttention's kernels, and have no effect here.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import headlong
+from headlong._core.limits import FLOAT_DTYPES
+from headlong._ops import checks
+from headlong.integrations._flash import aliases, arguments, cached, uncached
+from headlong.integrations._flash.cache import describe_cache
+
+__all__ = [
+    "flash_attn_combine",
+    "flash_attn_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "get_scheduler_metadata",
+    "install",
+]
+__version__ = "3.0.0"  # the release whose interface this is
+
+
+def install() -> None:
+    """Make `import flash_attn_interface` give this module in this process, whether or not the real one is on the path.
+
+    Call it before importing the code that looks for `flash_attn_interface`. Calling it again does nothing.
+
+    Raises:
+        RuntimeError: If the real module is already imported.
+    """
+    aliases.install("flash-attn-3", __version__, {"flash_attn_interface": sys.modules[__name__]})
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`headlong.attention` of a `[B, Sq, H, D]` q over `[B, Sk, Hkv, D]` k and v. The last query sits on the last key.
+
+    `qv` adds `qv·v` to `q·k`. The descales are fp32 `[B, Hkv]`, and multiply FP8 tensors only. With `attention_chunk`,
+    a query sees only the keys in its own chunk of that many positions. `return_attn_probs` gives `(out, lse)`, where
+    the LSE is `[B, H, Sq]` and is `-inf` for a query that sees no key.
+    """
+    options = arguments.scoring(softmax_scale, causal, window_size, softcap)
+    return uncached.attend(
+        q, k, v, {**options, "deterministic": bool(deterministic) or None}, qv=qv,
+        descales=(q_descale, k_descale, v_descale), chunk=attention_chunk, return_lse=bool(return_attn_probs),
+    )  # fmt: skip
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    num_heads_q: int | None = None,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` with a `qkv` of `[B, S, 3, H, D]`, or of `[B, S, num_heads_q + 2 * Hkv, D]`."""
+    if isinstance(qkv, Tensor) and qkv.dim() == 4:
+        heads, kv_heads = arguments.count_kv_heads(qkv, num_heads_q)
+        q, k, v = qkv.split([heads, kv_heads, kv_heads], 2)
+    else:
+        q, k, v = arguments.check_stack("qkv", qkv, 3).unbind(2)
+    return flash_attn_func(
+        q, k, v, softmax_scale, causal, None, q_descale, k_descale, v_descale, window_size, attention_chunk, softcap,
+        deterministic=deterministic, return_attn_probs=return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: int | None,
+    max_seqlen_k: int | None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` over packed `[T, H, D]` tensors, whose LSE is `[H, Tq]`. A side with no offsets is dense.
+
+    `seqused_q` and `seqused_k` are `[B]`, and keep only that many of each sequence's first queries and keys. The other
+    queries get the output 0.
+    """
+    options = arguments.scoring(softmax_scale, causal, window_size, softcap)
+    return uncached.attend(
+        q, k, v, {**options, "deterministic": bool(deterministic) or None}, qv=qv,
+        descales=(q_descale, k_descale, v_descale), chunk=attention_chunk, return_lse=bool(return_attn_probs),
+        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqused_q=seqused_q, seqused_k=seqused_k,
+    )  # fmt: skip
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    qv: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Tensor | None = None,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Append `k` and `v` to the cache if they are given, then attend to it. No gradient is recorded.
+
+    `cache_seqlens` counts the left padding and not the new tokens, and is left unchanged. The new keys' positions count
+    up from `rotary_seqlens`, or else from `cache_seqlens`. So do the queries' if there is a causal mask, a window or
+    a chunk; otherwise they all take the first. `return_softmax_lse` gives `(out, lse)` and two empty tensors, in the
+    place of FlashAttention's partial results.
+    """
+    options = arguments.scoring(softmax_scale, causal, window_size, softcap)
+    batch = arguments.count_sequences("q", q, "cu_seqlens_q", cu_seqlens_q)
+    cache = describe_cache(
+        q, batch, k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, page_table, "page_table"
+    )
+    new = cached.describe_new_tokens(
+        cache, k, v, cache_seqlens, rotary_cos, rotary_sin, rotary_interleaved, cu_seqlens_k_new, rotary_seqlens
+    )
+    out, lse = cached.attend(
+        q, cache, new, options, return_lse=bool(return_softmax_lse), cu_seqlens_q=cu_seqlens_q,
+        max_seqlen_q=max_seqlen_q, qv=qv, descales=(q_descale, k_descale, v_descale), chunk=attention_chunk,
+    )  # fmt: skip
+    return out if lse is None else (out, lse, lse.new_empty(0), lse.new_empty(0))
+
+
+def flash_attn_combine(
+    out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
+    """`merge_states` of outputs `[parts, B, S, H, D]` and LSEs `[parts, B, S, H]`. The LSE returned is `[B, S, H]`."""
+    arguments.check_rank("out_partial", out_partial, "[parts, batch, length, heads, head_dim]")
+    checks.check_tensor("lse_partial", lse_partial, (torch.float32, torch.float64), out_partial.device)
+    checks.check_shape("lse_partial", lse_partial, "[parts, batch, length, heads]", out_partial.shape[:4])
+    if out_dtype is not None and out_dtype not in FLOAT_DTYPES:
+        raise TypeError(f"out_dtype is {out_dtype!r}; it must be {checks.dtype_names(FLOAT_DTYPES)}")
+    if out is not None:
+        checks.check_tensor("out", out, FLOAT_DTYPES if out_dtype is None else (out_dtype,), out_partial.device)
+        checks.check_shape("out", out, "that of one part", out_partial.shape[1:])
+    merged, lse = headlong.merge_states(out_partial.unbind(), lse_partial.mT.unbind())
+    return merged.to(out_dtype or merged.dtype) if out is None else out.copy_(merged), lse.mT
+
+
+def get_scheduler_metadata(
+    batch_size: int,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    num_heads_q: int,
+    num_heads_kv: int,
+    headdim: int,
+    cache_seqlens: Tensor,
+    qkv_dtype: torch.dtype = torch.bfloat16,
+    headdim_v: int | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_size: int | None = None,
+    max_seqlen_k_new: int = 0,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    has_softcap: bool = False,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> Tensor:
+    """One int32 zero, to pass as `scheduler_metadata`. Headlong's kernels share out their work as they run."""
+    return cache_seqlens.new_zeros(1, dtype=torch.int32)

@@ -55,9 +55,9 @@ class Target:
         return case.options.get("out_dtype") in (None, *self.dtypes)
 
     def _cuda_serves_fp8(self, case):
-        classes = {next((width for width in (64, 128, 256) if dim <= width and dim % 16 == 0), 0) for dim in case.dims}
+        dims_fit = all(dim % 16 == 0 and dim <= 256 for dim in case.dims)
         plain = not {"mask", "bias", "dropout_p"} & case.options.keys()
-        return plain and None not in case.formats and len(classes) == 1 and 0 not in classes
+        return plain and None not in case.formats and dims_fit
 
     def _cuda_serves_rotation(self, case):
         return case.turned(case.dim if hasattr(case, "dim") else case.dims[0]) % 16 == 0 and torch.float64 not in (

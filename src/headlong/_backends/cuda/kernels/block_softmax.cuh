@@ -42,17 +42,18 @@ class BlockSoftmax {
       settle_shifts(scores, tops, exponents, shifts);
       move_references(exponents, output);
     }
-    float block_sums[2] = {-0.0f, -0.0f};  // the zero that adding to folds away
 #pragma unroll
     for (int half = 0; half < 2; half++) factors[half] = fast_exp2(exponents[half] - reference[half]);
 #pragma unroll
     for (int index = 0; index < SIZE; index++) {
       scores[index] = fast_exp2(fmaf(scores[index], scales[row_half(index)], shifts[row_half(index)]));
     }
+    float sums[4] = {scores[0], scores[1], scores[2], scores[3]};  // two chains a row, so that fewer additions stall
 #pragma unroll
-    for (int index = 0; index < SIZE; index++) block_sums[row_half(index)] += scores[index];
+    for (int index = 4; index < SIZE; index++) sums[index % 4] += scores[index];
 #pragma unroll
-    for (int half = 0; half < 2; half++) sum[half] = fmaf(block_sums[half], factors[half], sum[half]);
+    for (int half = 0; half < 2; half++)
+      sum[half] = fmaf(sums[2 * half] + sums[2 * half + 1], factors[half], sum[half]);
   }
 
   DEVICE RowTotal close(int half) const {

@@ -92,24 +92,23 @@ DEVICE void consume_piece(const Arguments& arguments, Shared& shared, u32 number
               own_end = row_warp * WARP_ROWS < warp_uniform(rows.count) ? end_key : 0;
     int key = warp_uniform(piece.first_key) + first_row;
     const int first_new = STEP && rows.count > 0 ? warp_uniform(piece.sequence.query_offset) : end_key;
-    const auto await_stage = [&](int ahead) {
-      shared.ring.wait(item + ahead);
-      if constexpr (STEP) {
-        const int first_key = key - first_row + ahead * STAGE_KEYS, end = min(first_key + STAGE_KEYS, end_key);
-        if (end > first_new) insert_new_rows(problem, shared, item + ahead, first_key - first_new, end - first_new);
+    const auto await_stages = [&](int count) {
+      for (int ahead = 0; ahead < count; ahead++) shared.ring.wait(item + ahead);
+      const int first = key - first_row - first_new;
+      if (STEP && __builtin_expect(first + count * STAGE_KEYS > 0, false)) {
+        insert_new_rows(problem, shared, item, first, min(first + count * STAGE_KEYS, end_key - first_new));
       }
     };
 #pragma unroll 1
     for (; PAIRS && key + STAGE_KEYS < own_end; key += 2 * STAGE_KEYS) {
-      await_stage(0);
-      await_stage(1);
+      await_stages(2);
       attention.visit<2>(shared, item, first_row, key);
       shared.ring.release(item++);
       shared.ring.release(item++);
     }
 #pragma unroll 1
     for (; key - first_row < end_key; key += STAGE_KEYS) {
-      await_stage(0);
+      await_stages(1);
       if (key < own_end) attention.visit<1>(shared, item, first_row, key);
       shared.ring.release(item++);
     }

@@ -54,15 +54,20 @@ DEVICE void copy_row(Tile& tile, int row, const char* from, int bytes) {
   }
 }
 
-// Puts the new tokens into a stage that has arrived. Its rows are for the tokens from `first` up to `end`, where older
-// ones count as negative. All the warps that take keys call this, and meet at barrier 2.
+// Puts the new tokens into the stages from `item` on, which have arrived. Their rows are for the tokens from `first` up
+// to `end`, where older ones count as negative. All the warps that take keys meet at barrier 2 for each such stage.
 DEVICE void insert_new_rows(const Problem& problem, Shared& shared, u32 item, int first, int end) {
   constexpr int WARPS = ROW_WARPS * KEY_WARPS;
-  Stage& stage = shared.stages[item % STAGES];
 #pragma unroll 1
-  for (int token = max(first, 0) + threadIdx.x / 32; token < end; token += WARPS) {
-    copy_row(stage.keys, token - first, shared.new_key(token), problem.cache.keys.row_bytes);
-    copy_row(stage.values, token - first, shared.new_value(token), problem.cache.values.row_bytes);
+  for (; first < end; first += STAGE_KEYS, item++) {
+    const int last = min(first + STAGE_KEYS, end) - 1;
+    if (last < 0) continue;
+    Stage& stage = shared.stages[item % STAGES];
+#pragma unroll 1
+    for (int token = max(first, 0) + threadIdx.x / 32; token <= last; token += WARPS) {
+      copy_row(stage.keys, token - first, shared.new_key(token), problem.cache.keys.row_bytes);
+      copy_row(stage.values, token - first, shared.new_value(token), problem.cache.values.row_bytes);
+    }
+    asm volatile("bar.sync 2, %0;" ::"n"(32 * WARPS) : "memory");
   }
-  asm volatile("bar.sync 2, %0;" ::"n"(32 * WARPS) : "memory");
 }

@@ -1,8 +1,8 @@
 // The attention forward pass on the FP8 tensor cores: one persistent block a multiprocessor, as in forward.cu.
 //
 //   warp 0       draws tickets, describes each tile as `Work`, and loads its queries
-//   warp 1       loads the tile's keys and values, last block first
-//   warps 2, 3   transpose the values, since an FP8 product reads both operands along the dimension that it sums
+//   warps 1...3  transpose the values, since an FP8 product reads both operands along the dimension that it sums
+//   warp 3       also loads the tile's keys and values, last block first
 //   warps 4...   CONSUMERS warpgroups of 64 rows each: scores, softmax, output
 //
 // These tensor cores keep only 14 bits of a sum. So they never add up more than one block of keys: each block has
@@ -23,7 +23,7 @@ struct Arguments {
 };
 static_assert(sizeof(Arguments) == ARGUMENT_BYTES);
 
-constexpr int TRANSPOSING_WARPS = 2, PARTS = VALUE_DIM / PART_COLUMNS;
+constexpr int TRANSPOSING_WARPS = 3, PARTS = VALUE_DIM / PART_COLUMNS;
 
 using KeyTile = SharedTile<BLOCK_KEYS, HEAD_DIM / 2>;
 using ArrivedTile = SharedTile<BLOCK_KEYS, VALUE_DIM / 2>;
@@ -40,10 +40,10 @@ struct Shared {
   Span spans[WORK_STAGES][CONSUMERS];
   Ring<WORK_STAGES, true> work_ring;  // an item a tile: warp 0 to all the others
   Ring<ROW_STAGES> row_ring;          // an item a tile: warp 0 to the consumers
-  Ring<BLOCK_STAGES> key_ring;        // an item a block: warp 1 to the consumers
-  Ring<ARRIVAL_STAGES> arrival_ring;  // an item a block: warp 1 to warps 2 and 3
-  Ring<BLOCK_STAGES> value_ring;      // an item a block: warps 2 and 3 to the consumers
-  Barrier work_wanted;                // a phase a tile: warp 1 to warp 0
+  Ring<BLOCK_STAGES> key_ring;        // an item a block: warp 3 to the consumers
+  Ring<ARRIVAL_STAGES> arrival_ring;  // an item a block: warp 3 to warps 1 to 3
+  Ring<BLOCK_STAGES> value_ring;      // an item a block: warps 1 to 3 to the consumers
+  Barrier work_wanted;                // a phase a tile: warp 3 to warp 0
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -57,34 +57,37 @@ DEVICE void load_block(const TensorMap& map, int4 at, Tile (&tiles)[STAGES], Rin
   __syncwarp();
 }
 
-DEVICE void load_blocks(const Arguments& arguments, Shared& shared) {
-  Work work;
-  for (u32 tile = 0, item = 0; take_work(shared, tile, work); tile++) {
-    if (work.blocks == 0) shared.work_wanted.arrive_as_warp();
+// Each of these warps slows the consumer warps that share its scheduler, and the slowest sets the pace. So the loader
+// takes a share of the transposing too, a block behind its loads.
+DEVICE void feed_blocks(const Arguments& arguments, Shared& shared, int warp) {
+  const bool loads = warp == TRANSPOSING_WARPS - 1;  // its share is the smallest
+  const Transposer<TRANSPOSING_WARPS, ValueTile, ArrivedTile> transpose(warp);
+  for (u32 tile = 0, item = 0; tile < arguments.schedule.tickets; tile++) {  // bounded for the reason in forward.cu
+    shared.work_ring.wait(tile);
+    const Work& work = shared.work[tile % WORK_STAGES];
+    if (warp_uniform(work.tokens) == 0) return;
+    const int blocks = warp_uniform(work.blocks);
+    if (loads && blocks == 0) shared.work_wanted.arrive_as_warp();
+    // One more turn loads nothing. The next tile may wait for the consumers, so no block may wait for the next tile.
 #pragma unroll 1
-    for (int block = work.blocks - 1; block >= 0; block--, item++) {
-      if (block == min(work.blocks - 1, BLOCKS_LEFT_AT_DRAW)) shared.work_wanted.arrive_as_warp();
-      const int row = work.key_row + block * BLOCK_KEYS, count = min(work.keys - block * BLOCK_KEYS, BLOCK_KEYS);
-      const int4 at = bounded_rows(BLOCK_KEYS, row, count, work.kv_head, work.batch);
-      load_block(arguments.v, at, shared.arrived, shared.arrival_ring, item);
-      load_block(arguments.k, at, shared.keys, shared.key_ring, item);
-    }
-  }
-}
-
-DEVICE void transpose_blocks(Shared& shared, int warp) {
-  Work work;
-  for (u32 tile = 0, item = 0; take_work(shared, tile, work); tile++) {
-#pragma unroll 1
-    for (int block = 0; block < work.blocks; block++, item++) {
+    for (int block = blocks - 1; block >= -1; block--) {
+      if (loads && block >= 0) {
+        if (block == min(blocks - 1, BLOCKS_LEFT_AT_DRAW)) shared.work_wanted.arrive_as_warp();
+        const int row = work.key_row + block * BLOCK_KEYS, count = min(work.keys - block * BLOCK_KEYS, BLOCK_KEYS);
+        const int4 at = bounded_rows(BLOCK_KEYS, row, count, work.kv_head, work.batch);
+        const u32 next = item + (block < blocks - 1);
+        load_block(arguments.v, at, shared.arrived, shared.arrival_ring, next);
+        load_block(arguments.k, at, shared.keys, shared.key_ring, next);
+      }
+      if (block == blocks - 1) continue;
       shared.arrival_ring.wait(item);
       Barrier& transposed = shared.value_ring.acquire(item);
-      transpose_values<TRANSPOSING_WARPS>(shared.values[item % BLOCK_STAGES], shared.arrived[item % ARRIVAL_STAGES],
-                                          warp);
+      transpose(shared.values[item % BLOCK_STAGES], shared.arrived[item % ARRIVAL_STAGES]);
       publish_as_warp();
       transposed.arrive_as_warp();
-      shared.arrival_ring.release(item);
+      shared.arrival_ring.release(item++);
     }
+    shared.work_ring.release(tile);
   }
 }
 
@@ -237,7 +240,7 @@ extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS),
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   const int warp = warp_uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) {
-    shared.work_ring.initialise(CONSUMER_WARPS + 1 + TRANSPOSING_WARPS, CONSUMERS);
+    shared.work_ring.initialise(CONSUMER_WARPS + TRANSPOSING_WARPS, CONSUMERS);
     shared.row_ring.initialise(CONSUMER_WARPS);
     shared.key_ring.initialise(CONSUMER_WARPS);
     shared.arrival_ring.initialise(TRANSPOSING_WARPS);
@@ -256,10 +259,8 @@ extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS),
     shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 0) {
       schedule_tiles(arguments, shared);
-    } else if (warp == 1) {
-      load_blocks(arguments, shared);
     } else {
-      transpose_blocks(shared, warp - 2);
+      feed_blocks(arguments, shared, warp - 1);
     }
   } else {
     grow_registers<CONSUMER_REGISTERS>();

@@ -22,7 +22,7 @@ struct alignas(1024) SharedTile {
   DEVICE uint4& piece(int row, int index) { return *reinterpret_cast<uint4*>(panels[0] + piece_offset(row, index)); }
   DEVICE u32 piece_address(int row, int index) const { return shared_address(this) + piece_offset(row, index); }
 
-  // From the address of a row's piece 0 or 1 to that of the piece an even number further on.
+  // From the address of a row's piece 0 to that of any other, or from piece 1 an even number further on.
   static DEVICE u32 along(u32 address, u32 pieces) { return (address ^ pieces % 8 * 16) + pieces / 8 * PANEL_BYTES; }
 };
 

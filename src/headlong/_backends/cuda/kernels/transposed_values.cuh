@@ -5,38 +5,59 @@
 // each 16 and then the odd ones, which keeps the stores free of bank conflicts, and leaves a lane with the output's
 // columns 4t to 4t + 3.
 #pragma once
+#include "constants.cuh"
 #include "narrow.cuh"
 #include "store.cuh"
 
-// From [keys, columns] bytes to [columns, keys]. Each of WARPS warps takes a share of the columns.
+// From [keys, columns] bytes to [columns, keys]. WARPS warps take turns at the pieces of 16 columns.
 template <int WARPS, class To, class From>
-DEVICE void transpose_values(To& to, const From& from, int warp) {
-  constexpr int PIECES = To::ROWS / 16 / WARPS, GROUPS = From::ROWS / 32;
-  const int lane = lane_index();
-#pragma unroll 1
-  for (int piece = warp * PIECES; piece < (warp + 1) * PIECES; piece++) {
-    const u32 source = from.piece_address(lane, piece), target = to.piece_address(16 * piece + lane % 16, lane / 16);
-    u32 words[GROUPS][4];  // each is two columns of two keys
+class Transposer {
+ public:
+  DEVICE explicit Transposer(int warp)
+      : warp(warp),
+        source_offset(From::piece_offset(lane_index(), 0)),
+        target_offset(To::piece_offset(16 * warp + lane_index() % 16, lane_index() / 16)) {
+    asm volatile("" : "+r"(source_offset), "+r"(target_offset));  // or they are worked out again for each piece
+  }
+
+  DEVICE void operator()(To& to, const From& from) const {
+    constexpr int PIECES = To::ROWS / 16, GROUPS = From::ROWS / 32;
+    const u32 sources = shared_address(&from) + source_offset, targets = shared_address(&to) + target_offset;
 #pragma unroll
-    for (int group = 0; group < GROUPS; group++) {
-      u32(&own)[4] = words[group];
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(own[0]), "=r"(own[1]), "=r"(own[2]), "=r"(own[3])
-                   : "r"(source + 32 * group * PANEL_ROW_BYTES)
-                   : "memory");
-    }
+    for (int turn = 0; turn < PIECES; turn += WARPS) {
+      if (turn + WARPS > PIECES && turn + warp >= PIECES) break;
+      u32 words[AHEAD][4];  // each is two columns of two keys
 #pragma unroll
-    for (int group = 0; group < GROUPS; group++) {
-      constexpr u32 EVEN = 0x6420, ODD = 0x7531;
-      const u32(&own)[4] = words[group];
-      asm volatile(
-          "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(To::along(target, 2 * group)),
-          "r"(__byte_perm(own[0], own[1], EVEN)), "r"(__byte_perm(own[0], own[1], ODD)),
-          "r"(__byte_perm(own[2], own[3], EVEN)), "r"(__byte_perm(own[2], own[3], ODD))
-          : "memory");
+      for (int group = -AHEAD; group < GROUPS; group++) {
+        u32(&own)[4] = words[(group + AHEAD) % AHEAD];
+        if (group >= 0) store(To::along(targets, 2 * group) + 16 * turn * PANEL_ROW_BYTES, own);
+        const int next = group + AHEAD;
+        if (next < GROUPS) load(own, From::along(sources, turn + warp) + 32 * next * PANEL_ROW_BYTES);
+      }
     }
   }
-}
+
+ private:
+  static constexpr int AHEAD = PRODUCER_REGISTERS > 32 ? 4 : 3;  // loads of 32 keys under way
+
+  const int warp;
+  u32 source_offset, target_offset;
+
+  static DEVICE void load(u32 (&words)[4], u32 address) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address)
+                 : "memory");
+  }
+
+  static DEVICE void store(u32 address, const u32 (&words)[4]) {
+    constexpr u32 EVEN = 0x6420, ODD = 0x7531;
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                 "r"(__byte_perm(words[0], words[1], EVEN)), "r"(__byte_perm(words[0], words[1], ODD)),
+                 "r"(__byte_perm(words[2], words[3], EVEN)), "r"(__byte_perm(words[2], words[3], ODD))
+                 : "memory");
+  }
+};
 
 template <Format FORMAT>
 DEVICE u32 narrow_four(float first, float second, float third, float fourth) {

@@ -22,7 +22,8 @@ GROUPS = {}  # in each of four processes, by the number of ranks
 def started(ranks, folder):
     """Gives `run(function, *arguments)`, which returns each rank's result."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "torch._dynamo"])  # imported once for all the processes
+    # Imported once for all the processes. The compiler's import may look for GPUs, which forked ones then cannot use.
+    context.set_forkserver_preload(["torch"] if torch.cuda.is_available() else ["torch", "torch._dynamo", "headlong"])
     with ExitStack() as stack:
         pools = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in range(ranks)]
 

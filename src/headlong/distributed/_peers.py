@@ -39,7 +39,7 @@ class Peers:
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         if not dist.is_initialized():
             raise RuntimeError("torch.distributed has no process group; call init_process_group first, on every rank")
-        if group == dist.GroupMember.NON_GROUP_MEMBER:
+        if group == dist.GroupMember.NON_GROUP_MEMBER:  # type: ignore[comparison-overlap]
             raise ValueError(f"group does not hold this process, rank {dist.get_rank()}; only its members may call")
         group = dist.group.WORLD if group is None else group
         if not isinstance(group, dist.ProcessGroup):

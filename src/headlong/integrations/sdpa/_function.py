@@ -1,0 +1,162 @@
+"""`scaled_dot_product_attention`: from PyTorch's layout and broadcasting to calls of `attention`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import CausalBias, CausalVariant
+
+from headlong import attention
+from headlong._core.limits import FLOAT_DTYPES
+from headlong._ops import checks
+from headlong.integrations.sdpa._jagged import attend_jagged
+from headlong.integrations.sdpa._strides import flattens, has_heads_first, heads_can_be_sequences
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention`, on Headlong's kernels. A query that sees no key gives 0.
+
+    Args:
+        query: `[..., H, L, E]`, or `[L, E]`. The leading dimensions of the three tensors broadcast.
+        key: `[..., H, S, E]`.
+        value: `[..., H, S, Ev]`.
+        attn_mask: Boolean, true for the keys to keep, or added to the scores; broadcasts to `[..., H, L, S]`. Or a
+            causal bias from `torch.nn.attention.bias`.
+        dropout_p: The probability of dropping each attention weight.
+        is_causal: Query `i` keeps the keys `j <= i`.
+        scale: Multiplies the scores; `E ** -0.5` by default.
+        enable_gqa: Let the heads of `key` and `value` be any divisors of the query's.
+
+    Returns:
+        `[..., H, L, Ev]`, with heads and length in the order in which the query has them in memory.
+    """
+    checks.check_flag("is_causal", is_causal)
+    checks.check_flag("enable_gqa", enable_gqa)
+    options = {"causal": is_causal, "q_offset": 0, "dropout_p": dropout_p, "scale": scale}
+    tensors = {"query": query, "key": key, "value": value}
+    if any(isinstance(tensor, Tensor) and tensor.is_nested for tensor in tensors.values()):
+        return attend_jagged(tensors, attn_mask, enable_gqa, options)
+
+    leading = _check_tensors(tensors, enable_gqa)
+    queries, keys = query.shape[-2], key.shape[-2]
+    if isinstance(attn_mask, CausalBias):
+        options |= {"causal": True, "q_offset": _offset_of(attn_mask, is_causal, queries, keys)}
+        attn_mask = None
+    elif attn_mask is not None:
+        checks.check_tensor("attn_mask", attn_mask, (torch.bool, *FLOAT_DTYPES), query.device)
+        checks.check_broadcast("attn_mask", attn_mask, "[..., queries, keys]", (*leading, queries, keys))
+
+    # From here every tensor is [*batch, heads, rows, columns], with one batch dimension or more.
+    rank = max(len(leading), 2) + 2
+    *batch, heads = (1,) * (rank - 2 - len(leading)) + leading
+    q, k, v = (_with_rank(tensor, rank) for tensor in (query, key, value))
+    mask = None if attn_mask is None else _with_rank(attn_mask, rank)
+    kv_heads = _common_multiple(k.shape[-3], v.shape[-3])
+    q, k, v = _broadcast(q, batch, heads), _broadcast(k, batch, kv_heads), _broadcast(v, batch, kv_heads)
+    if heads == 0 or (mask is None and heads_can_be_sequences(q, k, v)):
+        q, k, v = (_broadcast(tensor, batch, heads).unsqueeze(-3) for tensor in (q, k, v))
+        mask = None if mask is None else mask.unsqueeze(-3)
+    out = _attend(q, k, v, mask, options)
+    if out.dim() != len(leading) + 2:
+        out = out.view(*leading, *out.shape[-2:])
+    return out.contiguous() if has_heads_first(q) else out
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Tensor:
+    batch = q.shape[:-3]
+    if len(batch) == 1:
+        if mask is not None:
+            options = options | {"mask" if mask.dtype == torch.bool else "bias": mask}
+        out: Tensor = attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options)
+        return out.transpose(1, 2)
+
+    if mask is not None and any(size != 1 for size in mask.shape[:-3]):
+        expanded = mask.expand(*batch, -1, -1, -1)
+        if q.numel() and not flattens(expanded, len(batch)):
+            # One batch dimension would take a copy of the mask for every sequence, so the shortest is walked instead.
+            dim = _shortest(batch)
+            masks = [mask.squeeze(dim)] * batch[dim] if mask.shape[dim] == 1 else mask.unbind(dim)
+            parts = zip(q.unbind(dim), k.unbind(dim), v.unbind(dim), masks, strict=True)
+            outs = [_attend(*part, options).transpose(-3, -2) for part in parts]
+            return torch.stack(outs, dim).transpose(-3, -2)
+        mask = expanded
+    mask = None if mask is None else mask.flatten(0, -4)
+    return torch.unflatten(_attend(q.flatten(0, -4), k.flatten(0, -4), v.flatten(0, -4), mask, options), 0, batch)
+
+
+def _shortest(sizes: torch.Size) -> int:
+    """The dimension with the least size above 1. The compiler cannot trace `min` over symbolic sizes with a key."""
+    best = 0
+    for dim, size in enumerate(sizes):
+        if size != 1 and (sizes[best] == 1 or size < sizes[best]):
+            best = dim
+    return best
+
+
+def _check_tensors(tensors: dict[str, Tensor], enable_gqa: bool) -> tuple[int, ...]:
+    """The output's leading dimensions."""
+    query, key, value = tensors.values()
+    for name, tensor in tensors.items():
+        checks.check_tensor(name, tensor, FLOAT_DTYPES, None if name == "query" else query.device)
+        if tensor.dim() < 2:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be [..., length, head_dim]")
+    if key.shape[-1] != query.shape[-1]:
+        raise ValueError(f"key has head dim {key.shape[-1]}; it must have the query's, {query.shape[-1]}")
+    if value.shape[-2] != key.shape[-2]:
+        raise ValueError(f"value has length {value.shape[-2]}; it must have the key's, {key.shape[-2]}")
+
+    rank = max(query.dim(), key.dim(), value.dim())
+    shapes = [(1,) * (rank - tensor.dim()) + tuple(tensor.shape[:-2]) for tensor in tensors.values()]
+    leading = list(shapes[0])
+    for name, shape in (("key", shapes[1]), ("value", shapes[2])):
+        for dim, size in enumerate(shape):
+            is_heads = dim == rank - 3
+            if size == leading[dim] or size == 1:
+                continue
+            if is_heads and enable_gqa:
+                if size == 0 or leading[dim] % size or leading[dim] == 0:
+                    raise ValueError(f"query has {leading[dim]} heads and {name} has {size}; {name}'s must divide them")
+            elif leading[dim] == 1:
+                leading[dim] = size
+            else:
+                raise ValueError(
+                    f"query, key and value have shapes {list(query.shape)}, {list(key.shape)} and {list(value.shape)}; "
+                    f"all but their last two sizes must broadcast{', unless enable_gqa is True' if is_heads else ''}"
+                )
+    return tuple(leading)
+
+
+def _offset_of(bias: CausalBias, is_causal: bool, queries: int, keys: int) -> int | None:
+    if is_causal:
+        raise ValueError("is_causal is True; with a causal bias for attn_mask it must be False")
+    if (bias.seq_len_q, bias.seq_len_kv) != (queries, keys):
+        raise ValueError(
+            f"attn_mask is a causal bias for {bias.seq_len_q} queries and {bias.seq_len_kv} keys; "
+            f"it must be for {queries} and {keys}"
+        )
+    return 0 if bias.variant == CausalVariant.UPPER_LEFT else None
+
+
+def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+    return tensor if tensor.dim() == rank else tensor[(None,) * (rank - tensor.dim())]
+
+
+def _common_multiple(first: int, second: int) -> int:
+    return first if first == second else math.lcm(int(first), int(second))
+
+
+def _broadcast(tensor: Tensor, batch: list[int], heads: int) -> Tensor:
+    if tensor.shape[-3] != heads and tensor.shape[-3] != 1:  # key and value have different groups
+        tensor = tensor.repeat_interleave(heads // tensor.shape[-3], -3)
+    return tensor if tensor.shape[:-2] == (*batch, heads) else tensor.expand(*batch, heads, -1, -1)

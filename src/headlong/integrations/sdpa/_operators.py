@@ -1,0 +1,201 @@
+"""Kernels for the ATen operators behind PyTorch's flash attention. They run below autograd, which calls the backward.
+
+Their parameters are those of ATen's schemas, and their results have the shapes and strides of ATen's meta functions.
+A causal mask here is bottom-right, as in FlashAttention-2; PyTorch sends a top-left one only where the two agree.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headlong import attention, attention_backward, paged_attention, varlen_attention
+from headlong.integrations.sdpa import _dropout
+from headlong.integrations.sdpa._strides import heads_can_be_sequences, laid_out_like
+
+
+class Override:
+    """Headlong's kernels stand in for PyTorch's on one kind of device, until `remove`."""
+
+    def __init__(self, dispatch_key: str) -> None:
+        self._library = torch.library.Library("aten", "IMPL", dispatch_key)
+        for name, kernel in _KERNELS.items():
+            if hasattr(torch.ops.aten, name):  # the in-place forward is not in every version
+                self._library.impl(name, _shielded(kernel))
+
+    def remove(self) -> None:
+        self._library._destroy()
+
+
+def _shielded(kernel: Callable[..., Any]) -> Any:
+    """Keeps autograd, autocast and the compiler out of a kernel, as they are kept out of one written in C++."""
+
+    @functools.wraps(kernel)
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        # ATen's backward operator is not told of these, so its gradients would be those of another function.
+        for name in ("seqused_k", "alibi_slopes", "block_table"):
+            given = keywords.get(name) is not None
+            if given and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in arguments[:3]):
+                raise ValueError(f"{name} is given, and this operator has no gradients with it; use torch.no_grad()")
+        with torch.no_grad(), torch._C._DisableAutocast():
+            return kernel(*arguments, **keywords)
+
+    return torch.compiler.disable(run)
+
+
+def _options(is_causal: bool, scale: float | None, left: int | None, right: int | None) -> dict[str, Any]:
+    window = tuple(None if side is None or side < 0 else side for side in (left, right))
+    return {"causal": is_causal, "scale": scale, "window": window}
+
+
+def _as_sequences(*tensors: Tensor) -> list[Tensor]:
+    """From `[B, S, H, D]` to `[B * H, S, 1, D]`."""
+    return [tensor.transpose(1, 2).flatten(0, 1).unsqueeze(2) for tensor in tensors]
+
+
+def _as_heads(tensor: Tensor, batch: int, heads: int) -> Tensor:
+    return torch.unflatten(tensor.squeeze(2), 0, (batch, heads)).transpose(1, 2)
+
+
+def _folds(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    return query.dim() == 4 and heads_can_be_sequences(*(tensor.transpose(1, 2) for tensor in (query, key, value)))
+
+
+def forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cum_seq_q: Tensor | None,
+    cum_seq_k: Tensor | None,
+    max_q: int,
+    max_k: int,
+    dropout_p: float,
+    is_causal: bool,
+    return_debug_mask: bool,
+    *,
+    scale: float | None = None,
+    window_size_left: int | None = None,
+    window_size_right: int | None = None,
+    seqused_k: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    block_table: Tensor | None = None,
+    num_splits: int | None = None,  # only a hint
+) -> tuple[Tensor, ...]:
+    """Over `[B, S, H, D]`, or with `cum_seq_q` over `[T, H, D]`."""
+    if return_debug_mask:
+        raise ValueError("return_debug_mask is True; headlong never holds the attention weights, so it must be False")
+    options = _options(is_causal, scale, window_size_left, window_size_right)
+    options["alibi_slopes"] = alibi_slopes
+    offsets = () if cum_seq_q is None else (cum_seq_q, cum_seq_k)
+    rng_state = query.new_empty(2, dtype=torch.uint64)
+    if block_table is not None:
+        if dropout_p != 0:
+            raise ValueError(f"dropout_p is {dropout_p}; with a block_table it must be 0")
+        if seqused_k is None:
+            raise ValueError("seqused_k is None; with a block_table it must give each sequence's number of keys")
+        out, lse = paged_attention(
+            query, key, value, seqused_k, block_table, cu_seqlens_q=cum_seq_q,
+            max_seqlen_q=max_q if offsets else None, return_lse=True, **options,
+        )  # fmt: skip
+    elif dropout_p != 0:
+        options |= {"key_end": seqused_k, "dropout_p": dropout_p}
+        out, lse = _dropout.forward(query, key, value, offsets, options, rng_state)
+    elif cum_seq_q is not None:
+        out, lse = varlen_attention(
+            query, key, value, cum_seq_q, cum_seq_k, key_end=seqused_k, return_lse=True, **options
+        )
+    elif seqused_k is None and alibi_slopes is None and _folds(query, key, value):
+        batch, length, heads, _ = query.shape
+        q, k, v = _as_sequences(query, key, value)
+        out, lse = attention(q, k, v, return_lse=True, **options)
+        out, lse = _as_heads(out, batch, heads), lse.view(batch, heads, length)
+    else:
+        out, lse = attention(query, key, value, key_end=seqused_k, return_lse=True, **options)
+    return laid_out_like(out, query), lse, rng_state, rng_state.new_empty(()), query.new_empty(0)
+
+
+def forward_in_place(out: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+    result, lse, *_ = forward(*arguments, **keywords)
+    if (out.shape, out.dtype, out.device) != (result.shape, result.dtype, result.device):
+        raise ValueError(
+            f"out is {out.dtype} {list(out.shape)} on {out.device}; "
+            f"it must be {result.dtype} {list(result.shape)} on {result.device}"
+        )
+    out.copy_(result)
+    return lse
+
+
+def backward(
+    grad_out: Tensor | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    logsumexp: Tensor,
+    cum_seq_q: Tensor | None,
+    cum_seq_k: Tensor | None,
+    max_q: int,
+    max_k: int,
+    dropout_p: float,
+    is_causal: bool,
+    rng_state: Tensor,
+    unused: Tensor,
+    *,
+    scale: float | None = None,
+    window_size_left: int | None = None,
+    window_size_right: int | None = None,
+) -> tuple[Tensor | None, ...]:
+    if grad_out is None:  # autograd's way to say zero
+        return None, None, None
+    options = _options(is_causal, scale, window_size_left, window_size_right)
+    tensors = grad_out, query, key, value, out
+    gradients: Any
+    if dropout_p != 0:
+        offsets = () if cum_seq_q is None else (cum_seq_q, cum_seq_k)
+        gradients = _dropout.backward(*tensors, logsumexp, offsets, options | {"dropout_p": dropout_p}, rng_state)
+    elif _folds(query, key, value):
+        batch, length, heads, _ = query.shape
+        dout, q, k, v, out = _as_sequences(*tensors)
+        folded = attention_backward(dout, q, k, v, out, logsumexp.reshape(batch * heads, 1, length), **options)
+        gradients = [_as_heads(gradient, batch, heads) for gradient in folded]
+    else:
+        gradients = attention_backward(*tensors, logsumexp, cu_seqlens_q=cum_seq_q, cu_seqlens_k=cum_seq_k, **options)
+    return tuple(map(laid_out_like, gradients, (query, key, value)))
+
+
+def forward_heads_first(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    return_debug_mask: bool = False,
+    *,
+    scale: float | None = None,
+) -> tuple[Any, ...]:
+    """Over `[B, H, S, D]`."""
+    q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    lengths = q.shape[1], k.shape[1]
+    out, lse, *rest = forward(q, k, v, None, None, *lengths, dropout_p, is_causal, return_debug_mask, scale=scale)
+    return laid_out_like(out.transpose(1, 2), query), lse, None, None, *lengths, *rest
+
+
+def backward_heads_first(
+    grad_out: Tensor | None, query: Tensor, key: Tensor, value: Tensor, out: Tensor, *rest: Any, **keywords: Any
+) -> tuple[Tensor | None, ...]:
+    if grad_out is None:
+        return None, None, None
+    tensors: Any = [tensor.transpose(1, 2) for tensor in (grad_out, query, key, value, out)]
+    gradients: Any = backward(*tensors, *rest, **keywords)
+    return tuple(laid_out_like(gradients[place].transpose(1, 2), x) for place, x in enumerate((query, key, value)))
+
+
+_KERNELS: dict[str, Callable[..., Any]] = {
+    "_flash_attention_forward": forward,
+    "_flash_attention_forward_no_dropout_inplace": forward_in_place,
+    "_flash_attention_backward": backward,
+    "_scaled_dot_product_flash_attention": forward_heads_first,
+    "_scaled_dot_product_flash_attention_backward": backward_heads_first,
+}

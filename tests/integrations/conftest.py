@@ -3,11 +3,13 @@ import torch
 
 from headlong._backends.selection import select
 from headlong._ops import forward
-from headlong.integrations.transformers import register
 
 
-@pytest.fixture(autouse=True)
-def _inference():
+@pytest.fixture
+def registered(one_thread):
+    """For the tests of transformers: the implementation is known, the seed is set, and gradients are off."""
+    from headlong.integrations.transformers import register
+
     register()
     torch.manual_seed(0)
     with torch.no_grad():

@@ -10,6 +10,8 @@ from headlong.integrations.transformers._layer import attend
 from headlong.integrations.transformers._mask import make_mask
 from tests import oracle
 
+pytestmark = pytest.mark.usefixtures("registered")
+
 KNOWN = {
     "causal": lambda width: parts.causal_mask_function,
     "bidirectional": lambda width: parts.bidirectional_mask_function,

@@ -5,10 +5,10 @@ import torch
 import transformers
 
 import headlong
-from tests.integrations import pretrained
+from tests.integrations import pretrained, tiny
 from tests.oracle import assert_matches, unit_in_last_place
 
-pytestmark = [pytest.mark.model, pytest.mark.not_on("interpreter")]
+pytestmark = [pytest.mark.model, pytest.mark.not_on("interpreter"), pytest.mark.usefixtures("registered")]
 
 SENTENCES = [
     "A man is playing a guitar on the stage.",
@@ -72,3 +72,31 @@ def test_decoder_logits_match_eager_attention(calls):
     assert len(calls) == model.config.num_hidden_layers
     real = batch.attention_mask.bool()
     torch.testing.assert_close(ours[real], eager[real], atol=1e-3, rtol=0)  # the logits reach about 30
+
+
+def test_gpt2_continues_a_padded_batch_as_eager_attention_does(calls):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(pretrained.GPT2, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    batch = tokenizer(SENTENCES[:3], padding=True, return_tensors="pt")
+    model = transformers.AutoModelForCausalLM.from_pretrained(pretrained.GPT2, attn_implementation="headlong")
+    ours = tiny.generate(model, batch.input_ids, batch.attention_mask)
+    model.set_attn_implementation("eager")
+    eager = tiny.generate(model, batch.input_ids, batch.attention_mask)
+
+    assert len(calls) == 8 * model.config.n_layer
+    tiny.assert_no_dense_mask(calls)
+    torch.testing.assert_close(ours, eager, atol=1e-3, rtol=0)  # the logits reach about 200
+
+
+def test_whisper_transcribes_as_eager_attention_does(calls):
+    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(pretrained.WHISPER, attn_implementation="headlong")
+    options = {"language": "en", "max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
+    sound = pretrained.sound()[:1]
+    ours = model.generate(sound, **options)
+    model.set_attn_implementation("eager")
+    eager = model.generate(sound, **options)
+
+    assert len(calls) == 4 + 8 * len(ours.logits)  # the encoder once, then self- and cross-attention
+    tiny.assert_no_dense_mask(calls)
+    assert torch.equal(ours.sequences, eager.sequences)
+    torch.testing.assert_close(ours.logits, eager.logits, atol=1e-3, rtol=0)

@@ -10,8 +10,7 @@ import transformers
 from tests.integrations import tiny
 from tests.oracle import unit_in_last_place
 
-# The newest transformers calls it `cache`, which the oldest does not know.
-pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+pytestmark = tiny.MARKS
 
 PADDINGS = {
     "none": None,
@@ -23,25 +22,6 @@ PADDINGS = {
 }
 
 
-def assert_close(ours, eager):
-    torch.testing.assert_close(ours, eager, atol=5e-5, rtol=0)
-
-
-def assert_no_dense_mask(calls):
-    """So the `cuda` back end would serve them."""
-    assert calls
-    assert all(call.mask is None and call.bias is None for call in calls)
-
-
-def generate(model, tokens, mask, **options):
-    """The logits of 8 greedy steps, [B, 8, vocabulary]."""
-    options = {"disable_compile": True, "do_sample": False, "eos_token_id": None, **options}
-    result = model.generate(
-        tokens, attention_mask=mask, max_new_tokens=8, output_logits=True, return_dict_in_generate=True, **options
-    )
-    return torch.stack(result.logits, 1)
-
-
 @pytest.mark.parametrize("padding", PADDINGS)
 @pytest.mark.parametrize("kind", [*tiny.DECODERS, *tiny.ENCODERS])
 def test_padded_batch(kind, padding, calls):
@@ -49,22 +29,22 @@ def test_padded_batch(kind, padding, calls):
     real = torch.ones(2, 8, dtype=torch.bool) if mask is None else mask.bool()
     tokens = tiny.tokens(*real.shape)
     ours, eager = (tiny.build(kind, name)(tokens, attention_mask=mask)[0] for name in ("headlong", "eager"))
-    assert_close(ours[real], eager[real])
+    tiny.assert_close(ours[real], eager[real])
     assert ours.isfinite().all()
     assert len(calls) == 2
     if padding != "holes":
-        assert_no_dense_mask(calls)
+        tiny.assert_no_dense_mask(calls)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("kind", tiny.DECODERS)
 def test_left_padded_prompts_generate_as_when_alone(kind, cache, calls):
     tokens, mask = tiny.tokens(2, 5), tiny.mask("00011", "11111")
-    ours = generate(tiny.build(kind), tokens, mask, cache_implementation=cache)
-    assert_no_dense_mask(calls)
+    ours = tiny.generate(tiny.build(kind), tokens, mask, cache_implementation=cache)
+    tiny.assert_no_dense_mask(calls)
     eager = tiny.build(kind, "eager")
-    assert_close(ours[:1], generate(eager, tokens[:1, 3:], mask[:1, 3:]))
-    assert_close(ours[1:], generate(eager, tokens[1:], mask[1:]))
+    tiny.assert_close(ours[:1], tiny.generate(eager, tokens[:1, 3:], mask[:1, 3:]))
+    tiny.assert_close(ours[1:], tiny.generate(eager, tokens[1:], mask[1:]))
 
 
 def in_chunks(model, tokens, mask, cache):
@@ -87,8 +67,8 @@ def test_chunks_after_a_cache(kind, cache, mask, calls):
     tokens = tiny.tokens(2, 12)
     ours, eager = in_chunks(tiny.build(kind), tokens, mask, cache), tiny.build(kind, "eager")(tokens, mask).logits
     real = slice(None) if mask is None else mask.bool()
-    assert_close(ours[real], eager[real])
-    assert_no_dense_mask(calls)
+    tiny.assert_close(ours[real], eager[real])
+    tiny.assert_no_dense_mask(calls)
 
 
 @pytest.mark.not_on("interpreter")
@@ -121,69 +101,64 @@ def test_compiled_steps_keep_the_key_range(kind, changes, compilations, calls):
     config._compile_all_devices = True
     tokens, mask = tiny.tokens(2, 5), tiny.mask("00011", "11111")
     options = {"cache_implementation": "static", "compile_config": config, "disable_compile": False}
-    ours = generate(tiny.build(kind, **changes), tokens, mask, **options)
-    assert_close(ours, generate(tiny.build(kind, "eager", **changes), tokens, mask))
+    ours = tiny.generate(tiny.build(kind, **changes), tokens, mask, **options)
+    tiny.assert_close(ours, tiny.generate(tiny.build(kind, "eager", **changes), tokens, mask))
     assert 1 <= len(graphs) <= compilations
-    assert_no_dense_mask(calls)
-
-
-@pytest.mark.parametrize("padding", ["none", "left", "holes"])
-def test_a_whole_forward_pass_compiles(padding, calls):
-    torch.compiler.reset()
-    mask = PADDINGS[padding]
-    tokens = tiny.tokens(2 if mask is None else len(mask), 8)
-    ours = torch.compile(tiny.build("llama"), fullgraph=True, backend="eager")(tokens, attention_mask=mask).logits
-    real = slice(None) if mask is None else mask.bool()
-    assert_close(ours[real], tiny.build("llama", "eager")(tokens, attention_mask=mask).logits[real])
-    assert len(calls) == 2
-
-
-def separately(kind, tokens, lengths):
-    eager = tiny.build(kind, "eager")
-    documents = [document for row, own in zip(tokens, lengths, strict=True) for document in row.split(own)]
-    return torch.cat([eager(document[None]).logits[0] for document in documents]).unflatten(0, tokens.shape)
+    tiny.assert_no_dense_mask(calls)
 
 
 @pytest.mark.parametrize("lengths", [[[3, 2]], [[1, 6, 2], [9], [4, 5]]], ids=["one-row", "three-rows"])
 @pytest.mark.parametrize("use_cache", [True, False])
 @pytest.mark.parametrize("kind", tiny.DECODERS)
 def test_position_ids_keep_packed_documents_apart(kind, use_cache, lengths, calls):
-    positions = torch.tensor([[position for length in row for position in range(length)] for row in lengths])
+    positions = tiny.positions(lengths)
     tokens = tiny.tokens(*positions.shape)
     ours = tiny.build(kind)(tokens, position_ids=positions, use_cache=use_cache).logits
-    assert_close(ours, separately(kind, tokens, lengths))
-    assert_no_dense_mask(calls)
+    tiny.assert_close(ours, tiny.separately(tiny.build(kind, "eager"), tokens, lengths))
+    tiny.assert_no_dense_mask(calls)
 
 
 def test_packed_documents_fill_a_static_cache():
     model, tokens = tiny.build("llama"), tiny.tokens(1, 5)
     cache = transformers.StaticCache(model.config, max_cache_len=9)
     ours = model(tokens, position_ids=torch.tensor([[0, 1, 2, 0, 1]]), past_key_values=cache).logits
-    assert_close(ours, separately("llama", tokens, [[3, 2]]))
+    tiny.assert_close(ours, tiny.separately(tiny.build("llama", "eager"), tokens, [[3, 2]]))
 
 
 def test_the_flattening_collator(calls):
     tokens = tiny.tokens(1, 9)
     collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
     batch = collate([{"input_ids": document.tolist()} for document in tokens[0].split([4, 5])])
-    assert_close(tiny.build("mistral")(**batch).logits, separately("mistral", tokens, [[4, 5]]))
+    tiny.assert_close(
+        tiny.build("mistral")(**batch).logits, tiny.separately(tiny.build("mistral", "eager"), tokens, [[4, 5]])
+    )
     assert [call.cu_seqlens_q.tolist() for call in calls] == [[0, 4, 9]] * 2
+
+
+@pytest.mark.parametrize("with_positions", [True, False])
+def test_offsets_count_through_several_rows(with_positions, calls):
+    lengths, tokens = [[2, 4], [6], [1, 2, 3]], tiny.tokens(3, 6)
+    offsets = torch.tensor([0, 2, 6, 12, 13, 15, 18], dtype=torch.int32)
+    positions = tiny.positions(lengths) if with_positions else None  # RoPE sees only distances
+    ours = tiny.build("qwen3")(tokens, position_ids=positions, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets).logits
+    tiny.assert_close(ours, tiny.separately(tiny.build("qwen3", "eager"), tokens, lengths))
+    tiny.assert_no_dense_mask(calls)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("kind", ["bart", "t5"])
 def test_encoder_decoder(kind, cache, calls):
     tokens, mask = tiny.tokens(3, 8), PADDINGS["right"]
-    ours = generate(tiny.build(kind), tokens, mask, cache_implementation=cache)
-    assert_close(ours, generate(tiny.build(kind, "eager"), tokens, mask))
+    ours = tiny.generate(tiny.build(kind), tokens, mask, cache_implementation=cache)
+    tiny.assert_close(ours, tiny.generate(tiny.build(kind, "eager"), tokens, mask))
     assert calls
     assert all(call.mask is None for call in calls)
 
 
 def test_an_unknown_pattern_becomes_a_dense_mask(calls):
     tokens, mask = tiny.tokens(3, 8), PADDINGS["left"]
-    ours, eager = (generate(tiny.build("llama4_text", name), tokens, mask) for name in ("headlong", "eager"))
-    assert_close(ours, eager)
+    ours, eager = (tiny.generate(tiny.build("llama4_text", name), tokens, mask) for name in ("headlong", "eager"))
+    tiny.assert_close(ours, eager)
     assert any(call.mask is not None for call in calls)
 
 
@@ -193,7 +168,28 @@ def test_a_four_dimensional_mask_is_the_whole_truth(boolean):
     kept = (torch.rand(2, 1, 6, 6) < 0.5) | torch.eye(6, dtype=torch.bool)  # not causal
     added = torch.where(kept, 0, torch.finfo(torch.float32).min)
     ours = tiny.build("llama")(tokens, attention_mask=kept if boolean else added).logits
-    assert_close(ours, tiny.build("llama", "eager")(tokens, attention_mask=added).logits)
+    tiny.assert_close(ours, tiny.build("llama", "eager")(tokens, attention_mask=added).logits)
+
+
+def test_gradients_of_a_row_that_is_masked_with_the_lowest_number():
+    """A causal loss reads the last token of left padding, which sees no key."""
+    tokens, padding = tiny.tokens(2, 6), tiny.mask("000111", "111111")
+    kept = padding.bool()[:, None, None, :] & torch.ones(6, 6, dtype=torch.bool).tril()
+    models = tiny.build("llama"), tiny.build("llama")
+    with torch.enable_grad():
+        for model, mask in zip(models, (torch.where(kept, 0, torch.finfo(torch.float32).min), padding), strict=True):
+            model(tokens, attention_mask=mask, labels=tokens.masked_fill(padding == 0, -100)).loss.backward()
+    tiny.assert_same_gradients(*models)
+
+
+def test_checkpoints_repeat_the_dropout():
+    tokens, models = tiny.tokens(3, 8), [tiny.build("llama", attention_dropout=0.5).train() for _ in range(2)]
+    models[0].gradient_checkpointing_enable()
+    for model in models:
+        torch.manual_seed(1)
+        tiny.train(model, tokens, PADDINGS["left"], use_cache=False)
+    tiny.assert_same_gradients(*models)
+    assert not torch.equal(models[1](tokens).logits, models[1](tokens).logits)
 
 
 def test_dropout_is_for_training_only(calls):
@@ -203,30 +199,17 @@ def test_dropout_is_for_training_only(calls):
     assert [call.dropout_p for call in calls] == [0, 0.25]
 
 
-def assert_same_gradients(ours, eager):
-    """Of two models' parameters."""
-    gradients = [{name: weight.grad for name, weight in model.named_parameters()} for model in (ours, eager)]
-    assert any(gradient is not None for gradient in gradients[1].values())
-    torch.testing.assert_close(*gradients, atol=1e-6, rtol=1e-5)  # some weights' gradients are near 1e-3
-
-
-def train(model, tokens, mask=None, **arguments):
-    """Fill the gradients, from a loss on the real tokens."""
-    with torch.enable_grad():
-        result = model(tokens, attention_mask=mask, **arguments)[0]
-        real = result if mask is None or "decoder_input_ids" in arguments else result[mask.bool()]
-        real.sin().mean().backward()
-    return model
-
-
 @pytest.mark.parametrize(
-    ("kind", "padding"), [*((kind, "left") for kind in (*tiny.DECODERS, *tiny.ENCODERS, "t5")), ("llama", "holes")]
+    ("kind", "padding"),
+    [*((kind, "left") for kind in (*tiny.DECODERS, *tiny.ENCODERS, "t5", "bart")), ("llama", "holes")],
 )
 def test_gradients(kind, padding, calls):
     mask = PADDINGS[padding]
     tokens = tiny.tokens(*mask.shape)
-    arguments = {"decoder_input_ids": tokens[:, :5]} if kind == "t5" else {}
-    assert_same_gradients(*(train(tiny.build(kind, name), tokens, mask, **arguments) for name in ("headlong", "eager")))
+    arguments = {"decoder_input_ids": tokens[:, :5]} if kind in ("t5", "bart") else {}
+    tiny.assert_same_gradients(
+        *(tiny.train(tiny.build(kind, name), tokens, mask, **arguments) for name in ("headlong", "eager"))
+    )
     assert calls
 
 
@@ -235,7 +218,9 @@ def test_gradients_of_packed_documents_with_checkpoints(reentrant, calls):
     tokens, positions = tiny.tokens(2, 5), torch.tensor([[0, 1, 2, 0, 1], [0, 0, 1, 2, 3]])
     ours, eager = (tiny.build("llama", name).train() for name in ("headlong", "eager"))
     ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    assert_same_gradients(*(train(model, tokens, position_ids=positions, use_cache=False) for model in (ours, eager)))
+    tiny.assert_same_gradients(
+        *(tiny.train(model, tokens, position_ids=positions, use_cache=False) for model in (ours, eager))
+    )
     assert [call.packed for call in calls] == [True] * 4
 
 
@@ -247,7 +232,8 @@ _OFFSETS = {name: torch.tensor([0, 2, 4], dtype=torch.int32) for name in ("cu_se
     [
         (1, {"output_attentions": True}, ValueError, "cannot honour output_attentions"),
         (1, {"head_mask": torch.ones(4)}, ValueError, "cannot honour head_mask"),
-        (2, _OFFSETS, ValueError, "cu_seq_lens_q only for one row"),
+        (2, _OFFSETS, ValueError, "cu_seq_lens_q must count through all 2 rows"),
+        (1, {"cu_seq_lens_k": _OFFSETS["cu_seq_lens_k"]}, ValueError, "cu_seq_lens_k only together"),
         (1, {**_OFFSETS, "attention_mask": tiny.mask("0111")}, ValueError, "cannot combine packed documents"),
         (1, {"attention_mask": torch.ones(1, 1, 4, 4, dtype=torch.long)}, TypeError, "attention_mask .* torch.int64"),
         (1, {"attention_mask": torch.ones(1, 4, 4)}, ValueError, "attention_mask has shape"),
@@ -256,6 +242,21 @@ _OFFSETS = {name: torch.tensor([0, 2, 4], dtype=torch.int32) for name in ("cu_se
 def test_what_cannot_be_honoured_is_refused_by_name(rows, arguments, error, words):
     with pytest.raises(error, match=words):
         tiny.build("llama")(tiny.tokens(rows, 4), **arguments)
+
+
+@pytest.mark.parametrize("kind", [*tiny.DECODERS, *tiny.ENCODERS, "bart", "t5"])
+def test_no_model_drops_output_attentions(kind):
+    tokens = tiny.tokens(1, 4)
+    arguments = {"decoder_input_ids": tokens} if kind in ("bart", "t5") else {}
+    with pytest.raises(ValueError, match="output_attentions"):
+        tiny.build(kind)(tokens, output_attentions=True, **arguments)
+
+
+def test_output_attentions_in_the_configuration_is_refused():
+    model = tiny.build("llama", "eager", output_attentions=True)
+    model.set_attn_implementation("headlong")
+    with pytest.raises(ValueError, match="output_attentions"):
+        model(tiny.tokens(1, 4))
 
 
 def test_a_model_with_attention_of_its_own_is_refused():

@@ -1,11 +1,18 @@
-"""Small transformers models with random weights."""
+"""Small transformers models with random weights, and ways to run and compare them."""
 
 import copy
 
+import pytest
 import torch
 import transformers
 
 VOCABULARY = 50
+
+MARKS = [
+    pytest.mark.usefixtures("registered"),
+    # The newest transformers calls it `cache`, which the oldest does not know.
+    pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated"),
+]
 
 # Large weights, so that attention is far from uniform and a wrong mask shows.
 _COMMON = {"vocab_size": VOCABULARY, "initializer_range": 0.2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -19,6 +26,13 @@ DECODERS = {
     "mistral": {**_GROUPED, "sliding_window": 3},
     "gemma2": {**_GROUPED, "sliding_window": 3, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4},
     "gpt_oss": {**_GROUPED, "sliding_window": 3, "num_local_experts": 2, "num_experts_per_tok": 2},  # sinks
+    "qwen3": _GROUPED,
+    "gemma3_text": {**_GROUPED, "sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]},
+    "deepseek_v3": {
+        **_LAYERS,
+        **{"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "q_lora_rank": 16, "kv_lora_rank": 16},
+        **{"num_key_value_heads": 4, "first_k_dense_replace": 2},
+    },
 }
 ENCODERS = {
     "bert": _LAYERS,
@@ -40,7 +54,7 @@ OTHERS = {
 }
 
 
-def build(kind, implementation="headlong", **changes):
+def build(kind, implementation="headlong", experts_implementation=None, **changes):
     """Models of one kind have the same weights."""
     settings = copy.deepcopy({**_COMMON, **{**DECODERS, **ENCODERS, **OTHERS}[kind], **changes})
     config = transformers.AutoConfig.for_model(kind, **settings)
@@ -50,7 +64,8 @@ def build(kind, implementation="headlong", **changes):
         maker = transformers.AutoModel if kind in ENCODERS else transformers.AutoModelForCausalLM
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        return maker.from_config(config, attn_implementation=implementation).eval()
+        options = {"attn_implementation": implementation, "experts_implementation": experts_implementation}
+        return maker.from_config(config, **options).eval()
 
 
 def tokens(*shape):
@@ -59,3 +74,49 @@ def tokens(*shape):
 
 def mask(*rows):
     return torch.tensor([[int(digit) for digit in row] for row in rows])
+
+
+def positions(lengths):
+    """Of documents with these lengths, a list a row."""
+    return torch.tensor([[position for length in row for position in range(length)] for row in lengths])
+
+
+def separately(model, tokens, lengths):
+    """The logits of packed rows, with each document run alone."""
+    documents = [document for row, own in zip(tokens, lengths, strict=True) for document in row.split(own)]
+    return torch.cat([model(document[None]).logits[0] for document in documents]).unflatten(0, tokens.shape)
+
+
+def assert_close(ours, eager):
+    torch.testing.assert_close(ours, eager, atol=5e-5, rtol=0)
+
+
+def assert_no_dense_mask(calls):
+    """So the `cuda` back end would serve them."""
+    assert calls
+    assert all(call.mask is None and call.bias is None for call in calls)
+
+
+def generate(model, tokens, mask, **options):
+    """The logits of 8 greedy steps, [B, 8, vocabulary]."""
+    options = {"disable_compile": True, "do_sample": False, "eos_token_id": None, **options}
+    result = model.generate(
+        tokens, attention_mask=mask, max_new_tokens=8, output_logits=True, return_dict_in_generate=True, **options
+    )
+    return torch.stack(result.logits, 1)
+
+
+def assert_same_gradients(ours, eager):
+    """Of two models' parameters."""
+    gradients = [[weight.grad for weight in model.parameters()] for model in (ours, eager)]
+    assert any(gradient is not None for gradient in gradients[1])
+    torch.testing.assert_close(*gradients, atol=1e-6, rtol=1e-5)  # some weights' gradients are near 1e-3
+
+
+def train(model, tokens, mask=None, **arguments):
+    """Fill the gradients, from a loss on the real tokens."""
+    with torch.enable_grad():
+        result = model(tokens, attention_mask=mask, **arguments)[0]
+        real = result if mask is None or "decoder_input_ids" in arguments else result[mask.bool()]
+        real.sin().mean().backward()
+    return model

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.utils import output_capturing
 
 import headlong
-from headlong.integrations.transformers._mask import Mask, split_documents
+from headlong.integrations.transformers import _deferred
+from headlong.integrations.transformers._mask import Mask, can_read, split_documents
 
 _HONOURED = frozenset({
     "scaling", "dropout", "softcap", "s_aux", "position_bias", "is_causal", "sliding_window", "position_ids",
@@ -38,6 +40,8 @@ def translate(
     module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **keywords: Any
 ) -> LayerCall:
     """The tensors are [B, H, S, D], with the KV heads not repeated."""
+    if _collects_weights():
+        keywords["output_attentions"] = True
     for name in _refused_keywords(type(module).__module__):
         if keywords.get(name) is not None and keywords[name] is not False:
             raise ValueError(f'attn_implementation="headlong" cannot honour {name}; leave it out, or use "eager"')
@@ -57,11 +61,18 @@ def translate(
     causal = bool(getattr(module, "is_causal", False) if causal is None else causal)
 
     # As in eager attention, a mask is the whole truth: `is_causal` and `sliding_window` only repeat it.
-    documents = None
+    documents = finding = None
+    offsets, positions = keywords.get("cu_seq_lens_q"), keywords.get("position_ids")
     if isinstance(attention_mask, Mask):
-        if attention_mask.may_hold_documents and causal and keywords.get("position_ids") is not None:
-            split_documents(attention_mask, keywords["position_ids"])
+        if attention_mask.may_hold_documents and causal and positions is not None and offsets is None:
+            if torch.compiler.is_compiling() and module.training and not keywords.get("use_cache"):
+                attention_mask = attention_mask.unpadded_copy()  # a compiled checkpoint may change nothing outside it
+            split_documents(attention_mask, positions)
         options.update(_mask_options(attention_mask, q, k))
+        if offsets is None and options["bias"] is None and not options["dropout_p"]:
+            finding = attention_mask.finding
+        if finding is None and attention_mask.dense is not None:  # the key range holds only if there are no holes
+            options.update(key_start=None, key_end=None)
         if attention_mask.documents is not None:
             documents = (attention_mask.documents.to(q.device),) * 2
     elif attention_mask is None:
@@ -69,13 +80,16 @@ def translate(
     else:
         options.update(_tensor_mask_options(attention_mask, options["bias"]))
 
-    if (offsets := keywords.get("cu_seq_lens_q")) is not None:
-        key_offsets = keywords.get("cu_seq_lens_k")
-        if q.shape[0] != 1 or k.shape[1] != q.shape[1]:
-            raise ValueError('attn_implementation="headlong" takes cu_seq_lens_q only for one row with nothing cached')
+    key_offsets = keywords.get("cu_seq_lens_k")
+    if offsets is None and key_offsets is not None:
+        raise ValueError('attn_implementation="headlong" takes cu_seq_lens_k only together with cu_seq_lens_q')
+    if offsets is not None:
+        _check_offsets(offsets, attention_mask, q, k)
         documents = (offsets.to(q.device), (offsets if key_offsets is None else key_offsets).to(q.device))
+    if finding is not None:
+        options["finding"] = finding
     if documents is None:
-        return LayerCall(headlong.attention, (q, k, v), options, out_shape)
+        return LayerCall(headlong.attention if finding is None else _deferred.attention, (q, k, v), options, out_shape)
 
     if any(options.pop(name, None) is not None for name in ("bias", "mask", "key_start", "key_end")):
         raise ValueError(
@@ -84,7 +98,25 @@ def translate(
         )
     options.pop("q_offset", None)
     packed = (q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), *documents)
+    if finding is not None:
+        return LayerCall(_deferred.attention, packed[:4], options, out_shape)
     return LayerCall(headlong.varlen_attention, packed, options, out_shape)
+
+
+def _check_offsets(offsets: Tensor, mask: object, q: Tensor, k: Tensor) -> None:
+    rows, length = q.shape[:2]
+    if k.shape[1] != length:
+        raise ValueError('attn_implementation="headlong" takes cu_seq_lens_q only with nothing cached')
+    if rows == 1 or (isinstance(mask, Mask) and mask.offsets_checked):
+        return
+    # Offsets that were meant for each row would leave all rows but the first with no attention.
+    if not isinstance(mask, Mask) or not can_read(offsets):
+        raise ValueError(
+            'attn_implementation="headlong" cannot check cu_seq_lens_q for several rows here; give position_ids alone'
+        )
+    if offsets.dim() != 1 or offsets[-1:].tolist() != [rows * length]:
+        raise ValueError(f"cu_seq_lens_q must count through all {rows} rows, in one list that ends at {rows * length}")
+    mask.offsets_checked = True
 
 
 def _mask_options(mask: Mask, q: Tensor, k: Tensor) -> dict[str, Any]:
@@ -116,7 +148,15 @@ def _tensor_mask_options(mask: object, bias: Tensor | None) -> dict[str, Any]:
             f"attention_mask has {mask.dim()} dimensions and dtype {mask.dtype}; it must be boolean, true for the keys "
             "to keep, or floating point, to be added to the scores"
         )
+    # Models write `finfo.min` for -inf. In a row with nothing else it would swallow the LSE, and spoil the gradients.
+    mask = mask.masked_fill(mask < torch.finfo(mask.dtype).min / 2, -torch.inf)
     return {"bias": mask if bias is None else bias + mask}
+
+
+def _collects_weights() -> bool:
+    """`output_attentions` reaches no layer when it is set in the configuration, or given to GPT-2."""
+    collector = getattr(output_capturing, "_active_collector", None)
+    return collector is not None and not torch.compiler.is_compiling() and "attentions" in (collector.get() or ())
 
 
 @torch.compiler.assume_constant_result

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function, prepare_padding_mask, sdpa_mask
 
+from headlong.integrations.transformers._deferred import to_host
 from headlong.integrations.transformers._pattern import Pattern, recognise
 
 _OPAQUE = (
@@ -33,6 +34,15 @@ class Mask:
         self.dense: Tensor | None = None  # boolean, broadcasts to `shape`
         self.documents: Tensor | None = None  # offsets into the B * S tokens, where no other tensor above is set
         self.may_hold_documents = False  # until the first layer has looked at the position ids
+        self.offsets_checked = False  # whether a layer has looked at `cu_seq_lens_q`
+        # In a compiled graph, on the CPU: how many of `documents` count, or else whether `dense` is needed. If it
+        # is not, the window and the key range say the same.
+        self.finding: Tensor | None = None
+
+    def unpadded_copy(self) -> "Mask":
+        copy = Mask(self.shape[0], self.shape[2], self.shape[3])
+        copy.window, copy.q_offset, copy.dense = self.window, self.q_offset, self.dense
+        return copy
 
     def dim(self) -> int:
         return self.ndim
@@ -83,11 +93,13 @@ def make_mask(
     pattern = recognise(mask_function)
     if pattern is not None and (pattern.documents or pattern.positions):
         whole = attention_mask is None and q_length == kv_length and isinstance(q_offset, int) and not q_offset
-        starts = _document_starts(pattern, (batch_size, q_length)) if whole and not kv_offset else None
+        # transformers asks for vmap whenever a model adds parts of its own.
+        stock = others.get("use_vmap") is False
+        starts = _document_starts(pattern, (batch_size, q_length), stock) if whole and not kv_offset else None
         if starts is None:
             pattern = None
         else:
-            mask.documents, mask.may_hold_documents = document_offsets(starts), False
+            _set_documents(mask, starts)
 
     if pattern is None:
         others.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
@@ -111,40 +123,48 @@ def can_read(tensor: Tensor) -> bool:
 
 def _set_padding(mask: Mask, kept: Tensor) -> None:
     """`kept` is [B, Sk]. It becomes a key range unless it has holes, or might have."""
+    start = (kept.cumsum(1) == 0).sum(1, dtype=torch.int32)
+    end = start + kept.sum(1, dtype=torch.int32)
+    any_hole = (kept & (torch.arange(kept.shape[1], device=kept.device) >= end[:, None])).any()
     if can_read(kept):
-        start = (kept.cumsum(1) == 0).sum(1, dtype=torch.int32)
-        end = start + kept.sum(1, dtype=torch.int32)
-        after_end = torch.arange(kept.shape[1], device=kept.device) >= end[:, None]
-        full, holes = torch.stack([kept.all(), (kept & after_end).any()]).tolist()
+        full, holes = torch.stack([kept.all(), any_hole]).tolist()
         if not holes:
             # A static cache keeps its range to the last step, so that a compiled step need not compile again.
             if not full or isinstance(mask.q_offset, Tensor):
                 mask.key_start, mask.key_end = start, end
             return
+    elif torch.compiler.is_dynamo_compiling() and mask.shape[2] > 1:  # a decoding step gains more from a CUDA graph
+        mask.key_start, mask.key_end, mask.finding = start, end, to_host(any_hole, 1)
     mask.dense = kept[:, None, None, :]
 
 
-def _document_starts(pattern: Pattern, shape: tuple[int, int]) -> Tensor | None:
+def _document_starts(pattern: Pattern, shape: tuple[int, int], stock: bool) -> Tensor | None:
     """Which tokens after the first of a row start a document, [B, S - 1]; None if offsets cannot say the same."""
     if len(pattern.documents) != 1 or any(tensor.shape != shape for tensor in pattern.documents + pattern.positions):
         return None
-    if not can_read(pattern.documents[0]):
-        return None
     steps = pattern.documents[0].long().diff()
+    if stock:  # numbered by transformers, which starts a document wherever the position does not rise by 1
+        return steps > 0
+    if not can_read(steps):
+        return None
     regular = steps >= 0  # so each document is one run
     for positions in pattern.positions:
         regular &= (steps > 0) | (positions.diff() == 1)
     return steps > 0 if regular.all() else None
 
 
-def document_offsets(starts: Tensor) -> Tensor:
+def _set_documents(mask: Mask, starts: Tensor) -> None:
     """Offsets into the B * S tokens of the rows laid end to end, from `starts`, [B, S - 1]."""
     edges = torch.cat([torch.nn.functional.pad(starts, (1, 0), value=True).flatten(), starts.new_ones(1)])
+    mask.may_hold_documents = False
     if can_read(edges):
-        return edges.nonzero()[:, 0].to(torch.int32)
+        mask.documents = edges.nonzero()[:, 0].to(torch.int32)
+        return
     # Their number is unknown, so there is one for every token, and the spare documents are empty.
     places = torch.arange(edges.shape[0], dtype=torch.int32, device=edges.device)
-    return torch.where(edges, places, edges.shape[0] - 1).sort().values
+    mask.documents = torch.where(edges, places, edges.shape[0] - 1).sort().values
+    if torch.compiler.is_dynamo_compiling():
+        mask.finding = to_host(edges.sum(), edges.shape[0])
 
 
 def split_documents(mask: Mask, position_ids: Tensor) -> None:
@@ -160,10 +180,12 @@ def split_documents(mask: Mask, position_ids: Tensor) -> None:
     if can_read(starts) and not starts.any():
         return
     if mask.dense is None and queries == keys and isinstance(mask.q_offset, int) and not mask.q_offset:
-        mask.documents = document_offsets(starts)
+        _set_documents(mask, starts)
         return
     numbers = torch.nn.functional.pad(starts.cumsum(1), (1, 0))  # [B, Sq]; cached keys belong to document 0
     offset = mask.q_offset[:, None] if isinstance(mask.q_offset, Tensor) else mask.q_offset
     own_query = (torch.arange(keys, device=starts.device) - offset).clamp(0, queries - 1).expand(batch, -1)
     same = numbers[:, None, :, None] == numbers.gather(1, own_query)[:, None, None, :]
+    if mask.dense is None and torch.compiler.is_dynamo_compiling():
+        mask.finding = to_host(starts.any(), 1)
     mask.dense = same if mask.dense is None else same & mask.dense

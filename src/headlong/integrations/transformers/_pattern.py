@@ -4,13 +4,13 @@ A part is known by its code object, and its parameters are read from its closure
 and costs a dense mask. The tests compare each known part with the mask that transformers itself builds from it.
 """
 
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from transformers import masking_utils
+
+from headlong.integrations.transformers._closures import look_into
 
 
 class Pattern(NamedTuple):
@@ -21,7 +21,7 @@ class Pattern(NamedTuple):
     documents: tuple[Tensor, ...] = ()  # [B, S]; with the query's number here
     positions: tuple[Tensor, ...] = ()  # [B, S]; no test, but distances are measured in these and not in indices
 
-    def __and__(self, other: "Pattern") -> "Pattern":
+    def intersect(self, other: "Pattern") -> "Pattern":
         return Pattern(
             self.lefts + other.lefts,
             self.rights + other.rights,
@@ -35,31 +35,22 @@ def recognise(function: Callable[..., Any]) -> Pattern | None:
         return Pattern(rights=(0,))
     if function is masking_utils.bidirectional_mask_function:
         return Pattern()
-    if torch.compiler.is_compiling() or not inspect.isfunction(function):  # the compiler cannot look into a closure
-        return None
 
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    match _maker(function), {name: cell.cell_contents for name, cell in cells}:
-        case "and_masks", {"mask_functions": parts}:
-            return _intersect([recognise(part) for part in parts])
-        case "sliding_window_overlay", {"sliding_window": int(width)} if width >= 1:
-            return Pattern(lefts=(width - 1,))
-        case "sliding_window_bidirectional_overlay", {"sliding_window": int(reach)} if reach >= 0:
-            return Pattern(lefts=(reach,), rights=(reach,))
-        case "packed_sequence_mask_function", {"packed_sequence_mask": Tensor() as documents}:
-            return Pattern(documents=(documents,))
-        case "remap_positions_for_packed_sequence", {"mask_function": inner, "position_ids": Tensor() as positions}:
-            pattern = recognise(inner)
-            if pattern is not None and not pattern.documents and not pattern.positions:
-                return pattern._replace(positions=(positions,))
+    maker, cells = look_into(function)
+    width = cells.get("sliding_window")
+    if maker == "and_masks" and "mask_functions" in cells:
+        return _intersect([recognise(part) for part in cells["mask_functions"]])
+    if maker == "sliding_window_overlay" and isinstance(width, int) and width >= 1:
+        return Pattern(lefts=(width - 1,))
+    if maker == "sliding_window_bidirectional_overlay" and isinstance(width, int) and width >= 0:
+        return Pattern(lefts=(width,), rights=(width,))
+    if maker == "packed_sequence_mask_function" and isinstance(cells.get("packed_sequence_mask"), Tensor):
+        return Pattern(documents=(cells["packed_sequence_mask"],))
+    if maker == "remap_positions_for_packed_sequence" and isinstance(cells.get("position_ids"), Tensor):
+        pattern = recognise(cells["mask_function"]) if "mask_function" in cells else None
+        if pattern is not None and not pattern.documents and not pattern.positions:
+            return Pattern(pattern.lefts, pattern.rights, positions=(cells["position_ids"],))
     return None
-
-
-def _maker(function: Callable[..., Any]) -> str | None:
-    """The name of the function in `masking_utils` that made this one."""
-    name = function.__qualname__.partition(".")[0]
-    code = getattr(getattr(masking_utils, name, None), "__code__", None)
-    return name if code is not None and function.__code__ in code.co_consts else None
 
 
 def _intersect(parts: list[Pattern | None]) -> Pattern | None:
@@ -67,5 +58,5 @@ def _intersect(parts: list[Pattern | None]) -> Pattern | None:
     for part in parts:
         if part is None:
             return None
-        whole &= part
+        whole = whole.intersect(part)
     return whole

@@ -1,0 +1,48 @@
+"""Looks into the functions that `transformers.masking_utils` makes, also while `torch.compile` traces them."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import torch
+from torch._dynamo import variables
+from torch._dynamo.comptime import ComptimeContext, comptime
+from transformers import masking_utils
+
+
+def look_into(function: Callable[..., Any]) -> tuple[str | None, dict[str, Any]]:
+    """The name of the function in `masking_utils` that made this one, if any, and the variables that it closes over."""
+    maker: str | None = None
+    names: tuple[str, ...] = ()
+    values: tuple[Any, ...] = ()
+    if torch.compiler.is_dynamo_compiling():
+        comptime(_fill_locals)
+    elif inspect.isfunction(function) and (maker := _maker(function.__code__)) is not None:
+        names, values = function.__code__.co_freevars, tuple(cell.cell_contents for cell in function.__closure__ or ())
+    return maker, dict(zip(names, values, strict=True))
+
+
+def _maker(code: CodeType) -> str | None:
+    for name, candidate in vars(masking_utils).items():
+        if inspect.isfunction(candidate) and code in candidate.__code__.co_consts:
+            return name
+    return None
+
+
+def _fill_locals(context: ComptimeContext) -> None:
+    """Runs in the compiler, which cannot trace `__closure__`, and sets the local variables of `look_into`.
+
+    These interfaces are private. If they change, the function stays unknown, which costs a dense mask and no more.
+    """
+    with contextlib.suppress(AttributeError, TypeError):
+        frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+        function: Any = frame.symbolic_locals["function"]
+        if isinstance(function, variables.NestedUserFunctionVariable) and (maker := _maker(function.get_code())):
+            closure: Any = function.closure
+            frame.symbolic_locals.update(
+                maker=variables.ConstantVariable.create(maker),
+                names=variables.ConstantVariable.create(function.get_code().co_freevars),
+                values=variables.TupleVariable([frame.output.side_effects.load_cell(cell) for cell in closure.items]),
+            )

@@ -1,0 +1,100 @@
+"""Whole models under `torch.compile(fullgraph=True)`: the numbers, and the calls that reach a back end."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+import transformers
+
+from tests.integrations import tiny
+
+pytestmark = [*tiny.MARKS, pytest.mark.usefixtures("fresh_compiler")]
+
+PADDED = [tiny.mask("000111", "111110"), tiny.mask("111111", "111111"), tiny.mask("110011", "011111")]
+PACKED = [[[3, 3], [1, 4, 1]], [[6], [6]], [[2, 2, 2], [5, 1]]]
+
+
+def compiled(model, backend="eager", **options):
+    """The model, and the list of the graphs that are compiled for it."""
+    torch.compiler.reset()  # or the sizes of earlier tests would make these dynamic
+    graphs = []
+
+    def compiler(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend(backend)(graph, inputs)
+
+    return torch.compile(model, fullgraph=True, backend=compiler, **options), graphs
+
+
+def readings(graph):
+    return sum("to_host" in str(node.target) for node in graph.graph.nodes)
+
+
+def test_padding_becomes_a_key_range_unless_it_has_holes(calls):
+    ours, eager = (tiny.build("mistral", name) for name in ("headlong", "eager"))
+    model, graphs = compiled(ours, "aot_eager")
+    for mask in PADDED:
+        tokens = tiny.tokens(2, 6)
+        tiny.assert_same_gradients(tiny.train(model, tokens, mask), tiny.train(eager, tokens, mask))
+    assert [call.mask is None for call in calls] == [True] * 4 + [False] * 2
+    assert [readings(graph) for graph in graphs] == [1]
+
+
+# The package `kernels` wraps gpt-oss's attention in code that no compiled checkpoint allows.
+@pytest.mark.parametrize(("kind", "checkpoints"), [("gemma2", False), ("gpt_oss", find_spec("kernels") is None)])
+def test_training_on_packed_rows(kind, checkpoints, calls):
+    changes = {"experts_implementation": "batched_mm"} if kind == "gpt_oss" else {}
+    ours, eager = (tiny.build(kind, name, **changes).train() for name in ("headlong", "eager"))
+    if checkpoints:
+        ours.gradient_checkpointing_enable({"use_reentrant": False})
+    model, graphs = compiled(ours, "aot_eager")
+    for lengths in PACKED:
+        tokens = tiny.tokens(2, 6)
+        calls.clear()
+        tiny.train(model, tokens, position_ids=tiny.positions(lengths), use_cache=False)
+        with torch.enable_grad():
+            tiny.separately(eager, tokens, lengths).sin().mean().backward()
+        tiny.assert_same_gradients(ours, eager)
+        # No spare sequences, which would cost the backward pass memory and time.
+        assert {(call.packed, call.batch) for call in calls} == {(True, sum(map(len, lengths)))}
+    assert len(graphs) == 1
+
+
+def test_documents_with_the_default_cache_and_dynamic_shapes(calls):
+    model, graphs = compiled(tiny.build("mistral"), dynamic=True)
+    for lengths in ([[3, 4], [7]], [[9], [2, 7], [4, 5]]):
+        positions = tiny.positions(lengths)
+        tokens = tiny.tokens(*positions.shape)
+        ours = model(tokens, position_ids=positions).logits
+        tiny.assert_close(ours, tiny.separately(tiny.build("mistral", "eager"), tokens, lengths))
+    assert [call.batch for call in calls] == [3, 3, 5, 5]
+    assert [readings(graph) for graph in graphs] == [1]
+
+
+def test_a_static_cache_is_filled_with_no_dense_mask_unless_there_are_documents(calls):
+    ours, eager = (tiny.build("llama", name, num_hidden_layers=1) for name in ("headlong", "eager"))
+    (model, graphs), tokens = compiled(ours), tiny.tokens(1, 5)
+    cache = transformers.StaticCache(ours.config, max_cache_len=9)
+    cache.early_initialization(1, 2, 16, torch.float32, "cpu")
+    for lengths in ([[5]], [[3, 2]]):
+        cache.reset()
+        logits = model(tokens, position_ids=tiny.positions(lengths), past_key_values=cache).logits
+        tiny.assert_close(logits, tiny.separately(eager, tokens, lengths))
+    assert [call.mask is None for call in calls] == [True, False]
+    assert len(graphs) == 1
+
+
+def test_dropout_keeps_padding_with_holes(calls):
+    model, _ = compiled(tiny.build("llama", attention_dropout=1e-9, num_hidden_layers=1).train())
+    tokens, mask = tiny.tokens(2, 6), PADDED[2]
+    eager = tiny.build("llama", "eager", num_hidden_layers=1)
+    tiny.assert_close(*(each(tokens, attention_mask=mask).logits[mask.bool()] for each in (model, eager)))
+    assert [call.dropout_p for call in calls] == [1e-9]
+
+
+def test_autocast(calls):
+    plain, tokens = tiny.build("llama", num_hidden_layers=1), tiny.tokens(2, 6)
+    with torch.autocast("cpu", torch.bfloat16):
+        results = [model(tokens, attention_mask=PADDED[0]).logits for model in (compiled(plain)[0], plain)]
+    assert torch.equal(*results)
+    assert [call.q.dtype for call in calls] == [torch.bfloat16] * 2

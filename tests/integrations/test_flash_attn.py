@@ -40,7 +40,9 @@ def check(function, inputs, sequences, empty_lse, **options):
     for results in zip(ours, exact, plain, strict=True):
         assert_accurate(*results)
     assert lse.shape == (*out.shape[:-3], out.shape[-2], out.shape[-3])
-    assert_lse(lse.detach().movedim(-2, 0).flatten(1), exact_lse, empty_lse, 1e-10 if out.is_cpu else 4e-3)
+    assert_lse(
+        lse.detach().movedim(-2, 0).flatten(1), exact_lse, empty_lse, 1e-10 if out.dtype == torch.float64 else 4e-3
+    )
 
 
 def rows(queries, keys, used_queries=None, used_keys=None):

@@ -228,6 +228,13 @@ def test_traces_whole(backend, fresh_compiler, name):
     check(call, arguments, slots, before, *compiled(**arguments, return_softmax_lse=True)[:2], -math.inf)
 
 
+def test_qv_runs_outside_a_compiled_graph(backend, fresh_compiler):
+    call = named("qv")
+    arguments, slots = build(call, Draw(backend), "3")
+    before, compiled = caches(arguments), torch.compile(fa3.flash_attn_with_kvcache, backend="aot_eager")
+    check(call, arguments, slots, before, *compiled(**arguments, return_softmax_lse=True)[:2], -math.inf)
+
+
 @pytest.mark.only_on("gpu")
 @pytest.mark.parametrize("name", ["causal rotary", "packed apart", "chunks", "fp8 appended"])
 def test_a_graph_follows_the_lengths(backend, name):

@@ -80,7 +80,7 @@ flash_attn.install(), flash_attn_3.install()
 
 import headlong, transformers
 from headlong._backends.selection import select
-from headlong._ops import forward
+from headlong._ops import forward, shortcuts
 
 served = []
 forward.select = lambda *arguments: served.append(select(*arguments)) or served[-1]
@@ -94,6 +94,7 @@ if not on_gpu:  # transformers takes FlashAttention only where there is a GPU
 tokens, mask = torch.arange(12, device=device).view(2, 6), torch.tensor([[0, 0, 1, 1, 1, 1], [1] * 6], device=device)
 
 def logits(name):
+    shortcuts.forget_shortcuts()  # which would skip `select`
     torch.manual_seed(0)
     sizes = {"hidden_size": 128, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = transformers.MistralConfig(vocab_size=16, num_hidden_layers=1, sliding_window=3, **sizes)
@@ -102,6 +103,7 @@ def logits(name):
         model.set_attn_implementation(name)
     else:
         model.config._attn_implementation = name
+    assert model.config._attn_implementation == name
     return torch.cat([model(tokens, attention_mask=mask).logits[mask.bool()], model(tokens).logits.flatten(0, 1)])
 
 assert transformers.utils.is_flash_attn_2_available() and transformers.utils.is_flash_attn_3_available()

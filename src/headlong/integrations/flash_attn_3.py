@@ -183,7 +183,10 @@ def flash_attn_with_kvcache(
     new = cached.describe_new_tokens(
         cache, k, v, cache_seqlens, rotary_cos, rotary_sin, rotary_interleaved, cu_seqlens_k_new, rotary_seqlens
     )
-    out, lse = cached.attend(
+    attend = cached.attend
+    if qv is not None and torch.compiler.is_compiling():  # a trace does not know where the two caches lie
+        attend = torch.compiler.disable(attend, reason="qv against a cache depends on the caches' addresses")
+    out, lse = attend(
         q, cache, new, options, return_lse=bool(return_softmax_lse), cu_seqlens_q=cu_seqlens_q,
         max_seqlen_q=max_seqlen_q, qv=qv, descales=(q_descale, k_descale, v_descale), chunk=attention_chunk,
     )  # fmt: skip

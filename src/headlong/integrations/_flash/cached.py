@@ -86,7 +86,7 @@ def attend(
     if q.dtype in FP8_DTYPES:
         if cache.k.dtype not in FP8_DTYPES:
             raise TypeError(f"k_cache has dtype {cache.k.dtype}; under {q.dtype} queries it must be FP8 too")
-        q = q.to(torch.bfloat16)  # which is exact, and is what the fast kernels take
+        q = _widen(q)
     # FlashAttention needs the bound and Headlong does not, so one that would have to be fetched is left out.
     bound = max_seqlen_q if cu_seqlens_q is not None and not isinstance(max_seqlen_q, Tensor) else None
     options = {
@@ -110,7 +110,7 @@ def attend(
         if new.rope is not None:
             starts = cache.lengths if new.rotary_starts is None else new.rotary_starts
             q = rotate(q, new.rope, packing.positions(q, cu_seqlens_q, starts, advancing))
-            new = new._replace(k=rotate(new.k, new.rope, packing.positions(new.k, new.offsets, starts)))
+            new = new._replace(k=rotate(_widen(new.k), new.rope, packing.positions(new.k, new.offsets, starts)))
 
     q, keys = (q, cache.k) if qv is None else cache.joined(q, qv)
     if new is not None and batch > 0:
@@ -126,12 +126,17 @@ def attend(
     return result if return_lse else (result, None)
 
 
+def _widen(tokens: Tensor) -> Tensor:
+    """bf16 holds every FP8 number, and is what the fast kernels take."""
+    return tokens.to(torch.bfloat16) if tokens.dtype in FP8_DTYPES else tokens
+
+
 def _append(cache: Cache, new: NewTokens, k_descale: Tensor | None, v_descale: Tensor | None) -> None:
     sequences, index, inside = packing.locate_tokens(new.k, new.offsets)
     slots = cache.slots(sequences, cache.lengths[sequences] + index)
     k, v = new.k, new.v
     if v.dtype in FP8_DTYPES:  # these share the cache's descales, so they go in as they are
-        k, v = k.to(torch.bfloat16), v.to(torch.bfloat16)
+        k, v = _widen(k), _widen(v)
     elif k_descale is not None or v_descale is not None:
         k, v = (
             tokens.float() if descale is None else tokens / descale[sequences][..., None]

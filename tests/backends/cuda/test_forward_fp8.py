@@ -55,7 +55,7 @@ def test_a_call_is_one_launch_with_no_copy(backend):
 @pytest.mark.only_on("cuda")
 @pytest.mark.parametrize("dims", [(16, 16), (48, 192), (192, 128), (256, 64)], ids=str)
 def test_every_width_of_the_last_block(backend, dims):
-    for keys in (1, 32, 33, 64, 65, 96, 97, 128, 129, 700):
+    for keys in (1, 32, 33, 64, 65, 128, 129, 192, 193, 700):
         q, k, v = draw(1, 70, 3, dims[0], seed=0), draw(1, keys, 1, dims[0], seed=1), draw(1, keys, 1, dims[1], seed=2)
         check_fp8(backend, q=q, k=k, v=v)
 

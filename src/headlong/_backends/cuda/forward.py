@@ -47,7 +47,8 @@ def run(call: AttentionCall, out: Tensor, lse: Tensor | None) -> Repeat:
 
 
 def _decode_shape(call: AttentionCall) -> decode.Shape | None:
-    if call.packed or call.q.dtype in FP8_DTYPES or not 0 < call.q.shape[1] <= MAX_QUERIES or call.k.shape[1] < _MANY_KEYS:
+    few_over_many = 0 < call.q.shape[1] <= MAX_QUERIES and call.k.shape[1] >= _MANY_KEYS
+    if call.packed or call.q.dtype in FP8_DTYPES or not few_over_many:
         return None
     shape = decode.choose_shape(call, call.q.shape[1])
     return None if decode.too_long(call, shape) else shape

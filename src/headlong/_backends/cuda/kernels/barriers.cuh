@@ -31,6 +31,16 @@ struct Barrier {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
+  // Whether `wait` would return at once. If so, this orders what follows as `wait` does.
+  DEVICE bool is_over(u32 parity) {
+    u32 over;
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                 : "=r"(over)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
+    return over;
+  }
+
   // Waits for the end of the phase with this parity. On a new barrier, phase 1 counts as over.
   DEVICE void wait(u32 parity) {
     asm volatile(
@@ -68,6 +78,7 @@ struct Ring {
 
   // The reading side. Each reader releases an item once.
   DEVICE void wait(u32 item) { full[stage(item)].wait(parity(item)); }
+  DEVICE bool holds(u32 item) { return full[stage(item)].is_over(parity(item)); }
   DEVICE void release(u32 item) { EVERY_LANE ? empty[stage(item)].arrive() : empty[stage(item)].arrive_as_warp(); }
 };
 

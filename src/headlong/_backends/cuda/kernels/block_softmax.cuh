@@ -68,9 +68,9 @@ class BlockSoftmax {
   // The larger of 0 and the row's scores.
   template <int SIZE>
   static DEVICE float positive_maximum(const float (&scores)[SIZE], int half) {
-    int top = __float_as_int(upper_bound(scores, half));
-    top = max(top, __shfl_xor_sync(ALL_LANES, top, 1));
-    return __int_as_float(max(top, __shfl_xor_sync(ALL_LANES, top, 2)));
+    const int own = __float_as_int(upper_bound(scores, half));
+    const auto other = [&](int distance) { return __shfl_xor_sync(ALL_LANES, own, distance); };
+    return __int_as_float(max(max(own, other(1)), max(other(2), other(3))));
   }
 
   // What to add to each scaled score.

@@ -16,7 +16,12 @@ DEVICE void admit_piece(const Arguments& arguments, Shared& shared, Piece& piece
   };
   constexpr int SQUADS = CONSUMER_THREADS / ROTATION_LANES;
   const int squad = threadIdx.x / ROTATION_LANES;
-  Team<CONSUMER_THREADS>::meet();  // the last piece's merge is done with the buffer
+  const Columns columns(rotation);
+  const auto load_query = [&](int row) {
+    return columns.load(reinterpret_cast<const uint4*>(query_at(arguments, piece, rows.place(problem, row))));
+  };
+  Octets query = load_query(min(squad, rows.count - 1));  // here, so that it shares the round trip of a store's loads
+  Team<CONSUMER_THREADS>::meet();                         // the last piece's merge is done with the buffer
 
   // Keys go to the last squads and values to those a quarter earlier, which seldom have a query too, so that each
   // warp has one short job. The first piece also has the tokens before it.
@@ -32,10 +37,8 @@ DEVICE void admit_piece(const Arguments& arguments, Shared& shared, Piece& piece
   }
 #pragma unroll 1
   for (int row = squad; row < rows.count; row += SQUADS) {
-    const Place place = rows.place(problem, row);
-    const Token own = token(place.token);
-    const Columns columns(rotation);
-    const Octets query = columns.load(reinterpret_cast<const uint4*>(query_at(arguments, piece, place)));
+    if (TILE_ROWS > SQUADS && row != squad) query = load_query(row);
+    const Token own = token(rows.place(problem, row).token);
     const Rotator rotator(rotation, columns, false, own.position(rotation), own.place >= 0);
     columns.store(reinterpret_cast<uint4*>(shared.query(row)), rotator.apply(query));
   }

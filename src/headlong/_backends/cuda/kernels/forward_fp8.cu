@@ -109,7 +109,8 @@ class Consumer : TileRows<Shared> {
       shared.row_ring.wait(tile);
       if (span.last_block < 0) shared.row_ring.release(tile);
       int block = span.last_block;
-      if (block >= 0 && span.last_keys <= BLOCK_KEYS - WIDTH_STEP) visit_narrow<WIDTH_STEP>(block--, span.last_keys);
+      // The first block holds the diagonal or the last keys, and often needs only half its width.
+      if (block >= 0 && span.last_keys <= BLOCK_KEYS / 2) visit<BLOCK_KEYS / 2>(block--, true);
 #pragma unroll 1
       for (; block >= 0; block--) visit<BLOCK_KEYS>(block, span.needs_mask(block));
       close_tile();
@@ -117,13 +118,14 @@ class Consumer : TileRows<Shared> {
   }
 
  private:
-  static constexpr bool SCALED_EARLY = SOFTCAP || BIASED;
+  static constexpr bool SCALED_EARLY = SOFTCAP || BIASED;  // by `cap_and_bias`, and not by the softmax
 
   const Arguments& arguments;
   float output[VALUE_DIM / 2];
   BlockSoftmax softmax;
-  float scales[2];  // of each row's q·k. Unless they are applied early, these are the softmax's, with a sign
-  bool flipped;     // whether a row of this warp has a negative one
+  float scales[2];    // of each row's q·k; unless SCALED_EARLY, they take it to powers of two
+  bool flipped;       // whether a row of this warp has a negative one
+  bool keys_arrived;  // whether the keys of block `item` were already there during the product before
 
   DEVICE float head_scale(const HeadTable& table, int half) const {
     const bool given = table.given() && work().health == Health::good;
@@ -142,38 +144,31 @@ class Consumer : TileRows<Shared> {
       }
     }
     flipped = !SCALED_EARLY && __any_sync(ALL_LANES, scales[0] < 0 || scales[1] < 0);
+    keys_arrived = false;
     softmax.clear();
 #pragma unroll
     for (float& value : output) value = 0;
   }
 
-  // The first block holds the diagonal or the last keys, so it is cut to the narrowest width that covers them.
-  template <int WIDTH>
-  DEVICE void visit_narrow(int block, int keys) {
-    if constexpr (WIDTH + WIDTH_STEP < BLOCK_KEYS) {
-      if (keys > WIDTH) return visit_narrow<WIDTH + WIDTH_STEP>(block, keys);
-    }
-    visit<WIDTH>(block, true);
-  }
-
   template <int WIDTH>
   DEVICE void visit(int block, bool masked) {
     float scores[WIDTH / 2];
-    shared.key_ring.wait(item);
+    const bool unusual = masked | flipped | block == 0;
+    if (__builtin_expect(!keys_arrived, false)) shared.key_ring.wait(item);
     multiply_transposed(scores, Operand(shared.rows[tile % ROW_STAGES].queries, warpgroup * 64),
                         Operand(shared.keys[item % BLOCK_STAGES]));
     wait_products<0>();
     pin(scores);
     shared.key_ring.release(item);
-    if (block == 0) shared.row_ring.release(tile);
 
     cap_and_bias(scores, block, scales);
-    if (masked || flipped) {
+    if (__builtin_expect(unusual, false)) {
+      if (block == 0) shared.row_ring.release(tile);
       if (flipped) {
 #pragma unroll
         for (int index = 0; index < WIDTH / 2; index++) scores[index] *= copysignf(1, scales[row_half(index)]);
       }
-      mask(scores, block);
+      if (masked) mask(scores, block);
     }
     u32 weights[WIDTH / 8];
     softmax.weigh(scores, {softmax_scale(0), softmax_scale(1)}, output);
@@ -193,10 +188,12 @@ class Consumer : TileRows<Shared> {
     shared.value_ring.wait(item);
     pin(weights);
 #pragma unroll
-    for (int part = 0; part < PARTS_AT_ONCE; part++)
+    for (int part = 0; part < PARTS_AT_ONCE; part++) {
       multiply_fp8<false>(products[part], weights, values.from_row(part * PART_COLUMNS));
+    }
 #pragma unroll
     for (int part = 0; part < PARTS; part++) {
+      if (part == PARTS - PARTS_AT_ONCE) keys_arrived = shared.key_ring.holds(item + 1);
       wait_products_up_to<PARTS_AT_ONCE - 1>(PARTS - 1 - part);
       float (&product)[PART_COLUMNS / 2] = products[part % PARTS_AT_ONCE];
       pin(product);
@@ -211,8 +208,8 @@ class Consumer : TileRows<Shared> {
       }
       // The old product is never kept. If ptxas knew that, it would start this one early in new registers, and spill.
       const int next = part + PARTS_AT_ONCE;
-      if (next < PARTS)
-        multiply_fp8<true>(product, weights, values.from_row(next * PART_COLUMNS), schedule.tickets < 0);
+      const bool never = schedule.tickets < 0;
+      if (next < PARTS) multiply_fp8<true>(product, weights, values.from_row(next * PART_COLUMNS), never);
     }
   }
 

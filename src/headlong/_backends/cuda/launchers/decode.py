@@ -24,7 +24,7 @@ _ARGUMENTS = struct.Struct(f"{_FIELDS} {struct.calcsize(rotation.NEW_TOKENS)}x")
 
 # In bytes of keys and values, which one multiprocessor reads at about 32 a nanosecond.
 _SET_UP_BYTES = 48 << 10
-_STEP_BYTES = 16 << 10  # more, for norm, RoPE and store
+_STEP_BYTES = 32 << 10  # more, for norm, RoPE and store
 _LEAST_SHARE_BYTES = 16 << 10
 
 _LEAST_FIXED_KEYS = 1024  # in a piece, with `batch_invariant`

@@ -7,7 +7,13 @@ from typing import NamedTuple
 import torch
 
 from headlong._backends.cuda import hardware
-from headlong._backends.cuda.launchers.forward_tiles import Fp8Tiles, Tiles, choose_fp8_tiles, choose_heads_per_tile, choose_tiles
+from headlong._backends.cuda.launchers.forward_tiles import (
+    Fp8Tiles,
+    Tiles,
+    choose_fp8_tiles,
+    choose_heads_per_tile,
+    choose_tiles,
+)
 from headlong._backends.cuda.launchers.problem import PROBLEM, Call, Problem, is_invariant, score_scale
 from headlong._backends.cuda.runtime import tensor_maps
 from headlong._backends.cuda.runtime.arguments import HEAD_TABLE, scale_table
@@ -20,7 +26,7 @@ from headlong._core.cache_calls import PagedCall
 from headlong._core.calls import AttentionCall, Plan
 from headlong._core.limits import FP8_DTYPES, MAX_LENGTH
 
-# Tensor maps; the problem; the schedule; and in FP8, the scales of q and the output. Each is padded to a map's alignment.
+# Tensor maps; the problem; the schedule; and in FP8, the scales of q and the output. Padded to a map's alignment.
 _ARGUMENTS, _FP8_ARGUMENTS = (
     struct.Struct(f"{fields} {-struct.calcsize(fields) % 64}x")
     for fields in (f"{'128s' * 4} {PROBLEM} P7i0P", f"{'128s' * 3} {PROBLEM} P7i0P {HEAD_TABLE * 2} 2f")

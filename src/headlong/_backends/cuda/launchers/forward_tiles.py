@@ -45,7 +45,7 @@ class Tiles(NamedTuple):
         return 2 * (row_elements + block_elements) + _BOOKKEEPING_BYTES
 
     def constants(self) -> dict[str, int]:
-        return _constants(self)
+        return _constants(self) | {"width_step": _WIDTH_STEP}
 
 
 class Fp8Tiles(NamedTuple):
@@ -68,7 +68,7 @@ class Fp8Tiles(NamedTuple):
     @property
     def widths(self) -> tuple[int, ...]:
         """Of all the kernel's products."""
-        return (*range(_WIDTH_STEP, self.block_keys + 1, _WIDTH_STEP), self.part_columns)
+        return self.block_keys // 2, self.block_keys, self.part_columns
 
     @property
     def shared_bytes(self) -> int:
@@ -88,7 +88,6 @@ def _constants(tiles: Tiles | Fp8Tiles) -> dict[str, int]:
     # The warpgroups share 512 registers a thread, less what rounding at launch leaves out.
     producer, consumer = (40, 232) if tiles.consumers == 2 else (32, 160)
     return tiles._asdict() | {
-        "width_step": _WIDTH_STEP,
         "producer_registers": producer,
         "consumer_registers": consumer,
         "shared_bytes": tiles.shared_bytes,

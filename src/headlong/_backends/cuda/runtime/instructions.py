@@ -9,7 +9,8 @@ import torch
 
 _PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
-_Form = tuple[str, torch.dtype, torch.dtype, bool]  # a name, both operands' dtypes, and whether the left is in registers
+# A name, both operands' dtypes, and whether the left one is in registers.
+_Form = tuple[str, torch.dtype, torch.dtype, bool]
 
 
 def wgmma_header(widths: Iterable[int], dtype: torch.dtype) -> str:

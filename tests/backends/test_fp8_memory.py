@@ -48,6 +48,17 @@ def test_empty_sequences_whatever_their_scales(backend, dim):
     assert_same_results(attend(**arguments, return_lse=True), expected)
 
 
+@pytest.mark.slow_to_compile
+def test_a_spoiled_output_scale_leaves_rows_without_keys_at_zero(backend):
+    options, out_scale = {"out_dtype": E4M3}, ("sequence", 0.01)
+    case = FP8Case("out_scale", [5, 9, 7], [0, 11, 6], options, heads=(2, 1), margins=(3, 4), out_scale=out_scale)
+    arguments = case.build(backend.device, backend.dtype)
+    expected = check_fp8(backend, **arguments)[0].data.float()
+    arguments["out_scale"][::2] = math.nan  # of the sequences beside the rows outside the offsets
+    expected[17:24] = math.nan
+    torch.testing.assert_close(attend(**arguments).data.float(), expected, rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_packed_neighbours(backend, causal):
     case = FP8Case("neighbours", [50, 70], None, {"causal": causal}, heads=(2, 2), scales="sequence", margins=(0, 8))

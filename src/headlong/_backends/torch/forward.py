@@ -79,7 +79,8 @@ class Forward:
                     sums.div_(total.clamp(min=1))
                     if out.dtype in FP8_DTYPES:
                         divisor = self._scales(block, self.call.out_factor, self.call.out_scale)
-                        sums = saturated(sums, divisor, out.dtype)
+                        # A row that sees nothing stays 0, whatever scale it or its neighbour has.
+                        sums = saturated(sums, divisor, out.dtype).masked_fill_(sums == 0, 0)
                     out[block.batch, block.rows] = sums.transpose(1, 2)
                     if lse is not None:
                         lse[block.batch, :, block.rows] = (maximum + total.log()).squeeze(3)

@@ -144,3 +144,12 @@ def test_huge_queries_are_not_rounded_to_fp8(backend, dtype):
     q = 1e6 * randn(1, 70, 4, 64, dtype=dtype, device=backend.device)
     k, v = (to_fp8(randn(1, 150, 2, 64, device=backend.device, seed=seed), E4M3) for seed in (1, 2))
     check_fp8(backend, q, headlong.Quantized(k, 1e-6), headlong.Quantized(v, 0.5), causal=True)
+
+
+@pytest.mark.only_on("gpu")
+@pytest.mark.parametrize("scale", [2.0**-120, 2.0**100])
+def test_an_extreme_value_scale_survives_a_long_row(backend, scale):
+    """The tiny one would vanish if it were divided by the sum of the weights first."""
+    q, k = (torch.zeros(1, length, 1, 64, device=backend.device).to(E4M3) for length in (70, 131072))
+    v = headlong.Quantized(torch.ones_like(k, dtype=torch.float32).to(E4M3), torch.tensor(scale, device=backend.device))
+    assert (headlong.attention(q, k, v).double() == scale).all()

@@ -28,7 +28,7 @@ class BlockSoftmax {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       tops[half] = positive_maximum(scores, half);
-      exponents[half] = tops[half] * scales[half];
+      exponents[half] = __fmul_rn(tops[half], scales[half]);
       shifts[half] = TOP - exponents[half];
       usual &= tops[half] > 0 && exponents[half] < fminf(reference[half] + HEADROOM, LARGE_EXPONENT);
     }
@@ -38,7 +38,7 @@ class BlockSoftmax {
         for (int half = 0; half < 2; half++) tops[half] = row_maximum(scores, half);
       }
 #pragma unroll
-      for (int half = 0; half < 2; half++) exponents[half] = tops[half] * scales[half];
+      for (int half = 0; half < 2; half++) exponents[half] = __fmul_rn(tops[half], scales[half]);
       settle_shifts(scores, tops, exponents, shifts);
       move_references(exponents, output);
     }

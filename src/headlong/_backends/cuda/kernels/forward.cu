@@ -160,6 +160,10 @@ class Consumer : TileRows<Shared> {
     float factors[2];
     RowTotal rows[2] = {softmax.close(0, softmax_scale()), softmax.close(1, softmax_scale())};
     close_rows(rows, factors);
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      if (QUANTISED && rows[half].total != 0) factors[half] *= work().value_scale;
+    }
     store_output(factors);
     shared.finished[tile % ROW_STAGES].arrive();
     shared.work_ring.release(tile);

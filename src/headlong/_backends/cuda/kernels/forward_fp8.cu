@@ -219,13 +219,15 @@ class Consumer : TileRows<Shared> {
     close_rows(rows, factors);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      if (is_fp8(OUTPUT_FORMAT) && factors[half] != 0) {
-        factors[half] = __fdividef(factors[half], arguments.output_factor * head_scale(arguments.output_scales, half));
+      float scale = work().value_scale;
+      if (is_fp8(OUTPUT_FORMAT)) {
+        scale = __fdividef(scale, arguments.output_factor * head_scale(arguments.output_scales, half));
       }
+      if (rows[half].total == 0) scale = 1;  // the row is 0 or NaN, whatever the scales hold
       const Place own = place(half);
       const i64 start = problem.out_index(work().batch, work().query_row + own.token, work().head + own.head);
       store_untangled_row<OUTPUT_FORMAT>(problem.out, start, own.token < work().tokens ? problem.value_dim : 0, output,
-                                         half, factors[half]);
+                                         half, factors[half], scale);
     }
     shared.work_ring.release(tile);
   }

@@ -84,10 +84,7 @@ struct TileRows {
       }
     }
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
-      const float value_scale = QUANTISED && rows[half].total != 0 ? work().value_scale : 1;
-      factors[half] = health == Health::bad ? not_a_number() : rows[half].factor * value_scale;
-    }
+    for (int half = 0; half < 2; half++) factors[half] = health == Health::bad ? not_a_number() : rows[half].factor;
     if (problem.lse == nullptr) return;
 #pragma unroll
     for (int half = 0; half < 2; half++) {

@@ -86,17 +86,18 @@ DEVICE void multiply_fp8(float (&result)[SIZE], const u32 (&left)[WORDS], Operan
   commit_product();
 }
 
-// Stores `factor` times one of this thread's rows, from element `start` of `out` on. `columns` is a multiple of 16, and
+// Stores one of this thread's rows, from element `start` of `out` on. `columns` is a multiple of 16, and
 // 0 for a row that does not exist. The stores are predicated for the reason in store.cuh.
 template <Format FORMAT, int SIZE>
-DEVICE void store_untangled_row(void* out, i64 start, int columns, const float (&values)[SIZE], int half,
-                                float factor) {
+DEVICE void store_untangled_row(void* out, i64 start, int columns, const float (&values)[SIZE], int half, float factor,
+                                float scale) {
   constexpr int BYTES = FORMAT == Format::float32 ? 4 : is_fp8(FORMAT) ? 1 : 2;
   char* row = static_cast<char*>(out) + (start + lane_index() % 4 * 4) * BYTES;
 #pragma unroll
   for (int column = 0; column < 2 * SIZE; column += 16) {
     const float* own = values + column / 2 + 2 * half;
-    const float4 four = {own[0] * factor, own[4] * factor, own[1] * factor, own[5] * factor};
+    const auto result = [&](int index) { return own[index] * factor * scale; };  // factor * scale could underflow
+    const float4 four = {result(0), result(4), result(1), result(5)};
     const u32 active = column < columns;
     char* to = row + column * BYTES;
     if constexpr (BYTES == 4) {

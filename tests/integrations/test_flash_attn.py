@@ -7,6 +7,7 @@ import torch
 
 from headlong.integrations import flash_attn as fa2
 from headlong.integrations import flash_attn_3 as fa3
+from headlong.integrations.flash_attn import flash_attn_interface as interface
 from tests.integrations.flash_reference import E4M3, Draw, assert_accurate, assert_lse, attend
 
 pytestmark = pytest.mark.only_on("torch-cpu", "cuda-gpu")
@@ -75,6 +76,61 @@ def test_dense_and_varlen(backend, module, empty_lse, options):
         **options,
     )
     assert backend.runs == ["forward", "backward"] * 3
+
+
+@pytest.mark.parametrize(("queries", "form"), [(14, "dense"), (14, "transposed"), (4, "transposed"), (0, "packed")])
+def test_the_two_passes_apart(backend, queries, form):
+    """With 4 queries and 4 heads, only its strides tell a transposed LSE from the other."""
+    draw, scoring = Draw(backend), (0.0, 0.3, True, 4, 9, 2.0, None)
+    forward, backward = interface._wrapped_flash_attn_forward, interface._wrapped_flash_attn_backward
+    inputs, sequences, packing = tokens(draw, (2, queries), (2, 9)), rows([queries] * 2, [9] * 2), ()
+    if form == "packed":
+        forward, backward = interface._flash_attn_varlen_forward, interface._flash_attn_varlen_backward
+        inputs, sequences = tokens(draw, [sum(QUERIES)], [sum(KEYS)]), rows(QUERIES, KEYS)
+        packing = draw.offsets(QUERIES), draw.offsets(KEYS), 20, 20
+
+    class Passes(torch.autograd.Function):
+        @staticmethod
+        def forward(context, *qkv):
+            out, lse, _, context.state = forward(*qkv, *packing, *scoring, False)
+            context.save_for_backward(*qkv, out, lse.mT if form == "transposed" else lse)
+            return out, lse
+
+        @staticmethod
+        def backward(context, dout, _):
+            gradients = tuple(torch.full_like(tensor, math.nan) for tensor in context.saved_tensors[:3])
+            backward(dout, *context.saved_tensors, *gradients, *packing, *scoring, False, context.state)
+            return gradients
+
+    check(lambda q, k, v: Passes.apply(q, k, v), inputs, sequences, math.inf, **CAPPED)
+    assert backend.runs == ["forward", "backward"]
+
+
+def test_the_packed_forward_pass_takes_a_range_of_keys():
+    q, k, v = torch.zeros(1, 1, 1), torch.zeros(6, 1, 1), torch.arange(6.0).view(6, 1, 1)
+    packing = torch.tensor([0, 1]), torch.tensor([0, 6]), 1, 6
+    ranges = {"leftpad_k": torch.tensor([2]), "seqused_k": torch.tensor([5])}
+    assert interface._flash_attn_varlen_forward(q, k, v, *packing, 0.0, 1.0, True, **ranges)[0].item() == 3
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: fa2.flash_attn_func(x, x, x),
+        lambda x: fa2.flash_attn_varlen_func(x[0], x[0], x[0], OFFSETS, OFFSETS, 4, 4),
+        lambda x: fa2.flash_attn_varlen_func(x[0], x, x, OFFSETS, OFFSETS, 4, 4, block_table=OFFSETS[None, :1]),
+        lambda x: fa2.flash_attn_with_kvcache(x, x.clone(), x.clone(), x, x, cache_seqlens=0),
+        lambda x: interface._flash_attn_forward(x, x, x, 0.0, 1.0, False, -1, -1, 0.0, None, False)[0],
+        lambda x: fa3.flash_attn_func(x, x, x),
+        lambda x: fa3.flash_attn_with_kvcache(x[:, :1], x.clone(), x.clone(), x, x, cache_seqlens=0),
+    ],
+)
+def test_autocast_casts_only_what_flash_attention_refuses(function):
+    with torch.autocast("cpu", torch.float16):
+        out = function(X.bfloat16() * 2**17)  # too large for fp16
+        assert function(X).dtype == torch.float16
+    assert out.dtype == torch.bfloat16
+    assert (out == 2**17).all()
 
 
 @pytest.mark.parametrize("shape", [(4,), (2, 4)])
@@ -223,6 +279,15 @@ def test_deterministic_is_passed_on(module, calls):
     assert [call.deterministic for call in calls] == [True, None]
 
 
+@pytest.mark.parametrize(("module", "extra"), [(fa2, {"dropout_p": 0.0}), (fa3, {"attention_chunk": 6})], ids="23")
+def test_tensors_stand_for_numbers(module, extra):
+    x, options = torch.randn(1, 9, 2, 8), CAPPED | extra
+    tensors = {name: torch.tensor(value) for name, value in options.items()}
+    for window in (tensors["window_size"], tensors["window_size"].unbind()):
+        out = module.flash_attn_func(x, x, x, **tensors | {"window_size": window})
+        torch.testing.assert_close(out, module.flash_attn_func(x, x, x, **options))
+
+
 def test_what_return_attn_probs_adds():
     x = torch.ones(1, 3, 2, 8)
     assert [part.shape for part in fa2.flash_attn_func(x, x, x, return_attn_probs=True)] == [x.shape, (1, 2, 3), (0,)]
@@ -235,14 +300,19 @@ def test_an_empty_batch():
 
 
 X, OFFSETS = torch.ones(1, 4, 2, 8), torch.tensor([0, 4])
-FP8 = X.to(E4M3)
+FP8, PLAIN = X.to(E4M3), (1.0, False, -1, -1, 0.0, None)
 REFUSED = {
     "return_attn_probs": lambda: fa2.flash_attn_func(X, X, X, 0.1, return_attn_probs=True),
     "window_size": lambda: fa2.flash_attn_func(X, X, X, window_size=4),
     "softmax_scale": lambda: fa2.flash_attn_func(X, X, X, softmax_scale="1"),
+    "softcap needs": lambda: fa2.flash_attn_func(X, X, X, softcap=torch.ones((), requires_grad=True)),
     "qkv": lambda: fa2.flash_attn_qkvpacked_func(X[:, :, None]),
     "kv": lambda: fa2.flash_attn_varlen_kvpacked_func(X[0], X[0], OFFSETS, OFFSETS, 4, 4),
     "dropout_p": lambda: fa2.flash_attn_varlen_func(X[0], X, X, OFFSETS, OFFSETS, 4, 4, 0.1, block_table=OFFSETS[None]),
+    "return_softmax": lambda: interface._flash_attn_forward(X, X, X, 0.0, *PLAIN, True),
+    "dropout_p is 0.1;": lambda: interface._flash_attn_forward(X, X, X, 0.1, *PLAIN, False),
+    "dk": lambda: interface._flash_attn_backward(X, X, X, X, X, X[..., 0].mT, None, X[0], None, 0.0, *PLAIN, False),
+    "block_table": lambda: interface._flash_attn_varlen_forward(X, X, X, X, X, 4, 4, 0.0, *PLAIN, False, OFFSETS),
     "num_heads_q": lambda: fa3.flash_attn_qkvpacked_func(X),
     "attention_chunk": lambda: fa3.flash_attn_func(X, X, X, attention_chunk=-1),
     "qv": lambda: fa3.flash_attn_func(FP8, FP8, FP8, qv=FP8),
@@ -267,4 +337,5 @@ def test_traces_whole(backend, fresh_compiler):
 
     compiled = torch.compile(layers, fullgraph=True, dynamic=True, backend="aot_eager")
     arguments = *tokens(draw, [14], [14]).values(), draw.offsets([9, 0, 5]), draw.integers([7, 0, 5])
-    torch.testing.assert_close(compiled(*arguments), layers(*arguments))
+    with torch.autocast(draw.device, torch.float16):
+        torch.testing.assert_close(compiled(*arguments), layers(*arguments))

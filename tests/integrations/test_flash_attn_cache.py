@@ -210,6 +210,21 @@ def test_varlen_with_a_block_table(backend):
     check(call, arguments, slots, before, out, lse, math.inf)
 
 
+@pytest.mark.parametrize("page_size", [1, 4])
+def test_a_latent_cache_as_an_engine_passes_it(backend, page_size):
+    """Views of one pool with one head, and offsets of new keys beside no new keys."""
+    draw = Draw(backend)
+    pool, q, qv = draw(8, 1, 128), draw(1, 4, 32), draw(1, 4, 96)
+    k_cache, v_cache = (part.view(-1, page_size, 1, part.shape[2]) for part in (pool[..., 96:], pool[..., :96]))
+    out = fa3.flash_attn_with_kvcache(
+        q, k_cache, v_cache, qv=qv, cache_seqlens=draw.integers([7]), page_table=draw.integers([range(8 // page_size)]),
+        cu_seqlens_q=draw.offsets([1]), cu_seqlens_k_new=draw.offsets([7]), max_seqlen_q=1, causal=True,
+    )  # fmt: skip
+    inputs = {"q": q, "k": pool[:7, :, 96:], "v": pool[:7, :, :96], "qv": qv}
+    exact, plain = (attend(**{name: x.cpu().to(dtype) for name, x in inputs.items()})[0] for dtype in (float, q.dtype))
+    assert_accurate(out, exact, plain)
+
+
 def test_scheduler_metadata_changes_nothing(backend):
     arguments, _ = build(named("decode"), Draw(backend), "3")
     metadata = fa3.get_scheduler_metadata(3, 1, 32, 4, 2, 64, arguments["cache_seqlens"], page_size=8)
@@ -275,6 +290,11 @@ NEW = {"k": X, "v": X, "cache_seqlens": LENGTHS}
         ("q", NEW | {"q": X[:, :1].clone().requires_grad_()}),
         ("q", NEW | {"q": torch.ones(2, 1, 3, 8)}),
         ("qv", NEW | {"qv": X}),
+        (r"seq_lens\[1\]", NEW | {"cache_seqlens": torch.tensor([1, 5])}),
+        (r"seq_lens\[1\]", NEW | {"cache_seqlens": torch.tensor([1, 5]), "q": X[:, :1]}),
+        (r"seq_lens\[\d\]", NEW | {"cache_seqlens": torch.tensor([1, 5]), "attention_chunk": 2}),
+        (r"block_table\[1, 0\]", NEW | {"page_table": torch.tensor([[0], [-1]]), "q": X[:, :1]}),
+        (r"key_start\[0\]", NEW | {"cache_leftpad": -LENGTHS, "q": X[:, :1]}),
         ("rotary_cos", {"rotary_cos": TABLE, "rotary_sin": TABLE}),
         ("rotary_sin", NEW | {"rotary_cos": TABLE}),
         ("rotary_seqlens", NEW | {"rotary_cos": TABLE, "rotary_sin": TABLE, "rotary_seqlens": LENGTHS[:1]}),

@@ -52,6 +52,16 @@ def test_wins_over_a_package_on_the_path(module, package, distribution, tmp_path
     assert importlib.metadata.entry_points(group="console_scripts", name="pytest")
 
 
+def test_version_3_is_a_package_too():
+    fa3.install()
+    import flash_attn_3.flash_attn_interface
+    from flash_attn_3.flash_attn_interface import flash_attn_func
+
+    assert (flash_attn_3.flash_attn_interface, flash_attn_func) == (fa3, fa3.flash_attn_func)
+    assert importlib.util.find_spec("flash_attn_3") is not None  # how diffusers looks for it
+    assert importlib.util.find_spec("flash_attn_3._C") is None
+
+
 def test_submodules():
     fa2.install()
     import flash_attn.layers.rotary

@@ -41,6 +41,26 @@ SIGNATURES = {
             "return_softmax_lse=False"
         ),
     },
+    "flash_attn.flash_attn_interface": {
+        "_flash_attn_forward": (
+            "q, k, v, dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap, alibi_slopes, "
+            "return_softmax"
+        ),
+        "_flash_attn_varlen_forward": (
+            "q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p, softmax_scale, causal, "
+            "window_size_left=-1, window_size_right=-1, softcap=0.0, alibi_slopes=None, return_softmax=False, "
+            "block_table=None, leftpad_k=None, seqused_k=None, zero_tensors=False"
+        ),
+        "_flash_attn_backward": (
+            "dout, q, k, v, out, softmax_lse, dq, dk, dv, dropout_p, softmax_scale, causal, window_size_left, "
+            "window_size_right, softcap, alibi_slopes, deterministic, rng_state=None"
+        ),
+        "_flash_attn_varlen_backward": (
+            "dout, q, k, v, out, softmax_lse, dq, dk, dv, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, "
+            "dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap, alibi_slopes, "
+            "deterministic, rng_state=None, zero_tensors=False"
+        ),
+    },
     "flash_attn.bert_padding": {
         "unpad_input": ("hidden_states, attention_mask, unused_mask=None"),
         "unpad_input_for_concatenated_sequences": ("hidden_states, attention_mask_in_length"),
@@ -101,4 +121,4 @@ def test_signature(module, name):
     parameters = inspect.signature(attrgetter(name)(imported)).parameters.values()
     bare = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
     assert str(bare) == f"({SIGNATURES[module][name]})"
-    assert name.partition(".")[0] in imported.__all__
+    assert name.startswith("_") or name.partition(".")[0] in imported.__all__

@@ -85,6 +85,10 @@ def test_causal_masks(lengths):
     torch.testing.assert_close(scaled_dot_product_attention(q, k, v, mask, 0.0, True), pytorch(q, k, v, mask.tril()))
 
 
+def test_tensors_stand_for_numbers():
+    assert_as_pytorch(*tensors(*[(2, 3, 4)] * 3), dropout_p=torch.tensor(0.0), scale=torch.tensor(0.25))
+
+
 def test_a_fully_masked_row_gives_zero():
     q, k, v = tensors(*[(1, 2, 3, 4)] * 3)
     keep = torch.tensor([True, False, True])[:, None].expand(3, 3)
@@ -222,6 +226,7 @@ def test_other_nested_tensors_are_refused():
         ({"attn_mask": torch.zeros(2, 5, 5)}, ValueError, r"attn_mask has shape \[2, 5, 5\]"),
         ({"attn_mask": causal_lower_right(4, 5)}, ValueError, "causal bias for 4 queries and 5 keys"),
         ({"attn_mask": causal_upper_left(5, 5), "is_causal": True}, ValueError, "is_causal is True"),
+        ({"scale": torch.ones((), requires_grad=True)}, ValueError, "scale needs a gradient"),
         ({"is_causal": 1}, TypeError, "is_causal has type int"),
         ({"dropout_p": 1.5}, ValueError, "dropout_p is 1.5"),
     ],

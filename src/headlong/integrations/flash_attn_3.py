@@ -5,6 +5,8 @@
 
 import sys
 from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from typing import Any
 
 import torch
@@ -15,6 +17,8 @@ from headlong._core.limits import FLOAT_DTYPES
 from headlong._ops import checks
 from headlong.integrations._flash import aliases, arguments, cached, uncached
 from headlong.integrations._flash.cache import describe_cache
+from headlong.integrations._flash.new_tokens import describe_new_tokens
+from headlong.integrations._flash.precision import own_precision
 
 __all__ = [
     "flash_attn_combine",
@@ -27,16 +31,23 @@ __all__ = [
 ]
 __version__ = "3.0.0"  # the release whose interface this is
 
+# FlashAttention-3 also ships a package, by which diffusers and others tell that it is there.
+_package = module_from_spec(ModuleSpec("flash_attn_3", None, is_package=True))
+vars(_package).update(__version__=__version__, flash_attn_interface=sys.modules[__name__])
+
 
 def install() -> None:
     """Make `import flash_attn_interface` give this module in this process, whether or not the real one is on the path.
 
-    Call it before importing the code that looks for `flash_attn_interface`. Calling it again does nothing.
+    So does `import flash_attn_3.flash_attn_interface`. Call it before importing the code that looks for either.
+    Calling it again does nothing.
 
     Raises:
         RuntimeError: If the real module is already imported.
     """
-    aliases.install("flash-attn-3", __version__, {"flash_attn_interface": sys.modules[__name__]})
+    this = sys.modules[__name__]
+    modules = {"flash_attn_interface": this, "flash_attn_3": _package, "flash_attn_3.flash_attn_interface": this}
+    aliases.install("flash-attn-3", __version__, modules)
 
 
 def flash_attn_func(
@@ -64,10 +75,9 @@ def flash_attn_func(
     a query sees only the keys in its own chunk of that many positions. `return_attn_probs` gives `(out, lse)`, where
     the LSE is `[B, H, Sq]` and is `-inf` for a query that sees no key.
     """
-    options = arguments.scoring(softmax_scale, causal, window_size, softcap)
-    return uncached.attend(
-        q, k, v, {**options, "deterministic": bool(deterministic) or None}, qv=qv,
-        descales=(q_descale, k_descale, v_descale), chunk=attention_chunk, return_lse=bool(return_attn_probs),
+    return flash_attn_varlen_func(
+        q, k, v, None, None, None, None, None, None, softmax_scale, causal, qv, q_descale, k_descale, v_descale,
+        window_size, attention_chunk, softcap, deterministic=deterministic, return_attn_probs=return_attn_probs,
     )  # fmt: skip
 
 
@@ -129,11 +139,12 @@ def flash_attn_varlen_func(
     queries get the output 0.
     """
     options = arguments.scoring(softmax_scale, causal, window_size, softcap)
-    return uncached.attend(
-        q, k, v, {**options, "deterministic": bool(deterministic) or None}, qv=qv,
-        descales=(q_descale, k_descale, v_descale), chunk=attention_chunk, return_lse=bool(return_attn_probs),
-        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqused_q=seqused_q, seqused_k=seqused_k,
-    )  # fmt: skip
+    with own_precision(q, k, v):
+        return uncached.attend(
+            q, k, v, {**options, "deterministic": bool(deterministic) or None}, qv=qv,
+            descales=(q_descale, k_descale, v_descale), chunk=attention_chunk, return_lse=bool(return_attn_probs),
+            cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqused_q=seqused_q, seqused_k=seqused_k,
+        )  # fmt: skip
 
 
 def flash_attn_with_kvcache(
@@ -180,16 +191,17 @@ def flash_attn_with_kvcache(
     cache = describe_cache(
         q, batch, k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, page_table, "page_table"
     )
-    new = cached.describe_new_tokens(
+    new = describe_new_tokens(
         cache, k, v, cache_seqlens, rotary_cos, rotary_sin, rotary_interleaved, cu_seqlens_k_new, rotary_seqlens
     )
     attend = cached.attend
     if qv is not None and torch.compiler.is_compiling():  # a trace does not know where the two caches lie
         attend = torch.compiler.disable(attend, reason="qv against a cache depends on the caches' addresses")
-    out, lse = attend(
-        q, cache, new, options, return_lse=bool(return_softmax_lse), cu_seqlens_q=cu_seqlens_q,
-        max_seqlen_q=max_seqlen_q, qv=qv, descales=(q_descale, k_descale, v_descale), chunk=attention_chunk,
-    )  # fmt: skip
+    with own_precision(q, q if k is None else k):
+        out, lse = attend(
+            q, cache, new, options, return_lse=bool(return_softmax_lse), cu_seqlens_q=cu_seqlens_q,
+            max_seqlen_q=max_seqlen_q, qv=qv, descales=(q_descale, k_descale, v_descale), chunk=attention_chunk,
+        )  # fmt: skip
     return out if lse is None else (out, lse, lse.new_empty(0), lse.new_empty(0))
 
 

@@ -13,10 +13,10 @@ from typing import Any
 class _Distribution(importlib.metadata.Distribution):
     """Callers such as transformers ask which distribution provides a module, and in what version."""
 
-    def __init__(self, name: str, version: str, package: str) -> None:
+    def __init__(self, name: str, version: str, packages: list[str]) -> None:
         self._texts = {
             "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\nSummary: Served by Headlong\n",
-            "top_level.txt": f"{package}\n",
+            "top_level.txt": "\n".join(packages),
         }
 
     def read_text(self, filename: str) -> str | None:
@@ -44,15 +44,16 @@ _finder = _Finder()
 
 
 def install(distribution: str, version: str, modules: Mapping[str, ModuleType]) -> None:
-    """`modules` are by their new names, the top-level one first."""
-    package = next(iter(modules))
+    """`modules` are by their new names."""
     for name, module in modules.items():
         if sys.modules.get(name) not in (None, module):
             raise RuntimeError(
                 f"another {name} is already imported, and code that holds its functions would go on using them; "
-                f"call install() before anything imports {package}"
+                "call install() before anything imports it"
             )
     sys.modules.update(modules)
-    _finder.distributions[distribution] = _Distribution(distribution, version, package)
+    _finder.distributions[distribution] = _Distribution(
+        distribution, version, [name for name in modules if "." not in name]
+    )
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)  # ahead of the real package, if that is on the path

@@ -9,18 +9,20 @@ from torch import Tensor
 from headlong import Quantized
 from headlong._core.limits import CACHE_DTYPES, FP8_DTYPES, INDEX_DTYPES, MAX_FACTOR, MAX_LENGTH
 from headlong._ops import checks
+from headlong.integrations._numbers import on_host
 
 Descales = tuple[Tensor | None, Tensor | None, Tensor | None]  # of q, k and v
 
 
 def scoring(softmax_scale: float | None, causal: bool, window_size: Sequence[int], softcap: float) -> dict[str, Any]:
     """The keywords that every attention function takes."""
+    window_size, softmax_scale = on_host("window_size", window_size), on_host("softmax_scale", softmax_scale)
     if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
         raise TypeError(f"window_size is {window_size!r}; it must be a pair (left, right), with -1 for no bound")
-    left, right = (checks.check_integer("window_size's side", side, "an integer") for side in window_size)
+    left, right = (_integer("window_size's side", side) for side in window_size)
     if softmax_scale is not None:
         softmax_scale = checks.check_number("softmax_scale", softmax_scale, -MAX_FACTOR, MAX_FACTOR)
-    softcap = checks.check_number("softcap", softcap, -MAX_FACTOR, MAX_FACTOR)
+    softcap = checks.check_number("softcap", on_host("softcap", softcap), -MAX_FACTOR, MAX_FACTOR)
     return {
         "scale": softmax_scale,
         "causal": bool(causal),
@@ -30,10 +32,14 @@ def scoring(softmax_scale: float | None, causal: bool, window_size: Sequence[int
 
 
 def chunk_size(attention_chunk: int) -> int:
-    chunk = checks.check_integer("attention_chunk", attention_chunk, "an integer")
+    chunk = _integer("attention_chunk", attention_chunk)
     if chunk < 0:
         raise ValueError(f"attention_chunk is {chunk}; it must be positive, or 0 for no chunks")
     return min(chunk, MAX_LENGTH)
+
+
+def _integer(name: str, value: object) -> int:
+    return checks.check_integer(name, on_host(name, value), "an integer")
 
 
 def check_rank(name: str, value: object, layout: str) -> Tensor:

@@ -34,7 +34,9 @@ class Cache(NamedTuple):
     def joined(self, q: Tensor, qv: Tensor) -> tuple[Tensor, Tensor]:
         """The queries and key cache whose dot product is `q·k + qv·v`, with no copy of the cache."""
         k, v = self.k, self.v
-        if torch._C._is_alias_of(k, v) and k.stride() == v.stride() and k.stride(3) == 1:  # type: ignore[attr-defined]
+        # A view gives a dimension of size 1, such as MLA's one head, whatever stride it likes.
+        aligned = all(k.shape[dim] == 1 or k.stride(dim) == v.stride(dim) for dim in range(3))
+        if torch._C._is_alias_of(k, v) and aligned and k.stride(3) == v.stride(3) == 1:  # type: ignore[attr-defined]
             for first, second, queries in ((v, k, (qv, q)), (k, v, (q, qv))):
                 if first.storage_offset() + first.shape[3] == second.storage_offset():
                     return torch.cat(queries, -1), first.as_strided((*k.shape[:3], k.shape[3] + v.shape[3]), k.stride())

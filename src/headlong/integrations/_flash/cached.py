@@ -1,67 +1,21 @@
 """`flash_attn_with_kvcache`: one `attention_step` where that means the same, and its three parts in turn elsewhere."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import headlong
-from headlong._core.limits import FLOAT_DTYPES, FP8_DTYPES
+from headlong._backends.selection import select
+from headlong._core.limits import FP8_DTYPES
 from headlong._ops import checks
-from headlong._ops.options import check_per_sequence
+from headlong._ops.paged import describe_paged
+from headlong._ops.values import check_paged_values
 from headlong.integrations._flash import arguments, packing
 from headlong.integrations._flash.arguments import Descales, scaled
 from headlong.integrations._flash.cache import Cache
+from headlong.integrations._flash.new_tokens import NewTokens, append, widen
 from headlong.integrations._flash.rotation import rotate
-
-
-class NewTokens(NamedTuple):
-    """Keys and values to append. They need not be as many as the queries."""
-
-    k: Tensor
-    v: Tensor
-    offsets: Tensor | None
-    rope: headlong.Rope | None
-    rotary_starts: Tensor | None  # [B]: the first one's position, where that is not its place in the cache
-
-
-def describe_new_tokens(
-    cache: Cache,
-    k: Tensor | None,
-    v: Tensor | None,
-    cache_seqlens: object,
-    rotary_cos: Tensor | None,
-    rotary_sin: Tensor | None,
-    rotary_interleaved: bool,
-    cu_seqlens_k_new: Tensor | None = None,
-    rotary_seqlens: Tensor | None = None,
-) -> NewTokens | None:
-    if k is None or v is None:
-        extras = {
-            "k": k, "v": v, "rotary_cos": rotary_cos, "rotary_sin": rotary_sin, "cu_seqlens_k_new": cu_seqlens_k_new,
-        }  # fmt: skip
-        for name, value in extras.items():
-            if value is not None:
-                raise ValueError(f"{name} is given; it is for appending to the cache, which takes both k and v")
-        return None
-    if cache_seqlens is None:
-        raise ValueError("cache_seqlens is None; with k and v it must say where they go in the cache")
-    batch, device = cache.lengths.shape[0], cache.lengths.device
-    if (count := arguments.count_sequences("k", k, "cu_seqlens_k_new", cu_seqlens_k_new)) != batch:
-        raise ValueError(f"k has {count} sequences and q has {batch}; they must have the same number")
-    checks.check_tensor("v", v, (k.dtype,), device)
-    if isinstance(cache_seqlens, int) and cu_seqlens_k_new is None and cache_seqlens + k.shape[1] > cache.capacity:
-        raise ValueError(
-            f"cache_seqlens is {cache_seqlens} and k adds {k.shape[1]}; a sequence has room for {cache.capacity}"
-        )
-
-    if rotary_cos is None and rotary_sin is None:
-        return NewTokens(k, v, cu_seqlens_k_new, None, None)
-    cos = checks.check_tensor("rotary_cos", rotary_cos, FLOAT_DTYPES, device)
-    sin = checks.check_tensor("rotary_sin", rotary_sin, (cos.dtype,), device)
-    if rotary_seqlens is not None:
-        check_per_sequence("rotary_seqlens", rotary_seqlens, batch, device)
-    return NewTokens(k, v, cu_seqlens_k_new, headlong.Rope(cos, sin, bool(rotary_interleaved)), rotary_seqlens)
 
 
 def attend(
@@ -86,7 +40,7 @@ def attend(
     if q.dtype in FP8_DTYPES:
         if cache.k.dtype not in FP8_DTYPES:
             raise TypeError(f"k_cache has dtype {cache.k.dtype}; under {q.dtype} queries it must be FP8 too")
-        q = _widen(q)
+        q = widen(q)
     # FlashAttention needs the bound and Headlong does not, so one that would have to be fetched is left out.
     bound = max_seqlen_q if cu_seqlens_q is not None and not isinstance(max_seqlen_q, Tensor) else None
     options = {
@@ -110,54 +64,47 @@ def attend(
         if new.rope is not None:
             starts = cache.lengths if new.rotary_starts is None else new.rotary_starts
             q = rotate(q, new.rope, packing.positions(q, cu_seqlens_q, starts, advancing))
-            new = new._replace(k=rotate(_widen(new.k), new.rope, packing.positions(new.k, new.offsets, starts)))
+            new = new._replace(k=rotate(widen(new.k), new.rope, packing.positions(new.k, new.offsets, starts)))
 
     q, keys = (q, cache.k) if qv is None else cache.joined(q, qv)
-    if new is not None and batch > 0:
-        if not torch.compiler.is_compiling():  # a bad argument is refused before anything is stored
-            headlong.explain(headlong.paged_attention, q, keys, cache.v, lengths, cache.table, **options)
-        _append(cache, new, k_descale, v_descale)
+    score_descale = k_descale
     if q_descale is not None:  # the scores take the product, and a group of query heads shares one descale
-        k_descale = q_descale if k_descale is None else q_descale * k_descale
-    if chunk and batch > 0:
-        return _attend_in_chunks(q, cache._replace(k=keys, lengths=lengths), k_descale, v_descale, chunk, options)
-    caches = scaled(keys, k_descale), scaled(cache.v, v_descale)
-    result = headlong.paged_attention(q, *caches, lengths, cache.table, **options)
-    return result if return_lse else (result, None)
+        score_descale = q_descale if k_descale is None else q_descale * k_descale
+    call, rows = {**options, "q": q, "seq_lens": lengths, "block_table": cache.table}, None
+    in_chunks = chunk > 0 and batch > 0
+    if in_chunks:
+        call, rows = _in_chunks(call, chunk)
+    call |= {"k_cache": scaled(keys, score_descale, rows), "v_cache": scaled(cache.v, v_descale, rows)}
+    if new is not None and batch > 0:
+        if not torch.compiler.is_compiling():
+            _check(call)
+        append(cache, new, k_descale, v_descale)
+    result = headlong.paged_attention(**call)
+    out, lse = result if return_lse else (result, None)
+    return packing.unflatten(out, lse, q) if in_chunks else (out, lse)
 
 
-def _widen(tokens: Tensor) -> Tensor:
-    """bf16 holds every FP8 number, and is what the fast kernels take."""
-    return tokens.to(torch.bfloat16) if tokens.dtype in FP8_DTYPES else tokens
+def _check(call: dict[str, Any]) -> None:
+    """Raises what `paged_attention(**call)` would, while nothing is stored yet."""
+    described = describe_paged({**(headlong.paged_attention.__kwdefaults__ or {}), **call})
+    select("paged", described)
+    check_paged_values(described)
 
 
-def _append(cache: Cache, new: NewTokens, k_descale: Tensor | None, v_descale: Tensor | None) -> None:
-    sequences, index, inside = packing.locate_tokens(new.k, new.offsets)
-    slots = cache.slots(sequences, cache.lengths[sequences] + index)
-    k, v = new.k, new.v
-    if v.dtype in FP8_DTYPES:  # these share the cache's descales, so they go in as they are
-        k, v = _widen(k), _widen(v)
-    elif k_descale is not None or v_descale is not None:
-        k, v = (
-            tokens.float() if descale is None else tokens / descale[sequences][..., None]
-            for tokens, descale in ((k, k_descale), (v, v_descale))
-        )
-    headlong.store_kv(k, v, cache.k, cache.v, slots if inside is None else slots.where(inside, -1))
-
-
-def _attend_in_chunks(
-    q: Tensor, cache: Cache, k_descale: Tensor | None, v_descale: Tensor | None, size: int, options: dict[str, Any]
-) -> tuple[Tensor, Tensor | None]:
-    offsets, packed = options["cu_seqlens_q"], q.flatten(0, -3)
+def _in_chunks(call: dict[str, Any], size: int) -> tuple[dict[str, Any], Tensor]:
+    """The arguments of `paged_attention` with each chunk as a packed sequence, and whose chunk each is."""
+    q, lengths, table, offsets = call["q"], call["seq_lens"], call["block_table"], call["cu_seqlens_q"]
     if offsets is None:
-        offsets, options = packing.even_offsets(q), {**options, "max_seqlen_q": q.shape[1]}
-    leftpad = torch.zeros_like(cache.lengths) if cache.leftpad is None else cache.leftpad
-    keys = (cache.lengths - leftpad).clamp(min=0)
-    chunks = packing.split_into_chunks(offsets, offsets.diff(), keys, packed.shape[0], size)
+        offsets, call = packing.even_offsets(q), {**call, "max_seqlen_q": q.shape[1]}
+    q = q.flatten(0, -3)
+    leftpad = torch.zeros_like(lengths) if call["key_start"] is None else call["key_start"]
+    chunks = packing.split_into_chunks(offsets, offsets.diff(), (lengths - leftpad).clamp(min=0), q.shape[0], size)
     rows = chunks.sequences
-    caches = scaled(cache.k, k_descale, rows), scaled(cache.v, v_descale, rows)
-    table = rows[:, None] if cache.table is None else cache.table[rows]
-    options = {**options, "cu_seqlens_q": chunks.cu_seqlens_q, "key_start": chunks.key_start + leftpad[rows]}
-    result = headlong.paged_attention(packed, *caches, chunks.key_end + leftpad[rows], table, **options)
-    out, lse = result if options["return_lse"] else (result, None)
-    return packing.unflatten(out, lse, q)
+    pieces = {
+        "q": q,
+        "cu_seqlens_q": chunks.cu_seqlens_q,
+        "key_start": chunks.key_start + leftpad[rows],
+        "seq_lens": chunks.key_end + leftpad[rows],
+        "block_table": rows[:, None] if table is None else table[rows],
+    }
+    return call | pieces, rows

@@ -1,15 +1,13 @@
 """RoPE as FlashAttention applies it: to any tensors, in their own dtype."""
 
-import torch
 from torch import Tensor
 
 import headlong
+from headlong.integrations._flash.precision import without_autocast
 
 
 def rotate_pair(q: Tensor, k: Tensor, rope: headlong.Rope, positions: Tensor | None) -> tuple[Tensor, Tensor]:
-    if not torch.is_autocast_enabled(q.device.type):
-        return headlong.qk_norm_rope(q, k, positions, rope=rope)
-    with torch.autocast(q.device.type, enabled=False):
+    with without_autocast(q):
         return headlong.qk_norm_rope(q, k, positions, rope=rope)
 
 

@@ -1,6 +1,5 @@
 """FlashAttention-2's seven attention functions."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,10 @@ from torch import Tensor
 import headlong
 from headlong.integrations._flash import arguments, cached
 from headlong.integrations._flash.cache import describe_cache
+from headlong.integrations._flash.new_tokens import describe_new_tokens
+from headlong.integrations._flash.precision import own_precision
+from headlong.integrations._numbers import on_host
+from headlong.integrations.flash_attn import _passes
 
 __all__ = [
     "flash_attn_func",
@@ -19,6 +22,11 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
 ]
+
+_flash_attn_forward = _wrapped_flash_attn_forward = _passes._flash_attn_forward
+_flash_attn_backward = _wrapped_flash_attn_backward = _passes._flash_attn_backward
+_flash_attn_varlen_forward = _wrapped_flash_attn_varlen_forward = _passes._flash_attn_varlen_forward
+_flash_attn_varlen_backward = _wrapped_flash_attn_varlen_backward = _passes._flash_attn_varlen_backward
 
 
 def flash_attn_func(
@@ -41,7 +49,8 @@ def flash_attn_func(
     """
     options = arguments.scoring(softmax_scale, causal, window_size, softcap)
     options |= _training(dropout_p, deterministic, return_attn_probs)
-    result = headlong.attention(q, k, v, alibi_slopes=alibi_slopes, **options)
+    with own_precision(q, k, v):
+        result = headlong.attention(q, k, v, alibi_slopes=alibi_slopes, **options)
     return _with_probs(*result) if return_attn_probs else result
 
 
@@ -108,7 +117,8 @@ def flash_attn_varlen_func(
     options = {**arguments.scoring(softmax_scale, causal, window_size, softcap), "alibi_slopes": alibi_slopes}
     if block_table is None:
         options |= _training(dropout_p, deterministic, return_attn_probs)
-        result = headlong.varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
+        with own_precision(q, k, v):
+            result = headlong.varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
         return _with_probs(*result) if return_attn_probs else result
 
     if dropout_p != 0:
@@ -117,15 +127,9 @@ def flash_attn_varlen_func(
     if arguments.count_sequences("q", q, "cu_seqlens_k", cu_seqlens_k) != batch:
         raise ValueError(f"cu_seqlens_k has shape {list(cu_seqlens_k.shape)}; it must have that of cu_seqlens_q")
     cache = describe_cache(q, batch, k, v, cu_seqlens_k.diff(), None, None, block_table, "block_table")
-    out, lse = cached.attend(
-        q,
-        cache,
-        None,
-        options,
-        return_lse=bool(return_attn_probs),
-        cu_seqlens_q=cu_seqlens_q,
-        max_seqlen_q=max_seqlen_q,
-    )
+    packing: dict[str, Any] = {"cu_seqlens_q": cu_seqlens_q, "max_seqlen_q": max_seqlen_q}
+    with own_precision(q):
+        out, lse = cached.attend(q, cache, None, options, return_lse=bool(return_attn_probs), **packing)
     return out if lse is None else _with_probs(out, lse)
 
 
@@ -207,12 +211,14 @@ def flash_attn_with_kvcache(
     cache = describe_cache(
         q, batch, k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table, "block_table"
     )
-    new = cached.describe_new_tokens(cache, k, v, cache_seqlens, rotary_cos, rotary_sin, rotary_interleaved)
-    out, lse = cached.attend(q, cache, new, options, return_lse=bool(return_softmax_lse))
-    return out if lse is None else (out, _flip_empty_rows(lse))
+    new = describe_new_tokens(cache, k, v, cache_seqlens, rotary_cos, rotary_sin, rotary_interleaved)
+    with own_precision(q, q if k is None else k):
+        out, lse = cached.attend(q, cache, new, options, return_lse=bool(return_softmax_lse))
+    return out if lse is None else (out, _passes.flip_empty_rows(lse))
 
 
 def _training(dropout_p: float, deterministic: bool, return_attn_probs: bool) -> dict[str, Any]:
+    dropout_p = on_host("dropout_p", dropout_p)
     if return_attn_probs and dropout_p != 0:
         raise ValueError(
             f"return_attn_probs with a dropout_p of {dropout_p} asks for the matrix of weights, which Headlong never "
@@ -221,9 +227,6 @@ def _training(dropout_p: float, deterministic: bool, return_attn_probs: bool) ->
     return {"dropout_p": dropout_p, "deterministic": bool(deterministic) or None, "return_lse": bool(return_attn_probs)}
 
 
-def _flip_empty_rows(lse: Tensor) -> Tensor:
-    return lse.masked_fill(lse == -math.inf, math.inf)
-
-
 def _with_probs(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return out, _flip_empty_rows(lse), out.new_empty(0)  # without dropout, FlashAttention-2 gives no weights either
+    # Without dropout, FlashAttention-2 gives no weights either.
+    return out, _passes.flip_empty_rows(lse), out.new_empty(0)

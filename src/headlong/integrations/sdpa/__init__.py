@@ -1,9 +1,9 @@
 """Headlong in place of, or underneath, `torch.nn.functional.scaled_dot_product_attention`."""
 
-from torch.nn.attention import register_flash_attention_impl
+from torch.nn import attention as _attention
 
+from headlong.integrations.sdpa import _operators
 from headlong.integrations.sdpa._function import scaled_dot_product_attention
-from headlong.integrations.sdpa._operators import Override
 
 __all__ = ["register", "scaled_dot_product_attention"]
 
@@ -13,4 +13,4 @@ def register() -> None:
 
     On Hopper PyTorch prefers cuDNN to any flash attention, so also call `torch.backends.cuda.enable_cudnn_sdp(False)`.
     """
-    register_flash_attention_impl("headlong", register_fn=lambda: Override("CUDA"))
+    _attention.register_flash_attention_impl("headlong", register_fn=lambda: _operators.Override("CUDA"))

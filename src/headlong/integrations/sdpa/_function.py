@@ -10,6 +10,7 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 from headlong import attention
 from headlong._core.limits import FLOAT_DTYPES
 from headlong._ops import checks
+from headlong.integrations._numbers import on_host
 from headlong.integrations.sdpa._jagged import attend_jagged
 from headlong.integrations.sdpa._strides import flattens, has_heads_first, heads_can_be_sequences
 
@@ -43,6 +44,7 @@ def scaled_dot_product_attention(
     """
     checks.check_flag("is_causal", is_causal)
     checks.check_flag("enable_gqa", enable_gqa)
+    dropout_p, scale = on_host("dropout_p", dropout_p), on_host("scale", scale)
     options = {"causal": is_causal, "q_offset": 0, "dropout_p": dropout_p, "scale": scale}
     tensors = {"query": query, "key": key, "value": value}
     if any(isinstance(tensor, Tensor) and tensor.is_nested for tensor in tensors.values()):

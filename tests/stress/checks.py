@@ -1,0 +1,224 @@
+"""A description of a call to each public function, whose `check` makes the call and compares it with the oracle."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+import headlong
+from tests.backends.test_backward_dropout import kept
+from tests.backends.test_fp8_caches import quantized
+from tests.backends.test_quantize import assert_quantized
+from tests.fp8_inputs import FP8Case
+from tests.fp8_oracle import assert_fp8_matches, assert_fp8_paged_matches
+from tests.gradients import directly, through_autograd, upstream
+from tests.inputs import Case, attend, randn, relayout
+from tests.oracle import (
+    assert_gradients_match,
+    assert_matches,
+    assert_merged,
+    assert_paged_matches,
+    attention,
+)
+from tests.paged_inputs import PagedCase, check_store, new_pools, with_scales
+from tests.rotary_oracle import assert_rotated, assert_rotation_gradients, assert_step_matches, placed_tokens
+from tests.step_inputs import Memory, RotateCase, StepCase, rotation_gradients
+from tests.stress.remote import remote
+
+ROUNDED_OUTPUT = "right only given the rounded output"
+
+
+def _build(case, target):
+    return case.build(target.device if case.large else "cpu", target.dtype)
+
+
+def _with_dropout(case, probability, target):
+    """The call's arguments, and what the oracle needs beside them. The next call drops the weights that this names."""
+    lengths = [sum(length) if case.packed else length for length in (case.queries, case.keys or 0)]
+    if not probability or 0 in lengths:
+        return _build(case, target), {}
+    case = replace(case, options=case.options | {"dropout_p": probability}, margins=(0, 0))
+    plain = Case("plain", case.queries, case.keys, {"dropout_p": probability}, case.batch, case.heads)
+    arguments = _build(case, target)
+    keep = kept(plain.build(target.device, target.dtype), seed=1).to(arguments["q"].device)
+    torch.manual_seed(1)
+    return arguments, {"keep": keep}
+
+
+@dataclass(frozen=True)
+class Attention:
+    case: Case
+    dropout_p: float = 0
+
+    def check(self, target):
+        arguments, known = _with_dropout(self.case, self.dropout_p, target)
+        assert_matches(remote(attend, target.device)(**arguments), **arguments, **known)
+
+
+@dataclass(frozen=True)
+class Backward:
+    case: Case
+    directly: bool = True  # through `attention_backward`, and not autograd
+    with_dlse: bool = False
+    dout_layout: str = "contiguous"
+    grad_dtype: torch.dtype | None = None
+    dropout_p: float = 0
+
+    def check(self, target):
+        arguments, known = _with_dropout(self.case, self.dropout_p, target)
+        arguments["return_lse"] = True
+        dout, dlse = upstream(arguments, self.with_dlse)
+        dout = relayout(dout, self.dout_layout)
+        (out, lse), gradients = remote(self._differentiate, target.device)(arguments, dout, dlse)
+        assert_matches((out, lse), **arguments, **known)
+        check = partial(assert_gradients_match, gradients, dout, **arguments, **known, grad_dtype=self.grad_dtype)
+        try:
+            check(dlse=dlse)
+        except AssertionError:
+            # docs/api.md lets few rows exceed the bound, since `dout·out` uses the rounded output. That rounding acts
+            # as a known `dlse`, and with it the same bound must hold.
+            if out.dtype.itemsize > 2:
+                raise
+            rounding = (dout.double() * (out - attention(**arguments, **known)[0])).sum(-1).mT
+            check(dlse=(0 if dlse is None else dlse) - rounding)
+            return ROUNDED_OUTPUT
+        return None
+
+    def _differentiate(self, arguments, dout, dlse):
+        if self.directly:
+            return attend(**arguments), directly(arguments, dout, dlse, grad_dtype=self.grad_dtype)
+        return through_autograd(arguments, dout, dlse)
+
+
+@dataclass(frozen=True)
+class Fp8:
+    case: FP8Case
+
+    def check(self, target):
+        arguments = _build(self.case, target)
+        assert_fp8_matches(remote(attend, target.device)(**arguments), target.name, **arguments)
+
+
+@dataclass(frozen=True)
+class Paged:
+    case: PagedCase
+    out_layout: str | None = None  # of the caller's own `out`
+    q_format: torch.dtype | None = None
+
+    def check(self, target):
+        arguments, given = _build(self.case, target), {}
+        q = arguments["q"]
+        if self.q_format is not None:
+            arguments["q"] = quantized(q, self.q_format, "sequence", len(self.case.lengths))
+        if self.out_layout is not None:
+            dtype = arguments.get("out_dtype") or (q.dtype if self.q_format is None else torch.bfloat16)
+            out = q.new_full((*q.shape[:-1], self.case.dims[1]), math.nan, dtype=dtype)
+            given["out"] = relayout(out, self.out_layout if self.q_format is None else "contiguous")
+        result = remote(headlong.paged_attention, target.device, writes=bool(given))(**arguments, **given)
+        assert not given or (result[0] if isinstance(result, tuple) else result) is given["out"]
+        (assert_paged_matches if self.q_format is None else assert_fp8_paged_matches)(result, **arguments)
+
+
+@dataclass(frozen=True)
+class Step:
+    case: StepCase
+
+    def check(self, target):
+        arguments = _build(self.case, target)
+        before = Memory(arguments)
+        result = remote(headlong.attention_step, target.device, writes=True)(**arguments)
+        assert_step_matches(result, **arguments)
+        before.assert_unchanged(placed_tokens(**arguments))
+
+
+@dataclass(frozen=True)
+class Rotate:
+    case: RotateCase
+    dout_layout: str = "contiguous"
+
+    def check(self, target):
+        arguments = _build(self.case, target)
+        douts = [randn(*x.shape, dtype=x.dtype, seed=seed) for seed, x in enumerate((arguments["q"], arguments["k"]))]
+        douts = [relayout(dout, self.dout_layout) for dout in douts]
+        result, gradients = remote(rotation_gradients, target.device)(arguments, douts)
+        assert_rotated(result, **arguments)
+        assert_rotation_gradients(gradients, douts, **arguments)
+
+
+@dataclass(frozen=True)
+class Store:
+    seed: int
+    shape: tuple[int, ...]  # [B, S, Hkv] or [T, Hkv]
+    dims: tuple[int, int] = (64, 64)
+    dtype: torch.dtype = torch.bfloat16
+    cache_dtype: torch.dtype = torch.bfloat16
+    scales: str | tuple[str, str] | None = None
+    page_size: int = 16
+    layout: str = "contiguous"
+    pool: str = "token_major"
+    wide_slots: bool = False
+
+    def build(self):
+        """The call's arguments, all by name. About one slot in five is negative."""
+        generator = torch.Generator().manual_seed(self.seed)
+        *tokens, heads = self.shape
+        count = math.prod(tokens)
+        pages = 2 * count // self.page_size + 1
+        pools = new_pools(pages, self.page_size, heads, self.dims, self.cache_dtype, "cpu", self.pool)
+        k_cache, v_cache = with_scales(pools, self.scales, tokens[0], generator, sign=self.seed % 2 * 2 - 1)
+        k, v = (relayout(_normal(generator, *self.shape, dim).to(self.dtype), self.layout) for dim in self.dims)
+        slots = torch.randperm(pages * self.page_size, generator=generator)[:count]
+        slots = torch.where(torch.rand(count, generator=generator) < 0.2, -1 - slots, slots).view(tokens)
+        slots = slots if self.wide_slots else slots.int()
+        return {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}
+
+    def check(self, target):
+        check_store(**self.build(), store=remote(headlong.store_kv, target.device, writes=True))
+
+
+@dataclass(frozen=True)
+class Merge:
+    seed: int
+    shape: tuple[int, ...]
+    parts: list[tuple[torch.dtype, str]]  # each one's dtype and layout
+    lse_dtype: torch.dtype = torch.float32
+    shift: float = 0  # of every LSE
+
+    def check(self, target):
+        """About one row in four of each part is empty, and its output is NaN."""
+        generator, outs, lses = torch.Generator().manual_seed(self.seed), [], []
+        for dtype, layout in self.parts:
+            empty = torch.rand(self.shape[:-1], generator=generator) < 0.25
+            outs.append(
+                relayout(_normal(generator, *self.shape).masked_fill(empty[..., None], math.nan).to(dtype), layout)
+            )
+            lse = (
+                (3 * _normal(generator, *empty.shape) + self.shift).masked_fill(empty, -math.inf).to(self.lse_dtype).mT
+            )
+            lses.append(lse.contiguous() if layout == "contiguous" else lse)
+        assert_merged(remote(headlong.merge_states, target.device)(outs, lses), outs, lses)
+
+
+@dataclass(frozen=True)
+class Quantize:
+    seed: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype = torch.bfloat16
+    layout: str = "contiguous"
+    format: torch.dtype = torch.float8_e4m3fn
+    per: str = "head"
+    size: float = 1
+
+    def check(self, target):
+        x = (
+            _normal(torch.Generator().manual_seed(self.seed), *self.shape)
+            * 2.0 ** torch.arange(self.shape[-2])[:, None]
+        )
+        x = relayout((self.size * x).to(self.dtype), self.layout)  # which may overflow fp16
+        result = remote(headlong.quantize, target.device)(x, self.format, per=self.per)
+        assert_quantized(result, x, self.format, self.per)
+
+
+def _normal(generator, *shape):
+    return torch.randn(shape, generator=generator)

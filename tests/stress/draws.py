@@ -1,0 +1,333 @@
+"""A drawn call of each public function.
+
+Lengths, windows and key ranges come from the drawers of tests/backends. The rest is chosen here, through `Dice`.
+"""
+
+import bisect
+import dataclasses
+import math
+import random
+from dataclasses import replace
+
+import torch
+
+from tests.backends import test_drawn_calls, test_paged_drawn_calls
+from tests.backends.test_step_drawn_calls import draw_rotate, draw_rotation
+from tests.fp8_inputs import E4M3, E5M2, FP8Case
+from tests.step_inputs import StepCase
+from tests.stress.checks import Attention, Backward, Fp8, Merge, Paged, Quantize, Rotate, Step, Store
+from tests.targets import FP8, SIXTEEN_BITS
+
+ALIGNED = ["contiguous", "transposed", "length_first", "fused", "padded"]
+UNALIGNED = ["odd_rows", "unaligned", "every_other"]
+ALIGNED_POOLS = ["token_major", "head_major", "layer", "heads_first", "unlike", "padded"]
+FLOATS = [*SIXTEEN_BITS, torch.float32]
+GROUPS = [1, 1, 2, 3, 4, 4, 5, 7, 8, 16, 32, 71]
+
+# Multiply-adds of one product, for which the oracle takes a CPU about 50 ms. Larger calls are checked on the GPU.
+CPU_WORK = 6e7
+GPU_WORK = 2e10
+
+
+def attention(dice):
+    return Attention(_attention_case(dice, packed=False), _dropout(dice))
+
+
+def varlen_attention(dice):
+    return Attention(_attention_case(dice, packed=True), _dropout(dice))
+
+
+def backward(dice):
+    case = _attention_case(dice, dice.form("packed", [False, True]), work=CPU_WORK / 3)
+    directly = dice.form("directly", [False, True])
+    return Backward(
+        replace(case, options=case.options | {"deterministic": dice.signature("deterministic", [False, True])}),
+        directly,
+        with_dlse=dice.signature("dlse", [False, True]),
+        dout_layout=_layout(dice),
+        grad_dtype=_other_dtype(dice, "grad_dtype") if directly else None,
+        dropout_p=0 if directly else _dropout(dice),
+    )
+
+
+def fp8(dice):
+    case = _attention_case(dice, dice.form("packed", [False, True]), in_fp8=True, work=CPU_WORK / 2)
+    q_formats = [E4M3, E4M3, E5M2, *([] if dice.target.name == "cuda" else [None])]
+    kinds = [None, "number"], ["one", "head", "sequence", "signed"]
+    out_dtype = dice.form("out_dtype", [None, None, torch.float16, torch.float32, E4M3, E5M2])
+    out_scale = dice.choose(dice.signature("out_scale", [kinds[0], kinds[1][:3]])), dice.choose([0.002, 0.01, -0.1])
+    return Fp8(
+        FP8Case.of(
+            case,
+            options=case.options | {"out_dtype": out_dtype},
+            dtype=dice.form("wide_dtype", [dtype for dtype in dice.target.dtypes if dtype in FLOATS]),
+            formats=(dice.form("q_format", q_formats), dice.form("kv_format", [E4M3, E4M3, E5M2])),
+            scales=tuple(dice.choose(dice.signature(f"{name}_scale", kinds)) for name in "qkv"),
+            signs=tuple(dice.choose([1, 1, -1]) for _ in "qkv"),
+            out_scale=out_scale if out_dtype in FP8 else None,
+        )
+    )
+
+
+def paged_attention(dice):
+    case = _paged_case(dice)
+    in_fp8 = dice.target.name != "cuda" and torch.float64 not in (case.dtype, case.cache_dtype)
+    q_format = dice.form("q_format", [None, None, None, E4M3, E5M2]) if in_fp8 else None
+    return Paged(case, dice.choose([None, None, "contiguous", "transposed"]), q_format)
+
+
+def attention_step(dice):
+    case = _paged_case(dice)
+    fields = dataclasses.asdict(case) | _rotation(dice, case.dims[0], case.packed, needed=False)
+    return Step(StepCase(**fields | {"layout": dice.choose([case.layout, "qkv"])}))
+
+
+def qk_norm_rope(dice):
+    case, dim = draw_rotate(dice.seed(), few_kernels=False), _dims(dice, 8, widest=512)[0]
+    fields = {"dim": dim, "dtype": _dtype(dice), "indices": _indices(dice), "size": dice.choose([1, 1, 1e-3, 30])}
+    fields |= _rotation(dice, dim, len(case.tokens) == 1, needed=True) | {"layout": _layout(dice)}
+    return Rotate(replace(case, **fields), _layout(dice))
+
+
+def store_kv(dice):
+    dtype, cache_dtype = dice.form("dtype", _formats(dice)), dice.form("cache_dtype", [*_formats(dice), *FP8, *FP8])
+    tokens = dice.choose([(dice.between(1, 150),), (dice.between(1, 5), dice.between(1, 40))])
+    kinds = ["one", "head", *(["sequence"] if len(tokens) == 2 else [])]
+    scales = dice.signature("scales", [None, "number", (dice.choose(kinds), dice.choose(kinds))])
+    return Store(
+        dice.seed(),
+        (*tokens, dice.between(1, 8)),
+        _dims(dice, 16, widest=512),
+        dtype,
+        cache_dtype,
+        scales if cache_dtype in FP8 else None,
+        page_size=dice.choose([1, 16, 16, dice.between(2, 300)]),
+        layout=_layout(dice),
+        pool=dice.choose(ALIGNED_POOLS if _aligned(dice) else UNALIGNED),
+        wide_slots=_indices(dice) == "int64",
+    )
+
+
+def merge_states(dice):
+    count = dice.signature("count", [1, 2, 2, 3, dice.form("many", range(4, 33))])
+    dtypes = dice.form("dtype", _formats(dice)), dice.form("other_dtype", _formats(dice))
+    wide = torch.float64 in dtypes
+    rows = dice.choose([(dice.between(1, 90),), (dice.between(1, 3), dice.between(1, 40))])
+    return Merge(
+        dice.seed(),
+        (*rows, dice.between(1, 5), _dims(dice, 8, widest=512)[1]),
+        [(dtypes[part % 2], _layout(dice)) for part in range(count)],
+        lse_dtype=torch.float64 if wide else torch.float32,
+        shift=dice.choose([0, 0, 1000, -1000]),
+    )
+
+
+def quantize(dice):
+    aligned = dice.target.name == "cuda" or _aligned(dice)
+    leading = [dice.between(1, most) for most in dice.choose([[300], [4, 90], [2, 3, 20]])]
+    return Quantize(
+        dice.seed(),
+        (*leading, dice.between(1, 9), _dims(dice, 8, widest=512)[0]),
+        dice.form("dtype", _formats(dice)),
+        dice.choose(ALIGNED[: 1 if len(leading) == 3 else None] if aligned else UNALIGNED),
+        dice.form("format", FP8),
+        dice.signature("per", ["head", "tensor"]),
+        size=dice.choose([1, 1, 1e-4, 300]),
+    )
+
+
+DRAWERS = {
+    drawer.__name__: drawer
+    for drawer in (
+        backward, attention_step, paged_attention, fp8, attention, varlen_attention, qk_norm_rope, store_kv,
+        merge_states, quantize,
+    )
+}  # fmt: skip
+
+
+def _attention_case(dice, packed, in_fp8=False, work=CPU_WORK):
+    dims, large = _dims(dice, 16 if in_fp8 else 8), _large(dice)
+    decoding = not packed and dice.form("decoding", [False, False, False, True])
+    while True:
+        case = test_drawn_calls.draw_case(dice.seed(), few_kernels=True)
+        if case.packed != packed:
+            continue
+        group, queries = _few_rows(dice) if decoding else (dice.choose(GROUPS), None)
+        case = _stretched(case, 3 if large else 1, dice.between(5, 12) if decoding else 3 if large else 1)
+        kv_heads = case.heads[1] * (8 if large and group < 16 else 1)
+        case = replace(case, queries=queries or case.queries, heads=(group * kv_heads, kv_heads), dims=dims)
+        lengths = (
+            list(zip(case.queries, case.keys, strict=True)) if packed else [(case.queries, case.keys)] * case.batch
+        )
+        cost = sum(max(rows, 12) * keys for rows, keys in lengths) * case.heads[0] * (sum(dims) + 100) / 2
+        if cost <= (GPU_WORK if large else work) and (decoding or _suits_tiles(dice, case)):
+            break
+
+    options = case.options | _score_options(dice, case.heads[0], case.batch)
+    options |= {name: None for name in ("key_start", "key_end") if dice.signature(name, [False, True])}
+    if dice.signature("q_offsets", [False, False, True]):
+        options["q_offset"] = [dice.between(-70, 150) for _ in range(case.batch)]
+    for name in ("mask", "bias"):
+        if not packed and dice.target.name != "cuda" and dice.form(name, [False, False, True]):
+            options[name] = tuple(dice.choose([1, size]) for size in (case.batch, case.heads[0], *lengths[0]))
+    return replace(
+        case,
+        options={name: value for name, value in options.items() if value is not None},
+        layout=dice.choose([_layout(dice)] * 6 + ["expanded"] * _aligned(dice)),
+        scores=dice.choose(["normal", "normal", "peaked"]),
+        **_shared_fields(dice, large),
+    )
+
+
+def _stretched(case, queries, keys):
+    def times(factor, value):
+        return [factor * one for one in value] if isinstance(value, list) else factor * value
+
+    ranges = {name: times(keys, case.options[name]) for name in ("key_start", "key_end")}
+    return replace(
+        case, queries=times(queries, case.queries), keys=times(keys, case.keys), options=case.options | ranges
+    )
+
+
+def _paged_case(dice):
+    dtype, on_cuda, large = _dtype(dice), dice.target.name == "cuda", _large(dice)
+    cache_dtype = dice.form("cache_dtype", [None, None, None, E4M3, E4M3, E5M2, *([] if on_cuda else FLOATS)])
+    kind = dice.form("kind", ["decode", "decode", "decode", "packed_decode", "chunk", "mixed"])
+    invariant = dice.form("batch_invariant", [False, False, False, True])
+    widest = 512 if "decode" in kind and not invariant else 256
+    dims = _dims(dice, 16 if cache_dtype in FP8 else 8, widest)
+    while True:
+        case = test_paged_drawn_calls.draw_case(dice.seed(), few_kernels=True)
+        if case.packed != (kind in ("packed_decode", "mixed")) or (kind == "chunk" and case.queries <= 8):
+            continue
+        group, most = (dice.choose(GROUPS), None) if kind == "chunk" else _few_rows(dice)
+        if kind == "mixed" or invariant:  # the group alone then chooses the tiles
+            group = dice.form("group", GROUPS)
+        queries = {"decode": most, "packed_decode": [dice.between(0, most or 0) for _ in case.lengths]}
+        stretch, kv_heads = dice.choose([1, 4]) if large else 1, case.heads[1] * (4 if large and group < 16 else 1)
+        case = replace(
+            case,
+            lengths=[stretch * length for length in case.lengths],
+            queries=queries.get(kind, case.queries),
+            heads=(group * kv_heads, kv_heads),
+        )
+        longest = max(case.queries) if case.packed else case.queries
+        cost = len(case.lengths) * max(case.lengths) * max(longest, 24) * case.heads[0] * (sum(dims) + 100) / 2
+        suits = {"mixed": longest > 8, "chunk": _suits_tiles(dice, case)}.get(kind, True)
+        if cost <= (GPU_WORK / 4 if large else CPU_WORK) and suits:
+            break
+
+    options = case.options | _score_options(dice, case.heads[0], len(case.lengths)) | {"batch_invariant": invariant}
+    options["key_start"] = dice.signature("key_start", [None, options["key_start"]])
+    if case.packed:
+        options["max_seqlen_q"] = most if kind == "packed_decode" else dice.choose([None, longest, longest + 5])
+    tables = dice.choose(["one", "head", "sequence"]), dice.choose(["one", "head", "sequence"])
+    pools = [*ALIGNED_POOLS, *["halves"] * (dims[0] == dims[1])] if on_cuda or _aligned(dice) else UNALIGNED
+    return replace(
+        case,
+        options={name: value for name, value in options.items() if value is not None},
+        page_size=dice.signature("page_size", [None, *[case.page_size or 32] * 4]),
+        dims=dims,
+        cache_dtype=cache_dtype,
+        scales=dice.signature("scales", [None, "number", tables, tables]) if cache_dtype in FP8 else None,
+        pool=dice.choose(pools),
+        layout=_layout(dice),
+        q_size=dice.choose([1, 1, 4]),
+        **_shared_fields(dice, large) | {"dtype": dtype},
+    )
+
+
+def _shared_fields(dice, large):
+    narrow = dice.signature("narrow", [False, True])
+    return {"name": dice.name, "dtype": _dtype(dice), "indices": _indices(dice), "narrow": narrow, "large": large}
+
+
+def _score_options(dice, heads, batch):
+    """None stands for an option that is left out."""
+    softcap, alibi = dice.form("softcap", [False, False, False, True]), dice.form("alibi", [False, False, False, True])
+    positive, others = [None, None, 0.02, 0.3], [0.0, -0.2]
+    return {
+        "softcap": dice.choose([2.0, 30.0]) if softcap else None,
+        "alibi_slopes": dice.choose([(heads,), (batch, heads)]) if alibi else None,
+        "scale": dice.choose(positive + others if softcap or alibi else dice.form("scale", [positive] * 7 + [others])),
+        "sinks": dice.signature("sinks", [None, None, (heads,)]),
+        "return_lse": dice.signature("return_lse", [True, True, False]),
+        "out_dtype": _other_dtype(dice, "out_dtype"),
+    }
+
+
+def _rotation(dice, dim, packed, needed):
+    fields = draw_rotation(random.Random(dice.seed()), dim, packed, few_kernels=False)
+    step = 16 if dice.target.name == "cuda" else 2
+    ropes = dim >= step and dice.form("ropes", [True, True, True, False])
+    turned = dice.signature("rotary_dim", [dim // step] * dim + [*range(1, dim // step + 1)] * step) * step
+    kinds = ["token"] if packed else ["token", "sequence", "column", "one"]
+    return fields | {
+        "norm": dice.form("norms", [True, True, False]) or (needed and not ropes),
+        "rotary_dim": turned if ropes else 0,
+        "interleaved": dice.form("interleaved", [False, True]),
+        "weight_dtype": dice.form("weight_dtype", [None, None, torch.float32]),
+        "table_dtype": dice.form("table_dtype", [torch.float32, *FLOATS]),
+        "tables": dice.signature("tables", ["contiguous", "contiguous", "padded", "unaligned", "every_other"]),
+        "positions": dice.signature("positions", [None, dice.choose(kinds)]),
+    }
+
+
+def _few_rows(dice):
+    """A group and up to 8 queries. Their product chooses a decode's tiles."""
+    pairs = [(group, queries) for group in GROUPS for queries in (1, 1, 1, 2, 3, 4, 5, 6, 7, 8)]
+
+    def size(pair):
+        return bisect.bisect_left([8, 16, 32, 64], math.prod(pair))
+
+    wanted = size(dice.form("few_rows", pairs))
+    return dice.choose([pair for pair in pairs if size(pair) == wanted])
+
+
+def _suits_tiles(dice, case):
+    """Triton has a kernel for up to 16 rows of a KV head, one for up to 64, and one for more."""
+    queries = -(-(sum(case.queries) + sum(case.margins)) // len(case.queries)) if case.packed else case.queries
+    return dice.target.name != "triton" or queries * case.heads[0] // case.heads[1] > 64
+
+
+def _dims(dice, multiple, widest=256):
+    usual = [(64, 64), (64, 64), (128, 128), (128, 128), (128, 128), (96, 96), (192, 128), (256, 256)]
+    step = multiple if dice.target.name == "cuda" or _aligned(dice) else 1
+    most = dice.form("widest", [128, 256, widest])
+    any_dims = tuple(dice.form(name, range(step, most + 1, step)) for name in ("head_dim", "value_dim"))
+    return dice.form("dims", [*usual, *[any_dims] * 5, *[(any_dims[0],) * 2] * 3])
+
+
+def _aligned(dice):
+    return dice.signature("aligned", [True, True, False])
+
+
+def _layout(dice):
+    return dice.choose(ALIGNED if _aligned(dice) else UNALIGNED)
+
+
+def _indices(dice):
+    return dice.signature("indices", [dice.choose(["int32", "strided"]), "int64"])
+
+
+def _dtype(dice):
+    return dice.form("dtype", dice.target.dtypes)
+
+
+def _formats(dice):
+    """What a back end can read and write, which is more than it can multiply."""
+    return FLOATS if dice.target.name == "cuda" else dice.target.dtypes
+
+
+def _other_dtype(dice, name):
+    return dice.form(name, [None] * 5 + [dtype for dtype in _formats(dice) if dtype in FLOATS])
+
+
+def _dropout(dice):
+    drops = dice.target.name != "cuda" and dice.form("dropout", [False] * 5 + [True])
+    return dice.choose([0.1, 0.5]) if drops else 0
+
+
+def _large(dice):
+    """Now and then, more tiles than a GPU has multiprocessors."""
+    return dice.between(1, 30) == 1 and dice.target.id in ("cuda-gpu", "triton-gpu")

@@ -82,9 +82,9 @@ def test_decode_at_batch_5000(backend):
 
 def kernels_loaded(backend):
     if backend.name == "cuda":
-        from headlong._backends.cuda.runtime.kernel import load_kernel
+        from headlong._backends.cuda.runtime.kernel import loaded
 
-        return load_kernel.cache_info().misses
+        return loaded.cache_info().misses
     from headlong._backends.triton import launch
 
     return len(launch._compiled)

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib
 import threading
+import warnings
 from typing import Any, Literal, Protocol, cast
 
 import torch
@@ -88,15 +89,59 @@ class use_backend:
         _choose(name)
 
 
+class _Compiled:
+    """An operation of `cuda`, which passes a call on if its kernel can be neither found nor compiled.
+
+    That shows only as the call runs, because a call whose kernel is in the disk cache must not wait for NVRTC to load.
+    """
+
+    def __init__(self, operation: str, module: Operation) -> None:
+        from headlong._backends.cuda.runtime import toolchain
+
+        self._operation, self._module, self._toolchain = operation, module, toolchain
+
+    def decline(self, call: Call) -> str | None:
+        if (reason := self._module.decline(call)) is not None:
+            return reason
+        if (reason := self._toolchain.evident_fault()) is not None and call.backend is None:
+            _warn_once(reason)
+        return reason
+
+    def plan(self, call: Call) -> Plan:
+        return self._module.plan(call)
+
+    def run(self, call: Call, *outputs: Tensor | Gradients | None) -> Repeat | None:
+        try:
+            return self._module.run(call, *outputs)
+        except self._toolchain.NoCompilerError as error:
+            reason = str(error)
+        _, other, _ = _first(self._operation, call, () if call.backend else BACKENDS[1:], {"cuda": reason})
+        _warn_once(reason)
+        return other.run(call, *outputs)
+
+
+_warned = threading.Lock()  # never released
+
+
+def _warn_once(reason: str) -> None:
+    if _warned.acquire(blocking=False):
+        warnings.warn(
+            f"Headlong's cuda back end cannot serve a call: {reason}. Such calls go to triton, which is slower. "
+            "`headlong doctor` says how to mend this.",
+            stacklevel=1,
+        )
+
+
 @functools.cache
 def _load(backend: str, operation: str) -> Operation | str:
-    """The module, or why it is missing. Triton and cuda-bindings come only with some builds of PyTorch."""
+    """The module, or why it is missing. Triton comes only with some builds of PyTorch."""
     try:
-        return cast(Operation, importlib.import_module(f"headlong._backends.{backend}.{operation}"))
+        module = cast(Operation, importlib.import_module(f"headlong._backends.{backend}.{operation}"))
     except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in ("cuda", "triton"):
+        if (error.name or "").partition(".")[0] != "triton":
             raise
         return f"it needs the module {error.name}, which is not installed"
+    return _Compiled(operation, module) if backend == "cuda" else module
 
 
 @functools.cache
@@ -106,13 +151,18 @@ def _needs_gpu(device: torch.device) -> str | None:
 
 def select(operation: str, call: Call) -> tuple[str, Operation, dict[str, str]]:
     """The back end's name, its module, and why each faster back end declined."""
-    declined = {}
-    forced = call.backend
-    if forced is None and (reason := _needs_gpu(call.device)) is not None:
+    if call.backend is not None:
+        return _first(operation, call, (call.backend,), {})
+    if (reason := _needs_gpu(call.device)) is not None:
         # Spares a CPU program the import of Triton, and keeps it out of Triton's interpreter.
-        declined = {"cuda": reason, "triton": reason}
-        forced = BACKENDS[-1]
-    for name in BACKENDS if forced is None else (forced,):
+        return _first(operation, call, BACKENDS[-1:], {"cuda": reason, "triton": reason})
+    return _first(operation, call, BACKENDS, {})
+
+
+def _first(
+    operation: str, call: Call, names: tuple[str, ...], declined: dict[str, str]
+) -> tuple[str, Operation, dict[str, str]]:
+    for name in names:
         module = _load(name, operation)
         if isinstance(module, str):
             declined[name] = module
@@ -120,6 +170,5 @@ def select(operation: str, call: Call) -> tuple[str, Operation, dict[str, str]]:
             declined[name] = reason
         else:
             return name, module, declined
-    raise ValueError(
-        f"the {name!r} back end cannot serve this call: {declined[name]}. Without use_backend, another will"
-    )
+    name, reason = declined.popitem()
+    raise ValueError(f"the {name!r} back end cannot serve this call: {reason}. Without use_backend, another will")

@@ -6,19 +6,23 @@ import sys
 from collections.abc import Sequence
 
 import headlong
-from headlong._cli import bench, generate
+from headlong._cli import bench, doctor, generate, precompile
 from headlong._cli.common import CommandError, complain
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="headlong", description=headlong.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"headlong {headlong.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"generate": generate, "bench": bench}.items():
+    for name, module in {"generate": generate, "bench": bench, "compile": precompile, "doctor": doctor}.items():
         command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = build_parser().parse_args(arguments)
 
     # The last two statuses are those that a shell gives for SIGINT and SIGPIPE.
     try:

@@ -1,11 +1,13 @@
 """`headlong bench`."""
 
 import argparse
+import importlib.util
 import json
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -20,6 +22,9 @@ from headlong._cli.generate import DEFAULT_MODEL
 
 SUMMARY = "Check Headlong and each installed peer against fp64, then time them side by side."
 
+_CHART_FORMATS = ("svg", "png")
+_CHARTED_SUITES = ("forward", "backward", "decode", "fp8")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("suites", nargs="*", type=_suite, metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
@@ -33,6 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--rounds", type=positive_integer, default=5, metavar="N", help="turns each (default: 5)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results to FILE")
+    parser.add_argument("--plot", type=_chart, metavar="FILE", help="also draw a chart, in an .svg or .png FILE")
+    parser.add_argument(
+        "--from-json", nargs="+", type=Path, metavar="FILE", help="measure nothing, and --plot these saved results"
+    )
     source = parser.add_mutually_exclusive_group()
     source.add_argument(
         "--model", default=DEFAULT_MODEL, metavar="NAME_OR_FOLDER", help="for fp8-model (default: %(default)s)"
@@ -48,7 +57,26 @@ def _suite(name: str) -> str:
     return name
 
 
+def _chart(text: str) -> Path:
+    if Path(text).suffix[1:].lower() not in _CHART_FORMATS:
+        raise argparse.ArgumentTypeError(f"{text!r} does not end in .svg or .png")
+    return Path(text)
+
+
 def run(options: argparse.Namespace) -> None:
+    if options.plot:
+        if importlib.util.find_spec("matplotlib") is None:
+            raise CommandError("--plot needs matplotlib; install Headlong with its `plot` extra")
+        _write(options.plot, None)
+    if not options.from_json:
+        _run_suites(options)
+    elif not options.plot or options.suites or options.rows or options.candidates or options.json:
+        raise CommandError("--from-json needs --plot, and takes no suites, --rows, --candidates or --json")
+    else:
+        _plot(options.plot, [_read(path) for path in options.from_json])
+
+
+def _run_suites(options: argparse.Namespace) -> None:
     layers = (
         activations.from_file(options.activations) if options.activations else activations.from_model(options.model)
     )
@@ -59,6 +87,8 @@ def run(options: argparse.Namespace) -> None:
         raise CommandError(error) from error
     if options.json:
         _write(options.json, None)
+    if options.plot and not any(suite in _CHARTED_SUITES for suite, _ in tables):
+        raise CommandError(f"--plot needs rows from one of the suites {', '.join(_CHARTED_SUITES)}")
 
     console = Console(markup=False, highlight=False, emoji=False)
     machine = report.describe_machine(settings)
@@ -73,8 +103,11 @@ def run(options: argparse.Namespace) -> None:
 
     if not any(table.candidates for table in measured):
         raise CommandError("none of the candidates can run these rows here; see the notes above")
+    results = report.as_json(machine, measured)
     if options.json:
-        _write(options.json, json.dumps(report.as_json(machine, measured), indent=2, allow_nan=False) + "\n")
+        _write(options.json, f"{json.dumps(results, indent=2, allow_nan=False)}\n".encode())
+    if options.plot:
+        _plot(options.plot, [results])
     if any(table.faulty for table in measured):
         raise CommandError("one of Headlong's back ends failed or gave a wrong result; see the notes under the tables")
 
@@ -91,16 +124,38 @@ def _measure(suite: str, table: Table, candidates: Sequence[str]) -> Measured:
     return Measured(suite, table, rows)
 
 
-def _write(path: Path, text: str | None) -> None:
-    """Replace the file in one step. With no text, only find out whether that would work."""
+def _read(path: Path) -> Any:
+    from headlong._bench import chart
+
+    try:
+        results = json.loads(path.read_bytes())
+        chart.panels([results]), chart.machine(results)
+    except OSError as error:
+        raise CommandError(f"cannot read {str(path)!r}: {error.strerror}") from error
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise CommandError(f"cannot read {str(path)!r}: it is not what `headlong bench --json` writes") from error
+    return results
+
+
+def _plot(path: Path, runs: Sequence[dict[str, Any]]) -> None:
+    from headlong._bench import chart
+
+    if not (panels := chart.panels(runs)):
+        raise CommandError(f"there is nothing to plot: no figure from the main tables of {', '.join(_CHARTED_SUITES)}")
+    machines = " and ".join(dict.fromkeys(map(chart.machine, runs)))
+    _write(path, chart.draw(panels, machines, path.suffix[1:].lower()))
+
+
+def _write(path: Path, content: bytes | None) -> None:
+    """Replace the file in one step. With no content, only find out whether that would work."""
     try:
         target = Path(os.path.realpath(path))
         if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
             raise CommandError(f"cannot write {str(path)!r}: it is not an ordinary, writable file")
-        draft = target.with_name(f".headlong-{os.getpid()}.json")
+        draft = target.with_name(f".headlong-{os.getpid()}")
         try:
-            draft.write_text(text or "", encoding="utf-8")
-            if text is not None:
+            draft.write_bytes(content or b"")
+            if content is not None:
                 draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)

@@ -38,16 +38,23 @@ class Model(NamedTuple):
         return list(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"])
 
 
-def load(name: str) -> Model:
+def load_config(name: str) -> Any:
     if not os.path.isdir(name) and (os.path.exists(name) or name.startswith((".", "/", "~")) or not name):
         raise CommandError(f"cannot load {name!r}: there is no such folder")
     if os.path.isdir(name) and not os.path.isfile(os.path.join(name, "config.json")):
         raise CommandError(f"cannot load {name!r}: the folder has no config.json")
     _silence_libraries()
+    try:
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        raise CommandError(f"cannot load {name!r}: {_reason(error)}") from error
+
+
+def load(name: str) -> Model:
+    config = load_config(name)
     register()
     device, dtype = default_device()
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise ValueError(f"it is a {config.model_type} model, and not a decoder-only language model")
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)

@@ -1,10 +1,11 @@
 """What the back end needs of a device."""
 
 import functools
-import importlib.util
 import sys
 
 import torch
+
+from headlong._backends.cuda.runtime.rehearsal import rehearsing
 
 SHARED_BYTES = 227 * 1024  # the most that a block may have on Hopper
 
@@ -12,10 +13,20 @@ SHARED_BYTES = 227 * 1024  # the most that a block may have on Hopper
 # multiprocessors read, and other tensors stream through it too.
 CACHED_BYTES = 16 << 20
 
+_REHEARSED_MULTIPROCESSORS = 132  # they size grids, and choose no kernel
 
-@functools.cache
+
 def unsuitable(device: torch.device) -> str | None:
     """Why the kernels cannot run on this device, or None if they can."""
+    return None if rehearsing() else _unsuitable(device)
+
+
+def multiprocessors(device: int) -> int:
+    return _REHEARSED_MULTIPROCESSORS if rehearsing() else _multiprocessors(device)
+
+
+@functools.cache
+def _unsuitable(device: torch.device) -> str | None:
     if device.type != "cuda" or torch.version.hip:
         return (
             f"it needs an NVIDIA Hopper GPU, and the tensors are on {'an AMD GPU' if device.type == 'cuda' else device}"
@@ -25,11 +36,9 @@ def unsuitable(device: torch.device) -> str | None:
         return f"it needs a Hopper GPU (compute capability 9.0), and {device} is an {properties.name}"
     if sys.platform != "linux":
         return "it needs Linux"
-    if importlib.util.find_spec("cuda") is None or importlib.util.find_spec("cuda.bindings") is None:
-        return "it needs the package cuda-bindings, which is not installed"
     return None
 
 
 @functools.cache
-def multiprocessors(device: int) -> int:
+def _multiprocessors(device: int) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)

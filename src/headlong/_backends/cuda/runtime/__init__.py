@@ -1,1 +1,1 @@
-"""From kernel sources to a launch: compilation, the disk cache, arguments, tensor maps and counters."""
+"""From kernel sources to a launch: compilation, the disk cache, rehearsals, arguments, tensor maps and counters."""

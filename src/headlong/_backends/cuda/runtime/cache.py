@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import tempfile
 import uuid
 import warnings
 from collections.abc import Callable
@@ -15,6 +16,24 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("HEADLONG_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "headlong")
+
+
+def entries() -> list[Path]:
+    """Of every version of Headlong that has used the folder."""
+    try:
+        return [path for path in cache_folder().iterdir() if path.suffix == ".kernel"]
+    except OSError:
+        return []
+
+
+def unwritable() -> str | None:
+    """Why no entry can be stored, or None. Makes the folder."""
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=cache_folder()).close()
+    except OSError as error:
+        return str(error.strerror)
+    return None
 
 
 def cached(name: str, build: Callable[[], bytes]) -> bytes:

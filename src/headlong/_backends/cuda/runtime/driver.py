@@ -14,12 +14,22 @@ from typing import Any, NamedTuple
 import torch
 
 _CAPTURE_MODE_RELAXED = 2
+_CPU = -1  # the device of a rehearsal's tensors
 
 
 @functools.cache
 def library() -> ctypes.CDLL:
     """Pointers and 64-bit numbers must be passed as ctypes objects: a bare integer is a C `int`."""
     return ctypes.CDLL("libcuda.so.1")
+
+
+def fault() -> str | None:
+    """Why the driver cannot be called, or None."""
+    try:
+        library()
+    except OSError as error:
+        return f"the CUDA driver's library cannot be loaded ({error})"
+    return None
 
 
 def check(status: int) -> None:
@@ -71,8 +81,10 @@ class CurrentQueue:
         self._device = device
 
     def __enter__(self) -> Queue:
-        device, context = self._device, fetch(library().cuCtxGetCurrent).value
-        self._pushed = False
+        device, self._pushed = self._device, False
+        if device == _CPU:
+            return Queue(device, 0, 0)
+        context = fetch(library().cuCtxGetCurrent).value
         if context is None or _device_of_current(context) != device:
             check(library().cuCtxPushCurrent_v2(_primary_context(device)))
             self._pushed, context = True, _primary_context(device).value or 0

@@ -6,7 +6,7 @@ import struct
 from ctypes import byref, c_char_p, c_void_p
 from typing import NamedTuple
 
-from headlong._backends.cuda.runtime import cache
+from headlong._backends.cuda.runtime import cache, rehearsal, toolchain
 from headlong._backends.cuda.runtime.driver import check, fetch, lasting_set_up, library
 from headlong._backends.cuda.runtime.source import Source
 
@@ -34,19 +34,24 @@ class Kernel(NamedTuple):
         check(library().cuLaunchKernelEx(configuration, self.function, byref(c_char_p(arguments)), None))
 
 
-@functools.cache
+class _Rehearsed(Kernel):
+    def launch(self, grid: tuple[int, int], stream: int, arguments: bytes) -> None:
+        pass
+
+
 def load_kernel(source: Source, device: int) -> Kernel:
+    if (wanted := rehearsal.wanted.get()) is None:
+        return loaded(source, device)
+    wanted.add(source)
+    return _Rehearsed(c_void_p(), source.threads, source.shared_bytes)
+
+
+@functools.cache
+def loaded(source: Source, device: int) -> Kernel:
     """Never unloaded, so a captured graph stays valid."""
-    cubin = cache.cached(source.fingerprint(), lambda: _compile(source))
+    cubin = cache.cached(source.fingerprint(), lambda: toolchain.compile_kernel(source))
     with lasting_set_up(device):
         module = fetch(library().cuModuleLoadData, cubin)
         function = fetch(library().cuModuleGetFunction, module, f"headlong_{source.stem}".encode())
         check(library().cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_BYTES, source.shared_bytes))
     return Kernel(function, source.threads, source.shared_bytes)
-
-
-def _compile(source: Source) -> bytes:
-    # Imported here because NVRTC's bindings take long to load, and a kernel from the disk cache does not need them.
-    from headlong._backends.cuda.runtime.compiler import compile_source
-
-    return compile_source(source).cubin

@@ -11,6 +11,7 @@ from torch import Tensor
 from headlong._backends.cuda.runtime.counters import counters_address
 from headlong._backends.cuda.runtime.driver import CurrentQueue
 from headlong._backends.cuda.runtime.kernel import Kernel
+from headlong._backends.cuda.runtime.rehearsal import rehearsing
 from headlong._backends.cuda.runtime.tensor_maps import View, tensor_map
 from headlong._core.calls import Repeat
 
@@ -90,7 +91,8 @@ class Program:
     def run(self) -> Repeat:
         """Launches with the tensors that were added, and lets go of them."""
         tensors, self._tensors = self._tensors, []
-        self._launch(tuple([tensor.data_ptr() for tensor in tensors]))
+        if not rehearsing():
+            self._launch(tuple([tensor.data_ptr() for tensor in tensors]))
         return Repeat(tensors, self._launch)
 
     def _launch(self, addresses: tuple[int, ...]) -> None:

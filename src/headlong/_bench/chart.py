@@ -1,0 +1,156 @@
+"""One chart of the main tables: Headlong as bars, and its peers as marks on them. Longer is faster in every panel."""
+
+import io
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from headlong._bench.candidates import OURS
+from headlong._bench.floor import FLOOR
+
+Rows = dict[str, dict[str, float]]  # by row, then by candidate
+
+# Each panel's title, and the tables that it shows.
+_PANELS = {
+    "Forward": ("forward", "window"),
+    "Backward": ("backward", "backward-packed", "backward-window"),
+    "Paged decode": ("decode",),
+    "Forward in FP8": ("fp8", "fp8-other"),
+}
+
+# The background is clear, so every colour is of middling lightness. Each peer also has a shape of its own.
+_INK, _BAR, _LOSS = "#768390", "#4493f8", "#f0483e"
+_PEERS = {
+    "fa3": ("FlashAttention-3", "D", "#e8820c"),
+    "fa4": ("FlashAttention-4", "s", "#d857b5"),
+    "fa2": ("FlashAttention-2", "v", "#b08a5a"),
+    "cudnn": ("cuDNN", "o", "#2ea653"),
+    "flex": ("FlexAttention", "P", "#c9a500"),
+    "flashinfer": ("FlashInfer", "^", "#9a6ee8"),
+    "xqa": ("FlashInfer XQA", "X", "#12a5a0"),
+    "sdpa": ("PyTorch's attention", "p", "#e8820c"),
+}
+_STYLE: Any = {
+    **dict.fromkeys(("text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"), _INK),
+    "font.size": 9,
+    "text.parse_math": False,
+    "svg.fonttype": "none",  # text stays text, which keeps the file small
+    "svg.hashsalt": "headlong",  # and the same from one drawing to the next
+}
+_EXPLANATION = (
+    "Rows are batch × length, query/KV heads and head dim.\n"
+    "Longer is faster. At right is Headlong's speed over the fastest peer's, in red where it loses."
+)
+_PANEL_INCHES, _ROW_INCHES = 5.8, 0.2
+_MARGIN_ROWS = 4  # for a panel's title and axis
+
+
+class Panel(NamedTuple):
+    title: str
+    unit: str
+    rows: Rows  # speeds
+
+    @property
+    def ours(self) -> str | None:
+        """The fastest back end that was measured."""
+        return next((name for name in OURS if any(name in row for row in self.rows.values())), None)
+
+    def lead(self, row: str) -> float | None:
+        """Our speed over the fastest peer's."""
+        speeds = self.rows[row]
+        peers = [speeds[name] for name in _PEERS if name in speeds]
+        return speeds[self.ours] / max(peers) if peers and self.ours in speeds else None
+
+
+def panels(runs: Iterable[dict[str, Any]]) -> list[Panel]:
+    """From what `report.as_json` gives. Where runs share a row, the last one stands."""
+    tables = [table for run in runs for table in run["tables"]]
+    found = []
+    for title, names in _PANELS.items():
+        chosen = [table for name in names for table in tables if table["name"] == name]
+        rows = {row: _values(results) for table in chosen for row, results in table["rows"].items()}
+        if rows := {row: values for row, values in rows.items() if values}:
+            found.append(_from_times(title, rows) if names == ("decode",) else Panel(title, chosen[0]["unit"], rows))
+    return found
+
+
+def machine(run: dict[str, Any]) -> str:
+    return f"{run['device']}, {run['dtype']}"
+
+
+def _values(results: dict[str, Any]) -> dict[str, float]:
+    known = (name for name in (*OURS, *_PEERS, FLOOR) if name in results)
+    values = {name: value for name in known if (value := results[name]["value"]) is not None}
+    if not all(0 < value < math.inf for value in values.values()):
+        raise ValueError(f"the figures {values} are not all positive and finite")
+    return values
+
+
+def _from_times(title: str, rows: Rows) -> Panel:
+    """They span three orders of magnitude, so each row has a scale of its own."""
+    floors = all(FLOOR in times for times in rows.values())
+    unit = "% of the speed of only reading the cache" if floors else "% of the fastest's speed"
+    bases = {row: times[FLOOR] if floors else min(times.values()) for row, times in rows.items()}
+    speeds = {row: {name: 100 * bases[row] / time for name, time in times.items()} for row, times in rows.items()}
+    return Panel(title, unit, speeds)
+
+
+def draw(shown: list[Panel], caption: str, file_format: str) -> bytes:
+    lines = [shown[start : start + 2] for start in range(0, len(shown), 2)]
+    heights = [max(len(panel.rows) for panel in line) + _MARGIN_ROWS for line in lines]
+    with matplotlib.rc_context(_STYLE):
+        size = _PANEL_INCHES * len(lines[0]), _ROW_INCHES * sum(heights) + 1.1
+        figure = Figure(figsize=size, layout=ConstrainedLayoutEngine(w_pad=0.12, h_pad=0.06))
+        grid = figure.add_gridspec(len(lines), len(lines[0]), height_ratios=heights, hspace=0.04, wspace=0.04)
+        for place, panel in enumerate(shown):
+            line, column = divmod(place, 2)
+            _draw_panel(figure.add_subplot(grid[line, column] if len(lines[line]) == 2 else grid[line, :]), panel)
+        keys = _keys(shown)
+        columns = -(-len(keys) // -(-len(keys) // (4 * len(lines[0]) - 1)))  # in lines of equal length
+        figure.legend(handles=keys, loc="outside upper center", ncols=columns, frameon=False, handletextpad=0.4)
+        figure.supxlabel(f"{caption}. {_EXPLANATION}", fontsize=8)
+        file = io.BytesIO()
+        undated = {"Date": None} if file_format == "svg" else None
+        figure.savefig(file, format=file_format, dpi=150, transparent=True, metadata=undated)
+    return file.getvalue()
+
+
+def _draw_panel(axes: Axes, panel: Panel) -> None:
+    places, rows = range(len(panel.rows)), list(panel.rows.values())
+    axes.barh(places, [row.get(panel.ours or "", 0) for row in rows], height=0.66, color=_BAR, alpha=0.55, linewidth=0)
+    for name, (_, marker, colour) in _PEERS.items():
+        if marks := [(row[name], place) for place, row in enumerate(rows) if name in row]:
+            axes.plot(*zip(*marks, strict=True), marker, color=colour, markersize=5.5, markeredgewidth=0, clip_on=False)
+    for place, row in enumerate(panel.rows):
+        if (lead := panel.lead(row)) is not None:
+            style: Any = {"color": _LOSS, "weight": "bold"} if lead < 1 else {}
+            axes.text(1.02, place, f"{lead:.2f}×", va="center", transform=axes.get_yaxis_transform(), **style)
+    axes.set_yticks(places, [_label(row) for row in panel.rows])
+    axes.set(xlabel=panel.unit, xlim=(0, None), ylim=(len(rows) - 0.4, -0.6), axisbelow=True)
+    axes.set_title(panel.title, loc="left", weight="bold", fontsize=11)
+    axes.grid(axis="x", color=_INK, alpha=0.25, linewidth=0.6)
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+
+
+def _label(row: str) -> str:
+    size, *others = row.removeprefix("decode-").removeprefix("fp8-").split("-")
+    return ", ".join([size.replace("x", "×"), *others]).replace("window", "window ")
+
+
+def _keys(shown: list[Panel]) -> list[Any]:
+    ours = " and ".join(dict.fromkeys(panel.ours for panel in shown if panel.ours))
+    present = {name for panel in shown for row in panel.rows.values() for name in row}
+    marks = [
+        Line2D([], [], marker=marker, color=colour, label=label, linestyle="none", markeredgewidth=0)
+        for name, (label, marker, colour) in _PEERS.items()
+        if name in present
+    ]
+    return [Patch(color=_BAR, alpha=0.55, linewidth=0, label=f"Headlong ({ours or 'not measured'})"), *marks]

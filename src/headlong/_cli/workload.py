@@ -1,0 +1,115 @@
+"""Small calls of the public functions which, between them, select every kernel that a model's attention can need."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import headlong as hl
+from headlong._backends.cuda.launchers.decode_tiles import MAX_QUERIES
+
+Calls = Iterator[Callable[[], object]]
+
+_KEYS = 1024  # enough that `attention` gives a few queries to the decode kernel
+_QUERIES = range(1, MAX_QUERIES + 2)  # each height of the decode kernel's tiles, and then prefill
+
+
+class Layer(NamedTuple):
+    """All about attention that chooses among kernels, other than the lengths."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    dtype: torch.dtype
+    kv_dtype: torch.dtype
+    softcap: bool = False
+    alibi: bool = False
+    qk_norm: bool = False
+    rope: str = "halves"
+
+    def tokens(self, queries: int, keys: int) -> list[Tensor]:
+        """q, k and v of one sequence."""
+        shapes = (queries, self.heads, self.head_dim), *((keys, self.kv_heads, dim) for dim in self[2:4])
+        return [torch.zeros(1, *shape, dtype=self.dtype) for shape in shapes]
+
+    def caches(self) -> list[Tensor]:
+        return [torch.empty(1, _KEYS, self.kv_heads, dim, dtype=self.kv_dtype) for dim in self[2:4]]
+
+    def scoring(self) -> dict[str, Any]:
+        slopes = torch.ones(self.heads) if self.alibi else None
+        return {"softcap": 30.0 if self.softcap else None, "alibi_slopes": slopes}
+
+    def rotation(self) -> dict[str, Any]:
+        """The rotary dim chooses no kernel."""
+        weight = torch.ones(self.head_dim, dtype=self.dtype)
+        rope = partial(hl.Rope.build, min(16, self.head_dim // 2 * 2), _KEYS, interleaved=self.rope == "interleaved")
+        return {
+            "norm": hl.QKNorm(weight, weight) if self.qk_norm else None,
+            "rope": None if self.rope == "none" else rope(),
+        }
+
+
+def _attend(layer: Layer, tokens: list[Tensor], packed: bool, fp8: bool = False) -> Any:
+    offsets = [torch.tensor([0, x.shape[1]]) for x in tokens[:2]] if packed else []
+    inputs: list[Any] = [x[0] if packed else x for x in tokens]
+    function: Any = hl.varlen_attention if packed else hl.attention
+    return function(*(map(hl.quantize, inputs) if fp8 else inputs), *offsets, **layer.scoring())
+
+
+def _forward(layer: Layer) -> Calls:
+    for queries, packed in itertools.product(_QUERIES, (False, True)):
+        yield partial(_attend, layer, layer.tokens(queries, _KEYS), packed)
+    yield lambda: hl.qk_norm_rope(*layer.tokens(1, 1)[:2], **layer.rotation())
+
+
+def _backward(layer: Layer) -> Calls:
+    def differentiate(*outputs: Tensor) -> None:
+        torch.autograd.backward(outputs, [torch.zeros_like(output) for output in outputs])
+
+    yield from _forward(layer)
+    q, k, v = (x.requires_grad_() for x in layer.tokens(16, 16))
+    yield lambda: differentiate(_attend(layer, [q, k, v], packed=False))
+    yield lambda: differentiate(_attend(layer, [q, k, v], packed=True))
+    yield lambda: differentiate(*hl.qk_norm_rope(q, k, **layer.rotation()))
+
+
+def _fp8(layer: Layer) -> Calls:
+    for packed in (False, True):
+        yield partial(_attend, layer, layer.tokens(16, 16), packed, fp8=True)
+
+
+def _batches(layer: Layer) -> Iterator[tuple[list[Tensor], dict[str, Any]]]:
+    """New tokens, and the other arguments of a call against a cache."""
+    k_cache, v_cache = layer.caches()
+    common = {"k_cache": k_cache, "v_cache": v_cache, "seq_lens": torch.tensor([_KEYS]), **layer.scoring()}
+    for queries, invariant in itertools.product(_QUERIES, (False, True)):
+        tokens, arguments = layer.tokens(queries, queries), common | {"batch_invariant": invariant}
+        yield tokens, arguments
+        yield [x[0] for x in tokens], arguments | {"cu_seqlens_q": torch.tensor([0, queries])}
+
+
+def _paged(layer: Layer) -> Calls:
+    for (q, _, _), arguments in _batches(layer):
+        yield partial(hl.paged_attention, q, **arguments)
+    (q, k, v), (k_cache, v_cache) = layer.tokens(1, 1), layer.caches()
+    yield lambda: hl.qk_norm_rope(q, k, **layer.rotation())
+    yield lambda: hl.store_kv(k, v, k_cache, v_cache, torch.tensor([[0]]))
+
+
+def _step(layer: Layer) -> Calls:
+    rotation = layer.rotation()
+    for (q, k, v), arguments in _batches(layer):
+        yield partial(hl.attention_step, q, k, v, **arguments, **rotation)
+
+
+CALLS: dict[str, Callable[[Layer], Calls]] = {
+    "forward": _forward,
+    "backward": _backward,
+    "fp8": _fp8,
+    "paged": _paged,
+    "step": _step,
+}

@@ -1,0 +1,147 @@
+"""What happens to calls when NVRTC, its bindings or the driver's library is missing."""
+
+import os
+import subprocess
+import sys
+import threading
+import warnings
+
+import pytest
+import torch
+
+import headlong
+from headlong._backends import selection
+from headlong._backends.cuda import hardware
+from headlong._backends.cuda.runtime import cache, driver, kernel, toolchain
+from headlong._backends.cuda.runtime.program import Program
+from headlong._backends.cuda.runtime.rehearsal import rehearsal
+
+X = torch.ones(1, 9, 1, 16, dtype=torch.float16)
+
+
+@pytest.fixture
+def hopper(monkeypatch, tmp_path):
+    """Takes the CPU for a Hopper GPU, with Triton's interpreter behind it and an empty disk cache."""
+    pytest.importorskip("triton")
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("needs Triton's interpreter")
+    monkeypatch.setenv("HEADLONG_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(selection, "_needs_gpu", lambda device: None)
+    monkeypatch.setattr(selection, "_warned", threading.Lock())
+    monkeypatch.setattr(hardware, "_unsuitable", lambda device: None)
+    monkeypatch.setattr(hardware, "_multiprocessors", lambda device: 132)
+    monkeypatch.setattr(driver, "library", lambda: None)
+    memories = toolchain.compiler_fault, toolchain._evident_fault, kernel.loaded
+    for memory in memories:
+        memory.cache_clear()
+    yield
+    for memory in memories:
+        memory.cache_clear()
+
+
+def remove(part, monkeypatch):
+    def missing(*arguments):
+        raise {"nvrtc": RuntimeError("Failure finding libnvrtc.so"), "driver": OSError("libcuda.so.1: no such")}[part]
+
+    if part == "bindings":
+        monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    else:
+        monkeypatch.setattr(*((toolchain, "_compile") if part == "nvrtc" else (driver, "library")), missing)
+
+
+each_part = pytest.mark.parametrize(
+    ("part", "words"), [("bindings", "cuda-bindings"), ("nvrtc", "libnvrtc"), ("driver", "libcuda")]
+)
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("other_kernels", [False, True])
+@each_part
+def test_calls_go_to_triton_with_one_warning(part, words, other_kernels, monkeypatch):
+    remove(part, monkeypatch)
+    if other_kernels:
+        cache.cached("other", lambda: b"")
+    q, pool = X.clone().requires_grad_(), torch.zeros_like(X)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        out = headlong.attention(q, X, X)
+        out.sum().backward()
+        headlong.store_kv(X, X, pool, pool.clone(), torch.arange(9)[None])
+    (message,) = [str(warning.message) for warning in caught if "Headlong" in str(warning.message)]
+    assert all(word in message for word in (words, "triton", "headlong doctor"))
+    assert out.equal(X)
+    assert pool.equal(X)
+    assert not q.grad.any()
+    if not other_kernels:
+        explanation = headlong.explain(headlong.attention, X, X, X)
+        assert explanation.backend == "triton"
+        assert words in str(explanation)
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.filterwarnings("error:Headlong")
+@each_part
+def test_a_forced_call_is_refused(part, words, monkeypatch):
+    remove(part, monkeypatch)
+    for _ in range(2):  # as the fault is found, and once it is known
+        with headlong.use_backend("cuda"), pytest.raises(ValueError, match=f"'cuda' back end cannot serve.*{words}"):
+            headlong.attention(X, X, X)
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.filterwarnings("error:Headlong")
+@pytest.mark.parametrize("part", ["bindings", "nvrtc"])
+def test_a_kernel_in_the_disk_cache_needs_no_compiler(part, monkeypatch):
+    with rehearsal() as sources:
+        headlong.attention(X, X, X)
+    (source,) = sources
+    cache.cached(source.fingerprint(), lambda: b"a cubin")
+    remove(part, monkeypatch)
+    asked = []
+
+    class Driver:
+        def __getattr__(self, name):
+            return lambda *arguments: asked.append((name, arguments[-1])) or 0
+
+    monkeypatch.setattr(kernel, "library", Driver)
+    monkeypatch.setattr(kernel, "lasting_set_up", lambda device: torch.no_grad())
+    monkeypatch.setattr(Program, "_launch", lambda self, addresses: asked.append("launch"))
+    headlong.attention(X, X, X)
+    assert (asked[0], asked[-1]) == (("cuModuleLoadData", b"a cubin"), "launch")
+    assert not toolchain.compiler_fault.cache_info().currsize
+
+
+@pytest.mark.usefixtures("hopper")
+def test_a_fault_in_a_kernel_is_not_blamed_on_the_compiler(monkeypatch):
+    pytest.importorskip("cuda.bindings")
+    monkeypatch.setattr("headlong._backends.cuda.runtime.source._kernel_files", lambda: {"forward.cu": "#error fault"})
+    with pytest.raises(RuntimeError, match=r"could not compile forward\.cu"):
+        headlong.attention(X, X, X)
+
+
+WITHOUT_NVRTC = """
+import sys, warnings, torch, headlong
+ones = torch.ones(1, 9, 1, 16, dtype=torch.bfloat16, device="cuda")
+if sys.argv[1] == "fill":
+    headlong.attention(ones, ones, ones)
+    sys.exit()
+sys.modules["headlong._backends.cuda.runtime.compiler"] = None
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    for x in (ones, ones.half(), ones.half(), ones):
+        assert headlong.attention(x, x, x).equal(x)
+        print(sum("Headlong" in str(one.message) for one in caught), "headlong._backends.triton" in sys.modules)
+with headlong.use_backend("cuda"):
+    assert headlong.attention(ones, ones, ones).equal(ones)
+"""
+
+
+@pytest.mark.only_on("cuda")
+def test_on_a_gpu_only_the_kernels_that_are_missing_go_to_triton(backend, tmp_path):
+    backend.must_run = False  # it runs in the other processes
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "HEADLONG_CACHE_DIR": str(tmp_path)}
+    for part in ("fill", "use"):
+        command = [sys.executable, "-c", WITHOUT_NVRTC, part]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines() == ["0 False", "1 True", "1 True", "1 True"]

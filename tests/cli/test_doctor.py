@@ -1,0 +1,118 @@
+"""`headlong doctor`."""
+
+import sys
+import warnings
+
+import pytest
+import torch
+
+import headlong
+from headlong._backends.cuda.runtime import driver, toolchain
+from headlong._backends.torch import forward
+from headlong._cli import doctor, self_check
+
+pytestmark = pytest.mark.usefixtures("one_thread")
+
+
+@pytest.fixture
+def no_gpu(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setenv("HEADLONG_CACHE_DIR", str(tmp_path / "kernels"))
+
+
+@pytest.fixture
+def hopper(no_gpu, monkeypatch):
+    """One on which each check passes, unless it is the `cuda` back end's and there is no compiler."""
+
+    def check(backend, device, dtype):
+        if backend == "cuda" and toolchain.compiler_fault():
+            raise ValueError("the 'cuda' back end cannot serve this call")
+        return 0.001
+
+    monkeypatch.setattr(doctor, "default_device", lambda: (torch.device("cuda"), torch.bfloat16))
+    monkeypatch.setattr(doctor.hardware, "unsuitable", lambda device: None)
+    monkeypatch.setattr(driver, "fault", lambda: None)
+    monkeypatch.setattr(self_check, "check", check)
+
+
+def findings(out):
+    return {subject: finding.strip() for subject, _, finding in (line.partition(":") for line in out.splitlines())}
+
+
+@pytest.mark.usefixtures("no_gpu")
+def test_a_machine_with_nothing_but_a_cpu_is_healthy(command, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setattr(toolchain, "compiler_fault", toolchain.compiler_fault.__wrapped__)
+    monkeypatch.setitem(sys.modules, "cuda", None)
+    (tmp_path / "kernels").touch()
+    status, out, err = command("doctor")
+    found = findings(out)
+    assert (status, err) == (0, "")
+    assert f"headlong {headlong.__version__}, Python 3." in found["Versions"]
+    assert found["GPU"].startswith("none")
+    assert "cuda-bindings is not installed" in found["Compiler"]
+    assert "not writable" in found["Kernel cache"]
+    assert found["Back end cuda"] == found["Back end triton"] == "not used: it needs a GPU"
+    assert found["Back end torch"].startswith("works on cpu")
+    assert out.endswith("No problems found.\n")
+
+
+@pytest.mark.usefixtures("no_gpu")
+@pytest.mark.parametrize("factor", [1.01, float("nan")])
+def test_a_wrong_result_is_caught(command, monkeypatch, factor):
+    def run(call, out, lse, original=forward.run):
+        original(call, out, lse)
+        out.mul_(factor)
+
+    monkeypatch.setattr(forward, "run", run)
+    status, out, _ = command("doctor")
+    assert status == 1
+    assert findings(out)["Back end torch"].startswith("FAILED: the output is off by")
+    assert "Do not use it" in findings(out)["Problem"]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_check_leaves_room_for_rounding(dtype):
+    assert 0 < self_check.check("torch", torch.device("cpu"), dtype) < torch.finfo(dtype).eps
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize(
+    ("fault", "advice"),
+    [
+        ("compiler", "pip install 'cuda-bindings=="),
+        ("driver", "LD_LIBRARY_PATH"),
+        ("triton", "pip install torch=="),
+        ("cache", "HEADLONG_CACHE_DIR"),
+        ("old driver", "Update the driver"),
+        ("build", "not a CUDA build"),
+    ],
+)
+def test_each_fault_has_its_remedy(command, monkeypatch, tmp_path, fault, advice):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(toolchain, "compiler_fault", lambda: "NVRTC does not work" if fault == "compiler" else None)
+    if fault == "driver":
+        monkeypatch.setattr(driver, "fault", lambda: "the CUDA driver's library cannot be loaded")
+    if fault == "triton":
+        monkeypatch.setitem(sys.modules, "triton", None)
+    if fault == "cache":
+        (tmp_path / "kernels").touch()
+    if fault == "old driver":
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: warnings.warn("The driver is too old", stacklevel=1))
+    if fault == "build":
+        monkeypatch.setattr(torch.version, "cuda", None)
+    status, out, _ = command("doctor")
+    (problem,) = [line for line in out.splitlines() if line.startswith("Problem")]
+    assert status == 1
+    assert advice in problem
+
+
+@pytest.mark.gpu
+def test_every_back_end_of_a_gpu_works(command):
+    status, out, _ = command("doctor")
+    found = findings(out)
+    assert status == 0, out
+    assert torch.cuda.get_device_name(0) in found["GPU 0"]
+    hopper = not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
+    for backend in ("cuda", "triton", "torch")[0 if hopper else 1 :]:
+        assert found[f"Back end {backend}"].startswith("works on cuda")

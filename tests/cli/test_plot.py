@@ -1,0 +1,99 @@
+"""`headlong bench --plot`."""
+
+import json
+import sys
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+chart = pytest.importorskip("headlong._bench.chart", reason="needs matplotlib")
+
+
+def results(**tables):
+    def cells(rows):
+        return {row: {name: {"value": value} for name, value in values.items()} for row, values in rows.items()}
+
+    tables = [{"name": name, "unit": "TFLOP/s", "rows": cells(rows)} for name, rows in tables.items()]
+    return {"device": "A $5 <GPU> for $6", "dtype": "bfloat16", "tables": tables}
+
+
+FORWARD = results(
+    forward={"1x1k-won": {"cuda": 600, "triton": 900, "fa2": 300, "fa3": 500}, "1x2k-lost": {"cuda": 400, "fa3": 500}},
+    window={"1x4k-alone": {"cuda": 100, "fa4": None}, "1x8k-wrong": {"cuda": None, "fa3": 100}},
+)
+DECODE = results(decode={"decode-1x1k": {"floor": 3, "cuda": 6, "xqa": 12, "flashinfer": 9}})
+
+
+def texts(path):
+    return {node.text: node.get("style") for node in ElementTree.parse(path).iter("{http://www.w3.org/2000/svg}text")}
+
+
+def test_a_lead_is_over_the_fastest_peer():
+    forward, decode = chart.panels([DECODE, FORWARD])
+    assert [forward.lead(row) for row in forward.rows] == [1.2, 0.8, None, None]
+    assert decode.rows["decode-1x1k"] == pytest.approx({"floor": 100, "cuda": 50, "xqa": 25, "flashinfer": 100 / 3})
+    assert decode.lead("decode-1x1k") == pytest.approx(1.5)
+
+
+def test_saved_results_are_drawn_with_their_losses(command, tmp_path):
+    (tmp_path / "forward.json").write_text(json.dumps(FORWARD), encoding="utf-8-sig")
+    (tmp_path / "decode.json").write_text(json.dumps(DECODE))
+    saved = sorted(tmp_path.iterdir())
+    assert command("bench", "--from-json", *saved, "--plot", tmp_path / "chart.svg") == (0, "", "")
+    shown = texts(tmp_path / "chart.svg")
+    assert {"Forward", "Paged decode", "Headlong (cuda)", "FlashInfer", "1×8k, wrong", "1.50×"} <= shown.keys()
+    assert not {"Backward", "FlashAttention-4"} & shown.keys()
+    assert chart._LOSS in shown["0.80×"]
+    assert chart._LOSS not in shown["1.20×"]
+    assert any(text.startswith(FORWARD["device"]) for text in shown)
+
+
+def test_a_run_is_drawn_as_its_saved_results_are(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.chdir(tmp_path)
+    arguments = (
+        "forward",
+        "backward",
+        "decode",
+        "fp8",
+        "--rows",
+        "4x256-8/2",
+        "fp8-1x512-8/2-64-causal",
+        "--rounds",
+        1,
+    )
+    assert command("bench", *arguments, "--json", "run.json", "--plot", "run.svg").status == 0
+    assert {*chart._PANELS, "Headlong (torch)", "PyTorch's attention"} <= texts("run.svg").keys()
+    assert command("bench", "--from-json", "run.json", "--plot", "again.svg").status == 0
+    assert (tmp_path / "again.svg").read_bytes() == (tmp_path / "run.svg").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("", "not what"),
+        ("[]", "not what"),
+        (json.dumps(results(forward={"row": {"cuda": "fast"}})), "not what"),
+        (json.dumps(results(forward={"row": {"cuda": float("nan")}})), "not what"),
+        (json.dumps(results(step={"row": {"cuda": 1}})), "nothing to plot"),
+    ],
+)
+def test_a_bad_file_leaves_the_old_chart(command, tmp_path, content, words):
+    (tmp_path / "run.json").write_text(content)
+    (tmp_path / "chart.png").write_text("old")
+    command("bench", "--from-json", tmp_path / "run.json", "--plot", tmp_path / "chart.png").assert_refused(words)
+    assert (tmp_path / "chart.png").read_text() == "old"
+
+
+def test_a_chart_that_cannot_be_drawn_is_refused_before_any_measuring(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert command("bench", "--plot", "chart.txt").status == 2
+    command("bench", "--plot", "nowhere/chart.svg").assert_refused("cannot write")
+    command("bench", "step", "--plot", "chart.svg").assert_refused("needs rows")
+    command("bench", "--from-json", "run.json").assert_refused("needs --plot")
+    command("bench", "forward", "--from-json", "run.json", "--plot", "chart.svg").assert_refused("takes no suites")
+    command("bench", "--from-json", "run.json", "--plot", "chart.svg").assert_refused("No such file")
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    command("bench", "--plot", "chart.svg").assert_refused("`plot` extra")
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,125 @@
+"""The Python examples of the README and the manual run. A page's blocks run in order, and share their names."""
+
+import ast
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import headlong as hl
+
+ROOT = Path(__file__).parents[1]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+# A block is marked by what it contains: the first of these that it has.
+MARKS = {
+    "signatures": r", \*, ",  # not a program; public.txt pins them
+    "processes": "init_process_group",
+    "model": "from_pretrained",
+    "patching": r"\.install\(\)|activate_flash_attention_impl",  # would change the other tests' process
+    "gpu": r"CUDAGraph|device=\"cuda\"",
+    "plain": "",
+}
+
+
+class Block(NamedTuple):
+    page: str
+    line: int
+    code: str
+
+    @property
+    def mark(self):
+        return next(mark for mark, pattern in MARKS.items() if re.search(pattern, self.code))
+
+    def run(self, names):
+        exec(compile("\n" * self.line + self.code, self.page, "exec"), names)
+
+
+def read(path):
+    text = path.read_text(encoding="utf-8")
+    for found in re.finditer(r"^```python.*\n((?s:.*?))^```", text, re.MULTILINE):
+        yield Block(path.name, text.count("\n", 0, found.start(1)), found[1])
+
+
+BLOCKS = [block for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] for block in read(path)]
+
+
+def marked(mark):
+    blocks = [block for block in BLOCKS if block.mark == mark]
+    return pytest.mark.parametrize("block", blocks, ids=[f"{block.page}:{block.line}" for block in blocks])
+
+
+def given(packed=False):
+    """What a fragment may take for granted."""
+    ones = torch.ones(1, 16, 2, 64, dtype=torch.float16, device=DEVICE)
+    lse, places = ones.new_zeros(1, 2, 16).float(), torch.arange(16, device=DEVICE)[None]
+    return {
+        "torch": torch, "headlong": hl, "hl": hl, "n": 8,
+        **{name: ones[0] if packed else ones.clone() for name in ("q", "k", "v", "out", "dout", "k_cache", "v_cache")},
+        "lse": lse, "outs": [ones, ones], "lses": [lse, lse], "slots": places, "positions": places,
+        "cu_seqlens": places.new_tensor([0, 16]), "seq_lens": places.new_tensor([16]), "block_table": places[:, :1],
+        "norm": hl.QKNorm(ones[0, 0, 0], ones[0, 0, 0]), "rope": hl.Rope.build(64, 16, device=DEVICE),
+    }  # fmt: skip
+
+
+def run_overview(block, names):
+    """Each line stands alone, with tensors of the shapes that it needs."""
+    for statement in map(ast.unparse, ast.parse(block.code).body):
+        block._replace(code=statement).run(given(packed="varlen" in statement))
+
+
+def run_calibration(block, names):
+    sizes = {"layers": 1, "kv_heads": 2, "head_dim": 64, "max_sequences": 1, "max_length": 16}
+    cache = hl.PagedKVCache(**sizes, dtype=torch.float8_e4m3fn, device=DEVICE)
+    block.run({"cache": cache, "layer": 0, "largest_key": torch.full((2,), 896.0, device=DEVICE)})
+    assert cache.k[0].scale.flatten().tolist() == pytest.approx([2, 2])
+
+
+FRAGMENTS = {"hl.varlen_attention(q, k, v, cu_seqlens)  #": run_overview, "largest_key": run_calibration}
+
+
+def test_no_block_is_overlooked():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    assert len(BLOCKS) == sum(path.read_text(encoding="utf-8").count("```py") for path in pages) > 10
+
+
+@pytest.mark.usefixtures("one_thread")
+@pytest.mark.parametrize("page", dict.fromkeys(block.page for block in BLOCKS if block.mark in ("plain", "gpu")))
+def test_page(page):
+    names = given()
+    for block in BLOCKS:
+        if block.page == page and (block.mark == "plain" or (block.mark == "gpu" and DEVICE == "cuda")):
+            next((run for text, run in FRAGMENTS.items() if text in block.code), Block.run)(block, names)
+
+
+def run_python(*arguments):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_blocks_that_patch_their_process():
+    run_python("-c", "\n".join(block.code for block in BLOCKS if block.mark == "patching"))
+
+
+@pytest.mark.gpu
+@marked("processes")
+def test_a_block_for_several_processes_runs_as_one_rank(block, tmp_path):
+    (tmp_path / "example.py").write_text(block.code, encoding="utf-8")
+    launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=1")
+    run_python(*launcher, tmp_path / "example.py")
+
+
+@pytest.mark.model
+@pytest.mark.skipif("HEADLONG_TEST_MODELS" in os.environ, reason="needs the Hugging Face Hub")
+@marked("model")
+def test_a_block_that_loads_a_model(block):
+    pytest.importorskip("transformers")
+    names = given()
+    block.run(names)
+    assert names["model"].config._attn_implementation == "headlong"

@@ -1,13 +1,15 @@
 """Bad arguments, on all ranks or on one, are an error on all, after which the group still works."""
 
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
 import headlong
-from headlong.distributed import ring_attention, shard, ulysses_attention, unshard
+from headlong.distributed import _call, ring_attention, shard, ulysses_attention, unshard
 from tests.distributed.ranks import compare, problem
 
 both = pytest.mark.parametrize("function", [ring_attention, ulysses_attention], ids=["ring", "ulysses"])
@@ -74,6 +76,13 @@ def other_mistakes():
         unshard(torch.zeros(2, 4, requires_grad=odd))
     with pytest.raises(ValueError, match="'cuda' back end cannot"), headlong.use_backend("cuda" if odd else "torch"):
         ring_attention(**tensors())
+    failure = mock.patch.object(_call, "select", side_effect=OSError("no library"))
+    with pytest.raises(OSError if odd else RuntimeError, match="no library"), failure if odd else nullcontext():
+        ring_attention(**tensors())
+    spread = DTensor.from_local(tensors()["k"], DeviceMesh.from_group(dist.group.WORLD, "cpu"), [Shard(1)])
+    for function in (shard, unshard, lambda k: ring_attention(**tensors() | {"k": k})):
+        with pytest.raises(TypeError, match=r"[xk] is a DTensor"):
+            function(spread)
     long = torch.zeros(1, 1, 4, 16).expand(1, 2**28, 4, 16)
     with pytest.raises(ValueError, match=f"the whole sequence has {2**30} tokens"):
         ring_attention(long, long, long)

@@ -65,6 +65,23 @@ def test_groups_work_side_by_side(four_ranks, function, size):
     four_ranks(in_groups, function, size)
 
 
+def one_gradient_at_a_time(function):
+    *tensors, dout = (shard(x) for x in problem())
+    tensors.append(torch.arange(4, dtype=torch.float64))
+
+    def gradients(*places):
+        q, k, v, sinks = leaves = [x.clone().requires_grad_(place in places) for place, x in enumerate(tensors)]
+        out = function(q, k, v, sinks=sinks, window=(7, 2))
+        return torch.autograd.grad(out, [leaves[place] for place in places], dout)
+
+    torch.testing.assert_close([gradients(place)[0] for place in range(4)], list(gradients(0, 1, 2, 3)), rtol=0, atol=0)
+
+
+@both
+def test_only_some_inputs_need_a_gradient(four_ranks, function):
+    four_ranks(one_gradient_at_a_time, function)
+
+
 def positions(length, layout):
     return shard(torch.arange(length), 0, layout=layout).tolist()
 

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from headlong.distributed import _ring, ring_attention, shard, ulysses_attention
+from headlong.distributed._peers import Peers
 from tests.distributed.ranks import GROUPS, problem
 
 
@@ -74,6 +75,19 @@ def test_a_kernel_runs_under_every_transfer(four_ranks, options):
         flights = [events[posted:waited] for waited, (kind, posted) in enumerate(events) if kind == "wait"]
         assert len(flights) == 3 * 3  # keys in both passes, and their gradients
         assert all(("kernel", None) in flight for flight in flights)
+
+
+def first_exchanges():
+    peers = Peers(dist.new_group())
+    peers.libraries["meta"] = "nccl"  # a second type of device, with a library of its own
+    with mock.patch.object(dist, "all_reduce") as spy:
+        for device in ("cpu", "cpu", "meta", "meta"):
+            peers.exchange([], 0, [], 0, torch.float32, torch.device(device))
+    return [call.args[0].device.type for call in spy.call_args_list]
+
+
+def test_all_ranks_join_each_librarys_first_operation(two_ranks):
+    assert two_ranks(first_exchanges) == [["cpu", "meta"]] * 2
 
 
 def bytes_sent(events, dtype):

@@ -1,5 +1,7 @@
 """Each mask that Headlong recognises means what the dense mask that transformers builds means."""
 
+import importlib
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -11,6 +13,8 @@ from headlong.integrations.transformers._mask import make_mask
 from tests import oracle
 
 pytestmark = pytest.mark.usefixtures("registered")
+
+BRIDGETOWER = "transformers.models.bridgetower.modeling_bridgetower"
 
 KNOWN = {
     "causal": lambda width: parts.causal_mask_function,
@@ -63,6 +67,34 @@ def test_documents(name, numbers, in_runs):
     function = parts.and_masks(KNOWN[name](2), parts.packed_sequence_mask_function(torch.tensor(numbers)))
     mask = assert_same_meaning(batch_size=2, q_length=6, kv_length=6, mask_function=function)
     assert (mask.dense is None) == in_runs
+
+
+def test_documents_with_a_position_bias():
+    positions, bias = torch.tensor([[0, 1, 2, 0, 1, 0], [0, 1, 0, 1, 2, 3]]), torch.randn(2, 6, 6, dtype=torch.float64)
+    q, k, v = torch.randn(3, 2, 2, 6, 4, dtype=torch.float64)
+    mask, numbers = make_mask(batch_size=2, q_length=6, kv_length=6), (positions == 0).cumsum(1)
+    out, _ = attend(torch.nn.Module(), q, k, v, mask, is_causal=True, position_ids=positions, position_bias=bias)
+    same = numbers[:, None, :, None] == numbers[:, None, None, :]
+    oracle.assert_matches(out, *(x.transpose(1, 2) for x in (q, k, v)), causal=True, mask=same, bias=bias)
+
+
+def test_documents_are_not_stretched_over_more_rows():
+    function = parts.packed_sequence_mask_function(torch.tensor([[0, 0, 1]]))
+    mask = make_mask(batch_size=1, q_length=3, kv_length=3, mask_function=function)
+    with pytest.raises(ValueError, match="documents of 1 rows, but this layer has 2"):
+        attend(torch.nn.Module(), *torch.randn(3, 2, 2, 3, 4), mask)
+
+
+@pytest.mark.parametrize(
+    ("source", "causal"),
+    [(__name__, True), ("transformers.models.llama.modeling_llama", True), (BRIDGETOWER, False)],
+)
+def test_a_layer_with_no_mask_is_causal_unless_its_model_never_reads_the_flag(source, causal):
+    """BridgeTower, which has only eager attention, marks a bidirectional layer as causal."""
+    importlib.import_module(source)
+    layer = type("Layer", (torch.nn.Module,), {"__module__": source, "is_causal": True})()
+    q, k, v = torch.randn(3, 1, 2, 5, 4, dtype=torch.float64)
+    oracle.assert_matches(attend(layer, q, k, v)[0], *(x.transpose(1, 2) for x in (q, k, v)), causal=causal)
 
 
 def sliding_window_overlay(sliding_window):

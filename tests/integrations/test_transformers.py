@@ -155,6 +155,31 @@ def test_encoder_decoder(kind, cache, calls):
     assert all(call.mask is None for call in calls)
 
 
+@pytest.mark.parametrize("kind", ["phi3", "qwen2", "mixtral", "olmo2", "cohere2", "gpt_neox", "opt"])
+def test_other_decoders(kind, calls):
+    tokens, mask = tiny.tokens(3, 8), PADDINGS["left"]
+    tiny.assert_close(*(tiny.generate(tiny.build(kind, name), tokens, mask) for name in ("headlong", "eager")))
+    tiny.assert_no_dense_mask(calls)
+
+
+def test_image_tokens_see_each_other(calls):
+    tokens, mask = tiny.tokens(2, 9).index_fill(1, torch.arange(3, 7), 2), tiny.mask("001111111", "111111111")
+    images = {"pixel_values": torch.randn(2, 3, 16, 16), "token_type_ids": (tokens == 2).long()}
+    models = (tiny.with_images("gemma3", name) for name in ("headlong", "eager"))
+    tiny.assert_close(*(tiny.generate(model, tokens, mask, **images) for model in models))
+    assert any(call.mask is not None for call in calls)
+
+
+def test_the_offsets_of_the_text_do_not_cut_up_an_image():
+    """LLaVA hands its keywords to the image encoder, whose 5 tokens these offsets would fit."""
+    ours, eager = (tiny.with_images("llava", name) for name in ("headlong", "eager"))
+    tokens, images = tiny.tokens(1, 9).index_fill(1, torch.arange(3, 7), 2), torch.randn(1, 3, 16, 16)
+    with pytest.raises(ValueError, match=r"cu_seq_lens_q .* give position_ids alone"):
+        ours.get_image_features(images, cu_seq_lens_q=torch.tensor([0, 2, 4]))
+    inputs = {"pixel_values": images, "position_ids": tiny.positions([[2, 7]]), "use_cache": False}
+    tiny.assert_close(ours(tokens, **inputs).logits, eager(tokens, **inputs).logits)
+
+
 def test_an_unknown_pattern_becomes_a_dense_mask(calls):
     tokens, mask = tiny.tokens(3, 8), PADDINGS["left"]
     ours, eager = (tiny.generate(tiny.build("llama4_text", name), tokens, mask) for name in ("headlong", "eager"))
@@ -233,6 +258,8 @@ _OFFSETS = {name: torch.tensor([0, 2, 4], dtype=torch.int32) for name in ("cu_se
         (1, {"output_attentions": True}, ValueError, "cannot honour output_attentions"),
         (1, {"head_mask": torch.ones(4)}, ValueError, "cannot honour head_mask"),
         (2, _OFFSETS, ValueError, "cu_seq_lens_q must count through all 2 rows"),
+        (1, {"cu_seq_lens_q": torch.tensor([0, 3])}, ValueError, "in one list from 0 to 4"),
+        (1, {"cu_seq_lens_q": torch.tensor([2, 4])}, ValueError, "in one list from 0 to 4"),
         (1, {"cu_seq_lens_k": _OFFSETS["cu_seq_lens_k"]}, ValueError, "cu_seq_lens_k only together"),
         (1, {**_OFFSETS, "attention_mask": tiny.mask("0111")}, ValueError, "cannot combine packed documents"),
         (1, {"attention_mask": torch.ones(1, 1, 4, 4, dtype=torch.long)}, TypeError, "attention_mask .* torch.int64"),

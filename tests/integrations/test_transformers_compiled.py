@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from headlong.integrations.transformers import _closures
 from tests.integrations import tiny
 
 pytestmark = [*tiny.MARKS, pytest.mark.usefixtures("fresh_compiler")]
@@ -43,7 +44,7 @@ def test_padding_becomes_a_key_range_unless_it_has_holes(calls):
 # The package `kernels` wraps gpt-oss's attention in code that no compiled checkpoint allows.
 @pytest.mark.parametrize(("kind", "checkpoints"), [("gemma2", False), ("gpt_oss", find_spec("kernels") is None)])
 def test_training_on_packed_rows(kind, checkpoints, calls):
-    changes = {"experts_implementation": "batched_mm"} if kind == "gpt_oss" else {}
+    changes = {"experts_implementation": "batched_mm", "num_hidden_layers": 1} if kind == "gpt_oss" else {}
     ours, eager = (tiny.build(kind, name, **changes).train() for name in ("headlong", "eager"))
     if checkpoints:
         ours.gradient_checkpointing_enable({"use_reentrant": False})
@@ -90,6 +91,16 @@ def test_dropout_keeps_padding_with_holes(calls):
     eager = tiny.build("llama", "eager", num_hidden_layers=1)
     tiny.assert_close(*(each(tokens, attention_mask=mask).logits[mask.bool()] for each in (model, eager)))
     assert [call.dropout_p for call in calls] == [1e-9]
+
+
+@pytest.mark.parametrize("lost", ["comptime", "variables"])
+def test_a_change_in_the_compilers_private_interfaces_costs_only_a_dense_mask(lost, monkeypatch, calls):
+    monkeypatch.setattr(_closures, lost, None)
+    ours, eager = (tiny.build("mistral", name, num_hidden_layers=1) for name in ("headlong", "eager"))
+    tokens = tiny.tokens(2, 6)
+    logits = compiled(ours)[0](tokens, position_ids=tiny.positions(PACKED[0]), use_cache=False).logits
+    tiny.assert_close(logits, tiny.separately(eager, tokens, PACKED[0]))
+    assert [call.mask is None for call in calls] == [False]
 
 
 def test_autocast(calls):

@@ -50,6 +50,13 @@ OTHERS = {
     },
     "t5": {**_SEQUENCE_TO_SEQUENCE, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 4},  # a position bias
     "llama4_text": {**_GROUPED, "attention_chunk_size": 3, "intermediate_size_mlp": 32, "num_local_experts": 2},
+    "phi3": _GROUPED,
+    "qwen2": _GROUPED,
+    "mixtral": {**_GROUPED, "sliding_window": 3, "num_local_experts": 2},
+    "olmo2": _GROUPED,
+    "cohere2": {**_GROUPED, "head_dim": 8, "sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]},
+    "gpt_neox": _LAYERS,
+    "opt": {**_LAYERS, "ffn_dim": 32, "word_embed_proj_dim": 32, "init_std": 0.2},
     "bloom": {"hidden_size": 32, "n_layer": 1, "n_head": 4},  # attention code of its own
 }
 
@@ -66,6 +73,20 @@ def build(kind, implementation="headlong", experts_implementation=None, **change
         torch.manual_seed(0)
         options = {"attn_implementation": implementation, "experts_implementation": experts_implementation}
         return maker.from_config(config, **options).eval()
+
+
+def with_images(kind, implementation="headlong"):
+    """A model that reads four tokens numbered 2 for each image of 16 by 16 pixels."""
+    text = {**_COMMON, **DECODERS["gemma3_text" if kind == "gemma3" else "llama"]}
+    vision = {**_LAYERS, "image_size": 16, "patch_size": 8, "initializer_range": 0.2}
+    own = {"mm_tokens_per_image": 4} if kind == "gemma3" else {"vision_feature_layer": -1}
+    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision, image_token_index=2, **own)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation=implementation)
+        for weight in model.model.multi_modal_projector.parameters():  # Gemma's start at 0
+            weight.data.normal_(std=0.2)
+    return model.eval()
 
 
 def tokens(*shape):

@@ -20,9 +20,10 @@ def agreement(peers: Peers, function: str, check: bool) -> Iterator[dict[str, ob
     try:
         checks.check_flag("check", check)
         yield facts
-    except (TypeError, ValueError) as error:
-        if shared:
-            _reports(peers, error)
+    except Exception as error:
+        if shared:  # as a built-in error, which is sure to survive pickling
+            kind = next((kind for kind in (TypeError, ValueError) if isinstance(error, kind)), RuntimeError)
+            _reports(peers, kind(str(error)))
         raise
     if not shared:
         return

@@ -13,7 +13,7 @@ from headlong._core.limits import FLOAT_DTYPES, MAX_LENGTH
 from headlong._ops import checks
 from headlong._ops.describe import describe_attention
 from headlong.distributed._layout import Layout, check_layout
-from headlong.distributed._peers import Peers
+from headlong.distributed._peers import Peers, check_local
 
 _NOT_OFFERED: dict[str, Any] = {
     "alibi_slopes": None, "mask": None, "bias": None, "dropout_p": 0.0, "q_offset": None, "key_start": None,
@@ -34,6 +34,8 @@ def describe(
 ) -> tuple[Settings, Tensor, Tensor, Tensor]:
     """Check this rank's arguments, add those that the ranks must share to `facts`, and cast q, k and v for autocast."""
     check_layout(layout)
+    for name, value in arguments.items():
+        check_local(name, value)
     for name in "qkv":
         checks.check_tensor(name, arguments[name], FLOAT_DTYPES)
     call = describe_attention({**arguments, **_NOT_OFFERED})

@@ -12,10 +12,18 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from headlong._ops import checks
 
-_connected: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+# For each group, the types of device that it has sent from. Each has a library, and so connections, of its own.
+_connected: weakref.WeakKeyDictionary[dist.ProcessGroup, set[str]] = weakref.WeakKeyDictionary()
+
+
+def check_local(name: str, value: object) -> None:
+    """A DTensor would fail in the middle of a transfer, and leave the group unusable."""
+    if isinstance(value, DTensor):
+        raise TypeError(f"{name} is a DTensor; it must be an ordinary tensor, such as to_local() gives")
 
 
 class Transfer(NamedTuple):
@@ -67,10 +75,10 @@ class Peers:
     ) -> Transfer:
         """Start to send `outgoing`, and to receive tensors of `shapes`. Every rank calls, though any may be empty."""
         carrier = self._carrier(device)
-        if self.group not in _connected:
+        if carrier.type not in _connected.setdefault(self.group, set()):
             # NCCL's first operation on a group must involve every rank, which this exchange may not.
             dist.all_reduce(torch.zeros(1, dtype=torch.int32, device=carrier), group=self.group)
-            _connected.add(self.group)
+            _connected[self.group].add(carrier.type)
         sent = [tensor.contiguous().to(carrier) for tensor in outgoing]
         received = [torch.empty(shape, dtype=dtype, device=carrier) for shape in shapes]
         operations = [

@@ -7,7 +7,7 @@ from torch.distributed import ProcessGroup
 from headlong._ops import checks
 from headlong.distributed._agreement import agreement
 from headlong.distributed._layout import Layout, assemble, check_layout, pieces_of
-from headlong.distributed._peers import Peers
+from headlong.distributed._peers import Peers, check_local
 
 
 def shard(x: Tensor, dim: int = 1, *, group: ProcessGroup | None = None, layout: Layout = "zigzag") -> Tensor:
@@ -54,6 +54,7 @@ def _check(x: Tensor, dim: int, layout: Layout) -> int:
     if not isinstance(x, Tensor):
         raise checks.wrong_type("x", x, "a tensor")
     checks.check_tensor("x", x, (x.dtype,))
+    check_local("x", x)
     check_layout(layout)
     dim = checks.check_integer("dim", dim, "an integer")
     if not -x.dim() <= dim < x.dim():

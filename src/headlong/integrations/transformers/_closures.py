@@ -7,9 +7,15 @@ from types import CodeType
 from typing import Any
 
 import torch
-from torch._dynamo import variables
-from torch._dynamo.comptime import ComptimeContext, comptime
 from transformers import masking_utils
+
+# The compiler's interfaces in this file are private. If they change, a function that is looked into while compiling
+# stays unknown, which costs a dense mask and no more.
+try:
+    from torch._dynamo import variables
+    from torch._dynamo.comptime import comptime
+except ImportError:
+    comptime = None  # type: ignore[assignment]
 
 
 def look_into(function: Callable[..., Any]) -> tuple[str | None, dict[str, Any]]:
@@ -18,7 +24,8 @@ def look_into(function: Callable[..., Any]) -> tuple[str | None, dict[str, Any]]
     names: tuple[str, ...] = ()
     values: tuple[Any, ...] = ()
     if torch.compiler.is_dynamo_compiling():
-        comptime(_fill_locals)
+        if comptime is not None:
+            comptime(_fill_locals)
     elif inspect.isfunction(function) and (maker := _maker(function.__code__)) is not None:
         names, values = function.__code__.co_freevars, tuple(cell.cell_contents for cell in function.__closure__ or ())
     return maker, dict(zip(names, values, strict=True))
@@ -31,12 +38,9 @@ def _maker(code: CodeType) -> str | None:
     return None
 
 
-def _fill_locals(context: ComptimeContext) -> None:
-    """Runs in the compiler, which cannot trace `__closure__`, and sets the local variables of `look_into`.
-
-    These interfaces are private. If they change, the function stays unknown, which costs a dense mask and no more.
-    """
-    with contextlib.suppress(AttributeError, TypeError):
+def _fill_locals(context: Any) -> None:
+    """Runs in the compiler, which cannot trace `__closure__`, and sets the local variables of `look_into`."""
+    with contextlib.suppress(Exception):
         frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
         function: Any = frame.symbolic_locals["function"]
         if isinstance(function, variables.NestedUserFunctionVariable) and (maker := _maker(function.get_code())):

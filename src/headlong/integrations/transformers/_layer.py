@@ -1,24 +1,15 @@
 """The attention function, which each layer calls. It turns transformers' arguments into one of Headlong's calls."""
 
-import functools
-import inspect
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.utils import output_capturing
 
 import headlong
-from headlong.integrations.transformers import _deferred
+from headlong.integrations.transformers import _deferred, _models
 from headlong.integrations.transformers._mask import Mask, can_read, split_documents
-
-_HONOURED = frozenset({
-    "scaling", "dropout", "softcap", "s_aux", "position_bias", "is_causal", "sliding_window", "position_ids",
-    "cu_seq_lens_q", "cu_seq_lens_k",
-})  # fmt: skip
-_REFUSED = ("output_attentions", "head_mask", "indices", "block_indices")
 
 
 class LayerCall(NamedTuple):
@@ -42,7 +33,7 @@ def translate(
     """The tensors are [B, H, S, D], with the KV heads not repeated."""
     if _collects_weights():
         keywords["output_attentions"] = True
-    for name in _refused_keywords(type(module).__module__):
+    for name in _models.refused_keywords(type(module).__module__):
         if keywords.get(name) is not None and keywords[name] is not False:
             raise ValueError(f'attn_implementation="headlong" cannot honour {name}; leave it out, or use "eager"')
 
@@ -73,10 +64,13 @@ def translate(
             finding = attention_mask.finding
         if finding is None and attention_mask.dense is not None:  # the key range holds only if there are no holes
             options.update(key_start=None, key_end=None)
-        if attention_mask.documents is not None:
+        if attention_mask.documents is not None and options["bias"] is not None:  # which packed calls do not take
+            options["mask"] = _same_document(attention_mask.documents.to(q.device), *q.shape[:2])
+        elif attention_mask.documents is not None:
             documents = (attention_mask.documents.to(q.device),) * 2
     elif attention_mask is None:
-        options.update(causal=causal, window=keywords.get("sliding_window"))
+        if not _models.ignores_flags(type(module).__module__):
+            options.update(causal=causal, window=keywords.get("sliding_window"))
     else:
         options.update(_tensor_mask_options(attention_mask, options["bias"]))
 
@@ -84,7 +78,7 @@ def translate(
     if offsets is None and key_offsets is not None:
         raise ValueError('attn_implementation="headlong" takes cu_seq_lens_k only together with cu_seq_lens_q')
     if offsets is not None:
-        _check_offsets(offsets, attention_mask, q, k)
+        _check_offsets(offsets, attention_mask, causal, q, k)
         documents = (offsets.to(q.device), (offsets if key_offsets is None else key_offsets).to(q.device))
     if finding is not None:
         options["finding"] = finding
@@ -93,8 +87,8 @@ def translate(
 
     if any(options.pop(name, None) is not None for name in ("bias", "mask", "key_start", "key_end")):
         raise ValueError(
-            'attn_implementation="headlong" cannot combine packed documents (from position_ids or cu_seq_lens_q) with '
-            "padding, a dense attention_mask or position_bias; give one 4-D attention_mask that says it all"
+            'attn_implementation="headlong" cannot combine packed documents from cu_seq_lens_q with padding, a dense '
+            "attention_mask or position_bias; give position_ids alone, or one 4-D attention_mask that says it all"
         )
     options.pop("q_offset", None)
     packed = (q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), *documents)
@@ -103,20 +97,36 @@ def translate(
     return LayerCall(headlong.varlen_attention, packed, options, out_shape)
 
 
-def _check_offsets(offsets: Tensor, mask: object, q: Tensor, k: Tensor) -> None:
+def _check_offsets(offsets: Tensor, mask: object, causal: bool, q: Tensor, k: Tensor) -> None:
+    """Tokens outside the offsets would get no attention, with no error on a GPU. That happens if the offsets were meant
+    for each row, or for other tokens: models hand those of the text to their image encoders too.
+    """
     rows, length = q.shape[:2]
     if k.shape[1] != length:
         raise ValueError('attn_implementation="headlong" takes cu_seq_lens_q only with nothing cached')
-    if rows == 1 or (isinstance(mask, Mask) and mask.offsets_checked):
-        return
-    # Offsets that were meant for each row would leave all rows but the first with no attention.
-    if not isinstance(mask, Mask) or not can_read(offsets):
+    if isinstance(mask, Mask) and can_read(offsets):
+        if not mask.offsets_checked and (offsets.dim() != 1 or _ends(offsets.tolist()) != [0, rows * length]):
+            raise ValueError(
+                f"cu_seq_lens_q must count through all {rows} rows of this layer, in one list from 0 to "
+                f"{rows * length}; if the model gives it to an image encoder too, give position_ids alone"
+            )
+        mask.offsets_checked = True
+    elif rows != 1 or not (causal or isinstance(mask, Mask)):
         raise ValueError(
-            'attn_implementation="headlong" cannot check cu_seq_lens_q for several rows here; give position_ids alone'
+            'attn_implementation="headlong" cannot check that cu_seq_lens_q covers the tokens of this layer, which '
+            "has several rows or belongs to an encoder; give position_ids alone"
         )
-    if offsets.dim() != 1 or offsets[-1:].tolist() != [rows * length]:
-        raise ValueError(f"cu_seq_lens_q must count through all {rows} rows, in one list that ends at {rows * length}")
-    mask.offsets_checked = True
+
+
+def _ends(offsets: list[int]) -> list[int]:
+    return offsets[:1] + offsets[-1:]
+
+
+def _same_document(offsets: Tensor, rows: int, length: int) -> Tensor:
+    """[B, 1, S, S], from offsets into the rows laid end to end."""
+    tokens = torch.arange(rows * length, dtype=offsets.dtype, device=offsets.device).view(rows, length)
+    numbers = torch.bucketize(tokens, offsets, right=True)
+    return numbers[:, None, :, None] == numbers[:, None, None, :]
 
 
 def _mask_options(mask: Mask, q: Tensor, k: Tensor) -> dict[str, Any]:
@@ -126,6 +136,11 @@ def _mask_options(mask: Mask, q: Tensor, k: Tensor) -> dict[str, Any]:
         raise ValueError(
             f"attention_mask was made for {mask.shape[2]} queries and {mask.shape[3]} keys, but this layer has "
             f'{q.shape[1]} and {k.shape[1]}; attn_implementation="headlong" cannot stretch it, so use "eager"'
+        )
+    if mask.documents is not None and q.shape[0] != mask.shape[0]:
+        raise ValueError(
+            f"attention_mask holds the documents of {mask.shape[0]} rows, but this layer has {q.shape[0]}; "
+            'attn_implementation="headlong" cannot stretch it, so use "eager"'
         )
     options: dict[str, Any] = {"key_start": mask.key_start, "key_end": mask.key_end, "mask": mask.dense}
     if by_position:
@@ -155,20 +170,7 @@ def _tensor_mask_options(mask: object, bias: Tensor | None) -> dict[str, Any]:
 
 def _collects_weights() -> bool:
     """`output_attentions` reaches no layer when it is set in the configuration, or given to GPT-2."""
-    collector = getattr(output_capturing, "_active_collector", None)
-    return collector is not None and not torch.compiler.is_compiling() and "attentions" in (collector.get() or ())
-
-
-@torch.compiler.assume_constant_result
-def _refused_keywords(module_name: str) -> tuple[str, ...]:
-    return _find_refused_keywords(module_name)
-
-
-@functools.cache
-def _find_refused_keywords(module_name: str) -> tuple[str, ...]:
-    """Models pass on every keyword that they get, and most mean nothing to attention. Those that do are the ones
-    that the model's own eager attention names, so any of them that is new to us is refused and not dropped.
-    """
-    eager = getattr(sys.modules.get(module_name), "eager_attention_forward", None)
-    named = list(inspect.signature(eager).parameters)[5:] if eager is not None else []
-    return (*_REFUSED, *(name for name in named if name not in _HONOURED))
+    if torch.compiler.is_compiling():
+        return False
+    collector = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)  # private
+    return collector is not None and "attentions" in (collector.get() or ())

@@ -7,7 +7,7 @@ stream, and waiting for it holds up that stream but not the host. Gloo moves onl
 
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -94,7 +94,7 @@ class Peers:
         """Start to send `parts[r]` to each rank `r`. Row `r` of what arrives comes from rank `r`."""
         sent = parts.contiguous().to(self._carrier(parts.device))
         received = torch.empty(sent.shape, dtype=sent.dtype, device=sent.device)
-        works = []
+        works: list[Any] = []
         if sent.numel():
             works.append(dist.all_to_all_single(_bytes(received), _bytes(sent), group=self.group, async_op=True))
         return Transfer(works, [sent], [received], parts.device)

@@ -42,7 +42,7 @@ def test_every_suite_as_tables_and_as_json(command, tmp_path, saved):
     errors = ["fp8-ones", "fp8-random", "fp8-shifted", "fp8-arithmetic", "fp8-total", "outliers"]
     assert list(tables) == [
         "forward", "window", *backwards, "decode", *comparisons, "step", "bandwidth", "fp8", "fp8-other", "quantize",
-        *errors, "generate", "host", "first-call", "memory",
+        *errors, "scaling", "scaling-decode", "scaling-memory", "generate", "host", "first-call", "memory",
     ]  # fmt: skip
     peers = {"decode": "floor", "bandwidth": "copy", "quantize": "copy", "generate": "floor"}
     for name, peer in (peers | dict.fromkeys([*comparisons, "step", "fp8"], "torch-base")).items():
@@ -58,6 +58,8 @@ def test_every_suite_as_tables_and_as_json(command, tmp_path, saved):
             assert row in out
             assert {result["status"] for result in candidates.values()} == {"ok"}
 
+    assert {row["torch"]["status"] for row in tables.pop("scaling-memory")["rows"].values()} == {"unavailable"}
+    assert {row["torch"]["status"] for row in tables.pop("scaling")["rows"].values()} == {"ok"}  # some are in FP8
     assert tables.pop("memory")["rows"]["memory-1x16k-32/8-128-causal"]["torch"]["status"] == "unavailable"
     for table in tables.values():
         for row, candidates in table["rows"].items():

@@ -26,8 +26,6 @@ from tests.rotary_oracle import assert_rotated, assert_rotation_gradients, asser
 from tests.step_inputs import Memory, RotateCase, StepCase, rotation_gradients
 from tests.stress.remote import remote
 
-ROUNDED_OUTPUT = "right only given the rounded output"
-
 
 def _build(case, target):
     return case.build(target.device if case.large else "cpu", target.dtype)
@@ -78,11 +76,14 @@ class Backward:
         except AssertionError:
             # docs/api.md lets few rows exceed the bound, since `dout·out` uses the rounded output. That rounding acts
             # as a known `dlse`, and with it the same bound must hold.
-            if out.dtype.itemsize > 2:
+            dtype = arguments["q"].dtype
+            if out.dtype.itemsize >= max(dtype.itemsize, 4):
                 raise
             rounding = (dout.double() * (out - attention(**arguments, **known)[0])).sum(-1).mT
             check(dlse=(0 if dlse is None else dlse) - rounding)
-            return ROUNDED_OUTPUT
+            return "right given the rounding of " + (
+                "the output" if out.dtype == dtype else "an output in another dtype"
+            )
         return None
 
     def _differentiate(self, arguments, dout, dlse):

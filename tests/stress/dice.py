@@ -21,13 +21,10 @@ class Dice:
         return self._generator.getrandbits(48)
 
     def form(self, name, options):
-        """For what the cuda and triton back ends both compile in."""
-        return self._fixed_on(("cuda", "triton"), name, options)
+        """For what the cuda and triton back ends both compile in. Within a call, a name always has one answer."""
+        scope = self.name if self.target.name == "torch" else self._form
+        return random.Random(f"{scope} {name}").choice(options)
 
     def signature(self, name, options):
         """For what only Triton compiles in: which tensors a call has, their dtypes, and whether they are aligned."""
-        return self._fixed_on(("triton",), name, options)
-
-    def _fixed_on(self, backends, name, options):
-        generator = random.Random(f"{self._form} {name}") if self.target.name in backends else self._generator
-        return generator.choice(options)
+        return self.form(name, options) if self.target.name == "triton" else self.choose(options)

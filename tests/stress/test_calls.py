@@ -67,7 +67,7 @@ def test_form(backend, function, form, form_calls, draw, request, record_propert
             remark = "FAILED"
             repeat = f'pytest "{request.node.nodeid}" --call {index} --draw {draw}'
             repeat += " --interpret-all" * (backend.id == "triton-interpreter")
-            record_property("repeat", f"{repeat}  # {str(error).splitlines()[0][:200] if str(error) else error!r}")
+            record_property("repeat", f"{repeat}  # {repr(error)[:240]}")
             failures.append(f"{repeat}\n{call}\n{''.join(traceback.format_exception(error, limit=-3))}")
         served = FUNCTIONS[function][0] in backend.runs[earlier:]
         counts[f"{backend.id} {function}{'' if served else ', with nothing to launch'}"] += 1

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from headlong._bench import backward, decode, forward, fp8, fp8_error, generate, overhead, step
+from headlong._bench import backward, decode, forward, fp8, fp8_error, generate, overhead, scaling, step
 from headlong._bench.backward_candidates import FORWARDS
 from headlong._bench.bandwidth import COPY
 from headlong._bench.floor import FLOOR
@@ -17,6 +17,7 @@ SUITES: dict[str, Callable[[Settings], list[Table]]] = {
     "fp8": fp8.tables,
     "fp8-error": fp8_error.tables,
     "fp8-model": fp8_error.model_tables,
+    "scaling": scaling.tables,
     "generate": generate.tables,
     "overhead": overhead.tables,
 }

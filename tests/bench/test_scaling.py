@@ -1,0 +1,62 @@
+"""What the scaling suite measures, and that nothing wrong gets a figure."""
+
+import pytest
+import torch
+
+import headlong
+from headlong._backends.torch import backward
+from headlong._bench import scaling
+from headlong._bench.candidates import Bound
+from headlong._bench.results import Settings
+from tests.bench.test_checks import CPU
+
+pytestmark = pytest.mark.usefixtures("one_thread")
+
+
+def measure(text):
+    """The first row whose name has this text: its speed and its memory."""
+    speeds, decodes, memory = scaling.tables(Settings(CPU, torch.float32, 1))
+    name = next(name for name in memory.rows if text in name)
+    return ({**speeds.rows, **decodes.rows}[name](["torch"])["torch"], memory.rows[name](["torch"])["torch"])
+
+
+def test_the_rows_on_a_gpu():
+    speeds, decodes, memory = scaling.tables(Settings(torch.device("cuda"), torch.bfloat16, 1))
+    jobs = [("forward", "causal"), ("forward", "window1k"), ("backward", "causal"), ("fp8", "causal")]
+    names = [f"scaling-{job}-1x{size}k-8/8-128-{pattern}" for job, pattern in jobs for size in (16, 64, 160)]
+    assert list(speeds.rows) == names
+    assert list(decodes.rows)[-1] == "scaling-decode-1x1024k-16/4-128-bf16"
+    assert list(memory.rows) == [*speeds.rows, *decodes.rows]
+
+
+@pytest.mark.parametrize(
+    ("text", "function"), [("forward", "attention"), ("fp8", "attention"), ("decode", "paged_attention")]
+)
+def test_a_wrong_output_gets_no_figure(monkeypatch, text, function):
+    speed, memory = measure(text)
+    assert (speed.status, memory.status) == ("ok", "unavailable")
+    original = getattr(headlong, function)
+    monkeypatch.setattr(headlong, "explain", lambda *arguments, **options: "")
+    monkeypatch.setattr(headlong, function, lambda *arguments, **options: 1.2 * original(*arguments, **options))
+    assert [(result.status, result.value) for result in measure(text)] == [("wrong", None)] * 2
+
+
+@pytest.mark.parametrize(("head", "factor"), [(-1, 1.01), (0, torch.nan)])
+def test_a_wrong_gradient_gets_no_figure(monkeypatch, head, factor):
+    assert measure("backward")[0].status == "ok"
+
+    def run(call, gradients, original=backward.run):
+        original(call, gradients)
+        gradients.dk[:, 0, head] *= factor
+
+    monkeypatch.setattr(backward, "run", run)
+    assert [result.status for result in measure("backward")] == ["wrong"] * 2
+
+
+@pytest.mark.gpu
+def test_extra_memory_is_what_a_call_holds_and_does_not_return():
+    def call():
+        scratch = torch.empty(12345, dtype=torch.uint8, device="cuda")
+        return scratch.new_empty(100), scratch.new_empty(7)
+
+    assert scaling._extra_bytes(Bound(call), torch.device("cuda")) == 12345

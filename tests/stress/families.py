@@ -1,0 +1,37 @@
+"""A few tiny calls for each of the cuda back end's kernels. They are small enough for racecheck, but have ragged tiles,
+several blocks of keys, split sequences and sums."""
+
+import torch
+
+from tests.cases import CAUSAL
+from tests.fp8_inputs import FP8Case
+from tests.inputs import Case
+from tests.paged_inputs import E4M3, PagedCase
+from tests.step_inputs import RotateCase, StepCase
+from tests.stress.checks import Attention, Backward, Fp8, Merge, Paged, Quantize, Rotate, Step, Store
+
+_OPTIONS = CAUSAL | {"return_lse": True}
+_DENSE = Case("dense", 130, 300, _OPTIONS | {"key_start": [3]}, batch=1, heads=(2, 1), dims=(128, 128))
+_PACKED = Case("packed", [70, 0, 9], [140, 5, 9], _OPTIONS | {"sinks": (2,)}, heads=(2, 1), margins=(1, 2))
+_DECODE = {"lengths": [600, 0, 17], "queries": 2, "options": _OPTIONS, "heads": (4, 1)}
+_PACKED_FP8 = _DECODE | {"queries": [2, 0, 1], "options": _OPTIONS | {"max_seqlen_q": 2}, "cache_dtype": E4M3}
+_CHUNK = {"lengths": [150], "queries": 20, "options": _OPTIONS, "heads": (2, 1)}
+
+# By the name of the family: the kernels that its calls launch, and the calls.
+FAMILIES = {
+    "forward": ({"forward"}, [Attention(_DENSE), Attention(_PACKED)]),
+    "forward_paged": (
+        {"forward"},
+        [Paged(PagedCase("boxes", **_CHUNK)), Paged(PagedCase("gathers", **_CHUNK, page_size=3, cache_dtype=E4M3))],
+    ),
+    "forward_fp8": ({"forward_fp8"}, [Fp8(FP8Case.of(_DENSE)), Fp8(FP8Case.of(_PACKED))]),
+    "backward": ({"forward", "prepare", "backward"}, [Backward(_DENSE, with_dlse=True)]),
+    "backward_packed": ({"forward", "prepare", "backward"}, [Backward(_PACKED)]),
+    "decode": ({"decode"}, [Paged(PagedCase("split", **_DECODE)), Paged(PagedCase("packed", **_PACKED_FP8))]),
+    "step": ({"decode"}, [Step(StepCase("split", **_DECODE)), Step(StepCase("packed", **_PACKED_FP8))]),
+    "admit": ({"admit", "forward"}, [Step(StepCase("chunk", **_CHUNK))]),
+    "rotate": ({"rotate", "rotate_backward"}, [Rotate(RotateCase("tokens", (2, 9), positions="token"))]),
+    "merge": ({"merge"}, [Merge(0, (2, 5, 3, 64), [(torch.bfloat16, "contiguous"), (torch.float32, "transposed")])]),
+    "scatter": ({"scatter"}, [Store(0, (9, 2)), Store(1, (2, 5, 2), cache_dtype=E4M3, scales="head")]),
+    "quantize": ({"quantize"}, [Quantize(0, (2, 67, 3, 64)), Quantize(1, (9, 2, 64), per="tensor")]),
+}

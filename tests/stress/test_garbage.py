@@ -1,0 +1,265 @@
+"""Random garbage in every index tensor. Run it under memcheck too, with PYTORCH_NO_CUDA_MEMORY_CACHING=1.
+
+In every other round the caches lie between guards, which show a stray write with no sanitizer. In the rest they end
+where their allocations do, so that memcheck sees a stray read.
+"""
+
+import math
+import random
+from dataclasses import replace
+from itertools import count, islice
+
+import pytest
+import torch
+
+import headlong
+from tests.backends import test_backward_bad_values, test_bad_values, test_paged_bad_values, test_step_bad_values
+from tests.backends.test_drawn_calls import draw_case
+from tests.backends.test_fp8_cases import draw_fp8_case
+from tests.backends.test_step_drawn_calls import draw_rotate, draw_step
+from tests.gradients import directly, upstream
+from tests.inputs import attend
+from tests.oracle import assert_same_bits, data_and_scale
+from tests.paged_inputs import E4M3, PagedCase, check_store
+from tests.rotary_oracle import Tokens, placed_tokens
+from tests.step_inputs import Memory, check_rotate, rotation_gradients
+from tests.stress.checks import Store
+from tests.stress.remote import map_tensors, storage_bytes, viewing
+
+pytestmark = [pytest.mark.usefixtures("unchecked"), pytest.mark.slow_to_interpret, pytest.mark.slow_to_compile]
+
+ROUNDS = 6
+SCRAMBLES = 6  # in a round
+GUARD_BYTES = 1 << 16
+INDEX_TENSORS = {
+    "cu_seqlens_q",
+    "cu_seqlens_k",
+    "key_start",
+    "key_end",
+    "q_offset",
+    "seq_lens",
+    "block_table",
+    "positions",
+}
+CACHES = ("k_cache", "v_cache")
+
+each_packing = pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+each_cache = pytest.mark.parametrize("cache_dtype", [None, E4M3], ids=["16_bits", "e4m3"])
+
+
+@pytest.fixture
+def garbage(draw, request):
+    return Garbage(f"{draw} {request.node.name}")
+
+
+class Garbage(random.Random):
+    def cases(self, drawer, wanted):
+        """A round's case, and whether it has guards."""
+        drawn = (drawer(self.getrandbits(32), few_kernels=True) for _ in count())
+        for number, case in enumerate(islice(filter(wanted, drawn), ROUNDS)):
+            yield replace(case, indices=["int32", "int64", "strided"][number % 3]), number % 2 == 0
+
+    def outside(self, low, high, dtype):
+        """A value that is not from `low` to `high`. In 64 bits, its low half may be."""
+        info, near = torch.iinfo(dtype), self.randint(0, 300)
+        values = [
+            low - 1,
+            high + 1,
+            low - 1 - near,
+            high + 1 + near,
+            info.min,
+            info.max,
+            info.min + near,
+            info.max - near,
+        ]
+        values += [self.randint(info.min, info.max), self.randint(-(2**31), 2**31 - 1), 2**29, 2**30, -(2**30)]
+        values += [near + 2**32, near - 2**32, near + 2**31]
+        return self.choice([value for value in values if info.min <= value <= info.max and not low <= value <= high])
+
+    def spoil(self, arguments, ranges, victims):
+        """Copies of the tensors in `ranges`. Each victim's entries in one of them lie outside that one's range."""
+        changes = {name: arguments[name].clone() for name in ranges}
+        for victim in victims:
+            name = self.choice(list(ranges))
+            entries = changes[name][victim]
+            low, high = ranges[name](victim)
+            values = [self.outside(low, high, entries.dtype) for _ in range(entries.numel())]
+            entries.copy_(torch.tensor(values).view(entries.shape))
+        return changes
+
+    def victims(self, candidates):
+        return [one for one in candidates if self.random() < 0.5]
+
+    def scramble(self, arguments):
+        """Some index tensors with any values at all: wild, plausible, shuffled or falling."""
+        names = [name for name, value in arguments.items() if name in INDEX_TENSORS and torch.is_tensor(value)]
+        changes = {}
+        for name in self.sample(names, self.randint(1, len(names))):
+            tensor, share = arguments[name], self.choice([0, 0.3, 1])
+            values = tensor.flatten().tolist()
+            top = max((value for value in values if 0 <= value < 2**20), default=0)
+            for index in (index for index in range(len(values)) if self.random() < share):
+                values[index] = self.choice([self.outside(0, top, tensor.dtype), self.randint(0, top)])
+            values = self.choice([values, values, sorted(values, reverse=True), self.sample(values, len(values))])
+            changes[name] = tensor.new_tensor(values).view(tensor.shape)
+        return changes
+
+
+def with_guards(arguments):
+    """Each cache in the middle of a larger buffer."""
+
+    def fenced(tensor):
+        memory = storage_bytes(tensor)
+        return viewing(torch.nn.functional.pad(memory, (GUARD_BYTES, GUARD_BYTES), value=255), tensor, GUARD_BYTES)
+
+    return arguments | map_tensors(fenced, {name: arguments[name] for name in CACHES})
+
+
+def rows_of(victims, case, lengths, device):
+    """Picks the victims among a tensor's leading dimension: sequences, or packed rows."""
+    if not case.packed:
+        batch = len(case.lengths) if isinstance(case, PagedCase) else case.batch
+        return torch.tensor([b in victims for b in range(batch)], device=device)
+    owned = [b in victims for b, length in enumerate(lengths) for _ in range(length)]
+    return torch.tensor([False] * case.margins[0] + owned + [False] * case.margins[1], dtype=torch.bool, device=device)
+
+
+def spoil_ranges(garbage, case, backend):
+    """The call's good arguments, the changes that spoil some sequences, and which those are."""
+    offsets = [garbage.randint(-70, 150) for _ in range(case.batch)]
+    options = case.options | {"q_offset": offsets, "return_lse": True, "deterministic": True}
+    good = replace(case, options=options).build(backend.device, backend.dtype)
+    ranges = {
+        "key_start": lambda b: (0, 2**63),
+        "key_end": lambda b: (0, case.keys[b] if case.packed else case.keys),
+        "q_offset": lambda b: (-(2**29), 2**29),
+    }
+    victims = garbage.victims(range(case.batch))
+    return good, garbage.spoil(good, ranges, victims), victims
+
+
+def spoil_cache(garbage, case, good):
+    """The changes that spoil some sequences that have a key to see, and which those are."""
+    pages, capacity = data_and_scale(good["k_cache"])[0].shape[:2]
+    ranges = {"key_start": lambda b: (0, 2**63)}
+    if "block_table" in good:
+        capacity *= good["block_table"].shape[1]
+        ranges["block_table"] = lambda b: (0, pages - 1)
+    # Just past the capacity, a step's first tokens would still have slots. Those are the sequence's own to spoil.
+    new_tokens = good["q"].shape[-3] if "k" in good else 0
+    ranges["seq_lens"] = lambda b: (0, capacity + new_tokens)
+    if "positions" in good and not case.packed:
+        ranges["positions"] = lambda b: (0, len(good["rope"].cos) - 1)
+    seeing = [b for b in sorted(set(case._live_keys()[0].tolist())) if case.options["key_start"][b] < case.lengths[b]]
+    victims = garbage.victims(seeing)
+    return garbage.spoil(good, ranges, victims), victims
+
+
+def cache_cases(garbage, packed, cache_dtype):
+    def drawer(seed, few_kernels):
+        case = draw_step(seed, few_kernels)
+        return replace(case, cache_dtype=cache_dtype, scales=case.scales if cache_dtype else None)
+
+    return garbage.cases(drawer, lambda case: case.packed == packed and 0 < sum(case.lengths) < 4000)
+
+
+@each_packing
+@pytest.mark.parametrize("drawer", [draw_case, draw_fp8_case], ids=["16_bits", "fp8"])
+def test_attention(backend, garbage, drawer, packed):
+    for case, _ in garbage.cases(drawer, lambda case: case.packed == packed):
+        good, changes, victims = spoil_ranges(garbage, case, backend)
+        clean, before = attend(**good), Memory(good)
+        bad = rows_of(victims, case, case.queries, backend.device)
+        test_bad_values.assert_only_these_are_nan(bad, attend(**good | changes), clean)
+        for _ in range(SCRAMBLES):
+            attend(**good | garbage.scramble(good))
+        before.assert_unchanged()
+        assert_same_bits(attend(**good), clean)
+
+
+@each_packing
+def test_backward(backend, garbage, packed):
+    # With no key at all nothing is launched, so nothing reads the garbage and dq is 0.
+    for case, _ in garbage.cases(
+        draw_case, lambda case: case.packed == packed and (sum(case.keys) if packed else case.keys)
+    ):
+        good, changes, victims = spoil_ranges(garbage, case, backend)
+        dout, _ = upstream(good)
+        clean, before = directly(good, dout), Memory(good | {"dout": dout})
+        bad = (rows_of(victims, case, lengths, backend.device) for lengths in (case.queries, case.keys))
+        test_backward_bad_values.assert_only_these_are_spoiled(*bad, directly(good | changes, dout), clean)
+        for _ in range(SCRAMBLES):
+            directly(good | garbage.scramble(good), dout, deterministic=garbage.random() < 0.5)
+        before.assert_unchanged()
+        assert_same_bits(directly(good, dout), clean)
+
+
+@each_packing
+@each_cache
+def test_paged_attention(backend, garbage, cache_dtype, packed):
+    for step, guarded in cache_cases(garbage, packed, cache_dtype):
+        case = PagedCase(**{name: getattr(step, name) for name in PagedCase.__dataclass_fields__} | {"layout": "fused"})
+        good = case.build(backend.device, backend.dtype)
+        good = with_guards(good) if guarded else good
+        before, (changes, victims) = Memory(good), spoil_cache(garbage, case, good)
+        for _ in range(SCRAMBLES):
+            bound = {"max_seqlen_q": garbage.choice([None, 1, 2, 9])} if packed else {}
+            headlong.paged_attention(**good | garbage.scramble(good), **bound, return_lse=True)
+        test_paged_bad_values.assert_spoils(rows_of(victims, case, case.queries, backend.device), good, changes)
+        before.assert_unchanged()
+
+
+@each_packing
+@each_cache
+def test_attention_step(backend, garbage, cache_dtype, packed):
+    for case, guarded in cache_cases(garbage, packed, cache_dtype):
+        good = case.build(backend.device, backend.dtype) | {"sinks": None}  # `assert_spoils` takes none
+        good = with_guards(good) if guarded else good
+        changes, victims = spoil_cache(garbage, case, good)
+        test_step_bad_values.assert_spoils(victims, good, changes)
+
+        pages, page_size = data_and_scale(good["k_cache"])[0].shape[:2]
+        slot = torch.arange(pages * page_size, device=backend.device)
+        every_slot = placed_tokens(**good)._replace(page=slot // page_size, offset=slot % page_size)
+        before = Memory(good)
+        for _ in range(SCRAMBLES):
+            bound = {"max_seqlen_q": garbage.choice([None, 1, 2, 9])} if packed else {}
+            headlong.attention_step(**good | garbage.scramble(good), **bound, return_lse=True)
+        before.assert_unchanged(every_slot)
+
+
+@each_cache
+def test_store_kv(backend, garbage, cache_dtype):
+    for number in range(3 * ROUNDS):
+        case = Store(
+            garbage.getrandbits(32),
+            (garbage.randint(1, 70), 2),
+            dtype=backend.dtype,
+            cache_dtype=cache_dtype or backend.dtype,
+            page_size=garbage.choice([1, 3, 16]),
+            pool=garbage.choice(["token_major", "head_major", "padded", "odd_rows"]),
+            wide_slots=number % 3 == 0,
+        )
+        good = map_tensors(lambda tensor: viewing(storage_bytes(tensor).to(backend.device), tensor), case.build())
+        good = with_guards(good) if number % 2 else good
+        room = math.prod(good["k_cache"].shape[:2])
+        victims = garbage.victims(range(len(good["slots"])))
+        arguments = good | garbage.spoil(good, {"slots": lambda _, room=room: (0, room - 1)}, victims)
+        before, slots = Memory(arguments), arguments["slots"].long()
+        check_store(**arguments)
+        slots = slots[(slots >= 0) & (slots < room)]
+        before.assert_unchanged(Tokens(None, None, None, slots // case.page_size, slots % case.page_size))
+
+
+def test_qk_norm_rope(backend, garbage):
+    for case, _ in garbage.cases(draw_rotate, lambda case: case.positions == "token"):
+        good = case.build(backend.device, backend.dtype)
+        victims = garbage.victims(range(case.tokens[0]))
+        last = len(good["rope"].cos) - 1
+        changes = garbage.spoil(good, {"positions": lambda _, last=last: (0, last)}, victims)
+        douts, before = check_rotate(**good), Memory(good)
+        clean, spoilt = (rotation_gradients(arguments, douts) for arguments in (good, good | changes))
+        assert all(out[victims].isnan().all() for out in spoilt[0])
+        others = [index for index in range(case.tokens[0]) if index not in victims]
+        assert_same_bits(*([x[others] for x in (*result, *gradients[:2])] for result, gradients in (spoilt, clean)))
+        before.assert_unchanged()

@@ -20,9 +20,7 @@ DEVICE void admit_piece(const Arguments& arguments, Shared& shared, Piece& piece
   const auto load_query = [&](int row) {
     return columns.load(reinterpret_cast<const uint4*>(query_at(arguments, piece, rows.place(problem, row))));
   };
-  // A squad that has at most one query loads it here, so that it shares the round trip of a store's loads.
-  constexpr bool EARLY = TILE_ROWS <= SQUADS;
-  Octets query = EARLY ? load_query(min(squad, rows.count - 1)) : Octets{};
+  Octets query = load_query(min(squad, rows.count - 1));  // here, so that it shares the round trip of a store's loads
   Team<CONSUMER_THREADS>::meet();                         // the last piece's merge is done with the buffer
 
   // Keys go to the last squads and values to those a quarter earlier, which seldom have a query too, so that each
@@ -39,7 +37,7 @@ DEVICE void admit_piece(const Arguments& arguments, Shared& shared, Piece& piece
   }
 #pragma unroll 1
   for (int row = squad; row < rows.count; row += SQUADS) {
-    if (!EARLY) query = load_query(row);
+    if (TILE_ROWS > SQUADS && row != squad) query = load_query(row);
     const Token own = token(rows.place(problem, row).token);
     const Rotator rotator(rotation, columns, false, own.position(rotation), own.place >= 0);
     columns.store(reinterpret_cast<uint4*>(shared.query(row)), rotator.apply(query));

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import headlong as hl
+from headlong.integrations._flash import aliases
 
 ROOT = Path(__file__).parents[1]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -21,7 +22,6 @@ MARKS = {
     "signatures": r", \*, ",  # not a program; public.txt pins them
     "processes": "init_process_group",
     "model": "from_pretrained",
-    "patching": r"\.install\(\)|activate_flash_attention_impl",  # would change the other tests' process
     "gpu": r"CUDAGraph|device=\"cuda\"",
     "plain": "",
 }
@@ -88,7 +88,22 @@ def test_no_block_is_overlooked():
     assert len(BLOCKS) == sum(path.read_text(encoding="utf-8").count("```py") for path in pages) > 10
 
 
-@pytest.mark.usefixtures("one_thread")
+@pytest.fixture
+def _undone(monkeypatch):
+    """Some examples replace FlashAttention, or PyTorch's attention, for their whole process."""
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    monkeypatch.setattr(aliases._finder, "distributions", {})
+    modules, cudnn = set(sys.modules), torch.backends.cuda.cudnn_sdp_enabled()
+    yield
+    for name in set(sys.modules) - modules:
+        if name.startswith("flash_attn"):
+            del sys.modules[name]
+    torch.backends.cuda.enable_cudnn_sdp(cudnn)
+    if torch.nn.attention.current_flash_attention_impl():
+        torch.nn.attention.restore_flash_attention_impl()
+
+
+@pytest.mark.usefixtures("one_thread", "_undone")
 @pytest.mark.parametrize("page", dict.fromkeys(block.page for block in BLOCKS if block.mark in ("plain", "gpu")))
 def test_page(page):
     names = given()
@@ -97,22 +112,14 @@ def test_page(page):
             next((run for text, run in FRAGMENTS.items() if text in block.code), Block.run)(block, names)
 
 
-def run_python(*arguments):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-
-
-def test_the_blocks_that_patch_their_process():
-    run_python("-c", "\n".join(block.code for block in BLOCKS if block.mark == "patching"))
-
-
 @pytest.mark.gpu
 @marked("processes")
 def test_a_block_for_several_processes_runs_as_one_rank(block, tmp_path):
     (tmp_path / "example.py").write_text(block.code, encoding="utf-8")
     launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=1")
-    run_python(*launcher, tmp_path / "example.py")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, *launcher, tmp_path / "example.py"], env=environment, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
 
 
 @pytest.mark.model

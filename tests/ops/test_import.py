@@ -42,7 +42,7 @@ def test_patches_nothing_and_loads_nothing_for_a_gpu():
 
 
 def test_the_public_names():
-    public = {name for name in vars(headlong) if not name.startswith("_")} - {"integrations"}
+    public = {name for name in vars(headlong) if not name.startswith("_")} - {"integrations", "distributed"}
     assert public == set(headlong.__all__)
     assert public == {
         "CacheFullError", "Explanation", "PagedKVCache", "QKNorm", "Quantized", "Rope", "attention",

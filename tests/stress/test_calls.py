@@ -52,7 +52,7 @@ def is_lost(device):
     return False
 
 
-@pytest.mark.slow_to_interpret
+@pytest.mark.not_on("interpreter")  # which would take hours
 @pytest.mark.parametrize(("backend", "function", "form"), list(forms()), indirect=["backend"])
 def test_form(backend, function, form, form_calls, draw, request, record_property):
     if is_lost(backend.device) and "PYTEST_XDIST_WORKER" in os.environ:
@@ -66,7 +66,6 @@ def test_form(backend, function, form, form_calls, draw, request, record_propert
         except Exception as error:
             remark = "FAILED"
             repeat = f'pytest "{request.node.nodeid}" --call {index} --draw {draw}'
-            repeat += " --interpret-all" * (backend.id == "triton-interpreter")
             record_property("repeat", f"{repeat}  # {repr(error)[:240]}")
             failures.append(f"{repeat}\n{call}\n{''.join(traceback.format_exception(error, limit=-3))}")
         served = FUNCTIONS[function][0] in backend.runs[earlier:]

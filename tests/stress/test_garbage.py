@@ -19,14 +19,14 @@ from tests.backends.test_fp8_cases import draw_fp8_case
 from tests.backends.test_step_drawn_calls import draw_rotate, draw_step
 from tests.gradients import directly, upstream
 from tests.inputs import attend
-from tests.oracle import assert_same_bits, data_and_scale
+from tests.oracle import assert_gradients_match, assert_same_bits, data_and_scale
 from tests.paged_inputs import E4M3, PagedCase, check_store
 from tests.rotary_oracle import Tokens, placed_tokens
 from tests.step_inputs import Memory, check_rotate, rotation_gradients
 from tests.stress.checks import Store
 from tests.stress.remote import map_tensors, storage_bytes, viewing
 
-pytestmark = [pytest.mark.usefixtures("unchecked"), pytest.mark.slow_to_interpret, pytest.mark.slow_to_compile]
+pytestmark = [pytest.mark.usefixtures("unchecked"), pytest.mark.not_on("interpreter"), pytest.mark.slow_to_compile]
 
 ROUNDS = 6
 SCRAMBLES = 6  # in a round
@@ -186,8 +186,13 @@ def test_backward(backend, garbage, packed):
         good, changes, victims = spoil_ranges(garbage, case, backend)
         dout, _ = upstream(good)
         clean, before = directly(good, dout), Memory(good | {"dout": dout})
-        bad = (rows_of(victims, case, lengths, backend.device) for lengths in (case.queries, case.keys))
-        test_backward_bad_values.assert_only_these_are_spoiled(*bad, directly(good | changes, dout), clean)
+        bad = [rows_of(victims, case, lengths, backend.device) for lengths in (case.queries, case.keys)]
+        spoilt, right = directly(good | changes, dout), clean
+        if backend.name == "torch":  # its tiles follow the whole batch's ranges, so the others may round differently
+            rows = dict(zip("qkv", (*bad, bad[1]), strict=True))
+            right = {name: spoilt[name].index_put((rows[name],), clean[name][rows[name]]) for name in rows}
+            assert_gradients_match(right, dout, **good)
+        test_backward_bad_values.assert_only_these_are_spoiled(*bad, spoilt, right)
         for _ in range(SCRAMBLES):
             directly(good | garbage.scramble(good), dout, deterministic=garbage.random() < 0.5)
         before.assert_unchanged()

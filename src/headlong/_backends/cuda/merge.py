@@ -10,7 +10,7 @@ from headlong._backends.cuda import hardware
 from headlong._backends.cuda.runtime.arguments import FLOAT_FORMATS
 from headlong._backends.cuda.runtime.driver import CurrentQueue
 from headlong._backends.cuda.runtime.kernel import load_kernel
-from headlong._backends.cuda.runtime.source import Source, constants_header
+from headlong._backends.cuda.runtime.source import Constants, Source
 from headlong._backends.cuda.runtime.tensor_maps import is_aligned
 from headlong._core.calls import MergeCall, Plan
 
@@ -22,16 +22,14 @@ _ARGUMENT_BYTES = _HEADER.size + _MAX_PARTS * _PART.size
 
 @functools.cache
 def source(output_format: torch.dtype, columns: int) -> Source:
-    constants = constants_header(
-        {
-            "output_format": output_format,
-            "columns": columns,
-            "threads": _THREADS,
-            "max_parts": _MAX_PARTS,
-            "argument_bytes": _ARGUMENT_BYTES,
-        }
-    )
-    return Source("merge", (("constants.cuh", constants),), threads=_THREADS, shared_bytes=0)
+    constants: Constants = {
+        "output_format": output_format,
+        "columns": columns,
+        "threads": _THREADS,
+        "max_parts": _MAX_PARTS,
+        "argument_bytes": _ARGUMENT_BYTES,
+    }
+    return Source.of("merge", constants, _THREADS)
 
 
 def decline(call: MergeCall) -> str | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from headlong._backends.cuda import hardware
 from headlong._backends.cuda.runtime.kernel import load_kernel
 from headlong._backends.cuda.runtime.program import Counters, Field, Program
-from headlong._backends.cuda.runtime.source import Source, constants_header
+from headlong._backends.cuda.runtime.source import Constants, Source
 from headlong._backends.cuda.store import SOURCE_FORMATS
 from headlong._backends.folding import Folded, fold
 from headlong._core.calls import Plan, QuantizeCall, Repeat
@@ -27,20 +27,18 @@ _ARGUMENTS = struct.Struct("4P 3q 4I I 2f 0P")
 @functools.cache
 def source(source_format: torch.dtype, data_format: torch.dtype | None) -> Source:
     """With no `data_format`, the kernel that finds the scales."""
-    constants = constants_header(
-        {
-            "source_format": source_format,
-            "source_bytes": source_format.itemsize,
-            "converts": data_format is not None,
-            "data_format": data_format or torch.float8_e4m3fn,
-            "threads": _THREADS,
-            "blocks": _BLOCKS,
-            "run": _RUN,
-            "max_scales": _MAX_SCALES,
-            "argument_bytes": _ARGUMENTS.size,
-        }
-    )
-    return Source("quantize", (("constants.cuh", constants),), threads=_THREADS, shared_bytes=0)
+    constants: Constants = {
+        "source_format": source_format,
+        "source_bytes": source_format.itemsize,
+        "converts": data_format is not None,
+        "data_format": data_format or torch.float8_e4m3fn,
+        "threads": _THREADS,
+        "blocks": _BLOCKS,
+        "run": _RUN,
+        "max_scales": _MAX_SCALES,
+        "argument_bytes": _ARGUMENTS.size,
+    }
+    return Source.of("quantize", constants, _THREADS)
 
 
 def decline(call: QuantizeCall) -> str | None:

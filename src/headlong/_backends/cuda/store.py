@@ -9,7 +9,7 @@ from torch import Tensor
 from headlong._backends.cuda import hardware
 from headlong._backends.cuda.runtime.driver import CurrentQueue
 from headlong._backends.cuda.runtime.kernel import load_kernel
-from headlong._backends.cuda.runtime.source import Source, constants_header
+from headlong._backends.cuda.runtime.source import Constants, Source
 from headlong._backends.cuda.runtime.tensor_maps import is_aligned
 from headlong._core.cache_calls import StoreCall, scale_strides
 from headlong._core.calls import Plan
@@ -24,19 +24,17 @@ _ARGUMENTS = struct.Struct(2 * "PP 4q 4q Q P2q f0P " + "P 2q q 3Q 3Q")
 
 @functools.cache
 def source(source_format: torch.dtype, cache_format: torch.dtype, columns: int) -> Source:
-    constants = constants_header(
-        {
-            "source_format": source_format,
-            "source_bytes": source_format.itemsize,
-            "cache_format": cache_format,
-            "cache_bytes": cache_format.itemsize,
-            "same_format": cache_format is source_format,
-            "columns": columns,
-            "threads": _THREADS,
-            "argument_bytes": _ARGUMENTS.size,
-        }
-    )
-    return Source("scatter", (("constants.cuh", constants),), threads=_THREADS, shared_bytes=0)
+    constants: Constants = {
+        "source_format": source_format,
+        "source_bytes": source_format.itemsize,
+        "cache_format": cache_format,
+        "cache_bytes": cache_format.itemsize,
+        "same_format": cache_format is source_format,
+        "columns": columns,
+        "threads": _THREADS,
+        "argument_bytes": _ARGUMENTS.size,
+    }
+    return Source.of("scatter", constants, _THREADS)
 
 
 def decline(call: StoreCall) -> str | None:

@@ -16,7 +16,7 @@ from headlong._backends.cuda.runtime import tensor_maps
 from headlong._backends.cuda.runtime.instructions import wgmma_header
 from headlong._backends.cuda.runtime.kernel import load_kernel
 from headlong._backends.cuda.runtime.program import Field, Mapped, Program, Scratch
-from headlong._backends.cuda.runtime.source import Source, constants_header
+from headlong._backends.cuda.runtime.source import Source
 from headlong._backends.cuda.runtime.tensor_maps import PANEL_COLUMNS, Layout
 from headlong._core.backward_calls import BackwardCall, Gradients
 from headlong._core.calls import AttentionCall, Plan
@@ -25,6 +25,7 @@ _LEDGER = "PP3q"
 _FIELDS = f"{'128s' * 7} {PROBLEM} P5i0P {_LEDGER * 2} 4P 2fi"
 _ARGUMENTS = struct.Struct(f"{_FIELDS} {-struct.calcsize(_FIELDS) % 64}x")
 
+_THREADS = 384
 _QUERY_GROUP, _KEY_GROUP = 8, 16  # as in kernels/backward_sums.cuh
 
 # Below this an LSE divided by the scale may overflow, and a negative scale would undo the term of an empty row.
@@ -59,11 +60,10 @@ class _Ledger(NamedTuple):
 @functools.cache
 def source(variant: Variant, shape: Pass) -> Source:
     sizes = {"argument_bytes": _ARGUMENTS.size, "shared_bytes": shape.shared_bytes}
-    headers = (
-        ("constants.cuh", constants_header(variant._asdict() | shape._asdict() | sizes)),
-        ("instructions.cuh", wgmma_header(shape.widths, variant.input_format)),
+    constants = variant._asdict() | shape._asdict() | sizes
+    return Source.of(
+        "backward", constants, _THREADS, shape.shared_bytes, wgmma_header(shape.widths, variant.input_format)
     )
-    return Source("backward", headers, threads=384, shared_bytes=shape.shared_bytes)
 
 
 def plan(call: AttentionCall) -> Plan:

@@ -13,7 +13,7 @@ from headlong._backends.cuda.launchers.problem import PROBLEM, Call, Problem, is
 from headlong._backends.cuda.runtime.arguments import DIVISOR, FLOAT_FORMATS, divisor
 from headlong._backends.cuda.runtime.kernel import load_kernel
 from headlong._backends.cuda.runtime.program import Counters, Program, Scratch
-from headlong._backends.cuda.runtime.source import Source, constants_header
+from headlong._backends.cuda.runtime.source import Source
 from headlong._core.calls import Plan
 from headlong._core.step_calls import StepCall
 
@@ -64,8 +64,7 @@ def source(
             "argument_bytes": _ARGUMENTS.size,
         }
     )
-    headers = (("constants.cuh", constants_header(constants)),)
-    return Source("decode", headers, threads=32 * (tiles.consumer_warps + 4), shared_bytes=tiles.shared_bytes)
+    return Source.of("decode", constants, 32 * (tiles.consumer_warps + 4), tiles.shared_bytes)
 
 
 def choose_shape(call: Call, queries: int | None, step: bool = False) -> Shape:

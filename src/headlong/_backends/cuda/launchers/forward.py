@@ -20,7 +20,7 @@ from headlong._backends.cuda.runtime.arguments import HEAD_TABLE, scale_table
 from headlong._backends.cuda.runtime.instructions import fp8_wgmma_header, wgmma_header
 from headlong._backends.cuda.runtime.kernel import load_kernel
 from headlong._backends.cuda.runtime.program import Counters, Mapped, Program
-from headlong._backends.cuda.runtime.source import Source, constants_header
+from headlong._backends.cuda.runtime.source import Source
 from headlong._backends.cuda.runtime.tensor_maps import Layout
 from headlong._core.cache_calls import PagedCall
 from headlong._core.calls import AttentionCall, Plan
@@ -55,8 +55,7 @@ def source(variant: Variant, tiles: Tiles | Fp8Tiles) -> Source:
     else:
         stem, layout, instructions = "forward", _ARGUMENTS, wgmma_header(tiles.widths, variant.input_format)
     constants = variant._asdict() | tiles.constants() | {"argument_bytes": layout.size}
-    headers = (("constants.cuh", constants_header(constants)), ("instructions.cuh", instructions))
-    return Source(stem, headers, threads=128 * (1 + tiles.consumers), shared_bytes=tiles.shared_bytes)
+    return Source.of(stem, constants, 128 * (1 + tiles.consumers), tiles.shared_bytes, instructions)
 
 
 def plan(call: Call) -> Plan:

@@ -10,7 +10,7 @@ from headlong._backends.cuda.launchers.problem import PROBLEM, Problem
 from headlong._backends.cuda.runtime.arguments import HEADS, heads
 from headlong._backends.cuda.runtime.kernel import load_kernel
 from headlong._backends.cuda.runtime.program import Program, Scratch
-from headlong._backends.cuda.runtime.source import Source, constants_header
+from headlong._backends.cuda.runtime.source import Constants, Source
 from headlong._core.backward_calls import Gradients
 
 TICKET_COUNTERS = 2  # one for each pass
@@ -23,7 +23,7 @@ _HEADS_A_BLOCK, _MAX_GRID_HEIGHT = 8, 65535
 
 @functools.cache
 def source(input_format: torch.dtype, output_format: torch.dtype, gradient_format: torch.dtype, packed: bool) -> Source:
-    constants: dict[str, int | torch.dtype] = {
+    constants: Constants = {
         "input_format": input_format,
         "output_format": output_format,
         "gradient_format": gradient_format,
@@ -34,7 +34,7 @@ def source(input_format: torch.dtype, output_format: torch.dtype, gradient_forma
         "max_tickets": MAX_TICKETS,
         "argument_bytes": _ARGUMENTS.size,
     }
-    return Source("prepare", (("constants.cuh", constants_header(constants)),), threads=_THREADS, shared_bytes=0)
+    return Source.of("prepare", constants, _THREADS)
 
 
 def add(

@@ -9,7 +9,7 @@ from torch import Tensor
 from headlong._backends.cuda.launchers.problem import readable
 from headlong._backends.cuda.runtime.arguments import HEADS, INDEX_TABLE, heads, index_table, is_narrow
 from headlong._backends.cuda.runtime.program import Field
-from headlong._backends.cuda.runtime.source import Source, constants_header
+from headlong._backends.cuda.runtime.source import Source
 from headlong._core.step_calls import Rotation, StepCall
 
 ROTATION = f"4P2q {INDEX_TABLE} q 3i2f0P"
@@ -47,7 +47,7 @@ class Variant(NamedTuple):
 def source(stem: str, variant: Variant, **constants: Any) -> Source:
     """Of a kernel that is built on `kernels/rotate_heads.cuh`."""
     constants = variant._asdict() | {"threads": THREADS, "heads_at_once": HEADS_AT_ONCE} | constants
-    return Source(stem, (("constants.cuh", constants_header(constants)),), threads=THREADS, shared_bytes=0)
+    return Source.of(stem, constants, THREADS)
 
 
 def unsuitable(rotation: Rotation, q: Tensor, k: Tensor) -> str | None:

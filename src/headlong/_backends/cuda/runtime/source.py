@@ -11,6 +11,8 @@ import torch
 KERNEL_FOLDER = Path(__file__).parent.parent / "kernels"
 COMPILER_OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17", "--ptxas-options=-v")
 
+Constants = Mapping[str, int | bool | torch.dtype]
+
 
 class Source(NamedTuple):
     """The kernel `headlong_<stem>` in `kernels/<stem>.cu`, specialised by generated headers."""
@@ -19,6 +21,14 @@ class Source(NamedTuple):
     generated: tuple[tuple[str, str], ...]  # (name, text)
     threads: int
     shared_bytes: int
+
+    @classmethod
+    def of(
+        cls, stem: str, constants: Constants, threads: int, shared_bytes: int = 0, instructions: str = ""
+    ) -> "Source":
+        """`constants`, with their names in capitals, become `constants.cuh`."""
+        headers = {"constants.cuh": _constants_header(constants), "instructions.cuh": instructions}
+        return cls(stem, tuple((name, text) for name, text in headers.items() if text), threads, shared_bytes)
 
     def files(self) -> dict[str, str]:
         return _kernel_files() | dict(self.generated)
@@ -29,9 +39,7 @@ class Source(NamedTuple):
         return f"{self.stem}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}"
 
 
-def constants_header(constants: Mapping[str, int | bool | torch.dtype]) -> str:
-    """The text of `constants.cuh`, in which each name is in capitals."""
-
+def _constants_header(constants: Constants) -> str:
     def literal(value: int | bool | torch.dtype) -> str:
         return str(value).lower().replace("torch.", "Format::")
 

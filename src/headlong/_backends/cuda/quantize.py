@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from headlong._backends.cuda import hardware
-from headlong._backends.cuda.runtime.kernel import load_kernel
 from headlong._backends.cuda.runtime.program import Counters, Field, Program
 from headlong._backends.cuda.runtime.source import Constants, Source
 from headlong._backends.cuda.store import SOURCE_FORMATS
@@ -81,7 +80,7 @@ def run(call: QuantizeCall, data: Tensor, scale: Tensor) -> Repeat:
     resident = max(_BLOCKS * hardware.multiprocessors(device), team_blocks)
     program = Program(call.device)
     for data_format, most in ((None, resident), (call.dtype, _MAX_GRID)):
-        program.add(load_kernel(source(x.dtype, data_format), device), (min(all_blocks, most), 1), _ARGUMENTS, fields)
+        program.add(source(x.dtype, data_format), (min(all_blocks, most), 1), _ARGUMENTS, fields)
     return program.run()
 
 

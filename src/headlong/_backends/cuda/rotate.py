@@ -8,7 +8,6 @@ from torch import Tensor
 from headlong._backends.cuda import hardware
 from headlong._backends.cuda.launchers import problem, rotation
 from headlong._backends.cuda.runtime.arguments import HEADS, heads
-from headlong._backends.cuda.runtime.kernel import load_kernel
 from headlong._backends.cuda.runtime.program import Program
 from headlong._backends.cuda.runtime.source import Source
 from headlong._core.calls import Plan, Repeat
@@ -41,6 +40,5 @@ def run(call: RotateCall, q_out: Tensor, k_out: Tensor) -> Repeat:
         *(tokens, q.shape[-3], q.shape[-2], k.shape[-2]),
     )
     program = Program(call.device)
-    kernel = load_kernel(source(q.dtype, variant), call.device.index)
-    program.add(kernel, (variant.blocks(tokens * bundles), 1), _ARGUMENTS, fields)
+    program.add(source(q.dtype, variant), (variant.blocks(tokens * bundles), 1), _ARGUMENTS, fields)
     return program.run()

@@ -8,7 +8,6 @@ from torch import Tensor
 from headlong._backends.cuda import hardware, rotate
 from headlong._backends.cuda.launchers import problem, rotation
 from headlong._backends.cuda.runtime.arguments import HEADS, heads
-from headlong._backends.cuda.runtime.kernel import load_kernel
 from headlong._backends.cuda.runtime.program import Program
 from headlong._backends.cuda.runtime.source import Source
 from headlong._core.calls import Plan
@@ -46,7 +45,7 @@ def run(call: RotateBackwardCall, dq: Tensor, dk: Tensor, dq_weight: Tensor | No
         *(sums, tokens, q.shape[-3]),
     )
     program = Program(call.device)
-    program.add(load_kernel(source(q.dtype, variant), device), (blocks, 2), _ARGUMENTS, fields)
+    program.add(source(q.dtype, variant), (blocks, 2), _ARGUMENTS, fields)
     program.run()
     if dq_weight is not None and dk_weight is not None:
         for gradient, total in zip((dq_weight, dk_weight), sums.sum(1), strict=True):

@@ -8,7 +8,6 @@ from torch import Tensor
 from headlong._backends.cuda import paged
 from headlong._backends.cuda.launchers import decode, problem, rotation
 from headlong._backends.cuda.runtime.arguments import HEADS, heads
-from headlong._backends.cuda.runtime.kernel import load_kernel
 from headlong._backends.cuda.runtime.program import Program
 from headlong._backends.cuda.runtime.source import Source
 from headlong._core.calls import Plan, Repeat
@@ -51,5 +50,5 @@ def _add_admission(program: Program, told: problem.Problem, call: StepCall, q_ou
     tokens, jobs = q.shape[:-2].numel(), -(-q.shape[-2] // rotation.HEADS_AT_ONCE) + 2 * call.k.shape[-2]
     token_blocks, sequence_blocks = variant.blocks(tokens * jobs), -(-32 * len(lengths) // rotation.THREADS)
     fields = (*told.fields(0), *rotation.new_token_fields(call), *heads(q), q_out, lengths, tokens, token_blocks)
-    kernel = load_kernel(source(q.dtype, told.k.dtype, call.paged.packed, variant), program.device.index)
+    kernel = source(q.dtype, told.k.dtype, call.paged.packed, variant)
     program.add(kernel, (token_blocks + sequence_blocks, 1), _ARGUMENTS, fields)

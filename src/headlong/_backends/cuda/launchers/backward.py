@@ -14,7 +14,6 @@ from headlong._backends.cuda.launchers.forward_tiles import round_up
 from headlong._backends.cuda.launchers.problem import PROBLEM, Problem, readable
 from headlong._backends.cuda.runtime import tensor_maps
 from headlong._backends.cuda.runtime.instructions import wgmma_header
-from headlong._backends.cuda.runtime.kernel import load_kernel
 from headlong._backends.cuda.runtime.program import Field, Mapped, Program, Scratch
 from headlong._backends.cuda.runtime.source import Source
 from headlong._backends.cuda.runtime.tensor_maps import PANEL_COLUMNS, Layout
@@ -116,7 +115,7 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
             *(forward.scale, 1 / forward.scale if forward.scale >= _SMALLEST_SCALE else 0, call.deterministic),
         )
         blocks = min(tickets, hardware.multiprocessors(device))
-        program.add(load_kernel(source(variant, shape), device), (blocks, 1), _ARGUMENTS, fields)
+        program.add(source(variant, shape), (blocks, 1), _ARGUMENTS, fields)
 
 
 def _sizes(call: AttentionCall) -> Sizes:

@@ -11,7 +11,6 @@ from headlong._backends.cuda.launchers import rotation
 from headlong._backends.cuda.launchers.decode_tiles import GRANULE_KEYS, MAX_QUERIES, Tiles, choose_lanes, choose_tiles
 from headlong._backends.cuda.launchers.problem import PROBLEM, Call, Problem, is_invariant, key_capacity
 from headlong._backends.cuda.runtime.arguments import DIVISOR, FLOAT_FORMATS, divisor
-from headlong._backends.cuda.runtime.kernel import load_kernel
 from headlong._backends.cuda.runtime.program import Counters, Program, Scratch
 from headlong._backends.cuda.runtime.source import Source
 from headlong._core.calls import Plan
@@ -112,7 +111,7 @@ def add(program: Program, problem: Problem, shape: Shape, alone: bool, step: Ste
         *(() if step is None else rotation.new_token_fields(step)),
     )
     variant = None if step is None else rotation.Variant.of(step.rotation, q.shape[-1])
-    kernel = load_kernel(source(q.dtype, problem.k.dtype, call.packed, tiles, variant), program.device.index)
+    kernel = source(q.dtype, problem.k.dtype, call.packed, tiles, variant)
     program.add(kernel, (lanes, workers), _ARGUMENTS if step is None else _STEP_ARGUMENTS, fields)
 
 

@@ -18,7 +18,6 @@ from headlong._backends.cuda.launchers.problem import PROBLEM, Call, Problem, is
 from headlong._backends.cuda.runtime import tensor_maps
 from headlong._backends.cuda.runtime.arguments import HEAD_TABLE, scale_table
 from headlong._backends.cuda.runtime.instructions import fp8_wgmma_header, wgmma_header
-from headlong._backends.cuda.runtime.kernel import load_kernel
 from headlong._backends.cuda.runtime.program import Counters, Mapped, Program
 from headlong._backends.cuda.runtime.source import Source
 from headlong._backends.cuda.runtime.tensor_maps import Layout
@@ -103,7 +102,7 @@ def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
         hardware.CACHED_BYTES // (2 * (k.columns + v.columns)),
         -(-(1 << 16) // heads_per_tile),
     )
-    kernel = load_kernel(source(variant, tiles), device)
+    kernel = source(variant, tiles)
     if fp8:
         assert isinstance(call, AttentionCall)
         scales = (*scale_table(call.q_scale), *scale_table(call.out_scale), call.q_factor, call.out_factor)

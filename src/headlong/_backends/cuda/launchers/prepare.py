@@ -8,7 +8,6 @@ from torch import Tensor
 
 from headlong._backends.cuda.launchers.problem import PROBLEM, Problem
 from headlong._backends.cuda.runtime.arguments import HEADS, heads
-from headlong._backends.cuda.runtime.kernel import load_kernel
 from headlong._backends.cuda.runtime.program import Program, Scratch
 from headlong._backends.cuda.runtime.source import Constants, Source
 from headlong._core.backward_calls import Gradients
@@ -49,6 +48,6 @@ def add(
         *(0 if dlse is None else dlse, gradients.row_dots, gradients.dq, gradients.dk, gradients.dv),
         *(counters, counters.size // 4, query_blocks, batch),
     )
-    kernel = load_kernel(source(q.dtype, out.dtype, gradients.dq.dtype, call.packed), program.device.index)
+    kernel = source(q.dtype, out.dtype, gradients.dq.dtype, call.packed)
     height = min(-(-q.shape[-2] // _HEADS_A_BLOCK), _MAX_GRID_HEIGHT)
     program.add(kernel, (query_blocks + key_blocks, height), _ARGUMENTS, fields)

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from headlong._backends.cuda.runtime.counters import counters_address
 from headlong._backends.cuda.runtime.driver import CurrentQueue
-from headlong._backends.cuda.runtime.kernel import Kernel
+from headlong._backends.cuda.runtime.kernel import Kernel, load_kernel
 from headlong._backends.cuda.runtime.rehearsal import rehearsing
+from headlong._backends.cuda.runtime.source import Source
 from headlong._backends.cuda.runtime.tensor_maps import View, tensor_map
 from headlong._core.calls import Repeat
 
@@ -66,8 +67,9 @@ class Program:
         self._tensors: list[Tensor] = []
         self._counts, self._scratch_bytes = False, 0
 
-    def add(self, kernel: Kernel, grid: tuple[int, int], layout: struct.Struct, fields: Sequence[Field]) -> None:
-        launch = _Launch(kernel, grid, layout, fields)
+    def add(self, source: Source, grid: tuple[int, int], layout: struct.Struct, fields: Sequence[Field]) -> None:
+        """Loads the kernel, whose one argument is `fields` packed by `layout`."""
+        launch = _Launch(load_kernel(source, self.device.index), grid, layout, fields)
         for index, field in enumerate(fields):
             if type(field) in _CONSTANTS:
                 continue

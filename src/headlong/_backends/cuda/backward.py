@@ -1,7 +1,7 @@
 """The gradients of dense and packed attention."""
 
-from headlong._backends.cuda import forward
-from headlong._backends.cuda.launchers import backward, problem
+from headlong._backends.cuda import alignment, forward
+from headlong._backends.cuda.launchers import backward
 from headlong._backends.cuda.launchers.prepare import MAX_TICKETS
 from headlong._backends.cuda.runtime.program import Program
 from headlong._core.backward_calls import BackwardCall, Gradients
@@ -18,7 +18,7 @@ def decline(call: BackwardCall) -> str | None:
 
 def plan(call: BackwardCall) -> Plan:
     q, k, v = call.forward[:3]
-    return backward.plan(call.forward)._replace(copies=problem.copies(q=q, k=k, v=v, out=call.out, dout=call.dout))
+    return backward.plan(call.forward)._replace(copies=alignment.copies(q=q, k=k, v=v, out=call.out, dout=call.dout))
 
 
 def run(call: BackwardCall, gradients: Gradients) -> Repeat:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from headlong._backends.cuda import hardware
+from headlong._backends.cuda import alignment, hardware
 from headlong._backends.cuda.launchers import decode, forward, problem
 from headlong._backends.cuda.launchers.decode_tiles import MAX_QUERIES
 from headlong._backends.cuda.launchers.forward_tiles import MAX_HEAD_DIM
@@ -33,7 +33,7 @@ def decline(call: AttentionCall) -> str | None:
 def plan(call: AttentionCall) -> Plan:
     shape = _decode_shape(call)
     return (forward.plan(call) if shape is None else decode.plan(call, shape))._replace(
-        copies=problem.copies(q=call.q, k=call.k, v=call.v)
+        copies=alignment.copies(q=call.q, k=call.k, v=call.v)
     )
 
 

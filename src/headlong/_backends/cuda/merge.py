@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from headlong._backends.cuda import hardware
+from headlong._backends.cuda.alignment import is_aligned
 from headlong._backends.cuda.runtime.arguments import FLOAT_FORMATS
 from headlong._backends.cuda.runtime.driver import CurrentQueue
 from headlong._backends.cuda.runtime.kernel import load_kernel
 from headlong._backends.cuda.runtime.source import Constants, Source
-from headlong._backends.cuda.runtime.tensor_maps import is_aligned
 from headlong._core.calls import MergeCall, Plan
 
 _MAX_PARTS = 32  # that fit a kernel's 4 KB of arguments

@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from headlong._backends.cuda import hardware
+from headlong._backends.cuda import alignment, hardware
 from headlong._backends.cuda.launchers import decode, decode_tiles, forward, forward_tiles, problem
 from headlong._backends.cuda.launchers.decode_tiles import MAX_QUERIES
 from headlong._backends.cuda.runtime.program import Program
-from headlong._backends.cuda.runtime.tensor_maps import is_aligned
 from headlong._core.cache_calls import PagedCall
 from headlong._core.calls import Plan, Repeat
 from headlong._core.limits import FP8_DTYPES
@@ -33,7 +32,7 @@ def decline(call: PagedCall, step: bool = False) -> str | None:
             f"it serves head dims that are multiples of {multiple} up to {decode_tiles.MAX_HEAD_DIM}, "
             f"not {dims[0]} with {dims[1]} in v"
         )
-    if k.numel() and not (is_aligned(k) and is_aligned(v)):
+    if k.numel() and not (alignment.is_aligned(k) and alignment.is_aligned(v)):
         return "it needs a cache whose rows are contiguous and 16-byte aligned"
     if call.batch_invariant and max(dims) > forward_tiles.MAX_HEAD_DIM:  # the rest of the batch would pick the back end
         return f"it serves batch_invariant for head dims up to {forward_tiles.MAX_HEAD_DIM}"
@@ -51,7 +50,7 @@ def plan(call: PagedCall, step: bool = False) -> Plan:
     return Plan(
         kernel=", then ".join(part.kernel for part in plans),
         tiles="; ".join(part.tiles for part in plans),
-        copies=problem.copies(q=call.q),
+        copies=alignment.copies(q=call.q),
     )
 
 

@@ -5,8 +5,8 @@ import struct
 import torch
 from torch import Tensor
 
-from headlong._backends.cuda import hardware
-from headlong._backends.cuda.launchers import problem, rotation
+from headlong._backends.cuda import alignment, hardware
+from headlong._backends.cuda.launchers import rotation
 from headlong._backends.cuda.runtime.arguments import HEADS, heads
 from headlong._backends.cuda.runtime.program import Program
 from headlong._backends.cuda.runtime.source import Source
@@ -26,12 +26,12 @@ def decline(call: RotateCall) -> str | None:
 
 def plan(call: RotateCall) -> Plan:
     lanes = rotation.Variant.of(call.rotation, call.q.shape[-1]).rotation_lanes
-    copies = problem.copies(q=call.q, k=call.k, **rotation.tables(call.rotation))
+    copies = alignment.copies(q=call.q, k=call.k, **rotation.tables(call.rotation))
     return Plan("headlong_rotate", f"{lanes} lanes × {rotation.HEADS_AT_ONCE} heads", copies)
 
 
 def run(call: RotateCall, q_out: Tensor, k_out: Tensor) -> Repeat:
-    q, k = problem.readable(call.q), problem.readable(call.k)
+    q, k = alignment.readable(call.q), alignment.readable(call.k)
     variant, tokens = rotation.Variant.of(call.rotation, q.shape[-1]), q.shape[:-2].numel()
     bundles = sum(-(-tensor.shape[-2] // rotation.HEADS_AT_ONCE) for tensor in (q, k))
     fields = (

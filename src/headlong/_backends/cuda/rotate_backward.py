@@ -5,8 +5,8 @@ import struct
 import torch
 from torch import Tensor
 
-from headlong._backends.cuda import hardware, rotate
-from headlong._backends.cuda.launchers import problem, rotation
+from headlong._backends.cuda import alignment, hardware, rotate
+from headlong._backends.cuda.launchers import rotation
 from headlong._backends.cuda.runtime.arguments import HEADS, heads
 from headlong._backends.cuda.runtime.program import Program
 from headlong._backends.cuda.runtime.source import Source
@@ -28,11 +28,11 @@ def decline(call: RotateBackwardCall) -> str | None:
 
 def plan(call: RotateBackwardCall) -> Plan:
     _, tiles, copies = rotate.plan(call.forward)
-    return Plan("headlong_rotate_backward", tiles, copies + problem.copies(dq=call.dq, dk=call.dk))
+    return Plan("headlong_rotate_backward", tiles, copies + alignment.copies(dq=call.dq, dk=call.dk))
 
 
 def run(call: RotateBackwardCall, dq: Tensor, dk: Tensor, dq_weight: Tensor | None, dk_weight: Tensor | None) -> None:
-    q, k, q_gradient, k_gradient = map(problem.readable, (call.forward.q, call.forward.k, call.dq, call.dk))
+    q, k, q_gradient, k_gradient = map(alignment.readable, (call.forward.q, call.forward.k, call.dq, call.dk))
     head_dim, tokens, device = q.shape[-1], q.shape[:-2].numel(), call.device.index
     variant = rotation.Variant.of(call.forward.rotation, head_dim)
     bundles = -(-max(q.shape[-2], k.shape[-2]) // rotation.HEADS_AT_ONCE)

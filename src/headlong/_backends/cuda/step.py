@@ -5,7 +5,7 @@ import struct
 import torch
 from torch import Tensor
 
-from headlong._backends.cuda import paged
+from headlong._backends.cuda import alignment, paged
 from headlong._backends.cuda.launchers import decode, problem, rotation
 from headlong._backends.cuda.runtime.arguments import HEADS, heads
 from headlong._backends.cuda.runtime.program import Program
@@ -27,7 +27,7 @@ def decline(call: StepCall) -> str | None:
 
 def plan(call: StepCall) -> Plan:
     kernel, tiles, copies = paged.plan(call.paged, step=True)
-    copies += problem.copies(k=call.k, v=call.v, **rotation.tables(call.rotation))
+    copies += alignment.copies(k=call.k, v=call.v, **rotation.tables(call.rotation))
     if paged.choose_kernels(call.paged).forward:
         return Plan(f"headlong_admit (norm, RoPE and store), then {kernel}", tiles, copies)
     return Plan(f"{kernel}, with norm, RoPE and store in the same launch", tiles, copies)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from headlong._backends.cuda import hardware
+from headlong._backends.cuda.alignment import is_aligned
 from headlong._backends.cuda.runtime.driver import CurrentQueue
 from headlong._backends.cuda.runtime.kernel import load_kernel
 from headlong._backends.cuda.runtime.source import Constants, Source
-from headlong._backends.cuda.runtime.tensor_maps import is_aligned
 from headlong._core.cache_calls import StoreCall, scale_strides
 from headlong._core.calls import Plan
 from headlong._core.limits import FP8_DTYPES

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from headlong._backends.cuda import hardware
+from headlong._backends.cuda.alignment import readable
 from headlong._backends.cuda.launchers import prepare
 from headlong._backends.cuda.launchers.backward_tiles import TILE_KEYS, Pass, Sizes, choose_passes, choose_slices
 from headlong._backends.cuda.launchers.forward_tiles import round_up
-from headlong._backends.cuda.launchers.problem import PROBLEM, Problem, readable
+from headlong._backends.cuda.launchers.problem import PROBLEM, Problem
 from headlong._backends.cuda.runtime import tensor_maps
 from headlong._backends.cuda.runtime.instructions import wgmma_header
 from headlong._backends.cuda.runtime.program import Field, Mapped, Program, Scratch

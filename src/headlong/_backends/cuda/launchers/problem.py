@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from headlong._backends.cuda.alignment import readable
 from headlong._backends.cuda.runtime.arguments import (
     DIVISOR,
     HEAD_TABLE,
@@ -17,7 +18,6 @@ from headlong._backends.cuda.runtime.arguments import (
     scale_table,
 )
 from headlong._backends.cuda.runtime.program import Field
-from headlong._backends.cuda.runtime.tensor_maps import is_aligned
 from headlong._core.cache_calls import PagedCall
 from headlong._core.calls import AttentionCall
 from headlong._core.limits import FP8_DTYPES, MAX_DISTANCE, MAX_LENGTH
@@ -112,23 +112,8 @@ def unsuitable(call: Call) -> str | None:
     return None
 
 
-def copies(**tensors: Tensor) -> tuple[str, ...]:
-    """Those of the tensors that `readable` copies."""
-    return tuple(
-        f"{name}, whose rows are not contiguous and 16-byte aligned"
-        for name, tensor in tensors.items()
-        if tensor.numel() and not is_aligned(tensor)
-    )
-
-
 def _key_scale(call: Call) -> float:
     return call.scale * call.k_factor
-
-
-def readable(tensor: Tensor) -> Tensor:
-    if tensor.numel() == 0:  # no keys: nothing is read, but a tensor map needs a real address
-        return tensor.new_empty([1] * (tensor.dim() - 2) + list(tensor.shape[-2:]))
-    return tensor if is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _pool(tensor: Tensor, scale: Tensor | None) -> tuple[Field, ...]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headlong._backends.cuda.launchers.problem import readable
+from headlong._backends.cuda.alignment import readable
 from headlong._backends.cuda.runtime.arguments import HEADS, INDEX_TABLE, heads, index_table, is_narrow
 from headlong._backends.cuda.runtime.program import Field
 from headlong._backends.cuda.runtime.source import Source

@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from ctypes import c_uint32, c_uint64, c_void_p
 from typing import NamedTuple
 
-from torch import Tensor
-
 from headlong._backends.cuda.runtime.driver import check, library
 
 PANEL_COLUMNS = 64  # as in kernels/tiles.cuh
@@ -42,17 +40,6 @@ class Layout(NamedTuple):
 
     def in_pairs(self) -> "Layout":
         return Layout(*self[:3], *(count // 2 for count in self[3:]))
-
-
-def is_aligned(tensor: Tensor) -> bool:
-    """Whether the tensor's rows are contiguous and start on multiples of 16 bytes, as wide loads need."""
-    return tensor.data_ptr() % 16 == 0 and _strides_are_aligned(tensor.shape, tensor.stride(), tensor.itemsize)
-
-
-@functools.lru_cache(maxsize=1024)
-def _strides_are_aligned(shape: tuple[int, ...], strides: tuple[int, ...], element_bytes: int) -> bool:
-    outer = zip(shape[:-1], strides, strict=False)
-    return strides[-1] == 1 and all(size == 1 or stride * element_bytes % 16 == 0 for size, stride in outer)
 
 
 class View:

@@ -1,4 +1,5 @@
 """The back ends, one folder each, and the choice between them.
 
-Every folder has a `selection.Operation` for each operation: the modules `forward`, `merge`, `paged` and `store`.
+Each folder has a module for each operation, which is a `selection.Operation`: `forward`, `backward`, `paged`, `step`,
+`store`, `rotate`, `rotate_backward`, `merge` and `quantize`. No back end imports another.
 """

@@ -3,9 +3,10 @@
 from torch import Tensor
 
 from headlong._backends.cuda import alignment, hardware
-from headlong._backends.cuda.launchers import decode, forward, problem
+from headlong._backends.cuda.launchers import decode, forward
 from headlong._backends.cuda.launchers.decode_tiles import MAX_QUERIES
 from headlong._backends.cuda.launchers.forward_tiles import MAX_HEAD_DIM
+from headlong._backends.cuda.launchers.problem import Problem, unsuitable
 from headlong._backends.cuda.runtime.program import Program
 from headlong._core.calls import AttentionCall, Plan, Repeat
 from headlong._core.limits import FP8_DTYPES
@@ -14,7 +15,7 @@ _MANY_KEYS = 512  # by estimate, the forward kernel takes fewer in about the tim
 
 
 def decline(call: AttentionCall) -> str | None:
-    if (reason := hardware.unsuitable(call.device) or problem.unsuitable(call)) is not None:
+    if (reason := hardware.unsuitable(call.device) or unsuitable(call)) is not None:
         return reason
     if call.mask is not None or call.bias is not None or call.dropout_p > 0:
         return "it serves no mask, bias or dropout"
@@ -40,9 +41,9 @@ def plan(call: AttentionCall) -> Plan:
 def run(call: AttentionCall, out: Tensor, lse: Tensor | None) -> Repeat:
     program, shape = Program(call.device), _decode_shape(call)
     if shape is None:
-        forward.add(program, problem.Problem.of(call, out, lse))
+        forward.add(program, Problem.of(call, out, lse))
     else:
-        decode.add(program, problem.Problem.of(call, out, lse), shape, alone=True)
+        decode.add(program, Problem.of(call, out, lse), shape, alone=True)
     return program.run()
 
 

@@ -5,8 +5,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from headlong._backends.cuda import alignment, hardware
-from headlong._backends.cuda.launchers import decode, decode_tiles, forward, forward_tiles, problem
+from headlong._backends.cuda.launchers import decode, decode_tiles, forward, forward_tiles
 from headlong._backends.cuda.launchers.decode_tiles import MAX_QUERIES
+from headlong._backends.cuda.launchers.problem import Problem, unsuitable
 from headlong._backends.cuda.runtime.program import Program
 from headlong._core.cache_calls import PagedCall
 from headlong._core.calls import Plan, Repeat
@@ -19,7 +20,7 @@ class _Kernels(NamedTuple):
 
 
 def decline(call: PagedCall, step: bool = False) -> str | None:
-    if (reason := hardware.unsuitable(call.device) or problem.unsuitable(call)) is not None:
+    if (reason := hardware.unsuitable(call.device) or unsuitable(call)) is not None:
         return reason
     q, k, v = call.q, call.k, call.v
     if q.dtype in FP8_DTYPES:
@@ -61,12 +62,12 @@ def run(call: PagedCall, out: Tensor, lse: Tensor | None) -> Repeat:
 
 
 def add(program: Program, call: PagedCall, out: Tensor, lse: Tensor | None) -> None:
-    told = problem.Problem.of(call, out, lse)
+    problem = Problem.of(call, out, lse)
     shape, prefills = choose_kernels(call)
     if shape is not None:
-        decode.add(program, told, shape, alone=not prefills)
+        decode.add(program, problem, shape, alone=not prefills)
     if prefills:
-        forward.add(program, told, 0 if shape is None else shape.queries)
+        forward.add(program, problem, 0 if shape is None else shape.queries)
 
 
 def choose_kernels(call: PagedCall, step: bool = False) -> _Kernels:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from headlong._backends.cuda import hardware
+from headlong._backends.cuda.runtime.arguments import SOURCE_FORMATS
 from headlong._backends.cuda.runtime.program import Counters, Field, Program
 from headlong._backends.cuda.runtime.source import Constants, Source
-from headlong._backends.cuda.store import SOURCE_FORMATS
 from headlong._backends.folding import Folded, fold
 from headlong._core.calls import Plan, QuantizeCall, Repeat
 from headlong._core.limits import MIN_SCALE

@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 from headlong._backends.cuda import alignment, paged
-from headlong._backends.cuda.launchers import decode, problem, rotation
+from headlong._backends.cuda.launchers import decode, rotation
+from headlong._backends.cuda.launchers.problem import PROBLEM, Problem
 from headlong._backends.cuda.runtime.arguments import HEADS, heads
 from headlong._backends.cuda.runtime.program import Program
 from headlong._backends.cuda.runtime.source import Source
 from headlong._core.calls import Plan, Repeat
 from headlong._core.step_calls import StepCall
 
-_ARGUMENTS = struct.Struct(f"{problem.PROBLEM} {rotation.NEW_TOKENS} {HEADS} PP 2i")
+_ARGUMENTS = struct.Struct(f"{PROBLEM} {rotation.NEW_TOKENS} {HEADS} PP 2i")
 
 
 def source(input_format: torch.dtype, cache_format: torch.dtype, packed: bool, variant: rotation.Variant) -> Source:
@@ -34,21 +35,21 @@ def plan(call: StepCall) -> Plan:
 
 
 def run(call: StepCall, out: Tensor, lse: Tensor | None) -> Repeat:
-    program, told = Program(call.device), problem.Problem.of(call.paged, out, lse)
+    program, problem = Program(call.device), Problem.of(call.paged, out, lse)
     shape, prefills = paged.choose_kernels(call.paged, step=True)
     if shape is not None and not prefills:
-        decode.add(program, told, shape, alone=True, step=call)
+        decode.add(program, problem, shape, alone=True, step=call)
     else:
-        q, lengths = told.q.new_empty(told.q.shape), out.new_empty(call.paged.batch, dtype=torch.int32)
-        _add_admission(program, told, call, q, lengths)
+        q, lengths = problem.q.new_empty(problem.q.shape), out.new_empty(call.paged.batch, dtype=torch.int32)
+        _add_admission(program, problem, call, q, lengths)
         paged.add(program, call.paged._replace(q=q, seq_lens=lengths), out, lse)
     return program.run()
 
 
-def _add_admission(program: Program, told: problem.Problem, call: StepCall, q_out: Tensor, lengths: Tensor) -> None:
-    q, variant = told.q, rotation.Variant.of(call.rotation, q_out.shape[-1])
+def _add_admission(program: Program, problem: Problem, call: StepCall, q_out: Tensor, lengths: Tensor) -> None:
+    q, variant = problem.q, rotation.Variant.of(call.rotation, q_out.shape[-1])
     tokens, jobs = q.shape[:-2].numel(), -(-q.shape[-2] // rotation.HEADS_AT_ONCE) + 2 * call.k.shape[-2]
     token_blocks, sequence_blocks = variant.blocks(tokens * jobs), -(-32 * len(lengths) // rotation.THREADS)
-    fields = (*told.fields(0), *rotation.new_token_fields(call), *heads(q), q_out, lengths, tokens, token_blocks)
-    kernel = source(q.dtype, told.k.dtype, call.paged.packed, variant)
+    fields = (*problem.fields(0), *rotation.new_token_fields(call), *heads(q), q_out, lengths, tokens, token_blocks)
+    kernel = source(q.dtype, problem.k.dtype, call.paged.packed, variant)
     program.add(kernel, (token_blocks + sequence_blocks, 1), _ARGUMENTS, fields)

@@ -8,14 +8,13 @@ from torch import Tensor
 
 from headlong._backends.cuda import hardware
 from headlong._backends.cuda.alignment import is_aligned
+from headlong._backends.cuda.runtime.arguments import SOURCE_FORMATS
 from headlong._backends.cuda.runtime.driver import CurrentQueue
 from headlong._backends.cuda.runtime.kernel import load_kernel
 from headlong._backends.cuda.runtime.source import Constants, Source
 from headlong._core.cache_calls import StoreCall, scale_strides
 from headlong._core.calls import Plan
 from headlong._core.limits import FP8_DTYPES
-
-SOURCE_FORMATS = (torch.bfloat16, torch.float16, torch.float32)
 
 _THREADS = 256
 _MAX_BLOCKS = 2**31 - 1  # past this, each thread takes several pieces

@@ -1,7 +1,6 @@
 """The launcher of `kernels/backward.cu`."""
 
 import functools
-import struct
 from typing import NamedTuple
 
 import torch
@@ -22,8 +21,8 @@ from headlong._core.backward_calls import BackwardCall, Gradients
 from headlong._core.calls import AttentionCall, Plan
 
 _LEDGER = "PP3q"
-_FIELDS = f"{'128s' * 7} {PROBLEM} P5i0P {_LEDGER * 2} 4P 2fi"
-_ARGUMENTS = struct.Struct(f"{_FIELDS} {-struct.calcsize(_FIELDS) % 64}x")
+# The problem; the schedule; two ledgers; the row dots and the gradients; the scale, its inverse and `deterministic`.
+_ARGUMENTS = tensor_maps.layout_with_maps(7, f"{PROBLEM} P5i0P {_LEDGER * 2} 4P 2fi")
 
 _THREADS = 384
 _QUERY_GROUP, _KEY_GROUP = 8, 16  # as in kernels/backward_sums.cuh

@@ -1,7 +1,6 @@
 """The launcher of `kernels/forward.cu` and `kernels/forward_fp8.cu`."""
 
 import functools
-import struct
 from typing import NamedTuple
 
 import torch
@@ -25,11 +24,9 @@ from headlong._core.cache_calls import PagedCall
 from headlong._core.calls import AttentionCall, Plan
 from headlong._core.limits import FP8_DTYPES, MAX_LENGTH
 
-# Tensor maps; the problem; the schedule; and in FP8, the scales of q and the output. Padded to a map's alignment.
-_ARGUMENTS, _FP8_ARGUMENTS = (
-    struct.Struct(f"{fields} {-struct.calcsize(fields) % 64}x")
-    for fields in (f"{'128s' * 4} {PROBLEM} P7i0P", f"{'128s' * 3} {PROBLEM} P7i0P {HEAD_TABLE * 2} 2f")
-)
+# The problem; the schedule; and in FP8, the scales of q and the output.
+_ARGUMENTS = tensor_maps.layout_with_maps(4, f"{PROBLEM} P7i0P")
+_FP8_ARGUMENTS = tensor_maps.layout_with_maps(3, f"{PROBLEM} P7i0P {HEAD_TABLE * 2} 2f")
 
 _SMALLEST_SCALE = 1e-30
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from headlong._core.cache_calls import scale_strides
 
 FLOAT_FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.float64: 3}
+SOURCE_FORMATS = (torch.bfloat16, torch.float16, torch.float32)  # that a kernel can store or quantise
 
 # "0P" pads to a pointer's alignment, as C++ does at the end of a struct that holds one.
 DIVISOR = "3I"

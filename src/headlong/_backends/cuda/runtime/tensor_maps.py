@@ -5,6 +5,7 @@ Their elements are 16 bits wide. An FP8 tensor goes as pairs of bytes.
 
 import ctypes
 import functools
+import struct
 from collections.abc import Sequence
 from ctypes import c_uint32, c_uint64, c_void_p
 from typing import NamedTuple
@@ -40,6 +41,12 @@ class Layout(NamedTuple):
 
     def in_pairs(self) -> "Layout":
         return Layout(*self[:3], *(count // 2 for count in self[3:]))
+
+
+def layout_with_maps(count: int, fields: str) -> struct.Struct:
+    """Of a kernel's arguments that start with `count` maps, and so are padded to a map's alignment."""
+    fields = f"{_MAP_BYTES}s " * count + fields
+    return struct.Struct(f"{fields} {-struct.calcsize(fields) % _MAP_ALIGNMENT}x")
 
 
 class View:

@@ -85,6 +85,11 @@ def alike(views: Sequence[View]) -> Sequence[View]:
     return views if all(type(view) is AlignedView for view in views) else [View(*view) for view in views]
 
 
+def note_on_loads(aligned: bool) -> str:
+    """What follows a kernel's name in its plan."""
+    return "" if aligned else ", with narrow loads for rows that are not aligned"
+
+
 def _strides(tensor: Tensor) -> list[int]:
     """Four strides, with 0 for a missing leading dimension and for one that is never stepped along."""
     strides = [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]

@@ -35,15 +35,19 @@ def describe(device: torch.device) -> Device:
     return Device(target.backend, target.arch, target.warp_size, *limits)
 
 
-def decline(device: torch.device) -> str | None:
+def decline(device: torch.device, *tensors: torch.Tensor) -> str | None:
+    """Why no kernel can compute with these tensors on this device, or None."""
+    for tensor in tensors:
+        if tensor.dtype == torch.float64:
+            return "it has no fp64 kernels"
     if device.type == "cuda" or (INTERPRETED and device.type == "cpu"):
         return None
     return f"it needs a GPU (or a CPU with TRITON_INTERPRET=1), and the tensors are on {device}"
 
 
 def decline_attention(q: torch.Tensor, k: torch.Tensor) -> str | None:
-    if torch.float64 in (q.dtype, k.dtype):
-        return "it has no fp64 kernels"
+    if (reason := decline(q.device, q, k)) is not None:
+        return reason
     if INTERPRETED and (k if q.element_size() == 1 else q).dtype == torch.bfloat16:
         return "Triton's interpreter multiplies bf16 wrongly"
-    return decline(q.device)
+    return None

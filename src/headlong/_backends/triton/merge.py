@@ -15,9 +15,7 @@ _TILE = 2048  # elements: two 16-byte loads of each 16-bit part for each thread
 
 
 def decline(call: MergeCall) -> str | None:
-    if any(tensor.dtype == torch.float64 for tensor in (*call.outs, call.lses[0])):
-        return "it has no fp64 kernels"
-    return devices.decline(call.device)
+    return devices.decline(call.device, *call.outs, call.lses[0])
 
 
 def plan(call: MergeCall) -> Plan:

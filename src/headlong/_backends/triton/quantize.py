@@ -5,7 +5,7 @@ from torch import Tensor
 
 from headlong._backends.folding import Folded, fold
 from headlong._backends.triton import devices, launch
-from headlong._backends.triton.arguments import AlignedView, View, alike, row_view
+from headlong._backends.triton.arguments import AlignedView, View, alike, note_on_loads, row_view
 from headlong._backends.triton.kernels.formats import fp8_format, raw_view
 from headlong._backends.triton.kernels.quantize import Tiling, find_largest, scale_to_fp8
 from headlong._backends.triton.tiles import power_of_two
@@ -18,16 +18,16 @@ _PROGRAMS_A_MULTIPROCESSOR = 8  # of the first kernel, where each ends with an a
 
 
 def decline(call: QuantizeCall) -> str | None:
-    return "it has no fp64 kernels" if call.x.dtype == torch.float64 else devices.decline(call.device)
+    return devices.decline(call.device, call.x)
 
 
 def plan(call: QuantizeCall) -> Plan:
     data = torch.empty(call.x.shape, dtype=call.dtype, device="meta")
     copied = _fold(call, call.x) is None
     x, _ = _views(_folded(call, torch.empty_like(data, dtype=call.x.dtype) if copied else call.x), data)
-    narrow = "" if isinstance(x, AlignedView) else ", with narrow loads for rows that are not aligned"
+    kernel = "find_largest, then scale_to_fp8" + note_on_loads(isinstance(x, AlignedView))
     copies = ("x, which has more than four dimensions that its strides keep apart",) if copied else ()
-    return Plan(f"find_largest, then scale_to_fp8{narrow}", "{} rows × {} columns".format(*_tile(x)), copies)
+    return Plan(kernel, "{} rows × {} columns".format(*_tile(x)), copies)
 
 
 def run(call: QuantizeCall, data: Tensor, scale: Tensor) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from headlong._backends.triton.arguments import AlignedView, View, alike, row_view, slot_view
+from headlong._backends.triton.arguments import AlignedView, View, alike, note_on_loads, row_view, slot_view
 from headlong._backends.triton.kernels.rotation.rows import Heads, Tables
 from headlong._backends.triton.tiles import power_of_two
 from headlong._core.calls import Plan
@@ -23,8 +23,8 @@ class Described(NamedTuple):
     constants: tuple[int, int, bool]  # the rows and columns of a tile, and whether pairs are interleaved
 
     def plan(self, kernel: str) -> Plan:
-        narrow = "" if isinstance(self.q.source, AlignedView) else ", with narrow loads for rows that are not aligned"
-        return Plan(kernel + narrow, "{} rows × {} columns".format(*self.constants))
+        kernel += note_on_loads(isinstance(self.q.source, AlignedView))
+        return Plan(kernel, "{} rows × {} columns".format(*self.constants))
 
 
 def describe(q: Tensor, k: Tensor, rotation: Rotation, others: Sequence[View]) -> Described:

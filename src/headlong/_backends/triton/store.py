@@ -1,9 +1,7 @@
 """Storing tokens in a cache: from a call to a launch of `kernels.store`."""
 
-import torch
-
 from headlong._backends.triton import devices, launch
-from headlong._backends.triton.arguments import AlignedView, View, alike, row_view, scale_view, slot_view
+from headlong._backends.triton.arguments import AlignedView, View, alike, note_on_loads, row_view, scale_view, slot_view
 from headlong._backends.triton.kernels.formats import fp8_format, raw_view
 from headlong._backends.triton.kernels.store import Move, Sizes, store_tokens
 from headlong._backends.triton.tiles import power_of_two
@@ -14,16 +12,14 @@ _TILE = 2048  # elements: one 16-byte store of FP8 for each thread
 
 
 def decline(call: StoreCall) -> str | None:
-    if torch.float64 in (call.k.dtype, call.k_cache.dtype):
-        return "it has no fp64 kernels"
-    return devices.decline(call.device)
+    return devices.decline(call.device, call.k, call.k_cache)
 
 
 def plan(call: StoreCall) -> Plan:
     rows, dims, values = _tile(call)
     aligned = isinstance(_views(call)[0], AlignedView)
     return Plan(
-        kernel="store_tokens" + ("" if aligned else ", with narrow loads for rows that are not aligned"),
+        kernel="store_tokens" + note_on_loads(aligned),
         tiles=f"{rows} rows × {dims} columns of K and {values} of V",
     )
 

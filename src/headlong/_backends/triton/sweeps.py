@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from headlong._backends.triton import splits
-from headlong._backends.triton.arguments import View, head_view, lse_view, row_view, scale_view
+from headlong._backends.triton.arguments import View, head_view, lse_view, note_on_loads, row_view, scale_view
 from headlong._backends.triton.devices import Device
 from headlong._backends.triton.kernels.dropout import describe_dropout
 from headlong._backends.triton.kernels.formats import fp8_format
@@ -48,9 +48,7 @@ class Sweep(NamedTuple):
         return int(grid.value_tiles * tiles)
 
     def plan(self) -> Plan:
-        kernel = "attention_forward" + (
-            "" if self.shape.aligned else ", with narrow loads for rows that are not aligned"
-        )
+        kernel = "attention_forward" + note_on_loads(self.shape.aligned)
         tiles = self.tiles
         text = (
             f"{tiles.rows} rows × {tiles.keys} keys, {tiles.dims} of the head dim and {tiles.values} of the "

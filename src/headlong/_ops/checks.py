@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from headlong._core.limits import INDEX_DTYPES
+
 
 def dtype_names(dtypes: Sequence[torch.dtype]) -> str:
     *others, last = [str(dtype) for dtype in dtypes]
@@ -44,6 +46,10 @@ def check_broadcast(name: str, tensor: Tensor, meaning: str, shape: tuple[int, .
     sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
     if tensor.dim() > len(shape) or any(size != 1 and size != full for size, full in sizes):
         raise ValueError(f"{name} has shape {list(tensor.shape)}; it must broadcast to {meaning}, here {list(shape)}")
+
+
+def check_per_sequence(name: str, value: object, batch: int, device: torch.device) -> None:
+    check_shape(name, check_tensor(name, value, INDEX_DTYPES, device), "[batch]", (batch,))
 
 
 def check_flag(name: str, value: object) -> bool:

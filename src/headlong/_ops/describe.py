@@ -46,7 +46,7 @@ def describe_attention(arguments: Mapping[str, Any], cast: options.Cast = option
     if q_offset is not None:
         q_offset, q_offsets = _query_offset(q_offset, batch, device)
     if (key_end := arguments["key_end"]) is not None:
-        options.check_per_sequence("key_end", key_end, batch, device)
+        checks.check_per_sequence("key_end", key_end, batch, device)
     if type(dropout_p := arguments["dropout_p"]) is not float or dropout_p != 0:
         dropout_p = checks.check_number("dropout_p", dropout_p, 0, 1)
 
@@ -130,7 +130,7 @@ def _packed_offsets(arguments: Mapping[str, Any], device: torch.device) -> tuple
 
 def _query_offset(value: object, batch: int, device: torch.device) -> tuple[int | None, Tensor | None]:
     if isinstance(value, Tensor):
-        options.check_per_sequence("q_offset", value, batch, device)
+        checks.check_per_sequence("q_offset", value, batch, device)
         return None, value
     offset = checks.check_integer("q_offset", value, "an integer or a tensor of shape [batch]")
     if not -MAX_LENGTH <= offset <= MAX_LENGTH:

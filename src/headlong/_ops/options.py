@@ -73,7 +73,7 @@ def scoring(
     if checks.check_flag("causal", arguments["causal"]):
         right = 0
     if (key_start := arguments["key_start"]) is not None:
-        check_per_sequence("key_start", key_start, batch, device)
+        checks.check_per_sequence("key_start", key_start, batch, device)
 
     # From scores to weights.
     scale = arguments["scale"]
@@ -109,10 +109,6 @@ def _window_side(name: str, value: object) -> int | None:
     if side < 0:
         raise ValueError(f"window's {name} side is {side}; it must be at least 0, or None for unbounded")
     return min(side, MAX_DISTANCE)
-
-
-def check_per_sequence(name: str, value: object, batch: int, device: torch.device) -> None:
-    checks.check_shape(name, checks.check_tensor(name, value, INDEX_DTYPES, device), "[batch]", (batch,))
 
 
 def out_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, ...]:

@@ -119,7 +119,7 @@ def describe_paged(arguments: Mapping[str, Any], cast: options.Cast = options.ca
         raise ValueError(f"k_cache has shape {list(k.shape)}; it must have the head dim of q, which is {list(q_shape)}")
     options.check_heads(heads, kv_heads, head_dim, v.shape[3], "k_cache", "v_cache", caches.LAYOUT)
     seq_lens, table = arguments["seq_lens"], arguments["block_table"]
-    options.check_per_sequence("seq_lens", seq_lens, batch, device)
+    checks.check_per_sequence("seq_lens", seq_lens, batch, device)
     if table is not None:
         table_shape = checks.check_tensor("block_table", table, INDEX_DTYPES, device).shape
         if len(table_shape) != 2 or table_shape[0] != batch:

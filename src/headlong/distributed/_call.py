@@ -8,17 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headlong._backends.selection import select, use_backend
+from headlong import use_backend
 from headlong._core.limits import FLOAT_DTYPES, MAX_LENGTH
-from headlong._ops import checks
-from headlong._ops.describe import describe_attention
+from headlong._ops import checks, toolkit
 from headlong.distributed._layout import Layout, check_layout
 from headlong.distributed._peers import Peers, check_local
-
-_NOT_OFFERED: dict[str, Any] = {
-    "alibi_slopes": None, "mask": None, "bias": None, "dropout_p": 0.0, "q_offset": None, "key_start": None,
-    "key_end": None, "out_dtype": None, "out_scale": None, "return_lse": True,
-}  # fmt: skip
 
 
 class Settings(NamedTuple):
@@ -38,8 +32,7 @@ def describe(
         check_local(name, value)
     for name in "qkv":
         checks.check_tensor(name, arguments[name], FLOAT_DTYPES)
-    call = describe_attention({**arguments, **_NOT_OFFERED})
-    select("forward", call)  # a forced back end may decline
+    call = toolkit.check_attention(arguments)
     q, k, v = call.q, call.k, call.v
     peers.check_device("q", q)
     if (length := max(q.shape[1], k.shape[1]) * peers.size) > MAX_LENGTH:

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from headlong._core.limits import INDEX_DTYPES, MAX_LENGTH
-from headlong._ops import caches, checks
-from headlong._ops.options import check_per_sequence
+from headlong._ops import checks, toolkit
 from headlong.integrations._flash import arguments
 
 
@@ -59,10 +58,10 @@ def describe_cache(
 ) -> Cache:
     device = q.device
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
-        arguments.check_rank(name, cache, caches.LAYOUT)
+        arguments.check_rank(name, cache, toolkit.CACHE_LAYOUT)
     for name, values in (("cache_batch_idx", cache_batch_idx), ("cache_leftpad", cache_leftpad)):
         if values is not None:
-            check_per_sequence(name, values, batch, device)
+            checks.check_per_sequence(name, values, batch, device)
 
     if table is not None:
         checks.check_tensor(table_name, table, INDEX_DTYPES, device)
@@ -84,7 +83,7 @@ def describe_cache(
         )
 
     if isinstance(cache_seqlens, Tensor):
-        check_per_sequence("cache_seqlens", cache_seqlens, batch, device)
+        checks.check_per_sequence("cache_seqlens", cache_seqlens, batch, device)
         return Cache(k_cache, v_cache, table, cache_seqlens, cache_leftpad)
     length = capacity = min(_capacity(k_cache, table), MAX_LENGTH)
     if cache_seqlens is not None:

@@ -6,11 +6,8 @@ import torch
 from torch import Tensor
 
 import headlong
-from headlong._backends.selection import select
 from headlong._core.limits import FP8_DTYPES
-from headlong._ops import checks
-from headlong._ops.paged import describe_paged
-from headlong._ops.values import check_paged_values
+from headlong._ops import checks, toolkit
 from headlong.integrations._flash import arguments, packing
 from headlong.integrations._flash.arguments import Descales, scaled
 from headlong.integrations._flash.cache import Cache
@@ -77,18 +74,11 @@ def attend(
     call |= {"k_cache": scaled(keys, score_descale, rows), "v_cache": scaled(cache.v, v_descale, rows)}
     if new is not None and batch > 0:
         if not torch.compiler.is_compiling():
-            _check(call)
+            toolkit.check_paged(call)  # while nothing is stored yet
         append(cache, new, k_descale, v_descale)
     result = headlong.paged_attention(**call)
     out, lse = result if return_lse else (result, None)
     return packing.unflatten(out, lse, q) if in_chunks else (out, lse)
-
-
-def _check(call: dict[str, Any]) -> None:
-    """Raises what `paged_attention(**call)` would, while nothing is stored yet."""
-    described = describe_paged({**(headlong.paged_attention.__kwdefaults__ or {}), **call})
-    select("paged", described)
-    check_paged_values(described)
 
 
 def _in_chunks(call: dict[str, Any], size: int) -> tuple[dict[str, Any], Tensor]:

@@ -8,7 +8,6 @@ from torch import Tensor
 import headlong
 from headlong._core.limits import FLOAT_DTYPES, FP8_DTYPES
 from headlong._ops import checks
-from headlong._ops.options import check_per_sequence
 from headlong.integrations._flash import arguments, packing
 from headlong.integrations._flash.cache import Cache
 
@@ -56,7 +55,7 @@ def describe_new_tokens(
     cos = checks.check_tensor("rotary_cos", rotary_cos, FLOAT_DTYPES, device)
     sin = checks.check_tensor("rotary_sin", rotary_sin, (cos.dtype,), device)
     if rotary_seqlens is not None:
-        check_per_sequence("rotary_seqlens", rotary_seqlens, batch, device)
+        checks.check_per_sequence("rotary_seqlens", rotary_seqlens, batch, device)
     return NewTokens(k, v, cu_seqlens_k_new, headlong.Rope(cos, sin, bool(rotary_interleaved)), rotary_seqlens)
 
 

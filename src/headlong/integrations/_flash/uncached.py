@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import headlong
-from headlong._ops.options import check_per_sequence
+from headlong._ops import checks
 from headlong.integrations._flash import arguments, packing
 from headlong.integrations._flash.arguments import Descales, scaled
 
@@ -34,7 +34,7 @@ def attend(
             raise ValueError(f"{name} has {count} sequences and q has {batch}; they must have the same number")
     for name, used in (("seqused_q", seqused_q), ("seqused_k", seqused_k)):
         if used is not None:
-            check_per_sequence(name, used, batch, q.device)
+            checks.check_per_sequence(name, used, batch, q.device)
     descales, chunk = arguments.check_descales(descales, (q, k, v), batch), arguments.chunk_size(chunk)
     if qv is not None:  # q·k + qv·v is one longer dot product, whose length also sets the default scale
         arguments.check_qv(qv, q, v)

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from headlong import Rope
 from headlong._ops import checks
-from headlong._ops.options import check_per_sequence
 from headlong.integrations._flash import arguments, packing
 from headlong.integrations._flash.rotation import rotate, rotate_pair
 
@@ -183,7 +182,7 @@ def _positions(x: Tensor, cos: Tensor, starts: int | Tensor, cu_seqlens: Tensor 
     batch = arguments.count_sequences("x", x, "cu_seqlens", cu_seqlens)
     rows = arguments.check_rank("cos", cos, "[positions, rotary_dim / 2]").shape[0]
     if isinstance(starts, Tensor):
-        check_per_sequence("seqlen_offsets", starts, batch, x.device)
+        checks.check_per_sequence("seqlen_offsets", starts, batch, x.device)
     else:
         start = checks.check_integer("seqlen_offsets", starts, "an integer or a tensor of shape [batch]")
         end = start + (x.shape[1] if cu_seqlens is None else 0)

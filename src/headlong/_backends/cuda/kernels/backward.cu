@@ -205,9 +205,7 @@ extern "C" __global__ __launch_bounds__(384, 1) void headlong_backward(const __g
     arguments.v.prefetch_map();
     arguments.dout.prefetch_map();
   }
-  publish_to_copy_engine();
-  __syncthreads();
-  await_earlier_kernels();
+  finish_set_up();
 
   if (warp < 4) {
     shrink_registers<40>();

@@ -91,6 +91,13 @@ DEVICE void publish_as_warp() {
   __syncwarp();
 }
 
+// Every thread of a persistent kernel calls this between setting up the barriers and taking its role.
+DEVICE void finish_set_up() {
+  publish_to_copy_engine();
+  __syncthreads();
+  await_earlier_kernels();
+}
+
 // A warpgroup's share of the block's registers, a thread. All its warps must call these together.
 template <int REGISTERS>
 DEVICE void shrink_registers() {

@@ -250,9 +250,7 @@ extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS),
     arguments.k.prefetch_map();
     arguments.v.prefetch_map();
   }
-  publish_to_copy_engine();
-  __syncthreads();
-  await_earlier_kernels();
+  finish_set_up();
 
   if (warp < 4) {
     shrink_registers<PRODUCER_REGISTERS>();

@@ -60,9 +60,8 @@ class _Ledger(NamedTuple):
 def source(variant: Variant, shape: Pass) -> Source:
     sizes = {"argument_bytes": _ARGUMENTS.size, "shared_bytes": shape.shared_bytes}
     constants = variant._asdict() | shape._asdict() | sizes
-    return Source.of(
-        "backward", constants, _THREADS, shape.shared_bytes, wgmma_header(shape.widths, variant.input_format)
-    )
+    instructions = wgmma_header(shape.widths, variant.input_format)
+    return Source.of("backward", constants, _THREADS, shape.shared_bytes, instructions)
 
 
 def plan(call: AttentionCall) -> Plan:

@@ -26,7 +26,7 @@ class Source(NamedTuple):
     def of(
         cls, stem: str, constants: Constants, threads: int, shared_bytes: int = 0, instructions: str = ""
     ) -> "Source":
-        """`constants`, with their names in capitals, become `constants.cuh`."""
+        """The kernel reads `constants` by their names in capitals. `instructions` are its wgmma wrappers."""
         headers = {"constants.cuh": _constants_header(constants), "instructions.cuh": instructions}
         return cls(stem, tuple((name, text) for name, text in headers.items() if text), threads, shared_bytes)
 

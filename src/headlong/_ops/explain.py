@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from headlong._backends.selection import select
+from headlong._core.calls import AttentionCall, Plan
 from headlong._core.limits import FP8_DTYPES
 from headlong._core.quantized import Quantized
 from headlong._ops import paged, scales, step
@@ -33,6 +34,7 @@ _FUNCTIONS: dict[Callable[..., Any], tuple[str, Callable[..., Any], str]] = {
     quantize: ("quantize", describe_quantize, ""),
 }
 _WRITES_DIRECTLY: dict[str, Callable[..., bool]] = {"paged": paged.writes_directly, "step": step.writes_directly}
+_NO_PAIRS = Plan("none, since no query meets a key", "none")
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,7 +75,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     for name in ("dout", "out", "dlse") if operation == "backward" else ():
         if (tensor := getattr(call, name)) is not arguments[name]:
             copies.append(f"{name}, cast to {tensor.dtype}")
-    plan = module.plan(call)
+    plan = _NO_PAIRS if operation == "backward" and not _has_pairs(call.forward) else module.plan(call)
     copies += plan.copies
     writes_directly = _WRITES_DIRECTLY.get(operation)
     if writes_directly is not None and (out := arguments["out"]) is not None and not writes_directly(call, out):
@@ -86,6 +88,11 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
         *(f"{name} declined: {reason}" for name, reason in declined.items()),
     ]
     return Explanation(backend, "\n".join(lines))
+
+
+def _has_pairs(call: AttentionCall) -> bool:
+    """Otherwise no back end is asked to run the backward pass."""
+    return bool(call.q.numel() and call.k.numel() and call.batch)
 
 
 class _StandIn:

@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import re
 
 import numpy
 import pytest
@@ -11,8 +10,8 @@ from torch import ones, zeros
 
 import headlong
 from headlong import Quantized
-from headlong._backends.torch import backward, forward, merge, paged, store
 from tests.inputs import Case, attend, indices
+from tests.ops.refusals import assert_refused
 from tests.oracle import assert_same_bits
 
 DENSE = {"q": zeros(2, 5, 4, 8), "k": zeros(2, 7, 2, 8), "v": zeros(2, 7, 2, 6)}
@@ -250,13 +249,7 @@ STORE_ONLY = [
     ],
 )
 def test_refused(monkeypatch, function, arguments, error, message):
-    for module in (forward, backward, merge, paged, store):
-        monkeypatch.setattr(module, "run", lambda *_: pytest.fail("a back end ran"))
-    pattern = ".*".join(map(re.escape, message.split("...")))
-    with pytest.raises(error, match=pattern):
-        function(**arguments)
-    with pytest.raises(error, match=pattern):
-        headlong.explain(function, **arguments)
+    assert_refused(monkeypatch, function, arguments, error, message)
 
 
 def test_other_spellings_of_a_number_or_pair_are_accepted():

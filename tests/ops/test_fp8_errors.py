@@ -1,7 +1,6 @@
 """Bad FP8 arguments are refused before anything runs."""
 
 import math
-import re
 
 import pytest
 import torch
@@ -9,9 +8,9 @@ from torch import ones, zeros
 
 import headlong
 from headlong import Quantized
-from headlong._backends.torch import backward, forward, paged, quantize, rotate, step, store
 from tests.fp8_inputs import E4M3, E5M2
 from tests.ops import test_errors
+from tests.ops.refusals import assert_refused
 from tests.ops.test_errors import FP8
 
 
@@ -126,13 +125,7 @@ TABLES = [
     ],
 )
 def test_refused(monkeypatch, function, arguments, error, message):
-    for module in (forward, backward, paged, store, step, rotate, quantize):
-        monkeypatch.setattr(module, "run", lambda *_: pytest.fail("a back end ran"))
-    pattern = ".*".join(map(re.escape, message.split("...")))
-    with pytest.raises(error, match=pattern):
-        function(**arguments)
-    with pytest.raises(error, match=pattern):
-        headlong.explain(function, **arguments)
+    assert_refused(monkeypatch, function, arguments, error, message)
 
 
 def test_an_output_scale_that_holds_a_zero_is_refused():

@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import re
 
 import pytest
 import torch
@@ -10,8 +9,8 @@ from torch import ones, zeros
 
 import headlong
 from headlong import QKNorm, Quantized, Rope
-from headlong._backends.torch import rotate, step
 from tests.inputs import indices
+from tests.ops.refusals import assert_refused
 from tests.ops.test_errors import CACHES, FP8, PAGED, PAGED_ONLY, STORE, huge
 
 WEIGHT, TABLE = ones(8), ones(9, 4)
@@ -95,14 +94,7 @@ BUILDS = [
     ],
 )
 def test_refused(monkeypatch, function, arguments, error, message):
-    for module in (rotate, step):
-        monkeypatch.setattr(module, "run", lambda *_: pytest.fail("a back end ran"))
-    pattern = ".*".join(map(re.escape, message.split("...")))
-    with pytest.raises(error, match=pattern):
-        function(**arguments)
-    if function != Rope.build:
-        with pytest.raises(error, match=pattern):
-            headlong.explain(function, **arguments)
+    assert_refused(monkeypatch, function, arguments, error, message)
 
 
 def test_a_step_has_paged_attention_s_keywords():

@@ -23,7 +23,7 @@ GPU_PROBLEMS = [problem for problem in forward.GPU_PROBLEMS if problem.causal or
 def tables(settings: Settings) -> list[Table]:
     on_gpu = settings.device.type == "cuda"
     problems = GPU_PROBLEMS if on_gpu else forward.CPU_PROBLEMS
-    unit, unit_size = ("TFLOP/s", 1e12) if on_gpu else ("GFLOP/s", 1e9)
+    unit, unit_size = settings.throughput_unit
 
     def table(name: str, title: str, chosen: Sequence[Problem], peers: Sequence[str]) -> Table:
         rows = {problem.name: partial(_measure, problem, settings, unit_size) for problem in chosen}

@@ -87,7 +87,7 @@ def tables(settings: Settings) -> list[Table]:
     invariant = {base._replace(batch_invariant=True): against(base) for base in long}
 
     dense = Problem(shapes.prefill, *shapes.heads)
-    unit, unit_size = ("TFLOP/s", 1e12) if on_gpu else ("GFLOP/s", 1e9)
+    unit, unit_size = settings.throughput_unit
     work = dense.operations() / unit_size
     against_dense = partial(_compare, dense, CANDIDATES, REST_SECONDS, lambda seconds: work / seconds)
     prefill = {PagedProblem(dense.lengths, dense.lengths, *shapes.heads, dtype): against_dense for dtype in formats}

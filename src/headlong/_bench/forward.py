@@ -34,7 +34,7 @@ CPU_PROBLEMS = [
 def tables(settings: Settings) -> list[Table]:
     on_gpu = settings.device.type == "cuda"
     problems = GPU_PROBLEMS if on_gpu else CPU_PROBLEMS
-    unit, unit_size = ("TFLOP/s", 1e12) if on_gpu else ("GFLOP/s", 1e9)
+    unit, unit_size = settings.throughput_unit
     rows = {problem: partial(_measure, problem, settings, unit_size) for problem in problems}
     whole = {problem.name: measure for problem, measure in rows.items() if not problem.window}
     windowed = {problem.name: measure for problem, measure in rows.items() if problem.window}

@@ -32,7 +32,7 @@ CPU_PROBLEMS = (
 def tables(settings: Settings) -> list[Table]:
     on_gpu = settings.device.type == "cuda"
     long, others = GPU_PROBLEMS if on_gpu else CPU_PROBLEMS
-    unit, unit_size = ("TFLOP/s", 1e12) if on_gpu else ("GFLOP/s", 1e9)
+    unit, unit_size = settings.throughput_unit
 
     def table(name: str, title: str, problems: Sequence[Problem]) -> Table:
         rows = {f"fp8-{problem.name}": partial(_measure, problem, settings, unit_size) for problem in problems}

@@ -28,6 +28,11 @@ class Settings(NamedTuple):
     rounds: int
     activations: Activations = MappingProxyType({})
 
+    @property
+    def throughput_unit(self) -> tuple[str, float]:
+        """Its name, and the operations a second that it stands for."""
+        return ("TFLOP/s", 1e12) if self.device.type == "cuda" else ("GFLOP/s", 1e9)
+
 
 @dataclass
 class Result:

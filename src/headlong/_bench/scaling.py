@@ -82,7 +82,7 @@ def tables(settings: Settings) -> list[Table]:
 
         return Table(name, title, unit, {row: partial(read, measure) for row, measure in rows.items()}, candidates)
 
-    unit, size = ("TFLOP/s", 1e12) if on_gpu else ("GFLOP/s", 1e9)
+    unit, size = settings.throughput_unit
     prefill = rows("forward", _forward, [*causal, *windowed], size) | rows("backward", _backward, causal, size)
     prefill |= rows("fp8", _fp8, causal, size)
     decode = rows("decode", _decode, decodes, 1e9)

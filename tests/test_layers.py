@@ -17,7 +17,7 @@ ALLOWED = {
     "_backends/cuda": BACKEND,
     "_backends/triton": BACKEND,
     "_backends/torch": BACKEND,
-    "_ops": ("_core", "_backends.selection"),
+    "_ops": ("_core", "_backends.selection", "_backends.torch"),  # the others are loaded only for a GPU
     "distributed": ON_TOP,
     "integrations": ON_TOP,
     "_engine": (*headlong.__all__, "integrations"),

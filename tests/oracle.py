@@ -90,7 +90,10 @@ def gradients(dout, q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, dlse=None, **
 
 
 def assert_gradients_match(result, dout, q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, dlse=None, **options):
-    """`result` keeps the accuracy promise. It is `(dq, dk, dv)`, or some of the gradients by their inputs' names."""
+    """`result` keeps the accuracy promise. It is `(dq, dk, dv)`, or some of the gradients by their inputs' names.
+
+    A `score_error` is how far rounding may move the scores.
+    """
     result = result if isinstance(result, dict) else dict(zip("qkv", result, strict=True))
     problem = dout, dlse, q, k, v, (cu_seqlens_q, cu_seqlens_k), options
     exact = _differentiate(torch.float64, *problem)
@@ -104,7 +107,8 @@ def assert_gradients_match(result, dout, q, k, v, cu_seqlens_q=None, cu_seqlens_
         plain_error = 2**-44 * largest if plain is None else _largest(plain[name] - right)
         assert math.isfinite(plain_error), "plain attention overflows on these inputs, so the promise would say nothing"
         last_place = max(unit_in_last_place(largest, q.dtype), unit_in_last_place(largest, gradient.dtype))
-        _assert_within(f"d{name}", gradient, right, 3 * plain_error + 4 * last_place + exact.cancellation[name])
+        bound = 3 * plain_error + 4 * last_place + exact.cancellation[name] + options.get("score_error", 0) * largest
+        _assert_within(f"d{name}", gradient, right, bound)
         if name == "q":
             assert not gradient[exact.empty_rows].any(), "dq is not exactly 0 for a row that sees no key"
         elif name in ("k", "v"):

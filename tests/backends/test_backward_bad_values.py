@@ -80,3 +80,15 @@ def test_checked_values_raise_before_anything_runs(backend, monkeypatch):
         with pytest.raises(ValueError, match=rf"{name}\[\d\] is"):
             headlong.attention_backward(out, out=out, lse=lse, **arguments | {name: indices(values, backend.device)})
     assert backend.runs == ["forward"]
+
+
+@pytest.mark.usefixtures("unchecked")
+@pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+def test_a_bad_index_spoils_its_sequence_with_no_keys_at_all(backend, packed):
+    lengths = ([3] * 4, [0] * 4) if packed else (3, 0)
+    options = {"key_start": [0, -1, 0, 0], "key_end": [0, 0, 1, 0], "q_offset": [0, 0, 0, 2**29 + 1]}
+    arguments = Case("no_keys", *lengths, batch=4, heads=(2, 1)).build(backend.device, backend.dtype)
+    arguments |= {name: indices(values, backend.device) for name, values in options.items()}
+    dq = directly(arguments, *upstream(arguments))["q"].view(4, -1)
+    assert not dq[0].any()
+    assert dq[1:].isnan().all()

@@ -197,12 +197,13 @@ def test_a_four_dimensional_mask_is_the_whole_truth(boolean):
 
 
 def test_gradients_of_a_row_that_is_masked_with_the_lowest_number():
-    """A causal loss reads the last token of left padding, which sees no key."""
+    """A causal loss reads the last token of left padding, whose keys are all masked."""
     tokens, padding = tiny.tokens(2, 6), tiny.mask("000111", "111111")
     kept = padding.bool()[:, None, None, :] & torch.ones(6, 6, dtype=torch.bool).tril()
-    models = tiny.build("llama"), tiny.build("llama")
+    mask = torch.where(kept, 0, torch.finfo(torch.float32).min)
+    models = tiny.build("llama"), tiny.build("llama", "eager")
     with torch.enable_grad():
-        for model, mask in zip(models, (torch.where(kept, 0, torch.finfo(torch.float32).min), padding), strict=True):
+        for model in models:
             model(tokens, attention_mask=mask, labels=tokens.masked_fill(padding == 0, -100)).loss.backward()
     tiny.assert_same_gradients(*models)
 

@@ -20,6 +20,7 @@ from tests.oracle import (
     assert_merged,
     assert_paged_matches,
     attention,
+    data_and_scale,
 )
 from tests.paged_inputs import PagedCase, check_store, new_pools, with_scales
 from tests.rotary_oracle import assert_rotated, assert_rotation_gradients, assert_step_matches, placed_tokens
@@ -44,6 +45,27 @@ def _with_dropout(case, probability, target):
     return arguments, {"keep": keep}
 
 
+def _allowing_for_sums(check, arguments, as_number=False):
+    """Runs `check`, and if need be again with the term that docs/api.md adds in fp32 for the order of q·k's sum."""
+    try:
+        check()
+    except AssertionError:
+        q = arguments["q"]
+        if not torch.is_tensor(q) or q.dtype != torch.float32:
+            raise
+        scale = arguments.get("scale", q.shape[-1] ** -0.5)
+        error = 2**-23 * abs(scale) * _longest(q) * _longest(arguments.get("k", arguments.get("k_cache")))
+        check(score_error=error if as_number else q.new_full((1, 1), error))
+        return "right given the order of fp32 sums"
+    return None
+
+
+def _longest(tensor):
+    """The largest norm of a head. Unused ones are not finite."""
+    data, scale = data_and_scale(tensor)
+    return (data.double().nan_to_num(0, 0, 0).norm(dim=-1).max() * scale.abs().max()).item()
+
+
 @dataclass(frozen=True)
 class Attention:
     case: Case
@@ -51,7 +73,8 @@ class Attention:
 
     def check(self, target):
         arguments, known = _with_dropout(self.case, self.dropout_p, target)
-        assert_matches(remote(attend, target.device)(**arguments), **arguments, **known)
+        result = remote(attend, target.device)(**arguments)
+        return _allowing_for_sums(partial(assert_matches, result, **arguments, **known), arguments)
 
 
 @dataclass(frozen=True)
@@ -69,22 +92,19 @@ class Backward:
         dout, dlse = upstream(arguments, self.with_dlse)
         dout = relayout(dout, self.dout_layout)
         (out, lse), gradients = remote(self._differentiate, target.device)(arguments, dout, dlse)
-        assert_matches((out, lse), **arguments, **known)
+        remark = _allowing_for_sums(partial(assert_matches, (out, lse), **arguments, **known), arguments)
         check = partial(assert_gradients_match, gradients, dout, **arguments, **known, grad_dtype=self.grad_dtype)
         try:
-            check(dlse=dlse)
+            return _allowing_for_sums(partial(check, dlse=dlse), arguments, as_number=True) or remark
         except AssertionError:
-            # docs/api.md lets few rows exceed the bound, since `dout·out` uses the rounded output. That rounding acts
-            # as a known `dlse`, and with it the same bound must hold.
+            # `dout·out` uses the rounded output, as docs/api.md says. That rounding acts as a known `dlse`, and with it
+            # the same bound must hold. Autograd saves an output that is no coarser than the inputs.
             dtype = arguments["q"].dtype
-            if out.dtype.itemsize >= max(dtype.itemsize, 4):
+            if out.dtype.itemsize >= max(dtype.itemsize, 4) or not (self.directly or out.dtype == dtype):
                 raise
             rounding = (dout.double() * (out - attention(**arguments, **known)[0])).sum(-1).mT
-            check(dlse=(0 if dlse is None else dlse) - rounding)
-            return "right given the rounding of " + (
-                "the output" if out.dtype == dtype else "an output in another dtype"
-            )
-        return None
+            _allowing_for_sums(partial(check, dlse=(0 if dlse is None else dlse) - rounding), arguments, as_number=True)
+            return "right given the rounding of " + ("the output" if out.dtype == dtype else "a coarser `out`")
 
     def _differentiate(self, arguments, dout, dlse):
         if self.directly:
@@ -118,7 +138,8 @@ class Paged:
             given["out"] = relayout(out, self.out_layout if self.q_format is None else "contiguous")
         result = remote(headlong.paged_attention, target.device, writes=bool(given))(**arguments, **given)
         assert not given or (result[0] if isinstance(result, tuple) else result) is given["out"]
-        (assert_paged_matches if self.q_format is None else assert_fp8_paged_matches)(result, **arguments)
+        check = assert_paged_matches if self.q_format is None else assert_fp8_paged_matches
+        return _allowing_for_sums(partial(check, result, **arguments), arguments)
 
 
 @dataclass(frozen=True)

@@ -174,7 +174,7 @@ def _attention_case(dice, packed, in_fp8=False, work=CPU_WORK):
         case,
         options={name: value for name, value in options.items() if value is not None},
         layout=dice.choose([_layout(dice)] * 6 + ["expanded"] * _aligned(dice)),
-        scores=dice.choose(["normal", "normal", *["peaked"] * _takes_large_scores(dice)]),
+        scores=dice.choose(["normal", "normal", "peaked"]),
         **_shared_fields(dice, large),
     )
 
@@ -232,7 +232,7 @@ def _paged_case(dice):
         scales=dice.signature("scales", [None, "number", tables, tables]) if cache_dtype in FP8 else None,
         pool=dice.choose(pools),
         layout=_layout(dice),
-        q_size=dice.choose([1, 1, *[4] * _takes_large_scores(dice)]),
+        q_size=dice.choose([1, 1, 4]),
         **_shared_fields(dice, large),
     )
 
@@ -245,8 +245,7 @@ def _shared_fields(dice, large):
 def _score_options(dice, heads, batch):
     """None stands for an option that is left out."""
     softcap, alibi = dice.form("softcap", [False, False, False, True]), dice.form("alibi", [False, False, False, True])
-    size = 0.3 if _takes_large_scores(dice) else 0.05
-    positive, others = [None, None, 0.02, size], [0.0, -size]
+    positive, others = [None, None, 0.02, 0.3], [0.0, -0.3]
     return {
         "softcap": dice.choose([2.0, 30.0]) if softcap else None,
         "alibi_slopes": dice.choose([(heads,), (batch, heads)]) if alibi else None,
@@ -255,12 +254,6 @@ def _score_options(dice, heads, batch):
         "return_lse": dice.signature("return_lse", [True, True, False]),
         "out_dtype": _other_dtype(dice, "out_dtype"),
     }
-
-
-def _takes_large_scores(dice):
-    """In fp32, a large score's error is that of summing `q·k`, and the order of that sum changes plain attention's own
-    error several times over. So it is no measure, and the case tables test such scores with exact sums instead."""
-    return _dtype(dice) in SIXTEEN_BITS
 
 
 def _rotation(dice, dim, packed, needed):

@@ -7,6 +7,9 @@ from torch import Tensor
 
 from headlong._core.calls import AttentionCall, new_lse
 
+# Past this size, an LSE is rounded by more than the softmax's own arithmetic rounds a weight.
+COARSE_LSE = 16.0
+
 
 class Gradients(NamedTuple):
     """Contiguous tensors, of which a back end writes every element."""
@@ -15,13 +18,16 @@ class Gradients(NamedTuple):
     dk: Tensor
     dv: Tensor
     dbias: Tensor | None  # in the bias's own shape and dtype, so summed wherever it is broadcast
-    row_dots: Tensor  # like the LSE: `dout·out - dlse`, which the softmax takes from each weight's gradient
+    row_dots: Tensor  # like the LSE: `dout·out - dlse` times the row's gain, for the gradient of a sink
 
 
 class BackwardCall(NamedTuple):
     """The backward pass of `forward`. Shapes, dtypes and devices have been checked, and strides are arbitrary.
 
-    A weight is `exp(score - lse)`, so sinks act through the LSE alone, and `out` and `lse` may span more keys than k.
+    A weight is `exp(score - lse)` times its row's gain, which is 1 unless there is a bias and the LSE is coarse.
+    A bias of -1e9 leaves an LSE no digits for the log of the number of keys, so the gain then makes the row's weights,
+    its sink's among them, add up to 1. Without `whole_rows` they may rightly add up to less, so it is at most 1 there,
+    and the sinks do not count. A back end may use a gain without a bias too.
 
     - A query that sees no key gets a `dq` of 0 and adds nothing to `dk` and `dv`. Its `row_dots` is still as defined,
       since the gradient of a sink needs it, but is 0 for packed rows outside the offsets.
@@ -37,6 +43,7 @@ class BackwardCall(NamedTuple):
     dlse: Tensor | None  # in the LSE's dtype
     grad_dtype: torch.dtype  # of dq, dk and dv: q's dtype, or fp32
     wants_dbias: bool  # never for a bias whose last size is 1, which autograd works out from `row_dots`
+    whole_rows: bool  # whether `out` and `lse` are known to span no more keys than k
     deterministic: bool
 
     @property

@@ -1,5 +1,6 @@
 """`attention_backward`, and the way from a backward pass, public or autograd's, to a back end."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from headlong._backends.selection import select
+from headlong._backends.torch.visibility import Visibility
 from headlong._core.backward_calls import BackwardCall, Gradients
 from headlong._core.calls import AttentionCall, lse_dtype
 from headlong._core.limits import FLOAT_DTYPES, FP8_DTYPES
@@ -14,6 +16,7 @@ from headlong._ops import checks, options, scales
 from headlong._ops.describe import describe_attention
 from headlong._ops.library import define_backward_op, is_batched, needs_dispatcher, schema_parameters
 from headlong._ops.shortcuts import execute
+from headlong._ops.transforms import with_func_gradients
 from headlong._ops.values import check_values
 
 
@@ -107,7 +110,7 @@ def describe_backward(arguments: Mapping[str, Any], cast: options.Cast = options
     grad_dtype = q.dtype
     if arguments["grad_dtype"] is not None:
         grad_dtype = options.out_dtype(arguments["grad_dtype"], q.dtype, "grad_dtype")
-    return backward_of(forward, out, lse, dout, dlse, working_dtype(grad_dtype, q.dtype), False, cast)
+    return backward_of(forward, out, lse, dout, dlse, working_dtype(grad_dtype, q.dtype), False, False, cast)
 
 
 def working_dtype(wanted: torch.dtype, inputs: torch.dtype) -> torch.dtype:
@@ -123,6 +126,7 @@ def backward_of(
     dlse: Tensor | None,
     grad_dtype: torch.dtype,
     wants_dbias: bool,
+    whole_rows: bool = True,
     cast: options.Cast = options.cast,
 ) -> BackwardCall:
     dtype = forward.q.dtype
@@ -135,7 +139,7 @@ def backward_of(
     deterministic = forward.deterministic
     if deterministic is None:
         deterministic = torch.are_deterministic_algorithms_enabled()
-    return BackwardCall(forward, out, lse, dout, dlse, grad_dtype, wants_dbias, deterministic)
+    return BackwardCall(forward, out, lse, dout, dlse, grad_dtype, wants_dbias, whole_rows, deterministic)
 
 
 def differentiate(call: BackwardCall) -> Gradients:
@@ -158,13 +162,21 @@ def _in_full(fields: Mapping[str, Any]) -> tuple[Any, ...]:
     gradients = call.new_outputs()
     if forward.q.numel() and forward.k.numel() and forward.batch:
         return *gradients, backend.run(call, gradients)
-    # No query meets a key, but a sink still needs the row dots.
+    _fill_without_scores(call, gradients)
+    return *gradients, None
+
+
+def _fill_without_scores(call: BackwardCall, gradients: Gradients) -> None:
+    """No query meets a key. But a bad sequence still gets NaN, and a sink still needs the row dots."""
     for gradient in gradients[:4]:
         if gradient is not None:
             gradient.zero_()
     dots = (call.dout.to(call.lse.dtype) * call.out).sum(-1).mT
     gradients.row_dots.copy_(dots if call.dlse is None else dots - call.dlse)
-    return *gradients, None
+    visibility = Visibility(call.forward)
+    if call.forward.batch and gradients.dq.numel() and not visibility.uniform:
+        bad = visibility.spans.bad[..., None, None]
+        gradients.dq.masked_fill_(bad[0] if call.forward.packed else bad, math.nan)
 
 
 # The op takes the forward call's fields, then the others but `deterministic`, which it works out as it runs.
@@ -175,11 +187,16 @@ def _described(values: tuple[Any, ...]) -> BackwardCall:
     return backward_of(AttentionCall(*values[:count]), *values[count:])
 
 
-_op = define_backward_op(
+def _refuse(context: Any, *gradients: Tensor) -> None:
+    raise NotImplementedError("headlong's attention has no second derivative; its gradients cannot be differentiated")
+
+
+_registered = define_backward_op(
     "attention_backward",
     f"({schema_parameters(AttentionCall)}, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, "
-    "ScalarType grad_dtype, bool wants_dbias) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "ScalarType grad_dtype, bool wants_dbias, bool whole_rows=True) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     lambda *values: _run_or_repeat(_described(values)),
     lambda *values: _described(values).new_outputs(),
     subject="headlong's attention",
 )
+_op = with_func_gradients(_registered, lambda *_: None, _refuse)

@@ -16,6 +16,7 @@ from headlong._ops.backward import backward_of, differentiate, working_dtype
 from headlong._ops.library import define_op, needs_dispatcher
 from headlong._ops.scales import uses_fp8
 from headlong._ops.shortcuts import Outcome, with_shortcuts
+from headlong._ops.transforms import with_func_gradients
 from headlong._ops.values import check_values
 
 _DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
@@ -126,5 +127,6 @@ def _backward_of_op(context: Any, dout: Tensor | None, dlse: Tensor | None) -> t
     return tuple(map(dict(zip(_DIFFERENTIABLE, gradients, strict=True)).get, AttentionCall._fields))
 
 
-_op = define_op("attention", AttentionCall, _run_or_repeat)
-torch.library.register_autograd(_op, _backward_of_op, setup_context=_save_for_op)
+_registered = define_op("attention", AttentionCall, _run_or_repeat)
+torch.library.register_autograd(_registered, _backward_of_op, setup_context=_save_for_op)
+_op = with_func_gradients(_registered, _save_for_op, _backward_of_op)

@@ -180,7 +180,8 @@ def forward_launches(case, device, *formats):
 def describe_backward(attention):
     out, lse = attention.new_outputs()
     dout = torch.empty_like(out, dtype=attention.q.dtype)
-    return BackwardCall(attention, out, lse, dout, None, out.dtype, wants_dbias=True, deterministic=False)
+    choices = {"wants_dbias": True, "whole_rows": True, "deterministic": False}
+    return BackwardCall(attention, out, lse, dout, None, out.dtype, **choices)
 
 
 def backward_launches(case, device):

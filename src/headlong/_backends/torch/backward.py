@@ -7,10 +7,12 @@ from torch import Tensor
 
 from headlong._backends.torch.dropout import dropped
 from headlong._backends.torch.forward import Tiles, choose_tiles, slices
-from headlong._backends.torch.scores import add_biases, scale_and_cap, tile_of
+from headlong._backends.torch.scores import add_biases, capped_scores, tile_of
 from headlong._backends.torch.visibility import Block, Visibility
-from headlong._core.backward_calls import BackwardCall, Gradients
+from headlong._core.backward_calls import COARSE_LSE, BackwardCall, Gradients
 from headlong._core.calls import Plan, lse_dtype
+
+_MOST_SUMS = 2**22  # that are kept apart for each head
 
 
 def decline(call: BackwardCall) -> str | None:
@@ -33,6 +35,7 @@ class Backward:
     def __init__(self, call: BackwardCall, tiles: Tiles) -> None:
         self.call = forward = call.forward
         self.tiles = tiles
+        self.whole_rows = call.whole_rows
         self.visibility = Visibility(forward)
         self.dtype = lse_dtype(forward.q.dtype)
         tensors = forward.q, forward.k, forward.v, call.out, call.dout
@@ -84,14 +87,15 @@ class Backward:
         if 0 < call.dropout_p < 1:
             dout = dout / (1 - call.dropout_p)
         dq = torch.zeros_like(q)
+        gains = self._gains(block, q, self.lse[place][..., None])
 
         for keys in slices(block.keys, self.tiles.keys):
             k, v = (x[block.batch, :, keys].to(self.dtype) for x in (self.k, self.v))
-            scores = (q @ k.mT).view(*shape, -1)
-            scale_and_cap(call, scores)
+            scores = capped_scores(call, q, k, shape)
             cap_slope = None if call.softcap is None else (scores / call.softcap).square_().neg_().add_(1)
-            add_biases(call, scores, self.visibility, block, keys)
-            weights = _weights(scores, lse)
+            weights = self._weights(scores, lse, block, keys)
+            if gains is not None:
+                weights.mul_(gains)
 
             dscores = (dout @ v.mT).view(*shape, -1)
             drops = dropped(call, block, keys) if call.dropout_p > 0 else None
@@ -110,10 +114,45 @@ class Backward:
                 dbias += dscores.sum_to_size(dbias.shape)
             if cap_slope is not None:
                 dscores.mul_(cap_slope.nan_to_num_(0))
-            self.dv[block.batch, :, keys] += grouped(weights).mT @ dout
-            self.dk[block.batch, :, keys] += grouped(dscores).mT @ q
+            self.dv[block.batch, :, keys] += self._sum_over_rows(weights, dout)
+            self.dk[block.batch, :, keys] += self._sum_over_rows(dscores, q)
             dq += grouped(dscores) @ _finite(k)
-        return dq.mul_(call.scale).view(*shape, -1), row_dots
+        return dq.mul_(call.scale).view(*shape, -1), row_dots if gains is None else row_dots * gains[..., 0]
+
+    def _sum_over_rows(self, tile: Tensor, rows: Tensor) -> Tensor:
+        """`tileᵀ rows` for each KV head. `rows` has its heads grouped."""
+        batch, heads, count, keys = tile.shape
+        kv_heads, columns = rows.shape[1], rows.shape[3]
+        if self.call.q.dtype == torch.float32 and heads > kv_heads and batch * heads * keys * columns <= _MOST_SUMS:
+            # One sum over all the heads' rows has several times the error, where few keys make its terms large.
+            return torch.unflatten(tile.mT @ rows.view(batch, heads, count, columns), 1, (kv_heads, -1)).sum(2)
+        return tile.view(batch, kv_heads, -1, keys).mT @ rows
+
+    def _gains(self, block: Block, q: Tensor, lse: Tensor) -> Tensor | None:
+        """As `BackwardCall` defines them, or None if all are 1."""
+        if self.call.bias is None and self.call.q.dtype != torch.float32:
+            return None
+        coarse = (lse.abs() > COARSE_LSE) & lse.isfinite()
+        if coarse.is_cpu and not coarse.any():
+            return None
+        totals = torch.zeros_like(lse)
+        if self.whole_rows and self.call.sinks is not None:
+            totals += (self.call.sinks.to(self.dtype)[:, None, None] - lse).clamp_(max=0).exp_()
+        for keys in slices(block.keys, self.tiles.keys):
+            scores = capped_scores(self.call, q, self.k[block.batch, :, keys].to(self.dtype), lse.shape[:3])
+            weights = self._weights(scores, lse, block, keys)
+            if (hidden := self._hidden(block, keys, None)) is not None:
+                weights.masked_fill_(hidden, 0)
+            totals += weights.sum(3, keepdim=True)
+        return torch.where(coarse & (totals > (0 if self.whole_rows else 1)), totals, 1).reciprocal_()
+
+    def _weights(self, scores: Tensor, lse: Tensor, block: Block, keys: slice) -> Tensor:
+        """From capped scores to exp(score - lse), in place. The row's dominant key gets 1, however huge its q·k."""
+        # Such a score is within rounding of the LSE. So are others where a bias makes the LSE huge.
+        size = lse.abs() if self.call.bias is None else scores.abs().clamp_(max=lse.abs())
+        add_biases(self.call, scores, self.visibility, block, keys)
+        scores.sub_(lse)
+        return scores.masked_fill_(scores > size.mul_(-2 * torch.finfo(lse.dtype).eps), 0).exp_()
 
     def _hidden(self, block: Block, keys: slice, empty: Tensor | None) -> Tensor | None:
         """True where a weight must be 0, or None if nowhere."""
@@ -122,12 +161,6 @@ class Backward:
             if more is not None:
                 hidden = more if hidden is None else hidden | more
         return hidden
-
-
-def _weights(scores: Tensor, lse: Tensor) -> Tensor:
-    """exp(score - lse), in place. A score within the LSE's rounding of it is the row's dominant one, and gets 1."""
-    scores.sub_(lse)
-    return scores.masked_fill_(scores > lse.abs() * (-2 * torch.finfo(lse.dtype).eps), 0).exp_()
 
 
 def _finite(tensor: Tensor) -> Tensor:

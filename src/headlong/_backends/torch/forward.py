@@ -9,7 +9,7 @@ from torch import Tensor
 
 from headlong._backends.torch.dropout import dropped
 from headlong._backends.torch.quantize import saturated
-from headlong._backends.torch.scores import add_biases, scale_and_cap, tile_of
+from headlong._backends.torch.scores import add_biases, capped_scores, tile_of
 from headlong._backends.torch.visibility import Block, Visibility
 from headlong._core.calls import AttentionCall, Plan, lse_dtype
 from headlong._core.limits import FP8_DTYPES
@@ -133,9 +133,8 @@ class Forward:
 
         for keys in slices(block.keys, self.tiles.keys):
             k, v = self.load(block.batch, keys)
-            scores = (q @ k.mT).view(*shape, -1)
+            scores = capped_scores(call, q, k, shape)
             del k
-            scale_and_cap(call, scores)
             add_biases(call, scores, self.visibility, block, keys)
             if (hidden := self.visibility.hidden(block, keys)) is not None:
                 v = _quarantine(v, scores)

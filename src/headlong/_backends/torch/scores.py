@@ -1,15 +1,28 @@
-"""From q·k to the softmax's input, in place, for a tile of [batch, heads, rows, keys]."""
+"""From q and k to the softmax's input, for a tile of [batch, heads, rows, keys]."""
 
+import torch
 from torch import Tensor
 
 from headlong._backends.torch.visibility import Block, Visibility
 from headlong._core.calls import AttentionCall
 
+_FEW_ROWS = 4
+_COLUMNS_A_SUM = 32
 
-def scale_and_cap(call: AttentionCall, scores: Tensor) -> None:
-    scores.mul_(call.scale)
-    if call.softcap is not None:
-        scores.div_(call.softcap).tanh_().mul_(call.softcap)
+
+def capped_scores(call: AttentionCall, q: Tensor, k: Tensor, shape: torch.Size) -> Tensor:
+    """`q` has the heads that share a KV head as more rows, and `shape` is the tile's [batch, heads, rows]."""
+    if call.q.dtype == torch.float32 and shape[2] < min(_FEW_ROWS, q.shape[2]):
+        # A matmul of few rows keeps several partial sums of each q·k. Taken together, the heads' rows would get one
+        # long sum, with twice the error.
+        (q, k), *others = zip(*(x.flatten(0, 1).split(_COLUMNS_A_SUM, 2) for x in (q, k)), strict=True)
+        products = q @ k.mT
+        for q, k in others:
+            products.baddbmm_(q, k.mT)
+    else:
+        products = q @ k.mT
+    scores: Tensor = products.view(*shape, -1).mul_(call.scale)
+    return scores if call.softcap is None else scores.div_(call.softcap).tanh_().mul_(call.softcap)
 
 
 def add_biases(call: AttentionCall, scores: Tensor, visibility: Visibility, block: Block, keys: slice) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from headlong._backends.triton import backward_tiles, devices, forward, launch
-from headlong._backends.triton.arguments import ALIGNMENT, AlignedView, View, lse_view, row_view, score_view
+from headlong._backends.triton.arguments import ALIGNMENT, AlignedView, View, head_view, lse_view, row_view, score_view
 from headlong._backends.triton.backward_tiles import Tiles, count_pieces
 from headlong._backends.triton.kernels.backward.bias import Axes, bias_gradients
 from headlong._backends.triton.kernels.backward.key_tiles import KeyGrid, count_key_tiles
@@ -23,6 +23,8 @@ from headlong._backends.triton.launch import Launch
 from headlong._backends.triton.tiles import TALLEST, Shape
 from headlong._core.backward_calls import BackwardCall, Gradients
 from headlong._core.calls import AttentionCall, Plan
+
+_LEAST_TOTAL = 2.0**-100  # of a row's weights, so that its inverse is finite
 
 
 class Sum(NamedTuple):
@@ -133,7 +135,8 @@ class _Pass:
 
         q, k, v, dout, self.out = map(_aligned_view, _row_tensors(call).values())
         terms = call.lse.new_empty(*call.lse.shape, TERMS.value, dtype=torch.int32).transpose(-3, -2)
-        self.operands = Operands(q, k, v, dout, row_view(terms))
+        gains = None if attention.bias is None else lse_view(call.lse.new_empty(call.lse.shape))
+        self.operands = Operands(q, k, v, dout, row_view(terms), gains)
 
         # The most keys that a query sees, and queries that see a key, but for the width of a tile.
         window = self.batch.window_left + self.batch.window_right + 1
@@ -147,7 +150,10 @@ class _Pass:
         pieces = count_pieces(programs, self.keys_seen // tiles.step, self.device)
         dq = Sum.start(self.gradients.dq, pieces)
         dlse = None if call.dlse is None else lse_view(call.dlse)
-        outputs = Outputs(self.out, lse_view(call.lse), dlse, lse_view(self.gradients.row_dots))
+        sinks, least_total = None, None
+        if call.forward.bias is not None:
+            sinks, least_total = (head_view(call.forward.sinks), _LEAST_TOTAL) if call.whole_rows else (None, 1.0)
+        outputs = Outputs(self.out, lse_view(call.lse), dlse, lse_view(self.gradients.row_dots), sinks, least_total)
         arguments = (outputs, row_view(dq.parts), self.scale, grid, pieces)
         constants = (tiles.held, tiles.step, tiles.dims, tiles.values, tiles.depth, tiles.loops)
         return self._launch(query_gradients, programs * pieces, self.batch, arguments, constants, tiles), [dq]

@@ -163,8 +163,6 @@ def _tensor_mask_options(mask: object, bias: Tensor | None) -> dict[str, Any]:
             f"attention_mask has {mask.dim()} dimensions and dtype {mask.dtype}; it must be boolean, true for the keys "
             "to keep, or floating point, to be added to the scores"
         )
-    # Models write `finfo.min` for -inf. In a row with nothing else it would swallow the LSE, and spoil the gradients.
-    mask = mask.masked_fill(mask < torch.finfo(mask.dtype).min / 2, -torch.inf)
     return {"bias": mask if bias is None else bias + mask}
 
 

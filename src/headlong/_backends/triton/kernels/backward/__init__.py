@@ -1,7 +1,8 @@
 """The backward kernels: `queries` for dq, then `keys` for dk and dv, and `bias`.
 
 Each finds the weights again from q, k and the LSE, and each of its programs sums a tile of a gradient that no other
-program writes. So there are no atomics and no waits, and the same call always gives the same bits.
+program writes. So there are no atomics and no waits, and the same call always gives the same bits. With a bias,
+`queries` first finds the rows' `gains`, and leaves them for the others.
 
 Constants that they share:
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from headlong._backends.triton.arguments import Value, View
-from headlong._backends.triton.kernels.backward.weights import find_weights, load_terms, score_gradients
+from headlong._backends.triton.kernels.backward.weights import find_weights, load_gains, load_terms, score_gradients
 from headlong._backends.triton.kernels.backward.work import Operands, piece_of
 from headlong._backends.triton.kernels.dropout import Dropout
 from headlong._backends.triton.kernels.memory import row_pointers, store_rows
@@ -73,7 +73,8 @@ def bias_gradients(
             scores = modify(products, modifiers, modifiers.scale, slopes, sequence, rows, keys, UNIT)
             scores = hide_unseen(scores, rows, first)
             terms = load_terms(row_pointers(operands.terms, number, rows.query, head), None)
-            weights = find_weights(scores, terms, UNIT)
+            gains = load_gains(operands.gains, number, rows.query, head)
+            weights = find_weights(scores, products, modifiers, terms, gains, UNIT)
 
             dout_rows = row_pointers(operands.dout, number, rows.query, head)
             v_rows = row_pointers(operands.v, number, keys, head // group)

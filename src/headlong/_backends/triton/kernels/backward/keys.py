@@ -8,7 +8,14 @@ import triton.language as tl
 
 from headlong._backends.triton.arguments import View
 from headlong._backends.triton.kernels.backward.key_tiles import KeyGrid, find_key_tile, tile_keys
-from headlong._backends.triton.kernels.backward.weights import TERMS, drop, find_weights, load_terms, score_gradients
+from headlong._backends.triton.kernels.backward.weights import (
+    TERMS,
+    drop,
+    find_weights,
+    load_gains,
+    load_terms,
+    score_gradients,
+)
 from headlong._backends.triton.kernels.backward.work import Operands, piece_of
 from headlong._backends.triton.kernels.dropout import Dropout
 from headlong._backends.triton.kernels.memory import load_rows, row_pointers, store_rows
@@ -93,7 +100,8 @@ def key_gradients(
             if loop == 0:
                 seen = within(first, places[None, :], keys.first_query[:, None], keys.end_query[:, None])
                 scores = tl.where(seen, scores, float("-inf"))
-            weights = find_weights(scores, terms, UNIT, 0)
+            gains = load_gains(operands.gains, number, query, head)
+            weights = find_weights(scores, products, modifiers, terms, gains, UNIT, 0)
 
             # Pᵀ dO
             dout = load_rows(operands.dout, dout_rows, values, wanted)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from headlong._backends.triton.arguments import View
+from headlong._backends.triton.arguments import Value, View
+from headlong._backends.triton.kernels.backward.gains import find_gains
 from headlong._backends.triton.kernels.backward.weights import find_weights, make_terms, score_gradients, store_terms
 from headlong._backends.triton.kernels.backward.work import Operands, piece_of
 from headlong._backends.triton.kernels.dropout import Dropout, row_words
@@ -31,6 +32,8 @@ class Outputs(NamedTuple):
     lse: View
     dlse: View | None
     row_dots: View  # which this kernel fills
+    sinks: View | None  # these two are for `find_gains`, and None without a bias
+    least_total: Value
     end: None = None
 
 
@@ -87,6 +90,15 @@ def query_gradients(
     lse = tl.load(row_pointers(outputs.lse, number, tokens, rows.head))
     terms = make_terms(lse, dots, row_words(dropout, sequence, rows), UNIT)
     writes = rows.live & (column_tile + piece == 0)
+    gains = tl.full([ROWS], 1.0, tl.float32)
+    if operands.gains is not None:
+        STEP: tl.constexpr = DEPTH if DEPTH else min(DIMS, 32)
+        gains = find_gains(
+            operands, modifiers, outputs.sinks, outputs.least_total, sequence, kv_head, rows, reach, terms,
+            KEYS, STEP, PRECISION,
+        )  # fmt: skip
+        tl.store(row_pointers(operands.gains, number, tokens, rows.head), gains, writes)
+        dots *= gains
     tl.store(row_pointers(outputs.row_dots, number, tokens, rows.head), dots, writes)
     store_terms(row_pointers(operands.terms, number, tokens, rows.head), writes, terms)
 
@@ -128,7 +140,8 @@ def query_gradients(
             scores = modify(products, modifiers, modifiers.scale, slopes, sequence, rows, first + places, UNIT)
             if loop == 0:
                 scores = hide_unseen(scores, rows, first)
-            gradients = score_gradients(find_weights(scores, terms, UNIT), flows, terms, dropout, first + places)
+            weights = find_weights(scores, products, modifiers, terms, gains, UNIT)
+            gradients = score_gradients(weights, flows, terms, dropout, first + places)
             sums = add_product(sums, through_softcap(gradients, products, modifiers).to(k.dtype), k, PRECISION)
 
     # Find the rows again, so that they need no registers in the loops.

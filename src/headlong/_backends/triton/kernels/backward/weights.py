@@ -5,8 +5,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from headlong._backends.triton.arguments import Value
+from headlong._backends.triton.arguments import Value, View
 from headlong._backends.triton.kernels.dropout import Dropout, kept
+from headlong._backends.triton.kernels.memory import row_pointers
+from headlong._backends.triton.kernels.scores import Modifiers
 from headlong._backends.triton.kernels.softmax import LOG2_E
 
 TERMS = tl.constexpr(4)
@@ -49,12 +51,38 @@ def load_terms(rows: tl.tensor, wanted: "tl.tensor | None") -> Terms:
 
 
 @triton.jit
-def find_weights(scores: tl.tensor, terms: Terms, UNIT: tl.constexpr, KEY_AXIS: tl.constexpr = 1) -> tl.tensor:
-    """The weights before dropout. A key that dominates its row gets 1, however huge its score."""
+def load_gains(gains: "View | None", number: tl.tensor, queries: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """[ROWS]; ones without a bias."""
+    found = tl.full(queries.shape, 1.0, tl.float32)
+    if gains is not None:
+        found = tl.load(row_pointers(gains, number, queries, head))
+    return found
+
+
+@triton.jit
+def find_weights(
+    scores: tl.tensor,
+    products: tl.tensor,
+    modifiers: Modifiers,
+    terms: Terms,
+    gains: tl.tensor,
+    UNIT: tl.constexpr,
+    KEY_AXIS: tl.constexpr = 1,
+) -> tl.tensor:
+    """The weights before dropout. A key that dominates its row gets 1, however huge its q·k."""
     origin = tl.expand_dims(terms.origin, KEY_AXIS)
     exponents = scores - origin
-    exponents = tl.where(exponents > tl.abs(origin) * -_LSE_ROUNDING, 0.0, exponents)
-    return tl.exp2(exponents * (LOG2_E / UNIT))
+    size = tl.abs(origin)
+    if modifiers.bias is not None:
+        # Only q·k is rounded differently from kernel to kernel, and a bias can make the LSE far larger than that.
+        scale = modifiers.scale if modifiers.softcap is None else modifiers.scale * modifiers.softcap
+        size = tl.minimum(size, tl.abs(products * scale))
+    exponents = tl.where(exponents > size * -_LSE_ROUNDING, 0.0, exponents)
+    weights = tl.exp2(exponents * (LOG2_E / UNIT))
+    if modifiers.bias is not None:
+        weights *= tl.expand_dims(gains, KEY_AXIS)
+        weights = tl.where(weights > 1.0, 1.0, weights)  # should a score differ from the one that went into the gain
+    return weights
 
 
 @triton.jit

@@ -14,6 +14,8 @@ class Operands(NamedTuple):
     v: View
     dout: View
     terms: View  # the rows' `Terms`, as int32 columns. A head's rows are contiguous
+    gains: View | None  # the rows', where there is a bias
+    end: None = None
 
 
 @triton.jit

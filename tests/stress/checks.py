@@ -118,7 +118,8 @@ class Fp8:
 
     def check(self, target):
         arguments = _build(self.case, target)
-        assert_fp8_matches(remote(attend, target.device)(**arguments), target.name, **arguments)
+        result = remote(attend, target.device)(**arguments)
+        return _allowing_for_sums(partial(assert_fp8_matches, result, target.name, **arguments), arguments)
 
 
 @dataclass(frozen=True)

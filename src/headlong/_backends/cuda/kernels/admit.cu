@@ -3,8 +3,8 @@
 // In the first blocks a squad takes a bundle of one token's query heads, or one head of its key or value. In the others
 // a warp takes a sequence, and gives the attention kernels its length, or one that makes it bad if a position is out of
 // range.
-#include "new_tokens.cuh"
-#include "rotate_heads.cuh"
+#include "rotation/new_tokens.cuh"
+#include "rotation/heads.cuh"
 
 // Packed by step.py, field for field.
 struct Arguments {

@@ -7,9 +7,9 @@
 //   warps 4...   two consumer warpgroups of 64 keys each
 //
 // Heads too wide for both dk and dv to fit the registers take two launches: WANTS_DQ_DK, and WANTS_DV.
-#include "backward_couriers.cuh"
-#include "backward_pieces.cuh"
-#include "backward_weights.cuh"
+#include "backward/couriers.cuh"
+#include "backward/pieces.cuh"
+#include "backward/weights.cuh"
 
 // Scores are worked out transposed, a key a row, so that the weights and the scores' gradients stay in registers for
 // dv and dk. Only dq needs both warpgroups' gradients, through shared memory. It runs a step late, so that neither

@@ -6,8 +6,8 @@
 //                 a merge. The first also works out the pieces.
 //
 // In a STEP the consumers first normalise and rotate the queries and new keys, and store those and the new values.
-#include "decode_merge.cuh"
-#include "decode_step.cuh"
+#include "decode/merge.cuh"
+#include "decode/step.cuh"
 
 // One loader's rows of each stage of a piece. A multiprocessor's loads return in order, so a page looked up when it is
 // needed would wait for all the gathers before it, and empty the queue. Pages are looked up LOOK_AHEAD stages early.

@@ -6,9 +6,9 @@
 //   warps 4...   CONSUMERS warpgroups of 64 rows each: scores, softmax, output
 //
 // launchers/forward.py sets the constants in capitals that are not defined here.
-#include "forward_rows.cuh"
-#include "paged_tiles.cuh"
-#include "softmax.cuh"
+#include "forward/rows.cuh"
+#include "forward/paged_tiles.cuh"
+#include "forward/softmax.cuh"
 
 // Packed by launchers/forward.py, field for field.
 struct Arguments {

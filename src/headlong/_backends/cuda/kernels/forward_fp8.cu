@@ -9,9 +9,9 @@
 // weights of its own scale and a product of its own, which then joins the output in fp32.
 //
 // launchers/forward.py sets the constants in capitals that are not defined here. Tiles count columns in pairs of bytes.
-#include "block_softmax.cuh"
-#include "forward_rows.cuh"
-#include "transposed_values.cuh"
+#include "forward/block_softmax.cuh"
+#include "forward/rows.cuh"
+#include "forward/transposed_values.cuh"
 
 // Packed by launchers/forward.py, field for field.
 struct Arguments {

@@ -1,7 +1,7 @@
 // Merges partial results over disjoint keys. A thread takes COLUMNS neighbouring columns of one head of one token:
 // 8 where every part allows 16-byte loads, and otherwise 1.
 #include "constants.cuh"
-#include "tables.cuh"
+#include "call/tables.cuh"
 
 // Packed by merge.py, field for field. A packed tensor is a batch of one.
 struct Part {

@@ -1,8 +1,8 @@
 // All that comes before the backward kernel: each row's dout·out, the gradients of the rows that it will not visit,
 // and its counters. Eight lanes take one token, of q in the first blocks and of k and v in the others.
 #include "constants.cuh"
-#include "live.cuh"
-#include "problem.cuh"
+#include "backward/live.cuh"
+#include "call/problem.cuh"
 
 // Packed by launchers/prepare.py, field for field.
 struct Arguments {

@@ -3,7 +3,7 @@
 // A thread keeps to one 16-byte piece of one head, so it needs one maximum, or one scale. It loads that piece from a
 // run of neighbouring tokens at a time.
 #include "constants.cuh"
-#include "narrow.cuh"
+#include "hardware/narrow.cuh"
 
 constexpr int COLUMNS = 16 / SOURCE_BYTES;  // of a piece
 

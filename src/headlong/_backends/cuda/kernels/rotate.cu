@@ -1,5 +1,5 @@
 // QK-norm and RoPE of q and k, at the memory's bandwidth: a squad for each bundle of heads.
-#include "rotate_heads.cuh"
+#include "rotation/heads.cuh"
 
 // Packed by rotate.py, field for field.
 struct Arguments {

@@ -1,6 +1,6 @@
 // The gradients of QK-norm and RoPE. The grid's first row takes q and its second k. Each block sums the weight's
 // gradient over its own bundles in a fixed order, and the host's side adds the blocks up.
-#include "rotate_heads.cuh"
+#include "rotation/heads.cuh"
 
 // Packed by rotate_backward.py, field for field.
 struct Side {

@@ -1,7 +1,7 @@
 // Writes new keys and values to their slots in a cache. A thread takes COLUMNS neighbouring columns of one head of one
 // token, from K and from V: 16 bytes of the narrower format where every tensor allows that, and otherwise 1.
 #include "constants.cuh"
-#include "narrow.cuh"
+#include "hardware/narrow.cuh"
 
 // Packed by store.py, field for field. Packed tokens are a batch of one.
 struct Side {

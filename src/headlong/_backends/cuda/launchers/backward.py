@@ -25,7 +25,7 @@ _LEDGER = "PP3q"
 _ARGUMENTS = tensor_maps.layout_with_maps(7, f"{PROBLEM} P5i0P {_LEDGER * 2} 4P 2fi")
 
 _THREADS = 384
-_QUERY_GROUP, _KEY_GROUP = 8, 16  # as in kernels/backward_sums.cuh
+_QUERY_GROUP, _KEY_GROUP = 8, 16  # as in kernels/backward/sums.cuh
 
 # Below this an LSE divided by the scale may overflow, and a negative scale would undo the term of an empty row.
 _SMALLEST_SCALE = 1e-20
@@ -42,7 +42,7 @@ class Variant(NamedTuple):
 
 
 class _Ledger(NamedTuple):
-    """The sizes of a `Ledger` in kernels/backward_sums.cuh. A ledger for sums of one term each has no lines."""
+    """The sizes of a `Ledger` in kernels/backward/sums.cuh. A ledger for sums of one term each has no lines."""
 
     groups: int
     pieces: int

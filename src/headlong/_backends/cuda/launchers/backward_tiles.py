@@ -10,7 +10,7 @@ from headlong._backends.cuda.hardware import CACHED_BYTES, SHARED_BYTES
 from headlong._backends.cuda.launchers.forward_tiles import round_up
 from headlong._backends.cuda.runtime.tensor_maps import PANEL_COLUMNS
 
-TILE_KEYS = 128  # as in kernels/backward_schedule.cuh
+TILE_KEYS = 128  # as in kernels/backward/schedule.cuh
 
 _QUERY_BYTES = 2 * (16 + 4)  # two stages of terms and notes
 _BOOKKEEPING_BYTES = 512  # barriers and descriptions
@@ -93,7 +93,7 @@ class Sizes(NamedTuple):
 
 
 class Slices(NamedTuple):
-    """How query heads are shared among tickets. The fields are those of `Schedule` in kernels/backward_schedule.cuh."""
+    """How query heads are shared among tickets: the fields of `Schedule` in kernels/backward/schedule.cuh."""
 
     heads_per_slice: int
     wide_slices: int

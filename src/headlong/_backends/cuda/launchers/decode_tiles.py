@@ -8,7 +8,7 @@ from headlong._backends.cuda.launchers.forward_tiles import round_up
 
 MAX_HEAD_DIM = 512
 MAX_QUERIES = 8  # a sequence; more fill the forward kernel's tiles well enough
-GRANULE_KEYS = 16  # as in kernels/shares.cuh
+GRANULE_KEYS = 16  # as in kernels/decode/shares.cuh
 
 _ROW_REGISTERS = 96  # for queries and output, of the 216 that a thread of 8 consumer warps can have
 _MOST_STAGES = 8

@@ -76,7 +76,7 @@ def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
     layouts = (Layout.of(tensor.shape, tensor.stride()) for tensor in (problem.q, problem.k, problem.v))
     q, k, v = (layout.in_pairs() if fp8 else layout for layout in layouts)
     tokens_per_tile, slices = tiles.rows // heads_per_tile, q.heads // heads_per_tile
-    if call.packed:  # as `tiles_before` in kernels/scheduler.cuh counts them
+    if call.packed:  # as `tiles_before` in kernels/forward/scheduler.cuh counts them
         tickets = slices * ((q.rows + (batch + 2) * (tokens_per_tile - 1)) // tokens_per_tile)
     else:
         tickets = slices * batch * -(-q.rows // tokens_per_tile)

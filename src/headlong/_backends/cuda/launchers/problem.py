@@ -1,4 +1,4 @@
-"""The host's side of `kernels/problem.cuh`: either kind of call, as every attention kernel is told it."""
+"""The host's side of `kernels/call/problem.cuh`: either kind of call, as every attention kernel is told it."""
 
 import math
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The host's side of `kernels/rotation.cuh` and `kernels/new_tokens.cuh`."""
+"""The host's side of `kernels/rotation/squad.cuh` and `kernels/rotation/new_tokens.cuh`."""
 
 import functools
 from typing import Any, NamedTuple
@@ -45,7 +45,7 @@ class Variant(NamedTuple):
 
 @functools.cache
 def source(stem: str, variant: Variant, **constants: Any) -> Source:
-    """Of a kernel that is built on `kernels/rotate_heads.cuh`."""
+    """Of a kernel that is built on `kernels/rotation/heads.cuh`."""
     constants = variant._asdict() | {"threads": THREADS, "heads_at_once": HEADS_AT_ONCE} | constants
     return Source.of(stem, constants, THREADS)
 

@@ -1,4 +1,4 @@
-"""The host's side of `kernels/tables.cuh`: `struct` formats, and the fields that fill them."""
+"""The host's side of `kernels/call/tables.cuh`: `struct` formats, and the fields that fill them."""
 
 import torch
 from torch import Tensor

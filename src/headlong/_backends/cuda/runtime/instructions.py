@@ -1,4 +1,4 @@
-"""Writes the wgmma wrappers that `kernels/products.cuh` declares.
+"""Writes the wgmma wrappers that `kernels/hardware/products.cuh` declares.
 
 The instruction names every accumulator register, so its text differs for each width and no template can spell it.
 """

@@ -49,4 +49,6 @@ def _constants_header(constants: Constants) -> str:
 
 @functools.cache
 def _kernel_files() -> dict[str, str]:
-    return {path.name: path.read_text(encoding="utf-8") for path in sorted(KERNEL_FOLDER.glob("*.cu*"))}
+    """By the names that `#include` uses."""
+    paths = sorted(KERNEL_FOLDER.rglob("*.cu*"))
+    return {path.relative_to(KERNEL_FOLDER).as_posix(): path.read_text(encoding="utf-8") for path in paths}

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from headlong._backends.cuda.runtime.driver import check, library
 
-PANEL_COLUMNS = 64  # as in kernels/tiles.cuh
+PANEL_COLUMNS = 64  # as in kernels/hardware/tiles.cuh
 
-_BOX_ROWS = 16  # as in kernels/paged_tiles.cuh
+_BOX_ROWS = 16  # as in kernels/forward/paged_tiles.cuh
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
 _ELEMENT_BYTES = 2
 _UINT16, _NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_128B, _FILL_WITH_ZEROS = 1, 0, 3, 2, 0
@@ -77,7 +77,7 @@ def bounded_rows(layout: Layout, tile_rows: int) -> View:
     The copy engine checks each coordinate against its own dimension alone. So rows get two dimensions with the same
     stride: one a tile long, which the box overruns by as many rows as should be zeros, and one that slides it along
     the tensor. Their sum counts from a tile before the tensor's start, where no load of a row or more reads. The
-    idea is that of Triton's ragged descriptors; `bounded_rows` in kernels/tiles.cuh gives the coordinates.
+    idea is that of Triton's ragged descriptors; `bounded_rows` in kernels/hardware/tiles.cuh gives the coordinates.
     """
     return View(
         (layout.columns, tile_rows, layout.rows + 1, layout.heads, layout.batch),

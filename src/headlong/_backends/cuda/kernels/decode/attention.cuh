@@ -1,0 +1,160 @@
+// One warp's attention over its 16 keys of each stage of one piece. The softmax is that of forward/softmax.cuh, with
+// its references as lazy, but on scores that are already scaled: there are too few of them for that to cost anything.
+#pragma once
+#include "decode/layout.cuh"
+
+class Attention {
+ public:
+  static constexpr float HEADROOM = 8;
+
+  DEVICE Attention(const Arguments& arguments, Shared& shared, const Piece& piece, const Rows& rows, int first_row)
+      : problem(arguments.problem), end_key(piece.end_key) {
+    const Sequence& sequence = piece.sequence;
+    const int clear_start = problem.window.first_key(sequence.query_offset + sequence.queries - 1, 0);
+    plain_start = problem.capped || problem.slopes.given() ? end_key : clear_start;
+    clear_end = problem.window.end_key(sequence.query_offset, end_key);
+    const float key_scale = problem.cache.keys.scale(piece.index, rows.kv_head);
+#pragma unroll
+    for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
+      // A lane loads one row of queries, and learns about the two rows of its scores from the lanes that load those.
+      // Rows past the last repeat it.
+      const int row = first_row + 8 * fragment + lane_index() / 4;
+      const Place place = rows.place(problem, min(row, rows.count - 1));
+      const u16* query = STEP ? shared.query(max(min(row, rows.count - 1), 0)) : query_at(arguments, piece, place);
+      const float slope = problem.slopes.given() ? LOG2_E * problem.slopes.at(piece.index, place.head) : 0;
+      const float scale = Products::load_queries(queries[fragment], query, problem.head_dim) *
+                          (key_scale * (problem.capped ? problem.cap_scale : problem.score_scale));
+#pragma unroll
+      for (int side = 0; side < 2; side++) {
+        const int owner = (lane_index() % 4 * 2 + side) * 4;
+        states[fragment][side] = {{NO_REFERENCE, 0},
+                                  __shfl_sync(ALL_LANES, scale, owner),
+                                  __shfl_sync(ALL_LANES, slope, owner),
+                                  sequence.query_offset + __shfl_sync(ALL_LANES, place.token, owner)};
+      }
+    }
+  }
+
+  // Takes COUNT stages from `item` on. In the first, the 16 rows from `row` on hold the keys from `key` on.
+  template <int COUNT>
+  DEVICE void visit(const Shared& shared, u32 item, int row, int key) {
+    float scores[COUNT][FRAGMENTS][4] = {};
+#pragma unroll
+    for (int stage = 0; stage < COUNT; stage++) {
+      Products::score(scores[stage], shared.stages[(item + stage) % STAGES].keys, row, queries);
+    }
+    // Rounded here, and not fused into the subtraction of a reference that is one of these products.
+    for_each(scores, [](float& score, State& state, int) { score = __fmul_rn(score, state.scale); });
+    if (__builtin_expect(key < plain_start || key + (COUNT - 1) * STAGE_KEYS + GRANULE_KEYS > clear_end, false)) {
+      adjust(scores, key);
+    }
+
+    float growth = 0;
+    for_each(scores, [&](float& score, State& state, int) { growth = fmaxf(growth, score - state.weight.reference); });
+    if (__builtin_expect(__any_sync(ALL_LANES, growth > HEADROOM), false)) move_references(scores);
+    for_each(scores, [](float& score, State& state, int) { score = fast_exp2(score - state.weight.reference); });
+
+#pragma unroll
+    for (int stage = 0; stage < COUNT; stage++) {
+      u32 weights[FRAGMENTS][2];
+#pragma unroll
+      for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
+        const float (&own)[4] = scores[stage][fragment];
+        Products::transpose(weights[fragment], own);
+        states[fragment][0].weight.sum += own[0] + own[2];
+        states[fragment][1].weight.sum += own[1] + own[3];
+      }
+      Products::accumulate(output, shared.stages[(item + stage) % STAGES].values, row, weights);
+    }
+  }
+
+  // The NaN reaches the output and the LSE through every merge.
+  DEVICE void spoil() {
+#pragma unroll
+    for (auto& sides : states) sides[0].weight.sum = sides[1].weight.sum = not_a_number();
+  }
+
+  DEVICE void hand_over(int fragment, float (&outputs)[8][VALUE_DIM + 4], Weight (&weights)[8]) const {
+#pragma unroll
+    for (int side = 0; side < 2; side++) {
+      const int row = lane_index() % 4 * 2 + side;
+      Weight weight = states[fragment][side].weight;
+#pragma unroll
+      for (int distance = 4; distance < 32; distance *= 2)
+        weight.sum += __shfl_xor_sync(ALL_LANES, weight.sum, distance);
+      if (lane_index() < 4) weights[row] = weight;
+#pragma unroll
+      for (int step = 0; step < VALUE_DIM / 16; step++) {
+#pragma unroll
+        for (int index = side; index < 4; index += 2) {
+          outputs[row][16 * step + Products::output_column(index)] = output[fragment][step][index];
+        }
+      }
+    }
+  }
+
+ private:
+  struct State {
+    Weight weight;  // the sum is this lane's share
+    float scale, slope;
+    int position;
+  };
+
+  const Problem& problem;
+  int end_key;
+  int plain_start, clear_end;  // the scores of the keys between these need no mask, cap or bias
+  u32 queries[FRAGMENTS][HEAD_DIM / 16][2];
+  float output[FRAGMENTS][VALUE_DIM / 16][4] = {};
+  State states[FRAGMENTS][2];
+
+  // Gives `function` each score, its row's state, and how far its key is from the first.
+  template <int COUNT, class Function>
+  DEVICE void for_each(float (&scores)[COUNT][FRAGMENTS][4], Function function) {
+#pragma unroll
+    for (int index = 0; index < COUNT * FRAGMENTS * 4; index++) {
+      const int stage = index / (FRAGMENTS * 4), fragment = index / 4 % FRAGMENTS;
+      function(scores[stage][fragment][index % 4], states[fragment][index % 2],
+               stage * STAGE_KEYS + lane_index() / 4 + index / 2 % 2 * 8);
+    }
+  }
+
+  template <int COUNT>
+  DEVICE void adjust(float (&scores)[COUNT][FRAGMENTS][4], int first_key) {
+    if (problem.capped) {
+      for_each(scores, [&](float& score, State&, int) { score = __fmul_rn(fast_tanh(score), problem.score_scale); });
+    }
+    if (problem.slopes.given()) {
+      for_each(scores, [&](float& score, State& state, int ahead) {
+        score = fmaf(-state.slope, static_cast<float>(abs(state.position - first_key - ahead)), score);
+      });
+    }
+    for_each(scores, [&](float& score, State& state, int ahead) {
+      const int key = first_key + ahead;
+      if (key < problem.window.first_key(state.position, 0) || key >= problem.window.end_key(state.position, end_key)) {
+        score = -infinity();
+      }
+    });
+  }
+
+  template <int COUNT>
+  DEVICE void move_references(const float (&scores)[COUNT][FRAGMENTS][4]) {
+#pragma unroll
+    for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
+#pragma unroll
+      for (int side = 0; side < 2; side++) {
+        Weight& weight = states[fragment][side].weight;
+        float top = -infinity();
+#pragma unroll
+        for (const auto& stage : scores) top = fmaxf(top, fmaxf(stage[fragment][side], stage[fragment][2 + side]));
+#pragma unroll
+        for (int distance = 4; distance < 32; distance *= 2)
+          top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, distance));
+        const float reference = top - weight.reference > HEADROOM ? top : weight.reference;
+        const float correction = fast_exp2(weight.reference - reference);
+        weight = {reference, __fmul_rn(weight.sum, correction)};
+#pragma unroll
+        for (auto& numbers : output[fragment]) numbers[side] *= correction, numbers[2 + side] *= correction;
+      }
+    }
+  }
+};

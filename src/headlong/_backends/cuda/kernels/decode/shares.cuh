@@ -1,0 +1,171 @@
+// Shares the keys of a decode batch out among a fixed grid, on the device, with no plan from the host.
+//
+// A slice is one tile of the query rows of one KV head. The grid is `lanes` slices wide, so that blocks which run side
+// by side read the same pages at the same time, and the other slices follow in `rounds`. All rounds of all sequences
+// lie end to end on one line, measured in granules of keys. Each row of the grid, a worker, takes an equal share of it.
+#pragma once
+#include "constants.cuh"
+#include "call/problem.cuh"
+
+constexpr int GRANULE_KEYS = 16;
+
+struct Sharing {
+  int lanes, rounds;
+  Divisor workers;
+  int least_share;   // below which a cut costs more than it saves
+  int set_up_cost;   // of starting and ending a slice; it lies on the line after the slice's keys
+  int fixed_pieces;  // whether cuts depend on a sequence's own length alone
+  int alone;         // whether no forward kernel runs beside this one
+};
+
+// Some keys of one slice of one sequence, for one block.
+struct alignas(16) Piece {
+  int index, slice;  // the index is -1 when the share has run out
+  int first_key, end_key;
+  Sequence sequence;
+  int strays;            // set while its keys are gathered, if one of their pages is not in the pool
+  int offset, granules;  // of the whole slice, on the line
+  int first_granule, share_size;
+};
+
+DEVICE int fixed_piece_granules(int granules) {
+  return max(divide_up(granules, MOST_FIXED_PIECES), LEAST_FIXED_KEYS / GRANULE_KEYS);
+}
+
+// A piece's place among those of its slice.
+struct Cut {
+  int first_worker, number, count;
+  int own_first, own_last;  // the numbers of those that are this block's
+
+  Cut() = default;
+
+  DEVICE Cut(const Piece& piece, const Sharing& sharing) : first_worker(u32(piece.offset) / piece.share_size) {
+    if (sharing.fixed_pieces) {
+      const u32 step = fixed_piece_granules(piece.granules);
+      number = piece.first_granule / step;
+      count = (piece.granules + step - 1) / step;
+      const int start = blockIdx.y * piece.share_size - piece.offset;
+      own_first = (max(start, 0) + step - 1) / step;
+      own_last = (min(start + piece.share_size, piece.granules) - 1) / step;
+    } else {
+      number = own_first = own_last = blockIdx.y - first_worker;
+      count = u32(piece.offset + piece.granules - 1) / piece.share_size - first_worker + 1;
+    }
+  }
+};
+
+// One block's pieces. One warp works them out, with a lane for each of 32 neighbouring sequences.
+class Share {
+ public:
+  DEVICE Share(const Problem& problem, const Sharing& sharing) : problem(problem), sharing(sharing) {}
+
+  // Writes the next piece to shared memory. True in the lane that wrote it.
+  DEVICE bool next(Piece& piece) {
+    if (size == 0) find_start();
+    for (;;) {
+      if (spent) {
+        first_index += 32;
+        if (first_index >= problem.batch.sequences || (size > 0 && laid >= (blockIdx.y + 1) * size)) {
+          if (lane_index() == 0) piece.index = -1;
+          return lane_index() == 0;
+        }
+        extent = first_index + lane_index() < problem.batch.sequences ? measure(first_index + lane_index()) : Extent{};
+        start = lay_out(extent.cost * sharing.rounds);
+        spent = false;
+      }
+      // This lane's first piece from the cursor on, if it has one.
+      const u32 passed = max(cursor - start, 0);
+      int round = sharing.rounds > 1 ? passed / max(extent.cost, 1) : 0, low = passed - round * extent.cost, step = 0;
+      if (sharing.fixed_pieces) {  // such a piece goes whole to the worker in whose share it starts
+        step = fixed_piece_granules(extent.granules);
+        low = u32(low + step - 1) / step * step;
+      }
+      if (low >= extent.granules) round++, low = 0;
+      const int offset = start + round * extent.cost, end = (blockIdx.y + 1) * size;
+      const u32 owners = __ballot_sync(ALL_LANES, extent.cost > 0 && round < sharing.rounds && offset + low < end);
+      if (owners != 0) {
+        const int owner = __ffs(owners) - 1, high = min(step ? low + step : end - offset, extent.granules);
+        if (lane_index() == owner) {
+          piece = {first_index + owner,
+                   round * sharing.lanes + static_cast<int>(blockIdx.x),
+                   extent.first_key + low * GRANULE_KEYS,
+                   min(extent.first_key + high * GRANULE_KEYS, extent.end_key),
+                   extent.sequence,
+                   false,
+                   offset,
+                   extent.granules,
+                   low,
+                   size};
+        }
+        cursor = __shfl_sync(ALL_LANES, offset + high, owner);
+        return lane_index() == owner;
+      }
+      spent = true;
+    }
+  }
+
+ private:
+  struct Extent {
+    Sequence sequence;
+    int first_key, end_key;
+    int granules;  // at least 1, so that some block writes the output of a sequence with no keys
+    int cost;      // of a round; 0 for a sequence that is not this kernel's
+  };
+
+  const Problem& problem;
+  const Sharing& sharing;
+  int size = 0, cursor = 0;  // of the share, and its first granule that is not yet in a piece
+  int first_index = 0;       // lane 0's sequence
+  int laid = 0;              // where the sequences that are not yet laid out start
+  bool spent = true;         // whether the lanes' sequences hold no more pieces
+  Extent extent{};           // this lane's sequence
+  int start = 0;             // and where it starts
+
+  // Narrows down where the share starts: at each step the lanes add up a 32nd each of the sequences still in question.
+  DEVICE void find_start() {
+    const int lane = lane_index();
+#pragma unroll 1
+    for (int count = problem.batch.sequences; count > 32;) {
+      const int stride = divide_up(count, 32);
+      int cost = 0;
+#pragma unroll 1
+      for (int ahead = lane * stride; ahead < min((lane + 1) * stride, count); ahead++) {
+        cost += measure(first_index + ahead).cost * sharing.rounds;
+      }
+      const int own_start = lay_out(cost), passed = __popc(__ballot_sync(ALL_LANES, own_start <= cursor)) - 1;
+      laid = __shfl_sync(ALL_LANES, own_start, passed);
+      first_index += passed * stride;
+      count = min(stride, count - passed * stride);
+    }
+    first_index -= 32;
+  }
+
+  DEVICE Extent measure(int index) const {
+    Sequence sequence = problem.batch.sequence<PACKED>(index);
+    const bool is_short = sequence.queries <= problem.short_queries;
+    if (!is_short) sequence = sequence.without_keys(Health::bad);  // if alone, it breaks the caller's bound
+    const int first = problem.first_live_key(sequence);
+    const int end = max(problem.window.end_key(sequence.query_offset + sequence.queries - 1, sequence.key_end), first);
+    const int granules = max(divide_up(end - first, GRANULE_KEYS), 1);
+    const bool served = sequence.queries > 0 && (is_short || sharing.alone);
+    return {sequence, first, end, granules, served ? granules + sharing.set_up_cost : 0};
+  }
+
+  // Lays the lanes' costs end to end, and says where this lane's starts. The first call sees the whole line.
+  DEVICE int lay_out(int cost) {
+    int through = cost;
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int before = __shfl_up_sync(ALL_LANES, through, distance);
+      if (lane_index() >= distance) through += before;
+    }
+    const int own_start = laid + through - cost;
+    laid += __reduce_add_sync(ALL_LANES, cost);
+    if (size == 0) {
+      size = max(sharing.workers.divide(max(laid - sharing.set_up_cost, 0) + sharing.workers.value - 1),
+                 sharing.least_share);
+      cursor = blockIdx.y * size;
+    }
+    return own_start;
+  }
+};

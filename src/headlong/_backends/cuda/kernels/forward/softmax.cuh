@@ -1,0 +1,133 @@
+// The online softmax of a thread's two accumulator rows, one block of keys at a time.
+//
+// A weight is 2^((score - reference) * scale), for a positive scale. The reference need not be the row's maximum,
+// only close to it, so it stays put until a score outgrows it by 2^HEADROOM (the idea is FlashAttention-4's). Most
+// blocks then need no exact maximum, no exchange between lanes and no rescaling of the output. Each row decides for
+// itself, so its bits never depend on its neighbours.
+#pragma once
+#include "forward/maxima.cuh"
+#include "totals.cuh"
+
+class Softmax {
+ public:
+  static constexpr float HEADROOM = 8;  // weights stay far inside fp16's range
+
+  // score * scale - reference * scale is one instruction, but inherits the rounding error of the second product.
+  // Past this size that error would show, and at last overflow the exponential, so the subtraction goes first.
+  static constexpr float LARGE_EXPONENT = 1024;
+
+  // For rows that have no scores at all.
+  DEVICE void clear() {
+    reference[0] = reference[1] = -infinity();
+    sum[0] = sum[1] = 0;
+  }
+
+  // Turns the scores of new rows into weights.
+  template <int SIZE>
+  DEVICE void start(float (&scores)[SIZE], float scale) {
+    float exponent[2];
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      reference[half] = row_maximum(scores, half);
+      sum[half] = -0.0f;  // the zero that adding to folds away
+    }
+    settle_exponents(scores, exponent, scale);
+    weigh(scores, exponent, scale);
+  }
+
+  // Turns a later block's scores into weights. `rescale` must follow, once the output has all earlier blocks in it.
+  template <int SIZE>
+  DEVICE void proceed(float (&scores)[SIZE], float scale) {
+    float exponent[2];
+    bool steady = true;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      exponent[half] = reference[half] * scale;
+      steady &= fmaf(upper_bound(scores, half), scale, -exponent[half]) <= HEADROOM;
+      steady &= fabsf(exponent[half]) < LARGE_EXPONENT;
+    }
+    moved = false;
+    if (__builtin_expect(!__all_sync(ALL_LANES, steady), false)) {
+      move_references(scores, scale);
+      settle_exponents(scores, exponent, scale);
+    }
+    weigh(scores, exponent, scale);
+  }
+
+  // Adds the weights to the sums, and rounds them into the first operand of a product, padded with zeros. This is a
+  // step of its own because beside the exponentials ptxas puts each addition so close behind one that it stalls.
+  template <Format FORMAT, int SIZE, int PAIRS>
+  DEVICE void collect(const float (&weights)[SIZE], u32 (&operand)[PAIRS]) {
+    float block_sum[2] = {-0.0f, -0.0f};  // one by one, small weights would vanish in a long row's sum
+#pragma unroll
+    for (int index = 0; index < SIZE; index++) block_sum[row_half(index)] += weights[index];
+    sum[0] += block_sum[0];
+    sum[1] += block_sum[1];
+#pragma unroll
+    for (int pair = 0; pair < PAIRS; pair++) {
+      operand[pair] = 2 * pair < SIZE ? pack_pair<FORMAT>(weights[2 * pair], weights[2 * pair + 1]) : 0;
+    }
+  }
+
+  template <int SIZE>
+  DEVICE void rescale(float (&output)[SIZE]) const {
+    if (__builtin_expect(moved, false)) {
+#pragma unroll
+      for (int index = 0; index < SIZE; index++) output[index] *= correction[row_half(index)];
+    }
+  }
+
+  DEVICE RowTotal close(int half, float scale) const {
+    const float pair = sum[half] + __shfl_xor_sync(ALL_LANES, sum[half], 1);
+    return {reference[half] * scale, pair + __shfl_xor_sync(ALL_LANES, pair, 2)};
+  }
+
+ private:
+  float reference[2];  // the same in the four lanes of a row; -inf until the row sees a key
+  float sum[2];        // this lane's share of the weights so far
+  float correction[2];
+  bool moved;  // whether any row of this warp needs its output multiplied by `correction`
+
+  template <int SIZE>
+  static DEVICE void weigh(float (&scores)[SIZE], const float (&exponent)[2], float scale) {
+#pragma unroll
+    for (int index = 0; index < SIZE; index++) {
+      scores[index] = fast_exp2(fmaf(scores[index], scale, -exponent[row_half(index)]));
+    }
+  }
+
+  template <int SIZE>
+  DEVICE void move_references(const float (&scores)[SIZE], float scale) {
+    bool any = false;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const float top = row_maximum(scores, half);
+      // The very test that found the row unsteady, so that a row moves or not whichever row brought the warp here.
+      const float old = reference[half] * scale;
+      const float growth = fabsf(old) < LARGE_EXPONENT ? fmaf(top, scale, -old) : (top - reference[half]) * scale;
+      const bool moves = growth > HEADROOM;
+      correction[half] = moves ? fast_exp2((reference[half] - top) * scale) : 1;
+      reference[half] = moves ? top : reference[half];
+      sum[half] *= correction[half];
+      any |= moves;
+    }
+    moved = __any_sync(ALL_LANES, any);
+  }
+
+  // What to subtract from each scaled score.
+  template <int SIZE>
+  DEVICE void settle_exponents(float (&scores)[SIZE], float (&exponent)[2], float scale) const {
+    float large[2];
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const float product = reference[half] * scale;
+      const bool small = fabsf(product) < LARGE_EXPONENT;
+      exponent[half] = small ? product : 0;
+      large[half] = small || reference[half] == -infinity() ? 0 : reference[half];
+    }
+    if (__builtin_expect(__any_sync(ALL_LANES, large[0] != 0 || large[1] != 0), false)) {
+#pragma unroll
+      for (int index = 0; index < SIZE; index++) scores[index] -= large[row_half(index)];
+    }
+  }
+};

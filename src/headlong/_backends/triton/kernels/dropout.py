@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 
 from headlong._backends.triton.arguments import Value
-from headlong._backends.triton.kernels.sequences import Rows, Sequence
+from headlong._backends.triton.kernels.sequences import Sequence
+from headlong._backends.triton.kernels.visibility import Rows
 from headlong._core.calls import AttentionCall
 
 

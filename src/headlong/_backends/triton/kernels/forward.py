@@ -14,17 +14,9 @@ from headlong._backends.triton.kernels.pieces import Split, cut_keys, store_piec
 from headlong._backends.triton.kernels.products import add_product
 from headlong._backends.triton.kernels.results import Results, store_results
 from headlong._backends.triton.kernels.scores import Modifiers, hide_unseen, load_slopes, modify
-from headlong._backends.triton.kernels.sequences import (
-    Batch,
-    Grid,
-    count_tiles,
-    find_tile,
-    live_keys,
-    tile_rows,
-    with_keys,
-    within,
-)
+from headlong._backends.triton.kernels.sequences import Batch, Grid, find_tile, with_keys
 from headlong._backends.triton.kernels.softmax import add_tile
+from headlong._backends.triton.kernels.visibility import count_tiles, live_keys, tile_rows, within
 
 # Weights are at most 1. Times this, they use all of fp16's range, and the smallest that count do not vanish.
 _LIFT = tl.constexpr(2.0**15)

@@ -12,17 +12,9 @@ import triton.language as tl
 from headlong._backends.triton.arguments import ALIGNMENT, Value, View
 from headlong._backends.triton.kernels.memory import load_rows, row_pointers, store_rows
 from headlong._backends.triton.kernels.results import Results, store_results
-from headlong._backends.triton.kernels.sequences import (
-    Batch,
-    Grid,
-    Rows,
-    Sequence,
-    find_tile,
-    live_keys,
-    tile_rows,
-    with_keys,
-)
+from headlong._backends.triton.kernels.sequences import Batch, Grid, Sequence, find_tile, with_keys
 from headlong._backends.triton.kernels.softmax import add_tile
+from headlong._backends.triton.kernels.visibility import Rows, live_keys, tile_rows
 from headlong._backends.triton.splits import PIECE_STEP
 
 _STEP = tl.constexpr(PIECE_STEP)

@@ -10,8 +10,9 @@ from headlong._backends.triton.devices import INTERPRETED
 from headlong._backends.triton.kernels.formats import narrow_to_bf16, narrow_to_fp8
 from headlong._backends.triton.kernels.memory import row_pointers, store_rows
 from headlong._backends.triton.kernels.pages import load_scale
-from headlong._backends.triton.kernels.sequences import Rows, Sequence
+from headlong._backends.triton.kernels.sequences import Sequence
 from headlong._backends.triton.kernels.softmax import add_score, finish
+from headlong._backends.triton.kernels.visibility import Rows
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
 

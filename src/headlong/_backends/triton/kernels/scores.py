@@ -11,8 +11,9 @@ import triton.language as tl
 
 from headlong._backends.triton.arguments import Value, View, head_view, score_view
 from headlong._backends.triton.kernels.memory import load_rows, row_pointers
-from headlong._backends.triton.kernels.sequences import Rows, Sequence, within
+from headlong._backends.triton.kernels.sequences import Sequence
 from headlong._backends.triton.kernels.softmax import LOG2_E
+from headlong._backends.triton.kernels.visibility import Rows, within
 from headlong._core.calls import AttentionCall
 
 

@@ -12,7 +12,8 @@ from headlong._backends.triton.kernels.dropout import Dropout
 from headlong._backends.triton.kernels.memory import row_pointers, store_rows
 from headlong._backends.triton.kernels.products import stream_products
 from headlong._backends.triton.kernels.scores import Modifiers, hide_unseen, load_slopes, modify
-from headlong._backends.triton.kernels.sequences import Batch, load_sequence, tile_rows, within
+from headlong._backends.triton.kernels.sequences import Batch, load_sequence
+from headlong._backends.triton.kernels.visibility import tile_rows, within
 
 
 class Axes(NamedTuple):

@@ -9,7 +9,8 @@ from headlong._backends.triton.kernels.backward.work import Operands
 from headlong._backends.triton.kernels.memory import row_pointers
 from headlong._backends.triton.kernels.products import stream_products
 from headlong._backends.triton.kernels.scores import Modifiers, hide_unseen, load_slopes, modify
-from headlong._backends.triton.kernels.sequences import Reach, Rows, Sequence, count_tiles, within
+from headlong._backends.triton.kernels.sequences import Sequence
+from headlong._backends.triton.kernels.visibility import Reach, Rows, count_tiles, within
 from headlong._core.backward_calls import COARSE_LSE
 
 _COARSE_LSE = tl.constexpr(COARSE_LSE)

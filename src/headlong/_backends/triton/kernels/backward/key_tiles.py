@@ -6,15 +6,8 @@ import triton
 import triton.language as tl
 
 from headlong._backends.triton.arguments import Value
-from headlong._backends.triton.kernels.sequences import (
-    Batch,
-    Reach,
-    Sequence,
-    find_packed,
-    live_keys,
-    load_sequence,
-    load_span,
-)
+from headlong._backends.triton.kernels.sequences import Batch, Sequence, find_packed, load_sequence, load_span
+from headlong._backends.triton.kernels.visibility import Reach, live_keys
 
 
 class KeyGrid(NamedTuple):

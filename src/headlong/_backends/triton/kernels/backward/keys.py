@@ -21,7 +21,8 @@ from headlong._backends.triton.kernels.dropout import Dropout
 from headlong._backends.triton.kernels.memory import load_rows, row_pointers, store_rows
 from headlong._backends.triton.kernels.products import add_product, stream_products
 from headlong._backends.triton.kernels.scores import Modifiers, load_slopes, modify, through_softcap
-from headlong._backends.triton.kernels.sequences import Batch, Rows, count_tiles, within
+from headlong._backends.triton.kernels.sequences import Batch
+from headlong._backends.triton.kernels.visibility import Rows, count_tiles, within
 
 
 @triton.jit

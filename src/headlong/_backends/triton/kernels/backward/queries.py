@@ -13,16 +13,8 @@ from headlong._backends.triton.kernels.dropout import Dropout, row_words
 from headlong._backends.triton.kernels.memory import load_rows, row_pointers, store_rows
 from headlong._backends.triton.kernels.products import add_product, stream_products
 from headlong._backends.triton.kernels.scores import Modifiers, hide_unseen, load_slopes, modify, through_softcap
-from headlong._backends.triton.kernels.sequences import (
-    Batch,
-    Grid,
-    Rows,
-    Sequence,
-    count_tiles,
-    find_tile,
-    tile_rows,
-    within,
-)
+from headlong._backends.triton.kernels.sequences import Batch, Grid, Sequence, find_tile
+from headlong._backends.triton.kernels.visibility import Rows, count_tiles, tile_rows, within
 
 
 class Outputs(NamedTuple):

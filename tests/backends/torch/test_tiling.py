@@ -26,17 +26,20 @@ TILED_CASES = [
 
 
 class Meter(TorchDispatchMode):
-    """Counts the operations, the matmuls' multiplications, and the most bytes that new tensors hold at once."""
+    """Counts the operations, the matmuls and their multiplications, and the most bytes that new tensors hold at once."""
 
     def __init__(self):
         super().__init__()
-        self.operations = self.multiplications = self.peak_bytes = self._bytes = 0
+        self.operations = self.products = self.multiplications = self.peak_bytes = self._bytes = 0
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **kwargs)
         self.operations += 1
         if operator in (torch.ops.aten.bmm.default, torch.ops.aten.mm.default):
             self.multiplications += args[0].numel() * args[1].shape[-1]
+            self.products += 1
+        elif operator is torch.ops.aten.baddbmm_.default:  # a later part of the same product
+            self.multiplications += args[1].numel() * args[2].shape[-1]
         old = {id(leaf.untyped_storage()) for leaf in tree_leaves(args) if torch.is_tensor(leaf)}
         for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if torch.is_tensor(leaf)):
             if id(storage) not in old:
@@ -118,7 +121,8 @@ def test_short_sequences_share_operations(meter):
 
 def test_one_token_takes_one_tile(meter):
     check(**Case("decode", 1, 2000, {"causal": True}, batch=1, heads=(9, 3)).build(dtype=torch.float32))
-    assert meter.operations < 40
+    assert meter.products == 2
+    assert meter.operations < 45
 
 
 @pytest.mark.parametrize("case", TILED_CASES, ids=lambda case: case.name)

@@ -26,7 +26,7 @@ TILED_CASES = [
 
 
 class Meter(TorchDispatchMode):
-    """Counts the operations, the matmuls and their multiplications, and the most bytes that new tensors hold at once."""
+    """Counts the operations, the matmuls and their multiplications, and the peak bytes of new tensors."""
 
     def __init__(self):
         super().__init__()

@@ -54,6 +54,12 @@ class BackwardCall(NamedTuple):
     def backend(self) -> str | None:
         return self.forward.backend
 
+    @property
+    def has_pairs(self) -> bool:
+        """Whether there is a sequence, a query and a key. Otherwise no back end is asked to run."""
+        forward = self.forward
+        return bool(forward.q.numel() and forward.k.numel() and forward.batch)
+
     def new_outputs(self) -> Gradients:
         """Uninitialised."""
         q, k, v, bias = self.forward.q, self.forward.k, self.forward.v, self.forward.bias

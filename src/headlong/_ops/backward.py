@@ -160,7 +160,7 @@ def _in_full(fields: Mapping[str, Any]) -> tuple[Any, ...]:
     _, backend, _ = select("backward", call)
     check_values(forward)
     gradients = call.new_outputs()
-    if forward.q.numel() and forward.k.numel() and forward.batch:
+    if call.has_pairs:
         return *gradients, backend.run(call, gradients)
     _fill_without_scores(call, gradients)
     return *gradients, None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from headlong._backends.selection import select
-from headlong._core.calls import AttentionCall, Plan
+from headlong._core.calls import Plan
 from headlong._core.limits import FP8_DTYPES
 from headlong._core.quantized import Quantized
 from headlong._ops import paged, scales, step
@@ -75,7 +75,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     for name in ("dout", "out", "dlse") if operation == "backward" else ():
         if (tensor := getattr(call, name)) is not arguments[name]:
             copies.append(f"{name}, cast to {tensor.dtype}")
-    plan = _NO_PAIRS if operation == "backward" and not _has_pairs(call.forward) else module.plan(call)
+    plan = _NO_PAIRS if operation == "backward" and not call.has_pairs else module.plan(call)
     copies += plan.copies
     writes_directly = _WRITES_DIRECTLY.get(operation)
     if writes_directly is not None and (out := arguments["out"]) is not None and not writes_directly(call, out):
@@ -88,11 +88,6 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
         *(f"{name} declined: {reason}" for name, reason in declined.items()),
     ]
     return Explanation(backend, "\n".join(lines))
-
-
-def _has_pairs(call: AttentionCall) -> bool:
-    """Otherwise no back end is asked to run the backward pass."""
-    return bool(call.q.numel() and call.k.numel() and call.batch)
 
 
 class _StandIn:

@@ -12,6 +12,7 @@ from headlong._core.calls import MergeCall
 from headlong._core.limits import FLOAT_DTYPES, MAX_VALUE_DIM
 from headlong._ops import checks
 from headlong._ops.library import define_op, needs_dispatcher
+from headlong._ops.transforms import with_func_gradients
 
 
 def merge_states(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -27,7 +28,8 @@ def merge_states(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor
         `(out, lse)`, with `out` in a dtype that holds every part's.
     """
     call = describe_merge({"outs": outs, "lses": lses})
-    return _op(*call) if needs_dispatcher((*call.outs, *call.lses)) else _run(call)
+    tensors = *call.outs, *call.lses
+    return _flat_op(*tensors, call.backend) if needs_dispatcher(tensors) else _run(call)
 
 
 def describe_merge(arguments: Mapping[str, Any]) -> MergeCall:
@@ -63,6 +65,11 @@ def _run(call: MergeCall) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
+def _halves(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """The parts' outputs, and their LSEs."""
+    return list(tensors[: len(tensors) // 2]), list(tensors[len(tensors) // 2 :])
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     outs, lses, _ = inputs
     ctx.save_for_backward(*outs, *lses)
@@ -70,8 +77,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
 
 def _backward(context: Any, dout: Tensor, dlse: Tensor) -> tuple[list[Tensor], list[Tensor], None]:
     """The merge is attention, with the parts for keys and their LSEs for scores."""
-    saved = context.saved_tensors
-    outs, lses = saved[: len(saved) // 2], torch.stack(saved[len(saved) // 2 :])
+    outs, part_lses = _halves(context.saved_tensors)
+    lses = torch.stack(part_lses)
     dout = dout.to(torch.promote_types(dout.dtype, lses.dtype))
     # [parts, ..., length, heads, 1]. Empty parts are filled and not multiplied, since they may hold NaN.
     scores = lses.to(dout.dtype).mT[..., None]
@@ -85,5 +92,17 @@ def _backward(context: Any, dout: Tensor, dlse: Tensor) -> tuple[list[Tensor], l
     return douts, list(dscores.squeeze(-1).mT.to(lses.dtype).unbind()), None
 
 
+def _flat_backward(context: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
+    douts, dlses, _ = _backward(context, dout, dlse)
+    return *douts, *dlses, None
+
+
 _op = define_op("merge_states", MergeCall, _run)
 torch.library.register_autograd(_op, _backward, setup_context=_save)
+
+# An `autograd.Function` does not look inside lists, so this takes the outputs, the LSEs and the back end in one row.
+_flat_op = with_func_gradients(
+    lambda *values: _op(*_halves(values[:-1]), values[-1]),
+    lambda context, inputs, output: context.save_for_backward(*inputs[:-1]),
+    _flat_backward,
+)

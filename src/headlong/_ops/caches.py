@@ -1,11 +1,13 @@
-"""Checks of a pair of caches and their scales."""
+"""Checks of a pair of caches and their scales, and the record of writes to them."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
+from headlong._core.quantized import Quantized
 from headlong._ops import checks, scales
 
 LAYOUT = "[pages, page_size, heads, head_dim]"
@@ -31,6 +33,12 @@ def check_storable(name: str, cache: Tensor, factor: float) -> None:
     checks.check_writable(name, cache)
     if factor != 1:
         scales.check_divisor(f"{name}.scale", factor)
+
+
+def mark_written(*tensors: Tensor | Quantized | None) -> None:
+    """Lets autograd notice that a kernel has changed them. A shortcut does nothing but launch, so this follows it."""
+    if not torch.compiler.is_compiling():
+        increment_version([scales.data_of(tensor) for tensor in tensors if tensor is not None])
 
 
 def _check_cache(name: str, cache: Any, batch: int | None, device: torch.device) -> tuple[Tensor, float, Tensor | None]:

@@ -12,6 +12,7 @@ from headlong._core.calls import MergeCall
 from headlong._core.limits import FLOAT_DTYPES, MAX_VALUE_DIM
 from headlong._ops import checks
 from headlong._ops.library import define_op, needs_dispatcher
+from headlong._ops.shortcuts import Outcome, execute
 from headlong._ops.transforms import with_func_gradients
 
 
@@ -27,9 +28,14 @@ def merge_states(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor
     Returns:
         `(out, lse)`, with `out` in a dtype that holds every part's.
     """
-    call = describe_merge({"outs": outs, "lses": lses})
+    first = outs[0] if isinstance(outs, (list, tuple)) and outs else None
+    return execute({"first": first, "outs": outs, "lses": lses}, _in_full)
+
+
+def _in_full(arguments: Mapping[str, Any]) -> Outcome:
+    call = describe_merge(arguments)
     tensors = *call.outs, *call.lses
-    return _flat_op(*tensors, call.backend) if needs_dispatcher(tensors) else _run(call)
+    return Outcome(*_flat_op(*tensors, call.backend)) if needs_dispatcher(tensors) else _run(call)
 
 
 def describe_merge(arguments: Mapping[str, Any]) -> MergeCall:
@@ -57,12 +63,10 @@ def describe_merge(arguments: Mapping[str, Any]) -> MergeCall:
     return MergeCall(list(outs), list(lses), forced_backend())
 
 
-def _run(call: MergeCall) -> tuple[Tensor, Tensor]:
+def _run(call: MergeCall) -> Outcome:
     _, backend, _ = select("merge", call)
     out, lse = call.new_outputs()
-    if out.numel():
-        backend.run(call, out, lse)
-    return out, lse
+    return Outcome(out, lse, backend.run(call, out, lse) if out.numel() else None)
 
 
 def _halves(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -97,7 +101,7 @@ def _flat_backward(context: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | N
     return *douts, *dlses, None
 
 
-_op = define_op("merge_states", MergeCall, _run)
+_op = define_op("merge_states", MergeCall, lambda call: _run(call)[:2])
 torch.library.register_autograd(_op, _backward, setup_context=_save)
 
 # An `autograd.Function` does not look inside lists, so this takes the outputs, the LSEs and the back end in one row.

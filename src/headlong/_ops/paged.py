@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from headlong._backends.selection import forced_backend, select
 from headlong._core.cache_calls import PagedCall
@@ -64,24 +63,29 @@ def paged_attention(
         "softcap": softcap, "sinks": sinks, "alibi_slopes": alibi_slopes, "key_start": key_start,
         "batch_invariant": batch_invariant, "out": out, "out_dtype": out_dtype, "return_lse": return_lse,
     }  # fmt: skip
-    result = execute(arguments, _in_full)
-    return result if return_lse else result[0]
+    result, lse = execute(arguments, _in_full)
+    if out is not None:
+        caches.mark_written(out)
+        result = out
+    return (result, lse) if return_lse else result
 
 
-def _in_full(arguments: Mapping[str, Any]) -> Outcome:
+def _in_full(arguments: Mapping[str, Any]) -> tuple[Any, ...]:
     call, out = describe_paged(arguments), arguments["out"]
     if needs_dispatcher((*call.tensors(), out)):
         with torch.no_grad():  # sinks and scales may be parameters
-            result, lse = _op(*call)
-            return Outcome(result if out is None else out.copy_(result), lse)
+            return deliver(Outcome(*_op(*call)), out)
+    return deliver(_run(call, out if out is not None and writes_directly(call, out) else None), out)
+
+
+def deliver(outcome: Outcome, out: Tensor | None) -> tuple[Any, ...]:
+    """Sees that the caller's `out` is filled, and then gives None in its place, so that a shortcut allocates none."""
     if out is None:
-        return _run(call)
-    if writes_directly(call, out):
-        lse = _run(call, out).lse
-        increment_version(out)
-        return Outcome(out, lse)
-    result, lse, _ = _run(call)
-    return Outcome(out.copy_(result), lse)
+        return outcome
+    if outcome.out is out:
+        return None, outcome.lse, outcome.repeat
+    out.copy_(outcome.out)
+    return None, outcome.lse, None
 
 
 def writes_directly(call: PagedCall, out: Tensor) -> bool:

@@ -12,7 +12,7 @@ from headlong._core.limits import FLOAT_DTYPES, FP8_DTYPES
 from headlong._core.quantized import Quantized
 from headlong._ops import checks, scales
 from headlong._ops.library import define_op, needs_dispatcher
-from headlong._ops.shortcuts import Outcome, execute
+from headlong._ops.shortcuts import Outcome, execute, with_shortcuts
 
 
 def quantize(
@@ -30,12 +30,11 @@ def quantize(
     Returns:
         `Quantized(data, scale)`, where the data is contiguous and has the shape of `x`.
     """
-    # A shortcut takes its device from the argument named q.
-    return Quantized(*execute({"q": x, "dtype": dtype, "per": per}, _in_full))
+    return Quantized(*execute({"x": x, "dtype": dtype, "per": per}, _in_full))
 
 
 def _in_full(arguments: Mapping[str, Any]) -> Outcome:
-    call = describe_quantize({**arguments, "x": arguments["q"]})
+    call = describe_quantize(arguments)
     return Outcome(*_op(*call)) if needs_dispatcher(call.tensors()) else _run(call)
 
 
@@ -59,8 +58,4 @@ def _run(call: QuantizeCall) -> Outcome:
     return Outcome(data, scale, backend.run(call, data, scale))
 
 
-def _run_fields(fields: Mapping[str, Any]) -> Outcome:
-    return _run(QuantizeCall(fields["q"], *fields["others"]))
-
-
-_op = define_op("quantize", QuantizeCall, lambda call: execute({"q": call.x, "others": call[1:]}, _run_fields))
+_op = define_op("quantize", QuantizeCall, with_shortcuts(QuantizeCall, _run))

@@ -5,7 +5,7 @@ checks and the back end's choices depend on nothing else. Each layer of a model 
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from operator import itemgetter
+from operator import itemgetter, methodcaller
 from typing import Any, NamedTuple
 
 import torch
@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
 
 
 class _Shortcut(NamedTuple):
-    layouts: tuple[tuple[tuple[Any, ...], torch.dtype] | None, ...]  # each output's sizes for `new_empty`, and dtype
+    makers: tuple[Callable[[Tensor], Tensor] | None, ...]  # of each output, from the first argument
     twins: tuple[tuple[int, int], ...]  # arguments that were one tensor, so that the launches cannot tell them apart
     pick: Callable[[list[int]], Any]  # from the addresses of the arguments and outputs to those of the launches
     launch: Callable[[tuple[int, ...]], None]
@@ -44,28 +44,34 @@ def forget_shortcuts() -> None:
 
 
 def execute(arguments: Mapping[str, Any], in_full: Callable[[Mapping[str, Any]], tuple[Any, ...]]) -> tuple[Any, ...]:
-    """The outputs of `in_full(arguments)`, which gives them and then a `Repeat` or None, as `Outcome` does."""
-    if type(q := arguments["q"]) is Quantized:
-        q = q.data
-    if is_watched() or type(q) not in PLAIN_TYPES or not q.is_cuda or (q.requires_grad and torch.is_grad_enabled()):
+    """The outputs of `in_full(arguments)`, which gives them and then a `Repeat` or None, as `Outcome` does.
+
+    Only a call whose first argument is a tensor on a GPU is repeated.
+    """
+    if is_watched():
+        return in_full(arguments)[:-1]
+    values, recording = arguments.values(), torch.is_grad_enabled()
+    if type(first := next(iter(values))) is Quantized:
+        first = first.data
+    if type(first) not in PLAIN_TYPES or not first.is_cuda or (recording and first.requires_grad):
         return in_full(arguments)[:-1]
 
-    form: list[object] = [in_full, forced_backend(), torch.is_grad_enabled()]
-    form.append(torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"))
+    autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    form: list[object] = [in_full, forced_backend(), recording, autocast]
     tensors: list[Tensor] = []
     addresses: list[int] = []
-    if not _survey(arguments.values(), form, tensors, addresses) or (len(tensors) > 3 and checks_wanted(q)):
+    if not _survey(values, form, tensors, addresses) or (len(tensors) > 3 and checks_wanted(first)):
         return in_full(arguments)[:-1]
 
     if type(out := arguments.get("out")) in PLAIN_TYPES:  # a kernel writes to it only if it shares no input's memory
         form += [torch._C._is_alias_of(out, tensor) for tensor in tensors]  # type: ignore[attr-defined]
     key = tuple(form)
     if (shortcut := _shortcuts.get(key)) is not None:
-        layouts, twins, pick, launch = shortcut
-        if not twins or all(addresses[first] == addresses[second] for first, second in twins):
+        makers, twins, pick, launch = shortcut
+        if not twins or all(addresses[one] == addresses[other] for one, other in twins):
             outputs = []
-            for layout in layouts:
-                output = None if layout is None else q.new_empty(*layout[0], dtype=layout[1])
+            for make in makers:
+                output = None if make is None else make(first)
                 outputs.append(output)
                 addresses.append(0 if output is None else output.data_ptr())
             launch(pick(addresses))
@@ -77,10 +83,10 @@ def execute(arguments: Mapping[str, Any], in_full: Callable[[Mapping[str, Any]],
     return tuple(outputs)
 
 
-def with_shortcuts(description: Any, run: Callable[[Any], Outcome]) -> Callable[[Any], tuple[Tensor, Tensor | None]]:
+def with_shortcuts(description: Any, run: Callable[[Any], tuple[Any, ...]]) -> Callable[[Any], tuple[Any, ...]]:
     """`run` for the body of an op, which is given a `description` that has been checked."""
 
-    def in_full(fields: Mapping[str, Any]) -> Outcome:
+    def in_full(fields: Mapping[str, Any]) -> tuple[Any, ...]:
         return run(description(**fields))
 
     return lambda call: execute(call._asdict(), in_full)
@@ -108,8 +114,8 @@ def _survey(values: Any, form: list[object], tensors: list[Tensor], addresses: l
             form += shape, strides, value.dtype, value.device, value.requires_grad, value.is_neg(), address % 16
             tensors.append(value)
             addresses.append(address)
-        elif kind is tuple or kind in _RECORDS:
-            parts = value if kind is tuple else vars(value).values()
+        elif kind is tuple or kind is list or kind in _RECORDS:
+            parts = vars(value).values() if kind in _RECORDS else value
             form += kind, len(parts)
             if not _survey(parts, form, tensors, addresses):
                 return False
@@ -128,8 +134,15 @@ def _remember(
     if len(_shortcuts) >= _MOST_FORMS:
         _shortcuts.clear()
     _shortcuts[key] = _Shortcut(
-        tuple(None if output is None else (tuple(output.shape) or ((),), output.dtype) for output in outputs),
+        tuple(None if output is None else _maker(output, inputs[0]) for output in outputs),
         tuple((first, place) for place, first in enumerate(firsts[: len(inputs)]) if first != place),
         itemgetter(*[places[id(tensor)] for tensor in repeat.tensors]),
         repeat.launch,
     )
+
+
+def _maker(output: Tensor, first: Tensor) -> Callable[[Tensor], Tensor]:
+    """The quickest way to allocate a tensor like `output`, which is contiguous."""
+    if (output.shape, output.stride(), output.dtype) == (first.shape, first.stride(), first.dtype):
+        return torch.empty_like
+    return methodcaller("new_empty", *(output.shape or ((),)), dtype=output.dtype)

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple, get_type_hints
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from headlong._backends.selection import select
 from headlong._core.cache_calls import PagedCall
-from headlong._core.calls import Repeat, new_lse, new_out
+from headlong._core.calls import new_lse, new_out
 from headlong._core.limits import FP8_DTYPES
 from headlong._core.quantized import Quantized
 from headlong._core.step_calls import Rotation, StepCall
@@ -72,29 +71,19 @@ def attention_step(
         "out": out, "out_dtype": out_dtype, "return_lse": return_lse,
     }  # fmt: skip
     result, lse = execute(arguments, _in_full)
-    if not torch.compiler.is_compiling():  # here, since a shortcut does nothing but launch
-        written = scales.data_of(k_cache), scales.data_of(v_cache)
-        increment_version(written if out is None else (*written, out))
+    caches.mark_written(k_cache, v_cache, out)
     result = result if out is None else out
     return (result, lse) if return_lse else result
 
 
-def _in_full(arguments: Mapping[str, Any]) -> tuple[Tensor | None, Tensor | None, Repeat | None]:
-    """Gives no output if it has filled the caller's `out`."""
+def _in_full(arguments: Mapping[str, Any]) -> tuple[Any, ...]:
     call, out = describe_step(arguments), arguments["out"]
     if needs_dispatcher((*call.paged.tensors(), call.k, call.v, *call.rotation.tensors(), out)):
         with torch.no_grad():  # weights, sinks and scales may be parameters
-            result, lse = _op(*call.paged, call.k, call.v, *call.rotation)
-    elif out is None or writes_directly(call, out):
-        result, lse, repeat = _run(call, out)
-        repeat = through_view(repeat, call.rotation.positions, arguments["positions"])
-        return result if out is None else None, lse, repeat
-    else:
-        result, lse, _ = _run(call)
-    if out is None:
-        return result, lse, None
-    out.copy_(result)
-    return None, lse, None
+            return paged.deliver(Outcome(*_op(*call.paged, call.k, call.v, *call.rotation)), out)
+    result, lse, repeat = _run(call, out if out is not None and writes_directly(call, out) else None)
+    repeat = through_view(repeat, call.rotation.positions, arguments["positions"])
+    return paged.deliver(Outcome(result, lse, repeat), out)
 
 
 def writes_directly(call: StepCall, out: Tensor) -> bool:

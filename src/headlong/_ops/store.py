@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from headlong._backends.selection import forced_backend, select
 from headlong._core.cache_calls import StoreCall
+from headlong._core.calls import Repeat
 from headlong._core.limits import FP8_DTYPES, INDEX_DTYPES, MAX_HEAD_DIM, MAX_VALUE_DIM
 from headlong._core.quantized import Quantized
 from headlong._ops import caches, checks, options, scales
 from headlong._ops.library import define_mutating_op, needs_dispatcher
+from headlong._ops.shortcuts import execute, with_shortcuts
 from headlong._ops.values import check_store_values
 
 
@@ -33,13 +34,17 @@ def store_kv(
         slots: `[B, S]` or `[T]`; each token's `page * page_size + offset`, or a negative number to skip it. No two
             tokens may share a slot.
     """
-    call = describe_store({"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots})
-    if needs_dispatcher(call.tensors()):
-        with torch.no_grad():  # scales may be parameters
-            _op(*call)
-    else:
-        _run(call)
-        increment_version((call.k_cache, call.v_cache))
+    execute({"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}, _in_full)
+    caches.mark_written(k_cache, v_cache)
+
+
+def _in_full(arguments: Mapping[str, Any]) -> tuple[Repeat | None]:
+    call = describe_store(arguments)
+    if not needs_dispatcher(call.tensors()):
+        return _run(call)
+    with torch.no_grad():  # scales may be parameters
+        _op(*call)
+    return (None,)
 
 
 def describe_store(arguments: Mapping[str, Any], cast: options.Cast = options.cast) -> StoreCall:
@@ -84,11 +89,10 @@ def describe_store(arguments: Mapping[str, Any], cast: options.Cast = options.ca
     return StoreCall(k, v, k_cache, v_cache, k_factor, k_scale, v_factor, v_scale, slots, forced_backend())
 
 
-def _run(call: StoreCall) -> None:
+def _run(call: StoreCall) -> tuple[Repeat | None]:
     _, backend, _ = select("store", call)
     check_store_values(call)
-    if call.slots.numel():
-        backend.run(call)
+    return (backend.run(call) if call.slots.numel() else None,)
 
 
-_op = define_mutating_op("store_kv", StoreCall, _run, ("k_cache", "v_cache"))
+_op = define_mutating_op("store_kv", StoreCall, with_shortcuts(StoreCall, _run), ("k_cache", "v_cache"))

@@ -9,15 +9,14 @@ from torch import Tensor
 from headlong._backends.cuda import hardware
 from headlong._backends.cuda.alignment import is_aligned
 from headlong._backends.cuda.runtime.arguments import FLOAT_FORMATS
-from headlong._backends.cuda.runtime.driver import CurrentQueue
-from headlong._backends.cuda.runtime.kernel import load_kernel
+from headlong._backends.cuda.runtime.program import Field, Program
 from headlong._backends.cuda.runtime.source import Constants, Source
-from headlong._core.calls import MergeCall, Plan
+from headlong._core.calls import MergeCall, Plan, Repeat
 
 _MAX_PARTS = 32  # that fit a kernel's 4 KB of arguments
 _THREADS = 256
-_HEADER, _PART = struct.Struct("PP 4Q i0P"), struct.Struct("PP 4q 3q i0P")
-_ARGUMENT_BYTES = _HEADER.size + _MAX_PARTS * _PART.size
+_HEADER, _PART = "PP 4Q i0P ", "PP 4q 3q i0P "
+_ARGUMENT_BYTES = struct.calcsize(_HEADER + _MAX_PARTS * _PART)
 
 
 @functools.cache
@@ -46,18 +45,21 @@ def plan(call: MergeCall) -> Plan:
     return Plan(kernel="headlong_merge", tiles=f"{_THREADS} threads × {_columns_a_thread(call)} columns")
 
 
-def run(call: MergeCall, out: Tensor, lse: Tensor) -> None:
-    device, columns = out.get_device(), _columns_a_thread(call)
+def run(call: MergeCall, out: Tensor, lse: Tensor) -> Repeat:
+    program, columns = Program(call.device), _columns_a_thread(call)
     no_batch = (0,) * (4 - out.dim())
     batch, tokens, heads, width = (1, *out.shape)[-4:]
-    arguments = _HEADER.pack(out.data_ptr(), lse.data_ptr(), batch, tokens, heads, width // columns, len(call.outs))
+    fields: list[Field] = [out, lse, batch, tokens, heads, width // columns, len(call.outs)]
     for part, part_lse in zip(call.outs, call.lses, strict=True):
-        strides = (*no_batch, *part.stride(), *no_batch, *part_lse.stride())
-        arguments += _PART.pack(part.data_ptr(), part_lse.data_ptr(), *strides, FLOAT_FORMATS[part.dtype])
-    with CurrentQueue(device) as queue:
-        load_kernel(source(out.dtype, columns), device).launch(
-            (-(-out.numel() // (columns * _THREADS)), 1), queue.stream, arguments.ljust(_ARGUMENT_BYTES, b"\0")
-        )
+        fields += part, part_lse, *no_batch, *part.stride(), *no_batch, *part_lse.stride(), FLOAT_FORMATS[part.dtype]
+    grid = -(-out.numel() // (columns * _THREADS)), 1
+    program.add(source(out.dtype, columns), grid, _layout(len(call.outs)), fields)
+    return program.run()
+
+
+@functools.cache
+def _layout(parts: int) -> struct.Struct:
+    return struct.Struct(f"{_HEADER}{parts * _PART}{(_MAX_PARTS - parts) * struct.calcsize(_PART)}x")
 
 
 def _columns_a_thread(call: MergeCall) -> int:

@@ -9,11 +9,10 @@ from torch import Tensor
 from headlong._backends.cuda import hardware
 from headlong._backends.cuda.alignment import is_aligned
 from headlong._backends.cuda.runtime.arguments import SOURCE_FORMATS
-from headlong._backends.cuda.runtime.driver import CurrentQueue
-from headlong._backends.cuda.runtime.kernel import load_kernel
+from headlong._backends.cuda.runtime.program import Field, Program
 from headlong._backends.cuda.runtime.source import Constants, Source
 from headlong._core.cache_calls import StoreCall, scale_strides
-from headlong._core.calls import Plan
+from headlong._core.calls import Plan, Repeat
 from headlong._core.limits import FP8_DTYPES
 
 _THREADS = 256
@@ -48,27 +47,26 @@ def plan(call: StoreCall) -> Plan:
     return Plan(kernel="headlong_scatter", tiles=f"{_THREADS} threads × {_columns_a_thread(call)} columns")
 
 
-def run(call: StoreCall) -> None:
-    device, columns, slots = call.k.get_device(), _columns_a_thread(call), call.slots
+def run(call: StoreCall) -> Repeat:
+    program, columns, slots = Program(call.device), _columns_a_thread(call), call.slots
     pages, page_size, heads, key_width = call.k_cache.shape
     pieces = max(key_width, call.v_cache.shape[-1]) // columns
     all_pieces = slots.numel() * heads * pieces
-    arguments = _ARGUMENTS.pack(
+    fields: tuple[Field, ...] = (
         *_side(call.k, call.k_cache, call.k_scale, call.k_factor),
         *_side(call.v, call.v_cache, call.v_scale, call.v_factor),
-        *(slots.data_ptr(), *(0, *slots.stride())[-2:], slots.itemsize),
+        *(slots, *(0, *slots.stride())[-2:], slots.itemsize),
         *(slots.shape[-1], heads, pieces),
         *(all_pieces, page_size, pages * page_size),
     )
-    with CurrentQueue(device) as queue:
-        load_kernel(source(call.k.dtype, call.k_cache.dtype, columns), device).launch(
-            (min(-(-all_pieces // _THREADS), _MAX_BLOCKS), 1), queue.stream, arguments
-        )
+    grid = min(-(-all_pieces // _THREADS), _MAX_BLOCKS), 1
+    program.add(source(call.k.dtype, call.k_cache.dtype, columns), grid, _ARGUMENTS, fields)
+    return program.run()
 
 
-def _side(new: Tensor, cache: Tensor, scale: Tensor | None, factor: float) -> tuple[float, ...]:
-    table = (0, 0, 0) if scale is None else (scale.data_ptr(), *scale_strides(scale))
-    return new.data_ptr(), cache.data_ptr(), *(0, *new.stride())[-4:], *cache.stride(), new.shape[-1], *table, factor
+def _side(new: Tensor, cache: Tensor, scale: Tensor | None, factor: float) -> tuple[Field, ...]:
+    table = (0, 0, 0) if scale is None else (scale, *scale_strides(scale))
+    return new, cache, *(0, *new.stride())[-4:], *cache.stride(), new.shape[-1], *table, factor
 
 
 def _columns_a_thread(call: StoreCall) -> int:

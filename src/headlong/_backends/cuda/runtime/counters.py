@@ -9,7 +9,7 @@ import threading
 from collections import defaultdict
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
-from headlong._backends.cuda.runtime.driver import Queue, check, fetch, lasting_set_up, library
+from headlong._backends.cuda.runtime.driver import check, fetch, lasting_set_up, library
 
 COUNTERS = 8192  # of 32 bits, for each owner; the decode kernel takes 34 a multiprocessor
 
@@ -18,18 +18,19 @@ _STREAM_NON_BLOCKING = 1
 _PER_THREAD_STREAM = 2  # one handle that means another stream in each thread
 
 _lock = threading.Lock()
-_owned: dict[tuple[Queue, int, int], int] = {}
+_owned: dict[tuple[int, ...], int] = {}
 _spare: defaultdict[int, list[int]] = defaultdict(list)
 
 
-def counters_address(queue: Queue) -> int:
-    owner = (queue, _capture(queue.stream), threading.get_ident() if queue.stream == _PER_THREAD_STREAM else 0)
+def counters_address(device: int, context: int, stream: int) -> int:
+    """Stream 0 is another stream in each context."""
+    owner = (device, context, stream, _capture(stream), threading.get_ident() if stream == _PER_THREAD_STREAM else 0)
     if owner not in _owned:
         with _lock:
             if owner not in _owned:
-                if not _spare[queue.device]:
-                    _spare[queue.device] = _new_slab(queue.device)
-                _owned[owner] = _spare[queue.device].pop()
+                if not _spare[device]:
+                    _spare[device] = _new_slab(device)
+                _owned[owner] = _spare[device].pop()
     return _owned[owner]
 
 

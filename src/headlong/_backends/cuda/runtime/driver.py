@@ -9,12 +9,9 @@ import ctypes
 import functools
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_void_p
-from typing import Any, NamedTuple
-
-import torch
+from typing import Any
 
 _CAPTURE_MODE_RELAXED = 2
-_CPU = -1  # the device of a rehearsal's tensors
 
 
 @functools.cache
@@ -47,7 +44,7 @@ def fetch(function: Any, *arguments: object) -> c_void_p:
 
 
 @functools.cache
-def _primary_context(device: int) -> c_void_p:
+def _retained_context(device: int) -> c_void_p:
     handle = c_int()
     check(library().cuDeviceGet(byref(handle), device))
     return fetch(library().cuDevicePrimaryCtxRetain, handle)
@@ -60,50 +57,34 @@ def _device_of_current(context: int) -> int:
     return handle.value
 
 
-class Queue(NamedTuple):
-    """Where work goes. Stream 0 is another stream in each context."""
+def current_context(device: int) -> int | None:
+    """The thread's own context, which may be a green one with a share of the chip. None if that is on another device,
+    or if the thread is new and has none."""
+    handle = c_void_p()
+    if status := library().cuCtxGetCurrent(byref(handle)):
+        check(status)
+    context = handle.value
+    return context if context is not None and _device_of_current(context) == device else None
 
-    device: int
-    context: int
-    stream: int
 
-
-class CurrentQueue:
-    """PyTorch's current stream on a device, with its context made current.
-
-    That is the thread's own context if it is on this device, since it may be a green one with a share of the chip. If
-    it is on another device, or in a new thread none at all, it is the primary one.
-    """
-
-    __slots__ = ("_device", "_pushed")
-
-    def __init__(self, device: int) -> None:
-        self._device = device
-
-    def __enter__(self) -> Queue:
-        device, self._pushed = self._device, False
-        if device == _CPU:
-            return Queue(device, 0, 0)
-        context = fetch(library().cuCtxGetCurrent).value
-        if context is None or _device_of_current(context) != device:
-            check(library().cuCtxPushCurrent_v2(_primary_context(device)))
-            self._pushed, context = True, _primary_context(device).value or 0
-        # The public torch.cuda.current_stream builds an object, which would add a fifth to the host time of a call.
-        return Queue(device, context, torch._C._cuda_getCurrentRawStream(device))
-
-    def __exit__(self, *exception: object) -> None:
-        if self._pushed:
-            fetch(library().cuCtxPopCurrent_v2)
+@contextlib.contextmanager
+def primary_context(device: int) -> Iterator[int]:
+    """Makes it current."""
+    context = _retained_context(device)
+    check(library().cuCtxPushCurrent_v2(context))
+    try:
+        yield context.value or 0
+    finally:
+        fetch(library().cuCtxPopCurrent_v2)
 
 
 @contextlib.contextmanager
 def lasting_set_up(device: int) -> Iterator[None]:
     """For what is made once and kept: it belongs to the primary context, and to no graph that is being captured."""
     mode = c_int(_CAPTURE_MODE_RELAXED)
-    check(library().cuCtxPushCurrent_v2(_primary_context(device)))
-    check(library().cuThreadExchangeStreamCaptureMode(byref(mode)))
-    try:
-        yield
-    finally:
+    with primary_context(device):
         check(library().cuThreadExchangeStreamCaptureMode(byref(mode)))
-        fetch(library().cuCtxPopCurrent_v2)
+        try:
+            yield
+        finally:
+            check(library().cuThreadExchangeStreamCaptureMode(byref(mode)))

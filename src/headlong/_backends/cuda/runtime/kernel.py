@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import struct
+from collections.abc import Callable
 from ctypes import byref, c_char_p, c_void_p
 from typing import NamedTuple
 
@@ -26,24 +27,23 @@ class Kernel(NamedTuple):
     threads: int
     shared_bytes: int
 
-    def launch(self, grid: tuple[int, int], stream: int, arguments: bytes) -> None:
-        """`arguments` is the kernel's one parameter, which the driver copies at once. Needs a `CurrentQueue`."""
+    def bind(self, grid: tuple[int, int], stream: int, arguments: bytes) -> Callable[[], int]:
+        """A launch that any thread may make any number of times, in the stream's context. It gives the driver's status.
+
+        `arguments` is the kernel's one parameter.
+        """
         configuration = _CONFIGURATION.pack(
             *grid, 1, self.threads, 1, 1, self.shared_bytes, stream, _EARLY_START_ADDRESS, 1
         )
-        check(library().cuLaunchKernelEx(configuration, self.function, byref(c_char_p(arguments)), None))
-
-
-class _Rehearsed(Kernel):
-    def launch(self, grid: tuple[int, int], stream: int, arguments: bytes) -> None:
-        pass
+        parameters = byref(c_char_p(arguments))  # which keeps `arguments` alive
+        return functools.partial(library().cuLaunchKernelEx, configuration, self.function, parameters, None)
 
 
 def load_kernel(source: Source, device: int) -> Kernel:
     if (wanted := rehearsal.wanted.get()) is None:
         return loaded(source, device)
     wanted.add(source)
-    return _Rehearsed(c_void_p(), source.threads, source.shared_bytes)
+    return Kernel(c_void_p(), source.threads, source.shared_bytes)
 
 
 @functools.cache

@@ -2,14 +2,14 @@
 
 import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from headlong._backends.cuda.runtime.counters import counters_address
-from headlong._backends.cuda.runtime.driver import CurrentQueue
+from headlong._backends.cuda.runtime.driver import check, current_context, primary_context
 from headlong._backends.cuda.runtime.kernel import Kernel, load_kernel
 from headlong._backends.cuda.runtime.rehearsal import rehearsing
 from headlong._backends.cuda.runtime.source import Source
@@ -25,7 +25,7 @@ class Mapped(NamedTuple):
 
 
 class Counters:
-    """Stands for the address of the queue's counters."""
+    """Stands for the address of the stream's counters."""
 
 
 class Scratch(NamedTuple):
@@ -50,26 +50,27 @@ class _Launch:
         # Which field, which address, and the map to make of it. Without a map, the field holds an offset.
         self.gaps: list[tuple[int, int, View | None]] = []
 
+    def bind(self, stream: int, addresses: tuple[int, ...]) -> Callable[[], int]:
+        fields = self.fields.copy()
+        for field, place, view in self.gaps:
+            fields[field] = addresses[place] + fields[field] if view is None else tensor_map(view, addresses[place])
+        return self.kernel.bind(self.grid, stream, self.layout.pack(*fields))
+
 
 # PyTorch's allocator gives a loop the same addresses on every pass.
-@functools.lru_cache(maxsize=1024)
-def _arguments(launch: _Launch, addresses: tuple[int, ...]) -> bytes:
-    fields = launch.fields.copy()
-    for field, place, view in launch.gaps:
-        fields[field] = addresses[place] + fields[field] if view is None else tensor_map(view, addresses[place])
-    return launch.layout.pack(*fields)
+_bound = functools.lru_cache(maxsize=1024)(_Launch.bind)
 
 
 class Program:
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self._index = device, device.index
         self._launches: list[_Launch] = []
         self._tensors: list[Tensor] = []
         self._counts, self._scratch_bytes = False, 0
 
     def add(self, source: Source, grid: tuple[int, int], layout: struct.Struct, fields: Sequence[Field]) -> None:
         """Loads the kernel, whose one argument is `fields` packed by `layout`."""
-        launch = _Launch(load_kernel(source, self.device.index), grid, layout, fields)
+        launch = _Launch(load_kernel(source, self._index), grid, layout, fields)
         for index, field in enumerate(fields):
             if type(field) in _CONSTANTS:
                 continue
@@ -100,7 +101,16 @@ class Program:
     def _launch(self, addresses: tuple[int, ...]) -> None:
         size = self._scratch_bytes
         scratch = torch.empty(size, dtype=torch.uint8, device=self.device) if size else None
-        with CurrentQueue(self.device.index) as queue:
-            addresses += (counters_address(queue) if self._counts else 0, 0 if scratch is None else scratch.data_ptr())
-            for launch in self._launches:
-                launch.kernel.launch(launch.grid, queue.stream, _arguments(launch, addresses))
+        start = 0 if scratch is None else scratch.data_ptr()
+        if (context := current_context(self._index)) is not None:
+            return self._launch_in(context, addresses, start)
+        with primary_context(self._index) as context:
+            return self._launch_in(context, addresses, start)
+
+    def _launch_in(self, context: int, addresses: tuple[int, ...], scratch: int) -> None:
+        # The public torch.cuda.current_stream builds an object, which would add a third to the host time of a call.
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        addresses += (counters_address(self._index, context, stream) if self._counts else 0, scratch)
+        for launch in self._launches:
+            if status := _bound(launch, stream, addresses)():
+                check(status)

@@ -1,0 +1,167 @@
+"""What the driver is asked to launch, with a CPU that poses as a Hopper GPU and a driver that only takes notes."""
+
+import struct
+from collections import defaultdict
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import headlong
+from headlong._backends.cuda import hardware
+from headlong._backends.cuda.runtime import counters, driver, kernel, program
+from headlong._ops.shortcuts import forget_shortcuts
+from tests.inputs import randn
+
+PRIMARY, GREEN, ELSEWHERE = 0x1000, 0x2000, 0x3000  # contexts; the last is on another device
+COUNTERS = 0x7000_0000
+
+
+class Launch(NamedTuple):
+    context: int
+    stream: int
+    grid: tuple[int, ...]
+    words: tuple[int, ...]  # of the kernel's arguments
+
+
+class Driver:
+    def __init__(self):
+        self.contexts, self.stream, self.status, self.launches = [PRIMARY], 0, 0, []
+
+    def __getattr__(self, name):
+        answers = {
+            "cuCtxGetCurrent": lambda: self.contexts[-1],
+            "cuCtxPopCurrent_v2": self.contexts.pop,
+            "cuCtxGetDevice": lambda: int(self.contexts[-1] == ELSEWHERE),
+            "cuDevicePrimaryCtxRetain": lambda: PRIMARY,
+            "cuMemAlloc_v2": lambda: COUNTERS,
+        }
+
+        def call(*arguments):
+            if name in answers:
+                arguments[0]._obj.value = answers[name]()
+            elif name == "cuCtxPushCurrent_v2":
+                self.contexts.append(arguments[0].value)
+            elif name == "cuLaunchKernelEx":
+                return self.launch(*arguments[:3])
+            return 0
+
+        return call
+
+    def launch(self, configuration, function, parameters):
+        *grid, stream = struct.unpack_from("7IP", configuration)
+        arguments = parameters._obj._objects
+        words = struct.unpack_from(f"{len(arguments) // 8}Q", arguments)
+        self.launches.append(Launch(self.contexts[-1], stream, tuple(grid), words))
+        return self.status
+
+
+@pytest.fixture
+def noted(monkeypatch):
+    fake, start, empty, scratch = Driver(), program.Program.__init__, torch.empty, torch.empty(2**23, dtype=torch.uint8)
+    for module in (driver, kernel, counters):
+        monkeypatch.setattr(module, "library", lambda: fake)
+    monkeypatch.setattr(kernel.cache, "cached", lambda name, build: b"")
+    monkeypatch.setattr(program, "tensor_map", lambda view, address: struct.pack("Q", address))
+    monkeypatch.setattr(counters, "_owned", {})
+    monkeypatch.setattr(counters, "_spare", defaultdict(list))
+    monkeypatch.setattr(hardware, "_unsuitable", lambda device: None)
+    monkeypatch.setattr(hardware, "_multiprocessors", lambda device: 132)
+    monkeypatch.setattr(program.Program, "__init__", lambda self, device: start(self, torch.device("cpu", 0)))
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: fake.stream, raising=False)
+    monkeypatch.setattr(
+        torch, "empty", lambda *sizes, **named: scratch if named.get("dtype") is torch.uint8 else empty(*sizes, **named)
+    )
+    monkeypatch.setattr("headlong._backends.cuda.runtime.toolchain.evident_fault", lambda: None)
+    for module in ("shortcuts", "values"):
+        monkeypatch.setattr(f"headlong._ops.{module}.checks_wanted", lambda tensor: False)
+
+    def forget():
+        forget_shortcuts()
+        for memory in (kernel.loaded, driver._retained_context, driver._device_of_current):
+            memory.cache_clear()
+
+    forget()
+    with headlong.use_backend("cuda"):
+        yield fake
+    forget()
+
+
+def half(*shape):
+    return randn(*shape, dtype=torch.float16)
+
+
+def cached(**others):
+    return {"k_cache": half(2, 600, 2, 64), "v_cache": half(2, 600, 2, 64)} | others
+
+
+def queried(**others):
+    return cached(q=half(2, 1, 4, 64), seq_lens=torch.tensor([9, 600]), **others)
+
+
+CALLS = {
+    "attention": (headlong.attention, lambda: {name: half(1, 9, 2, 64) for name in "qkv"} | {"return_lse": True}),
+    "paged": (headlong.paged_attention, queried),
+    "paged-out": (headlong.paged_attention, lambda: queried(out=half(2, 1, 4, 64), return_lse=True)),
+    "step": (headlong.attention_step, lambda: queried(k=half(2, 1, 2, 64), v=half(2, 1, 2, 64))),
+    "store": (headlong.store_kv, lambda: cached(k=half(3, 2, 64), v=half(3, 2, 64), slots=torch.arange(3))),
+    "merge": (
+        headlong.merge_states,
+        lambda: {"outs": [half(3, 2, 64) for _ in range(2)], "lses": [randn(2, 3) for _ in range(2)]},
+    ),
+}
+
+
+def in_words(launch, tensors):
+    """With the address of each of `tensors` named by its place among them."""
+    names = {tensor.data_ptr(): f"tensor {place}" for place, tensor in enumerate(tensors)}
+    return launch._replace(words=tuple(names.get(word, word) for word in launch.words))
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_repeat_launches_what_the_first_call_did_on_its_own_tensors(noted, name, monkeypatch):
+    function, build = CALLS[name]
+    seen, alive = [], []
+    for _ in range(2):
+        arguments = build()
+        results = function(**arguments)
+        leaves = torch.utils._pytree.tree_leaves((arguments, results))
+        alive.append(tensors := [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)])
+        launch = in_words(noted.launches.pop(), tensors)
+        seen.append((launch, [(tensor.shape, tensor.stride(), tensor.dtype, tensor._version) for tensor in tensors]))
+        monkeypatch.setattr(program.Program, "add", None)  # which only the first call may need
+    assert seen[0] == seen[1]
+    assert "tensor 0" in seen[0][0].words
+    assert not noted.launches
+
+
+@pytest.mark.parametrize("name", ["paged-out", "step", "store"])
+def test_each_repeat_marks_what_it_writes(noted, name):
+    function, build = CALLS[name]
+    arguments = build()
+    for _ in range(3):
+        function(**arguments)
+    written = {"out"} if "out" in arguments else {"k_cache", "v_cache"}
+    assert {name for name, value in arguments.items() if getattr(value, "_version", 0) >= 3} == written
+
+
+def test_a_launch_goes_to_the_current_stream_in_a_context_of_its_device(noted):
+    arguments, owners = queried(out=half(2, 1, 4, 64)), {}
+    for stream in (0, 0x5000, 0):
+        for current, expected in ((PRIMARY, PRIMARY), (GREEN, GREEN), (ELSEWHERE, PRIMARY), (None, PRIMARY)):
+            noted.contexts[:], noted.stream = [current], stream
+            headlong.paged_attention(**arguments)
+            launch = noted.launches.pop()
+            assert (launch.context, launch.stream, noted.contexts) == (expected, stream, [current])
+            (address,) = (word for word in launch.words if COUNTERS <= word < COUNTERS + 2**20)
+            assert owners.setdefault(address, (expected, stream)) == (expected, stream)
+    assert len(owners) == 4
+
+
+@pytest.mark.parametrize("current", [PRIMARY, None])
+def test_a_failed_launch_raises_and_leaves_the_context_as_it_was(noted, current):
+    noted.contexts[:], noted.status = [current], 700
+    with pytest.raises(RuntimeError, match=r"the CUDA driver failed .*\(700\)"):
+        headlong.paged_attention(**queried())
+    assert noted.contexts == [current]

@@ -96,6 +96,31 @@ def test_a_cache_reinterpreted_inside_a_compiled_function_is_refused():
         torch.compile(layer, fullgraph=True, backend="aot_eager")(torch.zeros(2, 9, 4, 3, 10, dtype=torch.uint8))
 
 
+def write_by_store(k_cache, v_cache):
+    headlong.store_kv(K, V, k_cache, v_cache, SLOTS)
+
+
+def write_by_step(k_cache, v_cache):
+    headlong.attention_step(K[None], K[None], V[None], k_cache, v_cache, torch.tensor([7]), torch.tensor([[5, 2]]))
+
+
+@pytest.mark.parametrize("write", [write_by_store, write_by_step])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_halves_that_enter_a_compiled_function_apart_are_written_in_place_or_refused(write, mode, dynamic):
+    compiled = torch.compile(write, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    with mode():
+        actual, expected = torch.zeros(3, 2, 9, 4, 3, 10), torch.zeros(3, 2, 9, 4, 3, 10)
+        for layer in (1, 0, 2):
+            write(*expected[layer])
+            compiled(*actual[layer])
+            assert_same_bits(actual, expected)
+        for pool in (torch.zeros(9, 2, 4, 3, 10).transpose(0, 1), torch.zeros(2, 9, 3, 4, 10).transpose(2, 3)):
+            with pytest.raises(Exception, match="as strided views of one tensor"):
+                compiled(*pool)
+            assert not pool.any()
+
+
 def test_no_gradient_is_recorded():
     arguments = FULL.build()
     expected = headlong.paged_attention(**arguments)

@@ -60,10 +60,10 @@ def define_mutating_op(
     name: str,
     description: Any,
     run: Callable[[Any], Any],
-    written: tuple[str, ...],
+    written: tuple[str, str],
     new_outputs: Callable[[Any], tuple[Tensor, Tensor | None]] | None = None,
 ) -> Any:
-    """Define `torch.ops.headlong.<name>`, which takes the fields of `description` and changes those in `written`.
+    """Define `torch.ops.headlong.<name>`, which takes the fields of `description` and changes the caches in `written`.
 
     With `new_outputs` it returns (out, lse), as `run` does, and otherwise nothing.
 
@@ -75,6 +75,7 @@ def define_mutating_op(
     def split(*values: Any) -> Any:
         call = description(*values)
         bases, places = zip(*(_base_and_place(field, getattr(call, field)) for field in written), strict=True)
+        _refuse_shared_inputs(*bases)
         return in_bases(*call._replace(**dict(zip(written, bases, strict=True))), *places)
 
     def with_views(*values: Any) -> Any:
@@ -109,6 +110,19 @@ def _base_and_place(name: str, tensor: Tensor) -> tuple[Tensor, list[int]]:
         return tensor, []
     # `int` fixes the offset in the graph, under a guard.
     return base, [int(tensor.storage_offset() - base.storage_offset()), *tensor.shape, *tensor.stride()]
+
+
+def _refuse_shared_inputs(first: Tensor, second: Tensor) -> None:
+    """PyTorch joins written inputs of a compiled function that share memory, unless it can tell that they lie apart. It
+    then keeps the first call's offsets with no guard, and so would write the next layer's tokens to this layer."""
+    if first is second or not (isinstance(first, FunctionalTensor) and isinstance(second, FunctionalTensor)):
+        return
+    inputs = (torch._from_functional_tensor(base.elem) for base in (first, second))
+    if torch._C._is_alias_of(*inputs) and not (first.is_contiguous() and second.is_contiguous()):  # type: ignore[attr-defined]
+        raise ValueError(
+            "k_cache and v_cache enter a compiled function as strided views of one tensor, where PyTorch may misplace "
+            "writes to them; pass in that tensor, and take the views inside the function"
+        )
 
 
 def _view(base: Tensor, place: list[int]) -> Tensor:

@@ -35,6 +35,9 @@ def huge(*shape):
 # fmt: off
 OPTIONS = [
     ({"causal": 1}, TypeError, "causal has type int; it must be True or False"),
+    ({"scale": numpy.float16("inf")}, ValueError, "scale is inf"),
+    ({"softcap": numpy.float16(0)}, ValueError, "softcap is 0"),
+    ({"scale": numpy.True_}, TypeError, "scale has type bool"),
     ({"causal": numpy.True_}, TypeError, "causal has type numpy.bool"),
     ({"return_lse": None}, TypeError, "return_lse has type NoneType"),
     ({"deterministic": "yes"}, TypeError, "deterministic has type str"),

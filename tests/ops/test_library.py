@@ -1,5 +1,6 @@
 """The functions as PyTorch ops: `opcheck`, compilers, autograd, autocast and odd tensors."""
 
+import numpy
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -175,3 +176,10 @@ def test_autocast_under_compile(qkv):
     with torch.autocast("cpu", torch.bfloat16):
         assert_same_bits(compiled(*qkv), attend(*(tensor.bfloat16() for tensor in qkv)))
     assert_same_bits(compiled(*qkv), attend(*qkv))
+
+
+def test_a_numpy_scale_compiles_into_one_graph(qkv):
+    def layer(q, k, v):
+        return headlong.attention(q, k, v, scale=2 / numpy.sqrt(q.shape[-1]))
+
+    assert_same_bits(torch.compile(layer, fullgraph=True, backend="aot_eager")(*qkv), layer(*qkv))

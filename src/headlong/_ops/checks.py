@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -58,8 +59,15 @@ def check_flag(name: str, value: object) -> bool:
     return bool(value)
 
 
+def _unboxed(value: Any) -> Any:
+    """A NumPy scalar as Python's own, whose comparisons do not round. `torch.compile` shows one as an array."""
+    if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.ndim == 0):
+        return value.item()
+    return value
+
+
 def check_number(name: str, value: Any, least: float, most: float, otherwise: str = "") -> float:
-    if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, Real)):
+    if isinstance(value := _unboxed(value), bool) or not isinstance(value, (float, int, torch.SymFloat, Real)):
         raise wrong_type(name, value, f"a number{otherwise}")
     if not least <= value <= most:  # type: ignore[operator]
         raise ValueError(f"{name} is {value}; it must be from {least:g} to {most:g}{otherwise}")
@@ -67,7 +75,7 @@ def check_number(name: str, value: Any, least: float, most: float, otherwise: st
 
 
 def check_integer(name: str, value: Any, wanted: str) -> int:
-    if isinstance(value, torch.SymInt):
+    if isinstance(value := _unboxed(value), torch.SymInt):
         return value  # type: ignore[return-value]
     if isinstance(value, bool) or not isinstance(value, (int, Integral)):
         raise wrong_type(name, value, wanted)

@@ -1,11 +1,13 @@
 """Fast, exact transformer attention for PyTorch."""
 
+from torch.serialization import add_safe_globals as _add_safe_globals
+
 from headlong._backends.selection import use_backend
 from headlong._core.quantized import Quantized
 from headlong._kv_cache import CacheFullError, PagedKVCache
 from headlong._ops.attention import attention, varlen_attention
 from headlong._ops.backward import attention_backward
-from headlong._ops.explain import Explanation, explain
+from headlong._ops.explain import explain
 from headlong._ops.merge import merge_states
 from headlong._ops.paged import paged_attention
 from headlong._ops.quantize import quantize
@@ -18,7 +20,6 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CacheFullError",
-    "Explanation",
     "PagedKVCache",
     "QKNorm",
     "Quantized",
@@ -35,3 +36,7 @@ __all__ = [
     "use_backend",
     "varlen_attention",
 ]
+
+# A saved file names the class of each object, so these go by their public names, which never move.
+Quantized.__module__ = QKNorm.__module__ = Rope.__module__ = __name__
+_add_safe_globals([Quantized, QKNorm, Rope])

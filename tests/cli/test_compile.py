@@ -107,7 +107,7 @@ def test_a_rehearsal_ends(command, compiled):
 def test_fills_the_cache_with_no_gpu(command, folder):
     pytest.importorskip("cuda.bindings")
     status, out, err = command(*SMALL, "--calls", "forward", "--rope", "none")
-    assert (status, out) == (0, f"Compiled 3 kernels into {folder}; 0 were already there.\n")
+    assert (status, out) == (0, f"Compiled 3 kernels into {folder}, and found 0 there.\n")
     assert err.startswith("3 kernels for heads 2, kv_heads 2, head_dim 64, ")
     for source in find_sources(Layer(2, 2, 64, 64, BF16, BF16, rope="none"), ["forward"])[0]:
         cubin = cache.cached(source.fingerprint(), pytest.fail)
@@ -155,6 +155,7 @@ def test_says_which_calls_are_left_to_triton(command, compiled):
         ((), "give --model"),
         (("--heads", 8), "--head-dim"),
         (("--heads", 8, "--kv-heads", 3, "--head-dim", 64), "not a multiple"),
+        (("--heads", 4, "--head-dim", 576, "--value-dim", 512), "576, above 512, goes to triton"),
         (("--heads", 10**9, "--head-dim", 64), "at most 1024 heads"),
         (("--heads", 8, "--head-dim", 20, "--calls", "step"), "multiples of 8"),
         (("--model", "./nowhere"), "no such folder"),

@@ -62,7 +62,7 @@ def run(options: argparse.Namespace) -> None:
         complain(f"some calls are left to triton: {refusal}")
 
     described = ", ".join(f"{name} {value}" for name, value in layer._asdict().items())
-    print(f"{len(sources)} kernels for {described.replace('torch.', '')}", file=sys.stderr, flush=True)
+    print(f"{_kernels(len(sources))} for {described.replace('torch.', '')}", file=sys.stderr, flush=True)
     pool = ThreadPoolExecutor(options.jobs or os.cpu_count())  # NVRTC runs without the GIL
     try:
         compiled = sum(pool.map(_store, sources))
@@ -71,8 +71,12 @@ def run(options: argparse.Namespace) -> None:
     finally:
         pool.shutdown(cancel_futures=True)
     if lost := {source.fingerprint() for source in sources} - {path.stem for path in cache.entries()}:
-        raise CommandError(f"{len(lost)} kernels could not be written to {cache.cache_folder()}")
-    print(f"Compiled {compiled} kernels into {cache.cache_folder()}; {len(sources) - compiled} were already there.")
+        raise CommandError(f"{_kernels(len(lost))} could not be written to {cache.cache_folder()}")
+    print(f"Compiled {_kernels(compiled)} into {cache.cache_folder()}, and found {len(sources) - compiled} there.")
+
+
+def _kernels(count: int) -> str:
+    return f"{count} kernel{'s' * (count != 1)}"
 
 
 def find_sources(layer: Layer, kinds: Sequence[str]) -> tuple[set[Source], list[str]]:
@@ -108,8 +112,12 @@ def _layer(options: argparse.Namespace) -> Layer:
     kv_heads, value_dim = kv_heads or heads, value_dim or head_dim
     if heads % kv_heads:
         raise CommandError(f"there are {heads} heads, which is not a multiple of the {kv_heads} KV heads")
-    if heads > _MOST_HEADS or max(head_dim, value_dim) > _MOST_COLUMNS:
-        raise CommandError(f"it takes at most {_MOST_HEADS} heads, and the kernels at most {_MOST_COLUMNS} columns")
+    if heads > _MOST_HEADS:
+        raise CommandError(f"there are {heads} heads; it takes at most {_MOST_HEADS} heads")
+    if (widest := max(head_dim, value_dim)) > _MOST_COLUMNS:
+        raise CommandError(
+            f"there is nothing to compile: a head dim of {widest}, above {_MOST_COLUMNS}, goes to triton"
+        )
     dtype = _DTYPES[options.dtype]
     softcap, qk_norm = (getattr(options, name) or found.get(name, False) for name in ("softcap", "qk_norm"))
     formats = dtype, KV_DTYPES[options.kv_dtype] or dtype

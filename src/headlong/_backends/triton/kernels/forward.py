@@ -16,7 +16,7 @@ from headlong._backends.triton.kernels.results import Results, store_results
 from headlong._backends.triton.kernels.scores import Modifiers, hide_unseen, load_slopes, modify
 from headlong._backends.triton.kernels.sequences import Batch, Grid, find_tile, with_keys
 from headlong._backends.triton.kernels.softmax import add_tile
-from headlong._backends.triton.kernels.visibility import count_tiles, live_keys, tile_rows, within
+from headlong._backends.triton.kernels.visibility import count_tiles, live_keys, tile_rows, tile_start, within
 
 # Weights are at most 1. Times this, they use all of fp16's range, and the smallest that count do not vanish.
 _LIFT = tl.constexpr(2.0**15)
@@ -107,12 +107,8 @@ def attention_forward(
     leading, inner, edges = count_tiles(key_range, KEYS, LOOPS == 2)
     for loop in tl.static_range(LOOPS):
         for index in range(edges if loop == 0 else inner):
-            if loop == 0:
-                first = key_range.first_tile + tl.where(index < leading, index, index + inner) * KEYS
-                wanted = within(first, places, key_range.start, key_range.end)
-            else:
-                first = key_range.first_tile + (leading + index) * KEYS
-                wanted = None
+            first = tile_start(key_range, leading, inner, index, KEYS, loop == 0)
+            wanted = within(first, places, key_range.start, key_range.end) if loop == 0 else None
 
             # Q Kᵀ
             if cache.table is None:

@@ -90,3 +90,11 @@ def count_tiles(reach: Reach, SIZE: tl.constexpr, FIND_INNER: tl.constexpr) -> t
     if FIND_INNER:
         inner = tl.maximum((tl.minimum(reach.shared_end, reach.end) - reach.first_tile) // SIZE - leading, 0)
     return leading, inner, tiles - inner
+
+
+@triton.jit
+def tile_start(
+    reach: Reach, leading: tl.tensor, inner: tl.tensor, index: tl.tensor, SIZE: tl.constexpr, EDGE: tl.constexpr
+) -> tl.tensor:
+    """Where one of the edge tiles starts, or one of the inner ones. The counts are those of `count_tiles`."""
+    return reach.first_tile + (tl.where(index < leading, index, index + inner) if EDGE else leading + index) * SIZE

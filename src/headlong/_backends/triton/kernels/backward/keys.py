@@ -22,7 +22,7 @@ from headlong._backends.triton.kernels.memory import load_rows, row_pointers, st
 from headlong._backends.triton.kernels.products import add_product, stream_products
 from headlong._backends.triton.kernels.scores import Modifiers, load_slopes, modify, through_softcap
 from headlong._backends.triton.kernels.sequences import Batch
-from headlong._backends.triton.kernels.visibility import Rows, count_tiles, within
+from headlong._backends.triton.kernels.visibility import Rows, count_tiles, tile_start, within
 
 
 @triton.jit
@@ -73,12 +73,8 @@ def key_gradients(
         start, end = piece_of((edges if loop == 0 else inner) * group, piece, pieces)
         for step in range(start, end):
             index, head = tl.cast(step, tl.int32) // group, kv_head * group + tl.cast(step, tl.int32) % group
-            if loop == 0:
-                first = reach.first_tile + tl.where(index < leading, index, index + inner) * ROWS
-                wanted = within(first, places, reach.start, reach.end)
-            else:
-                first = reach.first_tile + (leading + index) * ROWS
-                wanted = None
+            first = tile_start(reach, leading, inner, index, ROWS, loop == 0)
+            wanted = within(first, places, reach.start, reach.end) if loop == 0 else None
             token = sequence.first_query + first
             q_rows = row_pointers(operands.q, number, token, head) + places.to(tl.int64) * operands.q.token_stride
             dout_rows = (

@@ -14,7 +14,7 @@ from headlong._backends.triton.kernels.memory import load_rows, row_pointers, st
 from headlong._backends.triton.kernels.products import add_product, stream_products
 from headlong._backends.triton.kernels.scores import Modifiers, hide_unseen, load_slopes, modify, through_softcap
 from headlong._backends.triton.kernels.sequences import Batch, Grid, Sequence, find_tile
-from headlong._backends.triton.kernels.visibility import Rows, count_tiles, tile_rows, within
+from headlong._backends.triton.kernels.visibility import Rows, count_tiles, tile_rows, tile_start, within
 
 
 class Outputs(NamedTuple):
@@ -109,12 +109,8 @@ def query_gradients(
     for loop in tl.static_range(LOOPS):
         start, end = piece_of(edges if loop == 0 else inner, piece, pieces)
         for index in range(start, end):
-            if loop == 0:
-                first = reach.first_tile + tl.where(index < leading, index, index + inner) * KEYS
-                wanted = within(first, places, reach.start, reach.end)
-            else:
-                first = reach.first_tile + (leading + tl.cast(index, tl.int32)) * KEYS
-                wanted = None
+            first = tile_start(reach, leading, inner, tl.cast(index, tl.int32), KEYS, loop == 0)
+            wanted = within(first, places, reach.start, reach.end) if loop == 0 else None
             k_rows = k_first + first.to(tl.int64) * operands.k.token_stride
             v_rows = v_first + first.to(tl.int64) * operands.v.token_stride
 

@@ -105,7 +105,7 @@ def test_explain_names_the_kernels_and_tiles_that_run(backend, launches):
             assert not launches
             function(**arguments)
             assert all(one.kernel.__name__ in text for one in launches)
-            assert "{} rows × {} columns".format(*launches[0].constants) in text
+            assert "{} rows × {} columns".format(*launches[0].constants[0]) in text
             assert ("narrow loads" in text) == narrow
             launches.clear()
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from headlong._backends.triton import devices, launch
 from headlong._backends.triton.arguments import alike, lse_view, row_view
-from headlong._backends.triton.kernels.merge import SLOTS, Part, Running, Sizes, merge_parts
+from headlong._backends.triton.kernels.merge import SLOTS, Part, Running, merge_parts
+from headlong._backends.triton.kernels.tokens import Sizes
 from headlong._backends.triton.tiles import power_of_two
 from headlong._core.calls import MergeCall, Plan
 
@@ -39,13 +40,13 @@ def prepare(call: MergeCall, out: Tensor, lse: Tensor) -> Iterator[launch.Launch
         sums = row_view(torch.empty_like(out, dtype=torch.float32))
         running = Running(sums, lse_view(torch.empty_like(lse)), lse_view(torch.empty_like(lse)))
     result = Part(row_view(out), lse_view(lse))
+    sizes = Sizes(lse.numel(), out.shape[-3], out.shape[-2])
     for number, group in enumerate(groups):
         slots = (group * SLOTS)[:SLOTS]  # the kernel reads only the first `len(group)`
         outs = alike([row_view(call.outs[index]) for index in slots])
         parts = tuple(Part(view, lse_view(call.lses[index])) for view, index in zip(outs, slots, strict=True))
-        sizes = Sizes(len(group), lse.numel(), out.shape[-3], out.shape[-2])
         destinations = (None, result) if group is groups[-1] else (running, None)
-        arguments = (parts, running if number else None, *destinations, sizes)
+        arguments = (parts, running if number else None, *destinations, len(group), sizes)
         yield launch.Launch(merge_parts, -(-sizes.rows // rows), arguments, (rows, columns), warps=4, stages=1)
 
 

@@ -22,7 +22,5 @@ def run(call: RotateCall, q_out: Tensor, k_out: Tensor) -> None:
 
 
 def prepare(call: RotateCall, q_out: Tensor, k_out: Tensor) -> launch.Launch:
-    q, k, tables, outs, constants = rotations.describe(
-        call.q, call.k, call.rotation, [row_view(q_out), row_view(k_out)]
-    )
-    return launch.Launch(rotate_heads, q.tiles + k.tiles, (q, k, *outs, tables), constants, rotations.WARPS, stages=1)
+    q, k, tables, outs, tile = rotations.describe(call.q, call.k, call.rotation, [row_view(q_out), row_view(k_out)])
+    return launch.Launch(rotate_heads, q.tiles + k.tiles, (q, k, *outs, tables), (tile,), rotations.WARPS, stages=1)

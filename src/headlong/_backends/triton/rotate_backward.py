@@ -38,7 +38,7 @@ def prepare(
     call: RotateBackwardCall, dq: Tensor, dk: Tensor, device: devices.Device
 ) -> tuple[launch.Launch, tuple[Tensor, Tensor]]:
     """The launch, and under a norm where it leaves its programs' shares of the weights' gradients."""
-    q, k, tables, views, constants = _describe(call, dq, dk)
+    q, k, tables, views, tile = _describe(call, dq, dk)
 
     def gradients(heads: Heads, of_result: View, of_source: View) -> Gradients:
         if heads.weight is None:
@@ -48,7 +48,7 @@ def prepare(
 
     of_q, of_k = gradients(q, *views[0::2]), gradients(k, *views[1::2])
     programs, arguments = of_q.programs + of_k.programs, (q, k, of_q, of_k, tables)
-    step = launch.Launch(rotation_gradients, programs, arguments, constants, rotations.WARPS, stages=1)
+    step = launch.Launch(rotation_gradients, programs, arguments, (tile,), rotations.WARPS, stages=1)
     return step, (of_q.shares, of_k.shares)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from headlong._backends.triton.arguments import AlignedView, View, alike, note_on_loads, row_view, slot_view
-from headlong._backends.triton.kernels.rotation.rows import Heads, Tables
+from headlong._backends.triton.kernels.rotation.rows import Heads, Tables, Tile
 from headlong._backends.triton.tiles import power_of_two
 from headlong._core.calls import Plan
 from headlong._core.step_calls import Rotation
@@ -20,11 +20,11 @@ class Described(NamedTuple):
     k: Heads
     tables: Tables
     others: Sequence[View]  # aligned if q and k are, and not otherwise
-    constants: tuple[int, int, bool]  # the rows and columns of a tile, and whether pairs are interleaved
+    tile: Tile
 
     def plan(self, kernel: str) -> Plan:
         kernel += note_on_loads(isinstance(self.q.source, AlignedView))
-        return Plan(kernel, "{} rows × {} columns".format(*self.constants))
+        return Plan(kernel, f"{self.tile.rows} rows × {self.tile.dims} columns")
 
 
 def describe(q: Tensor, k: Tensor, rotation: Rotation, others: Sequence[View]) -> Described:
@@ -43,5 +43,5 @@ def describe(q: Tensor, k: Tensor, rotation: Rotation, others: Sequence[View]) -
     if rotation.cos is not None:
         positions = None if rotation.positions is None else slot_view(rotation.positions)
         tables = Tables(cos, sin, rotation.cos.shape[0], positions)
-    constants = tile_rows, power_of_two(q.shape[-1]), cos is not None and rotation.interleaved
-    return Described(heads(q, q_view, q_weight), heads(k, k_view, k_weight), tables, others, constants)
+    tile = Tile(tile_rows, power_of_two(q.shape[-1]), cos is not None and rotation.interleaved)
+    return Described(heads(q, q_view, q_weight), heads(k, k_view, k_weight), tables, others, tile)

@@ -32,7 +32,7 @@ def run(call: StepCall, out: Tensor, lse: Tensor | None) -> None:
 
 def prepare(call: StepCall, out: Tensor, lse: Tensor | None, device: devices.Device) -> Iterator[launch.Launch]:
     given, attention = call.paged, _attention(call)
-    q, k, tables, (q_out, v, k_cache, v_cache), constants = _describe(call, attention)
+    q, k, tables, (q_out, v, k_cache, v_cache), tile = _describe(call, attention)
     rotates, checks = attention.q is not given.q, attention.seq_lens is not given.seq_lens
     cache = paged.describe_cache(given)
     arguments = (
@@ -48,7 +48,7 @@ def prepare(call: StepCall, out: Tensor, lse: Tensor | None, device: devices.Dev
     )
     programs = k.tiles + (q.tiles if rotates else 0) + (given.batch if checks else 0)
     formats = power_of_two(call.v.shape[-1]), fp8_format(given.k.dtype, device)
-    yield launch.Launch(rotate_and_store, programs, arguments, (*constants, *formats), rotations.WARPS, stages=1)
+    yield launch.Launch(rotate_and_store, programs, arguments, (tile, *formats), rotations.WARPS, stages=1)
     yield from paged.prepare(attention, out, lse, device)
 
 

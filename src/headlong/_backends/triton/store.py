@@ -3,7 +3,8 @@
 from headlong._backends.triton import devices, launch
 from headlong._backends.triton.arguments import AlignedView, View, alike, note_on_loads, row_view, scale_view, slot_view
 from headlong._backends.triton.kernels.formats import fp8_format, raw_view
-from headlong._backends.triton.kernels.store import Move, Sizes, store_tokens
+from headlong._backends.triton.kernels.store import Move, Pool, store_tokens
+from headlong._backends.triton.kernels.tokens import Sizes
 from headlong._backends.triton.tiles import power_of_two
 from headlong._core.cache_calls import StoreCall
 from headlong._core.calls import Plan
@@ -33,12 +34,13 @@ def prepare(call: StoreCall, device: devices.Device) -> launch.Launch:
     k, v, k_cache, v_cache = _views(call)
     rows, dims, values = _tile(call)
     pages, page_size, heads, _ = call.k_cache.shape
-    sizes = Sizes(call.slots.numel() * heads, call.slots.shape[-1], heads, page_size, pages * page_size)
+    sizes = Sizes(call.slots.numel() * heads, call.slots.shape[-1], heads)
     arguments = (
         Move(k, k_cache, float(call.k_factor), scale_view(call.k_scale)),
         Move(v, v_cache, float(call.v_factor), scale_view(call.v_scale)),
         slot_view(call.slots),
         sizes,
+        Pool(page_size, pages * page_size),
     )
     constants = (rows, dims, values, fp8_format(call.k_cache.dtype, device))
     return launch.Launch(store_tokens, -(-sizes.rows // rows), arguments, constants, warps=4, stages=1)

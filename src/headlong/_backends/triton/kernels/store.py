@@ -1,4 +1,4 @@
-"""The store kernel. A row is one head of one token, and a program moves a tile of rows of both K and V."""
+"""The store kernel. A program moves a tile of rows of both K and V."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ import triton.language as tl
 from headlong._backends.triton.arguments import Value, View
 from headlong._backends.triton.kernels.formats import narrow_to_bf16, narrow_to_fp8
 from headlong._backends.triton.kernels.memory import load_rows, row_pointers, store_rows
+from headlong._backends.triton.kernels.tokens import Rows, Sizes, find_rows, pointers_to
 
 
 class Move(NamedTuple):
@@ -18,45 +19,38 @@ class Move(NamedTuple):
     end: None = None
 
 
-class Sizes(NamedTuple):
-    rows: Value  # batch × tokens × heads
-    tokens: Value
-    heads: Value
+class Pool(NamedTuple):
     page_size: Value
-    slots: Value  # in the pool
+    slots: Value
 
 
 class Places(NamedTuple):
-    """Each field is [ROWS]."""
+    """Where a tile's rows go in the cache. Only the live ones are stored."""
 
-    kept: Value
-    batch: Value
-    token: Value
-    head: Value
-    page: Value
+    rows: Rows
+    page: Value  # these two are [ROWS]
     offset: Value
 
 
 @triton.jit
 def put_rows(move: Move, places: Places, columns: tl.tensor, tile: tl.tensor, FP8: tl.constexpr) -> None:
     """Stores a tile in the cache's dtype."""
+    rows = places.rows
     if FP8 is not None:
-        divisor = tl.full(places.head.shape, 1.0, tl.float32) * move.factor
+        divisor = tl.full(rows.head.shape, 1.0, tl.float32) * move.factor
         if move.scale is not None:
-            divisor *= tl.load(row_pointers(move.scale, places.batch, places.token, places.head), places.kept, other=1)
+            divisor *= tl.load(pointers_to(move.scale, rows), rows.live, other=1)
         tile = narrow_to_fp8(tl.div_rn(tile.to(tl.float32), divisor[:, None]), FP8)
     elif move.cache.pointer.dtype.element_ty == tl.bfloat16 and tile.dtype != tl.bfloat16:
         tile = narrow_to_bf16(tile.to(tl.float32))
-    store_rows(
-        move.cache, row_pointers(move.cache, places.page, places.offset, places.head), columns, places.kept, tile
-    )
+    store_rows(move.cache, row_pointers(move.cache, places.page, places.offset, rows.head), columns, rows.live, tile)
 
 
 @triton.jit
 def move_rows(move: Move, places: Places, COLUMNS: tl.constexpr, FP8: tl.constexpr) -> None:
     columns = tl.arange(0, COLUMNS)
-    source_rows = row_pointers(move.source, places.batch, places.token, places.head)
-    put_rows(move, places, columns, load_rows(move.source, source_rows, columns, places.kept), FP8)
+    tile = load_rows(move.source, pointers_to(move.source, places.rows), columns, places.rows.live)
+    put_rows(move, places, columns, tile, FP8)
 
 
 @triton.jit
@@ -65,19 +59,17 @@ def store_tokens(
     v: Move,
     slots: View,
     sizes: Sizes,
+    pool: Pool,
     first_program: tl.tensor,
     ROWS: tl.constexpr,
     DIMS: tl.constexpr,
     VALUES: tl.constexpr,
     FP8: tl.constexpr,
 ) -> None:
-    row = (first_program + tl.program_id(0).to(tl.int64)) * ROWS + tl.arange(0, ROWS)
-    live = row < sizes.rows
-    head, row = row % sizes.heads, row // sizes.heads
-    token, batch = row % sizes.tokens, row // sizes.tokens
-    slot = tl.load(row_pointers(slots, batch, token, head), live, other=-1).to(tl.int64)
-    kept = (slot >= 0) & (slot < sizes.slots)
-    places = Places(kept, batch, token, head, slot // sizes.page_size, slot % sizes.page_size)
+    rows = find_rows(sizes, first_program + tl.program_id(0).to(tl.int64), ROWS)
+    slot = tl.load(pointers_to(slots, rows), rows.live, other=-1).to(tl.int64)
+    kept = (slot >= 0) & (slot < pool.slots)
+    places = Places(Rows(kept, rows.batch, rows.token, rows.head), slot // pool.page_size, slot % pool.page_size)
     move_rows(k, places, DIMS, FP8)
     tl.debug_barrier()  # where the V cache is a view of the K cache, V is written last
     move_rows(v, places, VALUES, FP8)

@@ -20,10 +20,10 @@ from headlong._backends.triton.kernels.rotation.rows import (
     load_positions,
     load_wide,
     pair_up,
-    pointers_to,
     row_means,
     turn,
 )
+from headlong._backends.triton.kernels.tokens import pointers_to
 
 
 class Gradients(NamedTuple):
@@ -37,25 +37,17 @@ class Gradients(NamedTuple):
 
 
 @triton.jit
-def _differentiate(
-    heads: Heads,
-    gradients: Gradients,
-    tables: Tables,
-    program: tl.tensor,
-    ROWS: tl.constexpr,
-    DIMS: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-) -> None:
-    columns = tl.arange(0, DIMS)
+def _differentiate(heads: Heads, gradients: Gradients, tables: Tables, program: tl.tensor, TILE: tl.constexpr) -> None:
+    columns = tl.arange(0, TILE.dims)
     inside = columns < heads.source.columns.to(tl.int32)
-    share = tl.zeros([ROWS, DIMS], tl.float32)
+    share = tl.zeros([tl.constexpr(TILE.rows), tl.constexpr(TILE.dims)], tl.float32)  # a list takes no plain integers
     tile = program
     while tile < heads.tiles:
-        rows = find_rows(heads, tile, ROWS)
+        rows = find_rows(heads, tile, TILE.rows)
         gradient = load_wide(gradients.of_result, rows, columns)
         if tables.cos is not None:
             # The transpose of a rotation turns the other way.
-            partner_columns, pairs, first = pair_up(tables, columns, INTERLEAVED)
+            partner_columns, pairs, first = pair_up(tables, columns, TILE.interleaved)
             partners = load_wide(gradients.of_result, rows, partner_columns)
             positions = load_positions(tables, rows, rows.token)
             gradient = turn(tables, gradient, partners, pairs, ~first, positions, rows.live)
@@ -80,12 +72,10 @@ def rotation_gradients(
     k_gradients: Gradients,
     tables: Tables,
     first_program: tl.tensor,
-    ROWS: tl.constexpr,
-    DIMS: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     program = first_program + tl.program_id(0).to(tl.int64)
     if program < q_gradients.programs:
-        _differentiate(q, q_gradients, tables, program, ROWS, DIMS, INTERLEAVED)
+        _differentiate(q, q_gradients, tables, program, TILE)
     else:
-        _differentiate(k, k_gradients, tables, program - q_gradients.programs, ROWS, DIMS, INTERLEAVED)
+        _differentiate(k, k_gradients, tables, program - q_gradients.programs, TILE)

@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 
 from headlong._backends.triton.arguments import Value, View
-from headlong._backends.triton.kernels.memory import load_rows, row_pointers
+from headlong._backends.triton.kernels.memory import load_rows
+from headlong._backends.triton.kernels.tokens import Rows, pointers_to
 
 
 class Heads(NamedTuple):
@@ -33,13 +34,12 @@ class Tables(NamedTuple):
     end: None = None
 
 
-class Rows(NamedTuple):
-    """Each field is [ROWS]."""
+class Tile(NamedTuple):
+    """The kernels' constant `TILE`."""
 
-    live: Value
-    batch: Value
-    token: Value
-    head: Value
+    rows: int
+    dims: int
+    interleaved: bool
 
 
 @triton.jit
@@ -47,11 +47,6 @@ def find_rows(heads: Heads, tile: tl.tensor, ROWS: tl.constexpr) -> Rows:
     row = tile * ROWS + tl.arange(0, ROWS)
     token = row // heads.heads
     return Rows(row < heads.rows, token // heads.tokens, token % heads.tokens, row % heads.heads)
-
-
-@triton.jit
-def pointers_to(view: View, rows: Rows) -> tl.tensor:
-    return row_pointers(view, rows.batch, rows.token, rows.head)
 
 
 @triton.jit

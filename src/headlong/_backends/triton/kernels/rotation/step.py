@@ -10,17 +10,10 @@ import triton.language as tl
 from headlong._backends.triton.arguments import Vector, View
 from headlong._backends.triton.kernels.memory import row_pointers, store_rows
 from headlong._backends.triton.kernels.pages import Cache, find_keys
-from headlong._backends.triton.kernels.rotation.rows import (
-    Heads,
-    Rows,
-    Tables,
-    find_rows,
-    in_tables,
-    pointers_to,
-    rotate_rows,
-)
+from headlong._backends.triton.kernels.rotation.rows import Heads, Tables, find_rows, in_tables, rotate_rows
 from headlong._backends.triton.kernels.sequences import Batch, Sequence, load_sequence
 from headlong._backends.triton.kernels.store import Move, Places, move_rows, put_rows
+from headlong._backends.triton.kernels.tokens import Rows, pointers_to
 
 _POSITIONS = tl.constexpr(1024)  # checked at a time
 
@@ -57,38 +50,27 @@ def _store_tile(
     batch: Batch,
     cache: Cache,
     tile: tl.tensor,
-    ROWS: tl.constexpr,
-    DIMS: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
+    TILE: tl.constexpr,
     VALUES: tl.constexpr,
     FP8: tl.constexpr,
 ) -> None:
-    rows, columns = find_rows(k, tile, ROWS), tl.arange(0, DIMS)
+    rows, columns = find_rows(k, tile, TILE.rows), tl.arange(0, TILE.dims)
     sequences, places, placed = _find_places(batch, rows)
     pages, offsets = sequences.number, places
     if cache.table is not None:
         pages, offsets = find_keys(cache, sequences, places, placed)
     kept = placed & (pages >= 0) & (pages < cache.pages)
-    slots = Places(kept, sequences.number, rows.token, rows.head, pages, offsets)
-    put_rows(k_move, slots, columns, rotate_rows(k, tables, rows, columns, places, placed, INTERLEAVED), FP8)
+    slots = Places(Rows(kept, sequences.number, rows.token, rows.head), pages, offsets)
+    put_rows(k_move, slots, columns, rotate_rows(k, tables, rows, columns, places, placed, TILE.interleaved), FP8)
     tl.debug_barrier()  # where the V cache is a view of the K cache, V is written last
     move_rows(v_move, slots, VALUES, FP8)
 
 
 @triton.jit
-def _rotate_queries(
-    q: Heads,
-    out: View,
-    tables: Tables,
-    batch: Batch,
-    tile: tl.tensor,
-    ROWS: tl.constexpr,
-    DIMS: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-) -> None:
-    rows, columns = find_rows(q, tile, ROWS), tl.arange(0, DIMS)
+def _rotate_queries(q: Heads, out: View, tables: Tables, batch: Batch, tile: tl.tensor, TILE: tl.constexpr) -> None:
+    rows, columns = find_rows(q, tile, TILE.rows), tl.arange(0, TILE.dims)
     _, places, placed = _find_places(batch, rows)
-    rotated = rotate_rows(q, tables, rows, columns, places, placed, INTERLEAVED)
+    rotated = rotate_rows(q, tables, rows, columns, places, placed, TILE.interleaved)
     store_rows(out, pointers_to(out, rows), columns, rows.live, rotated)
 
 
@@ -120,17 +102,15 @@ def rotate_and_store(
     cache: Cache,
     lengths: "tl.tensor | None",
     first_program: tl.tensor,
-    ROWS: tl.constexpr,
-    DIMS: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
+    TILE: tl.constexpr,
     VALUES: tl.constexpr,
     FP8: tl.constexpr,
 ) -> None:
     program = first_program + tl.program_id(0).to(tl.int64)
     if program < k.tiles:
-        _store_tile(k, k_move, v_move, tables, batch, cache, program, ROWS, DIMS, INTERLEAVED, VALUES, FP8)
+        _store_tile(k, k_move, v_move, tables, batch, cache, program, TILE, VALUES, FP8)
     elif program < k.tiles + q.tiles:
         if q_out is not None:
-            _rotate_queries(q, q_out, tables, batch, program - k.tiles, ROWS, DIMS, INTERLEAVED)
+            _rotate_queries(q, q_out, tables, batch, program - k.tiles, TILE)
     elif lengths is not None:
         _check_positions(tables, batch, program - k.tiles - q.tiles, lengths)

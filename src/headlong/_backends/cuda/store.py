@@ -55,7 +55,8 @@ def run(call: StoreCall) -> Repeat:
     fields: tuple[Field, ...] = (
         *_side(call.k, call.k_cache, call.k_scale, call.k_factor),
         *_side(call.v, call.v_cache, call.v_scale, call.v_factor),
-        *(slots, *(0, *slots.stride())[-2:], slots.itemsize),
+        slots,
+        *(*(0, *slots.stride())[-2:], slots.itemsize),
         *(slots.shape[-1], heads, pieces),
         *(all_pieces, page_size, pages * page_size),
     )

@@ -8,6 +8,7 @@ Likewise, one marked `slow_to_compile` runs Triton on a GPU only with `--compile
 """
 
 import importlib
+import importlib.util
 import os
 
 import pytest
@@ -16,6 +17,10 @@ import torch
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton") is not None:
+    from tests.interpreter import keep_comparisons_boolean
+
+    keep_comparisons_boolean()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 pytest.register_assert_rewrite("tests.oracle", "tests.fp8_oracle", "tests.rotary_oracle")

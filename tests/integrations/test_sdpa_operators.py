@@ -140,6 +140,19 @@ def test_windows(active, backend, packed, sides, window):
     assert_matches(flash_forward(q, k, v, offsets, **keywords)[:2], q, k, v, *offsets, window=window)
 
 
+@pytest.mark.parametrize("dropout_p", [0.0, 1e-12], ids=["plain", "dropout_too_rare_to_show"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_lse_s_gradient_counts(backend, layout, dropout_p):
+    """The kernels are called directly, since only a recent PyTorch passes it."""
+    backend.must_run = dropout_p == 0 or backend.name != "cuda"  # which leaves dropout to triton
+    q, k, v = (LAYOUTS[layout](x).detach() for x in tensors(backend.device, *[(2, 40, 4, 64)] * 3))
+    shared = None, None, 40, 40, dropout_p, True
+    out, lse, *state, _ = _KERNELS["_flash_attention_forward"](q, k, v, *shared, False)
+    dout, dlse = (randn(*x.shape, dtype=x.dtype, device=x.device, seed=9) for x in (out, lse))
+    gradients = _KERNELS["_flash_attention_backward"](dout, q, k, v, out, lse, *shared, *state, grad_logsumexp=dlse)
+    assert_gradients_match(gradients, dout, q, k, v, causal=True, dlse=dlse)
+
+
 def test_pytorchs_varlen_attn(active, backend):
     offsets = indices([0, 25, 70], backend.device)
 

@@ -272,6 +272,7 @@ def test_a_graph_exported_with_a_coarse_output_trains_as_accurately_as_eager_cod
     assert_gradients_match(gradients, dout, **arguments, dlse=dlse)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace.*")
 def test_a_layer_with_weights_can_be_traced():
     """`torch.jit.trace` runs it again without gradients, and requires the same graph."""

@@ -49,6 +49,8 @@ def run_forward(call: AttentionCall) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
-def run_backward(call: AttentionCall, dout: Tensor, out: Tensor, lse: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
-    """dq, dk and dv, in `dtype`."""
-    return differentiate(backward_of(call, out, lse, dout, None, dtype, False))[:3]
+def run_backward(
+    call: AttentionCall, dout: Tensor, out: Tensor, lse: Tensor, dlse: Tensor | None
+) -> tuple[Tensor, ...]:
+    """dq, dk and dv."""
+    return differentiate(backward_of(call, out, lse, dout, dlse, call.q.dtype, False))[:3]

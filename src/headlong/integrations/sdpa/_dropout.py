@@ -31,8 +31,9 @@ def backward(
     options: dict[str, Any],
     rng_state: Tensor,
 ) -> tuple[Tensor, ...]:
+    """`options` are keywords of `attention_backward`, and `dropout_p`."""
     call = _describe(q, k, v, offsets, options, rng_state)
-    return toolkit.run_backward(call, dout, out, lse, q.dtype)
+    return toolkit.run_backward(call, dout, out, lse, options["dlse"])
 
 
 def _describe(

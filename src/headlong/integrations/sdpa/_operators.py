@@ -146,16 +146,18 @@ def backward(
     scale: float | None = None,
     window_size_left: int | None = None,
     window_size_right: int | None = None,
+    grad_logsumexp: Tensor | None = None,  # not in every version
 ) -> tuple[Tensor | None, ...]:
     if grad_out is None:  # autograd's way to say zero
         return None, None, None
     options = _options(is_causal, scale, window_size_left, window_size_right)
+    options["dlse"] = grad_logsumexp
     tensors = grad_out, query, key, value, out
     gradients: Any
     if dropout_p != 0:
         offsets = () if cum_seq_q is None else (cum_seq_q, cum_seq_k)
         gradients = _dropout.backward(*tensors, logsumexp, offsets, options | {"dropout_p": dropout_p}, rng_state)
-    elif _folds(query, key, value):
+    elif grad_logsumexp is None and _folds(query, key, value):
         batch, length, heads, _ = query.shape
         dout, q, k, v, out = _as_sequences(*tensors)
         folded = attention_backward(dout, q, k, v, out, logsumexp.reshape(batch * heads, 1, length), **options)

@@ -115,8 +115,11 @@ def test_halves_that_enter_a_compiled_function_apart_are_written_in_place_or_ref
             write(*expected[layer])
             compiled(*actual[layer])
             assert_same_bits(actual, expected)
-        for pool in (torch.zeros(9, 2, 4, 3, 10).transpose(0, 1), torch.zeros(2, 9, 3, 4, 10).transpose(2, 3)):
-            with pytest.raises(Exception, match="as strided views of one tensor"):
+        interleaved, head_major = torch.zeros(9, 2, 4, 3, 10), torch.zeros(2, 9, 3, 4, 10)
+        overlapping = torch.zeros(9, 4, 3, 10).expand(2, -1, -1, -1, -1)
+        for pool in (interleaved.transpose(0, 1), head_major.transpose(2, 3), overlapping):
+            torch.compiler.reset()
+            with pytest.raises(Exception, match="as strided or overlapping views of one tensor"):
                 compiled(*pool)
             assert not pool.any()
 

@@ -117,12 +117,17 @@ def _refuse_shared_inputs(first: Tensor, second: Tensor) -> None:
     then keeps the first call's offsets with no guard, and so would write the next layer's tokens to this layer."""
     if first is second or not (isinstance(first, FunctionalTensor) and isinstance(second, FunctionalTensor)):
         return
-    inputs = (torch._from_functional_tensor(base.elem) for base in (first, second))
-    if torch._C._is_alias_of(*inputs) and not (first.is_contiguous() and second.is_contiguous()):  # type: ignore[attr-defined]
+    first, second = (torch._from_functional_tensor(base.elem) for base in (first, second))
+    if torch._C._is_alias_of(first, second) and not _lie_apart(first, second):  # type: ignore[attr-defined]
         raise ValueError(
-            "k_cache and v_cache enter a compiled function as strided views of one tensor, where PyTorch may misplace "
-            "writes to them; pass in that tensor, and take the views inside the function"
+            "k_cache and v_cache enter a compiled function as strided or overlapping views of one tensor, where "
+            "PyTorch may misplace writes to them; pass in that tensor, and take the views inside, after any graph break"
         )
+
+
+def _lie_apart(first: Tensor, second: Tensor) -> bool:
+    gap = second.storage_offset() - first.storage_offset()
+    return first.is_contiguous() and second.is_contiguous() and bool(gap >= first.numel() or -gap >= second.numel())
 
 
 def _view(base: Tensor, place: list[int]) -> Tensor:

@@ -16,7 +16,6 @@ from headlong._ops import checks, options, scales
 from headlong._ops.describe import describe_attention
 from headlong._ops.library import define_backward_op, is_batched, needs_dispatcher, schema_parameters
 from headlong._ops.shortcuts import execute
-from headlong._ops.transforms import with_func_gradients
 from headlong._ops.values import check_values
 
 
@@ -187,11 +186,7 @@ def _described(values: tuple[Any, ...]) -> BackwardCall:
     return backward_of(AttentionCall(*values[:count]), *values[count:])
 
 
-def _refuse(context: Any, *gradients: Tensor) -> None:
-    raise NotImplementedError("headlong's attention has no second derivative; its gradients cannot be differentiated")
-
-
-_registered = define_backward_op(
+_op = define_backward_op(
     "attention_backward",
     f"({schema_parameters(AttentionCall)}, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, "
     "ScalarType grad_dtype, bool wants_dbias, bool whole_rows=True) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
@@ -199,4 +194,3 @@ _registered = define_backward_op(
     lambda *values: _described(values).new_outputs(),
     subject="headlong's attention",
 )
-_op = with_func_gradients(_registered, lambda *_: None, _refuse)

@@ -9,6 +9,8 @@ from torch._higher_order_ops.auto_functionalize import get_base
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
+from headlong._ops.transforms import with_func_gradients
+
 _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
@@ -53,7 +55,7 @@ def define_backward_op(
     )
     op.register_fake(lambda *values: _all_tensors(*new_outputs(*values)))
     op.register_autograd(refuse)
-    return getattr(torch.ops.headlong, name).default
+    return with_func_gradients(getattr(torch.ops.headlong, name).default, lambda *_: None, refuse)
 
 
 def define_mutating_op(

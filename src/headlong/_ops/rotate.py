@@ -182,10 +182,6 @@ def _backward_of_op(context: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None
     return *_gradients(context, dq, dk), *[None] * (len(context.needs_input_grad) - 4)
 
 
-def _refuse(context: Any, *gradients: Tensor) -> None:
-    raise NotImplementedError("qk_norm_rope has no second derivative; its gradients cannot be differentiated")
-
-
 _PARAMETERS = f"Tensor q, Tensor k, {schema_parameters(Rotation)}, str? backend"
 
 _definition = torch.library.custom_op(
@@ -195,11 +191,10 @@ _definition.register_fake(lambda *values: _described(*values).new_outputs())
 _definition.register_autograd(_backward_of_op, setup_context=_save_for_op)
 _op = with_func_gradients(torch.ops.headlong.qk_norm_rope.default, _save_for_op, _backward_of_op)
 
-_registered_backward = define_backward_op(
+_backward_op = define_backward_op(
     "qk_norm_rope_backward",
     f"(Tensor dq, Tensor dk, {_PARAMETERS}) -> (Tensor, Tensor, Tensor, Tensor)",
     _run_or_repeat_backward,
     lambda dq, dk, *values: RotateBackwardCall(_described(*values), dq, dk).new_outputs(),
     subject="qk_norm_rope",
 )
-_backward_op = with_func_gradients(_registered_backward, lambda *_: None, _refuse)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from headlong._backends.triton.arguments import AlignedView, View, alike, note_on_loads, row_view, slot_view
 from headlong._backends.triton.kernels.rotation.rows import Heads, Tables, Tile
+from headlong._backends.triton.kernels.tokens import Sizes
 from headlong._backends.triton.tiles import power_of_two
 from headlong._core.calls import Plan
 from headlong._core.step_calls import Rotation
@@ -35,9 +36,9 @@ def describe(q: Tensor, k: Tensor, rotation: Rotation, others: Sequence[View]) -
     tile_rows = _TILE // power_of_two(max(view.columns for view in (q_view, *others)))
 
     def heads(tensor: Tensor, view: View, weight: View | None) -> Heads:
-        rows = tensor.shape[:-1].numel()
+        sizes = Sizes(tensor.shape[:-1].numel(), tensor.shape[-3], tensor.shape[-2])
         eps, offset = float(rotation.eps), float(rotation.weight_offset)
-        return Heads(view, weight, eps, offset, tensor.shape[-3], tensor.shape[-2], rows, -(-rows // tile_rows))
+        return Heads(view, weight, eps, offset, sizes, -(-sizes.rows // tile_rows))
 
     tables = Tables()
     if rotation.cos is not None:

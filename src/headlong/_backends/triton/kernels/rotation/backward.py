@@ -14,7 +14,6 @@ from headlong._backends.triton.kernels.memory import store_rows
 from headlong._backends.triton.kernels.rotation.rows import (
     Heads,
     Tables,
-    find_rows,
     inverse_rms,
     load_gains,
     load_positions,
@@ -23,7 +22,7 @@ from headlong._backends.triton.kernels.rotation.rows import (
     row_means,
     turn,
 )
-from headlong._backends.triton.kernels.tokens import pointers_to
+from headlong._backends.triton.kernels.tokens import find_rows, pointers_to
 
 
 class Gradients(NamedTuple):
@@ -43,7 +42,7 @@ def _differentiate(heads: Heads, gradients: Gradients, tables: Tables, program: 
     share = tl.zeros([tl.constexpr(TILE.rows), tl.constexpr(TILE.dims)], tl.float32)  # a list takes no plain integers
     tile = program
     while tile < heads.tiles:
-        rows = find_rows(heads, tile, TILE.rows)
+        rows = find_rows(heads.sizes, tile, TILE.rows)
         gradient = load_wide(gradients.of_result, rows, columns)
         if tables.cos is not None:
             # The transpose of a rotation turns the other way.

@@ -5,13 +5,13 @@ import triton.language as tl
 
 from headlong._backends.triton.arguments import View
 from headlong._backends.triton.kernels.memory import store_rows
-from headlong._backends.triton.kernels.rotation.rows import Heads, Tables, find_rows, rotate_rows
-from headlong._backends.triton.kernels.tokens import pointers_to
+from headlong._backends.triton.kernels.rotation.rows import Heads, Tables, rotate_rows
+from headlong._backends.triton.kernels.tokens import find_rows, pointers_to
 
 
 @triton.jit
 def _rotate_tile(heads: Heads, out: View, tables: Tables, tile: tl.tensor, TILE: tl.constexpr) -> None:
-    rows, columns = find_rows(heads, tile, TILE.rows), tl.arange(0, TILE.dims)
+    rows, columns = find_rows(heads.sizes, tile, TILE.rows), tl.arange(0, TILE.dims)
     rotated = rotate_rows(heads, tables, rows, columns, rows.token, rows.live, TILE.interleaved)
     store_rows(out, pointers_to(out, rows), columns, rows.live, rotated)
 

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from headlong._backends.triton.arguments import Value, View
 from headlong._backends.triton.kernels.memory import load_rows
-from headlong._backends.triton.kernels.tokens import Rows, pointers_to
+from headlong._backends.triton.kernels.tokens import Rows, Sizes, pointers_to
 
 
 class Heads(NamedTuple):
@@ -17,9 +17,7 @@ class Heads(NamedTuple):
     weight: Value  # a view of one row, or None
     eps: Value
     weight_offset: Value
-    tokens: Value  # in each sequence, or if packed in all
-    heads: Value
-    rows: Value  # batch × tokens × heads
+    sizes: Sizes
     tiles: Value
     end: None = None
 
@@ -40,13 +38,6 @@ class Tile(NamedTuple):
     rows: int
     dims: int
     interleaved: bool
-
-
-@triton.jit
-def find_rows(heads: Heads, tile: tl.tensor, ROWS: tl.constexpr) -> Rows:
-    row = tile * ROWS + tl.arange(0, ROWS)
-    token = row // heads.heads
-    return Rows(row < heads.rows, token // heads.tokens, token % heads.tokens, row % heads.heads)
 
 
 @triton.jit

@@ -10,10 +10,10 @@ import triton.language as tl
 from headlong._backends.triton.arguments import Vector, View
 from headlong._backends.triton.kernels.memory import row_pointers, store_rows
 from headlong._backends.triton.kernels.pages import Cache, find_keys
-from headlong._backends.triton.kernels.rotation.rows import Heads, Tables, find_rows, in_tables, rotate_rows
+from headlong._backends.triton.kernels.rotation.rows import Heads, Tables, in_tables, rotate_rows
 from headlong._backends.triton.kernels.sequences import Batch, Sequence, load_sequence
 from headlong._backends.triton.kernels.store import Move, Places, move_rows, put_rows
-from headlong._backends.triton.kernels.tokens import Rows, pointers_to
+from headlong._backends.triton.kernels.tokens import Rows, find_rows, pointers_to
 
 _POSITIONS = tl.constexpr(1024)  # checked at a time
 
@@ -54,7 +54,7 @@ def _store_tile(
     VALUES: tl.constexpr,
     FP8: tl.constexpr,
 ) -> None:
-    rows, columns = find_rows(k, tile, TILE.rows), tl.arange(0, TILE.dims)
+    rows, columns = find_rows(k.sizes, tile, TILE.rows), tl.arange(0, TILE.dims)
     sequences, places, placed = _find_places(batch, rows)
     pages, offsets = sequences.number, places
     if cache.table is not None:
@@ -68,7 +68,7 @@ def _store_tile(
 
 @triton.jit
 def _rotate_queries(q: Heads, out: View, tables: Tables, batch: Batch, tile: tl.tensor, TILE: tl.constexpr) -> None:
-    rows, columns = find_rows(q, tile, TILE.rows), tl.arange(0, TILE.dims)
+    rows, columns = find_rows(q.sizes, tile, TILE.rows), tl.arange(0, TILE.dims)
     _, places, placed = _find_places(batch, rows)
     rotated = rotate_rows(q, tables, rows, columns, places, placed, TILE.interleaved)
     store_rows(out, pointers_to(out, rows), columns, rows.live, rotated)

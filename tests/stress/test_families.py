@@ -1,13 +1,39 @@
 """What `scripts/sanitize` runs: one test for each family of kernels."""
 
+import math
 import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from headlong._backends.cuda.runtime import kernel
 from headlong._backends.cuda.runtime.source import KERNEL_FOLDER
+from headlong._core.calls import AttentionCall
+from headlong._ops.shortcuts import forget_shortcuts
+from tests import gradients
 from tests.stress.families import FAMILIES
+
+
+def fill_what_the_copy_engine_writes(monkeypatch):
+    """initcheck does not see its stores, and would report the backward pass's reads of the output and of the sums in
+    scratch. So those start as NaN, and the oracle finds any that is used unwritten."""
+
+    def attend(original=gradients.attend, **arguments):
+        forget_shortcuts()  # which make their own outputs
+        return original(**arguments)
+
+    def new_outputs(call, original=AttentionCall.new_outputs):
+        out, lse = original(call)
+        return out.fill_(math.nan), lse
+
+    def empty(*shape, original=torch.empty, **options):
+        tensor = original(*shape, **options)
+        return tensor.fill_(255) if tensor.dtype == torch.uint8 else tensor
+
+    monkeypatch.setattr(gradients, "attend", attend)
+    monkeypatch.setattr(AttentionCall, "new_outputs", new_outputs)
+    monkeypatch.setattr(torch, "empty", empty)
 
 
 @pytest.mark.only_on("cuda", "torch-cpu")
@@ -21,6 +47,8 @@ def test_family(backend, family, monkeypatch):
         return original(source, device)
 
     monkeypatch.setattr(kernel, "loaded", loaded)
+    if "backward" in kernels:
+        fill_what_the_copy_engine_writes(monkeypatch)
     for call in calls:
         call.check(backend)
     assert launched == (kernels if backend.name == "cuda" else set())

@@ -193,11 +193,11 @@ extern "C" __global__ __launch_bounds__(384, 1) void headlong_backward(const __g
     shared.work_wanted.initialise(1);
     shared.key_ring.initialise(CONSUMER_WARPS);
     shared.value_ring.initialise(CONSUMER_WARPS);
-    shared.query_ring.initialise(CONSUMER_WARPS, DOUT_STAGES == 2 ? 3 : 2);  // q, perhaps dout, and the notes
+    shared.query_ring.initialise(CONSUMER_WARPS, DOUT_STAGES + 32);  // q, perhaps dout, and each lane's notes
     shared.dout_ring.initialise(CONSUMER_WARPS);
     shared.score_gradients_stored.initialise(CONSUMER_WARPS);
     for (Barrier& barrier : shared.granted) barrier.initialise(1);
-    for (Barrier& barrier : shared.staged) barrier.initialise(CONSUMER_WARPS);
+    for (Barrier& barrier : shared.staged) barrier.initialise(32 * CONSUMER_WARPS);
     shared.slot_free.initialise(1);
   } else if (threadIdx.x == 32) {
     arguments.q.prefetch_map();

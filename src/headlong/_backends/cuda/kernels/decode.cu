@@ -40,10 +40,10 @@ DEVICE void load_piece(const Arguments& arguments, Shared& shared, u32 number, i
         cache.keys.gather<LOADER_KEYS, true>(stage.keys, first_row, slot, head);
         pace_gathers<GATHERS_AHEAD>();
         cache.values.gather<LOADER_KEYS, true>(stage.values, first_row, slot, head);
-        loaded.expect_gathers();
       }
+      loaded.arrive_after_gathers();
       __syncwarp();
-      loaded.arrive_as_warp();
+      loaded.arrive_as_warp();  // for `strays`
       item++, key += STAGE_KEYS;
       if (key - first_row >= end_key) return;
     }
@@ -150,7 +150,7 @@ extern "C" __global__ __launch_bounds__(CONSUMER_THREADS + 128,
   extern __shared__ __align__(1024) char shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   const int warp = warp_uniform(threadIdx.x / 32), loader = warp - CONSUMER_WARPS;
-  if (threadIdx.x == 0) shared.ring.initialise(ROW_WARPS * KEY_WARPS, LOADERS);
+  if (threadIdx.x == 0) shared.ring.initialise(ROW_WARPS * KEY_WARPS, (32 + 1) * LOADERS);
   if (threadIdx.x == 32) shared.piece_ring.initialise(CONSUMER_WARPS + LOADERS);
   __syncthreads();
 

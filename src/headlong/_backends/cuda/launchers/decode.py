@@ -17,7 +17,7 @@ from headlong._core.calls import Plan
 from headlong._core.step_calls import StepCall
 
 # The problem; Sharing and the row tiles; Workspace; q and the output's format; and a step's new tokens, or zeros.
-_FIELDS = f"{PROBLEM} 2i{DIVISOR}4i {DIVISOR} PP4i P3q i0P"
+_FIELDS = f"{PROBLEM} 2i{DIVISOR}4i {DIVISOR} PPP2i P3q i0P"
 _STEP_ARGUMENTS = struct.Struct(f"{_FIELDS} {rotation.NEW_TOKENS}")
 _ARGUMENTS = struct.Struct(f"{_FIELDS} {struct.calcsize(rotation.NEW_TOKENS)}x")
 
@@ -100,13 +100,14 @@ def add(program: Program, problem: Problem, shape: Shape, alone: bool, step: Ste
     lanes, workers, rounds = _grid(call, shape)
     invariant = is_invariant(call)
     slots_per_set = min(key_capacity(call) // _LEAST_FIXED_KEYS + 1, _most_fixed_pieces(tiles)) if invariant else 1
-    rows, quads = min(q.shape[-2] // call.k.shape[-2] * shape.queries, tiles.rows), call.v.shape[-1] // 4
+    rows = min(q.shape[-2] // call.k.shape[-2] * shape.queries, tiles.rows)
     all_rows = lanes * workers * 2 * slots_per_set * rows
+    partials = Scratch(all_rows * tiles.value_dim * 4)
     fields: tuple[Any, ...] = (
         *problem.fields(shape.queries),
         *(lanes, rounds, *divisor(workers), max(_LEAST_SHARE_BYTES // tiles.granule_bytes, 4), _set_up_granules(tiles)),
         *(invariant, alone, *divisor(shape.row_tiles)),
-        *(Scratch(all_rows * (16 * quads + 8)), Counters(), all_rows, rows, quads, slots_per_set),
+        *(partials, partials.then(all_rows * 8), Counters(), rows, slots_per_set),
         *(q, *(0, *q.stride())[-4:-1], FLOAT_FORMATS[call.out_dtype]),
         *(() if step is None else rotation.new_token_fields(step)),
     )

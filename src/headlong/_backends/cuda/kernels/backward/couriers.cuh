@@ -45,25 +45,32 @@ struct Parcel {
   }
 };
 
-// One thread takes the block's number'th piece all the way.
-DEVICE void carry(const Arguments& arguments, Shared& shared, const Parcel& parcel, int batch, u32 number) {
+// The lane that `owns` the parcel takes the block's number'th piece all the way. All the lanes wait for the consumers:
+// the next owner reuses the grant and the slot, and racecheck follows only a thread's own waits.
+DEVICE void carry(const Arguments& arguments, Shared& shared, const Parcel& parcel, bool owns, int batch, u32 number) {
   const Piece& piece = parcel.piece;
   const u32 self = number % COURIERS;
-  if (piece.last) piece.await_turn(true);  // the consumers will read the sum
-  if (SLOTS == 1) shared.slot_free.wait(number % 2 ^ 1);
-  shared.grants[self] = {piece.last && piece.before > 0 ? reinterpret_cast<const float4*>(piece.sums) : nullptr,
-                         piece.last, parcel.rows, WIDE_GRADIENTS ? parcel.first_wide_row(arguments, batch) : nullptr};
-  shared.granted[self].arrive();
-  if (!piece.last) piece.await_turn_to_send(arguments.ordered);
-  shared.staged[self].wait(number / COURIERS % 2);
-  const PieceSlot& slot = shared.slots[number % SLOTS];
-  if (!piece.last) {
-    piece.send(&slot);
-  } else if (!WIDE_GRADIENTS) {
-    parcel.store_rounded(arguments, slot, batch);
+  if (owns) {
+    if (piece.last) piece.await_turn(true);  // the consumers will read the sum
+    if (SLOTS == 1) shared.slot_free.wait(number % 2 ^ 1);
+    shared.grants[self] = {piece.last && piece.before > 0 ? reinterpret_cast<const float4*>(piece.sums) : nullptr,
+                           piece.last, parcel.rows, WIDE_GRADIENTS ? parcel.first_wide_row(arguments, batch) : nullptr};
+    shared.granted[self].arrive();
+    if (!piece.last) piece.await_turn_to_send(arguments.ordered);
   }
-  if (SLOTS == 1) shared.slot_free.arrive();
-  if (!piece.last) piece.pass_turn();
+  __syncwarp();
+  shared.staged[self].wait(number / COURIERS % 2);
+  if (owns) {
+    const PieceSlot& slot = shared.slots[number % SLOTS];
+    if (!piece.last) {
+      piece.send(&slot);
+    } else if (!WIDE_GRADIENTS) {
+      parcel.store_rounded(arguments, slot, batch);
+    }
+    if (SLOTS == 1) shared.slot_free.arrive();
+    if (!piece.last) piece.pass_turn();
+  }
+  __syncwarp();
 }
 
 // Warps 2 and 3. The lanes work out 32 parcels at once, which keeps that arithmetic out of the consumers' way, and then
@@ -79,8 +86,7 @@ DEVICE void carry_pieces(const Arguments& arguments, Shared& shared, int self) {
       const Parcel parcel(arguments, work, own);
 #pragma unroll 1
       for (const int end = min(index + 32 * COURIERS, pieces); index < end; index += COURIERS) {
-        if (index == own) carry(arguments, shared, parcel, work.batch, pieces_before + index);
-        __syncwarp();
+        carry(arguments, shared, parcel, index == own, work.batch, pieces_before + index);
       }
     }
     pieces_before += pieces;

@@ -73,7 +73,7 @@ struct Shared {
   Ring<WORK_STAGES, true> work_ring;  // an item a ticket: warp 0 to all the others
   Barrier work_wanted;                // a phase a ticket: warp 1 to warp 0
   Ring<1> key_ring, value_ring;       // an item a ticket: warp 0 to the consumers
-  Ring<2> query_ring;                 // an item a step, with its dout, terms and notes: warp 1 to the consumers
+  Ring<2, true> query_ring;           // an item a step, with its dout, terms and notes: warp 1 to the consumers
   Ring<1> dout_ring;               // likewise for a dout with one buffer, which is free again half way through a step
   Barrier score_gradients_stored;  // a phase a step: each consumer warp to all
   Barrier granted[COURIERS];       // a phase for each of its pieces: a courier to the consumers

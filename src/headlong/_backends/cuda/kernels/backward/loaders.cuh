@@ -89,7 +89,7 @@ class NoteTaker {
       if (lane_index() == 0) notes.key_place = work.first_key() - position;
       if (ALIBI && lane_index() == 0) notes.slope = LOG2_E * problem.slopes.at(work.sequence, step.head);
     }
-    publish_as_warp();
+    publish_to_copy_engine();
   }
 
  private:
@@ -118,7 +118,7 @@ DEVICE void load_steps(const Arguments& arguments, Shared& shared) {
       }
       __syncwarp();
       taker.write(shared.terms[item % 2], shared.notes[item % 2], arguments, work, step);
-      loaded.arrive_as_warp();
+      loaded.arrive();
       if constexpr (DOUT_STAGES == 1) {
         Barrier& dout_loaded = shared.dout_ring.acquire(item);
         if (elect_one()) load_tile(arguments.dout, at, shared.douts[0], dout_loaded);

@@ -19,13 +19,15 @@ class Handover {
   DEVICE void stage_queries(QueryGradient& dq) {
     const Grant& grant = await_grant();
     const bool last = warp_uniform(grant.last);
+    // The sign of the rows is 0. It stops the places from being held in registers through all the steps.
+    const u32 thread = threadIdx.x + (grant.rows >> 31);
 #pragma unroll
     for (int own = 0; own < OWN_PANELS; own++) {
       const int panel = first_own_panel(warpgroup) + own;
       if (HEAD_PANELS > 1 && HEAD_PANELS % 2 == 1 && panel == HEAD_PANELS) break;
       // Four numbers of each thread of each panel make a group of queries.
       constexpr int STRIDE = QUERY_GROUP_FLOATS / 4;
-      const int place = first_own_query(warpgroup) / QUERY_GROUP * STRIDE + panel * 128 + threadIdx.x % 128;
+      const int place = first_own_query(warpgroup) / QUERY_GROUP * STRIDE + panel * 128 + thread % 128;
       if (__builtin_expect(!last, true)) {
         stage_sums<STRIDE>(slot().query_sums + place, dq[own]);
       } else {
@@ -36,7 +38,7 @@ class Handover {
   }
 
   // Once the warp has published what it staged.
-  DEVICE void hand_over() { shared.staged[number++ % COURIERS].arrive_as_warp(); }
+  DEVICE void hand_over() { shared.staged[number++ % COURIERS].arrive(); }
 
   // All the panels of dk or dv from PANEL on. `columns` is the head dim without its padding.
   template <int PANEL = 0, int SIZE>

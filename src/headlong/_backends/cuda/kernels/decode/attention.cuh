@@ -85,10 +85,8 @@ class Attention {
       if (lane_index() < 4) weights[row] = weight;
 #pragma unroll
       for (int step = 0; step < VALUE_DIM / 16; step++) {
-#pragma unroll
-        for (int index = side; index < 4; index += 2) {
-          outputs[row][16 * step + Products::output_column(index)] = output[fragment][step][index];
-        }
+        Products::store_columns(outputs[row] + 16 * step, output[fragment][step][side],
+                                output[fragment][step][2 + side]);
       }
     }
   }

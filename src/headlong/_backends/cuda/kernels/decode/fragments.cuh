@@ -16,14 +16,19 @@ struct Fragments {
   // by: a bf16 row that has to become fp16 is first scaled by a power of two, so that its largest number is near 2^14.
   template <int STEPS>
   static DEVICE float load_queries(u32 (&queries)[STEPS][2], const u16* row, int columns) {
-    // FP8 keys come four neighbouring columns to a lane, and so must the queries that meet them.
-    constexpr int FIRST = NARROW ? 4 : 2, SECOND = NARROW ? 2 : 8;
 #pragma unroll
     for (int step = 0; step < STEPS; step++) {
+      const auto exists = [&](int column) { return step < STEPS - 2 || column < columns; };
+      if constexpr (NARROW) {  // FP8 keys come four neighbouring columns to a lane, and so must the queries
+        const int column = 16 * step + lane_index() % 4 * 4;
+        const uint2 four = exists(column) ? *reinterpret_cast<const uint2*>(row + column) : uint2{};
+        queries[step][0] = four.x, queries[step][1] = four.y;
+      } else {
 #pragma unroll
-      for (int half = 0; half < 2; half++) {
-        const int column = 16 * step + lane_index() % 4 * FIRST + half * SECOND;
-        queries[step][half] = step < STEPS - 2 || column < columns ? *reinterpret_cast<const u32*>(row + column) : 0;
+        for (int half = 0; half < 2; half++) {
+          const int column = 16 * step + lane_index() % 4 * 2 + half * 8;
+          queries[step][half] = exists(column) ? *reinterpret_cast<const u32*>(row + column) : 0;
+        }
       }
     }
     if constexpr (QUERY_FORMAT == FORMAT) return 1;
@@ -106,9 +111,13 @@ struct Fragments {
     }
   }
 
-  // Which of a step's 16 columns of the output this thread's number `index` is in.
-  static DEVICE int output_column(int index) {
-    return NARROW ? lane_index() / 4 * 2 + index / 2 : lane_index() / 4 + index / 2 * 8;
+  // Puts this thread's two numbers of a row of the output among a step's 16 columns, with no bank conflict.
+  static DEVICE void store_columns(float* columns, float first, float second) {
+    if constexpr (NARROW) {
+      reinterpret_cast<float2*>(columns)[lane_index() / 4] = {first, second};
+    } else {
+      columns[lane_index() / 4] = first, columns[lane_index() / 4 + 8] = second;
+    }
   }
 
  private:

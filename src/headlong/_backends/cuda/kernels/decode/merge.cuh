@@ -26,8 +26,15 @@ DEVICE void fill_row(const Arguments& arguments, int batch, int row, int head, f
   if (problem.lse != nullptr && lane_index() == 0) *problem.lse_at(batch, row, head) = lse;
 }
 
-// Takes a piece's results from the warps' registers to the output. They are dealt out to all the consumer threads as
-// cells of one row and four columns.
+// The fewest quads for each thread that share a row out evenly among at most `threads`.
+DEVICE constexpr int even_share(int quads, int threads) {
+  int each = divide_up(quads, threads);
+  while (quads % each != 0) each++;
+  return each;
+}
+
+// Takes a piece's results from the warps' registers to the output. ROW_THREADS neighbours take the quads of a row in
+// turn, so each thread works out the weights and the place of a single row.
 class Merge {
  public:
   DEVICE Merge(const Arguments& arguments, const Piece& piece, const Rows& rows)
@@ -42,19 +49,17 @@ class Merge {
         attention.hand_over(fragment, shared.outputs[row_warp][key_warp], shared.weights[row_warp][key_warp]);
       }
       Consumers::meet();
+      if (row >= rows.count || row / 8 % FRAGMENTS != fragment) continue;
+      Own parts[KEY_WARPS];
 #pragma unroll
-      for (int index = fragment * FRAGMENT_CELLS; index < (fragment + 1) * FRAGMENT_CELLS; index++) {
-        const Cell own = cell(index);
-        if (!own.exists) continue;
-        Partial parts[KEY_WARPS];
+      for (int warp = 0; warp < KEY_WARPS; warp++) {
+        const float4* quads = reinterpret_cast<const float4*>(shared.outputs[row / WARP_ROWS][warp][row % 8]);
 #pragma unroll
-        for (int warp = 0; warp < KEY_WARPS; warp++) {
-          const float* row = shared.outputs[own.row / WARP_ROWS][warp][own.row % 8];
-          parts[warp] = {reinterpret_cast<const float4*>(row)[own.quad],
-                         shared.weights[own.row / WARP_ROWS][warp][own.row % 8]};
-        }
-        cells[index].absorb(parts);
+        for (int own = 0; own < OWN_QUADS; own++) parts[warp].values[own] = quads[quad(own)];
+        parts[warp].weight = shared.weights[row / WARP_ROWS][warp][row % 8];
       }
+      result = {};
+      result.absorb(parts);
     }
   }
 
@@ -72,14 +77,12 @@ class Merge {
       const int group = number / FAN_IN, members = min(count - group * FAN_IN, FAN_IN);
       if (members > 1) {
         if (stride > lanes) Consumers::meet();  // this slot was one of those just read
-        for_each([&](Cell own, Partial& partial) {
-          workspace.save(first_slot + number * stride, own.row, own.quad, partial);
-        });
+        if (row < rows.count) save(first_slot + number * stride);
         // A block counts in all its pieces of a group at once, with the last of them.
         if (stride == lanes && number < min(cut.own_last, (group + 1) * FAN_IN - 1)) return false;
         const int own = stride == lanes ? number + 1 - max(cut.own_first, group * FAN_IN) : 1;
         if (!Consumers::arrives_last(counters + (stride == lanes ? group : FAN_IN), own, members)) return false;
-        take_slots(first_slot + group * FAN_IN * stride, stride, members);
+        if (row < rows.count) take_slots(first_slot + group * FAN_IN * stride, stride, members);
       }
       number = group;
       count = divide_up(count, FAN_IN);
@@ -87,82 +90,75 @@ class Merge {
     return true;
   }
 
-  DEVICE void store() {
+  DEVICE void store() const {
+    if (row >= rows.count) return;
     const Problem& problem = arguments.problem;
     const float value_scale = problem.value_scale * problem.cache.values.scale(piece.index, rows.kv_head);
-    for_each([&](Cell own, Partial& partial) {
-      const Place place = rows.place(problem, own.row);
-      const int batch = batch_index(piece), row = piece.sequence.first_query + place.token;
-      RowTotal total(partial.weight.reference, partial.weight.sum);
-      if (problem.sinks.given()) total.add_sink(LOG2_E * problem.sinks.at(0, place.head));
-      const float factor = total.total == 0 ? 0 : total.factor * value_scale;
-      const float4 sums = partial.values;
-      store_quad(arguments, problem.out_index(batch, row, place.head) + 4 * own.quad,
+    const Place place = rows.place(problem, row);
+    const int batch = batch_index(piece), token = piece.sequence.first_query + place.token;
+    RowTotal total(result.weight.reference, result.weight.sum);
+    if (problem.sinks.given()) total.add_sink(LOG2_E * problem.sinks.at(0, place.head));
+    const float factor = total.total == 0 ? 0 : total.factor * value_scale;
+    const i64 start = problem.out_index(batch, token, place.head);
+#pragma unroll
+    for (int own = 0; own < OWN_QUADS; own++) {
+      if (4 * quad(own) >= problem.value_dim) break;
+      const float4 sums = result.values[own];
+      store_quad(arguments, start + 4 * quad(own),
                  {sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor});
-      if (problem.lse != nullptr && own.quad == 0) *problem.lse_at(batch, row, place.head) = total.lse * LN_2;
-    });
+    }
+    if (problem.lse != nullptr && quad(0) == 0) *problem.lse_at(batch, token, place.head) = total.lse * LN_2;
   }
 
  private:
-  using Consumers = Team<CONSUMER_THREADS>;
   static constexpr int FAN_IN = 16, QUADS = VALUE_DIM / 4;
-  static constexpr int FRAGMENT_CELLS = divide_up(ROW_WARPS * 8 * QUADS, CONSUMER_THREADS),
-                       CELLS = FRAGMENTS * FRAGMENT_CELLS;
-
-  struct Cell {
-    int row, quad;
-    bool exists;
-  };
+  static constexpr int OWN_QUADS = even_share(QUADS, CONSUMER_THREADS / TILE_ROWS), ROW_THREADS = QUADS / OWN_QUADS;
+  using Consumers = Team<CONSUMER_THREADS>;
+  using Own = Partial<OWN_QUADS>;
 
   const Arguments& arguments;
   const Piece& piece;
   const Rows& rows;
-  Partial cells[CELLS];
+  // The piece's sign is 0. It stops the addresses of many quads from being held in registers through all pieces.
+  const u32 thread = threadIdx.x + (OWN_QUADS > 4 ? piece.index >> 31 : 0);
+  const int row = thread / ROW_THREADS;
+  Own result;
 
-  DEVICE Cell cell(int index) const {
-    // The piece's sign is 0. It stops the addresses of many cells from being held in registers through all pieces.
-    const u32 thread = threadIdx.x + (CELLS > 4 ? piece.index >> 31 : 0);
-    const u32 number = index % FRAGMENT_CELLS * CONSUMER_THREADS + thread, line = number / QUADS;
-    const int row = line / 8 * WARP_ROWS + index / FRAGMENT_CELLS * 8 + line % 8, quad = number % QUADS;
-    return {row, quad, row < rows.count && quad < arguments.workspace.quads};
+  DEVICE int quad(int own) const { return thread % ROW_THREADS + own * ROW_THREADS; }
+
+  DEVICE void save(int slot) const {
+    const Workspace& workspace = arguments.workspace;
+    const int line = slot * workspace.rows + row;
+    float4* first = workspace.values + (line * QUADS + quad(0));
+#pragma unroll
+    for (int own = 0; own < OWN_QUADS; own++) __stcg(first + own * ROW_THREADS, result.values[own]);
+    if (quad(0) == 0) __stcg(workspace.weights + line, make_float2(result.weight.reference, result.weight.sum));
   }
 
-  template <class Function>
-  DEVICE void for_each(Function function) {
+  DEVICE Own load(int slot) const {
+    const Workspace& workspace = arguments.workspace;
+    const int line = slot * workspace.rows + row;
+    const float2 weight = __ldcg(workspace.weights + line);
+    const float4* first = workspace.values + (line * QUADS + quad(0));
+    Own part{{}, {weight.x, weight.y}};
 #pragma unroll
-    for (int index = 0; index < CELLS; index++) {
-      if (const Cell own = cell(index); own.exists) function(own, cells[index]);
-    }
+    for (int own = 0; own < OWN_QUADS; own++) part.values[own] = __ldcg(first + own * ROW_THREADS);
+    return part;
   }
 
   // Has as many loads in flight at once as registers allow, since each round trip is a twentieth of a short call.
-  template <int FIRST_CELL = 0>
   DEVICE void take_slots(int first, int stride, int members) {
-    constexpr int LEFT = CELLS - FIRST_CELL, COUNT = LEFT < 4 ? LEFT : CELLS > 8 ? 2 : 4;
-    constexpr int BATCH = COUNT == 1 ? FAN_IN : 12 / COUNT;
-    const Workspace& workspace = arguments.workspace;
-    if (CELLS == 1 && !cell(0).exists) return;
-    Workspace::Source sources[COUNT];
-#pragma unroll
-    for (int index = 0; index < COUNT; index++) {
-      const Cell own = cell(FIRST_CELL + index);
-      sources[index] = own.exists ? workspace.source(first, own.row, own.quad) : workspace.source(first, 0, 0);
-      cells[FIRST_CELL + index] = {};
-    }
+    constexpr int BATCH = FAN_IN / OWN_QUADS;
+    result = {};
 #pragma unroll 1
     for (int done = 0; done < members; done += BATCH) {
-      Partial parts[COUNT][BATCH];
+      Own parts[BATCH];
 #pragma unroll
-      for (int part = 0; part < BATCH; part++) {
-#pragma unroll
-        for (int index = 0; index < COUNT; index++) {  // past the end, the last slot again with no weight
-          parts[index][part] = workspace.load(sources[index], min(done + part, members - 1) * stride);
-          if (done + part >= members) parts[index][part].weight.reference = -infinity();
-        }
+      for (int part = 0; part < BATCH; part++) {  // past the end, the last slot again with no weight
+        parts[part] = load(first + min(done + part, members - 1) * stride);
+        if (done + part >= members) parts[part].weight.reference = -infinity();
       }
-#pragma unroll
-      for (int index = 0; index < COUNT; index++) cells[FIRST_CELL + index].absorb(parts[index]);
+      result.absorb(parts);
     }
-    if constexpr (FIRST_CELL + COUNT < CELLS) take_slots<FIRST_CELL + COUNT>(first, stride, members);
   }
 };

@@ -9,9 +9,10 @@ struct Weight {
   float reference, sum;  // the weights are 2^(score - reference)
 };
 
-// Four neighbouring columns of one row, not yet normalised.
+// Some quads of one row, not yet normalised. A quad is four neighbouring columns.
+template <int QUADS>
 struct Partial {
-  float4 values{};
+  float4 values[QUADS]{};
   Weight weight{NO_REFERENCE, 0};
 
   // The order of the sums is fixed, and so are the bits.
@@ -31,41 +32,22 @@ struct Partial {
   DEVICE void add(const Partial& part) {
     const float factor = fast_exp2(part.weight.reference - weight.reference);
     weight.sum = fmaf(factor, part.weight.sum, weight.sum);
-    values.x = fmaf(factor, part.values.x, values.x);
-    values.y = fmaf(factor, part.values.y, values.y);
-    values.z = fmaf(factor, part.values.z, values.z);
-    values.w = fmaf(factor, part.values.w, values.w);
+#pragma unroll
+    for (int quad = 0; quad < QUADS; quad++) {
+      const float4 more = part.values[quad], sums = values[quad];
+      values[quad] = {fmaf(factor, more.x, sums.x), fmaf(factor, more.y, sums.y), fmaf(factor, more.z, sums.z),
+                      fmaf(factor, more.w, sums.w)};
+    }
   }
 };
 
 // Scratch in global memory, through which blocks hand their partial results on. A slot holds one tile of rows.
 struct Workspace {
-  float4* values;  // [slots, rows, quads], followed by the weights
-  u32* counters;   // zero before and after each launch
-  int all_rows, rows, quads;
+  float4* values;   // [slots, rows, VALUE_DIM / 4]
+  float2* weights;  // [slots, rows]
+  u32* counters;    // zero before and after each launch
+  int rows;
   int slots_per_set;  // 1 where a worker has one piece of a slice, which then runs on into the next sets' spare slots
-
-  DEVICE float2* weights() const { return reinterpret_cast<float2*>(values + all_rows * quads); }  // [slots, rows]
-
-  DEVICE void save(int slot, int row, int quad, const Partial& partial) const {
-    const Source at = source(slot, row, quad);
-    __stcg(values + at.values, partial.values);
-    if (quad == 0) __stcg(weights() + at.weight, make_float2(partial.weight.reference, partial.weight.sum));
-  }
-
-  // A cell's place in one slot, as indices of `values` and `weights()`.
-  struct Source {
-    int values, weight;
-  };
-
-  DEVICE Source source(int slot, int row, int quad) const {
-    return {(slot * rows + row) * quads + quad, slot * rows + row};
-  }
-
-  DEVICE Partial load(Source source, int slots_on) const {
-    const float2 weight = __ldcg(weights() + (source.weight + slots_on * rows));
-    return {__ldcg(values + (source.values + slots_on * (rows * quads))), {weight.x, weight.y}};
-  }
 };
 
 // The first THREADS threads of a block, which own named barrier 1.

@@ -26,9 +26,10 @@ struct Barrier {
                  : "memory");
   }
 
-  // Holds the phase open until all that this thread has gathered is there.
-  DEVICE void expect_gathers() {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  // Arrives once all that this thread has gathered is there. That orders none of its other writes. Without `noinc` no
+  // arrival would be needed for it, but compute-sanitizer's synccheck then hangs.
+  DEVICE void arrive_after_gathers() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
   // Whether `wait` would return at once. If so, this orders what follows as `wait` does.

@@ -53,8 +53,9 @@ class Tiles(NamedTuple):
     @property
     def output_sets(self) -> int:
         """One for each set of row warps, or as many as hold a step's queries and new tokens."""
-        staged = self.rows * (self.head_dim + 8) * 2 + MAX_QUERIES * self.granule_bytes // GRANULE_KEYS
-        return max(self.row_warps, -(-self.step * staged // self._output_set_bytes))
+        queries = self.rows * (self.head_dim + 16 // self.cache_bytes) * 2
+        tokens = MAX_QUERIES * self.granule_bytes // GRANULE_KEYS
+        return max(self.row_warps, -(-self.step * (queries + tokens) // self._output_set_bytes))
 
     @property
     def shared_bytes(self) -> int:

@@ -30,6 +30,9 @@ DEVICE void copy_piece(u32 to, const char* from, u32 zeros) {
   }
 }
 
+// Which of two neighbouring places this lane's piece takes in a spread row. Eight lanes then meet no bank twice.
+DEVICE int spread_side() { return lane_index() / 4 % 2; }
+
 // [pages, page_size, kv_heads, columns]. Strides count bytes.
 struct Pool {
   const char* data;
@@ -40,14 +43,14 @@ struct Pool {
   DEVICE float scale(int sequence, int head) const { return scales.given() ? scales.at(sequence, head) : 1; }
 
   // Starts copying a row for each of the first ROWS lanes, into the tile from `first_row` on. Where a lane has no slot,
-  // and past a row's end, the tile gets zeros. With SPREAD = 2 each 16 bytes are followed by room for as many more.
+  // and past a row's end, the tile gets zeros. With SPREAD = 2 each 16 bytes lie beside room for as many more.
   template <int ROWS, bool ONCE, int SPREAD = 1, class Tile>
   DEVICE void gather(Tile& tile, int first_row, Slot slot, int head) const {
     constexpr int PIECES = Tile::PANELS * 8 / SPREAD;
     const u32 absent = __ballot_sync(ALL_LANES, !slot.exists()) >> lane_index() / 8;
     const char* own = data + max(slot.page, 0) * page_stride + slot.row * row_stride + head * head_stride;
     // Eight neighbouring lanes copy one 128-byte line. Any other pattern costs a third of the memory's bandwidth.
-#pragma unroll(ONCE ? 8 : 1)
+#pragma unroll(ONCE ? 8 : SPREAD == 2 ? 4 : 1)
     for (int step = 0; step < ROWS; step += 4) {
       const int row = step + lane_index() / 8;
       const char* from = reinterpret_cast<const char*>(__shfl_sync(ALL_LANES, reinterpret_cast<u64>(own), row));
@@ -55,8 +58,8 @@ struct Pool {
       for (int line = 0; line < PIECES; line += 8) {
         const int piece = line + lane_index() % 8;
         if (PIECES % 8 != 0 && piece >= PIECES) break;
-        copy_piece<ONCE>(tile.piece_address(first_row + row, piece * SPREAD), from + piece * 16,
-                         (piece * 16 < row_bytes ? absent : ~0u) & 1 << step);
+        copy_piece<ONCE>(tile.piece_address(first_row + row, SPREAD == 1 ? piece : 2 * piece + spread_side()),
+                         from + piece * 16, (piece * 16 < row_bytes ? absent : ~0u) & 1 << step);
       }
     }
   }

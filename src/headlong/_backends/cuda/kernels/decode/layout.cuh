@@ -29,7 +29,7 @@ constexpr int LOADER_KEYS = STAGE_KEYS / LOADERS, PIECE_STAGES = 4, LOOK_AHEAD =
 // Two stages at a time give a warp two independent chains of products, where the ring can spare them.
 constexpr bool PAIRS = STAGES >= 6 && CONSUMER_WARPS == 8;
 
-constexpr int QUERY_STRIDE = HEAD_DIM + 8;  // padded like the outputs
+constexpr int QUERY_STRIDE = HEAD_DIM + 8 * (1 + Products::NARROW);  // padded like the outputs
 constexpr int KEY_BYTES = HEAD_DIM * (2 - Products::NARROW),
               TOKEN_BYTES = KEY_BYTES + VALUE_DIM * (2 - Products::NARROW);
 

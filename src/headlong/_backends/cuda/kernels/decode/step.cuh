@@ -41,6 +41,7 @@ DEVICE void admit_piece(const Arguments& arguments, Shared& shared, Piece& piece
     const Token own = token(rows.place(problem, row).token);
     const Rotator rotator(rotation, columns, false, own.position(rotation), own.place >= 0);
     columns.store(reinterpret_cast<uint4*>(shared.query(row)), rotator.apply(query));
+    if (TILE_ROWS <= SQUADS) break;  // before a real loop, ptxas waits for the query and only then loads the angles
   }
   const int checked = threadIdx.x - CONSUMER_THREADS / 2;
   if (checked >= 0 && checked < sequence.queries && token(checked).is_lost(rotation)) atomicOr(&piece.strays, 1);

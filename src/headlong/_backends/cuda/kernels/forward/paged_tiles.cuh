@@ -5,24 +5,36 @@
 // The rows of one box of a `page_rows` map.
 constexpr int BOX_ROWS = 16;
 
-// Widens FP8 rows, gathered with SPREAD = 2, where they lie. Each lane takes the pieces that it copied itself.
+template <Format FROM, Format TO>
+DEVICE uint4 widen_eight(u32 first, u32 second) {
+  const auto convert = [](u32 pair) {
+    return TO == Format::float16 ? pair
+                                 : pack_pair<TO>(widen(pair, Format::float16), widen(pair >> 16, Format::float16));
+  };
+  const uint2 early = widen_four<FROM>(first), late = widen_four<FROM>(second);
+  return {convert(early.x), convert(early.y), convert(late.x), convert(late.y)};
+}
+
+// Widens FP8 rows, gathered with SPREAD = 2, where they lie. Each lane takes the pieces that it copied itself, and
+// loads one ahead, since wgmma keeps it waiting. It goes down the tile 8 rows at a time, which leaves the swizzle as it
+// is.
 template <Format FROM, Format TO, class Tile>
 DEVICE void widen_tile(Tile& tile) {
+  constexpr int STEPS = Tile::ROWS / 8, STRIDE = 8 * PANEL_ROW_BYTES / sizeof(uint4);
+  const int side = spread_side();
 #pragma unroll 1
-  for (int row = lane_index() / 8; row < Tile::ROWS; row += 4) {
+  for (int piece = lane_index() % 8; piece < Tile::COLUMNS / 16; piece += 8) {
 #pragma unroll 1
-    for (int piece = lane_index() % 8; piece < Tile::COLUMNS / 16; piece += 8) {
-      const uint4 bytes = tile.piece(row, 2 * piece);
-      const auto convert = [](u32 pair) {
-        return TO == Format::float16 ? pair
-                                     : pack_pair<TO>(widen(pair, Format::float16), widen(pair >> 16, Format::float16));
-      };
-      const auto widen_eight = [&](u32 first, u32 second) {
-        const uint2 early = widen_four<FROM>(first), late = widen_four<FROM>(second);
-        return make_uint4(convert(early.x), convert(early.y), convert(late.x), convert(late.y));
-      };
-      tile.piece(row, 2 * piece) = widen_eight(bytes.x, bytes.y);
-      tile.piece(row, 2 * piece + 1) = widen_eight(bytes.z, bytes.w);
+    for (int row = lane_index() / 8; row < 8; row += 4) {
+      uint4 *own = &tile.piece(row, 2 * piece + side), *other = &tile.piece(row, 2 * piece + 1 - side);
+      uint4 next = *own;
+#pragma unroll 2
+      for (int step = 0; step < STEPS; step++) {
+        const uint4 bytes = side ? uint4{next.z, next.w, next.x, next.y} : next;
+        if (step + 1 < STEPS) next = own[(step + 1) * STRIDE];
+        own[step * STRIDE] = widen_eight<FROM, TO>(bytes.x, bytes.y);
+        other[step * STRIDE] = widen_eight<FROM, TO>(bytes.z, bytes.w);
+      }
     }
   }
 }

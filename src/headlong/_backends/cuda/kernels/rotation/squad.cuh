@@ -170,14 +170,15 @@ class Rotator {
     return rsqrtf(mean_product(values, values) + rotation.eps);
   }
 
+  // With a branch on `turns`, ptxas would move the loads of the sines into it, a round trip after the others.
   DEVICE void turn(float (&values)[16], float direction) const {
-    if (turns) {
+    if constexpr (ROPES) {
 #pragma unroll
       for (int pair = 0; pair < 8; pair++) {
         float &first = values[INTERLEAVED ? 2 * pair : pair], &second = values[INTERLEAVED ? 2 * pair + 1 : pair + 8];
         const float turned = first * cos[pair] - second * (direction * sin[pair]);
-        second = second * cos[pair] + first * (direction * sin[pair]);
-        first = turned;
+        second = turns ? second * cos[pair] + first * (direction * sin[pair]) : second;
+        first = turns ? turned : first;
       }
     }
   }

@@ -21,7 +21,7 @@ DEVICE uint4 widen_eight(u32 first, u32 second) {
 template <Format FROM, Format TO, class Tile>
 DEVICE void widen_tile(Tile& tile) {
   constexpr int STEPS = Tile::ROWS / 8, STRIDE = 8 * PANEL_ROW_BYTES / sizeof(uint4);
-  const int side = spread_side();
+  const int side = Tile::PANELS > 1 ? spread_side() : 0;  // one panel's rows need only the first four lanes
 #pragma unroll 1
   for (int piece = lane_index() % 8; piece < Tile::COLUMNS / 16; piece += 8) {
 #pragma unroll 1

@@ -50,7 +50,7 @@ struct Pool {
     const u32 absent = __ballot_sync(ALL_LANES, !slot.exists()) >> lane_index() / 8;
     const char* own = data + max(slot.page, 0) * page_stride + slot.row * row_stride + head * head_stride;
     // Eight neighbouring lanes copy one 128-byte line. Any other pattern costs a third of the memory's bandwidth.
-#pragma unroll(ONCE ? 8 : SPREAD == 2 ? 4 : 1)
+#pragma unroll(ONCE ? 8 : SPREAD == 2 && PIECES <= 8 ? 4 : 1)
     for (int step = 0; step < ROWS; step += 4) {
       const int row = step + lane_index() / 8;
       const char* from = reinterpret_cast<const char*>(__shfl_sync(ALL_LANES, reinterpret_cast<u64>(own), row));

@@ -26,7 +26,9 @@ DEVICE void widen_tile(Tile& tile) {
   for (int piece = lane_index() % 8; piece < Tile::COLUMNS / 16; piece += 8) {
 #pragma unroll 1
     for (int row = lane_index() / 8; row < 8; row += 4) {
-      uint4 *own = &tile.piece(row, 2 * piece + side), *other = &tile.piece(row, 2 * piece + 1 - side);
+      const int offset = Tile::piece_offset(row, 2 * piece + side);
+      uint4* own = reinterpret_cast<uint4*>(tile.panels[0] + offset);
+      uint4* other = reinterpret_cast<uint4*>(tile.panels[0] + (offset ^ 16));
       uint4 next = *own;
 #pragma unroll 2
       for (int step = 0; step < STEPS; step++) {

@@ -10,7 +10,7 @@ from headlong._backends.cuda import merge
 from headlong._backends.cuda.launchers import backward, backward_tiles, decode, decode_tiles, forward, prepare
 from headlong._backends.cuda.launchers.forward import Variant
 from headlong._backends.cuda.launchers.forward_tiles import choose_tiles
-from headlong._backends.cuda.runtime.source import Source
+from headlong._backends.cuda.runtime.source import KERNEL_FOLDER, Source
 
 compiler = pytest.importorskip("headlong._backends.cuda.runtime.compiler", reason="needs a CUDA build of PyTorch")
 
@@ -97,6 +97,16 @@ def test_merge_has_no_spill(dtype, columns):
 def test_a_failed_compilation_shows_the_compilers_words():
     with pytest.raises(RuntimeError, match=r"(?s)could not compile merge\.cu.*no constants"):
         compiler.compile_source(Source("merge", (("constants.cuh", "#error no constants"),), 32, 0))
+
+
+def test_a_change_to_any_header_changes_the_name_in_the_cache(monkeypatch):
+    kernel = forward.source(PLAIN, choose_tiles(64, 64))
+    files, name = Source("forward", (), 32, 0).files(), kernel.fingerprint()
+    assert files.keys() == {path.relative_to(KERNEL_FOLDER).as_posix() for path in KERNEL_FOLDER.rglob("*.cu*")}
+    for changed in files:
+        edited = files | {changed: files[changed] + "\n"}
+        monkeypatch.setattr("headlong._backends.cuda.runtime.source._kernel_files", edited.copy)
+        assert kernel.fingerprint() != name
 
 
 def test_each_variant_has_its_own_name_in_the_cache():

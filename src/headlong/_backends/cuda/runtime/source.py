@@ -1,6 +1,7 @@
 """All that goes into one compiled kernel."""
 
 import functools
+import glob
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -35,8 +36,9 @@ class Source(NamedTuple):
 
     def fingerprint(self) -> str:
         """Names the compiled kernel. PyTorch's CUDA version stands for NVRTC's, which takes long to load and ask."""
-        inputs = (self.stem, self.files(), COMPILER_OPTIONS, torch.version.cuda)
-        return f"{self.stem}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}"
+        files = self.files()
+        inputs = "\0".join((self.stem, *COMPILER_OPTIONS, str(torch.version.cuda), *files, *files.values()))
+        return f"{self.stem}-{hashlib.sha256(inputs.encode()).hexdigest()[:32]}"
 
 
 def _constants_header(constants: Constants) -> str:
@@ -49,6 +51,6 @@ def _constants_header(constants: Constants) -> str:
 
 @functools.cache
 def _kernel_files() -> dict[str, str]:
-    """By the names that `#include` uses."""
-    paths = sorted(KERNEL_FOLDER.rglob("*.cu*"))
-    return {path.relative_to(KERNEL_FOLDER).as_posix(): path.read_text(encoding="utf-8") for path in paths}
+    """By the names that `#include` uses. pathlib's `rglob` and `relative_to` would add a third to a first call."""
+    names = sorted(glob.glob("**/*.cu*", root_dir=KERNEL_FOLDER, recursive=True))
+    return {name: (KERNEL_FOLDER / name).read_text(encoding="utf-8") for name in names}

@@ -57,9 +57,7 @@ def load(name: str) -> Model:
     try:
         if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise ValueError(f"it is a {config.model_type} model, and not a decoder-only language model")
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        if not set(tokenizer.get_vocab()) - set(tokenizer.get_added_vocab()) - set(tokenizer.all_special_tokens):
-            raise ValueError("it has no tokenizer files")
+        tokenizer = _load_tokenizer(name)
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             name,
             config=config,
@@ -76,6 +74,19 @@ def load(name: str) -> Model:
         if isinstance(error, KeyError) and error.args == ("headlong",):  # it picks from a fixed table of classes
             raise _irreplaceable(name) from error
         raise CommandError(f"cannot load {name!r}: {_reason(error)}") from error
+
+
+def _load_tokenizer(name: str) -> Any:
+    """Without its files, some tokenizers raise, and others come out with no words."""
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        raise ValueError(
+            f"its tokenizer files are missing or cannot be read: {' '.join(str(error).split())}"
+        ) from error
+    if not set(tokenizer.get_vocab()) - set(tokenizer.get_added_vocab()) - set(tokenizer.all_special_tokens):
+        raise ValueError("its tokenizer files are missing")
+    return tokenizer
 
 
 def _check_weights(network: Any, loading: dict[str, Any]) -> None:

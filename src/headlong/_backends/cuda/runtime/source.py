@@ -51,6 +51,6 @@ def _constants_header(constants: Constants) -> str:
 
 @functools.cache
 def _kernel_files() -> dict[str, str]:
-    """By the names that `#include` uses. pathlib's `rglob` and `relative_to` are slow enough to show in a first call."""
+    """By the names that `#include` uses. pathlib's `rglob` and `relative_to` would slow a first call."""
     names = sorted(glob.glob("**/*.cu*", root_dir=KERNEL_FOLDER, recursive=True))
     return {name: (KERNEL_FOLDER / name).read_text(encoding="utf-8") for name in names}

@@ -59,6 +59,7 @@ class AttentionCall(NamedTuple):
     return_lse: bool
     backend: str | None  # set under `use_backend`
     deterministic: bool | None = None  # the caller's wish for the backward pass; every forward kernel repeats its bits
+    batch_invariant: bool = False  # a sequence's output and LSE have the same bits whatever the other sequences are
     # FP8 data stands for data * factor * scale; other data has no scale, and a factor of 1. k and v have one dtype.
     # If that is FP8, q may have any but fp64; otherwise q has it too. A scale is fp32: one value, [heads, 1] or
     # [B, 1, heads, 1], where q and the output have H heads, and k and v have Hkv.

@@ -33,6 +33,7 @@ def attention(
     key_start: Tensor | None = None,
     key_end: Tensor | None = None,
     deterministic: bool | None = None,
+    batch_invariant: bool = False,
     out_dtype: torch.dtype | None = None,
     out_scale: float | Tensor | None = None,
     return_lse: bool = False,
@@ -61,6 +62,7 @@ def attention(
         key_end: `[B]`; likewise the keys from it on.
         deterministic: Make the backward pass give the same bits on every run, as the forward pass always does. None
             follows `torch.use_deterministic_algorithms`.
+        batch_invariant: Make the bits of a sequence's output and LSE independent of the rest of the batch.
         out_dtype: q's dtype by default, or bf16 for FP8 queries. `torch.float32` gives partial results fit for
             `merge_states`, and an FP8 dtype gives `Quantized(data, out_scale)`.
         out_scale: Divides an FP8 output, which then saturates; any scale that a `Quantized` takes, and 1 by default.
@@ -72,8 +74,8 @@ def attention(
     arguments = {
         "q": q, "k": k, "v": v, "causal": causal, "window": window, "scale": scale, "softcap": softcap, "sinks": sinks,
         "alibi_slopes": alibi_slopes, "mask": mask, "bias": bias, "dropout_p": dropout_p, "q_offset": q_offset,
-        "key_start": key_start, "key_end": key_end, "deterministic": deterministic, "out_dtype": out_dtype,
-        "out_scale": out_scale, "return_lse": return_lse,
+        "key_start": key_start, "key_end": key_end, "deterministic": deterministic, "batch_invariant": batch_invariant,
+        "out_dtype": out_dtype, "out_scale": out_scale, "return_lse": return_lse,
     }  # fmt: skip
     result = execute(arguments, _in_full)
     if out_dtype is not None and out_dtype in FP8_DTYPES:
@@ -99,6 +101,7 @@ def varlen_attention(
     key_start: Tensor | None = None,
     key_end: Tensor | None = None,
     deterministic: bool | None = None,
+    batch_invariant: bool = False,
     out_dtype: torch.dtype | None = None,
     out_scale: float | Tensor | None = None,
     return_lse: bool = False,
@@ -122,7 +125,8 @@ def varlen_attention(
         "q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "causal": causal,
         "window": window, "scale": scale, "softcap": softcap, "sinks": sinks, "alibi_slopes": alibi_slopes,
         "dropout_p": dropout_p, "q_offset": q_offset, "key_start": key_start, "key_end": key_end,
-        "deterministic": deterministic, "out_dtype": out_dtype, "out_scale": out_scale, "return_lse": return_lse,
+        "deterministic": deterministic, "batch_invariant": batch_invariant, "out_dtype": out_dtype,
+        "out_scale": out_scale, "return_lse": return_lse,
     }  # fmt: skip
     result = execute(arguments, _in_full)
     if out_dtype is not None and out_dtype in FP8_DTYPES:

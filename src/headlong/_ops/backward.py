@@ -79,7 +79,7 @@ def attention_backward(
 
 def describe_backward(arguments: Mapping[str, Any], cast: options.Cast = options.cast) -> BackwardCall:
     """Check the arguments, given by name, and cast those that the back ends take in another dtype."""
-    of_forward = {**arguments, "out_dtype": None, "out_scale": None, "return_lse": True}
+    of_forward = {**arguments, "batch_invariant": False, "out_dtype": None, "out_scale": None, "return_lse": True}
     for name in "qkv":
         if (dtype := scales.check_data(name, arguments[name]).dtype) in FP8_DTYPES:
             raise TypeError(f"{name} has dtype {dtype}; FP8 is for inference, so dequantize it to take gradients")

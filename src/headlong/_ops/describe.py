@@ -53,6 +53,8 @@ def describe_attention(arguments: Mapping[str, Any], cast: options.Cast = option
     # The result.
     if (deterministic := arguments["deterministic"]) is not None:
         deterministic = checks.check_flag("deterministic", deterministic)
+    if (batch_invariant := arguments["batch_invariant"]) is not False:
+        batch_invariant = checks.check_flag("batch_invariant", batch_invariant)
     if (out_dtype := arguments["out_dtype"]) is None:
         out_dtype = torch.bfloat16 if dtype in FP8_DTYPES else dtype
     else:
@@ -72,7 +74,8 @@ def describe_attention(arguments: Mapping[str, Any], cast: options.Cast = option
     # By position, since this many keywords take over a microsecond.
     return AttentionCall(
         q, k, v, cu_seqlens_q, cu_seqlens_k, scale, left, right, softcap, sinks, slopes, mask, bias, dropout_p, None,
-        q_offset, q_offsets, key_start, key_end, out_dtype, return_lse, forced_backend(), deterministic, *fp8_fields,
+        q_offset, q_offsets, key_start, key_end, out_dtype, return_lse, forced_backend(), deterministic,
+        batch_invariant, *fp8_fields,
     )  # fmt: skip
 
 

@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from headlong.distributed import shard, unshard
+from headlong.distributed import _layout, shard, unshard
 from tests.inputs import randn
 from tests.oracle import assert_gradients_match, assert_matches
 
@@ -28,13 +28,19 @@ def started(ranks, folder):
         pools = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in range(ranks)]
 
         def run(function, *arguments, **keywords):
-            futures = [pool.submit(function, *arguments, **keywords) for pool in pools]
+            futures = [pool.submit(_afresh, function, *arguments, **keywords) for pool in pools]
             return [future.result() for future in futures]
 
         for future in [pool.submit(_join, rank, ranks, folder / "store") for rank, pool in enumerate(pools)]:
             future.result()
         yield run
         run(dist.destroy_process_group)
+
+
+def _afresh(function, /, *arguments, **keywords):
+    """Tests share the groups, but not the layouts that `shard` has used for them."""
+    _layout._sharded.clear()
+    return function(*arguments, **keywords)
 
 
 def _join(rank, ranks, store):

@@ -45,6 +45,7 @@ ODD_ONE_OUT = {
 
 def odd_one_out(function, name):
     change, error, message = ODD_ONE_OUT[name]
+    shard(torch.zeros(1, 4))  # sets the layout
     with pytest.raises(error, match=message) as caught:
         function(**tensors() | (change() if dist.get_rank() == 2 else {}))
     assert dist.get_rank() == 2 or "on rank 2" in str(caught.value)
@@ -67,6 +68,7 @@ def other_mistakes():
         shard([1, 2, 3, 4])
     with pytest.raises(TypeError, match="group has type list"):
         shard(torch.zeros(2, 8), group=[0, 1])
+    shard(torch.zeros(1, 4))  # sets the layout
     with pytest.raises(ValueError, match="q has 6 heads, which 4 ranks cannot share equally"):
         ulysses_attention(**tensors(heads=(6, 2)))
     with pytest.raises(ValueError, match=r"the function is 'ring_attention' on rank 0 .* 'unshard' on rank 2"):

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import headlong
 from headlong._backends.selection import BACKENDS, _load
@@ -163,6 +163,41 @@ def with_the_rest_of_pytorch(function):
 @both
 def test_autocast_checkpoints_and_compiled_callers(two_ranks, function):
     two_ranks(with_the_rest_of_pytorch, function)
+
+
+POLICIES = {
+    "attention": lambda op: op is torch.ops.headlong.attention.default,
+    "headlong": lambda op: op.namespace == "headlong",
+    "everything": lambda op: True,
+}
+
+
+def with_selective_checkpoints(function, layout, options, name):
+    """How many outputs of attention the policy saved."""
+    *tensors, dout = (shard(x, layout=layout) for x in problem())
+    leaves = [x.requires_grad_() for x in (*tensors, torch.arange(4, dtype=torch.float64))]
+    saved = []
+
+    def policy(context, op, *arguments, **keywords):
+        saved.append(POLICIES["attention"](op))
+        return POLICIES[name](op)
+
+    def attend(q, k, v, sinks):
+        return function(q, k, v, sinks=sinks, **options).sin()
+
+    out = checkpoint(
+        attend, *leaves, use_reentrant=False, context_fn=lambda: create_selective_checkpoint_contexts(policy)
+    )
+    gradients = [torch.autograd.grad(result, leaves, dout) for result in (out, attend(*leaves))]
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+    return sum(saved)
+
+
+@both
+@pytest.mark.parametrize("policy", POLICIES)
+def test_selective_checkpoints_give_the_same_gradients(four_ranks, function, policy):
+    for layout, options in (("zigzag", {"causal": True}), ("zigzag", {"window": 3}), ("contiguous", {"window": 3})):
+        assert all(four_ranks(with_selective_checkpoints, function, layout, options, policy))
 
 
 def served(function, *arguments):

@@ -11,7 +11,7 @@ from torch import Tensor
 from headlong import use_backend
 from headlong._core.limits import FLOAT_DTYPES, MAX_LENGTH
 from headlong._ops import checks, toolkit
-from headlong.distributed._layout import Layout, check_layout
+from headlong.distributed._layout import Layout, choose_layout
 from headlong.distributed._peers import Peers, check_local
 
 
@@ -24,10 +24,9 @@ class Settings(NamedTuple):
 
 
 def describe(
-    arguments: Mapping[str, Any], layout: Layout, peers: Peers, facts: dict[str, object]
+    arguments: Mapping[str, Any], layout: Layout | None, peers: Peers, facts: dict[str, object]
 ) -> tuple[Settings, Tensor, Tensor, Tensor]:
     """Check this rank's arguments, add those that the ranks must share to `facts`, and cast q, k and v for autocast."""
-    check_layout(layout)
     for name, value in arguments.items():
         check_local(name, value)
     for name in "qkv":
@@ -39,6 +38,7 @@ def describe(
         raise ValueError(f"the whole sequence has {length} tokens; the limit is {MAX_LENGTH}")
 
     window = call.window_left, call.window_right
+    layout = choose_layout(layout, peers.group, order_matters=peers.size > 1 and window != (None, None))
     trained = [name for name in ("q", "k", "v", "sinks") if getattr(arguments[name], "requires_grad", False)]
     facts |= {"q's shape": list(q.shape), "k's shape": list(k.shape), "v's shape": list(v.shape)}
     facts |= {"the dtype": q.dtype, "the device": q.device.type, "layout": layout, "causal": arguments["causal"]}

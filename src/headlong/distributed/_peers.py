@@ -7,12 +7,14 @@ stream, and waiting for it holds up that stream but not the host. Gloo moves onl
 
 import weakref
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from headlong._ops import checks
 
@@ -24,6 +26,11 @@ def check_local(name: str, value: object) -> None:
     """A DTensor would fail in the middle of a transfer, and leave the group unusable."""
     if isinstance(value, DTensor):
         raise TypeError(f"{name} is a DTensor; it must be an ordinary tensor, such as to_local() gives")
+
+
+def never_saved() -> AbstractContextManager[Any]:
+    """Hide a transfer from selective checkpointing, which would replay its saved handle: a second wait on it hangs."""
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
 
 
 class Transfer(NamedTuple):
@@ -77,7 +84,8 @@ class Peers:
         carrier = self._carrier(device)
         if carrier.type not in _connected.setdefault(self.group, set()):
             # NCCL's first operation on a group must involve every rank, which this exchange may not.
-            dist.all_reduce(torch.zeros(1, dtype=torch.int32, device=carrier), group=self.group)
+            with never_saved():
+                dist.all_reduce(torch.zeros(1, dtype=torch.int32, device=carrier), group=self.group)
             _connected[self.group].add(carrier.type)
         sent = [tensor.contiguous().to(carrier) for tensor in outgoing]
         received = [torch.empty(shape, dtype=dtype, device=carrier) for shape in shapes]
@@ -88,7 +96,8 @@ class Peers:
             if tensor.numel()
         ]
         # In one batch, or each rank's receive would wait for a send that is queued behind another receive.
-        return Transfer(dist.batch_isend_irecv(operations) if operations else [], sent, received, device)
+        with never_saved():
+            return Transfer(dist.batch_isend_irecv(operations) if operations else [], sent, received, device)
 
     def all_to_all(self, parts: Tensor) -> Transfer:
         """Start to send `parts[r]` to each rank `r`. Row `r` of what arrives comes from rank `r`."""
@@ -96,14 +105,16 @@ class Peers:
         received = torch.empty(sent.shape, dtype=sent.dtype, device=sent.device)
         works: list[Any] = []
         if sent.numel():
-            works.append(dist.all_to_all_single(_bytes(received), _bytes(sent), group=self.group, async_op=True))
+            with never_saved():
+                works.append(dist.all_to_all_single(_bytes(received), _bytes(sent), group=self.group, async_op=True))
         return Transfer(works, [sent], [received], parts.device)
 
     def all_gather(self, tensor: Tensor) -> Sequence[Tensor]:
         sent = tensor.resolve_conj().resolve_neg().contiguous().to(self._carrier(tensor.device))
         received = sent.new_empty((self.size, *sent.shape))
         if sent.numel():
-            dist.all_gather([_bytes(row) for row in received], _bytes(sent), group=self.group)
+            with never_saved():
+                dist.all_gather([_bytes(row) for row in received], _bytes(sent), group=self.group)
         return received.to(tensor.device).unbind()
 
 

@@ -29,7 +29,7 @@ def ring_attention(
     v: Tensor,
     *,
     group: ProcessGroup | None = None,
-    layout: Layout = "zigzag",
+    layout: Layout | None = None,
     causal: bool = False,
     window: Window = None,
     scale: float | None = None,
@@ -44,7 +44,8 @@ def ring_attention(
     Args:
         q: This rank's shard, `[B, Sq / ranks, H, D]`, and likewise `k` and `v`.
         group: The ranks that share the sequence; all by default.
-        layout: The one given to `shard`. It cannot be told from the tensors.
+        layout: Which tokens each rank holds; by default, the layout that `shard` has used for this group. If it has
+            used none or both, a causal mask or a window needs this argument.
         sinks: `[H]`, the same on every rank. Each rank gets a share of the gradient, to be summed over the group.
         check: Compare the ranks' arguments first, so that a bad or differing one is an error on all of them. With
             NCCL alone that waits for the GPU. It must be the same on every rank.
@@ -54,7 +55,8 @@ def ring_attention(
         "q": q, "k": k, "v": v, "causal": causal, "window": window, "scale": scale, "softcap": softcap, "sinks": sinks,
         "deterministic": deterministic,
     }  # fmt: skip
-    with agreement(peers, "ring_attention", check) as facts:
+    infers_layout = layout is None and (causal is not False or window is not None)
+    with agreement(peers, "ring_attention", check, infers_layout) as facts:
         settings, q, k, v = describe(arguments, layout, peers, facts)
     out: Tensor = _Ring.apply(settings, q, k, v, sinks)
     return out
@@ -134,15 +136,21 @@ def _attend(
     merged = merge_states([out[:, rows], part[0]], [lse[..., rows], part[1]])
     if every_row:
         return merged
-    out[:, rows], lse[..., rows] = merged
-    return total
+    # Not in place: selective checkpointing may have saved `total`, which is the output of an op.
+    return _replace_rows(out, merged[0], rows, 1), _replace_rows(lse, merged[1], rows, 2)
+
+
+def _replace_rows(whole: Tensor, part: Tensor, rows: slice, dim: int) -> Tensor:
+    before, _, after = whole.tensor_split([rows.start, rows.stop], dim)
+    return torch.cat([before, part, after], dim)
 
 
 def _before_any_key(q: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
     batch, length, heads, _ = q.shape
     out = q.new_zeros((batch, length, heads, v.shape[-1]), dtype=lse_dtype(q.dtype))
-    lse = out.new_full((batch, heads, length), -math.inf)
-    return out, lse if sinks is None else lse.copy_(sinks[:, None])
+    if sinks is None:
+        return out, out.new_full((batch, heads, length), -math.inf)
+    return out, sinks.to(out.dtype)[:, None].repeat(batch, 1, length)
 
 
 def _differentiate(

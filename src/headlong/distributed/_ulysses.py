@@ -22,7 +22,7 @@ def ulysses_attention(
     v: Tensor,
     *,
     group: ProcessGroup | None = None,
-    layout: Layout = "zigzag",
+    layout: Layout | None = None,
     causal: bool = False,
     window: Window = None,
     scale: float | None = None,
@@ -40,7 +40,8 @@ def ulysses_attention(
         "q": q, "k": k, "v": v, "causal": causal, "window": window, "scale": scale, "softcap": softcap, "sinks": sinks,
         "deterministic": deterministic,
     }  # fmt: skip
-    with agreement(peers, "ulysses_attention", check) as facts:
+    infers_layout = layout is None and (causal is not False or window is not None)
+    with agreement(peers, "ulysses_attention", check, infers_layout) as facts:
         settings, q, k, v = describe(arguments, layout, peers, facts)
         if q.shape[2] % peers.size:
             raise ValueError(
@@ -94,13 +95,10 @@ def _gather_tokens(settings: Settings, *tensors: Tensor) -> list[Tensor]:
 def _gather_heads(settings: Settings, *tensors: Tensor) -> list[Tensor]:
     """The way back."""
     transfers = [settings.peers.all_to_all(_shards(tensor, settings.layout, settings.peers.size)) for tensor in tensors]
-    return [torch.cat(transfers.pop(0).wait()[0].unbind(), 2) for _ in tensors]
+    return [torch.cat(transfers.pop(0).wait()[0].transpose(1, 2).unbind(), 2).contiguous() for _ in tensors]
 
 
 def _shards(whole: Tensor, layout: Layout, ranks: int) -> Tensor:
-    """`[ranks, B, S / ranks, heads, D]`."""
-    batch, length, *rest = whole.shape
-    shards = whole.new_empty((ranks, batch, length // ranks, *rest))
-    for rank in range(ranks):
-        torch.cat(pieces_of(whole, 1, layout, rank, ranks), 1, out=shards[rank])
-    return shards
+    """`[ranks, S / ranks, B, heads, D]`. With the tokens outermost, one `cat` makes it, with no write in place."""
+    runs = [run for rank in range(ranks) for run in pieces_of(whole.transpose(0, 1), 0, layout, rank, ranks)]
+    return torch.cat(runs).unflatten(0, (ranks, whole.shape[1] // ranks))

@@ -12,8 +12,10 @@ from tests.oracle import (
     _paged,
     _promised_bounds,
     _reference,
+    assert_rows,
     data_and_scale,
 )
+from tests.rounding import FP8_TENSOR_CORES, Arithmetic, underflow
 from tests.targets import FP8
 
 
@@ -42,14 +44,13 @@ def assert_fp8_matches(result, backend, q, k, v, cu_seqlens_q=None, cu_seqlens_k
     offsets = cu_seqlens_q, cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
     wide = dequantized(q, offsets[0]), dequantized(k, offsets[1]), dequantized(v, offsets[1])
 
-    def reference(dtype, inputs=wide):
-        return _reference(dtype, *inputs, offsets, options)
+    def reference(dtype, inputs=wide, **more):
+        return _reference(dtype, *inputs, offsets, options | more)
 
-    exact = reference(torch.float64)
     if backend == "cuda" and data_and_scale(q)[0].dtype in FP8:
-        bounds = _tensor_core_bounds(exact, *wide, options, reference)
+        exact, *bounds = _on_tensor_cores(*wide, options, reference)
     else:
-        bounds = _widened_bounds(exact, q, options, reference)
+        exact, *bounds = _widened(q, options, reference)
     _assert_result(result, exact, *bounds, q, cu_seqlens_q, options)
     return exact.out
 
@@ -58,11 +59,10 @@ def assert_fp8_paged_matches(result, q, k_cache, v_cache, seq_lens, block_table=
     """Likewise for `paged_attention`, which never rounds the weights to FP8."""
     offsets = options.get("cu_seqlens_q")
 
-    def reference(dtype):
-        return _paged(dtype, dequantized(q, offsets), k_cache, v_cache, seq_lens, block_table, options)
+    def reference(dtype, **more):
+        return _paged(dtype, dequantized(q, offsets), k_cache, v_cache, seq_lens, block_table, options | more)
 
-    exact = reference(torch.float64)
-    _assert_result(result, exact, *_widened_bounds(exact, q, options, reference), q, offsets, options)
+    _assert_result(result, *_widened(q, options, reference), q, offsets, options)
 
 
 def relative_error(out, exact):
@@ -75,25 +75,29 @@ def _usual_dtype(q):
     return torch.bfloat16 if dtype in FP8 else dtype
 
 
-def _widened_bounds(exact, q, options, reference):
-    return _promised_bounds(exact, _usual_dtype(q), _usual_dtype(q), options, reference)
+def _widened(q, options, reference):
+    """The exact result, and `_promised_bounds`."""
+    dtype = _usual_dtype(q)
+    exact = reference(torch.float64, arithmetic=Arithmetic.of(dtype))
+    return exact, *_promised_bounds(exact, dtype, dtype, options, reference)
 
 
-def _tensor_core_bounds(exact, q, k, v, options, reference):
-    """Each element has its own bound, so that no bad row hides among good ones."""
+def _on_tensor_cores(q, k, v, options, reference):
+    """Likewise. The bound on an element is its worst case, and plain attention has no say."""
     # The tensor cores keep about 13 bits of a sum of products. One product alone is exact.
     products = reference(torch.float64, (q.abs(), k.abs(), v)).largest_score
     score_error = 2**-10 * products * ((q != 0).sum(-1) > 1).mT
+    exact = reference(torch.float64, arithmetic=FP8_TENSOR_CORES, score_error=score_error)
     lse_bound = _lse_bound(exact, torch.bfloat16, options) + score_error
     # A weight is off by its rounding to E4M3, by its own score's error and by the LSE's. The tensor cores' sums of
     # weighted values, between two moves to fp32, lose up to 2^-7.
     relative = (1 + 2**-4 + 2**-7) * (2 * lse_bound).exp().mT[..., None] - 1
     sizes = reference(torch.float64, (q, k, v.abs())).out
     # A weight far below the largest of its own tile is subnormal in E4M3: up to 256 of them, each off by 2^-18.
-    return relative * sizes + 2**-10 * _largest(v.nan_to_num(0, 0, 0)), lse_bound
+    return exact, relative * sizes + 2**-10 * _largest(v.nan_to_num(0, 0, 0)), lse_bound, None
 
 
-def _assert_result(result, exact, bound, lse_bound, q, offsets, options):
+def _assert_result(result, exact, bound, lse_bound, plain_error, q, offsets, options):
     """`bound` is on the output before it is rounded."""
     out, lse = result if isinstance(result, tuple) else (result, None)
     assert (lse is not None) == bool(options.get("return_lse"))
@@ -110,6 +114,12 @@ def _assert_result(result, exact, bound, lse_bound, q, offsets, options):
     right, bound = (exact.out / scale).clamp(-info.max, info.max), bound / scale.abs()
     size = (right.abs() + bound).clamp(min=info.smallest_normal)
     _assert_within("out", data, right, bound + info.eps / 2 * size.log2().floor().exp2())
+
+    # A row is judged by the nearest values that round to it, so a coarse output adds nothing to its bound.
+    half_step = info.eps / 2 * data.double().abs().clamp(min=info.smallest_normal).log2().floor().exp2()
+    half_step += 0 if dtype in FP8 else underflow(dtype)
+    nearest = right.clamp(data.double() - half_step, data.double() + half_step)
+    assert_rows("out", nearest * scale, right * scale, exact.floor.mT, plain_error)
     assert not data.double()[exact.lse.mT == -math.inf].any(), "a row that sees no key is not exactly 0"
     if lse is not None:
         assert lse.dtype == torch.float32

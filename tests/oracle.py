@@ -5,6 +5,9 @@ Shares no code with the package. The functions take the public functions' argume
     result = headlong.attention(q, k, v, **options)
     assert_matches(result, q, k, v, **options)
     assert_gradients_match({"q": dq, "k": dk, "v": dv}, dout, q, k, v, **options)
+
+A result must keep two bounds. One is on every element, from the tensor's largest. The other is on each row's L2 error,
+from plain attention's error in that row and from the row's floor (`rounding.py`), so a small row cannot hide.
 """
 
 import math
@@ -13,11 +16,18 @@ from typing import NamedTuple
 
 import torch
 
+from tests.rounding import Arithmetic, Softmax, gradient_floors, output_floor, shared_error, underflow
+
+# Plain attention rounds its scores to the inputs' dtype, which can move a row by several percent. A kernel does not.
+_MOST_FROM_PLAIN = 2**-5
+_DEEPEST = 750  # no weight in fp64 lies more nats below 1
+
 
 class Reference(NamedTuple):
     out: torch.Tensor
     lse: torch.Tensor
     largest_score: torch.Tensor  # the largest |scale * q·k| that each row sees, laid out like the LSE
+    floor: torch.Tensor  # of each row, likewise; 0 unless the options have an `arithmetic`
 
 
 def attention(q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, **options):
@@ -28,6 +38,7 @@ def attention(q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, **options):
 def merge_states(outs, lses):
     """The right `(out, lse)`, in fp64."""
     outs, lses = torch.stack([out.double() for out in outs]), torch.stack(list(lses)).double()
+    lses = lses.masked_fill(lses == math.inf, -math.inf)
     lse = lses.logsumexp(0)
     weighted = (lses - lse).exp().mT[..., None] * outs
     return torch.where(lses.mT[..., None] == -math.inf, 0, weighted).sum(0), lse
@@ -36,24 +47,25 @@ def merge_states(outs, lses):
 def assert_matches(result, q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, **options):
     """`result`, an output or an `(out, lse)`, keeps the accuracy promise."""
     offsets = cu_seqlens_q, cu_seqlens_k
-    _assert_accurate(result, q, options, lambda dtype: _reference(dtype, q, k, v, offsets, options))
+    _assert_accurate(result, q, options, lambda dtype, **more: _reference(dtype, q, k, v, offsets, options | more))
 
 
 def assert_paged_matches(result, q, k_cache, v_cache, seq_lens, block_table=None, **options):
     """Likewise for `paged_attention`. A `score_error`, laid out like the LSE, is how far q's own errors move scores."""
     cache = k_cache, v_cache, seq_lens, block_table
-    _assert_accurate(result, q, options, lambda dtype: _paged(dtype, q, *cache, options))
+    _assert_accurate(result, q, options, lambda dtype, **more: _paged(dtype, q, *cache, options | more))
 
 
 def _assert_accurate(result, q, options, reference):
     out, lse = result if isinstance(result, tuple) else (result, None)
     assert lse is not None or not options.get("return_lse")
-    exact = reference(torch.float64)
+    exact = reference(torch.float64, arithmetic=Arithmetic.of(q.dtype))
     assert out.dtype == (options.get("out_dtype") or q.dtype)
     assert out.shape == exact.out.shape
     assert out.device == q.device
-    bound, lse_bound = _promised_bounds(exact, q.dtype, out.dtype, options, reference)
+    bound, lse_bound, plain_error = _promised_bounds(exact, q.dtype, out.dtype, options, reference)
     _assert_within("out", out, exact.out, bound)
+    assert_rows("out", out, exact.out, exact.floor.mT + _last_rounding(exact.out, out.dtype), plain_error)
     assert not out[exact.lse.mT == -math.inf].any(), "a row that sees no key is not exactly 0"
     if lse is not None:
         assert lse.dtype == (torch.float64 if q.dtype == torch.float64 else torch.float32)
@@ -61,17 +73,20 @@ def _assert_accurate(result, q, options, reference):
 
 
 def _promised_bounds(exact, dtype, out_dtype, options, reference):
-    """On the error of each element of the output, and of the LSE, for inputs of `dtype`."""
+    """On the error of each element of the output, and of the LSE, for inputs of `dtype`. Then what plain attention's
+    error allows each element."""
     largest = _largest(exact.out)
     capped = options.get("softcap") is not None
 
     # The oracle cannot measure its own rounding, so in fp64 a fixed allowance stands in for it.
-    plain_error = 2**-44 * largest if dtype == torch.float64 else _largest(reference(dtype).out - exact.out)
+    errors = 2**-44 * exact.out if dtype == torch.float64 else reference(dtype).out - exact.out
+    errors *= 3 if capped else 2
+    plain_error = _largest(errors)
     assert math.isfinite(plain_error), "plain attention overflows on these inputs, so the promise would say nothing"
     last_place = max(unit_in_last_place(largest, dtype), unit_in_last_place(largest, out_dtype))
     score_error = options.get("score_error", torch.zeros_like(exact.lse))
-    bound = (3 if capped else 2) * plain_error + 4 * last_place + score_error.mT[..., None] * largest
-    return bound.expand(exact.out.shape), _lse_bound(exact, dtype, options) + score_error
+    bound = plain_error + 4 * last_place + score_error.mT[..., None] * largest
+    return bound.expand(exact.out.shape), _lse_bound(exact, dtype, options) + score_error, errors
 
 
 def _lse_bound(exact, dtype, options):
@@ -104,11 +119,16 @@ def assert_gradients_match(result, dout, q, k, v, cu_seqlens_q=None, cu_seqlens_
         assert gradient.dtype == (options[name].dtype if name in options else options.get("grad_dtype") or q.dtype)
         assert gradient.device == q.device
         largest = _largest(right)
-        plain_error = 2**-44 * largest if plain is None else _largest(plain[name] - right)
+        errors = 2**-44 * right if plain is None else plain[name] - right
+        plain_error = _largest(errors)
         assert math.isfinite(plain_error), "plain attention overflows on these inputs, so the promise would say nothing"
         last_place = max(unit_in_last_place(largest, q.dtype), unit_in_last_place(largest, gradient.dtype))
         bound = 3 * plain_error + 4 * last_place + exact.cancellation[name] + options.get("score_error", 0) * largest
         _assert_within(f"d{name}", gradient, right, bound)
+        # Each element of a bias or of the sinks is a sum of its own, and so a row.
+        found, right, errors = (x if name in "qkv" else x[..., None] for x in (gradient, right, errors))
+        floor = exact.floors[name] + shared_error(Arithmetic.of(q.dtype)) * right.norm(dim=-1)
+        assert_rows(f"d{name}", found, right, floor + _last_rounding(right, gradient.dtype), 3 * errors)
         if name == "q":
             assert not gradient[exact.empty_rows].any(), "dq is not exactly 0 for a row that sees no key"
         elif name in ("k", "v"):
@@ -119,6 +139,7 @@ class Derivatives(NamedTuple):
     gradients: dict[str, torch.Tensor]
     cancellation: dict[str, float]  # how far each gradient moves if every `dout·out` is off by its rounding
     empty_rows: torch.Tensor
+    floors: dict[str, torch.Tensor]  # of each row
 
 
 @torch.enable_grad()
@@ -130,7 +151,9 @@ def _differentiate(dtype, dout, dlse, q, k, v, offsets, options):
         for name, tensor in inputs.items()
         if tensor is not None
     }
-    out, lse, _ = _reference(dtype, leaves["q"], leaves["k"], leaves["v"], offsets, options | leaves, recorded=True)
+    softmaxes = []
+    own = options | leaves | ({"softmaxes": softmaxes} if dtype == torch.float64 else {})
+    out, lse, *_ = _reference(dtype, leaves["q"], leaves["k"], leaves["v"], offsets, own, recorded=True)
     empty = lse == -math.inf
     dout = torch.where(empty.mT[..., None], 0, dout.detach().double())
 
@@ -144,15 +167,45 @@ def _differentiate(dtype, dout, dlse, q, k, v, offsets, options):
             for (name, leaf), gradient in zip(leaves.items(), found, strict=True)
         }
 
-    found = pull_back((out, dout), *([] if dlse is None else [(lse, torch.where(empty, 0, dlse.detach().double()))]))
-    moves = {}
+    dlse = None if dlse is None else torch.where(empty, 0, dlse.detach().double())
+    found = pull_back((out, dout), *([] if dlse is None else [(lse, dlse)]))
+    moves = floors = {}
     if dtype == torch.float64:
         # A score's gradient is `weight * (dout·v - dout·out + dlse)`, so an error in `dout·out` acts as a `dlse`.
         rounding = (
             4 * torch.finfo(torch.promote_types(q.dtype, torch.float32)).eps * (dout * out.detach()).abs().sum(-1)
         )
         moves = {name: _largest(move) for name, move in pull_back((lse, rounding.mT)).items()}
-    return Derivatives(found, moves, empty.mT)
+        out, lse = out.detach(), lse.detach()  # frees the graph
+        floors = _floors(softmaxes, dout, torch.zeros_like(lse) if dlse is None else dlse, q, k, offsets, options)
+    return Derivatives(found, moves, empty.mT, floors)
+
+
+@torch.no_grad()
+def _floors(softmaxes, dout, dlse, q, k, offsets, options):
+    """Of each row of each gradient. `softmaxes` has one entry for each packed sequence, or one for a dense batch."""
+    shapes = {"q": q.shape[:-1], "k": k.shape[:-1], "v": k.shape[:-1], "sinks": q.shape[-2]}
+    bias = options.get("bias")
+    squares = {name: dout.new_zeros(shape) for name, shape in shapes.items()}
+    packed = offsets[0] is not None
+    # Indexing by these gives a dense batch, packed or not.
+    places = [((None, rows), (None, keys)) for rows, keys in _spans(offsets)] if packed else [(..., ...)]
+    for softmax, (rows, keys) in zip(softmaxes, places, strict=True):
+        own = gradient_floors(
+            softmax,
+            Arithmetic.of(q.dtype),
+            dout[rows].transpose(1, 2),
+            dlse.mT[rows].mT,
+            max(underflow(q.dtype), underflow(options.get("out_dtype") or q.dtype)),
+            k.shape[-2],
+            None if bias is None else bias.shape,
+            options.get("score_error", 0),
+        )
+        for name, place in (("q", rows), ("k", keys), ("v", keys)):
+            squares[name][place] = own[name].mT
+        squares["sinks"] += own["sinks"]
+        squares["bias"] = own.get("bias", dout.new_zeros(()))
+    return {name: square.sqrt() for name, square in squares.items()}
 
 
 def assert_merged(result, outs, lses):
@@ -163,6 +216,39 @@ def assert_merged(result, outs, lses):
     _assert_within("lse", lse, exact_lse, lse_bound)
     largest = _largest(exact_out)
     _assert_within("out", out, exact_out, unit_in_last_place(largest, out.dtype) + _largest(lse_bound) * largest)
+
+    # A part's weight has the error of the LSE, and of an exponent as large as its distance from the LSE.
+    gaps = (exact_lse - torch.stack(list(lses)).double()).nan_to_num(math.inf, math.inf, math.inf)
+    sizes = torch.stack([part.double().norm(dim=-1).mT for part in outs])
+    errors = (-gaps).exp() * (lse_bound + 2 * torch.finfo(lse.dtype).eps * gaps) + underflow(lse.dtype)
+    floor = torch.where(gaps == math.inf, 0, errors * sizes).sum(0).mT
+    assert_rows("out", out, exact_out, floor + _last_rounding(exact_out, out.dtype))
+
+
+def assert_rows(name, actual, exact, floor, plain_error=None):
+    """Each row, along the last dimension, is off in the L2 norm by at most its floor or what plain attention allows."""
+    errors = torch.where(actual == exact, 0, actual.detach().double() - exact)
+    error, size = errors.norm(dim=-1), exact.norm(dim=-1)
+    plain = torch.zeros_like(size) if plain_error is None else plain_error.norm(dim=-1)
+    bound = floor.maximum(plain.minimum(_MOST_FROM_PLAIN * size))
+    wrong = ~((error <= bound) | (error == 0))
+    if wrong.any():
+        places = wrong.nonzero()
+        excess = torch.where(wrong, (error / bound).nan_to_num(math.inf), 0)
+        worst = tuple(int(index) for index in torch.unravel_index(excess.argmax(), excess.shape))
+        along = (errors[worst] @ exact[worst] / size[worst] ** 2).item()
+        raise AssertionError(
+            f"{name} of shape {list(exact.shape)}: row {list(worst)} is off by {error[worst]:.3g}, which is "
+            f"{excess[worst]:.3g} times its bound of {bound[worst]:.3g}. Its norm is {size[worst]:.3g}, its floor "
+            f"{floor[worst]:.3g}, and plain attention allows {plain[worst]:.3g}. Along the right row the error is "
+            f"{along:+.2%}, and its largest element is at {int(errors[worst].abs().argmax())}. {len(places)} of "
+            f"{wrong.numel()} rows are wrong, in the box from {places.amin(0).tolist()} to {places.amax(0).tolist()}"
+        )
+
+
+def _last_rounding(exact, dtype):
+    """Of each row, as it is stored."""
+    return torch.finfo(dtype).eps / 2 * exact.norm(dim=-1) + underflow(dtype) * math.sqrt(exact.shape[-1])
 
 
 def stored(cache, tokens, slots):
@@ -231,23 +317,29 @@ def _reference(dtype, q, k, v, offsets, options, recorded=False):
         return _dense(dtype, q, k, v, options) if offsets[0] is None else _packed(dtype, q, k, v, offsets, options)
 
 
-def _packed(dtype, q, k, v, offsets, options):
+def _spans(offsets):
+    """The queries and the keys of each packed sequence."""
     query_offsets = offsets[0].tolist()
     key_offsets = query_offsets if offsets[1] is None else offsets[1].tolist()
+    return [(slice(*query_offsets[b : b + 2]), slice(*key_offsets[b : b + 2])) for b in range(len(query_offsets) - 1)]
+
+
+def _packed(dtype, q, k, v, offsets, options):
     out = q.new_zeros((*q.shape[:2], v.shape[2]), dtype=torch.float64)
     lse = out.new_full((q.shape[1], q.shape[0]), -math.inf)
-    largest_score = torch.zeros_like(lse)
-    for b in range(len(query_offsets) - 1):
-        rows, keys = slice(*query_offsets[b : b + 2]), slice(*key_offsets[b : b + 2])
+    largest_score, floor = torch.zeros_like(lse), torch.zeros_like(lse)
+    for b, (rows, keys) in enumerate(_spans(offsets)):
         own = dict(options)
         for name, rank in (("q_offset", 1), ("key_start", 1), ("key_end", 1), ("alibi_slopes", 2)):
             if torch.is_tensor(own.get(name)) and own[name].dim() == rank:
                 own[name] = own[name][b : b + 1]
         if "keep" in own:
             own["keep"] = own["keep"][b : b + 1, :, : rows.stop - rows.start, : keys.stop - keys.start]
+        if torch.is_tensor(own.get("score_error")):
+            own["score_error"] = own["score_error"].expand(lse.shape)[None, :, rows]
         part = _dense(dtype, q[None, rows], k[None, keys], v[None, keys], own)
-        out[rows], lse[:, rows], largest_score[:, rows] = (tensor[0] for tensor in part)
-    return Reference(out, lse, largest_score)
+        out[rows], lse[:, rows], largest_score[:, rows], floor[:, rows] = (tensor[0] for tensor in part)
+    return Reference(out, lse, largest_score, floor)
 
 
 @torch.no_grad()
@@ -259,7 +351,7 @@ def _paged(dtype, q, k_cache, v_cache, seq_lens, block_table, options):
     offsets = options["cu_seqlens_q"].tolist() if packed else [b * q.shape[1] for b in range(len(lengths) + 1)]
     out = q.new_zeros((*rows.shape[:2], data_and_scale(v_cache)[0].shape[3]), dtype=torch.float64)
     lse = out.new_full(rows.shape[:2], -math.inf)
-    largest_score = torch.zeros_like(lse)
+    largest_score, floor = torch.zeros_like(lse), torch.zeros_like(lse)
 
     def kind(b):  # short neighbours with equally many queries go together, which only saves time
         return offsets[b + 1] - offsets[b], b if lengths[b] > 1024 else None
@@ -273,11 +365,14 @@ def _paged(dtype, q, k_cache, v_cache, seq_lens, block_table, options):
                 own[name] = own[name][batch]
         k, v = (_gather(cache, block_table, batch, max(lengths[batch])) for cache in (k_cache, v_cache))
         span = slice(offsets[batch.start], offsets[batch.stop])
+        if "score_error" in own:
+            by_row = own["score_error"].mT.expand(q.shape[:-1]).flatten(0, -2)
+            own["score_error"] = by_row[span].unflatten(0, (len(members), queries)).mT
         with torch.autocast(q.device.type, enabled=False):
             part = _dense(dtype, rows[span].unflatten(0, (len(members), queries)), k, v, own)
         out[span] = part.out.flatten(0, 1)
-        lse[span], largest_score[span] = part.lse.mT.flatten(0, 1), part.largest_score.mT.flatten(0, 1)
-    return Reference(out.unflatten(0, q.shape[:-2]), lse.view(q.shape[:-1]).mT, largest_score.view(q.shape[:-1]).mT)
+        lse[span], largest_score[span], floor[span] = (tensor.mT.flatten(0, 1) for tensor in part[1:])
+    return Reference(out.unflatten(0, q.shape[:-2]), *(x.view(q.shape[:-1]).mT for x in (lse, largest_score, floor)))
 
 
 def _gather(cache, block_table, batch, length):
@@ -302,11 +397,13 @@ def _dense(dtype, q, k, v, options):
         sums = torch.promote_types(dtype, torch.float32)
         return (left.to(sums) @ right.to(sums)).to(dtype)
 
-    scores = matmul(q, k.mT) * options.get("scale", q.shape[3] ** -0.5)
+    scale, tanh, gains = options.get("scale", q.shape[3] ** -0.5), None, None
+    scores = matmul(q, k.mT) * scale
     padding = scores.new_zeros((*scores.shape[:3], 1))
     largest_score = torch.cat([torch.where(visible, scores.detach().abs(), 0), padding], 3).amax(3)
     if "softcap" in options:
-        scores = options["softcap"] * torch.tanh(scores / options["softcap"])
+        tanh = torch.tanh(scores / options["softcap"])
+        scores = options["softcap"] * tanh
     if "alibi_slopes" in options:
         scores = (scores - options["alibi_slopes"].double().reshape(-1, heads, 1, 1) * distance).to(dtype)
     if "bias" in options:
@@ -317,10 +414,25 @@ def _dense(dtype, q, k, v, options):
     empty = (scores == -math.inf).all(3, keepdim=True)
     scores = torch.where(empty, 0, scores)  # keeps NaN out of the gradients
     lse = torch.where(empty[..., 0], -math.inf, scores.to(torch.promote_types(dtype, torch.float32)).logsumexp(3))
-    weights = torch.where(empty, 0, scores.softmax(3)[..., :-1])
+    weights = torch.where(empty, 0, scores.softmax(3))
+    kept = weights[..., :-1]
     if options.get("dropout_p"):
-        weights = torch.where(options["keep"], weights / (1 - options["dropout_p"]), 0)
-    return Reference(matmul(weights, v).transpose(1, 2).double(), lse.double(), largest_score.double())
+        kept = torch.where(options["keep"], kept / (1 - options["dropout_p"]), 0)
+        gains = options["keep"].double() / ((1 - options["dropout_p"]) or 1)
+    out = matmul(kept, v)
+
+    floor = torch.zeros_like(lse, dtype=torch.float64)
+    if "arithmetic" in options or "softmaxes" in options:
+        lowest = scores.detach().nan_to_num(neginf=torch.finfo(dtype).max).amin(3)
+        del scores, kept
+        depth = (lse.detach() - lowest).clamp(0, _DEEPEST)
+        tensors = (x if x is None else x.detach().double() for x in (q, k, v, out, weights, gains, tanh))
+        softmax = Softmax(*tensors, scale, options.get("softcap"), lse.detach(), largest_score, depth)
+        if "arithmetic" in options:
+            floor = output_floor(softmax, options["arithmetic"], options.get("score_error", 0))
+        else:
+            options["softmaxes"].append(softmax)
+    return Reference(out.transpose(1, 2).double(), lse.double(), largest_score.double(), floor)
 
 
 def _visible(q, k, options):

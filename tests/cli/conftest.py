@@ -47,3 +47,20 @@ def process():
         return Outcome(done.returncode, done.stdout, done.stderr)
 
     return run
+
+
+@pytest.fixture(params=["closed", "full", "pipe"])
+def broken_output(request):
+    """A stream that cannot be written, and the status and reason to expect if it is standard output."""
+    if request.param == "closed":
+        yield None, 1, "it is closed"
+    elif request.param == "full":
+        if not os.path.exists("/dev/full"):
+            pytest.skip("needs /dev/full")
+        with open("/dev/full", "w") as stream:
+            yield stream, 1, "No space left on device"
+    else:
+        reader, writer = os.pipe()
+        os.close(reader)
+        with open(writer, "w") as stream:
+            yield stream, 141, "the pipe is closed"

@@ -1,6 +1,8 @@
 """`headlong bench`, on the CPU."""
 
+import errno
 import json
+import os
 
 import pytest
 import torch
@@ -118,6 +120,42 @@ def test_an_interrupted_run_keeps_the_old_file(command, monkeypatch, tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
+def test_a_full_disk_keeps_the_old_file(command, monkeypatch, tmp_path):
+    def sync(descriptor):
+        if os.fstat(descriptor).st_size:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", sync)
+    (tmp_path / "results.json").write_text("old")
+    status, _, err = command(*ONE_ROW, "--json", tmp_path / "results.json")
+    assert status == 1
+    assert err.endswith("results.json': No space left on device\n")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_private_file_stays_private(command, tmp_path):
+    (path := tmp_path / "results.json").touch(0o600)
+    assert command(*ONE_ROW, "--json", path).status == 0
+    assert json.loads(path.read_text())["tables"]
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_no_result_replaces_an_input_or_another_result(command, saved, tmp_path):
+    command(*ONE_ROW, "--activations", saved, "--json", saved).assert_refused("--activations and --json", "same file")
+    command(*ONE_ROW, "--json", tmp_path / "a.svg", "--plot", tmp_path / "a.svg").assert_refused("same file")
+
+
+def test_a_note_is_shown_as_text(command, monkeypatch):
+    def refuse(problem, inputs):
+        raise Unavailable("[bold]:smile:[/x]\x1b[2J")
+
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setitem(CANDIDATES, "sdpa", refuse)
+    out = command(*ONE_ROW).out
+    assert r"sdpa: unavailable: [bold]:smile:[/x]\x1b[2J" in out
+    assert out.count("x1b") == 1
+
+
 def test_bad_choices_are_refused_before_anything_runs(command, tmp_path):
     command("bench", "--rows", "9x9k").assert_refused("'9x9k'", "4x256-8/2-64-causal")
     command("bench", "--json", tmp_path / "absent" / "results.json").assert_refused("cannot write", "absent")
@@ -136,6 +174,8 @@ def test_bad_choices_are_refused_before_anything_runs(command, tmp_path):
         ({3: layer(heads=3)}, "Hkv divides H"),
         ({3: layer(kv_heads=0)}, "Hkv divides H"),
         ({3: [x / 0 for x in layer()]}, "NaN or infinity"),
+        ({3: [torch.zeros(()).expand(1, 2**30, 4, 16)] * 3}, "limit of 32 GiB"),
+        ({3: [x.to("meta") for x in layer()]}, "meta tensor"),
         ({3: pytest.approx}, "not plain tensors"),
     ],
 )
@@ -148,6 +188,7 @@ def test_unreadable_activations_are_refused(command, saved):
     saved.write_bytes(saved.read_bytes()[:-40])
     command("bench", "--activations", saved).assert_refused("cannot read", "layers.pt")
     command("bench", "--activations", saved.with_name("absent")).assert_refused("cannot read", "No such file")
+    command("bench", "--activations", "/dev/zero").assert_refused("ordinary file of at most 32 GiB")
 
 
 def test_a_model_that_cannot_be_loaded_costs_only_its_rows(command, tmp_path):

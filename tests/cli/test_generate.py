@@ -1,5 +1,6 @@
 """`headlong generate`."""
 
+import contextlib
 import http.server
 import json
 import os
@@ -17,6 +18,7 @@ import tokenizers
 import torch
 import transformers
 
+from headlong._cli import checkpoint, models, prompts
 from headlong._cli.answers import Answer, Answers
 from headlong._cli.common import default_device
 from headlong._engine import Batch, Request
@@ -25,7 +27,9 @@ from tests.integrations import tiny
 pytestmark = pytest.mark.usefixtures("one_thread")
 
 CONTEXT = 24
-BACKEND = r"(cuda|triton)" if torch.cuda.is_available() else "torch"
+HOPPER = torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
+BACKEND = "cuda" if HOPPER else "triton" if torch.cuda.is_available() else "torch"
+TITLE, SHOWN = "\x1b]0;X\x07", r"\x1b]0;X\x07"
 
 
 @pytest.fixture(scope="module")
@@ -100,9 +104,9 @@ def spell(tokens):
     return " ".join(f"w{token}" for token in tokens)
 
 
-def numbered(folder, prompts, steps):
+def numbered(folder, given, steps):
     """The output for these prompts, each under its number."""
-    return "".join(f"--- {key} ---\n{' '.join(greedy(folder, one, steps))}\n" for key, one in prompts.items())
+    return "".join(f"--- {key} ---\n{' '.join(greedy(folder, one, steps))}\n" for key, one in given.items())
 
 
 @pytest.fixture
@@ -281,7 +285,18 @@ def test_bad_prompts(command, folder, prompt, words):
         (lambda folder: (folder / "model.safetensors").unlink(), "model.safetensors"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "header"),
         (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "its tokenizer files are missing"),
-        (lambda folder: (folder / "tokenizer.json").write_text("{"), "tokenizer files are missing or cannot be read"),
+        (lambda folder: (folder / "tokenizer.json").write_text("{}"), "tokenizer files are missing or cannot be read"),
+        (lambda folder: (folder / "generation_config.json").write_text("[]"), "not a JSON object"),
+        (lambda folder: edit(folder / "generation_config.json", eos_token_id="</s>"), "eos_token_id is '</s>'"),
+        (lambda folder: (folder / "chat_template.jinja").write_text(""), "chat_template.jinja is empty"),
+        (lambda folder: (folder / "chat_template.jinja").write_text("w10 {{ mess"), "chat template"),
+        (lambda folder: (folder / "chat_template.jinja").write_text("w10 "), "leaves out the prompt"),
+        (lambda folder: (folder / "chat_template.jinja").symlink_to("absent"), "broken link"),
+        (lambda folder: (folder / "added_tokens.json").symlink_to("/dev/zero"), "not an ordinary file"),
+        (lambda folder: os.truncate(folder / "config.json", checkpoint.MAX_FILE_BYTES + 1), "limit of 128 MiB"),
+        (lambda folder: edit(folder / "config.json", num_hidden_layers=10**9), "the limit is 1024"),
+        (lambda folder: edit(folder / "config.json", intermediate_size=10**9), "most of its weights are missing"),
+        (lambda folder: edit(folder / "config.json", model_type=TITLE), SHOWN),
         (lambda folder: edit(folder / "config.json", num_hidden_layers=3), "weights are missing"),
         (lambda folder: edit(folder / "config.json", intermediate_size=48), "wrong shape"),
         (lambda folder: edit(folder / "config.json", num_hidden_layers=1), "no place for 9 of its weights"),
@@ -295,6 +310,123 @@ def test_bad_prompts(command, folder, prompt, words):
 def test_bad_folders(command, folder, damage, words):
     damage(folder)
     command("generate", "w5 w6", "--model", folder).assert_refused("my model", words)
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"])
+@pytest.mark.parametrize("length", [0, 40])
+def test_a_truncated_file_is_refused(command, folder, name, length):
+    os.truncate(folder / name, length)
+    command("generate", "w5", "--model", folder).assert_refused(f"its {name} is not valid JSON")
+
+
+def test_a_truncated_file_in_the_hubs_cache_is_refused(command, folder, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--some--model", "0" * 40
+    snapshot = shutil.copytree(folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert command("generate", "w5", "--model", "some/model", "--max-new-tokens", 1).status == 0
+    os.truncate(snapshot / "generation_config.json", 40)
+    command("generate", "w5", "--model", "some/model").assert_refused("generation_config.json is not valid JSON")
+
+
+def test_truncated_merges_are_refused(command, folder):
+    tiny.build("gpt2", "eager").save_pretrained(folder)
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    (folder / "vocab.json").write_text(json.dumps({"<|endoftext|>": 0, "Ġ": 3, "a": 4, "b": 5, "ab": 6, "Ġab": 7}))
+    (folder / "merges.txt").write_text("#version: 0.2\na b\nĠ ab\n", encoding="utf-8")
+    assert command("generate", "ab ab", "--model", folder, "--max-new-tokens", 1).status == 0
+    (folder / "merges.txt").write_text("#version: 0.2\na b\n")
+    command("generate", "ab ab", "--model", folder).assert_refused("merges.txt is cut short")
+
+
+def change_weights(folder, change):
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    weights = {name: tensor.clone() for name, tensor in (weights | change(weights)).items()}
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "float8_e4m3fn"])
+@pytest.mark.parametrize("form", ["safetensors", "shards", "bin"])
+def test_quantised_weights_need_their_configuration(command, folder, dtype, form):
+    key, file = "model.layers.1.mlp.up_proj.weight", folder / "model.safetensors"
+    change_weights(folder, lambda weights: {key: (weights[key] * 100).to(getattr(torch, dtype))})
+    weights = safetensors.torch.load_file(file)
+    if form == "bin":
+        torch.save(weights, folder / "pytorch_model.bin")
+        file.unlink()
+    elif form == "shards":
+        index = {"metadata": {}, "weight_map": dict.fromkeys(weights, file.rename(folder / "one.safetensors").name)}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    command("generate", "w5", "--model", folder).assert_refused(f"{key} is stored in {dtype}", "quantization_config")
+
+
+@pytest.mark.parametrize(
+    ("key", "settings", "refused"),
+    [
+        ("transformer.h.2.ln_1.weight", {}, True),
+        ("transformer.h.0.mlp.c_fc.weight_scale", {}, True),
+        ("transformer.h.2.ln_1.weight", {"num_nextn_predict_layers": 1}, False),
+        ("transformer.h.0.attn.masked_bias", {}, False),
+        ("value_head.weight", {}, False),
+    ],
+)
+def test_spare_weights_in_another_architecture(command, folder, key, settings, refused):
+    tiny.build("gpt2", "eager", **settings).save_pretrained(folder)
+    change_weights(folder, lambda weights: {key: torch.ones(32), "transformer.h.0.attn.bias": torch.ones(4).bool()})
+    status, _, err = command("generate", "w5", "--model", folder, "--max-new-tokens", 1)
+    assert (status, f"no place for 1 of its weights, such as {key}" in err) == (int(refused), refused)
+
+
+def test_an_adapter_is_not_dropped(command, folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "peft", None)
+    (folder / "adapter_config.json").write_text("{}")
+    command("generate", "w5", "--model", folder).assert_refused("adapter", "peft")
+
+
+def test_a_models_escape_codes_are_shown_as_text(command, folder, on_cpu, either_route):
+    first, second = greedy(folder, [5, 9, 7], 2)
+    tokenizer = (folder / "tokenizer.json").read_text()
+    for word, code in ((first, TITLE[:1]), (second, TITLE[1:])):  # each is streamed on its own
+        tokenizer = tokenizer.replace(f'"{word}"', json.dumps(code))
+    (folder / "tokenizer.json").write_text(tokenizer)
+    out = command("generate", "w5 w9 w7", "--model", folder, "--max-new-tokens", 2).out
+    assert out == f"{SHOWN[:4]} {SHOWN[4:]}\n"
+
+
+def test_a_typed_end_of_text_does_not_reach_the_model(command, folder, monkeypatch):
+    seen, add = [], Batch.add
+    monkeypatch.setattr(Batch, "add", lambda batch, request: (seen.append(request.prompt), add(batch, request))[1])
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }} </s>")
+    assert command("generate", "w5 </s> w6", "--model", folder, "--max-new-tokens", 1).status == 0
+    assert seen == [[5, 0, 0, 0, 0, 6, 2]]  # this tokenizer has no letters
+
+
+def test_answers_that_are_lost_fail_the_command(command, folder, either_route, broken_output):
+    stream, status, reason = broken_output
+    with contextlib.redirect_stdout(stream):
+        outcome = command("generate", "w5", "w6", "--model", folder)
+    assert outcome == (status, "", f"headlong: cannot write to standard output: {reason}\n")
+
+
+@pytest.mark.parametrize(
+    ("piece", "count", "words"),
+    [
+        ("é", prompts.MAX_PROMPT_BYTES // 2 + 1, "line 1 is too long: it has 4,194,306 bytes, and the limit is 4 MiB"),
+        ("\n", prompts.MAX_FILE_BYTES + 1, "larger than the limit of 32 MiB"),
+        ("a\n", prompts.MAX_PROMPTS + 1, "more prompts than the limit of 100,000"),
+    ],
+)
+def test_input_past_a_limit_is_refused_before_the_model_loads(command, tmp_path, monkeypatch, piece, count, words):
+    monkeypatch.setattr(models, "load", pytest.fail)
+    (tmp_path / "prompts.txt").write_text(piece * count, encoding="utf-8")
+    command("generate", "--file", tmp_path / "prompts.txt").assert_refused(words)
+
+
+def test_an_endless_file_is_refused(command):
+    command("generate", "--file", "/dev/zero").assert_refused("larger than the limit of 32 MiB")
 
 
 def test_a_missing_extra(command, monkeypatch):

@@ -77,6 +77,9 @@ def test_a_run_is_drawn_as_its_saved_results_are(command, tmp_path, monkeypatch)
         (json.dumps(results(forward={"row": {"cuda": "fast"}})), "not what"),
         (json.dumps(results(forward={"row": {"cuda": float("nan")}})), "not what"),
         (json.dumps(results(step={"row": {"cuda": 1}})), "nothing to plot"),
+        pytest.param("[" * 100_000, "not what", id="nested"),
+        pytest.param(json.dumps(results(forward={n: {"cuda": 1} for n in range(501)})), "limit is 500", id="rows"),
+        pytest.param(json.dumps(results(forward={"x" * 201: {"cuda": 1}})), "limit of 200", id="name"),
     ],
 )
 def test_a_bad_file_leaves_the_old_chart(command, tmp_path, content, words):
@@ -84,6 +87,20 @@ def test_a_bad_file_leaves_the_old_chart(command, tmp_path, content, words):
     (tmp_path / "chart.png").write_text("old")
     command("bench", "--from-json", tmp_path / "run.json", "--plot", tmp_path / "chart.png").assert_refused(words)
     assert (tmp_path / "chart.png").read_text() == "old"
+
+
+def test_an_endless_file_is_refused(command, tmp_path):
+    command("bench", "--from-json", "/dev/zero", "--plot", tmp_path / "chart.svg").assert_refused("limit of 16 MiB")
+
+
+def test_control_characters_in_saved_results_are_drawn_as_text(command, tmp_path):
+    (tmp_path / "run.json").write_text(
+        json.dumps(results(forward={"1x1k-row\x1b": {"cuda": 1}}) | {"device": "GPU\x07"})
+    )
+    assert command("bench", "--from-json", tmp_path / "run.json", "--plot", tmp_path / "chart.svg") == (0, "", "")
+    shown = " ".join(texts(tmp_path / "chart.svg"))
+    assert r"GPU\x07" in shown
+    assert r"row\x1b" in shown
 
 
 def test_a_chart_that_cannot_be_drawn_is_refused_before_any_measuring(command, tmp_path, monkeypatch):

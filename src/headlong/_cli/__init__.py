@@ -1,17 +1,21 @@
 """The `headlong` command."""
 
 import argparse
-import os
 import sys
+import traceback
 from collections.abc import Sequence
 
+import torch
+
 import headlong
-from headlong._cli import bench, doctor, generate, precompile
+from headlong._cli import bench, doctor, generate, precompile, streams
 from headlong._cli.common import CommandError, complain
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="headlong", description=headlong.__doc__, allow_abbrev=False)
+    if sys.version_info >= (3, 14):
+        parser.color = False  # its escape codes would be shown as text
     parser.add_argument("--version", action="version", version=f"headlong {headlong.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in {"generate": generate, "bench": bench, "compile": precompile, "doctor": doctor}.items():
@@ -22,19 +26,20 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = build_parser().parse_args(arguments)
-
-    # The last two statuses are those that a shell gives for SIGINT and SIGPIPE.
-    try:
-        status: int | None = options.run(options)
-        sys.stdout.flush()
-    except CommandError as error:
-        complain(str(error))
-        return 1
-    except KeyboardInterrupt:
-        print(file=sys.stderr)
-        return 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
-        return 141
+    with streams.guarded():
+        try:
+            options = build_parser().parse_args(arguments)
+            status: int | None = options.run(options)
+        except CommandError as error:
+            complain(str(error))
+            return error.status
+        except (MemoryError, torch.OutOfMemoryError):
+            complain("out of memory")
+            return 1
+        except KeyboardInterrupt:
+            print(file=sys.stderr)
+            return 130  # as a shell gives for SIGINT
+        except Exception:  # a bug; Python itself would print its message unescaped
+            traceback.print_exc()
+            return 1
     return status or 0

@@ -1,6 +1,7 @@
 """Real q, k and v for `headlong bench fp8-model`: from a file, or from a model that reads Python's manual."""
 
 import importlib.util
+import stat
 from collections import defaultdict
 from functools import cache, partial
 from pathlib import Path
@@ -15,23 +16,34 @@ from headlong._bench.results import Activations
 from headlong._cli.common import CommandError, default_device, first_line
 
 GPU_LENGTHS, CPU_LENGTHS = (2048, 8192), (256,)
+MAX_GIB = 32  # of a file, and of its tensors, which may be views that repeat their data
 
 
 def from_file(path: Path) -> Activations:
     try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_GIB * 2**30:
+            raise CommandError(f"cannot read {str(path)!r}: it must be an ordinary file of at most {MAX_GIB} GiB")
         saved = torch.load(path, map_location="cpu", weights_only=True)
+    except CommandError:
+        raise
     except OSError as error:
         raise CommandError(f"cannot read {str(path)!r}: {error.strerror}") from error
     except Exception as error:  # a damaged file can raise nearly anything
-        raise CommandError(f"cannot read {str(path)!r}: it is not plain tensors from torch.save") from error
+        no_memory = isinstance(error, MemoryError) or "allocate memory" in str(error)
+        reason = "out of memory" if no_memory else "it is not plain tensors from torch.save"
+        raise CommandError(f"cannot read {str(path)!r}: {reason}") from error
     if not isinstance(saved, dict) or not saved:
         raise CommandError(f"cannot use {str(path)!r}: it must hold a dict from layers' names to (q, k, v)")
+    found = (x for tensors in saved.values() if isinstance(tensors, tuple | list) for x in tensors)
+    if sum(x.numel() * x.element_size() for x in found if isinstance(x, Tensor)) > MAX_GIB * 2**30:
+        raise CommandError(f"cannot use {str(path)!r}: its tensors are larger than the limit of {MAX_GIB} GiB")
     by_length = defaultdict(list)
     for name, tensors in saved.items():
         try:
             layer = _checked(name, tensors)
-        except ValueError as error:
-            raise CommandError(f"cannot use {str(path)!r}: {error}") from error
+        except (ValueError, RuntimeError) as error:  # the latter for a sparse tensor, or a lack of memory
+            raise CommandError(f"cannot use {str(path)!r}: {first_line(error)}") from error
         by_length[layer.q.shape[1]].append(layer)
     return {length: partial(list, by_length[length]) for length in sorted(by_length)}
 

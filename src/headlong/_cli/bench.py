@@ -16,14 +16,16 @@ from headlong._bench import report
 from headlong._bench.results import Measured, Settings, Table
 from headlong._bench.suites import CANDIDATE_NAMES, SUITES, choose
 from headlong._bench.trial import DeviceLost
-from headlong._cli import activations
-from headlong._cli.common import CommandError, default_device, first_line, positive_integer
+from headlong._cli import activations, files
+from headlong._cli.common import CommandError, default_device, first_line, positive_integer, visible
 from headlong._cli.generate import DEFAULT_MODEL
 
 SUMMARY = "Check Headlong and each installed peer against fp64, then time them side by side."
 
 _CHART_FORMATS = ("svg", "png")
 _CHARTED_SUITES = ("forward", "backward", "decode", "fp8")
+_MAX_JSON_BYTES = 16 * files.MIB
+_MAX_CHART_ROWS, _MAX_CAPTION = 500, 200
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,16 +66,25 @@ def _chart(text: str) -> Path:
 
 
 def run(options: argparse.Namespace) -> None:
+    _check_distinct(options)
     if options.plot:
         if importlib.util.find_spec("matplotlib") is None:
             raise CommandError("--plot needs matplotlib; install Headlong with its `plot` extra")
-        _write(options.plot, None)
+        files.write(options.plot, None)
     if not options.from_json:
         _run_suites(options)
     elif not options.plot or options.suites or options.rows or options.candidates or options.json:
         raise CommandError("--from-json needs --plot, and takes no suites, --rows, --candidates or --json")
     else:
         _plot(options.plot, [_read(path) for path in options.from_json])
+
+
+def _check_distinct(options: argparse.Namespace) -> None:
+    """No result may replace an input, or the other result."""
+    taken = {os.path.realpath(path): "--from-json" for path in options.from_json or ()}
+    for flag, path in (("--activations", options.activations), ("--json", options.json), ("--plot", options.plot)):
+        if path and (other := taken.setdefault(os.path.realpath(path), flag)) != flag:
+            raise CommandError(f"{other} and {flag} name the same file, {str(path)!r}")
 
 
 def _run_suites(options: argparse.Namespace) -> None:
@@ -86,11 +97,11 @@ def _run_suites(options: argparse.Namespace) -> None:
     except ValueError as error:
         raise CommandError(error) from error
     if options.json:
-        _write(options.json, None)
+        files.write(options.json, None)
     if options.plot and not any(suite in _CHARTED_SUITES for suite, _ in tables):
         raise CommandError(f"--plot needs rows from one of the suites {', '.join(_CHARTED_SUITES)}")
 
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = Console(color_system=None, markup=False, highlight=False, emoji=False)
     machine = report.describe_machine(settings)
     print(report.heading(machine), flush=True)
     if settings.device.type == "cpu":
@@ -105,7 +116,7 @@ def _run_suites(options: argparse.Namespace) -> None:
         raise CommandError("none of the candidates can run these rows here; see the notes above")
     results = report.as_json(machine, measured)
     if options.json:
-        _write(options.json, f"{json.dumps(results, indent=2, allow_nan=False)}\n".encode())
+        files.write(options.json, f"{json.dumps(results, indent=2, allow_nan=False)}\n".encode())
     if options.plot:
         _plot(options.plot, [results])
     if any(table.faulty for table in measured):
@@ -127,12 +138,11 @@ def _measure(suite: str, table: Table, candidates: Sequence[str]) -> Measured:
 def _read(path: Path) -> Any:
     from headlong._bench import chart
 
+    content = files.read(path, _MAX_JSON_BYTES)
     try:
-        results = json.loads(path.read_bytes())
+        results = json.loads(content)
         chart.panels([results]), chart.machine(results)
-    except OSError as error:
-        raise CommandError(f"cannot read {str(path)!r}: {error.strerror}") from error
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
         raise CommandError(f"cannot read {str(path)!r}: it is not what `headlong bench --json` writes") from error
     return results
 
@@ -142,22 +152,18 @@ def _plot(path: Path, runs: Sequence[dict[str, Any]]) -> None:
 
     if not (panels := chart.panels(runs)):
         raise CommandError(f"there is nothing to plot: no figure from the main tables of {', '.join(_CHARTED_SUITES)}")
-    machines = " and ".join(dict.fromkeys(map(chart.machine, runs)))
-    _write(path, chart.draw(panels, machines, path.suffix[1:].lower()))
+    if (rows := sum(len(panel.rows) for panel in panels)) > _MAX_CHART_ROWS:
+        raise CommandError(f"there are {rows} rows to plot, and the limit is {_MAX_CHART_ROWS}")
+    panels = [
+        panel._replace(unit=_caption(panel.unit), rows={_caption(row): speeds for row, speeds in panel.rows.items()})
+        for panel in panels
+    ]
+    machines = " and ".join(dict.fromkeys(_caption(chart.machine(run)) for run in runs))
+    files.write(path, chart.draw(panels, machines, path.suffix[1:].lower()))
 
 
-def _write(path: Path, content: bytes | None) -> None:
-    """Replace the file in one step. With no content, only find out whether that would work."""
-    try:
-        target = Path(os.path.realpath(path))
-        if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
-            raise CommandError(f"cannot write {str(path)!r}: it is not an ordinary, writable file")
-        draft = target.with_name(f".headlong-{os.getpid()}")
-        try:
-            draft.write_bytes(content or b"")
-            if content is not None:
-                draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise CommandError(f"cannot write {str(path)!r}: {error.strerror}") from error
+def _caption(value: object) -> str:
+    """Text from a saved file. An SVG file cannot hold control characters."""
+    if len(text := str(value)) > _MAX_CAPTION:
+        raise CommandError(f"the name {text[:20]!r}... is longer than the limit of {_MAX_CAPTION} characters")
+    return visible(text)

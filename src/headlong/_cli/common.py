@@ -1,17 +1,29 @@
 """What the commands share."""
 
 import argparse
+import re
 import sys
 
 import torch
 
+# C0 and C1 controls, line separators, the codes that reorder text, and the surrogates that stand for stray bytes.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
 
 class CommandError(Exception):
-    """Ends the command with this message, no traceback and status 1."""
+    """Ends the command with this message and no traceback."""
+
+    status = 1
+
+
+def visible(text: str, keep: str = "") -> str:
+    """The text with each control character, but those in `keep`, written as Python escapes it."""
+    return _CONTROLS.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
 
 
 def complain(message: str) -> None:
-    print(f"headlong: {message}", file=sys.stderr)
+    """One line, whatever the message holds."""
+    print(f"headlong: {visible(message)}", file=sys.stderr)
 
 
 def first_line(error: BaseException) -> str:

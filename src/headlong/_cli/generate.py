@@ -2,9 +2,7 @@
 
 import argparse
 import importlib.util
-import io
 import math
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -60,8 +58,6 @@ def run(options: argparse.Namespace) -> int:
         return 1
     if importlib.util.find_spec("transformers") is None:
         raise CommandError("generate needs transformers; install Headlong with its `generate` extra")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model may write characters that the terminal lacks
 
     from headlong._cli import job, models
 

@@ -11,8 +11,10 @@ import torch
 from headlong._cli import fallback
 from headlong._cli.answers import Answer, Answers
 from headlong._cli.common import CommandError, complain, first_line
+from headlong._cli.encoding import PromptEncoder
 from headlong._cli.models import Model
 from headlong._cli.prompts import Prompt
+from headlong._cli.streams import OutputError
 from headlong._engine import PAGE_SIZE, Batch, Decoder, Request, Sampler, generate, unsupported
 
 
@@ -34,15 +36,15 @@ def run(
             backends = fallback.run(model, answers, sampler)
         else:
             backends = _run_engine(model, answers, sampler, options, kv_dtype)
-    except (CommandError, BrokenPipeError):
+    except CommandError:
         raise
     except Exception as error:  # a lack of memory, or an error in a model's own code
         reason = first_line(error)
-        if not lacked and (isinstance(error, torch.OutOfMemoryError) or "allocate memory" in reason):
+        if not lacked and (isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in reason):
             reason = "out of memory; lower --batch-size, --max-new-tokens or --cache-tokens"
         raise CommandError(f"cannot run {model.name!r}: {reason}") from error
     finally:
-        with contextlib.suppress(BrokenPipeError):
+        with contextlib.suppress(OutputError):  # only an error leaves answers waiting, and that is the one to report
             answers.flush()
 
     if answers.succeeded():
@@ -60,10 +62,14 @@ def _plan(model: Model, prompts: Sequence[Prompt], options: argparse.Namespace) 
     room, limit, holder = model.context() or sys.maxsize, "the length of its context", repr(model.name)
     if options.cache_tokens and options.cache_tokens < room:
         room, limit, holder = options.cache_tokens, "--cache-tokens", "the cache"
+    try:
+        encode = PromptEncoder(model.tokenizer, model.stops())
+    except Exception as error:  # a chat template may raise anything
+        raise CommandError(f"cannot use the chat template of {model.name!r}: {first_line(error)}") from error
     answers, repeats = [], Counter[str]()
     for prompt in prompts:
         try:
-            tokens = model.encode(prompt.text)
+            tokens = encode(prompt.text)
         except Exception as error:  # a chat template may raise anything
             complain(f"{model.name!r} cannot encode {prompt.name}: {first_line(error)}")
             continue

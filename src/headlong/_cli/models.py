@@ -2,14 +2,15 @@
 
 import logging
 import os
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import transformers
-from huggingface_hub import errors
+from huggingface_hub import errors, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, enable_progress_bars
 
+from headlong._cli import checkpoint
 from headlong._cli.common import CommandError, default_device, first_line
-from headlong._engine import unsupported
 from headlong.integrations.transformers import register
 
 
@@ -31,12 +32,6 @@ class Model(NamedTuple):
         context: int | None = getattr(self.network.config.get_text_config(), "max_position_embeddings", None)
         return context if context is not None and context > 0 else None
 
-    def encode(self, prompt: str) -> list[int]:
-        if self.tokenizer.chat_template is None:
-            return list(self.tokenizer(prompt)["input_ids"])
-        messages = [{"role": "user", "content": prompt}]
-        return list(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"])
-
 
 def load_config(name: str) -> Any:
     if not os.path.isdir(name) and (os.path.exists(name) or name.startswith((".", "/", "~")) or not name):
@@ -45,6 +40,8 @@ def load_config(name: str) -> Any:
         raise CommandError(f"cannot load {name!r}: the folder has no config.json")
     _silence_libraries()
     try:
+        if (folder := _folder(name)) is not None:
+            checkpoint.check_text_file(folder / "config.json")
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         raise CommandError(f"cannot load {name!r}: {_reason(error)}") from error
@@ -53,10 +50,14 @@ def load_config(name: str) -> Any:
 def load(name: str) -> Model:
     config = load_config(name)
     register()
+    # For weights in a .bin file, transformers would ask a service on the Hub to open a pull request that converts them.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     device, dtype = default_device()
     try:
         if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise ValueError(f"it is a {config.model_type} model, and not a decoder-only language model")
+        if local := os.path.isdir(name):
+            checkpoint.check_folder(Path(name), config)
         tokenizer = _load_tokenizer(name)
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             name,
@@ -68,7 +69,9 @@ def load(name: str) -> Model:
             ignore_mismatched_sizes=True,  # refused below, by name
         )
         network, loading = loaded
-        _check_weights(network, loading)
+        if not local and (folder := _folder(name)) is not None:  # its files have arrived
+            checkpoint.check_folder(folder, config)
+        checkpoint.check_loaded(network, loading)
         return Model(name, network.to(device), tokenizer)
     except Exception as error:  # each file format's reader has errors of its own
         if isinstance(error, KeyError) and error.args == ("headlong",):  # it picks from a fixed table of classes
@@ -76,30 +79,23 @@ def load(name: str) -> Model:
         raise CommandError(f"cannot load {name!r}: {_reason(error)}") from error
 
 
+def _folder(name: str) -> Path | None:
+    """Where the model's files are, unless it is on the Hub and none has been fetched."""
+    if os.path.isdir(name):
+        return Path(name)
+    config = try_to_load_from_cache(name, "config.json")
+    return Path(config).parent if isinstance(config, str) else None
+
+
 def _load_tokenizer(name: str) -> Any:
-    """Without its files, some tokenizers raise, and others come out with no words."""
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         raise ValueError(
             f"its tokenizer files are missing or cannot be read: {' '.join(str(error).split())}"
         ) from error
-    if not set(tokenizer.get_vocab()) - set(tokenizer.get_added_vocab()) - set(tokenizer.all_special_tokens):
-        raise ValueError("its tokenizer files are missing")
+    checkpoint.check_tokenizer(_folder(name) or Path(name), tokenizer)
     return tokenizer
-
-
-def _check_weights(network: Any, loading: dict[str, Any]) -> None:
-    """transformers only warns of these. It draws missing weights at random, and drops those that it cannot place."""
-    quantisation = getattr(network.config, "quantization_config", None)
-    if quantisation is not None and getattr(network, "hf_quantizer", None) is None:
-        raise ValueError("its weights are quantised in a way that transformers does not know")
-    if unfit := sorted({*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])}):
-        raise ValueError(f"{len(unfit)} of its weights are missing or have the wrong shape, such as {unfit[0]}")
-    # Other architectures' checkpoints often carry layers that generation does not use.
-    spare = sorted(key for key in loading["unexpected_keys"] if key.startswith("model.layers."))
-    if spare and unsupported(network) is None:
-        raise ValueError(f"config.json has no place for {len(spare)} of its weights, such as {spare[0]}")
 
 
 def _irreplaceable(name: str) -> CommandError:

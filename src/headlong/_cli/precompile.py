@@ -136,7 +136,7 @@ def _from_model(name: str) -> dict[str, Any]:
         heads = config.num_attention_heads
         head_dim = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
         with torch.device("meta"):  # only the layers tell whether there is a norm
-            network = transformers.AutoModel.from_config(config, trust_remote_code=False)
+            network = transformers.AutoModel.from_config(config, attn_implementation="eager", trust_remote_code=False)
         return {
             "heads": heads,
             "kv_heads": getattr(config, "num_key_value_heads", None),

@@ -1,7 +1,8 @@
 """The `gpu` marker and the `backend` fixture.
 
 A test that takes `backend` runs once for each of `targets.TARGETS`, under `use_backend`, and fails unless that back
-end ran. It is deselected where its `case` or `dtype` parameter is not served, or where a marker rules it out:
+end ran. It is deselected where its `case` or `dtype` parameter is not served, which `backends/test_served.py` holds
+the back end to, or where a marker rules it out:
 `@pytest.mark.only_on("gpu")` and `@pytest.mark.not_on("cuda", "interpreter")` take either half of a target's id.
 A test marked `slow_to_interpret` runs in Triton's interpreter only with `--interpret-all`, which takes minutes more.
 Likewise, one marked `slow_to_compile` runs Triton on a GPU only with `--compile-all`.
@@ -30,6 +31,7 @@ from headlong._ops.shortcuts import forget_shortcuts  # noqa: E402
 from tests.targets import TARGETS, Target  # noqa: E402
 
 OPERATIONS = ("forward", "backward", "merge", "paged", "store", "rotate", "rotate_backward", "step", "quantize")
+_CASES = pytest.StashKey()
 
 
 def pytest_addoption(parser):
@@ -100,6 +102,12 @@ def gigabytes(backend):
 
 
 @pytest.fixture
+def collected_cases(request):
+    """The `case` of every test that takes `backend`, deselected or not."""
+    return list(request.config.stash[_CASES].values())
+
+
+@pytest.fixture
 def fresh_compiler():
     yield
     torch.compiler.reset()
@@ -112,6 +120,13 @@ def pytest_runtest_call(item):
     if isinstance(target, Target) and target.must_run:
         assert target.runs, f"the {target.name} back end never ran"
     return result
+
+
+def pytest_itemcollected(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    cases = item.config.stash.setdefault(_CASES, {})
+    if parameters.get("backend") in TARGETS and "case" in parameters:
+        cases[id(parameters["case"])] = parameters["case"]
 
 
 def pytest_collection_modifyitems(config, items):

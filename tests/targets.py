@@ -52,7 +52,7 @@ class Target:
         if self.name == "cuda":
             dims_fit = all(dim % 8 == 0 and dim <= 256 for dim in case.dims)
             return dims_fit and not {"mask", "bias", "dropout_p"} & case.options.keys()
-        return case.options.get("out_dtype") in (None, *self.dtypes)
+        return True
 
     def _cuda_serves_fp8(self, case):
         dims_fit = all(dim % 16 == 0 and dim <= 256 for dim in case.dims)

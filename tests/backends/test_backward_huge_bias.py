@@ -30,6 +30,10 @@ def assert_close(gradients, expected, dtype):
     for name, gradient in gradients.items():
         error = (gradient.cpu() - expected[name].cpu()).abs().max()
         assert error <= 4 * torch.finfo(dtype).eps * expected[name].abs().max().item(), name
+        # The oracle's floors give up on so coarse an LSE. A row that cancels counts as the median one.
+        found, right = (torch.atleast_2d(x.cpu().double()) for x in (gradient, expected[name]))
+        sizes = right.norm(dim=-1)
+        oracle.assert_rows(f"d{name}", found, right, 4 * torch.finfo(dtype).eps * sizes.clamp(min=sizes.median()))
 
 
 @pytest.mark.parametrize("keys", [80, pytest.param(4400, marks=pytest.mark.not_on("interpreter"))])

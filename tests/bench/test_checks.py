@@ -72,6 +72,20 @@ def test_the_check_passes_right_outputs_and_no_others(problem, dtype):
 
 
 @each_problem
+@pytest.mark.parametrize("precision", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
+def test_the_check_finds_any_one_row_that_is_a_tenth_off(problem, precision, monkeypatch):
+    monkeypatch.setattr("headlong._bench.reference.SCORES_AT_ONCE", 9000)
+    inputs = problem.draw(CPU, torch.bfloat16)
+    reference, right = Reference(problem, inputs), exact(problem, inputs)
+    assert reference.check(right, precision) < 2**-8
+    for token in range(problem.starts[-1]):
+        out = right.clone(memory_format=torch.contiguous_format)
+        out.flatten(0, -3)[token, token % 4] *= 1.1
+        with pytest.raises(WrongOutput, match=rf"row \[{token}, {token % 4}\]"):
+            reference.check(out, precision)
+
+
+@each_problem
 def test_the_check_passes_a_back_end(backend, problem):
     inputs = problem.draw(torch.device(backend.device), backend.dtype)
     bound = CANDIDATES[backend.name](problem, inputs)

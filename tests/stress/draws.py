@@ -165,6 +165,7 @@ def _attention_case(dice, packed, in_fp8=False, work=CPU_WORK):
 
     options = case.options | _score_options(dice, case.heads[0], case.batch)
     options |= {name: None for name in ("key_start", "key_end") if dice.signature(name, [False, True])}
+    options["batch_invariant"] = dice.form("batch_invariant", [None, None, None, True])
     if dice.signature("q_offsets", [False, False, True]):
         options["q_offset"] = [dice.between(-70, 150) for _ in range(case.batch)]
     for name in ("mask", "bias"):

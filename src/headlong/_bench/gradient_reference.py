@@ -1,6 +1,5 @@
 """Every gradient of a problem in fp64. It shares no code with any candidate."""
 
-import math
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from headlong._bench.problems import Inputs, Problem
-from headlong._bench.reference import ERROR_LIMITS, WrongOutput, check_form
+from headlong._bench.reference import ERROR_LIMITS, attend, check_rows, check_shape, pattern
 
 QUERIES_AT_ONCE = 128  # their scores take 512 MB with 32 heads and 16k keys
 
@@ -20,12 +19,13 @@ class GradientReference:
         q, k, v, dout = (x.flatten(0, -3) for x in (*self._inputs, dout))
         dq, dk, dv = (torch.zeros_like(x, dtype=torch.float64) for x in (q, k, v))
         query_squares, key_squares = dq.new_zeros(q.shape[:2]), dk.new_zeros(k.shape[:2])  # sums of squared weights
-        for first, end in pairwise(problem.starts):
+        for sequence, (first, end) in enumerate(pairwise(problem.starts)):
             for start in range(first, end, QUERIES_AT_ONCE):
                 queries = slice(start, min(start + QUERIES_AT_ONCE, end))
-                keys, visible = _pattern(problem, queries, first, end, q.device)
+                seen, visible = pattern(problem, sequence, range(start - first, queries.stop - first), q.device)
+                keys = slice(first + seen.start, first + seen.stop)
                 leaves = [x.double().requires_grad_() for x in (q[queries], k[keys], v[keys])]
-                out, weights = _attend(visible, *leaves)
+                out, weights = attend(visible, *leaves)
                 parts = torch.autograd.grad(out, leaves, dout[queries].double())
                 for total, rows, part in zip((dq, dk, dv), (queries, keys, keys), parts, strict=True):
                     total[rows] += part
@@ -47,29 +47,7 @@ class GradientReference:
         for name, gradient, like, expected, sizes in zip(
             ("dq", "dk", "dv"), gradients, self._inputs, self._expected, self._sizes, strict=True
         ):
-            check_form(name, gradient, like.shape)
-            errors = (gradient.flatten(0, -3) - expected).norm(dim=-1) / sizes
-            error = float(errors.max())
-            if error > (limit := ERROR_LIMITS[precision or like.dtype]):
-                token, head = divmod(int(errors.argmax()), errors.shape[1])
-                raise WrongOutput(
-                    f"{name} of token {token}, head {head} has relative error {error:.2g}; the limit is {limit:.2g}"
-                )
-            worst = max(worst, error)
+            check_shape(name, gradient, like.shape)
+            limit = ERROR_LIMITS[precision or like.dtype]
+            worst = max(worst, check_rows(name, gradient.flatten(0, -3), expected, limit, sizes))
         return worst
-
-
-def _pattern(problem: Problem, queries: slice, first: int, end: int, device: torch.device) -> tuple[slice, Tensor]:
-    """The keys that any of `queries` sees in the sequence from `first` to `end`, and which of them each one sees."""
-    ranges = [problem.visible_keys(token - first, end - first) for token in range(queries.start, queries.stop)]
-    low, high = ranges[0].start, ranges[-1].stop
-    bounds = torch.tensor([(keys.start, keys.stop) for keys in ranges], device=device)
-    positions = torch.arange(low, high, device=device)
-    return slice(first + low, first + high), (bounds[:, :1] <= positions) & (positions < bounds[:, 1:])
-
-
-def _attend(visible: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """The output `[queries, H, D]` and the weights `[Hkv, group, queries, keys]`."""
-    grouped = q.unflatten(1, (k.shape[1], -1)) / math.sqrt(q.shape[-1])
-    weights = torch.einsum("ihgd,jhd->hgij", grouped, k).masked_fill(~visible, -math.inf).softmax(-1)
-    return torch.einsum("hgij,jhd->ihgd", weights, v).flatten(1, 2), weights

@@ -75,7 +75,8 @@ def _xqa(problem: PagedProblem, inputs: PagedInputs) -> Bound:
     workspace = inputs.q.new_zeros(WORKSPACE_BYTES, dtype=torch.uint8)
     arguments = (workspace, inputs.block_table, inputs.seq_lens, max(problem.lengths), problem.head_dim**-0.5)
     bound = _one_query(inputs, lambda q, cache: decode(q, cache, *arguments))
-    return bound._replace(precision=problem.cache_dtype)  # on Hopper it multiplies in the cache's format
+    # On Hopper it rounds both q and the weights to an FP8 cache's format, which costs about one more bit.
+    return bound._replace(precision=torch.float8_e5m2 if problem.cache_dtype.itemsize == 1 else None)
 
 
 def _one_query(inputs: PagedInputs, decode: Callable[[Tensor, tuple[Tensor, Tensor]], Tensor]) -> Bound:

@@ -63,9 +63,13 @@ class PagedProblem(NamedTuple):
         size = "packed" if self.packed else "skew" if len(set(self.lengths)) > 1 else size_name(self.lengths)
         return f"{size}-{self.heads}/{self.kv_heads}-{self.head_dim}-{FORMAT_NAMES[self.cache_dtype]}"
 
-    def seen_by(self, inputs: PagedInputs, sequence: int, query: int) -> tuple[Tensor, Tensor]:
-        """The keys and values that a sequence's query sees, each `[keys, Hkv, D]`."""
-        count = self.lengths[sequence] - self.query_lengths[sequence] + query + 1
+    def seen_by(self, sequence: int, query: int) -> range:
+        """The keys of a sequence that one of its queries sees."""
+        return range(self.lengths[sequence] - self.query_lengths[sequence] + query + 1)
+
+    def keys_and_values(self, inputs: PagedInputs, sequence: int) -> tuple[Tensor, Tensor]:
+        """Each `[keys, Hkv, D]`."""
+        count = self.lengths[sequence]
         pages = inputs.block_table[sequence, : -(-count // self.page_size)]
         k, v = (pool[pages].flatten(0, 1)[:count] for pool in inputs.caches[0])
         return k, v

@@ -44,11 +44,14 @@ class Problem(NamedTuple):
             return range(length)
         return range(max(0, position + 1 - self.window) if self.window else 0, position + 1)
 
-    def seen_by(self, inputs: Inputs, sequence: int, query: int) -> tuple[Tensor, Tensor]:
-        """The keys and values that a sequence's query sees, each `[keys, Hkv, D]`."""
-        first, visible = self.starts[sequence], self.visible_keys(query, self.lengths[sequence])
-        k, v = (x.flatten(0, -3)[first + visible.start : first + visible.stop] for x in (inputs.k, inputs.v))
-        return k, v
+    def seen_by(self, sequence: int, query: int) -> range:
+        """The keys of a sequence that one of its queries sees."""
+        return self.visible_keys(query, self.lengths[sequence])
+
+    def keys_and_values(self, inputs: Inputs, sequence: int) -> tuple[Tensor, Tensor]:
+        """Each `[keys, Hkv, D]`."""
+        first, end = self.starts[sequence : sequence + 2]
+        return inputs.k.flatten(0, -3)[first:end], inputs.v.flatten(0, -3)[first:end]
 
     def operations(self) -> int:
         """A multiply and an add in each of the two products, for the visible pairs only."""

@@ -1,8 +1,6 @@
-"""Attention in fp64 for a sample of tokens. It shares no code with any candidate."""
+"""Attention in fp64. It shares no code with any candidate."""
 
-import bisect
 import math
-import random
 from itertools import pairwise
 from typing import Any
 
@@ -13,13 +11,14 @@ from headlong._bench.candidates import Unavailable
 from headlong._bench.paged_problems import PagedProblem
 from headlong._bench.problems import Inputs, Problem
 
-SAMPLED_TOKENS = 96
+SCORES_AT_ONCE = 2**26  # 512 MB
 EVENLY_SAMPLED_TOKENS = 512
 
 # The largest relative L2 error allowed in any one row. Rounding the weights and the output costs a 16-bit kernel
 # about half an epsilon; these are two. In fp32 the sums' own rounding counts for more.
 ERROR_LIMITS = {torch.bfloat16: 2.0**-6, torch.float16: 2.0**-9, torch.float32: 2.0**-16}
-ERROR_LIMITS[torch.float8_e4m3fn] = 2.0**-3  # where the weights are rounded to FP8, and perhaps q
+# Weights in E4M3 cost a row 2 to 3%, and the worst of a million rows about 5%.
+ERROR_LIMITS |= {torch.float8_e4m3fn: 0.08, torch.float8_e5m2: 2.0**-3}
 
 
 class WrongOutput(Exception):
@@ -30,21 +29,20 @@ class Reference:
     def __init__(self, problem: Problem | PagedProblem, inputs: Any) -> None:
         """`inputs` are what `problem.draw` gave."""
         self._shape, self._dtype = inputs.q.shape, inputs.q.dtype
-        self._tokens = _sample_tokens(problem)
-        self._expected = torch.stack([_attend(problem, inputs, token) for token in self._tokens])  # [tokens, H, D]
+        q = inputs.q.flatten(0, -3)
+        self._expected = torch.empty_like(q, dtype=torch.float64)  # [tokens, H, D]
+        for sequence, (first, end) in enumerate(pairwise(problem.starts)):
+            k, v = (x.double() for x in problem.keys_and_values(inputs, sequence))
+            step = max(SCORES_AT_ONCE // (problem.heads * len(k)), 1)
+            for start in range(first, end, step):
+                tokens = slice(start, min(start + step, end))
+                keys, visible = pattern(problem, sequence, range(start - first, tokens.stop - first), q.device)
+                self._expected[tokens] = attend(visible, q[tokens].double(), k[keys], v[keys])[0]
 
-    def check(self, out: Tensor, precision: torch.dtype | None = None) -> float:
-        """The relative error of the worst sampled row, where a row is one head of one token."""
-        check_form("the output", out, self._shape)
-        rows = out.flatten(0, -3)[self._tokens].double()
-        errors = (rows - self._expected).norm(dim=-1) / self._expected.norm(dim=-1)
-        error = float(errors.max())
-        if error > (limit := ERROR_LIMITS[precision or self._dtype]):
-            sample, head = divmod(int(errors.argmax()), errors.shape[1])
-            raise WrongOutput(
-                f"token {self._tokens[sample]}, head {head} has relative error {error:.2g}; the limit is {limit:.2g}"
-            )
-        return error
+    def check(self, out: Tensor, precision: torch.dtype | None = None, name: str = "the output") -> float:
+        """The relative error of the worst row, where a row is one head of one token."""
+        check_shape(name, out, self._shape)
+        return check_rows(name, out.flatten(0, -3), self._expected, ERROR_LIMITS[precision or self._dtype])
 
 
 class WholeError:
@@ -74,37 +72,42 @@ class WholeError:
         return error
 
 
-def check_form(name: str, result: Tensor, shape: torch.Size) -> None:
+def check_shape(name: str, result: Tensor, shape: torch.Size) -> None:
     if result.shape != shape:
         raise WrongOutput(f"{name} has shape {list(result.shape)}, not {list(shape)}")
+
+
+def check_form(name: str, result: Tensor, shape: torch.Size) -> None:
+    check_shape(name, result, shape)
     if not result.isfinite().all():
         raise WrongOutput(f"{name} holds NaN or infinity")
 
 
-def check_rows(name: str, result: Tensor, expected: Tensor, limit: float) -> float:
-    """The relative error of the worst of all rows, along the last dimension."""
+def check_rows(name: str, result: Tensor, expected: Tensor, limit: float, sizes: Tensor | None = None) -> float:
+    """The L2 error of the worst row along the last dimension, relative to its norm or else to its entry in `sizes`."""
     result = result.double()
-    check_form(name, result, expected.shape)
-    error = float(((result - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+    check_shape(name, result, expected.shape)
+    errors = (result - expected).norm(dim=-1) / (expected.norm(dim=-1) if sizes is None else sizes)
+    error = float(errors.max())
     if not error <= limit:
-        raise WrongOutput(f"a row of {name} has relative error {error:.2g}; the limit is {limit:.2g}")
+        row = [int(index) for index in torch.unravel_index(errors.argmax(), errors.shape)]
+        raise WrongOutput(f"{name} is off by {error:.2g} of the size of row {row}; the limit is {limit:.2g}")
     return error
 
 
-def _sample_tokens(problem: Problem | PagedProblem) -> list[int]:
-    """Tokens counted across the batch: some on the edges of sequences, where masks go wrong, and some anywhere."""
-    generator = random.Random(0)
-    total = problem.starts[-1]
-    edges = [token for first, end in pairwise(problem.starts) for token in (first, end - 1)]
-    on_edges = generator.sample(edges, min(len(edges), SAMPLED_TOKENS // 3))
-    anywhere = generator.sample(range(total), min(total, SAMPLED_TOKENS - len(on_edges)))
-    return sorted({0, total - 1, *on_edges, *anywhere})
+def pattern(
+    problem: Problem | PagedProblem, sequence: int, queries: range, device: torch.device
+) -> tuple[slice, Tensor]:
+    """The keys of a sequence that any of these queries of it sees, and which of them each one sees."""
+    ranges = [problem.seen_by(sequence, query) for query in queries]
+    low, high = ranges[0].start, ranges[-1].stop
+    bounds = torch.tensor([(keys.start, keys.stop) for keys in ranges], device=device)
+    positions = torch.arange(low, high, device=device)
+    return slice(low, high), (bounds[:, :1] <= positions) & (positions < bounds[:, 1:])
 
 
-def _attend(problem: Problem | PagedProblem, inputs: Any, token: int) -> Tensor:
-    starts = problem.starts
-    sequence = bisect.bisect_right(starts, token) - 1
-    k, v = (x.double() for x in problem.seen_by(inputs, sequence, token - starts[sequence]))
-    q = inputs.q.flatten(0, -3)[token].double().unflatten(0, (problem.kv_heads, -1))  # [Hkv, group, D]
-    weights = (torch.einsum("hgd,jhd->hgj", q, k) / math.sqrt(problem.head_dim)).softmax(-1)
-    return torch.einsum("hgj,jhd->hgd", weights, v).flatten(0, 1)
+def attend(visible: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """The output `[queries, H, D]` and the weights `[Hkv, group, queries, keys]`."""
+    grouped = q.unflatten(1, (k.shape[1], -1)) / math.sqrt(q.shape[-1])
+    weights = torch.einsum("ihgd,jhd->hgij", grouped, k).masked_fill(~visible, -math.inf).softmax(-1)
+    return torch.einsum("hgij,jhd->ihgd", weights, v).flatten(1, 2), weights

@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 
 import headlong
+from headlong._bench.gradient_reference import GradientReference
+from headlong._bench.problems import Problem
+from headlong._bench.reference import Reference, WrongOutput
 
-_LENGTH, _HEADS, _HEAD_DIM = 200, (4, 2, 2, 4), 64  # the heads of q, k, v and the output's gradient
-_LAST_PLACES = 4  # of a 16-bit dtype; in fp32, the same as in fp16, which allows TF32
+_PROBLEM = Problem((200, 200), heads=4, kv_heads=2, head_dim=64)
 
 
 class WrongResultError(Exception):
@@ -16,26 +17,24 @@ class WrongResultError(Exception):
 
 
 def check(backend: Any, device: torch.device, dtype: torch.dtype) -> float:
-    """The largest error of the output, the gradients and a decode, as a share of that tensor's largest value."""
-    generator = torch.Generator().manual_seed(0)
-    *inputs, dout = (torch.randn(2, _LENGTH, heads, _HEAD_DIM, generator=generator).to(dtype) for heads in _HEADS)
+    """The relative L2 error of the worst row of the output, the gradients and a decode."""
+    inputs = _PROBLEM.draw(torch.device("cpu"), dtype)
+    dout = torch.randn(inputs.q.shape, generator=torch.Generator().manual_seed(1)).to(dtype)
 
-    exact = [x.double().requires_grad_() for x in inputs]
-    q, k, v = (x.transpose(1, 2) for x in exact)
-    out = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
-    expected = out, *torch.autograd.grad(out, exact, dout.double()), out[:, -1:]
-
-    q, k, v = (x.to(device).requires_grad_() for x in inputs)
+    q, k, v = (x.to(device).detach().requires_grad_() for x in inputs[:3])
     with headlong.use_backend(backend):
-        out = headlong.attention(q, k, v, causal=True)
-        gradients = torch.autograd.grad(out, (q, k, v), dout.to(device))
-        lengths = torch.full((2,), _LENGTH, device=device)
-        decoded = headlong.paged_attention(q.detach()[:, -1:], k.detach(), v.detach(), lengths)
+        out: Any = headlong.attention(q, k, v, causal=True)
+        gradients = [x.cpu() for x in torch.autograd.grad(out, (q, k, v), dout.to(device))]
+        lengths = torch.tensor(_PROBLEM.lengths, device=device)
+        decoded: Any = headlong.paged_attention(q.detach()[:, -1:], k.detach(), v.detach(), lengths)
 
-    limit, errors = _LAST_PLACES * max(torch.finfo(dtype).eps, torch.finfo(torch.float16).eps), []
-    names = "the output", "dq", "dk", "dv", "a decode"
-    for name, found, wanted in zip(names, (out, *gradients, decoded), expected, strict=True):
-        errors.append(((found.cpu().double() - wanted).abs().max() / wanted.abs().max()).item())
-        if not errors[-1] <= limit:
-            raise WrongResultError(f"{name} is off by {errors[-1]:.1e}, and the limit is {limit:.1e}")
-    return max(errors)
+    precision = torch.float16 if dtype == torch.float32 else dtype  # which allows TF32
+    reference, out = Reference(_PROBLEM, inputs), out.detach().cpu()
+    try:
+        return max(
+            reference.check(out, precision),
+            GradientReference(_PROBLEM, inputs, dout).check(gradients, precision),
+            reference.check(torch.cat([out[:, :-1], decoded.cpu()], 1), precision, name="a decode"),
+        )
+    except WrongOutput as error:
+        raise WrongResultError(str(error)) from None

@@ -1,6 +1,9 @@
 """`PagedKVCache`: pools and a page allocator. The host decides who owns each page, and never reads the device."""
 
-from collections.abc import Iterable, Mapping
+import os
+import threading
+from collections.abc import Callable, Generator, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +14,24 @@ from headlong._ops import checks
 
 _MAX_COUNT = 2**31 - 1  # the table is int32
 
+# One lock for all caches, so that a cache can be copied and pickled. A fork waits for it, so the child finds it free
+# and no change half made.
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+class _State(NamedTuple):
+    """What one change touches, as it is before the change or after. Writing it a second time does no harm."""
+
+    rows: dict[
+        int, tuple[int | None, int, list[int]]
+    ]  # the length or None if free, a table entry, the pages from it on
+    free_kept: int  # the pages at the bottom of the free stack that stay
+    free_top: list[int]  # and those above them
+    indices: Tensor  # on the device: the rows, and then places in the flat table
+    values: Tensor  # their lengths, and then the pages or -1
+
 
 class CacheFullError(RuntimeError):
     """A `PagedKVCache` has too few free pages or no free row. It is unchanged, and freeing a sequence makes room."""
@@ -20,8 +41,8 @@ class PagedKVCache:
     """The keys and values of all layers for up to `max_sequences` sequences, each known by its row in the table.
 
     Every tensor keeps its address for the life of the cache, so a captured CUDA graph follows `add`, `grow`, `shrink`
-    and `free`. Those queue their changes on the current stream, and change nothing if they raise. Call them from one
-    thread at a time.
+    and `free`. Any thread may call those. Each happens whole or not at all, even under `KeyboardInterrupt`, and is
+    queued on the current stream, after the cache's earlier changes.
 
     Args:
         layers: The number of pairs of pools.
@@ -78,9 +99,15 @@ class PagedKVCache:
             self.v = tuple(new_pool(value_dim) for _ in range(layers))
             self.seq_lens = torch.zeros(rows, dtype=torch.int32, device=device)
             self.block_table = self.seq_lens.new_full((rows, width), -1)
-        self._lengths: dict[int, int] = {}  # of the rows in use
+        self._lengths: list[int | None] = [None] * rows  # None for a free row
         self._owned: list[list[int]] = [[] for _ in range(rows)]
         self._free = list(reversed(range(pages)))  # taken from the end
+        self._undo: _State | None = None  # while a change is unfinished
+        self._running: Generator[Any, None, None] | None = None  # the latest change
+        self._queued: tuple[torch.cuda.Stream, torch.cuda.Event] | None = None  # where that is on a GPU
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_running": None, "_queued": None}
 
     @property
     def page_size(self) -> int:
@@ -94,26 +121,37 @@ class PagedKVCache:
     def add(self, length: int = 0) -> int:
         """Start a sequence of `length` tokens in the lowest free row, and return that row."""
         length = _count("length", length, 0, self._max_length)
-        row = next((row for row in range(len(self._owned)) if row not in self._lengths), None)
-        if row is None:
-            raise CacheFullError(f"all {len(self._owned)} rows are in use; free a sequence, or raise max_sequences")
-        self._resize({row: length})
+
+        def change() -> int:
+            if None not in self._lengths:
+                raise CacheFullError(f"all {len(self._owned)} rows are in use; free a sequence, or raise max_sequences")
+            row = self._lengths.index(None)
+            self._resize({row: length})
+            return row
+
+        row: int = self._exclusively(change)
         return row
 
     def grow(self, rows: int | Iterable[int], tokens: int | Iterable[int] = 1) -> None:
         """Lengthen one or more sequences, by one number of tokens or by one for each. Store the new tokens next."""
-        self._resize({row: self._lengths[row] + count for row, count in self._counts(rows, tokens).items()})
+        counts = _counts(rows, tokens)
+        self._exclusively(lambda: self._resize({row: self._length(row) + count for row, count in counts.items()}))
 
     def shrink(self, rows: int | Iterable[int], tokens: int | Iterable[int]) -> None:
         """Drop the last tokens of one or more sequences, such as rejected drafts."""
-        self._resize({row: self._lengths[row] - count for row, count in self._counts(rows, tokens).items()})
+        counts = _counts(rows, tokens)
+        self._exclusively(lambda: self._resize({row: self._length(row) - count for row, count in counts.items()}))
 
     def free(self, rows: int | Iterable[int]) -> None:
         """End one or more sequences, whose rows and pages may then go to others."""
-        lengths = self._counts(rows, 0)
-        self._resize(lengths)
-        for row in lengths:
-            del self._lengths[row]
+        counts = _counts(rows, 0)
+
+        def change() -> None:
+            for row in counts:
+                self._length(row)  # refuses a free row
+            self._resize(dict.fromkeys(counts))
+
+        self._exclusively(change)
 
     def slots(self, positions: Tensor, rows: int | Tensor | None = None) -> Tensor:
         """The slots for `store_kv`, as int64 in the shape of `positions`. Runs on the device, and can be captured.
@@ -151,54 +189,88 @@ class PagedKVCache:
     def _pages_for(self, length: int) -> int:
         return -(-length // self._page_size)
 
-    def _counts(self, rows: object, tokens: object) -> dict[int, int]:
-        """Each row's number of tokens."""
-        listed = _integers("rows", rows)
-        counts = _integers("tokens", tokens, repeats=len(listed))
-        if len(counts) != len(listed):
-            raise ValueError(f"tokens has {len(counts)} numbers; it must be one integer, or one for each of the rows")
-        result = {}
-        for row, count in zip(listed, counts, strict=True):
-            if row not in self._lengths:
-                raise ValueError(f"rows has {row}, which holds no sequence; it must have rows that `add` returned")
-            if row in result:
-                raise ValueError(f"rows has {row} twice; it must name each row once")
-            result[row] = _count("tokens", count, 0)
-        return result
+    def _length(self, row: int) -> int:
+        if not 0 <= row < len(self._lengths) or (length := self._lengths[row]) is None:
+            raise ValueError(f"rows has {row}, which holds no sequence; it must have rows that `add` returned")
+        return length
 
-    def _resize(self, lengths: Mapping[int, int]) -> None:
-        """Give rows new lengths: all longer, or all shorter."""
+    def _exclusively(self, change: Callable[[], Any]) -> Any:
+        """Run `change` on a consistent cache, with no other change under way."""
         if self.seq_lens.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a replay cannot allocate pages; change the cache's sequences outside the capture")
+        with _lock:
+            # The lock lets its own thread in again. A generator's flag is one that no interrupt can leave set.
+            if self._running is not None and self._running.gi_running:  # type: ignore[attr-defined]
+                raise RuntimeError(
+                    "a signal handler or finalizer cannot change a cache in the middle of another change"
+                )
+            self._running = (step() for step in (self._roll_back, change))
+            return list(self._running)[-1]
+
+    def _resize(self, lengths: Mapping[int, int | None]) -> None:
+        """Give rows new lengths: all longer, or all shorter. None frees a row."""
         for row, length in lengths.items():
-            if not 0 <= length <= self._max_length:
+            if length is not None and not 0 <= length <= self._max_length:
                 raise ValueError(
                     f"row {row} would have {length} tokens; it must have from 0 to max_length, here {self._max_length}"
                 )
-        wanted = {row: self._pages_for(length) for row, length in lengths.items()}
-        gained = [(row, entry) for row, count in wanted.items() for entry in range(len(self._owned[row]), count)]
-        lost = [(row, entry) for row, count in wanted.items() for entry in range(count, len(self._owned[row]))]
-        if len(gained) > len(self._free):
+        before, after = self._states(lengths)
+        try:
+            self._undo = before
+            self._write(after)
+            self._undo = None
+        except BaseException:
+            self._roll_back()  # if this is interrupted too, the next change finishes it
+            raise
+
+    def _roll_back(self) -> None:
+        if self._undo is not None:
+            self._write(self._undo)
+            self._undo = None
+
+    def _states(self, lengths: Mapping[int, int | None]) -> tuple[_State, _State]:
+        """The states before and after rows take these lengths. Changes nothing."""
+        wanted = {row: self._pages_for(length or 0) for row, length in lengths.items()}
+        gained = sum(max(count - len(self._owned[row]), 0) for row, count in wanted.items())
+        if (kept := len(self._free) - gained) < 0:
             raise CacheFullError(
-                f"the new tokens need {len(gained)} more pages of {self._page_size}, and {len(self._free)} are free; "
+                f"the new tokens need {gained} more pages of {self._page_size}, and {len(self._free)} are free; "
                 "free a sequence, or raise pages"
             )
 
-        # The device first, since only that can still fail.
-        width = self.block_table.shape[1]
-        pages = self._free[len(self._free) - len(gained) :][::-1] + [-1] * len(lost)
-        places = [row * width + entry for row, entry in gained + lost]
-        changes = self._upload([[*lengths, *places], [*lengths.values(), *pages]])
-        indices, values = changes[0], changes[1].int()
-        self.seq_lens.index_copy_(0, indices[: len(lengths)], values[: len(lengths)])
-        if places:
-            self.block_table.view(-1).index_copy_(0, indices[len(lengths) :], values[len(lengths) :])
+        width, free_top = self.block_table.shape[1], self._free[kept:]
+        old_rows, new_rows = {}, {}
+        indices = list(lengths)
+        old_values, new_values = ([source[row] or 0 for row in lengths] for source in (self._lengths, lengths))
+        for row, count in wanted.items():
+            owned = self._owned[row]
+            entry = min(count, len(owned))
+            lost, taken = owned[entry:], [free_top.pop() for _ in range(entry, count)]
+            old_rows[row], new_rows[row] = (self._lengths[row], entry, lost), (lengths[row], entry, taken)
+            if lost or taken:
+                free_top += reversed(lost)
+                indices += range(row * width + entry, row * width + max(count, len(owned)))
+                old_values += lost + [-1] * len(taken)
+                new_values += taken + [-1] * len(lost)
+        changes = self._upload([indices, old_values, new_values])
+        places, (old, new) = changes[0], changes[1:].int().unbind()
+        return _State(old_rows, kept, self._free[kept:], places, old), _State(new_rows, kept, free_top, places, new)
 
-        self._lengths.update(lengths)
-        for row, _ in gained:
-            self._owned[row].append(self._free.pop())
-        for row, _ in lost:
-            self._free.append(self._owned[row].pop())
+    def _write(self, state: _State) -> None:
+        # Without the wait, a row that one stream frees could be cleared after another stream has reused it.
+        stream = torch.cuda.current_stream(self.seq_lens.device) if self.seq_lens.is_cuda else None
+        if stream is not None and self._queued is not None and self._queued[0] != stream:
+            stream.wait_event(self._queued[1])
+        count = len(state.rows)
+        self.seq_lens.index_copy_(0, state.indices[:count], state.values[:count])
+        if len(state.indices) > count:
+            self.block_table.view(-1).index_copy_(0, state.indices[count:], state.values[count:])
+        if stream is not None:
+            self._queued = stream, stream.record_event(None if self._queued is None else self._queued[1])
+
+        for row, (length, entry, pages) in state.rows.items():
+            self._lengths[row], self._owned[row][entry:] = length, pages
+        self._free[state.free_kept :] = state.free_top
 
     def _upload(self, values: list[list[int]]) -> Tensor:
         """A copy from pinned memory does not wait for the work that is already queued."""
@@ -212,6 +284,20 @@ def _count(name: str, value: object, least: int, most: int = _MAX_COUNT) -> int:
     if not least <= count <= most:
         raise ValueError(f"{name} is {count}; it must be from {least} to {most}")
     return count
+
+
+def _counts(rows: object, tokens: object) -> dict[int, int]:
+    """Each row's number of tokens."""
+    listed = _integers("rows", rows)
+    counts = _integers("tokens", tokens, repeats=len(listed))
+    if len(counts) != len(listed):
+        raise ValueError(f"tokens has {len(counts)} numbers; it must be one integer, or one for each of the rows")
+    result = {}
+    for row, count in zip(listed, counts, strict=True):
+        if row in result:
+            raise ValueError(f"rows has {row} twice; it must name each row once")
+        result[row] = _count("tokens", count, 0)
+    return result
 
 
 def _integers(name: str, value: object, repeats: int = 1) -> list[int]:

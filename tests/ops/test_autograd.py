@@ -218,6 +218,24 @@ def test_attention_backward_compiles():
     assert_same_bits(compiled(arguments, dout, dlse), directly(arguments, dout, dlse))
 
 
+def test_attention_backward_compiles_inside_a_function_s_backward_pass():
+    class Attention(torch.autograd.Function):
+        @staticmethod
+        def forward(context, q, k, v):
+            out, lse = headlong.attention(q, k, v, return_lse=True)
+            context.save_for_backward(q, k, v, out, lse)
+            return out
+
+        @staticmethod
+        def backward(context, dout):
+            return headlong.attention_backward(dout, *context.saved_tensors)
+
+    arguments = PLAIN.build()
+    dout, _ = upstream(arguments)
+    compiled = torch.compile(lambda q, k, v: Attention.apply(q, k, v), fullgraph=True, backend="aot_eager")
+    assert_gradients_match(through_autograd(arguments, dout, function=compiled)[1], dout, **arguments)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_compiled_checkpoint_with_dropout_under_autocast(reentrant, backward_calls):
     def layer(q, k, v):

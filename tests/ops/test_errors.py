@@ -15,7 +15,8 @@ from tests.ops.refusals import assert_refused
 from tests.oracle import assert_same_bits
 
 DENSE = {"q": zeros(2, 5, 4, 8), "k": zeros(2, 7, 2, 8), "v": zeros(2, 7, 2, 6)}
-PACKED = {"q": zeros(5, 4, 8), "k": zeros(7, 2, 8), "v": zeros(7, 2, 6), "cu_seqlens_q": indices([0, 2, 5])}
+OFFSETS = {"cu_seqlens_q": indices([0, 2, 5]), "cu_seqlens_k": indices([0, 3, 7])}
+PACKED = {"q": zeros(5, 4, 8), "k": zeros(7, 2, 8), "v": zeros(7, 2, 6), **OFFSETS}
 PARTS = {"outs": [zeros(2, 5, 4, 8)] * 2, "lses": [zeros(2, 4, 5)] * 2}
 POOLS = {"k_cache": zeros(9, 3, 2, 8), "v_cache": zeros(9, 3, 2, 6)}
 PAGED = {"q": zeros(2, 5, 4, 8), **POOLS, "seq_lens": indices([5, 6]), "block_table": indices([[0, 1], [2, 3]])}
@@ -118,6 +119,7 @@ PACKED_ONLY = [
     ({"cu_seqlens_q": indices([])}, ValueError, "cu_seqlens_q has shape [0]; it must be [batch + 1]"),
     ({"cu_seqlens_q": indices([[0, 5]])}, ValueError, "cu_seqlens_q has shape [1, 2]"),
     ({"cu_seqlens_k": indices([0, 7])}, ValueError, "cu_seqlens_k has shape [2]; ...here [3]"),
+    ({"cu_seqlens_k": None}, ValueError, "cu_seqlens_k is None, and q has 5 tokens but k has 7; pass"),
     ({"cu_seqlens_k": indices([0, 2, 7], "meta")}, ValueError, "cu_seqlens_k is on meta"),
     ({"mask": zeros(5, 7).bool()}, TypeError, "unexpected keyword argument 'mask'"),
     ({"bias": zeros(5, 7)}, TypeError, "unexpected keyword argument 'bias'"),
@@ -149,6 +151,7 @@ BACKWARD_ONLY = [
 PACKED_BACKWARD_ONLY = [
     ({"lse": zeros(5, 4)}, ValueError, "lse has shape [5, 4]; it must be [heads, tokens], here [4, 5]"),
     ({"cu_seqlens_k": indices([0, 7])}, ValueError, "cu_seqlens_k has shape [2]; ...here [3]"),
+    ({"cu_seqlens_k": None}, ValueError, "cu_seqlens_k is None, and q has 5 tokens but k has 7; pass"),
     ({"mask": zeros(5, 7).bool()}, ValueError, "mask is given; with cu_seqlens_q it must be None"),
     ({"bias": zeros(5, 7)}, ValueError, "bias is given; with cu_seqlens_q it must be None"),
 ]
@@ -270,7 +273,8 @@ def test_the_other_functions_have_the_dense_one_s_keywords():
 
     dense = [pair for pair in keywords(headlong.attention) if pair[0] not in ("mask", "bias")]
     assert keywords(headlong.varlen_attention) == dense
-    inputs = [pair for pair in keywords(headlong.attention) if pair[0] not in ("out_dtype", "out_scale", "return_lse")]
+    of_results = "batch_invariant", "out_dtype", "out_scale", "return_lse"
+    inputs = [pair for pair in keywords(headlong.attention) if pair[0] not in of_results]
     assert keywords(headlong.attention_backward)[4:] == inputs
 
 

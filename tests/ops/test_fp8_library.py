@@ -102,7 +102,7 @@ def test_explain_names_the_copies_of_fp8_tokens_and_runs_nothing(monkeypatch):
     k, cache = headlong.quantize(randn(5, 2, 8)), torch.zeros(2, 9, 2, 8)
     monkeypatch.setattr("headlong._ops.scales.dequantize", None)
     monkeypatch.setattr(quantize, "run", None)
-    explanation = headlong.explain(headlong.store_kv, k, k.data.float(), cache, cache, torch.arange(5))
+    explanation = headlong.explain(headlong.store_kv, k, k.data.float(), cache, cache.clone(), torch.arange(5))
     assert "copies: k, to fp32, since a new token is FP8\n" in str(explanation)
     assert headlong.explain(headlong.quantize, cache, per="tensor").backend == "torch"
 

@@ -1,7 +1,15 @@
 """`PagedKVCache`, and the loop in docs/serving.md."""
 
+import copy
+import itertools
+import linecache
+import os
 import random
 import re
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -113,6 +121,168 @@ def test_a_refused_change_leaves_the_cache_as_it_was(change, error, message):
     assert cache.add(12) == 2
     with pytest.raises(headlong.CacheFullError, match="all 3 rows are in use"):
         cache.add()
+
+
+def busy_cache():
+    cache = new_cache(pages=9)
+    cache.add(5), cache.add(9)
+    return cache
+
+
+def outlook(cache):
+    """The state now, and after changes that bring out what the host holds."""
+    states = [state(cache)]
+    for row in range(3):
+        try:
+            cache.grow(row, 0)
+        except ValueError:
+            cache.add()
+            states.append(row)
+    for change in (lambda: cache.grow([0, 1], 1), lambda: cache.free([1, 2]), lambda: cache.add(16)):
+        change()
+        states.append(state(cache))
+    return states
+
+
+def interrupted(change, cache, stop):
+    """Whether `change` was interrupted, as it is at the `stop`th line, call or return in the cache's module."""
+    events = itertools.count()
+
+    def trace(frame, event, argument):
+        if frame.f_code.co_filename != headlong.PagedKVCache.add.__code__.co_filename:
+            return None
+        # Python handles no signal between the end of a `with` block and the release of its lock.
+        releases = "with _lock" in linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+        if event != "exception" and not releases and next(events) == stop:
+            raise KeyboardInterrupt
+        return trace
+
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        change(cache)
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(earlier)
+    return False
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda cache: cache.add(6),
+        lambda cache: cache.grow([1, 0], [4, 8]),
+        lambda cache: cache.shrink([0, 1], [5, 2]),
+        lambda cache: cache.free([1, 0]),
+    ],
+    ids=["add", "grow", "shrink", "free"],
+)
+def test_an_interrupted_change_happens_whole_or_not_at_all(change):
+    changed = busy_cache()
+    change(changed)
+    outcomes, seen = [outlook(busy_cache()), outlook(changed)], []
+    while interrupted(change, cache := busy_cache(), len(seen)):
+        seen.append(outcomes.index(outlook(cache)))
+    assert seen == sorted(seen)
+    assert seen.count(0) > 50 > seen.count(1) > 0
+
+
+def test_the_next_change_finishes_a_rollback_that_was_interrupted_too(monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    cache = busy_cache()
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "view", interrupt)  # between the lengths and the table
+        with pytest.raises(KeyboardInterrupt):
+            cache.grow(0, 8)
+    cache.grow(1, 0)
+    assert outlook(cache) == outlook(busy_cache())
+
+
+def test_a_change_from_a_finalizer_in_the_middle_of_another_is_refused(monkeypatch):
+    cache = busy_cache()
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "_upload", lambda values: cache.free(1))
+        with pytest.raises(RuntimeError, match="in the middle of another change"):
+            cache.grow(0, 8)
+    assert outlook(cache) == outlook(busy_cache())
+
+
+def test_threads_never_share_a_row_or_a_page():
+    cache = new_cache(max_sequences=4, max_length=200, page_size=1)
+
+    def work(_):
+        cache.free(cache.add(7))
+        row = cache.add()
+        for _ in range(100):
+            cache.grow(row, 3)
+            cache.shrink(row, 2)
+        return row
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert sorted(pool.map(work, range(4))) == [0, 1, 2, 3]
+    finally:
+        sys.setswitchinterval(interval)
+    assert (cache.seq_lens.tolist(), cache.free_pages) == ([100] * 4, 400)
+    assert len(set(cache.block_table[:, :100].flatten().tolist()) - {-1}) == 400
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.usefixtures("one_thread")
+def test_a_fork_in_the_middle_of_another_thread_s_change():
+    cache, entered, forking = busy_cache(), threading.Event(), threading.Event()
+    expected = busy_cache()
+    expected.grow(0, 8)
+
+    def upload(values, original=cache._upload):
+        entered.set()
+        forking.wait()
+        return original(values)
+
+    cache._upload = upload
+    os.register_at_fork(before=forking.set)  # runs before the hooks that were registered earlier
+    thread = threading.Thread(target=cache.grow, args=(0, 8))
+    thread.start()
+    entered.wait()
+    if (child := os.fork()) == 0:
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(60)  # ends a child that hangs
+            os._exit(int(outlook(cache) != outlook(expected)))
+        finally:
+            os._exit(2)
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_copy_goes_its_own_way():
+    cache = busy_cache()
+    assert outlook(copy.deepcopy(cache)) == outlook(cache) == outlook(busy_cache())
+
+
+@pytest.mark.gpu
+def test_changes_on_different_streams_keep_their_order():
+    cache, slow, fast = new_cache(device="cuda"), torch.cuda.Stream(), torch.cuda.Stream()
+    for stream in (slow, fast):  # so that the changes below load no kernel and allocate nothing, which can wait
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            cache.free(cache.add(9))
+    row = cache.add(9)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(slow):
+        torch.cuda._sleep(10**8)
+        cache.free(row)
+    with torch.cuda.stream(fast):
+        assert cache.add(5) == row
+    torch.cuda.synchronize()
+    assert (cache.seq_lens.tolist(), (cache.block_table >= 0).sum().item()) == ([5, 0, 0], 2)
+    assert state(copy.deepcopy(cache)) == state(cache)
 
 
 def test_slots():

@@ -173,6 +173,14 @@ def test_rope_build():
         assert_same_bits([rope.cos[position], rope.sin[position]], expected)
 
 
+def test_tables_built_in_inference_mode_can_be_trained_with():
+    with torch.inference_mode():
+        rope = headlong.Rope.build(8, 3)
+    q = randn(3, 2, 8).requires_grad_()
+    headlong.qk_norm_rope(q, q, rope=rope)[0].square().sum().backward()
+    torch.testing.assert_close(q.grad, 2 * q.detach())  # a rotation keeps lengths
+
+
 def test_rope_build_traces():
     compiled = torch.compile(lambda: headlong.Rope.build(8, 9, device="cpu").sin, fullgraph=True, backend="aot_eager")
     assert_same_bits(compiled(), headlong.Rope.build(8, 9).sin)

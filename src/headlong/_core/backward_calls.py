@@ -31,6 +31,7 @@ class BackwardCall(NamedTuple):
 
     - A query that sees no key gets a `dq` of 0 and adds nothing to `dk` and `dv`. Its `row_dots` is still as defined,
       since the gradient of a sink needs it, but is 0 for packed rows outside the offsets.
+    - A row whose LSE is +inf, FlashAttention-2's mark of an empty row, is like one whose LSE is -inf.
     - A key that no query sees gets a `dk` and `dv` of 0, whatever k and v hold where `AttentionCall` allows anything.
     - A bad sequence gets a `dq` of NaN, and a `dk` and `dv` of 0 or NaN.
     - Key offsets that fall may spoil every sequence, also where the one that falls is out of range.

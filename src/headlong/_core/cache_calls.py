@@ -82,16 +82,20 @@ class PagedCall(NamedTuple):
         """The contiguous, uninitialised output, and the LSE if the caller wants it."""
         return new_out(self.q, self.v, self.out_dtype), new_lse(self.q) if self.return_lse else None
 
-    def stray_pages(self) -> Tensor:
-        """[B, max_pages], true for each entry of the table that holds a live key and is not a page of the pool."""
-        assert self.block_table is not None
-        pages, page_size = self.k.shape[:2]
+    def live_keys(self) -> tuple[Tensor, Tensor]:
+        """[B] each: where each sequence's live keys start and end. The end is 0 if it has none."""
         end = self.seq_lens.long()
         queries = self.q.shape[1] if self.cu_seqlens_q is None else self.cu_seqlens_q.diff()
         start = torch.zeros_like(end) if self.key_start is None else self.key_start
         if self.window_left is not None:
             start = start.maximum(end - queries - self.window_left)
-        end = end * ((start < end) & (queries > 0))
+        return start, end * ((start < end) & (queries > 0))
+
+    def stray_pages(self) -> Tensor:
+        """[B, max_pages], true for each entry of the table that holds a live key and is not a page of the pool."""
+        assert self.block_table is not None
+        pages, page_size = self.k.shape[:2]
+        start, end = self.live_keys()
         first = torch.arange(self.block_table.shape[1], device=self.device) * page_size
         live = (first < end[:, None]) & (first + page_size > start[:, None])
         return live & ((self.block_table < 0) | (self.block_table >= pages))

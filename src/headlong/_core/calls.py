@@ -99,7 +99,7 @@ class AttentionCall(NamedTuple):
 
 
 class MergeCall(NamedTuple):
-    """Partial results over disjoint keys. Where a part's LSE is -inf, its output is ignored whatever it holds."""
+    """Partial results over disjoint keys. A part whose LSE is -inf or +inf is empty, whatever its output holds."""
 
     outs: Sequence[Tensor]  # one or more of [B, S, H, Dv], or packed [T, H, Dv]; dtypes may differ
     lses: Sequence[Tensor]  # as many of [B, H, S], or packed [H, T]; all fp32 or all fp64

@@ -116,7 +116,7 @@ def varlen_attention(
         k: `[Tk, Hkv, D]`.
         v: `[Tk, Hkv, Dv]`.
         cu_seqlens_q: `[B + 1]`; sequence `b` has the queries from `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`.
-        cu_seqlens_k: Likewise for the keys; `cu_seqlens_q` by default.
+        cu_seqlens_k: Likewise for the keys. If `Tk` is `Tq`, it defaults to `cu_seqlens_q`.
 
     Returns:
         The output `[Tq, H, Dv]`, or with `return_lse` the pair `(out, lse)`, where the LSE is `[H, Tq]`.

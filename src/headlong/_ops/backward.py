@@ -54,7 +54,7 @@ def attention_backward(
         dout: The gradient of `out`, in its shape.
         q: As in the forward call, and likewise `k` and `v`.
         out: The forward call's output.
-        lse: Its LSE, which carries the effect of any `sinks`.
+        lse: Its LSE, which carries the effect of any `sinks`. A row that saw no key has `-inf` or `+inf`.
         dlse: The gradient of `lse`, if it has one.
         grad_dtype: The inputs' dtype by default; `torch.float32` gives partial results fit for summing.
         dropout_p: Must be 0. Only autograd knows which weights a forward call dropped.
@@ -156,6 +156,7 @@ def _run_or_repeat(call: BackwardCall) -> Gradients:
 def _in_full(fields: Mapping[str, Any]) -> tuple[Any, ...]:
     forward = AttentionCall(fields["q"], *fields["forward"])
     call = BackwardCall(forward, *fields["backward"])
+    checks.check_all_allocated(forward._asdict() | call._asdict())
     _, backend, _ = select("backward", call)
     check_values(forward)
     gradients = call.new_outputs()

@@ -31,6 +31,8 @@ def check_caches(
 
 def check_storable(name: str, cache: Tensor, factor: float) -> None:
     checks.check_writable(name, cache)
+    if not torch.compiler.is_compiling() and cache.is_neg():
+        raise ValueError(f"{name} is a negated view, whose memory holds its values' negatives; pass an ordinary tensor")
     if factor != 1:
         scales.check_divisor(f"{name}.scale", factor)
 

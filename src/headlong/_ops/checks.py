@@ -1,6 +1,6 @@
 """Checks of single arguments. Each error names the argument, what it was and what would work."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from headlong._core.limits import INDEX_DTYPES
+from headlong._ops.library import PLAIN_TYPES
 
 
 def dtype_names(dtypes: Sequence[torch.dtype]) -> str:
@@ -27,11 +28,37 @@ def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype], device
         raise wrong_type(name, value, "a tensor")
     if value.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {value.dtype}; it must be {dtype_names(dtypes)}")
-    if value.layout is not torch.strided or value.is_nested:
+    # Dynamo traces no sparse tensor, and bans `layout` in the backward pass of an `autograd.Function`.
+    if value.is_nested or (not torch.compiler.is_compiling() and value.layout is not torch.strided):
         raise TypeError(f"{name} is a sparse or nested tensor; it must be an ordinary, strided one")
     if device is not None and value.device != device:
         raise ValueError(f"{name} is on {value.device}; it must be on {device}, with the other tensors")
+    check_allocated(name, value)
     return value
+
+
+def check_allocated(name: str, tensor: Tensor) -> None:
+    """FSDP frees a tensor by resizing its storage to 0. A kernel that read it would take the CUDA context down."""
+    if torch.compiler.is_compiling() or type(tensor) not in PLAIN_TYPES:  # checked again when the op runs
+        return
+    try:
+        freed = tensor.untyped_storage().nbytes() == 0
+    except NotImplementedError:  # a wrapper of `torch.func`
+        return
+    if freed and tensor.numel():
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)} but no memory; its storage was freed, as FSDP frees a parameter's "
+            "outside its module's passes"
+        )
+
+
+def check_all_allocated(values: Mapping[str, Any]) -> None:
+    """For tensors, and lists of them, that reach a back end some time after the call was checked."""
+    for name, value in values.items():
+        if isinstance(value, Tensor):
+            check_allocated(name, value)
+        elif isinstance(value, list):
+            check_all_allocated({f"{name}[{index}]": item for index, item in enumerate(value)})
 
 
 def check_shape(name: str, tensor: Tensor, meaning: str, *shapes: tuple[int, ...]) -> None:
@@ -92,3 +119,5 @@ def check_writable(name: str, tensor: Tensor) -> None:
     strides = tensor.stride()
     if 0 in strides and tensor.numel() and any(tensor.shape[i] > 1 for i, stride in enumerate(strides) if stride == 0):
         raise ValueError(f"{name} is expanded, with strides {list(strides)}; each element must have its own memory")
+    if not torch.compiler.is_compiling() and tensor._is_zerotensor():
+        raise ValueError(f"{name} is a ZeroTensor, which has no memory to write to; pass a clone of it")

@@ -29,7 +29,7 @@ def describe_attention(arguments: Mapping[str, Any], cast: options.Cast = option
 
     cu_seqlens_q = cu_seqlens_k = mask = bias = None
     if packed:
-        cu_seqlens_q, cu_seqlens_k = _packed_offsets(arguments, device)
+        cu_seqlens_q, cu_seqlens_k = _packed_offsets(arguments, q, k)
         batch = cu_seqlens_q.shape[0] - 1
     else:
         if (mask := arguments["mask"]) is not None:
@@ -122,9 +122,14 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> tuple[int, i
     return batch, heads, head_dim
 
 
-def _packed_offsets(arguments: Mapping[str, Any], device: torch.device) -> tuple[Tensor, Tensor]:
+def _packed_offsets(arguments: Mapping[str, Any], q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    device = q.device
     queries = options.query_offsets(arguments["cu_seqlens_q"], device)
     if arguments["cu_seqlens_k"] is None:
+        if q.shape[0] != k.shape[0]:
+            raise ValueError(
+                f"cu_seqlens_k is None, and q has {q.shape[0]} tokens but k has {k.shape[0]}; pass the keys' offsets"
+            )
         return queries, queries
     keys = checks.check_tensor("cu_seqlens_k", arguments["cu_seqlens_k"], INDEX_DTYPES, device)
     checks.check_shape("cu_seqlens_k", keys, "that of cu_seqlens_q", queries.shape)

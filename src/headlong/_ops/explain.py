@@ -9,14 +9,17 @@ import torch
 from torch import Tensor
 
 from headlong._backends.selection import select
+from headlong._core.cache_calls import StoreCall
 from headlong._core.calls import Plan
 from headlong._core.limits import FP8_DTYPES
 from headlong._core.quantized import Quantized
-from headlong._ops import paged, scales, step
+from headlong._ops import collisions, paged, scales, step
 from headlong._ops.attention import attention, varlen_attention
 from headlong._ops.backward import attention_backward, describe_backward
 from headlong._ops.describe import describe_attention
+from headlong._ops.library import has_address
 from headlong._ops.merge import describe_merge, merge_states
+from headlong._ops.overlap import overlap
 from headlong._ops.quantize import describe_quantize, quantize
 from headlong._ops.rotate import describe_rotate, qk_norm_rope
 from headlong._ops.store import describe_store, store_kv
@@ -75,11 +78,13 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     for name in ("dout", "out", "dlse") if operation == "backward" else ():
         if (tensor := getattr(call, name)) is not arguments[name]:
             copies.append(f"{name}, cast to {tensor.dtype}")
+    if operation in ("store", "step"):
+        copies += _check_writes(call)
     plan = _NO_PAIRS if operation == "backward" and not call.has_pairs else module.plan(call)
     copies += plan.copies
     writes_directly = _WRITES_DIRECTLY.get(operation)
     if writes_directly is not None and (out := arguments["out"]) is not None and not writes_directly(call, out):
-        copies.append("out, through a temporary, since it is not contiguous, is misaligned or shares an input's memory")
+        copies.append("out, through a temporary, since it is not contiguous, is misaligned or overlaps an input")
     lines = [
         f"back end: {backend}" + (" (forced by use_backend)" if call.backend else ""),
         f"kernel: {plan.kernel}",
@@ -88,6 +93,19 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
         *(f"{name} declined: {reason}" for name, reason in declined.items()),
     ]
     return Explanation(backend, "\n".join(lines))
+
+
+def _check_writes(call: Any) -> list[str]:
+    """Refuses caches that collide, and lists the tokens that are copied because they lie in one."""
+    tokens = {"k": call.k, "v": call.v}
+    if isinstance(call, StoreCall):
+        caches = call.k_cache, call.v_cache
+    else:
+        caches, tokens = (call.paged.k, call.paged.v), {"q": call.paged.q} | tokens
+    if not all(map(has_address, (*caches, *tokens.values()))):
+        return []
+    collisions.check_caches(call)
+    return [f"{name}, since it overlaps a cache" for name, x in tokens.items() if any(overlap(x, y) for y in caches)]
 
 
 class _StandIn:

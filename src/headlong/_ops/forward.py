@@ -15,6 +15,7 @@ from headlong._core.calls import AttentionCall
 from headlong._ops.backward import backward_of, differentiate, working_dtype
 from headlong._ops.library import define_op, needs_dispatcher
 from headlong._ops.scales import uses_fp8
+from headlong._ops.seeds import draw_seed
 from headlong._ops.shortcuts import Outcome, with_shortcuts
 from headlong._ops.transforms import with_func_gradients
 from headlong._ops.values import check_values
@@ -24,8 +25,7 @@ _DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
 
 def attend(call: AttentionCall) -> Outcome:
     if call.dropout_p > 0:
-        # Drawn on the device, so each replay of a CUDA graph gets a new seed and the op stays a pure function.
-        call = call._replace(dropout_seed=torch.randint(2**62, (1,), device=call.device))
+        call = call._replace(dropout_seed=draw_seed(call.device))
     inputs = call.q, call.k, call.v, call.bias, call.sinks
     trains = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
     # `torch.jit.trace` requires the same graph with gradients and without.
@@ -118,7 +118,14 @@ class _Attention(torch.autograd.Function):
 
 
 def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    _save(ctx, AttentionCall(*inputs), *output)
+    call = AttentionCall(*inputs)
+    if call.dropout_seed is None or torch._C._are_functorch_transforms_active():
+        _save(ctx, call, *output)
+        return
+    # A selective checkpoint may keep the output but draw the seed again, from a generator that has skipped the draws of
+    # other kept ops. So the seed is held where no checkpoint replaces it.
+    _save(ctx, call._replace(dropout_seed=None), *output)
+    ctx.fields[AttentionCall._fields.index("dropout_seed")] = call.dropout_seed
 
 
 def _backward_of_op(context: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -1,11 +1,13 @@
 """Registration with `torch.library`, and the way around its dispatcher for plain eager calls."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
 from torch._higher_order_ops.auto_functionalize import get_base
+from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
@@ -76,8 +78,8 @@ def define_mutating_op(
 
     def split(*values: Any) -> Any:
         call = description(*values)
-        bases, places = zip(*(_base_and_place(field, getattr(call, field)) for field in written), strict=True)
-        _refuse_shared_inputs(*bases)
+        caches = zip(("k_cache", "v_cache"), written, strict=True)
+        bases, places = zip(*(_base_and_place(name, getattr(call, field)) for name, field in caches), strict=True)
         return in_bases(*call._replace(**dict(zip(written, bases, strict=True))), *places)
 
     def with_views(*values: Any) -> Any:
@@ -108,28 +110,41 @@ def _base_and_place(name: str, tensor: Tensor) -> tuple[Tensor, list[int]]:
             f"{name} is detached or viewed as another dtype inside a compiled function, where PyTorch may lose writes "
             "to it; do that outside the function"
         )
+    refuse_shared_input(name, base)
     if base is tensor:
         return tensor, []
     # `int` fixes the offset in the graph, under a guard.
     return base, [int(tensor.storage_offset() - base.storage_offset()), *tensor.shape, *tensor.stride()]
 
 
-def _refuse_shared_inputs(first: Tensor, second: Tensor) -> None:
-    """PyTorch joins written inputs of a compiled function that share memory, unless it can tell that they lie apart. It
-    then keeps the first call's offsets with no guard, and so would write the next layer's tokens to this layer."""
-    if first is second or not (isinstance(first, FunctionalTensor) and isinstance(second, FunctionalTensor)):
+def refuse_shared_input(name: str, written: Tensor) -> None:
+    """PyTorch joins the inputs of a compiled function that share a storage, if one is written and it cannot tell that
+    all lie apart. It then keeps the first call's offsets with no guard, and so would write the next layer's tokens to
+    this layer. That holds whoever reads the other inputs, so this looks at all those of Dynamo's graph."""
+    if not isinstance(written, FunctionalTensor):
         return
-    first, second = (torch._from_functional_tensor(base.elem) for base in (first, second))
-    if torch._C._is_alias_of(first, second) and not _lie_apart(first, second):  # type: ignore[attr-defined]
+    from torch._dynamo.symbolic_convert import tls  # slow to import, but a compiler has done that
+
+    tracer, fake = getattr(tls, "current_tx", None), torch._from_functional_tensor(written.elem)
+    if tracer is None or not isinstance(fake, FakeTensor):
+        return
+    fake_of = fake.fake_mode.fake_tensor_converter._get_memo
+    shared = [
+        real
+        for real in tracer.output.example_inputs()
+        if isinstance(real, Tensor) and (other := fake_of(real)) is not None and torch._C._is_alias_of(other, fake)  # type: ignore[attr-defined]
+    ]
+    shared.sort(key=lambda real: real.storage_offset() * real.itemsize)
+    if not all(_lies_before(first, second) for first, second in pairwise(shared)):
         raise ValueError(
-            "k_cache and v_cache enter a compiled function as strided or overlapping views of one tensor, where "
+            f"{name} and another input enter a compiled function as strided or overlapping views of one tensor, where "
             "PyTorch may misplace writes to them; pass in that tensor, and take the views inside, after any graph break"
         )
 
 
-def _lie_apart(first: Tensor, second: Tensor) -> bool:
-    gap = second.storage_offset() - first.storage_offset()
-    return first.is_contiguous() and second.is_contiguous() and bool(gap >= first.numel() or -gap >= second.numel())
+def _lies_before(first: Tensor, second: Tensor) -> bool:
+    end = (first.storage_offset() + first.numel()) * first.itemsize
+    return first.is_contiguous() and second.is_contiguous() and end <= second.storage_offset() * second.itemsize
 
 
 def _view(base: Tensor, place: list[int]) -> Tensor:
@@ -145,6 +160,15 @@ def schema_parameters(description: Any, written: tuple[str, ...] = ()) -> str:
 
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def has_address(tensor: Tensor) -> bool:
+    """Whether `data_ptr` says where the tensor's elements are. Not for a compiler to trace."""
+    return (
+        type(tensor) in PLAIN_TYPES
+        and not (tensor.is_meta or tensor._is_zerotensor())
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
 
 
 def is_watched() -> bool:
@@ -182,6 +206,7 @@ def needs_dispatcher(tensors: Sequence[Tensor | None], with_autograd: bool = Tru
             type(tensor) not in PLAIN_TYPES
             or tensor.is_meta
             or tensor.is_neg()  # its memory holds the values' negatives
+            or tensor._is_zerotensor()  # it has none; autograd makes these, and the dispatcher fills them in
             or (with_autograd and tensor.requires_grad and torch.is_grad_enabled())
         ):
             return True

@@ -19,7 +19,8 @@ from headlong._ops.transforms import with_func_gradients
 def merge_states(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """Combine attention over disjoint sets of keys into attention over all of them.
 
-    Give the sinks to exactly one part. A part whose LSE is `-inf` adds nothing, whatever its output holds.
+    Give the sinks to exactly one part. A part whose LSE is `-inf` adds nothing, whatever its output holds. Nor does
+    one whose LSE is `+inf`, which is FlashAttention-2's mark of a query that saw no key.
 
     Args:
         outs: The parts' outputs, each `[B, S, H, Dv]` or packed `[T, H, Dv]`. Their dtypes may differ.
@@ -82,12 +83,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
 def _backward(context: Any, dout: Tensor, dlse: Tensor) -> tuple[list[Tensor], list[Tensor], None]:
     """The merge is attention, with the parts for keys and their LSEs for scores."""
     outs, part_lses = _halves(context.saved_tensors)
+    checks.check_all_allocated({"outs": outs, "lses": part_lses, "dout": dout, "dlse": dlse})
     lses = torch.stack(part_lses)
     dout = dout.to(torch.promote_types(dout.dtype, lses.dtype))
     # [parts, ..., length, heads, 1]. Empty parts are filled and not multiplied, since they may hold NaN.
     scores = lses.to(dout.dtype).mT[..., None]
-    empty = scores == -math.inf
-    weights = scores.masked_fill(empty.all(0), 0).softmax(0).masked_fill(empty, 0)
+    empty = scores.isinf()
+    weights = scores.masked_fill(empty, -math.inf).masked_fill(empty.all(0), 0).softmax(0).masked_fill(empty, 0)
     dots = torch.stack(
         [(dout * out.masked_fill(empty[part], 0)).sum(-1, keepdim=True) for part, out in enumerate(outs)]
     )
@@ -101,7 +103,12 @@ def _flat_backward(context: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | N
     return *douts, *dlses, None
 
 
-_op = define_op("merge_states", MergeCall, lambda call: _run(call)[:2])
+def _run_op(call: MergeCall) -> tuple[Tensor, Tensor | None]:
+    checks.check_all_allocated(call._asdict())
+    return _run(call)[:2]
+
+
+_op = define_op("merge_states", MergeCall, _run_op)
 torch.library.register_autograd(_op, _backward, setup_context=_save)
 
 # An `autograd.Function` does not look inside lists, so this takes the outputs, the LSEs and the back end in one row.

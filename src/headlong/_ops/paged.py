@@ -11,10 +11,13 @@ from headlong._core.cache_calls import PagedCall
 from headlong._core.calls import new_lse, new_out
 from headlong._core.limits import FP8_DTYPES, INDEX_DTYPES, MAX_LENGTH
 from headlong._core.quantized import Quantized
-from headlong._ops import caches, checks, options, scales
-from headlong._ops.library import define_op, needs_dispatcher
-from headlong._ops.shortcuts import Outcome, execute, with_shortcuts
+from headlong._ops import caches, checks, collisions, options, scales
+from headlong._ops.library import define_op, needs_dispatcher, refuse_shared_input
+from headlong._ops.overlap import overlap
+from headlong._ops.shortcuts import Accesses, Outcome, execute, with_shortcuts
 from headlong._ops.values import check_paged_values
+
+_ACCESSES = Accesses(written=("out",), read=("q", "k_cache", "v_cache"))
 
 
 def paged_attention(
@@ -52,7 +55,8 @@ def paged_attention(
         cu_seqlens_q: `[B + 1]`; sequence `b` has the queries from `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`.
         max_seqlen_q: A bound on the queries of one packed sequence, which can save a launch.
         batch_invariant: Make a sequence's bits independent of the rest of the batch, of its pages and of the capacity.
-        out: Receives the output, and is returned. Its dtype is the default for `out_dtype`.
+        out: Receives the output, and is returned. Its dtype is the default for `out_dtype`. It may overlap q, but
+            not a cache.
 
     Returns:
         The output, which has q's shape with `Dv` last, or `(out, lse)`. The LSE is `[B, H, Sq]`, or packed `[H, T]`.
@@ -63,7 +67,7 @@ def paged_attention(
         "softcap": softcap, "sinks": sinks, "alibi_slopes": alibi_slopes, "key_start": key_start,
         "batch_invariant": batch_invariant, "out": out, "out_dtype": out_dtype, "return_lse": return_lse,
     }  # fmt: skip
-    result, lse = execute(arguments, _in_full)
+    result, lse = execute(arguments, _in_full, _ACCESSES)
     if out is not None:
         caches.mark_written(out)
         result = out
@@ -74,26 +78,33 @@ def _in_full(arguments: Mapping[str, Any]) -> tuple[Any, ...]:
     call, out = describe_paged(arguments), arguments["out"]
     if needs_dispatcher((*call.tensors(), out)):
         with torch.no_grad():  # sinks and scales may be parameters
-            return deliver(Outcome(*_op(*call)), out)
-    return deliver(_run(call, out if out is not None and writes_directly(call, out) else None), out)
+            return deliver(Outcome(*_op(*call)), out, call)
+    return deliver(_run(call, out if out is not None and writes_directly(call, out) else None), out, call)
 
 
-def deliver(outcome: Outcome, out: Tensor | None) -> tuple[Any, ...]:
+def deliver(outcome: Outcome, out: Tensor | None, call: PagedCall) -> tuple[Any, ...]:
     """Sees that the caller's `out` is filled, and then gives None in its place, so that a shortcut allocates none."""
     if out is None:
         return outcome
     if outcome.out is out:
         return None, outcome.lse, outcome.repeat
-    out.copy_(outcome.out)
+    if torch.compiler.is_compiling():
+        _fill_op(out, outcome.out, call.k, call.v)
+    else:
+        out.copy_(outcome.out)
     return None, outcome.lse, None
+
+
+def _fill_traced(out: Tensor, result: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
+    """An op, since Dynamo cannot ask which tensors share memory. AOTAutograd traces through it."""
+    refuse_shared_input("out", out)
+    collisions.check_traced_out(out, k_cache, v_cache)
+    out.copy_(result)
 
 
 def writes_directly(call: PagedCall, out: Tensor) -> bool:
     """Whether a kernel can write to the caller's `out`."""
-    shares = torch._C._is_alias_of  # type: ignore[attr-defined]
-    if shares(out, call.q) or shares(out, call.k) or shares(out, call.v):
-        return False
-    return out.is_contiguous() and out.data_ptr() % 16 == 0
+    return out.is_contiguous() and out.data_ptr() % 16 == 0 and not overlap(out, call.q)
 
 
 def describe_paged(arguments: Mapping[str, Any], cast: options.Cast = options.cast) -> PagedCall:
@@ -156,11 +167,14 @@ def describe_paged(arguments: Mapping[str, Any], cast: options.Cast = options.ca
         dtypes = options.out_dtypes(dtype) if out_dtype is None else (out_dtype,)
         out_dtype = _check_out(arguments["out"], dtypes, (*q_shape[:-1], v.shape[3]), device).dtype
 
-    return PagedCall(
+    call = PagedCall(
         q if dtype is q.dtype else cast(q, dtype), k, v, k_factor, k_scale, v_factor, v_scale, seq_lens, table,
         cu_seqlens_q, max_seqlen_q, scale, left, right, softcap, sinks, slopes, key_start, batch_invariant,
         out_dtype or options.default_out_dtype(dtype), return_lse, forced_backend(), q_factor, q_scale,
     )  # fmt: skip
+    if arguments["out"] is not None:
+        collisions.check_out(arguments["out"], call)
+    return call
 
 
 def _query_bound(value: object, packed: bool) -> int:
@@ -191,3 +205,7 @@ def _run(call: PagedCall, out: Tensor | None = None) -> Outcome:
 
 
 _op = define_op("paged_attention", PagedCall, with_shortcuts(PagedCall, _run))
+
+torch.library.define("headlong::_fill_out", "(Tensor(a!) out, Tensor result, Tensor k_cache, Tensor v_cache) -> ()")
+torch.library.impl("headlong::_fill_out", "CompositeImplicitAutograd", _fill_traced)
+_fill_op = torch.ops.headlong._fill_out.default

@@ -15,7 +15,7 @@ from headlong._core.calls import Repeat
 from headlong._core.limits import FP8_DTYPES, MAX_HEAD_DIM, MAX_LENGTH
 from headlong._core.quantized import Quantized
 from headlong._core.step_calls import RotateBackwardCall, RotateCall, Rotation
-from headlong._ops import options, scales
+from headlong._ops import checks, options, scales
 from headlong._ops.library import define_backward_op, is_batched, needs_dispatcher, schema_parameters
 from headlong._ops.rotation import QKNorm, Rope, describe_rotation
 from headlong._ops.shortcuts import execute, through_view
@@ -124,7 +124,9 @@ def _run(call: RotateCall) -> tuple[Tensor, Tensor, Repeat | None]:
 
 
 def _run_fields(fields: Mapping[str, Any]) -> tuple[Any, ...]:
-    return _run(_described(fields["q"], *fields["others"]))
+    call = _described(fields["q"], *fields["others"])
+    checks.check_all_allocated(call._asdict() | call.rotation._asdict())
+    return _run(call)
 
 
 def _run_or_repeat(q: Tensor, *others: Any) -> tuple[Any, ...]:
@@ -133,6 +135,7 @@ def _run_or_repeat(q: Tensor, *others: Any) -> tuple[Any, ...]:
 
 def _run_backward(fields: Mapping[str, Any]) -> tuple[Any, ...]:
     call = RotateBackwardCall(_described(fields["q"], *fields["others"]), *fields["gradients"])
+    checks.check_all_allocated(call._asdict() | call.forward._asdict() | call.forward.rotation._asdict())
     _, backend, _ = select("rotate_backward", call)
     gradients = call.new_outputs()
     if call.dq.numel():

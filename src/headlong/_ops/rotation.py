@@ -63,7 +63,9 @@ class Rope:
         base = checks.check_number("base", base, 1 / MAX_FACTOR, MAX_FACTOR)
         interleaved = checks.check_flag("interleaved", interleaved)
 
-        cos, sin = (torch.empty(max_positions, rotary_dim // 2, dtype=torch.float32, device=device) for _ in range(2))
+        shape = max_positions, rotary_dim // 2
+        with torch.inference_mode(False):  # so that a backward pass can save tables that were first built for inference
+            cos, sin = (torch.empty(shape, dtype=torch.float32, device=device) for _ in range(2))
         # On the CPU, since not every device has fp64, and so that all get the same tables.
         frequencies = base ** (-torch.arange(0, rotary_dim, 2, dtype=torch.float64, device="cpu") / rotary_dim)
         angles = torch.arange(max_positions, dtype=torch.float64, device="cpu")[:, None] * frequencies

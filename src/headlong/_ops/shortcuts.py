@@ -1,10 +1,12 @@
 """Repeats an eager call of a form that has been seen before, without checking, choosing or planning it again.
 
 A call's form is everything about its arguments but the tensors' addresses, of which only the alignment counts. The
-checks and the back end's choices depend on nothing else. Each layer of a model repeats the form of the first.
+checks and the back end's choices depend on nothing else, but for whether a written tensor overlaps another, which each
+repeat tests. Each layer of a model repeats the form of the first.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import combinations
 from operator import itemgetter, methodcaller
 from typing import Any, NamedTuple
 
@@ -14,13 +16,17 @@ from torch import Tensor
 from headlong._backends.selection import forced_backend
 from headlong._core.calls import Repeat
 from headlong._core.quantized import Quantized
+from headlong._ops.checks import check_all_allocated
 from headlong._ops.library import PLAIN_TYPES, is_watched
+from headlong._ops.overlap import extent, overlap
 from headlong._ops.rotation import QKNorm, Rope
+from headlong._ops.scales import data_of
 from headlong._ops.values import checks_wanted
 
 _MOST_FORMS = 512
 _SIMPLE_TYPES = frozenset((bool, int, float, str, torch.dtype))
 _RECORDS = frozenset((Quantized, QKNorm, Rope))
+_LOW_ADDRESS = 2**40  # a tensor with no memory gives its offset in the storage as its address, which is below this
 
 
 class Outcome(NamedTuple):
@@ -29,9 +35,21 @@ class Outcome(NamedTuple):
     repeat: Repeat | None = None
 
 
+class Accesses(NamedTuple):
+    """The names of the arguments that a call writes, and of those that it reads and that may lie in the same memory."""
+
+    written: tuple[str, ...] = ()
+    read: tuple[str, ...] = ()
+
+
+_NO_WRITES = Accesses()
+
+
 class _Shortcut(NamedTuple):
     makers: tuple[Callable[[Tensor], Tensor] | None, ...]  # of each output, from the first argument
-    twins: tuple[tuple[int, int], ...]  # arguments that were one tensor, so that the launches cannot tell them apart
+    # Pairs of arguments, and the distance from the first's address to the second's in the call that was checked.
+    tied: tuple[tuple[int, int, int], ...]  # those that must keep that distance
+    apart: tuple[tuple[int, int, int, int, int], ...]  # those that need not, outside the open interval that follows
     pick: Callable[[list[int]], Any]  # from the addresses of the arguments and outputs to those of the launches
     launch: Callable[[tuple[int, ...]], None]
 
@@ -43,7 +61,11 @@ def forget_shortcuts() -> None:
     _shortcuts.clear()
 
 
-def execute(arguments: Mapping[str, Any], in_full: Callable[[Mapping[str, Any]], tuple[Any, ...]]) -> tuple[Any, ...]:
+def execute(
+    arguments: Mapping[str, Any],
+    in_full: Callable[[Mapping[str, Any]], tuple[Any, ...]],
+    accesses: Accesses = _NO_WRITES,
+) -> tuple[Any, ...]:
     """The outputs of `in_full(arguments)`, which gives them and then a `Repeat` or None, as `Outcome` does.
 
     Only a call whose first argument is a tensor on a GPU is repeated.
@@ -63,12 +85,10 @@ def execute(arguments: Mapping[str, Any], in_full: Callable[[Mapping[str, Any]],
     if not _survey(values, form, tensors, addresses) or (len(tensors) > 3 and checks_wanted(first)):
         return in_full(arguments)[:-1]
 
-    if type(out := arguments.get("out")) in PLAIN_TYPES:  # a kernel writes to it only if it shares no input's memory
-        form += [torch._C._is_alias_of(out, tensor) for tensor in tensors]  # type: ignore[attr-defined]
     key = tuple(form)
     if (shortcut := _shortcuts.get(key)) is not None:
-        makers, twins, pick, launch = shortcut
-        if not twins or all(addresses[one] == addresses[other] for one, other in twins):
+        makers, tied, apart, pick, launch = shortcut
+        if not (tied or apart) or _placed_alike(addresses, tied, apart):
             outputs = []
             for make in makers:
                 output = None if make is None else make(first)
@@ -79,17 +99,32 @@ def execute(arguments: Mapping[str, Any], in_full: Callable[[Mapping[str, Any]],
 
     *outputs, repeat = in_full(arguments)
     if repeat is not None:
-        _remember(key, tensors, outputs, repeat)
+        written, read = ([data_of(x) for name in names if (x := arguments[name]) is not None] for names in accesses)
+        _remember(key, tensors, outputs, repeat, written, read)
     return tuple(outputs)
 
 
-def with_shortcuts(description: Any, run: Callable[[Any], tuple[Any, ...]]) -> Callable[[Any], tuple[Any, ...]]:
+def _placed_alike(addresses: list[int], tied: Sequence[tuple[int, ...]], apart: Sequence[tuple[int, ...]]) -> bool:
+    """Plain loops, which take half the time of `all`."""
+    for one, other, distance in tied:
+        if addresses[other] - addresses[one] != distance:
+            return False
+    for one, other, distance, low, high in apart:
+        if low < addresses[other] - addresses[one] < high and addresses[other] - addresses[one] != distance:
+            return False
+    return True
+
+
+def with_shortcuts(
+    description: Any, run: Callable[[Any], tuple[Any, ...]], accesses: Accesses = _NO_WRITES
+) -> Callable[[Any], tuple[Any, ...]]:
     """`run` for the body of an op, which is given a `description` that has been checked."""
 
     def in_full(fields: Mapping[str, Any]) -> tuple[Any, ...]:
+        check_all_allocated(fields)
         return run(description(**fields))
 
-    return lambda call: execute(call._asdict(), in_full)
+    return lambda call: execute(call._asdict(), in_full, accesses)
 
 
 def through_view(repeat: Repeat | None, view: Tensor | None, argument: Tensor) -> Repeat | None:
@@ -111,6 +146,8 @@ def _survey(values: Any, form: list[object], tensors: list[Tensor], addresses: l
                 address, shape, strides = value.data_ptr(), value.shape, value.stride()
             except RuntimeError:  # sparse or nested
                 return False
+            if address < _LOW_ADDRESS and address == value.storage_offset() * value.itemsize and value.numel():
+                return False
             form += shape, strides, value.dtype, value.device, value.requires_grad, value.is_neg(), address % 16
             tensors.append(value)
             addresses.append(address)
@@ -125,17 +162,36 @@ def _survey(values: Any, form: list[object], tensors: list[Tensor], addresses: l
 
 
 def _remember(
-    key: tuple[object, ...], inputs: Sequence[Tensor], outputs: Sequence[Tensor | None], repeat: Repeat
+    key: tuple[object, ...],
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor | None],
+    repeat: Repeat,
+    written: Sequence[Tensor],
+    read: Sequence[Tensor],
 ) -> None:
     places: dict[int, int] = {}
     firsts = [places.setdefault(id(tensor), place) for place, tensor in enumerate((*inputs, *outputs))]
     if not all(id(tensor) in places for tensor in repeat.tensors):  # a copy, or a cast
         return
+
+    def pair(one: Tensor, other: Tensor) -> tuple[int, int, int]:
+        return places[id(one)], places[id(other)], other.data_ptr() - one.data_ptr()
+
+    # The launches cannot tell apart arguments that were one tensor.
+    tied = [(first, place, 0) for place, first in enumerate(firsts[: len(inputs)]) if first != place]
+    if any(overlap(*both) for both in combinations(written, 2)):  # allowed only since the tokens and scales overlap too
+        tied += [pair(*both) for both in combinations(inputs, 2) if overlap(*both)]
+    apart = [
+        (*pair(one, other), -extent(other), extent(one))
+        for index, one in enumerate(written)
+        for other in (*written[index + 1 :], *read)
+    ]
     if len(_shortcuts) >= _MOST_FORMS:
         _shortcuts.clear()
     _shortcuts[key] = _Shortcut(
         tuple(None if output is None else _maker(output, inputs[0]) for output in outputs),
-        tuple((first, place) for place, first in enumerate(firsts[: len(inputs)]) if first != place),
+        tuple(tied),
+        tuple(apart),
         itemgetter(*[places[id(tensor)] for tensor in repeat.tensors]),
         repeat.launch,
     )

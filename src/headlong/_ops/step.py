@@ -12,11 +12,14 @@ from headlong._core.calls import new_lse, new_out
 from headlong._core.limits import FP8_DTYPES
 from headlong._core.quantized import Quantized
 from headlong._core.step_calls import Rotation, StepCall
-from headlong._ops import caches, checks, options, paged, scales
+from headlong._ops import caches, checks, collisions, options, paged, scales
 from headlong._ops.library import define_mutating_op, needs_dispatcher
+from headlong._ops.overlap import overlap
 from headlong._ops.rotation import QKNorm, Rope, describe_rotation
-from headlong._ops.shortcuts import Outcome, execute, through_view, with_shortcuts
+from headlong._ops.shortcuts import Accesses, Outcome, execute, through_view, with_shortcuts
 from headlong._ops.values import check_step_values
+
+_ACCESSES = Accesses(written=("k_cache", "v_cache", "out"), read=("q", "k", "v"))
 
 
 def attention_step(
@@ -47,9 +50,9 @@ def attention_step(
 ) -> Any:
     """One layer's attention for new tokens: `qk_norm_rope`, `store_kv` and `paged_attention` in turn.
 
-    The new tokens take the last places of their sequences. No slot that they take may be visible to another sequence
-    of the call. The arguments not listed here are those of `paged_attention`. No gradient is recorded. If any of
-    q, k and v is FP8, all three are first copied to fp32.
+    The new tokens take the last places of their sequences. A slot that another sequence of the call sees or takes is a
+    bad value. The arguments not listed here are those of `paged_attention`, and the caches may overlap only as in
+    `store_kv`. No gradient is recorded. If any of q, k and v is FP8, all three are first copied to fp32.
 
     Args:
         q: `[B, Sq, H, D]`, or `[T, H, D]` with `cu_seqlens_q`; before the norm and RoPE. It is left unchanged.
@@ -70,7 +73,7 @@ def attention_step(
         "sinks": sinks, "alibi_slopes": alibi_slopes, "key_start": key_start, "batch_invariant": batch_invariant,
         "out": out, "out_dtype": out_dtype, "return_lse": return_lse,
     }  # fmt: skip
-    result, lse = execute(arguments, _in_full)
+    result, lse = execute(arguments, _in_full, _ACCESSES)
     caches.mark_written(k_cache, v_cache, out)
     result = result if out is None else out
     return (result, lse) if return_lse else result
@@ -80,16 +83,15 @@ def _in_full(arguments: Mapping[str, Any]) -> tuple[Any, ...]:
     call, out = describe_step(arguments), arguments["out"]
     if needs_dispatcher((*call.paged.tensors(), call.k, call.v, *call.rotation.tensors(), out)):
         with torch.no_grad():  # weights, sinks and scales may be parameters
-            return paged.deliver(Outcome(*_op(*call.paged, call.k, call.v, *call.rotation)), out)
+            return paged.deliver(Outcome(*_op(*call.paged, call.k, call.v, *call.rotation)), out, call.paged)
     result, lse, repeat = _run(call, out if out is not None and writes_directly(call, out) else None)
     repeat = through_view(repeat, call.rotation.positions, arguments["positions"])
-    return paged.deliver(Outcome(result, lse, repeat), out)
+    return paged.deliver(Outcome(result, lse, repeat), out, call.paged)
 
 
 def writes_directly(call: StepCall, out: Tensor) -> bool:
     """Whether a kernel can write to the caller's `out`."""
-    shares = torch._C._is_alias_of  # type: ignore[attr-defined]
-    return paged.writes_directly(call.paged, out) and not (shares(out, call.k) or shares(out, call.v))
+    return paged.writes_directly(call.paged, out) and not (overlap(out, call.k) or overlap(out, call.v))
 
 
 def describe_step(arguments: Mapping[str, Any], cast: options.Cast = options.cast) -> StepCall:
@@ -109,19 +111,24 @@ def describe_step(arguments: Mapping[str, Any], cast: options.Cast = options.cas
 
     if q.dtype in FP8_DTYPES or k.dtype in FP8_DTYPES or v.dtype in FP8_DTYPES:
         scales.check_tokens(arguments, "qkv", call.batch)
-        q, k, v = (cast(arguments[name], torch.float32, call.cu_seqlens_q) for name in "qkv")
+        q = cast(arguments["q"], torch.float32, call.cu_seqlens_q)
+        k, v = collisions.cast_tokens(arguments["k"], arguments["v"], torch.float32, cast, call.cu_seqlens_q)
         return StepCall(call._replace(q=q, q_factor=1.0, q_scale=None), k, v, rotation)
     for name, tokens in (("k", k), ("v", v)):
         if options.autocast_dtype(tokens) != q.dtype:
             dtypes = f"{arguments['q'].dtype} and {tokens.dtype}"
             raise TypeError(f"q and {name} have dtypes {dtypes}; they must have the same one")
-    return StepCall(call, cast(k, q.dtype), cast(v, q.dtype), rotation)
+    return StepCall(call, *collisions.cast_tokens(k, v, q.dtype, cast), rotation)
 
 
 def _run(call: StepCall, out: Tensor | None = None) -> Outcome:
     _, backend, _ = select("step", call)
+    collisions.check_caches(call)
     check_step_values(call)
     attention = call.paged
+    q, k, v = (collisions.apart_from(tokens, attention.k, attention.v) for tokens in (attention.q, call.k, call.v))
+    if q is not attention.q or k is not call.k or v is not call.v:
+        call = StepCall(attention._replace(q=q), k, v, call.rotation)
     if out is None:
         out = new_out(attention.q, attention.v, attention.out_dtype)
     lse = new_lse(attention.q) if attention.return_lse else None
@@ -141,7 +148,7 @@ def _described(fields: Any) -> StepCall:
 _op = define_mutating_op(
     "attention_step",
     _Fields,
-    with_shortcuts(_Fields, lambda fields: _run(_described(fields))),
+    with_shortcuts(_Fields, lambda fields: _run(_described(fields)), Accesses(("k", "v"), ("q", "new_k", "new_v"))),
     written=("k", "v"),
     new_outputs=lambda fields: _described(fields).paged.new_outputs(),
 )

@@ -11,10 +11,12 @@ from headlong._core.cache_calls import StoreCall
 from headlong._core.calls import Repeat
 from headlong._core.limits import FP8_DTYPES, INDEX_DTYPES, MAX_HEAD_DIM, MAX_VALUE_DIM
 from headlong._core.quantized import Quantized
-from headlong._ops import caches, checks, options, scales
+from headlong._ops import caches, checks, collisions, options, scales
 from headlong._ops.library import define_mutating_op, needs_dispatcher
-from headlong._ops.shortcuts import execute, with_shortcuts
+from headlong._ops.shortcuts import Accesses, execute, with_shortcuts
 from headlong._ops.values import check_store_values
+
+_ACCESSES = Accesses(written=("k_cache", "v_cache"), read=("k", "v"))
 
 
 def store_kv(
@@ -30,11 +32,12 @@ def store_kv(
         k: `[B, S, Hkv, D]` or packed `[T, Hkv, D]`. If k or v is FP8, both are first copied to fp32.
         v: Likewise, with `Dv`.
         k_cache: `[pages, page_size, Hkv, D]`.
-        v_cache: `[pages, page_size, Hkv, Dv]`.
-        slots: `[B, S]` or `[T]`; each token's `page * page_size + offset`, or a negative number to skip it. No two
-            tokens may share a slot.
+        v_cache: `[pages, page_size, Hkv, Dv]`. It may overlap `k_cache` only as in MLA: as a slice of its last
+            dimension with the same scale, where v is the same slice of k.
+        slots: `[B, S]` or `[T]`; each token's `page * page_size + offset`, or a negative number to skip it. A slot
+            that is named twice is a bad value.
     """
-    execute({"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}, _in_full)
+    execute({"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}, _in_full, _ACCESSES)
     caches.mark_written(k_cache, v_cache)
 
 
@@ -83,16 +86,20 @@ def describe_store(arguments: Mapping[str, Any], cast: options.Cast = options.ca
 
     if fp8:
         scales.check_tokens(arguments, "kv", batch)
-        k, v = cast(arguments["k"], torch.float32), cast(arguments["v"], torch.float32)
+        k, v = collisions.cast_tokens(arguments["k"], arguments["v"], torch.float32, cast)
     elif needs_cast:
-        k, v = cast(k, dtype), cast(v, dtype)
+        k, v = collisions.cast_tokens(k, v, dtype, cast)
     return StoreCall(k, v, k_cache, v_cache, k_factor, k_scale, v_factor, v_scale, slots, forced_backend())
 
 
 def _run(call: StoreCall) -> tuple[Repeat | None]:
     _, backend, _ = select("store", call)
+    collisions.check_caches(call)
     check_store_values(call)
+    k, v = (collisions.apart_from(tokens, call.k_cache, call.v_cache) for tokens in (call.k, call.v))
+    if k is not call.k or v is not call.v:
+        call = call._replace(k=k, v=v)
     return (backend.run(call) if call.slots.numel() else None,)
 
 
-_op = define_mutating_op("store_kv", StoreCall, with_shortcuts(StoreCall, _run), ("k_cache", "v_cache"))
+_op = define_mutating_op("store_kv", StoreCall, with_shortcuts(StoreCall, _run, _ACCESSES), ("k_cache", "v_cache"))

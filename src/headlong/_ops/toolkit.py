@@ -14,9 +14,19 @@ from headlong._ops.caches import LAYOUT as CACHE_LAYOUT
 from headlong._ops.describe import describe_attention
 from headlong._ops.options import Window
 from headlong._ops.paged import describe_paged, paged_attention
+from headlong._ops.seeds import draw_seed
 from headlong._ops.values import check_paged_values
 
-__all__ = ["CACHE_LAYOUT", "Window", "check_attention", "check_paged", "describe_seeded", "run_backward", "run_forward"]
+__all__ = [
+    "CACHE_LAYOUT",
+    "Window",
+    "check_attention",
+    "check_paged",
+    "describe_seeded",
+    "draw_seed",
+    "run_backward",
+    "run_forward",
+]
 
 _ATTENTION_DEFAULTS: dict[str, Any] = {**(attention.__kwdefaults__ or {}), "return_lse": True}
 _PAGED_DEFAULTS: dict[str, Any] = paged_attention.__kwdefaults__ or {}
@@ -50,7 +60,7 @@ def run_forward(call: AttentionCall) -> tuple[Tensor, Tensor]:
 
 
 def run_backward(
-    call: AttentionCall, dout: Tensor, out: Tensor, lse: Tensor, dlse: Tensor | None
+    call: AttentionCall, dout: Tensor, out: Tensor, lse: Tensor, dlse: Tensor | None, whole_rows: bool = True
 ) -> tuple[Tensor, ...]:
-    """dq, dk and dv."""
-    return differentiate(backward_of(call, out, lse, dout, dlse, call.q.dtype, False))[:3]
+    """dq, dk and dv. Without `whole_rows`, `out` and `lse` may span more keys than the call's."""
+    return differentiate(backward_of(call, out, lse, dout, dlse, call.q.dtype, False, whole_rows))[:3]

@@ -1,6 +1,7 @@
 """Checks of the values inside index tensors. They wait for the device, so on a GPU they are off by default."""
 
 import os
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -63,6 +64,7 @@ def check_store_values(call: StoreCall) -> None:
     if checks_wanted(call.k):
         slots, count = call.slots.long(), call.k_cache.shape[0] * call.k_cache.shape[1]
         _refuse("slots", slots, slots >= count, f"below {count}, the slots in the cache, or negative to skip the token")
+        _refuse("slots", slots, _repeated(slots), "named only once, or negative to skip the token")
         _check_divisors(call)
 
 
@@ -78,6 +80,8 @@ def check_step_values(call: StepCall) -> None:
         return
     check_paged_values(paged)
     _check_divisors(paged)
+    if paged.block_table is not None and paged.batch and paged.capacity:
+        _check_new_slots(call, paged.block_table)
     if cos is None or paged.batch == 0:
         return
     if positions is not None:
@@ -86,6 +90,33 @@ def check_step_values(call: StepCall) -> None:
         queries = paged.q.shape[1] if paged.cu_seqlens_q is None else paged.cu_seqlens_q.diff()
         wanted = f"at most {len(cos)}, the positions in rope"
         _refuse("seq_lens", paged.seq_lens, (paged.seq_lens > len(cos)) & (queries > 0), wanted)
+
+
+def _check_new_slots(call: StepCall, table: Tensor) -> None:
+    """The slot of a new token is no other new token's, and holds no other key that a query sees."""
+    pages, page_size = call.paged.k.shape[:2]
+    sequence, place = call.places()  # [T]
+    entry = place.clamp(min=0) // page_size
+    page = table[sequence, entry].long()
+    slots = torch.where((place >= 0) & (page >= 0) & (page < pages), page * page_size + place % page_size, -1)
+
+    # The live keys of each table entry fill a range of slots. Count the ranges that hold each new slot.
+    start, end = call.paged.live_keys()  # [B]
+    first = torch.arange(table.shape[1], device=table.device) * page_size
+    low, high = ((bound[:, None] - first).clamp(0, page_size) for bound in (start, end))
+    starts, ends = ((table.long() * page_size + side)[low < high].sort().values for side in (low, high))
+    readers = torch.searchsorted(starts, slots, right=True) - torch.searchsorted(ends, slots, right=True)
+    collides = (slots >= 0) & ((readers > (place >= start[sequence]).long()) | _repeated(slots))
+
+    bad = torch.zeros_like(table, dtype=torch.bool)
+    bad[sequence[collides], entry[collides]] = True
+    _refuse("block_table", table, bad, "a page of its own, since a new token there would overwrite another key")
+
+
+def _repeated(slots: Tensor) -> Tensor:
+    """True for each slot that is named more than once and is not negative."""
+    _, inverse, counts = slots.unique(return_inverse=True, return_counts=True)
+    return cast(Tensor, (counts[inverse] > 1) & (slots >= 0))
 
 
 def _check_positions(positions: Tensor, count: int) -> None:

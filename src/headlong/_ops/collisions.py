@@ -1,0 +1,102 @@
+"""Writes to memory that a call also reads, or writes a second time. These checks need the tensors' addresses."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from headlong._core.cache_calls import PagedCall, StoreCall
+from headlong._core.quantized import Quantized
+from headlong._core.step_calls import StepCall
+from headlong._ops.library import has_address
+from headlong._ops.options import Cast
+from headlong._ops.overlap import overlap, overlaps_itself, views_overlap
+from headlong._ops.scales import data_of
+
+
+def check_caches(call: StoreCall | StepCall) -> None:
+    """The caches of a store may overlap only as MLA's do: V is some of K's columns, so both writes are the same."""
+    if isinstance(call, StoreCall):
+        scaled: StoreCall | PagedCall = call
+        k_cache, v_cache = call.k_cache, call.v_cache
+    else:
+        scaled, k_cache, v_cache = call.paged, call.paged.k, call.paged.v
+    _check_elements("k_cache", k_cache)
+    _check_elements("v_cache", v_cache)
+    if not overlap(k_cache, v_cache):
+        return
+
+    column = _first_column(v_cache, k_cache)
+    if column is None or (call.k.numel() and _first_column(call.v, call.k) != column):
+        raise ValueError(
+            "k_cache and v_cache overlap, so storing v would overwrite keys; give each its own memory. Or, as in MLA, "
+            "make v_cache a slice of k_cache's last dimension, and v the same slice of k"
+        )
+    if scaled.k_factor != scaled.v_factor or not _same_scale(scaled.k_scale, scaled.v_scale):
+        raise ValueError("v_cache is a slice of k_cache with another scale; it must have k_cache.scale itself")
+    if isinstance(call, StepCall):
+        rotary_dim = 0 if call.rotation.cos is None else 2 * call.rotation.cos.shape[1]
+        if call.rotation.k_weight is not None or rotary_dim > column:
+            raise ValueError(
+                "v_cache is a slice of k_cache, and norm or rope changes those columns of k but not of v; "
+                "apply them before the call"
+            )
+
+
+def check_out(out: Tensor, call: PagedCall) -> None:
+    """Under a compiler, `check_traced_out` does this."""
+    if not torch.compiler.is_compiling() and has_address(out) and has_address(call.k) and has_address(call.v):
+        _check_elements("out", out)
+        _check_apart(out, call.k, call.v, overlap)
+
+
+def check_traced_out(out: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
+    _check_apart(out, k_cache, v_cache, views_overlap)
+
+
+def apart_from(tokens: Tensor, k_cache: Tensor, v_cache: Tensor) -> Tensor:
+    """Tokens that lie in a cache, as when a page is copied, may lie in the slots that are written. They are copied."""
+    return tokens.clone() if overlap(tokens, k_cache) or overlap(tokens, v_cache) else tokens
+
+
+def cast_tokens(
+    k: Tensor | Quantized, v: Tensor | Quantized, dtype: torch.dtype, cast: Cast, offsets: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """New keys and values in `dtype`. Values that are some of the keys' columns stay so, for `check_caches`."""
+    keys, k_data, v_data = cast(k, dtype, offsets), data_of(k), data_of(v)
+    if keys is not k and not torch.compiler.is_compiling() and has_address(k_data) and has_address(v_data):
+        column = _first_column(v_data, k_data)
+        if column is not None and _same_scale(*(x.scale if isinstance(x, Quantized) else None for x in (k, v))):
+            return keys, keys.narrow(-1, column, v_data.shape[-1])
+    return keys, cast(v, dtype, offsets)
+
+
+def _check_elements(name: str, tensor: Tensor) -> None:
+    if overlaps_itself(tensor):
+        raise ValueError(
+            f"{name} overlaps itself, with strides {list(tensor.stride())}; each element must have its own memory"
+        )
+
+
+def _check_apart(out: Tensor, k_cache: Tensor, v_cache: Tensor, collide: Callable[[Tensor, Tensor], bool]) -> None:
+    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
+        if collide(out, cache):
+            raise ValueError(f"out overlaps {name}, which the output would overwrite; give it its own memory")
+
+
+def _first_column(part: Tensor, whole: Tensor) -> int | None:
+    """`start` if `part` is `whole[..., start:end]`. Their other sizes are equal."""
+    if part.dtype != whole.dtype or part.is_neg() != whole.is_neg() or not part.data_ptr() or not whole.stride(-1):
+        return None
+    if any(
+        size > 1 and one != other for size, one, other in zip(part.shape, part.stride(), whole.stride(), strict=True)
+    ):
+        return None
+    start, rest = divmod(part.data_ptr() - whole.data_ptr(), whole.stride(-1) * whole.itemsize)
+    return start if rest == 0 and 0 <= start <= whole.shape[-1] - part.shape[-1] else None
+
+
+def _same_scale(first: float | Tensor | None, second: float | Tensor | None) -> bool:
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first is second or (has_address(first) and has_address(second) and first.is_set_to(second))
+    return not isinstance(first, Tensor) and not isinstance(second, Tensor) and first == second

@@ -1,0 +1,85 @@
+"""Whether strided tensors share bytes, judged from their addresses and layouts alone."""
+
+import functools
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# The problem is NP-complete. Slices and permutations take a few steps, and what takes more than this counts as overlap.
+_MAX_WORK = 100_000
+_ORIGIN = 2**62  # of the addresses that NumPy is given, and never reads
+
+
+class _Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    itemsize: int
+
+
+def extent(tensor: Tensor) -> int:
+    """The bytes from the tensor's first to its last."""
+    return _extent(tensor.shape, tensor.stride(), tensor.itemsize)
+
+
+def overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether a byte belongs to both. Interleaved views, such as those of `unbind`, do not overlap."""
+    distance = second.data_ptr() - first.data_ptr()
+    return -extent(second) < distance < extent(first) and _overlap(_layout(first), _layout(second), distance)
+
+
+def views_overlap(first: Tensor, second: Tensor) -> bool:
+    """`overlap` for tensors that have no addresses. Symbolic sizes and offsets of one storage's views get guards."""
+    if not torch._C._is_alias_of(first, second):  # type: ignore[attr-defined]
+        return False
+    distance = int(second.storage_offset() * second.itemsize - first.storage_offset() * first.itemsize)
+    return _overlap(_layout(first), _layout(second), distance)
+
+
+def overlaps_itself(tensor: Tensor) -> bool:
+    """Whether two of its elements share memory."""
+    return not tensor.is_contiguous() and _overlaps_itself(tensor.shape, tensor.stride())
+
+
+def _layout(tensor: Tensor) -> _Layout:
+    return _Layout(tuple(map(int, tensor.shape)), tuple(map(int, tensor.stride())), tensor.itemsize)
+
+
+@functools.lru_cache(1024)
+def _extent(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return 0 if 0 in shape else (last + 1) * itemsize
+
+
+@functools.lru_cache(1024)
+def _overlap(first: _Layout, second: _Layout, distance: int) -> bool:
+    try:
+        return bool(np.shares_memory(_array(first, 0), _array(second, distance), _MAX_WORK))  # type: ignore[arg-type]
+    except RuntimeError:  # TooHardError
+        return True
+
+
+@functools.lru_cache(1024)
+def _overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    """Two elements first differ in some dimension, and can be moved until one has the index 0 there."""
+    return 0 not in shape and any(
+        _overlap(
+            _Layout(shape[dim + 1 :], strides[dim + 1 :], 1),
+            _Layout((shape[dim] - 1, *shape[dim + 1 :]), strides[dim:], 1),
+            strides[dim],
+        )
+        for dim in range(len(shape))
+    )
+
+
+def _array(layout: _Layout, offset: int) -> Any:
+    interface = {
+        "version": 3,
+        "data": (_ORIGIN + offset, True),
+        "typestr": f"|V{layout.itemsize}",
+        "shape": tuple(layout.shape),
+        "strides": tuple(stride * layout.itemsize for stride in layout.strides),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -47,11 +47,11 @@ def test_every_fp8_query_is_read_exactly(backend, format):
 
 
 def test_weights_below_the_range_of_fp16_count_under_fp8_queries(backend):
-    """The products are in fp16, but the promise is that of bf16, which holds e^-20."""
+    """Q Kᵀ is in fp16, but the promise is that of bf16, which holds e^-40."""
     q, k, v = torch.zeros(3, 1, 2, 1, 64, device=backend.device)
-    q[..., 0], k[:, 1, :, 0], v[:, 1] = 1, -20, 448
+    q[..., 0], k[:, 1, :, 0], v[:, 1] = 1, -40, 448
     out = headlong.attention(q.to(E4M3), k.to(E4M3), v.to(E4M3), scale=1, out_dtype=torch.float32)
-    torch.testing.assert_close(out, torch.full_like(out, 448 * math.exp(-20)), rtol=2**-9, atol=0)
+    torch.testing.assert_close(out, torch.full_like(out, 448 * math.exp(-40)), rtol=2**-9, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from headlong._backends.triton.kernels.backward.work import Operands
 from headlong._backends.triton.kernels.dropout import describe_dropout
 from headlong._backends.triton.kernels.scores import describe_scores, score_unit
 from headlong._backends.triton.kernels.sequences import Batch, Grid, describe_batch, row_tiles
+from headlong._backends.triton.kernels.stretches import choose_stretch
 from headlong._backends.triton.launch import Launch
 from headlong._backends.triton.tiles import TALLEST, Shape
 from headlong._core.backward_calls import BackwardCall, Gradients
@@ -155,7 +156,8 @@ class _Pass:
             sinks, least_total = (head_view(call.forward.sinks), _LEAST_TOTAL) if call.whole_rows else (None, 1.0)
         outputs = Outputs(self.out, lse_view(call.lse), dlse, lse_view(self.gradients.row_dots), sinks, least_total)
         arguments = (outputs, row_view(dq.parts), self.scale, grid, pieces)
-        constants = (tiles.held, tiles.step, tiles.dims, tiles.values, tiles.depth, tiles.loops)
+        stretch = choose_stretch(self.batch.widest_reach(self.batch.keys) // pieces, tiles.step, call.dout.dtype)
+        constants = (tiles.held, tiles.step, tiles.dims, tiles.values, tiles.depth, tiles.loops, stretch)
         return self._launch(query_gradients, programs * pieces, self.batch, arguments, constants, tiles), [dq]
 
     def keys(self, dk: Tensor | None, dv: Tensor | None) -> Step:
@@ -170,7 +172,9 @@ class _Pass:
         grid = KeyGrid(column_tiles, key_count, self.kv_heads, lanes, band)
         sums = [None if gradient is None else Sum.start(gradient, pieces) for gradient in (dk, dv)]
         arguments = (*(one and row_view(one.parts) for one in sums), self.scale, grid, pieces)
-        constants = (tiles.step, tiles.held, tiles.dims, tiles.values, tiles.depth, tiles.loops)
+        rows = self.batch.widest_reach(self.batch.queries) * self.batch.group
+        stretch = choose_stretch(rows // pieces, tiles.step, self.call.dout.dtype)
+        constants = (tiles.step, tiles.held, tiles.dims, tiles.values, tiles.depth, tiles.loops, stretch)
         step = self._launch(key_gradients, lanes * lane_programs * pieces, self.batch, arguments, constants, tiles)
         return step, [one for one in sums if one]
 

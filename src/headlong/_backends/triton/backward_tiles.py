@@ -43,7 +43,7 @@ def shared_memory(tiles: Tiles, shape: Shape, device: Device) -> int:
     if tiles.depth:
         loads = tiles.stages * (tiles.held + tiles.step) * tiles.depth * shape.element_bytes + tiles.step * row
     else:
-        buffers = tiles.stages + (device.capability // 10 == 10)  # Blackwell's products hold theirs a step longer
+        buffers = tiles.stages + (device.capability // 10 in (10, 11))  # Blackwell's products hold theirs a step longer
         loads = (tiles.held + buffers * tiles.step) * row
     loads += tiles.stages * (scores * shape.score_bytes + tiles.step * 16)
     # Weights, masks and biases change layout through shared memory. So do the sums, once the loop is done.

@@ -1,6 +1,7 @@
 """What tile choice and compilation need to know of a device."""
 
 import functools
+import re
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,8 @@ import triton
 
 # Triton reads this setting as each kernel is defined, so it is fixed for the life of the process.
 INTERPRETED: bool = triton.knobs.runtime.interpret
+
+_CDNA_OR_RDNA = re.compile(r"gfx(908|90a|9[4-9].|[1-9]...)")
 
 
 class Device(NamedTuple):
@@ -40,9 +43,24 @@ def decline(device: torch.device, *tensors: torch.Tensor) -> str | None:
     for tensor in tensors:
         if tensor.dtype == torch.float64:
             return "it has no fp64 kernels"
-    if device.type == "cuda" or (INTERPRETED and device.type == "cpu"):
+    if INTERPRETED and device.type in ("cpu", "cuda"):
         return None
+    if device.type == "cuda":
+        return _decline_gpu(device)
     return f"it needs a GPU (or a CPU with TRITON_INTERPRET=1), and the tensors are on {device}"
+
+
+@functools.cache
+def _decline_gpu(device: torch.device) -> str | None:
+    """Asks PyTorch, since Triton's driver may not load on a GPU that it does not support."""
+    gpu = torch.cuda.get_device_properties(device)
+    if torch.version.hip is None:
+        # Triton uses no tensor cores on older GPUs, and its tiles there outgrow their shared memory.
+        supported, needed, own = gpu.major >= 8, "compute capability 8.0 or more", f"{gpu.major}.{gpu.minor}"
+    else:
+        own = gpu.gcnArchName.partition(":")[0]
+        supported, needed = _CDNA_OR_RDNA.fullmatch(own) is not None, "a CDNA or RDNA architecture"
+    return None if supported else f"Triton needs {needed}, and {gpu.name} has {own}"
 
 
 def decline_attention(q: torch.Tensor, k: torch.Tensor) -> str | None:

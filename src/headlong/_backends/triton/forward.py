@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from headlong._backends.triton import devices, launch, splits, tiles
-from headlong._backends.triton.arguments import AlignedView, alike, score_view
+from headlong._backends.triton.arguments import AlignedView, alike, scale_view, score_view
 from headlong._backends.triton.kernels.formats import product_dtype, raw_view
-from headlong._backends.triton.kernels.pages import describe_scales
+from headlong._backends.triton.kernels.pages import Cache
 from headlong._backends.triton.kernels.sequences import describe_batch
 from headlong._backends.triton.sweeps import Sweep
 from headlong._core.calls import AttentionCall, Plan
@@ -39,7 +39,14 @@ def _sweep(call: AttentionCall, out: Tensor, device: devices.Device) -> Sweep:
     batch = describe_batch(call)
     queries, keys = usual_lengths(call)
     shape = describe_shape(call, queries, isinstance(views[0], AlignedView), device)
-    sweep = Sweep(call, views, batch, shape, tiles.choose(shape, device), describe_scales(call), device)
+    if call.batch_invariant:  # neither the mean length nor the padding of a mask or bias may choose the tiles
+        rows = tiles.TALLEST if call.packed else shape.rows
+        shape = shape._replace(rows=rows, aligned=shape.aligned and not shape.score_bytes)
+    cache = Cache(k_scale=scale_view(call.k_scale))
+    sweep = Sweep(call, views, batch, shape, tiles.choose(shape, device), cache, device)
+    if call.batch_invariant:
+        few = not call.packed and queries <= splits.FEW_QUERIES
+        return sweep._replace(pieces=splits.invariant(keys) if few else None)
     keys = min(keys, batch.window_left + queries + batch.window_right)
     if keys <= max(_MANY_KEYS, 4 * queries):
         return sweep

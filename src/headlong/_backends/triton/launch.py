@@ -4,6 +4,7 @@ Triton's own launcher compiles again whenever an integer becomes 1, a multiple o
 `do_not_specialize` inside a tuple. Here every integer is 64 bits wide, and only an `AlignedView` promises anything.
 """
 
+import os
 import threading
 from typing import Any, NamedTuple
 
@@ -33,6 +34,12 @@ _POINTER_TYPES = {
 
 _compiled: dict[tuple[Any, ...], Any] = {}
 _interpreter_lock = threading.Lock()  # the interpreter keeps its state in Triton's modules
+if devices.INTERPRETED:
+    os.register_at_fork(
+        before=_interpreter_lock.acquire,
+        after_in_parent=_interpreter_lock.release,
+        after_in_child=_interpreter_lock.release,
+    )
 
 
 class Launch(NamedTuple):

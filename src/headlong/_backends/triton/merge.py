@@ -41,12 +41,13 @@ def prepare(call: MergeCall, out: Tensor, lse: Tensor) -> Iterator[launch.Launch
         running = Running(sums, lse_view(torch.empty_like(lse)), lse_view(torch.empty_like(lse)))
     result = Part(row_view(out), lse_view(lse))
     sizes = Sizes(lse.numel(), out.shape[-3], out.shape[-2])
+    scale = 0.5 ** (len(call.outs) - 1).bit_length()
     for number, group in enumerate(groups):
         slots = (group * SLOTS)[:SLOTS]  # the kernel reads only the first `len(group)`
         outs = alike([row_view(call.outs[index]) for index in slots])
         parts = tuple(Part(view, lse_view(call.lses[index])) for view, index in zip(outs, slots, strict=True))
         destinations = (None, result) if group is groups[-1] else (running, None)
-        arguments = (parts, running if number else None, *destinations, len(group), sizes)
+        arguments = (parts, running if number else None, *destinations, len(group), scale, sizes)
         yield launch.Launch(merge_parts, -(-sizes.rows // rows), arguments, (rows, columns), warps=4, stages=1)
 
 

@@ -6,16 +6,15 @@ import torch
 from torch import Tensor
 
 from headlong._backends.triton import devices, launch, splits, tiles
-from headlong._backends.triton.arguments import AlignedView, alike, row_view, slot_view
+from headlong._backends.triton.arguments import AlignedView, alike, row_view, scale_view, slot_view
 from headlong._backends.triton.forward import describe_shape
 from headlong._backends.triton.kernels.formats import raw_view
-from headlong._backends.triton.kernels.pages import Cache, describe_scales
+from headlong._backends.triton.kernels.pages import Cache
 from headlong._backends.triton.kernels.sequences import ANY_LENGTH, Batch, describe_batch
+from headlong._backends.triton.splits import FEW_QUERIES
 from headlong._backends.triton.sweeps import Sweep
 from headlong._core.cache_calls import PagedCall
 from headlong._core.calls import AttentionCall, Plan
-
-FEW_QUERIES = 8  # a sequence with no more than these is decoding, or checking drafts
 
 
 def decline(call: PagedCall) -> str | None:
@@ -76,7 +75,7 @@ def _dense_call(call: PagedCall) -> AttentionCall:
         alibi_slopes=call.alibi_slopes, mask=None, bias=None, dropout_p=0.0, dropout_seed=None, q_offset=None,
         q_offsets=None, key_start=call.key_start, key_end=call.seq_lens, out_dtype=call.out_dtype,
         return_lse=call.return_lse, backend=call.backend, q_factor=call.q_factor, q_scale=call.q_scale,
-        k_factor=call.k_factor,
+        k_factor=call.k_factor, k_scale=call.k_scale, v_factor=call.v_factor, v_scale=call.v_scale,
     )  # fmt: skip
 
 
@@ -86,8 +85,9 @@ def describe_sequences(call: PagedCall) -> Batch:
 
 def describe_cache(call: PagedCall) -> Cache:
     pages, page_size = call.k.shape[:2]
-    return describe_scales(call)._replace(
+    return Cache(
         table=None if call.block_table is None else slot_view(call.block_table),
         pages=pages,
         page_size=max(min(page_size, call.capacity), 1),  # which fits 32 bits, and divides, even with no capacity
+        k_scale=scale_view(call.k_scale),
     )

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from headlong._backends.triton.devices import Device
 from headlong._backends.triton.tiles import Tiles
 
+FEW_QUERIES = 8  # a sequence with no more than these is decoding, or checking drafts
 MAX_WORKSPACE = 2**26  # bytes. Tiles that would need more go in several rounds
 PIECE_STEP = 128  # keys. A piece is a whole number of these, and so of any tile
 

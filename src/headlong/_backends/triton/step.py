@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from headlong._backends.triton import devices, launch, paged, rotations
-from headlong._backends.triton.arguments import row_view
+from headlong._backends.triton.arguments import row_view, scale_view
 from headlong._backends.triton.kernels.formats import fp8_format, raw_view
 from headlong._backends.triton.kernels.rotation.step import rotate_and_store
 from headlong._backends.triton.kernels.store import Move
@@ -40,7 +40,7 @@ def prepare(call: StepCall, out: Tensor, lse: Tensor | None, device: devices.Dev
         k,
         q_out if rotates else None,
         Move(k.source, k_cache, float(given.k_factor), cache.k_scale),
-        Move(v, v_cache, float(given.v_factor), cache.v_scale),
+        Move(v, v_cache, float(given.v_factor), scale_view(given.v_scale)),
         tables,
         paged.describe_sequences(given)._replace(key_start=None),
         cache,

@@ -1,5 +1,6 @@
 """A *sweep* runs the forward kernel over a batch with one choice of tiles, and merges its pieces if keys are split."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,13 +11,14 @@ from headlong._backends.triton import splits
 from headlong._backends.triton.arguments import View, head_view, lse_view, note_on_loads, row_view, scale_view
 from headlong._backends.triton.devices import Device
 from headlong._backends.triton.kernels.dropout import describe_dropout
-from headlong._backends.triton.kernels.formats import fp8_format
+from headlong._backends.triton.kernels.formats import TRITON_DTYPES, fp8_format, p_dtype, p_scale, product_dtype
 from headlong._backends.triton.kernels.forward import Inputs, attention_forward
 from headlong._backends.triton.kernels.pages import Cache
 from headlong._backends.triton.kernels.pieces import Split, merge_pieces
 from headlong._backends.triton.kernels.results import Results
-from headlong._backends.triton.kernels.scores import describe_scores, score_unit
+from headlong._backends.triton.kernels.scores import Modifiers, describe_scores, score_unit, scores_are_products
 from headlong._backends.triton.kernels.sequences import Batch, Grid, row_tiles
+from headlong._backends.triton.kernels.stretches import choose_stretch
 from headlong._backends.triton.launch import Launch
 from headlong._backends.triton.tiles import Shape, Tiles, power_of_two
 from headlong._core.calls import AttentionCall, Plan
@@ -64,15 +66,20 @@ class Sweep(NamedTuple):
         q_fp8, fp8, out_fp8 = (fp8_format(dtype, self.device) for dtype in (call.q.dtype, call.k.dtype, call.out_dtype))
         inputs = Inputs(q, k, v, scale_view(call.q_scale))
         divisors = None if out_fp8 is None else float(call.out_factor), scale_view(call.out_scale)
-        results = Results(out, None if lse is None else lse_view(lse), head_view(call.sinks), *divisors)
-        dropout = describe_dropout(call)
+        dropout, scale = describe_dropout(call), p_scale(call.q.dtype, call.v.dtype)
+        factors = dropout.gain * call.v_factor / scale, scale_view(call.v_scale)
+        results = Results(out, None if lse is None else lse_view(lse), head_view(call.sinks), *factors, *divisors)
         grid, tile_count = self.grid()
-        arguments = (inputs, results, self.batch, describe_scores(call), dropout, grid, self.cache)
+        modifiers = self._modifiers()
+        arguments = (inputs, results, self.batch, modifiers, dropout, grid, self.cache)
         unit = score_unit(call)
         stream_dims = shape.head_dim > tiles.dims
+        stretch = choose_stretch(self.batch.widest_reach(self.batch.keys), tiles.keys, call.q.dtype)
+        dtypes = (TRITON_DTYPES[rule(call.q.dtype, call.k.dtype)] for rule in (product_dtype, p_dtype))
+        shift = round(math.log2(scale)) if scores_are_products(call, modifiers) else 0
         constants = (
-            tiles.rows, tiles.keys, tiles.dims, tiles.values, tiles.loops, stream_dims, unit,
-            q_fp8, fp8, out_fp8, shape.precision,
+            tiles.rows, tiles.keys, tiles.dims, tiles.values, tiles.loops, stream_dims, stretch, unit, *dtypes, scale,
+            shift, q_fp8, fp8, out_fp8, shape.precision,
         )  # fmt: skip
 
         def forward(programs: int, split: Split) -> Launch:
@@ -87,8 +94,16 @@ class Sweep(NamedTuple):
         merge_constants = (min(_MERGE_TILE // values, _MERGE_PIECES), values, unit, out_fp8)
         for split in self._rounds(self.pieces, tile_count, rows):
             yield forward(split.tiles * split.most_pieces, split)
-            merge_arguments = (results, self.batch, grid, split, tiles.rows, rows, dropout.gain)
+            merge_arguments = (results, self.batch, grid, split, tiles.rows, rows)
             yield Launch(merge_pieces, split.tiles * rows, merge_arguments, merge_constants, warps=2, stages=1)
+
+    def _modifiers(self) -> Modifiers:
+        modifiers = describe_scores(self.call)
+        if not self.call.batch_invariant:
+            return modifiers
+        # Whether a mask or bias is aligned depends on the padding, so both count as not aligned.
+        bias, mask = (view and View(*view) for view in (modifiers.bias, modifiers.mask))
+        return modifiers._replace(bias=bias, mask=mask)
 
     def _rounds(self, pieces: splits.Pieces, tile_count: int, rows: int) -> Iterator[Split]:
         """Runs of tiles that take turns in one workspace."""

@@ -10,12 +10,16 @@ import triton.language as tl
 from torch import Tensor
 
 from headlong._backends.triton.arguments import View, row_view
-from headlong._backends.triton.devices import Device
+from headlong._backends.triton.devices import INTERPRETED, Device
+from headlong._core.headroom import sum_scale
 from headlong._core.limits import FP8_DTYPES
 
 E5M2 = tl.constexpr("e5m2")
 E4M3 = tl.constexpr("e4m3")
 NATIVE_E4M3 = tl.constexpr("e4m3, which the GPU can widen")
+
+TRITON_DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
+FP16_P_SCALE = 2.0**15  # P then spans all of fp16's range, so that small weights keep their digits
 
 
 def fp8_format(dtype: torch.dtype, device: Device) -> str | None:
@@ -30,9 +34,24 @@ def raw_view(tensor: Tensor) -> View:
 
 
 def product_dtype(q: torch.dtype, k: torch.dtype) -> torch.dtype:
-    """The narrowest dtype of 16 bits or more that holds the values of both. The forward kernel has the same rule."""
-    wide = {q, k}.difference(FP8_DTYPES) or {torch.float16}
-    return wide.pop() if len(wide) == 1 else torch.float32
+    """That of Q Kᵀ, which holds the values of both. FP8 queries count as bf16, but FP8 widens faster to fp16."""
+    if k in FP8_DTYPES:
+        return torch.float16 if q in FP8_DTYPES else q
+    return k if k == (torch.bfloat16 if q in FP8_DTYPES else q) else torch.float32
+
+
+def p_dtype(q: torch.dtype, v: torch.dtype) -> torch.dtype:
+    """That of P V, which has at least the range of the queries. The interpreter cannot multiply bf16."""
+    if q in FP8_DTYPES and v in FP8_DTYPES:
+        return torch.float32 if INTERPRETED else torch.bfloat16
+    return product_dtype(q, v)
+
+
+def p_scale(q: torch.dtype, v: torch.dtype) -> float:
+    """The power of two by which P, which is at most 1, is multiplied before it is rounded."""
+    if p_dtype(q, v) == torch.float16:
+        return FP16_P_SCALE
+    return sum_scale(v)
 
 
 @triton.jit

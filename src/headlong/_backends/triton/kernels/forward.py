@@ -15,11 +15,9 @@ from headlong._backends.triton.kernels.products import add_product
 from headlong._backends.triton.kernels.results import Results, store_results
 from headlong._backends.triton.kernels.scores import Modifiers, hide_unseen, load_slopes, modify
 from headlong._backends.triton.kernels.sequences import Batch, Grid, find_tile, with_keys
-from headlong._backends.triton.kernels.softmax import add_tile
+from headlong._backends.triton.kernels.softmax import LOG2_E, add_tile, decay
+from headlong._backends.triton.kernels.stretches import count_stretches, stretch_of
 from headlong._backends.triton.kernels.visibility import count_tiles, live_keys, tile_rows, tile_start, within
-
-# Weights are at most 1. Times this, they use all of fp16's range, and the smallest that count do not vanish.
-_LIFT = tl.constexpr(2.0**15)
 
 
 class Inputs(NamedTuple):
@@ -47,21 +45,17 @@ def attention_forward(
     VALUES: tl.constexpr,
     LOOPS: tl.constexpr,
     STREAM_DIMS: tl.constexpr,
+    STRETCH: tl.constexpr,
     UNIT: tl.constexpr,
+    DTYPE: tl.constexpr,  # of Q Kᵀ
+    P_DTYPE: tl.constexpr,  # of P V
+    P_SCALE: tl.constexpr,  # multiplies P, and so the sums. `results.gain` undoes it
+    P_SHIFT: tl.constexpr,  # its log in base 2 where that is added to the exponents instead, or else 0
     Q_FP8: tl.constexpr,
     FP8: tl.constexpr,
     OUT_FP8: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    # As `product_dtype` says.
-    Q_DTYPE: tl.constexpr = inputs.q.pointer.dtype.element_ty
-    K_DTYPE: tl.constexpr = inputs.k.pointer.dtype.element_ty
-    if Q_FP8 is None:
-        DTYPE: tl.constexpr = Q_DTYPE if FP8 is not None or K_DTYPE == Q_DTYPE else tl.float32
-    else:
-        DTYPE: tl.constexpr = K_DTYPE if FP8 is None else tl.float16  # type: ignore[no-redef]
-    LIFTED: tl.constexpr = Q_FP8 is not None and tl.float16 == DTYPE
-
     # Find the rows, and their keys.
     program = first_program + tl.program_id(0).to(tl.int64)
     value_tile, program = program % grid.value_tiles, program // grid.value_tiles
@@ -96,6 +90,11 @@ def attention_forward(
         scale = scale * load_scale(cache.k_scale, sequence, kv_head)
     if inputs.q_scale is not None:
         scale = scale * load_scale(inputs.q_scale, sequence, rows.head)[:, None]
+    if P_SHIFT:
+        # The softmax takes the bare products, so that one FMA applies both the scores' scale and P's.
+        rate, scale = scale * UNIT, 1.0
+    else:
+        rate = LOG2_E / UNIT
     slopes = load_slopes(modifiers, sequence, rows)
     words = row_words(dropout, sequence, rows)
 
@@ -105,58 +104,63 @@ def attention_forward(
 
     # The first loop takes the edge tiles, which need masks. The second takes the tiles that every row sees whole.
     leading, inner, edges = count_tiles(key_range, KEYS, LOOPS == 2)
-    for loop in tl.static_range(LOOPS):
-        for index in range(edges if loop == 0 else inner):
-            first = tile_start(key_range, leading, inner, index, KEYS, loop == 0)
-            wanted = within(first, places, key_range.start, key_range.end) if loop == 0 else None
+    for stretch in range(count_stretches(tl.maximum(edges, inner), STRETCH)):
+        earlier_top, earlier_total, earlier_sums = top, total, sums
+        total, sums = tl.zeros_like(total), tl.zeros_like(sums)
+        for loop in tl.static_range(LOOPS):
+            first_step, end_step = stretch_of(0, edges if loop == 0 else inner, stretch, STRETCH)
+            for index in range(first_step, end_step):
+                first = tile_start(key_range, leading, inner, index, KEYS, loop == 0)
+                wanted = within(first, places, key_range.start, key_range.end) if loop == 0 else None
 
-            # Q Kᵀ
-            if cache.table is None:
-                k_rows = k_first + first.to(tl.int64) * inputs.k.token_stride
-            else:
-                pages, offsets = find_keys(cache, sequence, first + places, wanted)
-                k_rows = row_pointers(inputs.k, pages, offsets, kv_head)
-            if STREAM_DIMS:
-                products = tl.zeros([ROWS, KEYS], tl.float32)
-                for dim in range(0, inputs.q.columns.to(tl.int32), DIMS):
-                    q_piece = widen(load_rows(inputs.q, q_rows, dim + dims), DTYPE, Q_FP8)
-                    k_piece = widen(load_rows(inputs.k, k_rows, dim + dims, wanted), DTYPE, FP8)
-                    products = add_product(products, q_piece, tl.trans(k_piece), PRECISION)
-            else:
-                k = widen(load_rows(inputs.k, k_rows, dims, wanted), DTYPE, FP8)
-                products = tl.dot(q, tl.trans(k), input_precision=PRECISION)
+                # Q Kᵀ
+                if cache.table is None:
+                    k_rows = k_first + first.to(tl.int64) * inputs.k.token_stride
+                else:
+                    pages, offsets = find_keys(cache, sequence, first + places, wanted)
+                    k_rows = row_pointers(inputs.k, pages, offsets, kv_head)
+                if STREAM_DIMS:
+                    products = tl.zeros([ROWS, KEYS], tl.float32)
+                    for dim in range(0, inputs.q.columns.to(tl.int32), DIMS):
+                        q_piece = widen(load_rows(inputs.q, q_rows, dim + dims), DTYPE, Q_FP8)
+                        k_piece = widen(load_rows(inputs.k, k_rows, dim + dims, wanted), DTYPE, FP8)
+                        products = add_product(products, q_piece, tl.trans(k_piece), PRECISION)
+                else:
+                    k = widen(load_rows(inputs.k, k_rows, dims, wanted), DTYPE, FP8)
+                    products = tl.dot(q, tl.trans(k), input_precision=PRECISION)
 
-            # Softmax
-            scores = modify(products, modifiers, scale, slopes, sequence, rows, first + places, UNIT)
-            if loop == 0:
-                scores = hide_unseen(scores, rows, first)
-            top, total, factor, weights = add_tile(top, total, scores, UNIT)
-            if dropout.seed is not None:
-                weights = tl.where(kept(dropout, words, first + places), weights, 0.0)
-            if LIFTED:
-                weights *= _LIFT
+                # Softmax
+                scores = modify(
+                    products, modifiers, scale, slopes, sequence, rows, first + places, 1.0 if P_SHIFT else UNIT
+                )
+                if loop == 0:
+                    scores = hide_unseen(scores, rows, first)
+                top, total, factor, weights = add_tile(top, total, scores, rate, P_SHIFT)
+                if dropout.seed is not None:
+                    weights = tl.where(kept(dropout, words, first + places), weights, 0.0)
+                if not P_SHIFT:
+                    weights *= P_SCALE
 
-            # P V
-            if cache.table is None:
-                v_rows = v_first + first.to(tl.int64) * inputs.v.token_stride
-            else:
-                v_rows = row_pointers(inputs.v, pages, offsets, kv_head)
-            v = widen(load_rows(inputs.v, v_rows, columns, wanted), DTYPE, FP8)
-            sums = add_product(sums * factor[:, None], weights.to(v.dtype), v, PRECISION)
+                # P V
+                if cache.table is None:
+                    v_rows = v_first + first.to(tl.int64) * inputs.v.token_stride
+                else:
+                    v_rows = row_pointers(inputs.v, pages, offsets, kv_head)
+                v = widen(load_rows(inputs.v, v_rows, columns, wanted), P_DTYPE, FP8)
+                sums = add_product(sums * factor[:, None], weights.to(P_DTYPE), v, PRECISION)
+        if STRETCH:
+            earlier = decay(earlier_top, top, rate)
+            total, sums = tl.fma(earlier_total, earlier, total), tl.fma(earlier_sums, earlier[:, None], sums)
 
     # Find the rows again. Held through the loops they would take some 40 registers, and the compiler would hold them
     # if it could tell that they are the same.
     zero = first_program.to(tl.int64) >> 63
     rows = tile_rows(batch, sequence, kv_head + zero, (tile + zero) * ROWS, ROWS)[0]
 
-    if LIFTED:
-        sums *= 1.0 / _LIFT
-    if cache.v_scale is not None:
-        sums *= cache.v_factor * load_scale(cache.v_scale, sequence, kv_head)
-    elif cache.v_factor is not None:
-        sums *= cache.v_factor
+    if P_SHIFT:
+        top, total = top * rate, total * (1.0 / P_SCALE)
     if split.tiles is None:
         top *= 1.0 / UNIT
-        store_results(results, sequence, rows, columns, top, total, sums, dropout.gain, value_tile == 0, OUT_FP8)
+        store_results(results, sequence, kv_head, rows, columns, top, total, sums, value_tile == 0, OUT_FP8)
     else:
         store_piece(split, place, piece, sequence, rows, columns, top, total, sums, value_tile == 0)

@@ -33,6 +33,7 @@ def merge_parts(
     after: "Running | None",
     result: "Part | None",
     parts_in_use: tl.tensor,
+    scale: tl.tensor,  # a power of two for the weights, so that the sums stay within the largest part
     sizes: Sizes,
     first_program: tl.tensor,
     ROWS: tl.constexpr,
@@ -54,10 +55,11 @@ def merge_parts(
     for slot in tl.static_range(len(parts)):
         wanted = rows.live & (slot < parts_in_use)
         lse = tl.load(pointers_to(parts[slot].lse, rows), wanted, other=float("-inf"))
+        lse = tl.where(lse == float("inf"), float("-inf"), lse)
         out = load_rows(parts[slot].out, pointers_to(parts[slot].out, rows), columns, wanted)
         out = tl.where((lse == float("-inf"))[:, None], 0.0, out.to(tl.float32))
         top, total, factor, weight = add_score(top, total, lse)
-        sums = tl.fma(out, weight[:, None], sums * factor[:, None])
+        sums = tl.fma(out, (weight * scale)[:, None], sums * factor[:, None])
 
     if after is not None:
         tl.debug_barrier()  # several warps read each row's top and total from the memory that is now overwritten
@@ -67,4 +69,6 @@ def merge_parts(
     if result is not None:
         inverse, lse = finish(top, total)
         tl.store(pointers_to(result.lse, rows), lse, rows.live)
-        store_rows(result.out, pointers_to(result.out, rows), columns, rows.live, sums * inverse[:, None])
+        store_rows(
+            result.out, pointers_to(result.out, rows), columns, rows.live, sums * tl.div_rn(inverse, scale)[:, None]
+        )

@@ -5,12 +5,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from headlong._backends.triton.arguments import Value, View, scale_view
+from headlong._backends.triton.arguments import Value, View
 from headlong._backends.triton.kernels.memory import row_pointers
 from headlong._backends.triton.kernels.sequences import Sequence
-from headlong._core.cache_calls import PagedCall
-from headlong._core.calls import AttentionCall
-from headlong._core.limits import FP8_DTYPES
 
 _ENTRIES = tl.constexpr(1024)  # of the table, checked at a time
 
@@ -22,15 +19,7 @@ class Cache(NamedTuple):
     pages: Value = None
     page_size: Value = None
     k_scale: View | None = None  # K's factor is part of the scores' scale
-    v_scale: View | None = None
-    v_factor: Value = None
     end: None = None
-
-
-def describe_scales(call: AttentionCall | PagedCall) -> Cache:
-    """K and V with no table."""
-    v_factor = float(call.v_factor) if call.v.dtype in FP8_DTYPES else None
-    return Cache(k_scale=scale_view(call.k_scale), v_scale=scale_view(call.v_scale), v_factor=v_factor)
 
 
 @triton.jit

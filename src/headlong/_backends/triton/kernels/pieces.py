@@ -13,7 +13,7 @@ from headlong._backends.triton.arguments import ALIGNMENT, Value, View
 from headlong._backends.triton.kernels.memory import load_rows, row_pointers, store_rows
 from headlong._backends.triton.kernels.results import Results, store_results
 from headlong._backends.triton.kernels.sequences import Batch, Grid, Sequence, find_tile, with_keys
-from headlong._backends.triton.kernels.softmax import add_tile
+from headlong._backends.triton.kernels.softmax import LOG2_E, add_tile
 from headlong._backends.triton.kernels.visibility import Rows, live_keys, tile_rows
 from headlong._backends.triton.splits import PIECE_STEP
 
@@ -74,7 +74,6 @@ def merge_pieces(
     split: Split,
     height: tl.tensor,
     rows_in_use: tl.tensor,
-    gain: tl.tensor,
     first_program: tl.tensor,
     PIECES: tl.constexpr,
     VALUES: tl.constexpr,
@@ -99,9 +98,9 @@ def merge_pieces(
         tops = tl.load(row_pointers(split.tops, place, pieces, row), wanted, other=float("-inf"))
         totals = tl.load(row_pointers(split.totals, place, pieces, row), wanted, other=0)
         parts = load_rows(split.sums, row_pointers(split.sums, place, pieces, row), columns, wanted)
-        top, _, factor, weights = add_tile(top, total, tops[None, :], UNIT)
+        top, _, factor, weights = add_tile(top, total, tops[None, :], LOG2_E / UNIT)
         total = tl.fma(total, factor, tl.sum(weights * totals[None, :], 1))
         sums = tl.fma(sums, factor[:, None], tl.sum(parts * tl.trans(weights), 0)[None, :])
 
     rows = tile_rows(batch, sequence, kv_head, tile * height + row, 1)[0]
-    store_results(results, sequence, rows, columns, top * (1.0 / UNIT), total, sums, gain, True, OUT_FP8)
+    store_results(results, sequence, kv_head, rows, columns, top * (1.0 / UNIT), total, sums, True, OUT_FP8)

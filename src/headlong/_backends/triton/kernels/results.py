@@ -21,6 +21,8 @@ class Results(NamedTuple):
     out: View
     lse: View | None
     sinks: View | None
+    gain: Value  # multiplies the output, as does V's scale
+    v_scale: View | None
     out_factor: Value  # an FP8 output is divided by these two
     out_scale: View | None
     end: None = None
@@ -30,25 +32,28 @@ class Results(NamedTuple):
 def store_results(
     results: Results,
     sequence: Sequence,
+    kv_head: tl.tensor,
     rows: Rows,
     columns: tl.tensor,
     top: tl.tensor,
     total: tl.tensor,
     sums: tl.tensor,
-    gain: tl.tensor,
     with_lse: tl.tensor,
     OUT_FP8: tl.constexpr,
 ) -> None:
-    """Add the sinks, normalise and store. `top` is in natural units, and `gain` multiplies the output."""
+    """Add the sinks, normalise and store. `top` is in natural units."""
     number, tokens = sequence.number, sequence.first_query + rows.query
-    gain = tl.where(sequence.bad, float("nan"), tl.full(top.shape, 1.0, tl.float32) * gain)
+    gain = tl.where(sequence.bad, float("nan"), tl.full(top.shape, 1.0, tl.float32) * results.gain)
     if results.sinks is not None:
         sinks = tl.load(row_pointers(results.sinks, number, tokens, rows.head)).to(tl.float32)
         top, total, sink_factor, _ = add_score(top, total, tl.where(sequence.real, sinks, float("-inf")))
         gain *= sink_factor
     inverse, lse = finish(top, total)
     out_rows = row_pointers(results.out, number, tokens, rows.head)
-    out = sums * (gain * inverse)[:, None]
+    # One factor at a time, since a product of two could leave the range of fp32.
+    out = sums * inverse[:, None] * gain[:, None]
+    if results.v_scale is not None:
+        out *= load_scale(results.v_scale, sequence, kv_head)
     if OUT_FP8 is not None:
         divisor = tl.full(top.shape, 1.0, tl.float32) * results.out_factor
         if results.out_scale is not None:

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from headlong._backends.triton.arguments import Value, Vector, vector
+from headlong._backends.triton.tiles import TALLEST
 from headlong._core.calls import AttentionCall
 from headlong._core.limits import MAX_DISTANCE, MAX_LENGTH
 
@@ -40,6 +41,10 @@ class Batch(NamedTuple):
     def longest(self) -> int:
         """The most queries that a sequence which is served can have."""
         return int(min(self.queries, self.most_queries or ANY_LENGTH))
+
+    def widest_reach(self, length: int) -> int:
+        """The most of `length` keys that a tile of queries sees, or likewise of queries that see a tile of keys."""
+        return int(min(length, self.window_left + TALLEST + self.window_right))
 
 
 class Grid(NamedTuple):

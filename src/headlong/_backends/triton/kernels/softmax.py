@@ -9,12 +9,25 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
-def add_tile(top: tl.tensor, total: tl.tensor, scores: tl.tensor, UNIT: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The new top and total, the factor for earlier sums, and the tile's weights. Scores and top are times `UNIT`."""
+def _origin(top: tl.tensor) -> tl.tensor:
+    return tl.where(top == float("-inf"), 0.0, top)
+
+
+@triton.jit
+def decay(top: tl.tensor, new_top: tl.tensor, rate: tl.tensor) -> tl.tensor:
+    """The factor for sums that were taken under an earlier top."""
+    return tl.exp2((top - _origin(new_top)) * rate)
+
+
+@triton.jit
+def add_tile(
+    top: tl.tensor, total: tl.tensor, scores: tl.tensor, rate: tl.tensor, SHIFT: tl.constexpr = 0
+) -> tuple[tl.tensor, ...]:
+    """The new top and total, the factor for earlier sums, and the weights `2^((score - top) * rate + SHIFT)`."""
     new_top = tl.maximum(top, tl.max(scores, 1))
-    origin = tl.where(new_top == float("-inf"), 0.0, new_top)
-    factor = tl.exp2((top - origin) * (LOG2_E / UNIT))
-    weights = tl.exp2((scores - origin[:, None]) * (LOG2_E / UNIT))
+    factor = decay(top, new_top, rate)
+    gaps = scores - _origin(new_top)[:, None]
+    weights = tl.exp2(tl.fma(gaps, rate, 1.0 * SHIFT) if SHIFT else gaps * rate)
     return new_top, tl.fma(total, factor, tl.sum(weights, 1)), factor, weights
 
 

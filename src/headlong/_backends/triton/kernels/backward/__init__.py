@@ -10,4 +10,5 @@ Constants that they share:
   rows stream through the scores' products `DEPTH` columns at a time, and a program sums only that many
   of the columns: `DIMS` of dq or dk, and `VALUES` of dv.
 - `LOOPS` is 2 to take the tiles that need no masks in a loop of their own.
+- `STRETCH` is as in `stretches`.
 """

@@ -14,6 +14,7 @@ from headlong._backends.triton.kernels.memory import load_rows, row_pointers, st
 from headlong._backends.triton.kernels.products import add_product, stream_products
 from headlong._backends.triton.kernels.scores import Modifiers, hide_unseen, load_slopes, modify, through_softcap
 from headlong._backends.triton.kernels.sequences import Batch, Grid, Sequence, find_tile
+from headlong._backends.triton.kernels.stretches import count_stretches, stretch_of
 from headlong._backends.triton.kernels.visibility import Rows, count_tiles, tile_rows, tile_start, within
 
 
@@ -62,6 +63,7 @@ def query_gradients(
     VALUES: tl.constexpr,
     DEPTH: tl.constexpr,
     LOOPS: tl.constexpr,
+    STRETCH: tl.constexpr,
     UNIT: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
@@ -106,31 +108,40 @@ def query_gradients(
 
     # Edge tiles, then inner ones, as in the forward kernel.
     leading, inner, edges = count_tiles(reach, KEYS, LOOPS == 2)
-    for loop in tl.static_range(LOOPS):
-        start, end = piece_of(edges if loop == 0 else inner, piece, pieces)
-        for index in range(start, end):
-            first = tile_start(reach, leading, inner, tl.cast(index, tl.int32), KEYS, loop == 0)
-            wanted = within(first, places, reach.start, reach.end) if loop == 0 else None
-            k_rows = k_first + first.to(tl.int64) * operands.k.token_stride
-            v_rows = v_first + first.to(tl.int64) * operands.v.token_stride
+    for stretch in range(count_stretches(tl.cdiv(tl.maximum(edges, inner), pieces.to(tl.int32)), STRETCH)):
+        earlier_sums, sums = sums, tl.zeros_like(sums)
+        for loop in tl.static_range(LOOPS):
+            start, end = piece_of(edges if loop == 0 else inner, piece, pieces)
+            start, end = stretch_of(start, end, stretch, STRETCH)
+            for index in range(start, end):
+                first = tile_start(reach, leading, inner, tl.cast(index, tl.int32), KEYS, loop == 0)
+                wanted = within(first, places, reach.start, reach.end) if loop == 0 else None
+                k_rows = k_first + first.to(tl.int64) * operands.k.token_stride
+                v_rows = v_first + first.to(tl.int64) * operands.v.token_stride
 
-            # Q Kᵀ and dO Vᵀ
-            if DEPTH:
-                products = stream_products(operands.q, q_rows, None, operands.k, k_rows, wanted, DEPTH, PRECISION)
-                flows = stream_products(operands.dout, dout_rows, None, operands.v, v_rows, wanted, DEPTH, PRECISION)
-                k = load_rows(operands.k, k_rows, columns, wanted)
-            else:
-                k = load_rows(operands.k, k_rows, columns, wanted)
-                products = tl.dot(q, tl.trans(k), input_precision=PRECISION)
-                flows = tl.dot(dout, tl.trans(load_rows(operands.v, v_rows, values, wanted)), input_precision=PRECISION)
+                # Q Kᵀ and dO Vᵀ
+                if DEPTH:
+                    products = stream_products(operands.q, q_rows, None, operands.k, k_rows, wanted, DEPTH, PRECISION)
+                    flows = stream_products(
+                        operands.dout, dout_rows, None, operands.v, v_rows, wanted, DEPTH, PRECISION
+                    )
+                    k = load_rows(operands.k, k_rows, columns, wanted)
+                else:
+                    k = load_rows(operands.k, k_rows, columns, wanted)
+                    products = tl.dot(q, tl.trans(k), input_precision=PRECISION)
+                    flows = tl.dot(
+                        dout, tl.trans(load_rows(operands.v, v_rows, values, wanted)), input_precision=PRECISION
+                    )
 
-            # dS K
-            scores = modify(products, modifiers, modifiers.scale, slopes, sequence, rows, first + places, UNIT)
-            if loop == 0:
-                scores = hide_unseen(scores, rows, first)
-            weights = find_weights(scores, products, modifiers, terms, gains, UNIT)
-            gradients = score_gradients(weights, flows, terms, dropout, first + places)
-            sums = add_product(sums, through_softcap(gradients, products, modifiers).to(k.dtype), k, PRECISION)
+                # dS K
+                scores = modify(products, modifiers, modifiers.scale, slopes, sequence, rows, first + places, UNIT)
+                if loop == 0:
+                    scores = hide_unseen(scores, rows, first)
+                weights = find_weights(scores, products, modifiers, terms, gains, UNIT)
+                gradients = score_gradients(weights, flows, terms, dropout, first + places)
+                sums = add_product(sums, through_softcap(gradients, products, modifiers).to(k.dtype), k, PRECISION)
+        if STRETCH:
+            sums += earlier_sums
 
     # Find the rows again, so that they need no registers in the loops.
     zero = first_program.to(tl.int64) >> 63

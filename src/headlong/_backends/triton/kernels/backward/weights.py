@@ -28,7 +28,7 @@ class Terms(NamedTuple):
 @triton.jit
 def make_terms(lse: tl.tensor, dots: tl.tensor, words: "tuple[tl.tensor, tl.tensor]", UNIT: tl.constexpr) -> Terms:
     origin = lse * UNIT
-    empty = origin == float("-inf")
+    empty = tl.abs(origin) == float("inf")
     return Terms(tl.where(empty, float("inf"), origin), tl.where(empty, 0.0, dots), words[0], words[1])
 
 

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import headlong
 from headlong._backends.torch import backward, forward, paged
 from tests.cases import CASES
+from tests.fp8_inputs import FP8Case, check_fp8
 from tests.gradients import check_autograd, through_autograd, upstream
 from tests.inputs import Case, attend, check, randn
 from tests.oracle import assert_gradients_match, assert_matches, assert_paged_matches, assert_same_bits
@@ -201,6 +202,29 @@ def test_padding_on_another_device_changes_no_bit(backend, remotely):
     alone["block_table"] = crowd["block_table"][1:, :44]
     out, lse = remotely(headlong.paged_attention, **crowd)
     assert_same_bits(remotely(headlong.paged_attention, **alone), (out[70:], lse[:, 70:]))
+
+
+@pytest.mark.parametrize("case", TILED_CASES, ids=lambda case: case.name)
+def test_each_sequence_alone_gets_its_own_options(backend, remotely, case):
+    arguments = case.build() | {"return_lse": True, "batch_invariant": True}
+    backend.must_run = arguments["q"].numel() > 0
+    check(**arguments)
+    assert_matches(remotely(headlong.varlen_attention if case.packed else headlong.attention, **arguments), **arguments)
+
+
+@pytest.mark.parametrize("lengths", [(5, 9), ([5, 2], [9, 4])], ids=["dense", "packed"])
+def test_each_sequence_alone_gets_its_own_scales(backend, lengths):
+    case = FP8Case("scales", *lengths, {"out_dtype": E4M3}, scales="sequence", out_scale=("sequence", 0.01))
+    check_fp8(backend, **case.build(), batch_invariant=True)
+
+
+def test_packed_neighbours_on_another_device_change_no_bit(backend, remotely):
+    options = {"batch_invariant": True, "causal": True, "return_lse": True}
+    crowd = Case("mates", [70, 3], [500, 600], options, dtype=torch.float32).build()
+    alone = crowd | {"q": crowd["q"][70:], "k": crowd["k"][500:], "v": crowd["v"][500:]}
+    alone |= {"cu_seqlens_q": torch.tensor([0, 3]), "cu_seqlens_k": torch.tensor([0, 600])}
+    out, lse = remotely(headlong.varlen_attention, **crowd)
+    assert_same_bits(remotely(headlong.varlen_attention, **alone), (out[70:], lse[:, 70:]))
 
 
 @pytest.mark.parametrize("case", PACKED + OPTIONS, ids=lambda case: case.name)

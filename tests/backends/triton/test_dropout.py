@@ -28,6 +28,25 @@ def test_tiles_groups_and_key_ranges_do_not_change_it(backend, launches, monkeyp
     assert launches[0].constants != launches[-1].constants
 
 
+@pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+def test_the_torch_back_end_has_the_same(backend, packed):
+    """A checkpoint may recompute a call on another back end than it first ran on."""
+
+    def kept():
+        if not packed:
+            return pattern(backend, 9, probability=0.3)
+        q = torch.zeros(12, 2, KEYS, dtype=backend.dtype, device=backend.device)
+        offsets = (torch.tensor(values, device=backend.device) for values in ([1, 5, 5, 12], [3, 60, 70, KEYS]))
+        v = torch.eye(KEYS).to(q)[:, None]
+        torch.manual_seed(0)
+        return headlong.varlen_attention(q, v, v, *offsets, dropout_p=0.3) != 0
+
+    own = kept()
+    assert own.any()
+    with headlong.use_backend("torch"):
+        assert torch.equal(kept(), own)
+
+
 @pytest.mark.parametrize("probability", [0.1, 0.5])
 def test_keys_and_rows_are_uncorrelated(backend, probability):
     kept = pattern(backend, 256, probability=probability).reshape(-1, KEYS).double().cpu()

@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from headlong._backends.torch.dropout import dropped
-from headlong._backends.torch.forward import Tiles, choose_tiles, slices
+from headlong._backends.torch.dropout import Dropout
+from headlong._backends.torch.forward import choose_tiles
+from headlong._backends.torch.online_softmax import Tiles, slices
 from headlong._backends.torch.scores import add_biases, capped_scores, tile_of
 from headlong._backends.torch.visibility import Block, Visibility
 from headlong._core.backward_calls import COARSE_LSE, BackwardCall, Gradients
@@ -37,6 +38,7 @@ class Backward:
         self.tiles = tiles
         self.whole_rows = call.whole_rows
         self.visibility = Visibility(forward)
+        self.dropout = Dropout(forward, self.visibility) if forward.dropout_p > 0 else None
         self.dtype = lse_dtype(forward.q.dtype)
         tensors = forward.q, forward.k, forward.v, call.out, call.dout
         self.q, self.k, self.v, self.out, self.dout = (self._batched(x).transpose(1, 2) for x in tensors)
@@ -77,7 +79,7 @@ class Backward:
         lse = self.lse[place].masked_fill(~row_dots.isfinite(), math.nan)[..., None]
         if self.dlse is not None:
             row_dots -= self.dlse[place]
-        empty = (self.lse[place] == -math.inf)[..., None]
+        empty = self.lse[place].isinf()[..., None]
         any_empty = not empty.is_cpu or bool(empty.any())
 
         def grouped(tensor: Tensor) -> Tensor:
@@ -98,7 +100,7 @@ class Backward:
                 weights.mul_(gains)
 
             dscores = (dout @ v.mT).view(*shape, -1)
-            drops = dropped(call, block, keys) if call.dropout_p > 0 else None
+            drops = None if self.dropout is None else self.dropout.dropped(block, keys)
             if drops is not None:
                 dscores.masked_fill_(drops, 0)
             dscores.sub_(row_dots[..., None]).mul_(weights)

@@ -19,6 +19,7 @@ def plan(call: MergeCall) -> Plan:
 def run(call: MergeCall, out: Tensor, lse: Tensor) -> None:
     dtype = _sum_dtype(call)
     lses = torch.stack(list(call.lses)).to(dtype)
+    lses.masked_fill_(lses == math.inf, -math.inf)
     # A finite floor under the maximum keeps -inf - -inf out of rows where every part is empty.
     maximum = lses.amax(0).clamp_(min=torch.finfo(dtype).min)
     weights = (lses - maximum).exp_()

@@ -7,16 +7,15 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from headlong._backends.torch import forward
+from headlong._backends.torch import forward, invariant
+from headlong._backends.torch.invariant import round_up, take
+from headlong._backends.torch.online_softmax import Forward, Tiles, slices
 from headlong._core.cache_calls import PagedCall
 from headlong._core.calls import AttentionCall, Plan, lse_dtype
-from headlong._core.limits import FP8_DTYPES
+from headlong._core.headroom import sum_scale
 
 # A group's copy of its queries stays near this many elements.
 _GROUP_ELEMENTS = 2**24
-
-# A matmul's bits may depend on its shape, so batch-invariant calls take one sequence at a time, in fixed tiles.
-_INVARIANT_TILES = forward.Tiles(batch=1, rows=64, keys=512)
 
 
 def decline(call: PagedCall) -> str | None:
@@ -49,7 +48,7 @@ def run(call: PagedCall, out: Tensor, lse: Tensor | None) -> None:
         query = torch.arange(queries, device=call.device)
         row = torch.where(query < counts[group, None], offsets[group, None] + query, tokens)  # [sequences, queries]
         slopes, q_scale = call.alibi_slopes, call.q_scale
-        dense = _dense_call(call, _take(q, (row.clamp(max=tokens - 1),)))
+        dense = _dense_call(call, take(q, (row.clamp(max=tokens - 1),)))
         dense = dense._replace(
             q_factor=call.q_factor,
             q_scale=q_scale[group] if q_scale is not None and q_scale.dim() == 4 and q_scale.numel() > 1 else q_scale,
@@ -92,18 +91,18 @@ def _groups(call: PagedCall, counts: Tensor) -> Iterator[tuple[slice, int]]:
     if counts.is_cpu:
         runs = [(len(list(equal)), queries) for queries, equal in itertools.groupby(counts.tolist())]
     else:  # reading the counts would wait for the device
-        runs = [(call.batch, _round_up(_most_queries(call), _INVARIANT_TILES.rows if call.batch_invariant else 1))]
+        runs = [(call.batch, round_up(_most_queries(call), invariant.TILES.rows if call.batch_invariant else 1))]
     first = 0
     for sequences, queries in runs:
         if queries:
             step = 1 if call.batch_invariant else max(_GROUP_ELEMENTS // (queries * call.q.shape[-2:].numel()), 1)
-            yield from ((group, queries) for group in forward.slices(range(first, first + sequences), step))
+            yield from ((group, queries) for group in slices(range(first, first + sequences), step))
         first += sequences
 
 
 def _dense_call(call: PagedCall, q: Tensor) -> AttentionCall:
     """The call on some sequences' queries, less ranges, slopes and scales. Its k and v have a shape but no data."""
-    capacity = _round_up(call.capacity, _INVARIANT_TILES.keys if call.batch_invariant else 1) if call.k.numel() else 0
+    capacity = round_up(call.capacity, invariant.TILES.keys if call.batch_invariant else 1) if call.k.numel() else 0
     k, v = (q.new_empty(()).expand(q.shape[0], capacity, *cache.shape[2:]) for cache in (call.k, call.v))
     return AttentionCall(
         q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, scale=call.scale, window_left=call.window_left,
@@ -113,14 +112,15 @@ def _dense_call(call: PagedCall, q: Tensor) -> AttentionCall:
     )  # fmt: skip
 
 
-def _choose_tiles(call: PagedCall, dense: AttentionCall) -> forward.Tiles:
-    return _INVARIANT_TILES if call.batch_invariant else forward.choose_tiles(dense)
+def _choose_tiles(call: PagedCall, dense: AttentionCall) -> Tiles:
+    return invariant.TILES if call.batch_invariant else forward.choose_tiles(dense)
 
 
-class _PagedForward(forward.Forward):
+class _PagedForward(Forward):
     def __init__(self, dense: AttentionCall, paged: PagedCall, group: slice) -> None:
         super().__init__(dense, _choose_tiles(paged, dense))
         self.paged, self.first = paged, group.start
+        self.sum_scale = sum_scale(self.dtype)  # the tiles are dequantised, so their values may be of any size
 
     def load(self, batch: slice, keys: slice) -> tuple[Tensor, Tensor]:
         """Keys that are not live come from some place in the pool, and the forward pass hides them."""
@@ -142,18 +142,9 @@ class _PagedForward(forward.Forward):
         self, cache: Tensor, place: tuple[Tensor, Tensor], factor: float, scale: Tensor | None, batch: slice
     ) -> Tensor:
         # One layout whatever the pool's, since a matmul's bits may depend on it.
-        tile = _take(cache, place).to(self.dtype).contiguous()  # [batch, keys, KV heads, ...]
+        tile = take(cache, place).to(self.dtype).contiguous()  # [batch, keys, KV heads, ...]
         if factor != 1:
             tile *= factor
         if scale is not None:
             tile *= scale.reshape(1) if scale.numel() == 1 else scale[batch] if scale.dim() == 4 else scale
         return tile.transpose(1, 2)
-
-
-def _take(tensor: Tensor, place: tuple[Tensor, ...]) -> Tensor:
-    """PyTorch indexes FP8 only on some devices."""
-    return tensor.view(torch.uint8)[place].view(tensor.dtype) if tensor.dtype in FP8_DTYPES else tensor[place]
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple

@@ -39,6 +39,9 @@ def add_biases(call: AttentionCall, scores: Tensor, visibility: Visibility, bloc
 
 
 def tile_of(tensor: Tensor, block: Block, keys: slice) -> Tensor:
-    """The block's part of a mask or bias, with its broadcast dimensions still of size 1."""
+    """The block's part of a mask or bias, with its broadcast dimensions still of size 1, and 0 past its last key."""
     parts = (block.batch, slice(None), block.rows, keys)[4 - tensor.dim() :]
-    return tensor[tuple(slice(None) if size == 1 else part for size, part in zip(tensor.shape, parts, strict=True))]
+    tile = tensor[tuple(slice(None) if size == 1 else part for size, part in zip(tensor.shape, parts, strict=True))]
+    if tensor.dim() and 1 < tensor.shape[-1] < keys.stop:
+        return torch.nn.functional.pad(tile, (0, keys.stop - keys.start - tile.shape[-1]))
+    return tile

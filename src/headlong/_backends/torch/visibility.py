@@ -4,7 +4,6 @@ A packed call is treated as a batch of one long sequence, in which a query's spa
 """
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -45,6 +44,9 @@ class Visibility:
         self._left = MAX_DISTANCE if call.window_left is None else call.window_left
         self._right = MAX_DISTANCE if call.window_right is None else call.window_right
         self.uniform = not call.packed and call.q_offsets is None and call.key_start is None and call.key_end is None
+        # Not `cached_property`, whose lock before Python 3.12 all instances share, and a forked child may find held.
+        self._sequence: Tensor | None = None
+        self._spans: Spans | None = None
 
     def blocks(self, batch: slice, rows: slice) -> Iterator[Block]:
         """Blocks that together hold these queries."""
@@ -90,17 +92,27 @@ class Visibility:
         key = torch.arange(keys.start, keys.stop, device=self._call.device)
         return (self.spans.position[block.batch, None, block.rows, None] - key).abs_()
 
-    @cached_property
+    @property
     def sequence(self) -> Tensor:
         """Each query's sequence: [B, 1], or packed [1, Tq], where a row outside the offsets gets the nearest."""
+        if self._sequence is None:
+            self._sequence = self._find_sequence()
+        return self._sequence
+
+    @property
+    def spans(self) -> Spans:
+        if self._spans is None:
+            self._spans = self._find_spans()
+        return self._spans
+
+    def _find_sequence(self) -> Tensor:
         call = self._call
         if call.cu_seqlens_q is None:
             return torch.arange(call.batch, device=call.device)[:, None]
         row = torch.arange(self._queries, device=call.device)[None]
         return torch.searchsorted(call.cu_seqlens_q[1:-1].long().contiguous(), row, right=True)
 
-    @cached_property
-    def spans(self) -> Spans:
+    def _find_spans(self) -> Spans:
         call, sequence = self._call, self.sequence
         row = torch.arange(self._queries, device=call.device)[None]
         first_row, row_end, bad_rows = self._extent(call.cu_seqlens_q, self._queries)

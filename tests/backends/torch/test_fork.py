@@ -1,0 +1,38 @@
+"""A child that is forked while another thread is inside a call can make its own."""
+
+import multiprocessing
+import threading
+
+import pytest
+import torch
+
+from tests.inputs import Case, attend, check
+
+
+@pytest.mark.only_on("torch-cpu")
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
+def test_fork_while_a_thread_finds_its_sequences(backend, monkeypatch):
+    arguments = Case("fork", [3, 2], None, {"causal": True}).build(dtype=torch.float32)
+    check(**arguments)
+    inside, forked = threading.Event(), threading.Event()
+
+    def searchsorted(*args, original=torch.searchsorted, **kwargs):
+        if threading.current_thread() is thread:
+            inside.set()
+            forked.wait()
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(torch, "searchsorted", searchsorted)
+    thread = threading.Thread(target=attend, kwargs=arguments)
+    child = multiprocessing.get_context("fork").Process(target=check, kwargs=arguments)
+    thread.start()
+    try:
+        assert inside.wait(60)
+        child.start()
+    finally:
+        forked.set()
+        thread.join()
+    child.join(60)
+    code = child.exitcode
+    child.kill()
+    assert code == 0

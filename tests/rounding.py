@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 import torch
-from torch.nn.functional import max_pool1d, pad
+from torch.nn.functional import pad
 
 # A rounding error's standard deviation is about 0.43 unit roundoffs, so this is seven of them.
 TAIL = 3
@@ -159,8 +159,11 @@ def gradient_floors(softmax, arithmetic, dout, dlse, out_underflow, kv_heads, bi
 
     dq = _weighted_squares(errors, k).sqrt() + delta_error * _norm(weights @ k)
     dq += _underflow_error(dscores, k, arithmetic.underflow * gain, arithmetic)
+    squares = weights.square()
+    dq += TAIL * arithmetic.eps * largest_flow * _weighted_squares(squares, k).sqrt()  # each dP is a sum of its own
     floors["q"] = (softmax.scale * dq) ** 2
-    errors += (weights * delta_error[..., None]).square_()
+    errors.addcmul_(squares, delta_error[..., None] ** 2)
+    del squares
     floors["k"] = softmax.scale**2 * for_keys(errors, dscores, q)
     return floors
 
@@ -194,11 +197,10 @@ def _underflow_error(terms, rows, step, arithmetic):
 
 def _largest_nearby(weights):
     """For each key, at least the largest weight in any run of `FP8_TILE` keys that holds it."""
-    if not weights.numel():
-        return weights
-    tiles = max_pool1d(weights.flatten(0, 1), FP8_TILE, ceil_mode=True)
-    nearby = max_pool1d(tiles, 3, stride=1, padding=1).repeat_interleave(FP8_TILE, 2)
-    return nearby[..., : weights.shape[3]].unflatten(0, weights.shape[:2])
+    keys = weights.shape[3]
+    tiles = pad(weights, (FP8_TILE, FP8_TILE + -keys % FP8_TILE)).unflatten(3, (-1, FP8_TILE)).amax(4)
+    nearby = tiles[..., :-2].maximum(tiles[..., 1:-1]).maximum(tiles[..., 2:])
+    return nearby.repeat_interleave(FP8_TILE, 3)[..., :keys]
 
 
 def _weighted_squares(squares, rows):

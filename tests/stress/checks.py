@@ -209,16 +209,15 @@ class Merge:
     shift: float = 0  # of every LSE
 
     def check(self, target):
-        """About one row in four of each part is empty, and its output is NaN."""
+        """About one row in four of each part is empty, with an LSE of either infinity and an output of NaN."""
         generator, outs, lses = torch.Generator().manual_seed(self.seed), [], []
-        for dtype, layout in self.parts:
+        for index, (dtype, layout) in enumerate(self.parts):
             empty = torch.rand(self.shape[:-1], generator=generator) < 0.25
             outs.append(
                 relayout(_normal(generator, *self.shape).masked_fill(empty[..., None], math.nan).to(dtype), layout)
             )
-            lse = (
-                (3 * _normal(generator, *empty.shape) + self.shift).masked_fill(empty, -math.inf).to(self.lse_dtype).mT
-            )
+            infinity = math.inf if (self.seed + index) % 3 == 1 else -math.inf
+            lse = (3 * _normal(generator, *empty.shape) + self.shift).masked_fill(empty, infinity).to(self.lse_dtype).mT
             lses.append(lse.contiguous() if layout == "contiguous" else lse)
         assert_merged(remote(headlong.merge_states, target.device)(outs, lses), outs, lses)
 

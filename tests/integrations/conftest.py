@@ -1,8 +1,11 @@
+import sys
+
 import pytest
 import torch
 
 from headlong._backends.selection import select
 from headlong._ops import forward
+from headlong.integrations._flash import aliases
 
 
 @pytest.fixture
@@ -14,6 +17,16 @@ def registered(one_thread):
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def aliases_undone(monkeypatch):
+    """Undoes the FlashAttention modules' `install()` after the test."""
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    monkeypatch.setattr(aliases._finder, "distributions", {})
+    yield
+    for name in [name for name in sys.modules if name.startswith("flash_attn")]:
+        del sys.modules[name]
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ def attend(q, k, v, *, softmax_scale=None, causal=False, window_size=(-1, -1), s
     scores = scores * (width**-0.5 if softmax_scale is None else softmax_scale)
     if softcap > 0:
         scores = softcap * (scores / softcap).tanh()
-    i, j = torch.arange(len(q))[:, None] + len(k) - len(q), torch.arange(len(k))
+    plain, i, j = scores, torch.arange(len(q))[:, None] + len(k) - len(q), torch.arange(len(k))
     if slopes is not None:
         scores = scores - (slopes[:, None, None] * (i - j).abs()).to(scores.dtype)
     hidden = (j > i) & causal
@@ -32,6 +32,8 @@ def attend(q, k, v, *, softmax_scale=None, causal=False, window_size=(-1, -1), s
         hidden = hidden | (i // attention_chunk != j // attention_chunk)
     empty = hidden.all(1, keepdim=True)
     weights = scores.masked_fill(hidden & ~empty, -math.inf).softmax(-1).masked_fill(empty, 0)
+    if slopes is not None and (causal or window_size[1] == 0) and window_size[0] < 0:
+        scores = plain + slopes[:, None, None] * j  # version 2's causal kernel, in which only the LSE shows it
     return torch.einsum("hij,jhd->ihd", weights, v), scores.detach().masked_fill(hidden, -math.inf).logsumexp(-1)
 
 

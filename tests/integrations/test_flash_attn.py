@@ -144,6 +144,18 @@ def test_alibi(backend, shape):
     )
 
 
+@pytest.mark.parametrize("options", [{"causal": True}, {"window_size": (-1, 0)}, {"window_size": (3, 0)}], ids=str)
+def test_the_lse_under_alibi_is_the_kernels(backend, options):
+    draw = Draw(backend)
+    options = {**options, "alibi_slopes": draw.positive(5, 4) / 4}
+    offsets = draw.offsets(QUERIES), draw.offsets(KEYS), 20, 20
+    check(
+        lambda q, k, v: fa2.flash_attn_varlen_func(q, k, v, *offsets, **options, return_attn_probs=True),
+        *(tokens(draw, [sum(QUERIES)], [sum(KEYS)]), rows(QUERIES, KEYS), math.inf),
+        **options,
+    )
+
+
 def test_stacked_inputs_give_what_separate_ones_do(backend):
     draw = Draw(backend)
     qkv, offsets = draw(2, 6, 3, 2, 64).requires_grad_(), draw.offsets([6, 6])
@@ -238,6 +250,20 @@ def test_descales(backend, packed, chunk):
     assert (out.cpu().view_as(exact) - exact).norm() / exact.norm() < 2**-8 + (0.03 if out.is_cuda else 0)
 
 
+@pytest.mark.parametrize("used", [None, [30, 7]])
+def test_fp8_tensors_that_need_a_gradient_run_forward(backend, used):
+    draw = Draw(backend)
+    inputs = [draw(80, heads, 64, dtype=E4M3) for heads in (4, 2, 2)]
+    lengths = draw.offsets([40, 40]), draw.offsets([40, 40]), 40, 40, used and draw.integers(used)
+    expected = fa3.flash_attn_varlen_func(*inputs, *lengths, return_attn_probs=True)
+    results = fa3.flash_attn_varlen_func(*(x.requires_grad_() for x in inputs), *lengths, return_attn_probs=True)
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+    assert results[0][47:].any() == (used is None)
+    for result in results:
+        with pytest.raises(NotImplementedError, match="attention in FP8 has no gradient"):
+            result.sum().backward(retain_graph=True)
+
+
 def test_descales_leave_wider_tensors_alone(backend):
     draw = Draw(backend)
     inputs, descales = tokens(draw, (2, 5), (2, 9)), {f"{name}_descale": draw.positive(2, 2) for name in "qkv"}
@@ -257,6 +283,22 @@ def test_combine(backend):
     given = torch.empty_like(out, dtype=torch.float16)
     assert fa3.flash_attn_combine(outs, lses, given, torch.float16)[0] is given
     assert given.equal(out.half())
+
+
+def test_combine_takes_version_2_s_empty_rows():
+    q, k, v = torch.randn(3, 1, 6, 2, 8, generator=torch.Generator().manual_seed(0))
+    last = fa2.flash_attn_func(q, k[:, 4:], v[:, 4:], causal=True, return_attn_probs=True)
+    first = fa2.flash_attn_func(q, k[:, :4], v[:, :4], window_size=(-1, 2), return_attn_probs=True)
+    assert last[1][..., :4].isposinf().all()
+    out, _ = fa3.flash_attn_combine(torch.stack([first[0], last[0]]), torch.stack([first[1], last[1]]).mT)
+    torch.testing.assert_close(out, fa2.flash_attn_func(q, k, v, causal=True))
+
+
+@pytest.mark.parametrize("function", [fa2.flash_attn_func, lambda *qkv: fa3.flash_attn_func(*qkv, attention_chunk=4)])
+def test_a_gradient_with_no_memory(backend, function):
+    inputs = [tensor.requires_grad_() for tensor in tokens(Draw(backend), (2, 9), (2, 14)).values()]
+    gradients = torch.autograd.grad(function(*inputs).sgn().sum(), inputs)
+    assert not any(gradient.any() for gradient in gradients)
 
 
 def test_dropout_keeps_the_mean_and_follows_the_seed():
@@ -300,7 +342,7 @@ def test_an_empty_batch():
 
 
 X, OFFSETS = torch.ones(1, 4, 2, 8), torch.tensor([0, 4])
-FP8, PLAIN = X.to(E4M3), (1.0, False, -1, -1, 0.0, None)
+FP8, LSE, PLAIN = X.to(E4M3), torch.ones(1, 2, 4), (1.0, False, -1, -1, 0.0, None)
 REFUSED = {
     "return_attn_probs": lambda: fa2.flash_attn_func(X, X, X, 0.1, return_attn_probs=True),
     "window_size": lambda: fa2.flash_attn_func(X, X, X, window_size=4),
@@ -310,9 +352,16 @@ REFUSED = {
     "kv": lambda: fa2.flash_attn_varlen_kvpacked_func(X[0], X[0], OFFSETS, OFFSETS, 4, 4),
     "dropout_p": lambda: fa2.flash_attn_varlen_func(X[0], X, X, OFFSETS, OFFSETS, 4, 4, 0.1, block_table=OFFSETS[None]),
     "return_softmax": lambda: interface._flash_attn_forward(X, X, X, 0.0, *PLAIN, True),
-    "dropout_p is 0.1;": lambda: interface._flash_attn_forward(X, X, X, 0.1, *PLAIN, False),
+    "rng_state": lambda: interface._flash_attn_backward(X, X, X, X, X, LSE, None, None, None, 0.1, *PLAIN, False),
+    "cu_seqlens_k": lambda: fa2.flash_attn_varlen_func(X[0], X[0], X[0], OFFSETS, None, 4, 4),
+    "cu_seqlens_k has": lambda: interface._flash_attn_varlen_forward(*[X[0]] * 3, OFFSETS, None, 4, 4, 0.0, *PLAIN),
+    "dv lies where dk": lambda: interface._flash_attn_backward(*[X] * 5, LSE, None, X[:], X[:], 0.0, *PLAIN, False),
+    "dk lies where dq": lambda: fa3._flash_attn_backward(X, X, X, X, X, LSE, dq=X, dk=X),
+    "dq is expanded,": lambda: fa3._flash_attn_backward(X, X, X, X, X, LSE, dq=torch.ones(8).expand_as(X)),
+    "softmax_lse": lambda: fa3._flash_attn_backward(X, X, X, X, X, LSE.mT),
+    "out": lambda: fa3._flash_attn_forward(X, X, X, out=X[0]),
+    "seqused_q is": lambda: fa3._flash_attn_forward(X, X, X, seqused_q=OFFSETS[1:], kv_batch_idx=OFFSETS[:1]),
     "dk": lambda: interface._flash_attn_backward(X, X, X, X, X, X[..., 0].mT, None, X[0], None, 0.0, *PLAIN, False),
-    "block_table": lambda: interface._flash_attn_varlen_forward(X, X, X, X, X, 4, 4, 0.0, *PLAIN, False, OFFSETS),
     "num_heads_q": lambda: fa3.flash_attn_qkvpacked_func(X),
     "attention_chunk": lambda: fa3.flash_attn_func(X, X, X, attention_chunk=-1),
     "qv": lambda: fa3.flash_attn_func(FP8, FP8, FP8, qv=FP8),

@@ -48,6 +48,7 @@ CALLS = [
     Call("fewer keys than queries", APART, 3, 1, options={"causal": True, "softcap": 2.0, "softmax_scale": 0.3}),
     Call("prefill", STEP, 12, 12, lists=LEFTPAD, options=CAUSAL, features="rotary paged"),
     Call("alibi", STEP, new=3, lists=LEFTPAD, features="alibi", versions="2"),
+    Call("causal alibi", STEP, new=3, lists=LEFTPAD, options=CAUSAL, features="alibi", versions="2"),
     Call("rows of the table", STEP, new=3, lists=ROWS, features="paged", versions="3"),
     Call("rotary_seqlens", STEP, new=3, lists=STARTS, options=CAUSAL, features="rotary", versions="3"),
     Call("unmasked rotary_seqlens", ROTATED, new=3, lists=STARTS, features="rotary", versions="3"),
@@ -62,6 +63,7 @@ CALLS = [
     Call("fp8", ["paged"], lists=ROWS, options=CAUSAL, features="fp8_cache fp8_tokens", versions="3"),
     Call("fp8 appended", APART, new=3, options=CAUSAL, features="fp8_cache fp8_tokens paged", versions="3"),
     Call("fp8 rotary", ROTATED, new=3, options=CAUSAL, features="fp8_cache fp8_tokens rotary", versions="3"),
+    Call("fp8 tables", ROTATED, new=3, features="fp8_cache fp8_tokens rotary fp8_tables", versions="3"),
     Call("fp8 chunks", ["paged"], [7, 1, 2], options=CHUNKS, features="fp8_cache fp8_tokens", versions="3"),
     Call("fp8 cache alone", STEP, new=3, features="fp8_cache", versions="3"),
     Call("fp8 cache alone, apart", APART, [1, 2, 4], [3, 0, 2], features="fp8_cache", versions="3"),
@@ -90,7 +92,7 @@ def build(call, draw, version):
             arguments["cu_seqlens_q"] if call.new == call.queries else draw.offsets(call.new)
         )
     if "rotary" in features:
-        arguments["rotary_cos"], arguments["rotary_sin"] = draw.tables(dtype=wide)
+        arguments["rotary_cos"], arguments["rotary_sin"] = draw.tables(dtype=E4M3 if "fp8_tables" in features else wide)
     if "alibi" in features:
         arguments["alibi_slopes"] = draw.positive(3, 4) / 4
     if "qv" in features:
@@ -210,6 +212,33 @@ def test_varlen_with_a_block_table(backend):
     check(call, arguments, slots, before, out, lse, math.inf)
 
 
+@pytest.mark.parametrize(
+    ("name", "tracked"), [("decode", "q"), ("decode", "k_cache"), ("packed apart", "v"), ("fp8 rotary", "k")]
+)
+def test_a_tensor_that_needs_a_gradient_runs_forward(backend, name, tracked):
+    call = named(name)
+    arguments, slots = build(call, Draw(backend), "3")
+    before = caches(arguments)
+    leaf = arguments[tracked].detach().requires_grad_()
+    out, lse, *_ = fa3.flash_attn_with_kvcache(**arguments | {tracked: leaf}, return_softmax_lse=True)
+    check(call, arguments, slots, before, out.detach(), lse.detach(), -math.inf)
+    with pytest.raises(NotImplementedError, match="attention over a KV cache or a block_table has no gradient"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_block_table_refuses_only_the_backward_pass(fresh_compiler, compiled):
+    q, k, v = (torch.randn(shape, requires_grad=True) for shape in [(3, 2, 8), (1, 5, 2, 8), (1, 5, 2, 8)])
+    lengths = torch.tensor([0, 3]), torch.tensor([0, 5]), 3, 5
+    function = fa2.flash_attn_varlen_func
+    function = torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function
+    out = function(q, k, v, *lengths, block_table=torch.tensor([[0]]))
+    torch.testing.assert_close(out, attend(q, k[0], v[0])[0])
+    with pytest.raises(NotImplementedError, match="a block_table has no gradient"):
+        out.sum().backward()
+    assert q.grad is k.grad is v.grad is None
+
+
 @pytest.mark.parametrize("page_size", [1, 4])
 def test_a_latent_cache_as_an_engine_passes_it(backend, page_size):
     """Views of one pool with one head, and offsets of new keys beside no new keys."""
@@ -287,7 +316,6 @@ NEW = {"k": X, "v": X, "cache_seqlens": LENGTHS}
     [
         ("k", {"k": X}),
         ("k", NEW | {"k": X[:1]}),
-        ("q", NEW | {"q": X[:, :1].clone().requires_grad_()}),
         ("q", NEW | {"q": torch.ones(2, 1, 3, 8)}),
         ("qv", NEW | {"qv": X}),
         (r"seq_lens\[1\]", NEW | {"cache_seqlens": torch.tensor([1, 5])}),
@@ -315,3 +343,14 @@ def test_refuses_by_name_and_stores_nothing(name, changes):
         fa3.flash_attn_with_kvcache(**arguments)
     assert not arguments["k_cache"].any()
     assert not arguments["v_cache"].any()
+
+
+@pytest.mark.parametrize("queries", [2, 1], ids=["step", "apart"])
+def test_writes_that_collide_are_refused(queries):
+    q, (k_cache, v_cache) = X[:, :queries], torch.zeros(2, 2, 6, 2, 8)
+    with pytest.raises(ValueError, match="k_cache and v_cache overlap"):
+        fa2.flash_attn_with_kvcache(q, k_cache, k_cache, X, 2 * X, cache_seqlens=LENGTHS)
+    with pytest.raises(ValueError, match=r"slot|page"):
+        fa2.flash_attn_with_kvcache(q, k_cache, v_cache, **NEW, cache_batch_idx=torch.tensor([1, 1]))
+    assert not k_cache.any()
+    assert not v_cache.any()

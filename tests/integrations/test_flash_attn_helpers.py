@@ -159,6 +159,24 @@ def test_the_module_trains_after_inference_and_keeps_fp32_angles():
     torch.testing.assert_close(out[0, 0, 0, 0], expected, rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("infers", "trains", "offset"),
+    [("eager", "compiled", 3), ("compiled", "compiled", 3), ("compiled", "eager", torch.tensor([3, 3]))],
+)
+def test_the_module_trains_after_inference_when_compiled(fresh_compiler, infers, trains, offset):
+    module, fresh = (rotary.RotaryEmbedding(8, scale_base=8) for _ in range(2))
+    qkv = torch.randn(2, 5, 3, 2, 8, requires_grad=True)
+
+    def step(qkv, *max_seqlen):
+        return module(qkv * 1, None, offset, *max_seqlen)
+
+    forms = {"eager": step, "compiled": torch.compile(step, fullgraph=True, backend="aot_eager")}
+    with torch.inference_mode():
+        forms[infers](qkv.detach(), 20)
+    outs = forms[trains](qkv), fresh(qkv * 1, None, offset, 20)  # XPos centres its scales on the longer tables
+    torch.testing.assert_close(*((out, *torch.autograd.grad(out.sum(), qkv)) for out in outs))
+
+
 def test_rotary_refuses_by_name():
     x, table = torch.ones(2, 3, 1, 4), torch.ones(4, 2)
     for offsets in (2, -1, torch.tensor([0])):

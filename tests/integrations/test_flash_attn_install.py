@@ -22,13 +22,7 @@ BOTH = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture(autouse=True)
-def _undone(monkeypatch):
-    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
-    monkeypatch.setattr(aliases._finder, "distributions", {})
-    yield
-    for name in [name for name in sys.modules if name.startswith("flash_attn")]:
-        del sys.modules[name]
+pytestmark = pytest.mark.usefixtures("aliases_undone")
 
 
 @BOTH
@@ -43,7 +37,7 @@ def test_wins_over_a_package_on_the_path(module, package, distribution, tmp_path
     module.install()
     module.install()
     assert len(sys.meta_path) == finders + 1
-    assert importlib.import_module(package) is module
+    assert importlib.import_module(package).flash_attn_func is module.flash_attn_func
     assert importlib.util.find_spec(package) is not None
     for name in (distribution, distribution.replace("-", "_")):
         assert importlib.metadata.version(name) == module.__version__
@@ -70,8 +64,27 @@ def test_submodules():
 
     assert flash_attn.layers.rotary is fa2.layers.rotary
     assert (pad_input, flash_attn_func) == (fa2.bert_padding.pad_input, fa2.flash_attn_func)
-    with pytest.raises(ModuleNotFoundError, match=r"flash_attn\.ops"):
-        importlib.import_module("flash_attn.ops")
+    with pytest.raises(ModuleNotFoundError, match=r"flash_attn\.ops\.triton\.cross_entropy"):
+        importlib.import_module("flash_attn.ops.triton.cross_entropy")  # OpenRLHF and verl then use their own
+
+
+@pytest.mark.parametrize("regular", [True, False], ids=["version 2", "version 4's namespace"])
+def test_the_real_package_s_other_submodules_still_import(regular, tmp_path, monkeypatch):
+    broken, uses = "raise ImportError('undefined symbol')", "from flash_attn import flash_attn_func"
+    files = {"cute/__init__.py": uses, "ops/triton/layer_norm.py": uses, "layers/patch_embed.py": uses}
+    files |= dict.fromkeys(["flash_attn_interface.py", "ops/triton/rotary.py"] + ["__init__.py"] * regular, broken)
+    for name, text in files.items():
+        (path := tmp_path / "flash_attn" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    fa2.install()
+    from flash_attn import cute, flash_attn_interface
+    from flash_attn.layers import patch_embed
+    from flash_attn.ops.triton import layer_norm, rotary
+
+    for module in (cute, flash_attn_interface, patch_embed, layer_norm):
+        assert module.flash_attn_func is fa2.flash_attn_func
+    assert rotary.apply_rotary is fa2.layers.rotary.apply_rotary
 
 
 @BOTH

@@ -72,6 +72,10 @@ SIGNATURES = {
         "apply_rotary_emb": (
             "x, cos, sin, interleaved=False, inplace=False, seqlen_offsets=0, cu_seqlens=None, max_seqlen=None"
         ),
+        "apply_rotary": (
+            "x, cos, sin, seqlen_offsets=0, cu_seqlens=None, max_seqlen=None, interleaved=False, inplace=False, "
+            "conjugate=False"
+        ),
         "apply_rotary_emb_qkv_": (
             "qkv, cos, sin, cos_k=None, sin_k=None, interleaved=False, seqlen_offsets=0, num_heads_q=None"
         ),

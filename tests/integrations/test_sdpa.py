@@ -155,7 +155,17 @@ def test_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         out, *gradients = results(scaled_dot_product_attention, q, k, v.bfloat16(), bias)
     assert [x.dtype for x in gradients] == [torch.float32, torch.float32, torch.bfloat16, torch.float32]
-    assert_matches(out.transpose(1, 2), *(x.bfloat16().transpose(1, 2) for x in (q, k, v)), bias=bias)
+    assert_matches(out.transpose(1, 2), *(x.bfloat16().transpose(1, 2) for x in (q, k, v)), bias=bias.bfloat16())
+
+
+def test_autocast_casts_a_mask_as_pytorch_does(calls):
+    q, k, v = tensors(*[(2, 2, 3, 8)] * 3, dtype=torch.float32)
+    mask = torch.tensor([0, torch.finfo(torch.float32).min, 0])[:, None].expand(2, 2, 3, 3)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, theirs = scaled_dot_product_attention(q, k, v, mask), pytorch(q, k, v, mask)
+    assert ours.any(-1).equal(theirs.any(-1))
+    assert not ours[:, :, 1].any()
+    assert calls[0].bias.untyped_storage().nbytes() == 6
 
 
 def test_compiles_whole_with_dynamic_shapes(fresh_compiler):
@@ -187,9 +197,23 @@ def test_jagged_tensors(is_causal):
         parts = zip(
             *(x.transpose(0, 1).split(sizes, 1) for x, sizes in ((q, [2, 7]), (k, [5, 7]), (v, [5, 7]))), strict=True
         )
-        return torch.cat([pytorch(*part, **options) for part in parts], 1).transpose(0, 1)
+        masks = [torch.ones(2, 5).tril(3).bool(), torch.ones(7, 7).tril().bool()] if is_causal else [None, None]
+        outs = [pytorch(*part, mask, enable_gqa=True) for part, mask in zip(parts, masks, strict=True)]
+        return torch.cat(outs, 1).transpose(0, 1)
 
     torch.testing.assert_close(results(nested, q, k, v), results(apart, q, k, v))
+
+
+@pytest.mark.only_on("cuda-gpu")
+def test_a_jagged_causal_mask_is_that_of_pytorchs_flash_attention(backend):
+    q, k, v = (x.detach() for x in tensors((9, 2, 64), (30, 2, 64), (30, 2, 64), dtype=torch.bfloat16, device="cuda"))
+    rows, keys = torch.tensor([0, 2, 9], device="cuda"), torch.tensor([0, 12, 30], device="cuda")
+    nested = jagged(q, rows), jagged(k, keys), jagged(v, keys)
+    ours = scaled_dot_product_attention(*nested, is_causal=True)
+    assert_matches(ours.transpose(1, 2).values(), q, k, v, rows, keys, causal=True)
+    # The operator that PyTorch gives jagged tensors to
+    theirs = torch.ops.aten._flash_attention_forward(q, k, v, rows.int(), keys.int(), 7, 18, 0.0, True, False)[0]
+    assert (ours.transpose(1, 2).values() - theirs).norm() < 2**-7 * theirs.norm()
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

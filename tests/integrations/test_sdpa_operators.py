@@ -1,13 +1,16 @@
 """Headlong under PyTorch's flash attention operators. They have no kernels on the CPU, where ours stand in too."""
 
 import inspect
+import math
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._functorch import config as partitioner
 from torch.nn import attention as pytorch
 from torch.nn.attention import varlen
 from torch.nn.attention.bias import causal_lower_right
+from torch.utils.checkpoint import checkpoint
 
 from headlong.integrations.sdpa import register
 from headlong.integrations.sdpa._operators import _KERNELS, Override
@@ -137,7 +140,23 @@ def test_windows(active, backend, packed, sides, window):
     offsets = [indices(x, backend.device) if packed else None for x in ([0, 25, 40], [0, 10, 70])]
     keywords = {"window_size_left": sides[0], "window_size_right": sides[1]}
     check(lambda *qkv: flash_forward(*qkv, offsets, **keywords)[0], q, k, v, *offsets, window=window)
-    assert_matches(flash_forward(q, k, v, offsets, **keywords)[:2], q, k, v, *offsets, window=window)
+    out, lse, *_ = flash_forward(q, k, v, offsets, **keywords)
+    assert not lse.isneginf().any()
+    assert_matches((out, lse.masked_fill(lse == math.inf, -math.inf)), q, k, v, *offsets, window=window)
+
+
+def test_a_row_that_sees_no_key_has_pytorchs_lse(active, backend):
+    q, k, v = tensors(backend.device, (2, 70, 4, 64), *[(2, 40, 2, 64)] * 2)
+    check(lambda *qkv: flash_forward(*qkv, is_causal=True)[0], q, k, v, causal=True)
+    lse = flash_forward(q, k, v, is_causal=True)[1]
+    assert lse[..., :30].isposinf().all()
+    assert lse[..., 30:].isfinite().all()
+
+
+def test_a_gradient_with_no_memory(active, backend):
+    backend.must_run = False  # PyTorch may tell that the gradients are zero
+    inputs = tensors(backend.device, *[(2, 2, 40, 64)] * 3)
+    assert not any(gradient.any() for gradient in torch.autograd.grad(flash(*inputs).sgn().sum(), inputs))
 
 
 @pytest.mark.parametrize("dropout_p", [0.0, 1e-12], ids=["plain", "dropout_too_rare_to_show"])
@@ -191,6 +210,20 @@ def test_dropout_over_packed_sequences(active):
     check(seeded, q, k, v, *offsets, dropout_p=0.25, keep=keep.view(2, 16, 2, 16).transpose(1, 2))
 
 
+def test_recomputation_drops_the_same_weights_or_is_refused(active, fresh_compiler):
+    q, v = torch.zeros(1, 1, 32, 32), torch.eye(32)[None, None].clone().requires_grad_()
+
+    def attend(q, v):
+        return 1 * flash(q, q, v, dropout_p=0.5)
+
+    out = checkpoint(attend, q, v, use_reentrant=False)
+    assert torch.autograd.grad(out.sum(), v)[0][..., 0].equal(out.sum(2))
+    with partitioner.patch(activation_memory_budget=0.0):
+        out = torch.compile(attend, backend="aot_eager_decomp_partition")(q, v)
+        with pytest.raises(ValueError, match="recomputed under an activation_memory_budget of 0"):
+            out.sum().backward()
+
+
 def test_arguments_for_inference(active):
     q, k, v = tensors("cpu", (9, 4, 16), *[(30, 2, 16)] * 2)
     offsets, used, slopes = (indices([0, 2, 9]), indices([0, 10, 30])), indices([4, 11]), randn(4).abs()
@@ -202,6 +235,22 @@ def test_arguments_for_inference(active):
             flash_forward(q, k, v, offsets, **{name: value})
     with pytest.raises(ValueError, match="return_debug_mask is True"):
         flash(q[None], q[None], q[None], return_debug_mask=True)
+
+
+@torch.no_grad()
+def test_ranges_of_keys_in_any_order(active, backend):
+    q, k, v = tensors(backend.device, (9, 4, 64), *[(30, 2, 64)] * 2)
+    rows, starts, used = (indices(x, backend.device) for x in ([0, 2, 9], [10, 0, 0], [15, 20]))
+    out = flash_forward(q, k, v, (rows, starts), is_causal=True, seqused_k=used)[0]
+    for queries, keys in ((slice(2), slice(10, 25)), (slice(2, 9), slice(20))):
+        assert_matches(out[None, queries], q[None, queries], k[None, keys], v[None, keys], causal=True)
+
+
+def test_offsets_are_not_assumed(active):
+    q, offsets = torch.ones(4, 2, 16), indices([0, 1, 4])
+    for given in ((offsets, None), (None, offsets)):
+        with pytest.raises(ValueError, match="one of cum_seq_q and cum_seq_k is None"):
+            flash_forward(q, q, q, given)
 
 
 @has_pages

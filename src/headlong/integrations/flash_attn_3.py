@@ -1,12 +1,11 @@
 """FlashAttention-3's interface, served by Headlong. `docs/migration.md` lists the differences.
 
-`num_splits`, `pack_gqa`, `sm_margin` and `scheduler_metadata` tune FlashAttention's kernels, and have no effect here.
+With `num_splits=1` a sequence's bits do not depend on the rest of the batch. Its other values, `pack_gqa`, `sm_margin`
+and `scheduler_metadata` only tune FlashAttention's kernels, and have no effect here.
 """
 
 import sys
 from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
-from importlib.util import module_from_spec
 from typing import Any
 
 import torch
@@ -15,7 +14,8 @@ from torch import Tensor
 import headlong
 from headlong._core.limits import FLOAT_DTYPES
 from headlong._ops import checks
-from headlong.integrations._flash import aliases, arguments, cached, uncached
+from headlong.integrations._flash import aliases, arguments, cached, destinations, uncached
+from headlong.integrations._flash.arguments import is_batch_invariant
 from headlong.integrations._flash.cache import describe_cache
 from headlong.integrations._flash.new_tokens import describe_new_tokens
 from headlong.integrations._flash.precision import own_precision
@@ -31,10 +31,6 @@ __all__ = [
 ]
 __version__ = "3.0.0"  # the release whose interface this is
 
-# FlashAttention-3 also ships a package, by which diffusers and others tell that it is there.
-_package = module_from_spec(ModuleSpec("flash_attn_3", None, is_package=True))
-vars(_package).update(__version__=__version__, flash_attn_interface=sys.modules[__name__])
-
 
 def install() -> None:
     """Make `import flash_attn_interface` give this module in this process, whether or not the real one is on the path.
@@ -46,8 +42,9 @@ def install() -> None:
         RuntimeError: If the real module is already imported.
     """
     this = sys.modules[__name__]
-    modules = {"flash_attn_interface": this, "flash_attn_3": _package, "flash_attn_3.flash_attn_interface": this}
-    aliases.install("flash-attn-3", __version__, modules)
+    # FlashAttention-3 also ships a package, by which diffusers and others tell that it is there.
+    modules = {"flash_attn_interface": this, "flash_attn_3.flash_attn_interface": this}
+    aliases.install("flash-attn-3", __version__, modules, {"flash_attn_3": {"__version__": __version__}})
 
 
 def flash_attn_func(
@@ -71,13 +68,13 @@ def flash_attn_func(
 ) -> Any:
     """`headlong.attention` of a `[B, Sq, H, D]` q over `[B, Sk, Hkv, D]` k and v. The last query sits on the last key.
 
-    `qv` adds `qv·v` to `q·k`. The descales are fp32 `[B, Hkv]`, and multiply FP8 tensors only. With `attention_chunk`,
-    a query sees only the keys in its own chunk of that many positions. `return_attn_probs` gives `(out, lse)`, where
-    the LSE is `[B, H, Sq]` and is `-inf` for a query that sees no key.
+    `qv` adds `qv·v` to `q·k`. The descales are fp32 `[B, Hkv]`, and multiply FP8 tensors only, through which a
+    backward pass raises. With `attention_chunk`, a query sees only the keys in its own chunk of that many positions.
+    `return_attn_probs` gives `(out, lse)`, where the LSE is `[B, H, Sq]` and is `-inf` for a query that sees no key.
     """
     return flash_attn_varlen_func(
         q, k, v, None, None, None, None, None, None, softmax_scale, causal, qv, q_descale, k_descale, v_descale,
-        window_size, attention_chunk, softcap, deterministic=deterministic, return_attn_probs=return_attn_probs,
+        window_size, attention_chunk, softcap, num_splits, pack_gqa, deterministic, sm_margin, return_attn_probs,
     )  # fmt: skip
 
 
@@ -139,9 +136,10 @@ def flash_attn_varlen_func(
     queries get the output 0.
     """
     options = arguments.scoring(softmax_scale, causal, window_size, softcap)
+    options |= {"deterministic": bool(deterministic) or None, "batch_invariant": is_batch_invariant(num_splits)}
     with own_precision(q, k, v):
         return uncached.attend(
-            q, k, v, {**options, "deterministic": bool(deterministic) or None}, qv=qv,
+            q, k, v, options, qv=qv,
             descales=(q_descale, k_descale, v_descale), chunk=attention_chunk, return_lse=bool(return_attn_probs),
             cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqused_q=seqused_q, seqused_k=seqused_k,
         )  # fmt: skip
@@ -179,7 +177,7 @@ def flash_attn_with_kvcache(
     sm_margin: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    """Append `k` and `v` to the cache if they are given, then attend to it. No gradient is recorded.
+    """Append `k` and `v` to the cache if they are given, then attend to it. A backward pass raises.
 
     `cache_seqlens` counts the left padding and not the new tokens, and is left unchanged. The new keys' positions count
     up from `rotary_seqlens`, or else from `cache_seqlens`. So do the queries' if there is a causal mask, a window or
@@ -187,6 +185,7 @@ def flash_attn_with_kvcache(
     place of FlashAttention's partial results.
     """
     options = arguments.scoring(softmax_scale, causal, window_size, softcap)
+    options["batch_invariant"] = is_batch_invariant(num_splits)
     batch = arguments.count_sequences("q", q, "cu_seqlens_q", cu_seqlens_q)
     cache = describe_cache(
         q, batch, k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, page_table, "page_table"
@@ -246,3 +245,68 @@ def get_scheduler_metadata(
 ) -> Tensor:
     """One int32 zero, to pass as `scheduler_metadata`. Headlong's kernels share out their work as they run."""
     return cache_seqlens.new_zeros(1, dtype=torch.int32)
+
+
+# The two passes are private in FlashAttention-3, but Megatron, Transformer Engine and yunchang call them. They have its
+# later parameters, and as keywords the names that some of those have in the source of 2.8.3.
+
+
+def _flash_attn_forward(
+    q: Tensor, k: Tensor, v: Tensor, k_new: Tensor | None = None, v_new: Tensor | None = None,
+    qv: Tensor | None = None, out_: Tensor | None = None, cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None, cu_seqlens_k_new: Tensor | None = None, seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None, max_seqlen_q: int | None = None, max_seqlen_k: int | None = None,
+    page_table: Tensor | None = None, kv_batch_idx: Tensor | None = None, leftpad_k: Tensor | None = None,
+    rotary_cos: Tensor | None = None, rotary_sin: Tensor | None = None, seqlens_rotary: Tensor | None = None,
+    q_descale: Tensor | None = None, k_descale: Tensor | None = None, v_descale: Tensor | None = None,
+    softmax_scale: float | None = None, causal: bool = False, window_size_left: int = -1, window_size_right: int = -1,
+    attention_chunk: int = 0, softcap: float = 0.0, rotary_interleaved: bool = True,
+    scheduler_metadata: Tensor | None = None, num_splits: int = 1, pack_gqa: bool | None = None, sm_margin: int = 0,
+    *, out: Tensor | None = None, window_size: Sequence[int] | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """The output, the LSE, and two empty tensors in the place of partial results."""
+    out = out_ if out is None else out
+    destinations.check_out(out, q, v)
+    shared: dict[str, Any] = {
+        "qv": qv, "q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale, "causal": causal,
+        "softmax_scale": softmax_scale, "attention_chunk": attention_chunk, "softcap": softcap,
+        "window_size": (window_size_left, window_size_right) if window_size is None else window_size,
+        "num_splits": num_splits,
+    }  # fmt: skip
+    if all(value is None for value in (k_new, v_new, page_table, kv_batch_idx, leftpad_k, rotary_cos, rotary_sin)):
+        lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k
+        result, lse = flash_attn_varlen_func(q, k, v, *lengths, return_attn_probs=True, **shared)
+    else:
+        for name, value in (("cu_seqlens_k", cu_seqlens_k), ("seqused_q", seqused_q)):
+            if value is not None:
+                raise ValueError(
+                    f"{name} is given; with k_new, page_table, kv_batch_idx, leftpad_k or rotary tables it must be None"
+                )
+        result, lse, *_ = flash_attn_with_kvcache(
+            q, k, v, k_new, v_new, rotary_cos=rotary_cos, rotary_sin=rotary_sin, cache_seqlens=seqused_k,
+            cache_batch_idx=kv_batch_idx, cache_leftpad=leftpad_k, page_table=page_table, cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_k_new=cu_seqlens_k_new, max_seqlen_q=max_seqlen_q, rotary_seqlens=seqlens_rotary,
+            rotary_interleaved=rotary_interleaved, return_softmax_lse=True, **shared,
+        )  # fmt: skip
+    return destinations.fill(out, result), lse, lse.new_empty(0), lse.new_empty(0)
+
+
+def _flash_attn_backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, softmax_lse: Tensor,
+    cu_seqlens_q: Tensor | None = None, cu_seqlens_k: Tensor | None = None, sequed_q: Tensor | None = None,
+    sequed_k: Tensor | None = None, max_seqlen_q: int | None = None, max_seqlen_k: int | None = None,
+    dq: Tensor | None = None, dk: Tensor | None = None, dv: Tensor | None = None, softmax_scale: float | None = None,
+    is_causal: bool = False, window_size_left: int = -1, window_size_right: int = -1, softcap: float = 0.0,
+    deterministic: bool = False, sm_margin: int = 0, *, causal: bool = False, window_size: Sequence[int] | None = None,
+) -> tuple[Tensor, Tensor, Tensor, None]:  # fmt: skip
+    """dq, dk and dv, and none of FlashAttention's work buffer. `sequed` is its spelling of `seqused`."""
+    window_size = (window_size_left, window_size_right) if window_size is None else window_size
+    options = arguments.scoring(softmax_scale, is_causal or causal, window_size, softcap)
+    options["deterministic"] = bool(deterministic) or None
+    destinations.check_gradients((dq, dk, dv), (q, k, v))
+    with torch.no_grad(), own_precision(q, k, v):
+        gradients = uncached.differentiate(
+            dout, q, k, v, out, softmax_lse, options, cu_seqlens_q, cu_seqlens_k, sequed_q, sequed_k
+        )
+        dq, dk, dv = (destinations.fill(*pair) for pair in zip((dq, dk, dv), gradients, strict=True))
+    return dq, dk, dv, None

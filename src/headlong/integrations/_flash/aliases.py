@@ -1,7 +1,9 @@
-"""Makes a module of Headlong's answer to another package's name, for `import` and for `importlib.metadata`."""
+"""Makes modules of Headlong's answer to another package's names, for `import` and for `importlib.metadata`."""
 
 import importlib.abc
+import importlib.machinery
 import importlib.metadata
+import importlib.util
 import re
 import sys
 from collections.abc import Mapping
@@ -41,19 +43,40 @@ class _Finder(importlib.abc.MetaPathFinder):
 
 
 _finder = _Finder()
+_packages: dict[str, ModuleType] = {}
 
 
-def install(distribution: str, version: str, modules: Mapping[str, ModuleType]) -> None:
-    """`modules` are by their new names."""
-    for name, module in modules.items():
-        if sys.modules.get(name) not in (None, module):
+def install(
+    distribution: str, version: str, modules: Mapping[str, ModuleType], packages: Mapping[str, Mapping[str, object]]
+) -> None:
+    """`modules` are by their new names. `packages` has each one that holds them, parents first, with its attributes.
+
+    A package's path is that of the real one, so its other submodules still import, and their attention is Headlong's.
+    """
+    for name in (*packages, *modules):
+        if sys.modules.get(name) not in (None, modules.get(name), _packages.get(name)):
             raise RuntimeError(
                 f"another {name} is already imported, and code that holds its functions would go on using them; "
                 "call install() before anything imports it"
             )
+    for name, attributes in packages.items():
+        if sys.modules.get(name) is None:
+            sys.modules[name] = _packages[name] = _new_package(name, attributes)
     sys.modules.update(modules)
-    _finder.distributions[distribution] = _Distribution(
-        distribution, version, [name for name in modules if "." not in name]
-    )
+    names = [name.rpartition(".") for name in (*packages, *modules)]
+    for parent, dot, child in names:
+        if parent:
+            setattr(sys.modules[parent], child, sys.modules[parent + dot + child])
+    top_level = [child for parent, _, child in names if not parent]
+    _finder.distributions[distribution] = _Distribution(distribution, version, top_level)
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)  # ahead of the real package, if that is on the path
+
+
+def _new_package(name: str, attributes: Mapping[str, object]) -> ModuleType:
+    real = importlib.util.find_spec(name)  # which runs none of its code
+    spec = importlib.machinery.ModuleSpec(name, None, origin=__file__)
+    spec.submodule_search_locations = list((real and real.submodule_search_locations) or ())
+    package = importlib.util.module_from_spec(spec)
+    vars(package).update(attributes)
+    return package

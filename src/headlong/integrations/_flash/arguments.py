@@ -38,6 +38,16 @@ def chunk_size(attention_chunk: int) -> int:
     return min(chunk, MAX_LENGTH)
 
 
+def is_batch_invariant(num_splits: int | None) -> bool:
+    """Engines pass one KV split for bits that do not depend on the batch. Any other count only tunes the speed."""
+    return bool(on_host("num_splits", num_splits) == 1)
+
+
+def query_bound(max_seqlen_q: int | Tensor | None) -> int | None:
+    """FlashAttention needs the bound and Headlong does not, so one that would have to be fetched is left out."""
+    return None if isinstance(max_seqlen_q, Tensor) else max_seqlen_q
+
+
 def _integer(name: str, value: object) -> int:
     return checks.check_integer(name, on_host(name, value), "an integer")
 
@@ -58,6 +68,13 @@ def count_sequences(name: str, tokens: object, offsets_name: str, offsets: Tenso
     if checks.check_tensor(offsets_name, offsets, INDEX_DTYPES, device).dim() != 1 or offsets.shape[0] < 1:
         raise ValueError(f"{offsets_name} has shape {list(offsets.shape)}; it must be [batch + 1]")
     return offsets.shape[0] - 1
+
+
+def check_offsets(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> None:
+    """For a call that takes both, so that neither is assumed."""
+    for name, offsets in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
+        if not isinstance(offsets, Tensor):
+            raise checks.wrong_type(name, offsets, "a tensor")
 
 
 def check_stack(name: str, stack: Tensor, count: int, packed: bool = False) -> Tensor:

@@ -7,8 +7,8 @@ from torch import Tensor
 
 import headlong
 from headlong._core.limits import FP8_DTYPES
-from headlong._ops import checks, toolkit
-from headlong.integrations._flash import arguments, packing
+from headlong._ops import toolkit
+from headlong.integrations._flash import arguments, forward_only, packing
 from headlong.integrations._flash.arguments import Descales, scaled
 from headlong.integrations._flash.cache import Cache
 from headlong.integrations._flash.new_tokens import NewTokens, append, widen
@@ -28,9 +28,30 @@ def attend(
     descales: Descales = (None, None, None),
     chunk: int = 0,
 ) -> tuple[Tensor, Tensor | None]:
+    """The output, and the LSE if it is asked for."""
+    inputs = [q, qv, cache.k, cache.v]
+    if new is not None:
+        inputs += [new.k, new.v] if new.rope is None else [new.k, new.v, new.rope.cos, new.rope.sin]
+    return forward_only.run(
+        "attention over a KV cache or a block_table",
+        inputs,
+        lambda: _attend(q, cache, new, options, return_lse, cu_seqlens_q, max_seqlen_q, qv, descales, chunk),
+    )
+
+
+def _attend(
+    q: Tensor,
+    cache: Cache,
+    new: NewTokens | None,
+    options: dict[str, Any],
+    return_lse: bool,
+    cu_seqlens_q: Tensor | None,
+    max_seqlen_q: int | None,
+    qv: Tensor | None,
+    descales: Descales,
+    chunk: int,
+) -> tuple[Tensor, Tensor | None]:
     batch, chunk = cache.lengths.shape[0], arguments.chunk_size(chunk)
-    if q.requires_grad:
-        checks.refuse_gradient("q")
     q_descale, k_descale, v_descale = arguments.check_descales(descales, (q, cache.k, cache.v), batch)
     if qv is not None:
         arguments.check_qv(qv, q, cache.v)
@@ -38,8 +59,7 @@ def attend(
         if cache.k.dtype not in FP8_DTYPES:
             raise TypeError(f"k_cache has dtype {cache.k.dtype}; under {q.dtype} queries it must be FP8 too")
         q = widen(q)
-    # FlashAttention needs the bound and Headlong does not, so one that would have to be fetched is left out.
-    bound = max_seqlen_q if cu_seqlens_q is not None and not isinstance(max_seqlen_q, Tensor) else None
+    bound = None if cu_seqlens_q is None else arguments.query_bound(max_seqlen_q)
     options = {
         **options, "cu_seqlens_q": cu_seqlens_q, "max_seqlen_q": bound, "key_start": cache.leftpad,
         "return_lse": return_lse,

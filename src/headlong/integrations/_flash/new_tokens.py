@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import headlong
-from headlong._core.limits import FLOAT_DTYPES, FP8_DTYPES
+from headlong._core.limits import CACHE_DTYPES, FP8_DTYPES
 from headlong._ops import checks
 from headlong.integrations._flash import arguments, packing
 from headlong.integrations._flash.cache import Cache
@@ -52,11 +52,12 @@ def describe_new_tokens(
 
     if rotary_cos is None and rotary_sin is None:
         return NewTokens(k, v, cu_seqlens_k_new, None, None)
-    cos = checks.check_tensor("rotary_cos", rotary_cos, FLOAT_DTYPES, device)
+    cos = checks.check_tensor("rotary_cos", rotary_cos, CACHE_DTYPES, device)
     sin = checks.check_tensor("rotary_sin", rotary_sin, (cos.dtype,), device)
     if rotary_seqlens is not None:
         checks.check_per_sequence("rotary_seqlens", rotary_seqlens, batch, device)
-    return NewTokens(k, v, cu_seqlens_k_new, headlong.Rope(cos, sin, bool(rotary_interleaved)), rotary_seqlens)
+    rope = headlong.Rope(widen(cos), widen(sin), bool(rotary_interleaved))  # version 3 wants FP8 tables with FP8 q
+    return NewTokens(k, v, cu_seqlens_k_new, rope, rotary_seqlens)
 
 
 def widen(tokens: Tensor) -> Tensor:

@@ -1,5 +1,8 @@
 """Between padded `[B, S, ...]` tensors and packed `[T, ...]` ones. Gradients flow through all of these."""
 
+import importlib
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -11,6 +14,13 @@ __all__ = [
     "unpad_input",
     "unpad_input_for_concatenated_sequences",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """OpenRLHF and verl import einops's functions from this module, where FlashAttention happens to have them."""
+    if name in ("rearrange", "repeat"):
+        return getattr(importlib.import_module("einops"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:

@@ -6,12 +6,10 @@ from typing import Any
 from torch import Tensor
 
 import headlong
-from headlong.integrations._flash import arguments, cached
-from headlong.integrations._flash.cache import describe_cache
-from headlong.integrations._flash.new_tokens import describe_new_tokens
+from headlong.integrations._flash import arguments
 from headlong.integrations._flash.precision import own_precision
 from headlong.integrations._numbers import on_host
-from headlong.integrations.flash_attn import _passes
+from headlong.integrations.flash_attn import _cached, _extension, _lse, _passes
 
 __all__ = [
     "flash_attn_func",
@@ -23,6 +21,7 @@ __all__ = [
     "flash_attn_with_kvcache",
 ]
 
+flash_attn_gpu = _extension
 _flash_attn_forward = _wrapped_flash_attn_forward = _passes._flash_attn_forward
 _flash_attn_backward = _wrapped_flash_attn_backward = _passes._flash_attn_backward
 _flash_attn_varlen_forward = _wrapped_flash_attn_varlen_forward = _passes._flash_attn_varlen_forward
@@ -47,11 +46,11 @@ def flash_attn_func(
     A side of -1 in `window_size` has no bound, and a `softcap` of 0 is none. `return_attn_probs` gives
     `(out, lse, an empty tensor)`, where the LSE is `[B, H, Sq]` and is `+inf` for a query that sees no key.
     """
-    options = arguments.scoring(softmax_scale, causal, window_size, softcap)
+    options = {**arguments.scoring(softmax_scale, causal, window_size, softcap), "alibi_slopes": alibi_slopes}
     options |= _training(dropout_p, deterministic, return_attn_probs)
     with own_precision(q, k, v):
-        result = headlong.attention(q, k, v, alibi_slopes=alibi_slopes, **options)
-    return _with_probs(*result) if return_attn_probs else result
+        result = headlong.attention(q, k, v, **options)
+    return _with_probs(result, _lse.Rows(q, None, k.shape[1], k.shape[1]), options) if return_attn_probs else result
 
 
 def flash_attn_kvpacked_func(
@@ -112,25 +111,23 @@ def flash_attn_varlen_func(
     """`flash_attn_func` over packed `[T, H, D]` tensors, whose LSE is `[H, Tq]`.
 
     With a `block_table`, k and v are pools of `[pages, page_size, Hkv, D]`, `cu_seqlens_k` gives only the lengths, and
-    no gradient is recorded.
+    a backward pass raises.
     """
     options = {**arguments.scoring(softmax_scale, causal, window_size, softcap), "alibi_slopes": alibi_slopes}
+    arguments.check_offsets(cu_seqlens_q, cu_seqlens_k)
     if block_table is None:
         options |= _training(dropout_p, deterministic, return_attn_probs)
         with own_precision(q, k, v):
             result = headlong.varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
-        return _with_probs(*result) if return_attn_probs else result
-
-    if dropout_p != 0:
-        raise ValueError(f"dropout_p is {dropout_p}; with a block_table it must be 0")
-    batch = arguments.count_sequences("q", q, "cu_seqlens_q", cu_seqlens_q)
-    if arguments.count_sequences("q", q, "cu_seqlens_k", cu_seqlens_k) != batch:
-        raise ValueError(f"cu_seqlens_k has shape {list(cu_seqlens_k.shape)}; it must have that of cu_seqlens_q")
-    cache = describe_cache(q, batch, k, v, cu_seqlens_k.diff(), None, None, block_table, "block_table")
-    packing: dict[str, Any] = {"cu_seqlens_q": cu_seqlens_q, "max_seqlen_q": max_seqlen_q}
-    with own_precision(q):
-        out, lse = cached.attend(q, cache, None, options, return_lse=bool(return_attn_probs), **packing)
-    return out if lse is None else _with_probs(out, lse)
+        if not return_attn_probs:
+            return result
+    else:
+        result = _cached.attend_to_pages(
+            q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, dropout_p, block_table, options, bool(return_attn_probs)
+        )
+        if not return_attn_probs:
+            return result[0]
+    return _with_probs(result, _lse.packed_rows(q, cu_seqlens_q, cu_seqlens_k, max_seqlen_k, options), options)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -199,22 +196,19 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    """Append `k` and `v` to the cache if they are given, then attend to it. No gradient is recorded.
+    """Append `k` and `v` to the cache if they are given, then attend to it. A backward pass raises.
 
     `cache_seqlens` counts the left padding and not the new tokens, and is left unchanged. The new keys are rotated by
     their places in the cache. So are the queries if there is a causal mask or a window; otherwise they all take the
-    position `cache_seqlens`. `num_splits` has no effect. `return_softmax_lse` gives `(out, lse)`, with the LSE of
-    `flash_attn_func`.
+    position `cache_seqlens`. With `num_splits=1` a sequence's bits do not depend on the rest of the batch.
+    `return_softmax_lse` gives `(out, lse)`, with the LSE of `flash_attn_func`.
     """
     options = {**arguments.scoring(softmax_scale, causal, window_size, softcap), "alibi_slopes": alibi_slopes}
-    batch = arguments.count_sequences("q", q, "cu_seqlens_q", None)
-    cache = describe_cache(
-        q, batch, k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table, "block_table"
-    )
-    new = describe_new_tokens(cache, k, v, cache_seqlens, rotary_cos, rotary_sin, rotary_interleaved)
-    with own_precision(q, q if k is None else k):
-        out, lse = cached.attend(q, cache, new, options, return_lse=bool(return_softmax_lse))
-    return out if lse is None else (out, _passes.flip_empty_rows(lse))
+    out, lse = _cached.attend_to_cache(
+        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad, block_table,
+        rotary_interleaved, num_splits, options, bool(return_softmax_lse),
+    )  # fmt: skip
+    return out if lse is None else (out, lse)
 
 
 def _training(dropout_p: float, deterministic: bool, return_attn_probs: bool) -> dict[str, Any]:
@@ -227,6 +221,6 @@ def _training(dropout_p: float, deterministic: bool, return_attn_probs: bool) ->
     return {"dropout_p": dropout_p, "deterministic": bool(deterministic) or None, "return_lse": bool(return_attn_probs)}
 
 
-def _with_probs(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    # Without dropout, FlashAttention-2 gives no weights either.
-    return out, _passes.flip_empty_rows(lse), out.new_empty(0)
+def _with_probs(result: tuple[Tensor, Any], rows: _lse.Rows, options: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
+    out, lse = result
+    return out, _lse.to_flash(lse, rows, options), out.new_empty(0)  # without dropout, it gives no weights either

@@ -35,7 +35,7 @@ def scaled_dot_product_attention(
         attn_mask: Boolean, true for the keys to keep, or added to the scores; broadcasts to `[..., H, L, S]`. Or a
             causal bias from `torch.nn.attention.bias`.
         dropout_p: The probability of dropping each attention weight.
-        is_causal: Query `i` keeps the keys `j <= i`.
+        is_causal: Query `i` keeps the keys `j <= i`. In jagged tensors, a sequence's last query sits on its last key.
         scale: Multiplies the scores; `E ** -0.5` by default.
         enable_gqa: Let the heads of `key` and `value` be any divisors of the query's.
 
@@ -45,19 +45,21 @@ def scaled_dot_product_attention(
     checks.check_flag("is_causal", is_causal)
     checks.check_flag("enable_gqa", enable_gqa)
     dropout_p, scale = on_host("dropout_p", dropout_p), on_host("scale", scale)
-    options = {"causal": is_causal, "q_offset": 0, "dropout_p": dropout_p, "scale": scale}
+    options = {"causal": is_causal, "dropout_p": dropout_p, "scale": scale}
     tensors = {"query": query, "key": key, "value": value}
     if any(isinstance(tensor, Tensor) and tensor.is_nested for tensor in tensors.values()):
         return attend_jagged(tensors, attn_mask, enable_gqa, options)
 
     leading = _check_tensors(tensors, enable_gqa)
     queries, keys = query.shape[-2], key.shape[-2]
+    options["q_offset"] = 0
     if isinstance(attn_mask, CausalBias):
         options |= {"causal": True, "q_offset": _offset_of(attn_mask, is_causal, queries, keys)}
         attn_mask = None
     elif attn_mask is not None:
         checks.check_tensor("attn_mask", attn_mask, (torch.bool, *FLOAT_DTYPES), query.device)
         checks.check_broadcast("attn_mask", attn_mask, "[..., queries, keys]", (*leading, queries, keys))
+        attn_mask = _autocast(attn_mask)
 
     # From here every tensor is [*batch, heads, rows, columns], with one batch dimension or more.
     rank = max(len(leading), 2) + 2
@@ -95,6 +97,16 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[
         mask = expanded
     mask = None if mask is None else mask.flatten(0, -4)
     return torch.unflatten(_attend(q.flatten(0, -4), k.flatten(0, -4), v.flatten(0, -4), mask, options), 0, batch)
+
+
+def _autocast(mask: Tensor) -> Tensor:
+    """PyTorch casts an additive mask too, so one that overflows hides its keys, and a whole row of it gives 0."""
+    device = mask.device.type
+    if mask.dtype in (torch.bool, torch.float64) or device == "meta" or not torch.is_autocast_enabled(device):
+        return mask
+    if not mask.requires_grad:  # what is expanded stays so
+        mask = mask[tuple(slice(1 if stride == 0 else None) for stride in mask.stride())]
+    return mask.to(torch.get_autocast_dtype(device))
 
 
 def _shortest(sizes: torch.Size) -> int:

@@ -30,6 +30,7 @@ def attend_jagged(tensors: dict[str, Any], attn_mask: object, enable_gqa: bool, 
         raise ValueError(f"query has {query.shape[1]} heads and key has {key.shape[1]}; that needs enable_gqa=True")
 
     q, k, v = (tensor.transpose(1, 2).values() for tensor in (query, key, value))
+    # A causal mask is bottom-right, as in the flash attention to which PyTorch sends jagged tensors on a GPU.
     out = varlen_attention(q, k, v, query.offsets(), key.offsets(), **options)
     # The same tensor of offsets gives the same ragged size, and the known bounds spare later operations a host sync.
     return torch.nested.nested_tensor_from_jagged(

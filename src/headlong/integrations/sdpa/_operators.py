@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch import config as partitioner
 
 from headlong import attention, attention_backward, paged_attention, varlen_attention
-from headlong.integrations.sdpa import _dropout
+from headlong.integrations import _dropout, _empty_rows, _key_ranges
 from headlong.integrations.sdpa._strides import heads_can_be_sequences, laid_out_like
 
 
@@ -50,6 +51,30 @@ def _options(is_causal: bool, scale: float | None, left: int | None, right: int 
     return {"causal": is_causal, "scale": scale, "window": window}
 
 
+def _offsets(cum_seq_q: Tensor | None, cum_seq_k: Tensor | None) -> dict[str, Any]:
+    if (cum_seq_q is None) != (cum_seq_k is None):
+        raise ValueError("one of cum_seq_q and cum_seq_k is None; without a block_table, pass both or neither")
+    return {} if cum_seq_q is None else {"cu_seqlens_q": cum_seq_q, "cu_seqlens_k": cum_seq_k}
+
+
+def _may_have_empty_rows(query: Tensor, key: Tensor, cum_seq_q: Tensor | None, cum_seq_k: Tensor | None) -> bool:
+    """A query with a key at its own position sees that key, whatever the window."""
+    return query.shape[1] > key.shape[1] if cum_seq_q is None else cum_seq_q is not cum_seq_k
+
+
+def _refuse_a_second_draw(dropout_p: float) -> None:
+    """Under a memory budget, `torch.compile` may run this operator again without restoring the generator.
+
+    A kernel has no say in that, and cannot tell it from a checkpoint's recomputation, which does restore it.
+    """
+    if partitioner.activation_memory_budget < 1 and torch._C._current_graph_task_id() != -1:
+        raise ValueError(
+            f"dropout_p is {dropout_p}, and attention is being recomputed under an activation_memory_budget of "
+            f"{partitioner.activation_memory_budget}, where PyTorch may drop other weights than in the forward pass; "
+            "set the budget to 1, or call headlong.integrations.sdpa.scaled_dot_product_attention"
+        )
+
+
 def _as_sequences(*tensors: Tensor) -> list[Tensor]:
     """From `[B, S, H, D]` to `[B * H, S, 1, D]`."""
     return [tensor.transpose(1, 2).flatten(0, 1).unsqueeze(2) for tensor in tensors]
@@ -81,14 +106,14 @@ def forward(
     seqused_k: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     block_table: Tensor | None = None,
-    num_splits: int | None = None,  # only a hint
+    num_splits: int | None = None,
 ) -> tuple[Tensor, ...]:
     """Over `[B, S, H, D]`, or with `cum_seq_q` over `[T, H, D]`."""
     if return_debug_mask:
         raise ValueError("return_debug_mask is True; headlong never holds the attention weights, so it must be False")
     options = _options(is_causal, scale, window_size_left, window_size_right)
-    options["alibi_slopes"] = alibi_slopes
-    offsets = () if cum_seq_q is None else (cum_seq_q, cum_seq_k)
+    options |= {"alibi_slopes": alibi_slopes, "batch_invariant": num_splits == 1}
+    offsets = {} if block_table is not None else _offsets(cum_seq_q, cum_seq_k)
     rng_state = query.new_empty(2, dtype=torch.uint64)
     if block_table is not None:
         if dropout_p != 0:
@@ -97,15 +122,21 @@ def forward(
             raise ValueError("seqused_k is None; with a block_table it must give each sequence's number of keys")
         out, lse = paged_attention(
             query, key, value, seqused_k, block_table, cu_seqlens_q=cum_seq_q,
-            max_seqlen_q=max_q if offsets else None, return_lse=True, **options,
+            max_seqlen_q=None if cum_seq_q is None else max_q, return_lse=True, **options,
         )  # fmt: skip
     elif dropout_p != 0:
-        options |= {"key_end": seqused_k, "dropout_p": dropout_p}
-        out, lse = _dropout.forward(query, key, value, offsets, options, rng_state)
-    elif cum_seq_q is not None:
-        out, lse = varlen_attention(
-            query, key, value, cum_seq_q, cum_seq_k, key_end=seqused_k, return_lse=True, **options
+        _refuse_a_second_draw(dropout_p)
+        rng_state.view(torch.int64).random_(2**62)  # on the device, so that each replay of a CUDA graph draws its own
+        options |= offsets | {"key_end": seqused_k, "dropout_p": dropout_p}
+        out, lse = _dropout.forward(query, key, value, options, rng_state)
+    elif offsets and seqused_k is not None and num_splits != 1 and key.shape[0] > 0:
+        # Not batch-invariant, since a sequence's place among all the keys decides its tiles.
+        options["max_seqlen_q"] = max_q
+        out, lse = _key_ranges.attend(
+            query, key, value, **offsets, seqused_k=seqused_k, leftpad_k=None, options=options
         )
+    elif offsets:
+        out, lse = varlen_attention(query, key, value, key_end=seqused_k, return_lse=True, **offsets, **options)
     elif seqused_k is None and alibi_slopes is None and _folds(query, key, value):
         batch, length, heads, _ = query.shape
         q, k, v = _as_sequences(query, key, value)
@@ -113,6 +144,8 @@ def forward(
         out, lse = _as_heads(out, batch, heads), lse.view(batch, heads, length)
     else:
         out, lse = attention(query, key, value, key_end=seqused_k, return_lse=True, **options)
+    if seqused_k is not None or _may_have_empty_rows(query, key, cum_seq_q, cum_seq_k):
+        lse = _empty_rows.to_positive(lse)
     return laid_out_like(out, query), lse, rng_state, rng_state.new_empty(()), query.new_empty(0)
 
 
@@ -151,19 +184,20 @@ def backward(
     if grad_out is None:  # autograd's way to say zero
         return None, None, None
     options = _options(is_causal, scale, window_size_left, window_size_right)
-    options["dlse"] = grad_logsumexp
+    options |= _offsets(cum_seq_q, cum_seq_k) | {"dlse": grad_logsumexp}
+    if _may_have_empty_rows(query, key, cum_seq_q, cum_seq_k):
+        logsumexp = _empty_rows.to_negative(logsumexp)
     tensors = grad_out, query, key, value, out
     gradients: Any
     if dropout_p != 0:
-        offsets = () if cum_seq_q is None else (cum_seq_q, cum_seq_k)
-        gradients = _dropout.backward(*tensors, logsumexp, offsets, options | {"dropout_p": dropout_p}, rng_state)
+        gradients = _dropout.backward(*tensors, logsumexp, options | {"dropout_p": dropout_p}, rng_state)
     elif grad_logsumexp is None and _folds(query, key, value):
         batch, length, heads, _ = query.shape
         dout, q, k, v, out = _as_sequences(*tensors)
         folded = attention_backward(dout, q, k, v, out, logsumexp.reshape(batch * heads, 1, length), **options)
         gradients = [_as_heads(gradient, batch, heads) for gradient in folded]
     else:
-        gradients = attention_backward(*tensors, logsumexp, cu_seqlens_q=cum_seq_q, cu_seqlens_k=cum_seq_k, **options)
+        gradients = attention_backward(*tensors, logsumexp, **options)
     return tuple(map(laid_out_like, gradients, (query, key, value)))
 
 

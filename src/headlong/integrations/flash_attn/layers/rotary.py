@@ -1,5 +1,6 @@
 """FlashAttention-2's rotary embeddings, on `qk_norm_rope`. Tables are `[positions, rotary_dim / 2]`."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from headlong.integrations._flash.rotation import rotate, rotate_pair
 
 __all__ = [
     "RotaryEmbedding",
+    "apply_rotary",
     "apply_rotary_emb",
     "apply_rotary_emb_func",
     "apply_rotary_emb_kv_",
@@ -56,6 +58,21 @@ def apply_rotary_emb(
 
 
 apply_rotary_emb_func = apply_rotary_emb
+
+
+def apply_rotary(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    seqlen_offsets: int | Tensor = 0,
+    cu_seqlens: Tensor | None = None,
+    max_seqlen: int | None = None,
+    interleaved: bool = False,
+    inplace: bool = False,
+    conjugate: bool = False,
+) -> Tensor:
+    """`apply_rotary_emb` as `flash_attn.ops.triton.rotary` has it. `conjugate` rotates the other way."""
+    return apply_rotary_emb(x, cos, -sin if conjugate else sin, interleaved, inplace, seqlen_offsets, cu_seqlens)
 
 
 def apply_rotary_emb_qkv_(
@@ -123,6 +140,7 @@ class RotaryEmbedding(torch.nn.Module):
         self._sin_cached: Any = None
         self._cos_k_cached: Any = None
         self._sin_k_cached: Any = None
+        self._traced_for_inference = False
 
     def _compute_inv_freq(self, device: torch.device | str | int | None = None) -> Tensor:
         return torch.pow(self.base, self._pair_starts(device) / self.dim).reciprocal()
@@ -132,9 +150,16 @@ class RotaryEmbedding(torch.nn.Module):
     ) -> None:
         held = self._cos_cached
         fits = held is not None and seqlen <= self._seq_len_cached and (held.device, held.dtype) == (device, dtype)
-        # Autograd cannot save a table that was made in inference mode.
-        if fits and not (torch.is_grad_enabled() and not torch.compiler.is_compiling() and held.is_inference()):
+        # Autograd cannot save a table that was made in inference mode. Eager code leaves that mode to make them. A
+        # compiled graph can neither leave it nor detect it, so its tables are made again for training.
+        trains, compiling = torch.is_grad_enabled(), torch.compiler.is_compiling()
+        if fits and not (trains and (self._traced_for_inference or (not compiling and held.is_inference()))):
             return
+        with nullcontext() if compiling else torch.inference_mode(False), torch.set_grad_enabled(trains):
+            self._make_tables(self._seq_len_cached if fits else seqlen, device, dtype)
+        self._traced_for_inference = compiling and not trains
+
+    def _make_tables(self, seqlen: int, device: torch.device | None, dtype: torch.dtype | None) -> None:
         # The angles are in fp32, as those that the weights were trained with, even if the module has been narrowed.
         frequencies = self.inv_freq if self.inv_freq.dtype == torch.float32 else self._compute_inv_freq(device)
         positions = torch.arange(seqlen, dtype=torch.float32, device=device)[:, None]
@@ -166,8 +191,10 @@ class RotaryEmbedding(torch.nn.Module):
             max_seqlen = seqlen_offset + max(qkv.shape[1], 1 if kv is None else kv.shape[1])
         if max_seqlen is not None:
             self._update_cos_sin_cache(max_seqlen, device=qkv.device, dtype=qkv.dtype)
-        elif self._cos_cached is None:
+        elif (held := self._cos_cached) is None:
             raise ValueError("max_seqlen is None; with a tensor as seqlen_offset, the first call must give it")
+        elif self._traced_for_inference:
+            self._update_cos_sin_cache(self._seq_len_cached, device=held.device, dtype=held.dtype)
         cos, sin = self._cos_cached, self._sin_cached
         cos_k, sin_k = (None, None) if self.scale is None else (self._cos_k_cached, self._sin_k_cached)
         if kv is None:

@@ -1,0 +1,13 @@
+"""The LSE of a query that sees no key is `-inf` in Headlong, and `+inf` in FlashAttention-2 and so in PyTorch."""
+
+import math
+
+from torch import Tensor
+
+
+def to_positive(lse: Tensor) -> Tensor:
+    return lse.nan_to_num(math.nan, math.inf, math.inf)
+
+
+def to_negative(lse: Tensor) -> Tensor:
+    return lse.nan_to_num(math.nan, -math.inf, -math.inf)

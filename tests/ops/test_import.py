@@ -16,6 +16,7 @@ def state():
 
 before, modules = state(), set(sys.modules)
 import headlong
+at_import = set(sys.modules)
 x = torch.ones(1, 3, 2, 8)
 out, lse = headlong.attention(x, x, x, causal=True, return_lse=True)
 assert headlong.merge_states([out], [lse])[0].equal(x)
@@ -27,6 +28,8 @@ assert headlong.qk_norm_rope(x, x, rope=rope)[0][:, 0].equal(x[:, 0])
 assert headlong.attention_step(x, x, x, cache.k[0], cache.v[0], cache.seq_lens, rope=rope).allclose(x)
 
 assert state() == before
+# A fork during such an import would leave the module locked in the child.
+assert not (late := [name for name in set(sys.modules) - at_import if name.startswith("headlong")]), late
 assert not torch.cuda.is_initialized()
 slow = ("triton", "cuda", "transformers", "rich", "sympy", "torch._dynamo", "headlong._backends.cuda")
 assert not (loaded := [name for name in set(sys.modules) - modules if name.startswith(slow)]), loaded

@@ -67,7 +67,7 @@ def test_a_region_with_no_budget():
     check_gradient(torch.compile(layer, fullgraph=True, backend="aot_eager"))
 
 
-@pytest.mark.parametrize("budget", [0.0, 0.3])
+@pytest.mark.parametrize("budget", [0.0, 1.0])
 def test_a_compiled_selective_checkpoint(budget):
     context_fn = keeping(torch.ops.headlong.attention.default)
     layer = partial(checkpoint, weights, use_reentrant=False, context_fn=context_fn)
@@ -84,6 +84,18 @@ def test_a_selective_checkpoint_that_skips_an_earlier_draw(preserve_rng_state):
     check_gradient(
         partial(checkpoint, layer, use_reentrant=False, context_fn=context_fn, preserve_rng_state=preserve_rng_state)
     )
+
+
+@pytest.mark.only_on("interpreter")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_whose_recomputation_reaches_another_back_end(backend, reentrant):
+    def layer(v):
+        with headlong.use_backend(backend.name):
+            return checkpoint(weights, v, use_reentrant=reentrant)
+
+    with headlong.use_backend("torch"):
+        check_gradient(layer)
+    assert backend.runs.count("forward") == 1
 
 
 def test_keeping_attention_does_not_shift_a_later_draw():

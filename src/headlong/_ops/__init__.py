@@ -1,1 +1,7 @@
 """The public functions: check the arguments, describe the call, hand it to a back end."""
+
+import importlib
+
+# Not left to the first call, since a fork during another thread's import leaves that module locked in the child.
+for _name in ("forward", "backward", "merge", "paged", "store", "rotate", "rotate_backward", "step", "quantize"):
+    importlib.import_module(f"headlong._backends.torch.{_name}")

@@ -144,7 +144,7 @@ def refuse_shared_input(name: str, written: Tensor) -> None:
 
 def _lies_before(first: Tensor, second: Tensor) -> bool:
     end = (first.storage_offset() + first.numel()) * first.itemsize
-    return first.is_contiguous() and second.is_contiguous() and end <= second.storage_offset() * second.itemsize
+    return first.is_contiguous() and second.is_contiguous() and bool(end <= second.storage_offset() * second.itemsize)
 
 
 def _view(base: Tensor, place: list[int]) -> Tensor:

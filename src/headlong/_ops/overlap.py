@@ -21,13 +21,15 @@ class _Layout(NamedTuple):
 
 def extent(tensor: Tensor) -> int:
     """The bytes from the tensor's first to its last."""
-    return _extent(tensor.shape, tensor.stride(), tensor.itemsize)
+    return tensor.nbytes if tensor.is_contiguous() else _extent(tensor.shape, tensor.stride(), tensor.itemsize)
 
 
 def overlap(first: Tensor, second: Tensor) -> bool:
     """Whether a byte belongs to both. Interleaved views, such as those of `unbind`, do not overlap."""
     distance = second.data_ptr() - first.data_ptr()
-    return -extent(second) < distance < extent(first) and _overlap(_layout(first), _layout(second), distance)
+    if abs(distance) >= extent(first if distance >= 0 else second):
+        return False
+    return _overlap(_layout(first), _layout(second), distance)
 
 
 def views_overlap(first: Tensor, second: Tensor) -> bool:

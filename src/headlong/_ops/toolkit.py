@@ -49,7 +49,7 @@ def check_paged(arguments: Mapping[str, Any]) -> None:
 def describe_seeded(arguments: Mapping[str, Any], seed: Tensor) -> AttentionCall:
     """A call of `attention` or `varlen_attention` with a seed for dropout, int64 `[1]`, which neither takes."""
     call = describe_attention({**_ATTENTION_DEFAULTS, **arguments})
-    # Back ends draw different patterns from one seed, and `use_backend` may hold for only one of the passes.
+    # The passes are separate calls, and `use_backend` may hold for only one. Every back end draws the same pattern.
     return call._replace(dropout_seed=seed, backend=None)
 
 

@@ -261,6 +261,7 @@ _OFFSETS = {name: torch.tensor([0, 2, 4], dtype=torch.int32) for name in ("cu_se
         (2, _OFFSETS, ValueError, "cu_seq_lens_q must count through all 2 rows"),
         (1, {"cu_seq_lens_q": torch.tensor([0, 3])}, ValueError, "in one list from 0 to 4"),
         (1, {"cu_seq_lens_q": torch.tensor([2, 4])}, ValueError, "in one list from 0 to 4"),
+        (1, {**_OFFSETS, "cu_seq_lens_k": torch.tensor([0, 2, 3])}, ValueError, "and so must cu_seq_lens_k"),
         (1, {"cu_seq_lens_k": _OFFSETS["cu_seq_lens_k"]}, ValueError, "cu_seq_lens_k only together"),
         (1, {**_OFFSETS, "attention_mask": tiny.mask("0111")}, ValueError, "cannot combine packed documents"),
         (1, {"attention_mask": torch.ones(1, 1, 4, 4, dtype=torch.long)}, TypeError, "attention_mask .* torch.int64"),
@@ -285,11 +286,6 @@ def test_output_attentions_in_the_configuration_is_refused():
     model.set_attn_implementation("headlong")
     with pytest.raises(ValueError, match="output_attentions"):
         model(tiny.tokens(1, 4))
-
-
-def test_a_model_with_attention_of_its_own_is_refused():
-    with pytest.raises((ValueError, AttributeError), match="headlong"):
-        tiny.build("bloom")(tiny.tokens(3, 8), attention_mask=PADDINGS["left"])
 
 
 def test_other_implementations_are_untouched(calls):

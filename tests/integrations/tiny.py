@@ -58,6 +58,12 @@ OTHERS = {
     "gpt_neox": _LAYERS,
     "opt": {**_LAYERS, "ffn_dim": 32, "word_embed_proj_dim": 32, "init_std": 0.2},
     "bloom": {"hidden_size": 32, "n_layer": 1, "n_head": 4},  # attention code of its own
+    "gpt_neo": {"hidden_size": 32, "num_layers": 2, "num_heads": 4, "attention_types": [[["global", "local"], 1]]},
+    "lfm2": {**_GROUPED, "layer_types": ["conv", "full_attention"]},
+    "jamba": {**_GROUPED, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "num_experts_per_tok": 1},
+    "minimax": {**_GROUPED, "layer_types": ["full_attention", "linear_attention"], "num_local_experts": 2},
+    "roberta": _LAYERS,
+    "mobilebert": {**_LAYERS, "embedding_size": 16, "intra_bottleneck_size": 16},
 }
 
 
@@ -68,7 +74,11 @@ def build(kind, implementation="headlong", experts_implementation=None, **change
     if config.is_encoder_decoder:
         maker = transformers.AutoModelForSeq2SeqLM
     else:
-        maker = transformers.AutoModel if kind in ENCODERS else transformers.AutoModelForCausalLM
+        maker = (
+            transformers.AutoModel
+            if kind in (*ENCODERS, "roberta", "mobilebert")
+            else transformers.AutoModelForCausalLM
+        )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         options = {"attn_implementation": implementation, "experts_implementation": experts_implementation}

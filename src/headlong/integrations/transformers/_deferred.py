@@ -32,6 +32,17 @@ def to_host(number: Tensor, worst: int) -> Tensor:
 to_host.register_fake(lambda number, worst: torch.empty(1, dtype=torch.int64, device="cpu"))
 
 
+@torch.library.custom_op("headlong::_transformers_refuse_if", mutates_args=(), tags=_TAGS)
+def refuse_if(condition: Tensor, message: str) -> None:
+    """Raise a `ValueError` as the graph runs, except in a graph capture, where nothing can be read."""
+    if not (condition.is_cuda and torch.cuda.is_current_stream_capturing()) and condition:
+        raise ValueError(message)
+
+
+refuse_if.register_fake(lambda condition, message: None)
+torch.fx.has_side_effect(torch.ops.headlong._transformers_refuse_if.default)  # or it is dropped as dead code
+
+
 def attention(q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None = None, **options: Any) -> Tensor:
     """With `documents`, `varlen_attention` over the first `finding` offsets. Otherwise `attention` with the mask if
     `finding` is not 0, and else with the key range. There is no bias or dropout.

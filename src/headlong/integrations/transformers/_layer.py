@@ -53,8 +53,11 @@ def translate(
 
     # As in eager attention, a mask is the whole truth: `is_causal` and `sliding_window` only repeat it.
     documents = finding = None
-    offsets, positions = keywords.get("cu_seq_lens_q"), keywords.get("position_ids")
+    offsets, key_offsets = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
     if isinstance(attention_mask, Mask):
+        if offsets is None and attention_mask.offsets is not None:
+            offsets, key_offsets = attention_mask.offsets
+        positions = keywords.get("position_ids")
         if attention_mask.may_hold_documents and causal and positions is not None and offsets is None:
             if torch.compiler.is_compiling() and module.training and not keywords.get("use_cache"):
                 attention_mask = attention_mask.unpadded_copy()  # a compiled checkpoint may change nothing outside it
@@ -74,21 +77,22 @@ def translate(
     else:
         options.update(_tensor_mask_options(attention_mask, options["bias"]))
 
-    key_offsets = keywords.get("cu_seq_lens_k")
     if offsets is None and key_offsets is not None:
         raise ValueError('attn_implementation="headlong" takes cu_seq_lens_k only together with cu_seq_lens_q')
     if offsets is not None:
-        _check_offsets(offsets, attention_mask, causal, q, k)
+        _check_offsets(offsets, key_offsets, attention_mask, causal, q, k)
         documents = (offsets.to(q.device), (offsets if key_offsets is None else key_offsets).to(q.device))
     if finding is not None:
         options["finding"] = finding
     if documents is None:
         return LayerCall(headlong.attention if finding is None else _deferred.attention, (q, k, v), options, out_shape)
 
-    if any(options.pop(name, None) is not None for name in ("bias", "mask", "key_start", "key_end")):
+    extras = [options.pop(name, None) for name in ("bias", "mask", "key_start", "key_end")]
+    chunked = offsets is not None and isinstance(attention_mask, Mask) and attention_mask.chunked
+    if chunked or any(extra is not None for extra in extras):
         raise ValueError(
-            'attn_implementation="headlong" cannot combine packed documents from cu_seq_lens_q with padding, a dense '
-            "attention_mask or position_bias; give position_ids alone, or one 4-D attention_mask that says it all"
+            'attn_implementation="headlong" cannot combine packed documents from cu_seq_lens_q with padding, chunks, '
+            "a dense attention_mask or position_bias; give position_ids alone"
         )
     options.pop("q_offset", None)
     packed = (q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), *documents)
@@ -97,7 +101,9 @@ def translate(
     return LayerCall(headlong.varlen_attention, packed, options, out_shape)
 
 
-def _check_offsets(offsets: Tensor, mask: object, causal: bool, q: Tensor, k: Tensor) -> None:
+def _check_offsets(
+    offsets: Tensor, key_offsets: Tensor | None, mask: object, causal: bool, q: Tensor, k: Tensor
+) -> None:
     """Tokens outside the offsets would get no attention, with no error on a GPU. That happens if the offsets were meant
     for each row, or for other tokens: models hand those of the text to their image encoders too.
     """
@@ -105,10 +111,11 @@ def _check_offsets(offsets: Tensor, mask: object, causal: bool, q: Tensor, k: Te
     if k.shape[1] != length:
         raise ValueError('attn_implementation="headlong" takes cu_seq_lens_q only with nothing cached')
     if isinstance(mask, Mask) and can_read(offsets):
-        if not mask.offsets_checked and (offsets.dim() != 1 or _ends(offsets.tolist()) != [0, rows * length]):
+        if not mask.offsets_checked and offset_ends(offsets, key_offsets).tolist() != [[0, rows * length]] * 2:
             raise ValueError(
                 f"cu_seq_lens_q must count through all {rows} rows of this layer, in one list from 0 to "
-                f"{rows * length}; if the model gives it to an image encoder too, give position_ids alone"
+                f"{rows * length}, and so must cu_seq_lens_k; if the model gives them to an image encoder too, give "
+                "position_ids alone"
             )
         mask.offsets_checked = True
     elif rows != 1 or not (causal or isinstance(mask, Mask)):
@@ -118,8 +125,11 @@ def _check_offsets(offsets: Tensor, mask: object, causal: bool, q: Tensor, k: Te
         )
 
 
-def _ends(offsets: list[int]) -> list[int]:
-    return offsets[:1] + offsets[-1:]
+def offset_ends(offsets: Tensor, key_offsets: Tensor | None) -> Tensor:
+    """The first and last offset of the queries and of the keys, [2, 2]. They are -1 for a tensor that is no list."""
+    both = offsets, offsets if key_offsets is None else key_offsets.to(offsets.device)
+    ends = [torch.stack([x[0], x[-1]]) if x.dim() == 1 and x.shape[0] else x.new_full((2,), -1) for x in both]
+    return torch.stack(ends)
 
 
 def _same_document(offsets: Tensor, rows: int, length: int) -> Tensor:

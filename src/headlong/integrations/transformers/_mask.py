@@ -1,5 +1,6 @@
 """The mask function. It runs once a forward pass, and puts the mask in the terms that the fastest kernels take."""
 
+import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -14,6 +15,23 @@ _OPAQUE = (
     'attn_implementation="headlong" cannot serve this model, which computes with attention_mask in code of its own; '
     'use "sdpa" or "eager"'
 )
+
+
+class ForwardPass:
+    """The packed documents in the arguments of a model's `forward`."""
+
+    def __init__(self, config: object, length: int, cross: bool) -> None:
+        self.config, self.length = config, length
+        self.cross = cross  # whether its bidirectional masks may be for cross-attention
+        self.positions: Tensor | None = None
+        self.starts: Tensor | None = None  # which tokens after the first of a row start a document, [B or 1, S - 1]
+        self.offsets: tuple[Tensor, Tensor | None] | None = None  # `cu_seq_lens_q` and `cu_seq_lens_k`
+        self.packed: bool | Tensor = False  # whether a row has several documents; a tensor where it cannot be read
+        self.separated = False  # whether a mask has taken them in
+
+
+# `forward_pass` is the innermost model's. The compiler can trace this, but not a `ContextVar`.
+running = threading.local()
 
 
 class Mask:
@@ -33,7 +51,12 @@ class Mask:
         self.key_end: Tensor | None = None
         self.dense: Tensor | None = None  # boolean, broadcasts to `shape`
         self.documents: Tensor | None = None  # offsets into the B * S tokens, where no other tensor above is set
-        self.may_hold_documents = False  # until the first layer has looked at the position ids
+        self.offsets: tuple[Tensor, Tensor | None] | None = None  # `cu_seq_lens_q` and `_k`, for layers that get none
+        self.padding: Tensor | None = None  # the 2-D mask that this was made from
+        self.bidirectional = False
+        self.chunked = False  # whether the documents are cut into chunks, which `cu_seq_lens_q` would undo
+        self.separated = False  # whether it was made or changed for the documents of a `ForwardPass`
+        self.may_hold_documents = False  # until the model or its first layer has looked at the position ids
         self.offsets_checked = False  # whether a layer has looked at `cu_seq_lens_q`
         # In a compiled graph, on the CPU: how many of `documents` count, or else whether `dense` is needed. If it
         # is not, the window and the key range say the same.
@@ -90,16 +113,26 @@ def make_mask(
     offset = q_offset - kv_offset
     mask.q_offset = offset.to(torch.int32).expand(batch_size).contiguous() if isinstance(offset, Tensor) else offset
 
+    mask.padding, mask.bidirectional = attention_mask, "allow_is_bidirectional_skip" in others
+    forward_pass = getattr(running, "forward_pass", None)
+    starts = None if forward_pass is None else _take_documents(mask, forward_pass)
+
     pattern = recognise(mask_function)
+    uncached = isinstance(q_offset, int) and not q_offset and not kv_offset
     if pattern is not None and (pattern.documents or pattern.positions):
-        whole = attention_mask is None and q_length == kv_length and isinstance(q_offset, int) and not q_offset
+        whole = attention_mask is None and q_length == kv_length and uncached
         # transformers asks for vmap whenever a model adds parts of its own.
         stock = others.get("use_vmap") is False
-        starts = _document_starts(pattern, (batch_size, q_length), stock) if whole and not kv_offset else None
-        if starts is None:
+        found = _document_starts(pattern, (batch_size, q_length), stock) if whole else None
+        if found is None:
             pattern = None
         else:
-            _set_documents(mask, starts)
+            starts = found if starts is None else found | starts.to(found.device)
+    if pattern is not None and pattern.chunks:
+        if starts is None or not uncached:
+            pattern = None
+        else:
+            starts, mask.chunked = _chunk_starts(starts, pattern), True
 
     if pattern is None:
         others.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
@@ -107,11 +140,43 @@ def make_mask(
         mask.dense = sdpa_mask(
             batch_size, q_length, kv_length, mask_function=mask_function, attention_mask=attention_mask, **sizes
         )
-        return mask
-    mask.window = (min(pattern.lefts) if pattern.lefts else None, min(pattern.rights) if pattern.rights else None)
-    if (padding := prepare_padding_mask(attention_mask, kv_length, kv_offset)) is not None:
-        _set_padding(mask, padding[:, kv_offset : kv_offset + kv_length].bool())
+    else:
+        mask.window = (min(pattern.lefts) if pattern.lefts else None, min(pattern.rights) if pattern.rights else None)
+        if (padding := prepare_padding_mask(attention_mask, kv_length, kv_offset)) is not None:
+            _set_padding(mask, padding[:, kv_offset : kv_offset + kv_length].bool())
+    if starts is not None:
+        _split(mask, starts.to(others.get("device") or starts.device))
     return mask
+
+
+def separate(mask: Mask, forward_pass: ForwardPass) -> None:
+    """Keep apart the documents of a pass, in a mask that was made before it."""
+    if mask.separated:
+        forward_pass.separated = True
+    elif (starts := _take_documents(mask, forward_pass)) is not None:
+        _split(mask, starts)
+
+
+def _take_documents(mask: Mask, forward_pass: ForwardPass) -> Tensor | None:
+    """If the mask is for the pass's self-attention, give it the offsets, or return the starts to split it at."""
+    batch, _, queries, keys = mask.shape
+    starts = forward_pass.starts
+    if queries != forward_pass.length or (mask.bidirectional and (forward_pass.cross or keys != queries)):
+        return None
+    if starts is not None and starts.shape[0] not in (1, batch):
+        return None
+    mask.offsets, mask.may_hold_documents = forward_pass.offsets, False
+    mask.separated = forward_pass.separated = forward_pass.packed is not False
+    return None if starts is None else starts.expand(batch, -1)
+
+
+def _chunk_starts(starts: Tensor, pattern: Pattern) -> Tensor:
+    """`starts` with every chunk as a document. Chunks count from their document's first token."""
+    places = torch.arange(1, starts.shape[1] + 1, device=starts.device)
+    firsts = (starts * places).cummax(1).values
+    for size, left_padding in pattern.chunks:
+        starts = starts | ((places - firsts.maximum(left_padding[:, None].to(starts.device))) % size == 0)
+    return starts
 
 
 def can_read(tensor: Tensor) -> bool:
@@ -156,7 +221,6 @@ def _document_starts(pattern: Pattern, shape: tuple[int, int], stock: bool) -> T
 def _set_documents(mask: Mask, starts: Tensor) -> None:
     """Offsets into the B * S tokens of the rows laid end to end, from `starts`, [B, S - 1]."""
     edges = torch.cat([torch.nn.functional.pad(starts, (1, 0), value=True).flatten(), starts.new_ones(1)])
-    mask.may_hold_documents = False
     if can_read(edges):
         mask.documents = edges.nonzero()[:, 0].to(torch.int32)
         return
@@ -168,18 +232,25 @@ def _set_documents(mask: Mask, starts: Tensor) -> None:
 
 
 def split_documents(mask: Mask, position_ids: Tensor) -> None:
-    """Keep apart the documents that start at position 0.
-
-    transformers finds them itself only where there is no cache, and models make a cache by default.
-    """
+    """Keep apart the documents that start at position 0, for a layer whose model did not get them as an argument."""
     mask.may_hold_documents = False
-    batch, _, queries, keys = mask.shape
+    batch, _, queries, _ = mask.shape
     if position_ids.dim() != 2 or position_ids.shape[0] not in (1, batch) or position_ids.shape[1] != queries:
         return
     starts = (position_ids[:, 1:] == 0).expand(batch, -1)
-    if can_read(starts) and not starts.any():
-        return
-    if mask.dense is None and queries == keys and isinstance(mask.q_offset, int) and not mask.q_offset:
+    if not can_read(starts) or starts.any():
+        _split(mask, starts)
+
+
+def _split(mask: Mask, starts: Tensor) -> None:
+    """Keep apart the documents that begin at `starts`, [B, S - 1]."""
+    mask.may_hold_documents = False
+    batch, _, queries, keys = mask.shape
+    if mask.documents is not None:  # transformers found some too
+        edges = starts.new_zeros(batch * queries + 1).index_fill(0, mask.documents.long(), True)
+        starts = starts | edges[:-1].view(batch, queries)[:, 1:]
+    plain = mask.dense is None and mask.key_end is None
+    if plain and queries == keys and isinstance(mask.q_offset, int) and not mask.q_offset:
         _set_documents(mask, starts)
         return
     numbers = torch.nn.functional.pad(starts.cumsum(1), (1, 0))  # [B, Sq]; cached keys belong to document 0
@@ -188,4 +259,9 @@ def split_documents(mask: Mask, position_ids: Tensor) -> None:
     same = numbers[:, None, :, None] == numbers.gather(1, own_query)[:, None, None, :]
     if mask.dense is None and torch.compiler.is_dynamo_compiling():
         mask.finding = to_host(starts.any(), 1)
+    elif (
+        mask.dense is None and mask.key_start is not None and mask.key_end is not None
+    ):  # a layer takes a dense mask in place of the key range
+        places = torch.arange(keys, device=starts.device)
+        mask.dense = ((mask.key_start[:, None] <= places) & (places < mask.key_end[:, None]))[:, None, None, :]
     mask.dense = same if mask.dense is None else same & mask.dense

@@ -1,17 +1,31 @@
-"""What a model's own source says about the arguments that its layers pass on. Each takes the name of that module."""
+"""What a model's own code says: whether it calls us, with which arguments, and what else mixes its tokens."""
 
+import contextlib
 import functools
 import inspect
+import re
 import sys
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
 _HONOURED = frozenset({
     "scaling", "dropout", "softcap", "s_aux", "position_bias", "is_causal", "sliding_window", "position_ids",
     "cu_seq_lens_q", "cu_seq_lens_k",
 })  # fmt: skip
 _REFUSED = ("output_attentions", "head_mask", "indices", "block_indices")
+# The `layer_types` in which tokens meet through attention alone.
+_PLAIN_LAYERS = frozenset({
+    "attention", "full_attention", "sliding_attention", "chunked_attention", "window_attention",
+    "reference_sliding_attention", "mlp", "moe",
+})  # fmt: skip
+# Settings that embed a token together with its neighbours, as in MobileBERT and BLT. No type of layer shows that.
+_N_GRAMS = re.compile(r"^(n|bi|tri)gram|byte_group")
+
+MIXER = "_headlong_token_mixer"  # the attribute in which a model keeps its `token_mixer`
 
 
 @torch.compiler.assume_constant_result
@@ -46,3 +60,67 @@ def _ignores_flags(module_name: str) -> bool:
     ]
     offers = ("_supports_sdpa", "_supports_flash_attn", "_supports_attention_backend")
     return bool(models) and not any(getattr(model, name, True) for model in models for name in offers)
+
+
+@functools.cache
+def calls_interface(layer: type) -> bool:
+    """Whether a method of this class, or a function that one names or wraps, looks in `AttentionInterface`."""
+    package = layer.__module__.rpartition(".")[0] or layer.__module__
+    pending = [value for base in layer.__mro__ if base not in PreTrainedModel.__mro__ for value in vars(base).values()]
+    seen = set()
+    while pending:
+        function = pending.pop()
+        if not isinstance(function, FunctionType | staticmethod | classmethod) or function in seen:
+            continue
+        seen.add(function)
+        pending.append(getattr(function, "__wrapped__", None))
+        if not isinstance(function, FunctionType):
+            continue
+        with contextlib.suppress(ValueError):  # from an empty cell
+            pending.extend(cell.cell_contents for cell in function.__closure__ or ())
+        for name in _names(function.__code__):
+            value = function.__globals__.get(name)
+            if name in ("ALL_ATTENTION_FUNCTIONS", "AttentionInterface") or isinstance(value, AttentionInterface):
+                return True
+            if isinstance(value, FunctionType) and (
+                (value.__module__ or "").startswith(package) or "ALL_ATTENTION_FUNCTIONS" in value.__globals__
+            ):
+                pending.append(value)
+    return False
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+
+
+def attention_tables(model: type) -> list[dict[str, Any]]:
+    """The tables of classes, by implementation, from which older models such as GPT-Neo pick their attention."""
+    modules = (sys.modules.get(base.__module__) for base in model.__mro__ if base not in PreTrainedModel.__mro__)
+    tables = (value for module in modules if module for value in vars(module).values() if type(value) is dict)
+    return [table for table in tables if isinstance(table.get("eager"), type)]
+
+
+def token_mixer(model: PreTrainedModel) -> str | None:
+    """Name what passes information along the sequence beside attention, if anything does. Masks cannot stop it."""
+    layers = list(_own_layers(model, model.config))
+    # Where attention is all in the parts, what is left joins them, as a projector of sound does.
+    for layer in layers if any(calls_interface(type(layer)) for layer in layers) else ():
+        kernel = layer.kernel_size if isinstance(layer, torch.nn.Conv1d | torch.nn.Conv2d) else ()
+        if isinstance(layer, torch.nn.RNNBase) or sum(side > 1 for side in kernel) == 1:  # a square is for images
+            return f"its {type(layer).__name__} layers"
+    if kinds := sorted(set(getattr(model.config, "layer_types", None) or ()) - _PLAIN_LAYERS):
+        return f"its {kinds[0]} layers"
+    if any(_N_GRAMS.search(name) and value for name, value in vars(model.config).items()):
+        return "its n-gram embeddings"
+    return "its recurrent state" if getattr(model, "_is_stateful", False) else None
+
+
+def _own_layers(module: torch.nn.Module, config: PreTrainedConfig) -> Iterator[torch.nn.Module]:
+    """Leaves out the parts that have another configuration, such as an encoder of sound."""
+    for child in module.children():
+        if type(getattr(child, "config", config)) is type(config):
+            yield child
+            yield from _own_layers(child, config)

@@ -20,6 +20,7 @@ class Pattern(NamedTuple):
     rights: tuple[int, ...] = ()  # at most this far after it
     documents: tuple[Tensor, ...] = ()  # [B, S]; with the query's number here
     positions: tuple[Tensor, ...] = ()  # [B, S]; no test, but distances are measured in these and not in indices
+    chunks: tuple[tuple[int, Tensor], ...] = ()  # in the query's chunk; the size, and each row's left padding
 
     def intersect(self, other: "Pattern") -> "Pattern":
         return Pattern(
@@ -27,6 +28,7 @@ class Pattern(NamedTuple):
             self.rights + other.rights,
             self.documents + other.documents,
             self.positions + other.positions,
+            self.chunks + other.chunks,
         )
 
 
@@ -44,12 +46,14 @@ def recognise(function: Callable[..., Any]) -> Pattern | None:
         return Pattern(lefts=(width - 1,))
     if maker == "sliding_window_bidirectional_overlay" and isinstance(width, int) and width >= 0:
         return Pattern(lefts=(width,), rights=(width,))
+    if maker == "chunked_overlay" and isinstance(cells.get("chunk_size"), int) and "left_padding" in cells:
+        return Pattern(chunks=((cells["chunk_size"], cells["left_padding"]),))
     if maker == "packed_sequence_mask_function" and isinstance(cells.get("packed_sequence_mask"), Tensor):
         return Pattern(documents=(cells["packed_sequence_mask"],))
     if maker == "remap_positions_for_packed_sequence" and isinstance(cells.get("position_ids"), Tensor):
         pattern = recognise(cells["mask_function"]) if "mask_function" in cells else None
         if pattern is not None and not pattern.documents and not pattern.positions:
-            return Pattern(pattern.lefts, pattern.rights, positions=(cells["position_ids"],))
+            return Pattern(pattern.lefts, pattern.rights, (), (cells["position_ids"],), pattern.chunks)
     return None
 
 

@@ -1,0 +1,133 @@
+"""What happens when a model asks for Headlong: it is refused if none of its layers would call us, or else prepared.
+
+transformers accepts any registered name for any model and has no hook for this, so some of its methods are wrapped.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from headlong.integrations.transformers import _models
+from headlong.integrations.transformers._documents import watch
+
+
+@functools.cache
+def install() -> None:
+    for name, wrapper in (
+        ("__init__", _init),
+        ("post_init", _post_init),
+        ("set_attn_implementation", _switch),
+        ("__setstate__", _unpickle),
+    ):
+        setattr(PreTrainedModel, name, wrapper(getattr(PreTrainedModel, name)))
+
+
+def _init(original: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(original)
+    def __init__(self: PreTrainedModel, *arguments: Any, **keywords: Any) -> None:
+        original(self, *arguments, **keywords)
+        if _asks(self.config):
+            for table in _models.attention_tables(type(self)):  # which would raise a bare KeyError
+                table.setdefault("headlong", _refuse_layer)
+
+    return __init__
+
+
+def _post_init(original: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(original)
+    def post_init(self: PreTrainedModel) -> None:
+        if _any_part_asks(self):
+            # A part need not call us if another does, as with a convolutional image encoder before a decoder.
+            if not _is_served(self) and not _is_part(self):
+                _refuse(type(self).__name__)
+            _prepare(self)
+        original(self)
+
+    return post_init
+
+
+def _switch(original: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(original)
+    def set_attn_implementation(self: PreTrainedModel, attn_implementation: Any, *others: Any, **keywords: Any) -> None:
+        if not _names_headlong(attn_implementation):
+            return original(self, attn_implementation, *others, **keywords)
+        if not any(_models.calls_interface(type(layer)) for layer in self.modules()):
+            _refuse(type(self).__name__)
+        configs = [config for part in _parts(self) for config in _with_sub_configs(part.config)]
+        before = [config._attn_implementation for config in configs]
+        original(self, attn_implementation, *others, **keywords)
+        if not _is_served(self):  # transformers only warns where it will not switch
+            for config, implementation in zip(configs, before, strict=True):
+                config._attn_implementation_internal = implementation
+            _refuse(type(self).__name__)
+        return _prepare(self)
+
+    return set_attn_implementation
+
+
+def _unpickle(original: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(original)
+    def __setstate__(self: PreTrainedModel, state: dict[str, Any]) -> None:
+        original(self, state)
+        if _models.MIXER in state:  # prepared, perhaps by another process
+            watch(self)
+
+    return __setstate__
+
+
+def _prepare(model: PreTrainedModel) -> None:
+    for part in _parts(model):
+        setattr(part, _models.MIXER, _models.token_mixer(part))
+        watch(part)
+
+
+def _parts(model: PreTrainedModel) -> list[PreTrainedModel]:
+    return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+
+
+def _with_sub_configs(config: PreTrainedConfig) -> list[PreTrainedConfig]:
+    subs = (getattr(config, name, None) for name in config.sub_configs)
+    return [config, *(each for sub in subs if isinstance(sub, PreTrainedConfig) for each in _with_sub_configs(sub))]
+
+
+def _names_headlong(request: object) -> bool:
+    return any(map(_names_headlong, request.values())) if isinstance(request, dict) else request == "headlong"
+
+
+def _asks(config: object) -> bool:
+    return getattr(config, "_attn_implementation", None) == "headlong"
+
+
+def _any_part_asks(model: PreTrainedModel) -> bool:
+    return any(map(_asks, _with_sub_configs(model.config)))
+
+
+def _is_served(model: PreTrainedModel) -> bool:
+    return any(
+        _models.calls_interface(type(layer)) and _asks(getattr(layer, "config", model.config))
+        for layer in model.modules()
+    )
+
+
+def _is_part(model: PreTrainedModel) -> bool:
+    """Whether another model's constructor is making this one. Only the call stack can tell."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        maker = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
+        if isinstance(maker, PreTrainedModel) and maker is not model:
+            return True
+    return False
+
+
+def _refuse_layer(config: PreTrainedConfig, *arguments: Any, **keywords: Any) -> NoReturn:
+    _refuse(f"a model with a {type(config).__name__}")
+
+
+def _refuse(name: str) -> NoReturn:
+    raise ValueError(
+        f'attn_implementation="headlong" cannot serve {name}: it has no attention that transformers lets Headlong '
+        "replace; leave attn_implementation out"
+    )

@@ -1,0 +1,166 @@
+"""Packed documents give what they give alone, or are refused."""
+
+import pickle
+
+import pytest
+import torch
+import transformers
+
+from tests.integrations import tiny
+
+pytestmark = tiny.MARKS
+
+LENGTHS = [[13, 11]]
+POSITIONS = tiny.positions(LENGTHS)
+OFFSETS = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 13, 24], dtype=torch.int32))
+PACKINGS = {
+    "positions": {"position_ids": POSITIONS},
+    "uncached": {"position_ids": POSITIONS, "use_cache": False},
+    "ones": {"position_ids": POSITIONS, "attention_mask": torch.ones_like(POSITIONS)},
+    "offsets": {"position_ids": POSITIONS, **OFFSETS},
+}
+
+
+def build(kind, implementation="headlong"):
+    if kind != "qwen2_5_vl":
+        return tiny.build(kind, implementation)
+    text = {**tiny.DECODERS["llama"], "hidden_size": 64, "vocab_size": tiny.VOCABULARY, "initializer_range": 0.2}
+    text |= {"bos_token_id": 1, "eos_token_id": 2, "rope_parameters": {"mrope_section": [2, 3, 3]}}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+    config = transformers.Qwen2_5_VLConfig(text_config=text, vision_config=vision)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return transformers.AutoModelForImageTextToText.from_config(config, attn_implementation=implementation).eval()
+
+
+def alone(kind, tokens):
+    eager = build(kind, "eager")
+    return torch.cat([eager(document)[0] for document in tokens.split(LENGTHS[0], 1)], 1)
+
+
+@pytest.mark.parametrize("packing", PACKINGS)
+@pytest.mark.parametrize("kind", ["llama", "llama4_text", "modernbert", "bert", "qwen2_5_vl"])
+def test_documents_give_what_they_give_alone(kind, packing, calls):
+    model, tokens = build(kind), tiny.tokens(1, 24)
+    if (kind, packing) == ("llama4_text", "offsets"):
+        with pytest.raises(ValueError, match="give position_ids alone"):
+            model(tokens, **PACKINGS[packing])
+    else:
+        tiny.assert_close(model(tokens, **PACKINGS[packing])[0], alone(kind, tokens))
+        tiny.assert_no_dense_mask(calls)
+
+
+@pytest.mark.parametrize("padding", ["00" + "1" * 24 + "0", "1" * 5 + "00" + "1" * 8 + "0" + "1" * 11])
+@pytest.mark.parametrize("kind", ["llama", "bert"])
+def test_padding_starts_no_document(kind, padding):
+    real, tokens = tiny.mask(padding).bool(), tiny.tokens(1, 27)
+    positions = torch.zeros_like(tokens).masked_scatter(real, POSITIONS)
+    ours = build(kind)(tokens, real, position_ids=positions)[0]
+    tiny.assert_close(ours[real][None], alone(kind, tokens[real][None]))
+
+
+def test_positions_may_start_above_zero():
+    tokens = tiny.tokens(1, 24)
+    tiny.assert_close(tiny.build("roberta")(tokens, position_ids=POSITIONS + 1)[0], alone("roberta", tokens))
+
+
+def test_an_image_at_position_zero_is_one_document():
+    image = torch.tensor([[0, 0, 0, 0, 2], [0, 0, 1, 1, 2], [0, 1, 0, 1, 2]])[:, None]  # time, height and width
+    tokens, eager = tiny.tokens(1, 10), build("qwen2_5_vl", "eager")
+    expected = torch.cat([eager(document, position_ids=image).logits for document in tokens.chunk(2, 1)], 1)
+    tiny.assert_close(build("qwen2_5_vl")(tokens, position_ids=image.repeat(1, 1, 2)).logits, expected)
+
+
+def test_a_switched_or_unpickled_model_and_a_direct_call_keep_them_apart(monkeypatch):
+    def unwrap():
+        forward = transformers.ModernBertModel.forward
+        monkeypatch.setattr(transformers.ModernBertModel, "forward", forward.__wrapped__)
+
+    tokens, pickled = tiny.tokens(1, 24), pickle.dumps(build("modernbert"))
+    expected, switched = alone("modernbert", tokens), build("modernbert", "eager")
+    unwrap()  # as in a new process
+    tiny.assert_close(pickle.loads(pickled)(tokens, None, POSITIONS)[0], expected)
+    unwrap()
+    switched.set_attn_implementation("headlong")
+    tiny.assert_close(switched.forward(tokens, position_ids=POSITIONS)[0], expected)
+
+
+@pytest.mark.parametrize("kind", ["lfm2", "jamba", "minimax"])
+def test_layers_that_would_carry_one_document_into_the_next_are_refused(kind):
+    model, tokens = build(kind), tiny.tokens(1, 24)
+    for packing in (*PACKINGS.values(), OFFSETS):
+        with pytest.raises(ValueError, match="layers would carry one into the next"):
+            model(tokens, **packing)
+    tokens, mask = tiny.tokens(2, 5), tiny.mask("11111", "11111")
+    tiny.assert_close(*(tiny.generate(each, tokens, mask) for each in (model, build(kind, "eager"))))
+
+
+def test_embeddings_that_read_the_neighbours_are_refused():
+    with pytest.raises(ValueError, match="n-gram embeddings would carry one into the next"):
+        build("mobilebert")(tiny.tokens(1, 24), position_ids=POSITIONS)
+
+
+def test_a_decoder_over_packed_documents_is_refused():
+    tokens = tiny.tokens(1, 24)
+    with pytest.raises(ValueError, match="its decoder attends to all of them"):
+        build("bart")(tokens, decoder_input_ids=tokens, position_ids=POSITIONS)
+
+
+def test_a_model_that_makes_no_mask_is_refused(monkeypatch):
+    monkeypatch.setattr(transformers.models.llama.modeling_llama, "create_causal_mask", lambda **_: None)
+    with pytest.raises(ValueError, match="makes no mask"):
+        build("llama")(tiny.tokens(1, 24), position_ids=POSITIONS)
+
+
+def test_a_cache_of_packed_documents_is_not_continued():
+    model, tokens = build("llama"), tiny.tokens(1, 25)
+    for options in ({}, {"cache_implementation": "static"}):
+        with pytest.raises(ValueError, match="cache that holds packed documents"):
+            tiny.generate(model, tokens[:, :24], torch.ones_like(POSITIONS), position_ids=POSITIONS, **options)
+
+    cache = transformers.StaticCache(model.config, max_cache_len=25)
+    model(tokens[:, :24], position_ids=POSITIONS, past_key_values=cache)
+    step = {"input_ids": tokens[:, 24:], "position_ids": torch.tensor([[11]]), "past_key_values": cache}
+    with pytest.raises(ValueError, match="cache that holds packed documents"):
+        model(**step)
+    expected = build("llama", "eager")(tokens[:, 13:]).logits[:, -1:]
+    tiny.assert_close(model(**step, attention_mask=(torch.arange(25) >= 13).view(1, 1, 1, 25)).logits, expected)
+    cache.reset()
+    model(tokens[:, 13:24], past_key_values=cache)
+    tiny.assert_close(model(**step).logits, expected)
+
+
+def test_an_error_leaves_no_documents_behind():
+    model, tokens = build("modernbert"), tiny.tokens(1, 24)
+    with pytest.raises(IndexError):
+        model(tokens + tiny.VOCABULARY, position_ids=POSITIONS)
+    mask = transformers.masking_utils.create_bidirectional_mask(model.config, torch.zeros(1, 24, 32), None)
+    assert mask.documents is None
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_compiled_encoder_keeps_them_apart():
+    plain, tokens = tiny.build("modernbert", num_hidden_layers=1), tiny.tokens(1, 24)
+    model = torch.compile(plain, fullgraph=True, backend="eager")
+    tiny.assert_close(*(each(tokens, position_ids=POSITIONS)[0] for each in (model, plain)))
+
+
+ROW = {"position_ids": torch.arange(24)[None]}
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize(
+    ("kind", "served", "refused", "words"),
+    [
+        ("lfm2", ROW, {"position_ids": POSITIONS}, "would carry one into the next"),
+        ("llama", {**PACKINGS["ones"], **ROW}, {"position_ids": POSITIONS}, "leave attention_mask out"),
+        ("llama", OFFSETS, dict.fromkeys(OFFSETS, torch.tensor([0, 13, 20], dtype=torch.int32)), "must run from 0"),
+    ],
+    ids=["hybrid", "padded", "offsets"],
+)
+def test_a_compiled_model_refuses_as_it_runs(kind, served, refused, words):
+    plain, tokens = tiny.build(kind, **({"num_hidden_layers": 1} if kind == "llama" else {})), tiny.tokens(1, 24)
+    model = torch.compile(plain, fullgraph=True, backend="aot_eager" if kind == "lfm2" else "eager")
+    tiny.assert_close(*(each(tokens, use_cache=False, **served).logits for each in (model, plain)))
+    with pytest.raises(ValueError, match=words):
+        model(tokens, use_cache=False, **served | refused)

@@ -113,7 +113,7 @@ class _Compiled:
     def run(self, call: Call, *outputs: Tensor | Gradients | None) -> Repeat | None:
         try:
             return self._module.run(call, *outputs)
-        except self._toolchain.NoCompilerError as error:
+        except self._toolchain.CompileError as error:
             reason = str(error)
         _, other, _ = _first(self._operation, call, () if call.backend else BACKENDS[1:], {"cuda": reason})
         _warn_once(reason)

@@ -18,7 +18,7 @@ from headlong._cli.common import default_device, first_line
 
 SUMMARY = "Report the GPU, versions, back ends and kernel cache, check each back end, and say how to mend any fault."
 
-_PACKAGES = ("triton", "cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12", "numpy", "transformers")
+_PACKAGES = ("triton", "nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12", "numpy", "transformers")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -76,7 +76,7 @@ def _examine_compiler(needed: bool) -> list[str]:
     nvrtc = "nvidia-cuda-nvrtc-cu12" if major == "12" else "nvidia-cuda-nvrtc"
     return [
         f"{fault}, so a call whose kernel is not in the cache goes to triton. "
-        f"Run `pip install 'cuda-bindings=={major}.*' '{nvrtc}=={torch.version.cuda}.*'`."
+        f"Run `pip install '{nvrtc}=={torch.version.cuda}.*'`."
     ]
 
 

@@ -101,11 +101,14 @@ def test_processes_may_race(folder):
 
 
 CALL = """
-import sys, torch, headlong
+import sys
+sys.modules["cuda"] = None  # as with conda-forge's PyTorch, which has no cuda-bindings
+import torch, headlong
 ones = torch.ones(1, 9, 1, 16, dtype=torch.bfloat16, device="cuda")
 with headlong.use_backend("cuda"):
     assert torch.equal(headlong.attention(ones, ones, ones), ones)
-print("compiled" if "headlong._backends.cuda.runtime.compiler" in sys.modules else "loaded")
+from headlong._backends.cuda.runtime import compiler
+print("compiled" if compiler.library.cache_info().currsize else "loaded")
 """
 
 

@@ -1,18 +1,20 @@
 """Each family of kernel compiles to the code that it is meant to. NVRTC needs no GPU for that."""
 
+import json
 import re
 import subprocess
+from collections import defaultdict
 
 import pytest
+import torch
 from torch import bfloat16, float8_e4m3fn, float8_e5m2, float16, float32
 
 from headlong._backends.cuda import merge
 from headlong._backends.cuda.launchers import backward, backward_tiles, decode, decode_tiles, forward, prepare
 from headlong._backends.cuda.launchers.forward import Variant
 from headlong._backends.cuda.launchers.forward_tiles import choose_tiles
+from headlong._backends.cuda.runtime import compiler
 from headlong._backends.cuda.runtime.source import KERNEL_FOLDER, Source
-
-compiler = pytest.importorskip("headlong._backends.cuda.runtime.compiler", reason="needs a CUDA build of PyTorch")
 
 PLAIN = Variant(bfloat16, bfloat16, bfloat16, packed=False, paged=False, softcap=False, biased=False)
 LOADED = Variant(float16, float16, float16, packed=True, paged=False, softcap=True, biased=True)
@@ -24,9 +26,26 @@ QUANTISED = PLAIN._replace(cache_format=float8_e4m3fn, packed=True, paged=True, 
 DIMS = [(64, 64), (96, 96), (128, 128), (160, 160), (192, 192), (256, 256), (192, 128), (256, 8), (8, 256)]
 
 
+def compile_or_skip(source):
+    if torch.version.cuda is None:
+        pytest.skip("needs a CUDA build of PyTorch")
+    return compiler.compile_source(source)
+
+
+def outer_sums(source):
+    """How many floats a thread keeps in local memory on purpose."""
+    constants = re.findall(r"auto (\w+) = (\d+|true|false);", dict(source.generated)["constants.cuh"])
+    known = defaultdict(int, {name: json.loads(value) for name, value in constants})
+    return {
+        "forward": known["VALUE_DIM"] // 2 + 4,
+        "decode": known["FRAGMENTS"] * (known["VALUE_DIM"] // 4 + 4),
+        "backward": (known["WANTS_DQ_DK"] * known["HEAD_DIM"] + known["WANTS_DV"] * known["VALUE_DIM"]) // 2,
+    }.get(source.stem, 0)
+
+
 def compile_cleanly(source):
-    compiled = compiler.compile_source(source)
-    assert "0 bytes stack frame, 0 bytes spill stores" in compiled.log
+    compiled = compile_or_skip(source)
+    assert f" {4 * outer_sums(source)} bytes stack frame, 0 bytes spill stores" in compiled.log
     assert not re.search(r"warning|C75\d\d", compiled.log), compiled.log  # C75xx: wgmma or setmaxnreg was undone
     return compiled.cubin
 
@@ -96,7 +115,7 @@ def test_merge_has_no_spill(dtype, columns):
 
 def test_a_failed_compilation_shows_the_compilers_words():
     with pytest.raises(RuntimeError, match=r"(?s)could not compile merge\.cu.*no constants"):
-        compiler.compile_source(Source("merge", (("constants.cuh", "#error no constants"),), 32, 0))
+        compile_or_skip(Source("merge", (("constants.cuh", "#error no constants"),), 32, 0))
 
 
 def test_a_change_to_any_header_changes_the_name_in_the_cache(monkeypatch):

@@ -1,7 +1,8 @@
 """What the driver is asked to launch, with a CPU that poses as a Hopper GPU and a driver that only takes notes."""
 
 import struct
-from collections import defaultdict
+from collections import Counter, defaultdict
+from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -15,6 +16,7 @@ from tests.inputs import randn
 
 PRIMARY, GREEN, ELSEWHERE = 0x1000, 0x2000, 0x3000  # contexts; the last is on another device
 COUNTERS = 0x7000_0000
+OUT_OF_MEMORY = 2
 
 
 class Launch(NamedTuple):
@@ -27,6 +29,8 @@ class Launch(NamedTuple):
 class Driver:
     def __init__(self):
         self.contexts, self.stream, self.status, self.launches = [PRIMARY], 0, 0, []
+        self.capture, self.destructors = None, []  # the capture's number; what to call as each graph is destroyed
+        self.asked, self.full = Counter(), set()  # by the function's name; those that find no memory
 
     def __getattr__(self, name):
         answers = {
@@ -34,11 +38,19 @@ class Driver:
             "cuCtxPopCurrent_v2": self.contexts.pop,
             "cuCtxGetDevice": lambda: int(self.contexts[-1] == ELSEWHERE),
             "cuDevicePrimaryCtxRetain": lambda: PRIMARY,
-            "cuMemAlloc_v2": lambda: COUNTERS,
+            "cuMemAlloc_v2": lambda: COUNTERS + (self.asked[name] - 1) * 2**20,
         }
 
         def call(*arguments):
-            if name in answers:
+            self.asked[name] += 1
+            if name in self.full:
+                return OUT_OF_MEMORY
+            if name == "cuStreamGetCaptureInfo_v2" and self.capture is not None:
+                for answer, value in zip(arguments[1:4], (1, self.capture, 0x9000), strict=True):
+                    answer._obj.value = value
+            elif name == "cuUserObjectCreate":
+                self.destructors.append(partial(arguments[2], arguments[1]))
+            elif name in answers:
                 arguments[0]._obj.value = answers[name]()
             elif name == "cuCtxPushCurrent_v2":
                 self.contexts.append(arguments[0].value)
@@ -64,6 +76,7 @@ def noted(monkeypatch):
     monkeypatch.setattr(kernel.cache, "cached", lambda name, build: b"")
     monkeypatch.setattr(program, "tensor_map", lambda view, address: struct.pack("Q", address))
     monkeypatch.setattr(counters, "_owned", {})
+    monkeypatch.setattr(counters, "_graphs", {})
     monkeypatch.setattr(counters, "_spare", defaultdict(list))
     monkeypatch.setattr(hardware, "_unsuitable", lambda device: None)
     monkeypatch.setattr(hardware, "_multiprocessors", lambda device: 132)
@@ -146,6 +159,11 @@ def test_each_repeat_marks_what_it_writes(noted, name):
     assert {name for name, value in arguments.items() if getattr(value, "_version", 0) >= 3} == written
 
 
+def counters_of(launch):
+    (address,) = (word for word in launch.words if COUNTERS <= word < COUNTERS + 2**24)
+    return address
+
+
 def test_a_launch_goes_to_the_current_stream_in_a_context_of_its_device(noted):
     arguments, owners = queried(out=half(2, 1, 4, 64)), {}
     for stream in (0, 0x5000, 0):
@@ -154,8 +172,7 @@ def test_a_launch_goes_to_the_current_stream_in_a_context_of_its_device(noted):
             headlong.paged_attention(**arguments)
             launch = noted.launches.pop()
             assert (launch.context, launch.stream, noted.contexts) == (expected, stream, [current])
-            (address,) = (word for word in launch.words if COUNTERS <= word < COUNTERS + 2**20)
-            assert owners.setdefault(address, (expected, stream)) == (expected, stream)
+            assert owners.setdefault(counters_of(launch), (expected, stream)) == (expected, stream)
     assert len(owners) == 4
 
 
@@ -165,3 +182,43 @@ def test_a_failed_launch_raises_and_leaves_the_context_as_it_was(noted, current)
     with pytest.raises(RuntimeError, match=r"the CUDA driver failed .*\(700\)"):
         headlong.paged_attention(**queried())
     assert noted.contexts == [current]
+
+
+def test_a_graphs_counters_are_its_own_until_it_is_destroyed(noted):
+    arguments, noted.stream, alive = queried(), 0x5000, set()
+    for number in range(200):
+        noted.capture = number
+        for _ in range(2):
+            headlong.paged_attention(**arguments)
+        (address,) = {counters_of(noted.launches.pop()) for _ in range(2)}
+        assert address not in alive
+        (destroy,), noted.destructors = noted.destructors, []
+        alive.add(address) if number % 10 == 0 else destroy()
+    assert noted.asked["cuMemAlloc_v2"] == 1
+
+
+@pytest.mark.parametrize("function", ["cuMemAlloc_v2", "cuModuleLoadData", "cuModuleGetFunction", "cuStreamCreate"])
+def test_memory_that_pytorch_caches_is_asked_back(noted, function, monkeypatch):
+    noted.full.add(function)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(torch.cuda, "empty_cache", noted.full.clear)
+    headlong.paged_attention(**queried())
+    assert counters_of(noted.launches.pop())
+    assert noted.asked[function] == 2
+
+
+def test_with_no_room_for_counters_pytorch_gives_them(noted, monkeypatch):
+    noted.full.add("cuMemAlloc_v2")
+    arguments, zeros = queried(), torch.zeros(counters.COUNTERS, dtype=torch.int32)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    monkeypatch.setattr(torch, "zeros", lambda *sizes, **named: zeros)
+    headlong.paged_attention(**arguments)
+    assert zeros[counters.DECODE_START :].data_ptr() in noted.launches.pop().words
+
+
+def test_a_real_shortage_is_pytorchs_error(noted, monkeypatch):
+    noted.full.add("cuModuleLoadData")
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    with pytest.raises(torch.OutOfMemoryError):
+        headlong.paged_attention(**queried())
+    assert (noted.launches, noted.contexts) == ([], [PRIMARY])

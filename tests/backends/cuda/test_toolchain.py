@@ -1,4 +1,4 @@
-"""What happens to calls when NVRTC, its bindings or the driver's library is missing."""
+"""What happens to calls when NVRTC or the driver's library is missing, or a kernel does not compile."""
 
 import os
 import subprocess
@@ -12,9 +12,10 @@ import torch
 import headlong
 from headlong._backends import selection
 from headlong._backends.cuda import hardware
-from headlong._backends.cuda.runtime import cache, driver, kernel, toolchain
+from headlong._backends.cuda.runtime import cache, compiler, driver, kernel, toolchain
 from headlong._backends.cuda.runtime.program import Program
 from headlong._backends.cuda.runtime.rehearsal import rehearsal
+from tests.backends.cuda.test_cache import run_python
 
 X = torch.ones(1, 9, 1, 16, dtype=torch.float16)
 
@@ -31,6 +32,7 @@ def hopper(monkeypatch, tmp_path):
     monkeypatch.setattr(hardware, "_unsuitable", lambda device: None)
     monkeypatch.setattr(hardware, "_multiprocessors", lambda device: 132)
     monkeypatch.setattr(driver, "library", lambda: None)
+    monkeypatch.setattr(toolchain, "_failures", {})
     memories = toolchain.compiler_fault, toolchain._evident_fault, kernel.loaded
     for memory in memories:
         memory.cache_clear()
@@ -41,17 +43,12 @@ def hopper(monkeypatch, tmp_path):
 
 def remove(part, monkeypatch):
     def missing(*arguments):
-        raise {"nvrtc": RuntimeError("Failure finding libnvrtc.so"), "driver": OSError("libcuda.so.1: no such")}[part]
+        raise {"nvrtc": compiler.CompileError("libnvrtc.so: no such"), "driver": OSError("libcuda.so.1: no such")}[part]
 
-    if part == "bindings":
-        monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    else:
-        monkeypatch.setattr(*((toolchain, "_compile") if part == "nvrtc" else (driver, "library")), missing)
+    monkeypatch.setattr(compiler if part == "nvrtc" else driver, "library", missing)
 
 
-each_part = pytest.mark.parametrize(
-    ("part", "words"), [("bindings", "cuda-bindings"), ("nvrtc", "libnvrtc"), ("driver", "libcuda")]
-)
+each_part = pytest.mark.parametrize(("part", "words"), [("nvrtc", "libnvrtc"), ("driver", "libcuda")])
 
 
 @pytest.mark.usefixtures("hopper")
@@ -90,13 +87,12 @@ def test_a_forced_call_is_refused(part, words, monkeypatch):
 
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.filterwarnings("error:Headlong")
-@pytest.mark.parametrize("part", ["bindings", "nvrtc"])
-def test_a_kernel_in_the_disk_cache_needs_no_compiler(part, monkeypatch):
+def test_a_kernel_in_the_disk_cache_needs_no_compiler(monkeypatch):
     with rehearsal() as sources:
         headlong.attention(X, X, X)
     (source,) = sources
     cache.cached(source.fingerprint(), lambda: b"a cubin")
-    remove(part, monkeypatch)
+    remove("nvrtc", monkeypatch)
     asked = []
 
     class Driver:
@@ -104,7 +100,8 @@ def test_a_kernel_in_the_disk_cache_needs_no_compiler(part, monkeypatch):
             return lambda *arguments: asked.append((name, arguments[-1])) or 0
 
     monkeypatch.setattr(kernel, "library", Driver)
-    monkeypatch.setattr(kernel, "lasting_set_up", lambda device: torch.no_grad())
+    for module in (kernel, driver):
+        monkeypatch.setattr(module, "lasting_set_up", lambda device: torch.no_grad())
     monkeypatch.setattr(Program, "_launch", lambda self, addresses: asked.append("launch"))
     headlong.attention(X, X, X)
     assert (asked[0], asked[-1]) == (("cuModuleLoadData", b"a cubin"), "launch")
@@ -112,11 +109,31 @@ def test_a_kernel_in_the_disk_cache_needs_no_compiler(part, monkeypatch):
 
 
 @pytest.mark.usefixtures("hopper")
-def test_a_fault_in_a_kernel_is_not_blamed_on_the_compiler(monkeypatch):
-    pytest.importorskip("cuda.bindings")
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of PyTorch")
+def test_a_kernel_that_does_not_compile_is_tried_once_and_goes_to_triton(monkeypatch):
+    tried, original = [], compiler.compile_source
     monkeypatch.setattr("headlong._backends.cuda.runtime.source._kernel_files", lambda: {"forward.cu": "#error fault"})
-    with pytest.raises(RuntimeError, match=r"could not compile forward\.cu"):
+    monkeypatch.setattr(compiler, "compile_source", lambda source: tried.append(source.stem) or original(source))
+    with pytest.warns(UserWarning, match=r"could not compile forward\.cu.*fault.*triton") as caught:
+        outputs = [headlong.attention(X, X, X) for _ in range(2)]
+    assert all(out.equal(X) for out in outputs)
+    assert sum("Headlong" in str(warning.message) for warning in caught) == 1
+    assert tried == ["empty", "forward"]
+    with headlong.use_backend("cuda"), pytest.raises(ValueError, match=r"could not compile forward\.cu"):
         headlong.attention(X, X, X)
+
+
+WITHOUT_BINDINGS = """
+import sys
+sys.modules["cuda"] = None
+from headlong._backends.cuda.runtime import toolchain
+print(toolchain.compiler_fault())
+"""
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of PyTorch")
+def test_compiling_needs_no_cuda_bindings():
+    assert run_python(WITHOUT_BINDINGS) == "None"
 
 
 WITHOUT_NVRTC = """
@@ -125,7 +142,10 @@ ones = torch.ones(1, 9, 1, 16, dtype=torch.bfloat16, device="cuda")
 if sys.argv[1] == "fill":
     headlong.attention(ones, ones, ones)
     sys.exit()
-sys.modules["headlong._backends.cuda.runtime.compiler"] = None
+from headlong._backends.cuda.runtime import compiler
+def missing():
+    raise compiler.CompileError("libnvrtc.so: no such file")
+compiler.library = missing
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     for x in (ones, ones.half(), ones.half(), ones):

@@ -48,7 +48,8 @@ def run(call: AttentionCall, out: Tensor, lse: Tensor | None) -> Repeat:
 
 
 def _decode_shape(call: AttentionCall) -> decode.Shape | None:
-    few_over_many = 0 < call.q.shape[1] <= MAX_QUERIES and call.k.shape[1] >= _MANY_KEYS
+    """With `batch_invariant` the choice may not depend on k's length, which other sequences' padding decides."""
+    few_over_many = 0 < call.q.shape[1] <= MAX_QUERIES and (call.batch_invariant or call.k.shape[1] >= _MANY_KEYS)
     if call.packed or call.q.dtype in FP8_DTYPES or not few_over_many:
         return None
     shape = decode.choose_shape(call, call.q.shape[1])

@@ -23,8 +23,9 @@ class Consumer {
       : arguments(arguments), shared(shared), warpgroup(warpgroup), handover(arguments, shared, warpgroup) {}
 
   DEVICE void run() {
+    Outer outer;
     // As in the forward kernel, the bound is there to keep ptxas's uniform registers.
-    for (; count < arguments.schedule.tickets; count++) {
+    for (; count < arguments.schedule.most_works; count++) {
       const int steps = warp_uniform(await_work(shared, count).steps);
       if (steps == 0) return;
       shared.key_ring.wait(count);
@@ -34,11 +35,14 @@ class Consumer {
       advance<true>();
 #pragma unroll 1
       for (int step = 1; step < steps; step++) advance<false>();
-      close_tile();
+      close_tile(promote(outer));
     }
   }
 
  private:
+  static constexpr int DK_SUMS = WANTS_DQ_DK * HEAD_DIM / 2;
+  using Outer = OuterSums<DK_SUMS + WANTS_DV * VALUE_DIM / 2>;
+
   const Arguments& arguments;
   Shared& shared;
   const int warpgroup;
@@ -69,8 +73,8 @@ class Consumer {
     shared.query_ring.release(item++);
   }
 
-  DEVICE auto queries() const { return fresh_operand(shared.queries[item % 2]); }
-  DEVICE auto dout() const { return fresh_operand(shared.douts[item % DOUT_STAGES]); }
+  DEVICE Operand<QueryTile> queries() const { return fresh_operand(shared.queries[item % 2]); }
+  DEVICE Operand<DoutTile> dout() const { return fresh_operand(shared.douts[item % DOUT_STAGES]); }
 
   // The scores less the LSE, and the weights' gradients less dout·out.
   DEVICE void start_scores(Scores& scores, Scores& gradients) {
@@ -136,7 +140,20 @@ class Consumer {
     if constexpr (WANTS_DQ_DK) pin(dk), pin(gradients);
   }
 
-  DEVICE void close_tile() {
+  // Adds any earlier segments to dk and dv. True if more follow, for which it keeps the sums.
+  DEVICE bool promote(Outer& outer) {
+    const Work& work = shared.work[count % WORK_STAGES];
+    if (__builtin_expect(warp_uniform(work.resumed), false)) {
+      if constexpr (WANTS_DQ_DK) outer.add_to(dk, 0);
+      if constexpr (WANTS_DV) outer.add_to(dv, DK_SUMS);
+    }
+    if (__builtin_expect(warp_uniform(work.steps_left) == 0, true)) return false;
+    if constexpr (WANTS_DQ_DK) outer.store(0, dk);
+    if constexpr (WANTS_DV) outer.store(DK_SUMS, dv);
+    return true;
+  }
+
+  DEVICE void close_tile(bool more_follow) {
     shared.work_ring.release(count);
     if constexpr (WANTS_DQ_DK) {
       QueryGradient dq;
@@ -150,6 +167,7 @@ class Consumer {
     } else {
       shared.key_ring.release(count);
     }
+    if (more_follow) return;
     if constexpr (WANTS_DV) handover.give_keys(dv, arguments.problem.value_dim, 1);
     if constexpr (WANTS_DQ_DK) handover.give_keys(dk, arguments.problem.head_dim, arguments.scale);
   }

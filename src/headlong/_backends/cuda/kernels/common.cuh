@@ -37,6 +37,9 @@ DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_
 DEVICE float infinity() { return __int_as_float(0x7f800000); }
 DEVICE float not_a_number() { return __int_as_float(0x7fffffff); }
 
+// Whether an LSE is that of a row with no keys: -inf here, and +inf in FlashAttention-2.
+DEVICE bool is_empty(float lse) { return fabsf(lse) == infinity(); }
+
 // Volatile, so that it stays where it is written: under a product, not after the wait for it.
 DEVICE float fast_exp2(float x) {
   asm volatile("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

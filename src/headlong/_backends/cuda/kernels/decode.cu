@@ -99,25 +99,34 @@ DEVICE void consume_piece(const Arguments& arguments, Shared& shared, u32 number
         insert_new_rows(problem, shared, item, first, min(first + count * STAGE_KEYS, end_key - first_new));
       }
     };
+    constexpr int SEGMENT_KEYS = SEGMENT_TERMS * KEY_WARPS;
+    Attention::Outer outer;
 #pragma unroll 1
-    for (; PAIRS && key + STAGE_KEYS < own_end; key += 2 * STAGE_KEYS) {
-      await_stages(2);
-      attention.visit<2>(shared, item, first_row, key);
-      shared.ring.release(item++);
-      shared.ring.release(item++);
-    }
+    for (;;) {
+      const int stop = min(key - first_row + SEGMENT_KEYS, end_key), own_stop = min(own_end, stop);
 #pragma unroll 1
-    for (; key - first_row < end_key; key += STAGE_KEYS) {
-      await_stages(1);
-      if (key < own_end) attention.visit<1>(shared, item, first_row, key);
-      shared.ring.release(item++);
+      for (; PAIRS && key + STAGE_KEYS < own_stop; key += 2 * STAGE_KEYS) {
+        await_stages(2);
+        attention.visit<2>(shared, item, first_row, key);
+        shared.ring.release(item++);
+        shared.ring.release(item++);
+      }
+#pragma unroll 1
+      for (; key - first_row < stop; key += STAGE_KEYS) {
+        await_stages(1);
+        if (key < own_stop) attention.visit<1>(shared, item, first_row, key);
+        shared.ring.release(item++);
+      }
+      if (__builtin_expect(stop - warp_uniform(piece.first_key) > SEGMENT_KEYS, false)) attention.add_promoted(outer);
+      if (__builtin_expect(stop == end_key, true)) break;
+      attention.promote(outer);
     }
     if (piece.strays) attention.spoil();
   }
   if (rows.count <= 0) return;
   Merge merge(arguments, piece, rows);
   merge.across_warps(shared, attention, row_warp, key_warp);
-  if (merge.across_blocks(cut)) merge.store();
+  if (merge.across_blocks(cut, shared.bank)) merge.store();
 }
 
 DEVICE void consume_pieces(const Arguments& arguments, Shared& shared, int warp) {
@@ -157,6 +166,7 @@ extern "C" __global__ __launch_bounds__(CONSUMER_THREADS + 128,
   if (loader < 0) {
     if constexpr (CONSUMER_WARPS == 8) grow_registers<216>();
     await_earlier_kernels();
+    if (warp == 0) arguments.workspace.counters->choose_bank(shared.bank);
     return consume_pieces(arguments, shared, warp);
   }
   if constexpr (CONSUMER_WARPS == 8) shrink_registers<72>();

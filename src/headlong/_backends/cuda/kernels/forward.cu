@@ -79,7 +79,9 @@ DEVICE void store_tiles(const Arguments& arguments, Shared& shared) {
     const int row = work.batch * arguments.problem.batch.query_rows + work.query_row;
     const int4 at = bounded_groups(arguments.schedule.tokens_per_tile, row, work.tokens, work.head);
     shared.finished[tile % ROW_STAGES].wait(shared.row_ring.parity(tile));
-    if (!WIDE_OUTPUT && lane_index() == 0) arguments.out.store(shared.rows[tile % ROW_STAGES].output, at);
+    if (!WIDE_OUTPUT && lane_index() == 0 && work.keys_left == 0) {
+      arguments.out.store(shared.rows[tile % ROW_STAGES].output, at);
+    }
     __syncwarp();
     shared.row_ring.release(tile);
   }
@@ -93,9 +95,10 @@ class Consumer : TileRows<Shared> {
       : TileRows(arguments.problem, arguments.schedule, shared, warpgroup) {}
 
   DEVICE void run() {
+    Outer outer;
     // The work ends the loop. Without a bound too, ptxas takes this for a spin loop, and gives up its uniform
     // registers.
-    for (; tile < schedule.tickets; tile++) {
+    for (; tile < schedule.most_works; tile++) {
       shared.work_ring.wait(tile);
       if (warp_uniform(work().tokens) == 0) return;
       const Span span = shared.spans[tile % WORK_STAGES][warpgroup].uniform();
@@ -115,15 +118,22 @@ class Consumer : TileRows<Shared> {
 #pragma unroll
         for (float& value : output) value = 0;
       }
+      if (__builtin_expect(warp_uniform(work().resumed | work().keys_left), false)) {
+        if (warp_uniform(work().resumed)) softmax.add_promoted(output, outer, softmax_scale());
+        softmax.promote(output, outer);
+      }
       close_tile();
     }
   }
 
  private:
+  static constexpr int SHIFT = weight_shift(CACHE_FORMAT);
+  using Outer = OuterSums<VALUE_DIM / 2 + 4>;
+
   bool has_output;              // whether `output` holds any of this tile yet
   u32 weights[BLOCK_KEYS / 4];  // of the block `item`
   float output[VALUE_DIM / 2];
-  Softmax softmax;
+  Softmax<SHIFT> softmax;
 
   // The first block holds the diagonal or the last keys, so it is cut to the narrowest width that covers them.
   template <int WIDTH>
@@ -156,12 +166,14 @@ class Consumer : TileRows<Shared> {
     has_output = true;
   }
 
+  // What this stores for a segment, the next one stores over.
   DEVICE void close_tile() {
     float factors[2];
     RowTotal rows[2] = {softmax.close(0, softmax_scale()), softmax.close(1, softmax_scale())};
     close_rows(rows, factors);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
+      factors[half] *= 1 << SHIFT;
       if (QUANTISED && rows[half].total != 0) factors[half] *= work().value_scale;
     }
     store_output(factors);
@@ -247,7 +259,7 @@ extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS),
   if (warp < 4) {
     shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 0) {
-      schedule_tiles(arguments, shared);
+      schedule_tiles<true>(arguments, shared);
     } else if (warp == 1) {
       load_blocks<true>(arguments, shared, shared.keys, shared.key_ring);
     } else if (warp == 2) {

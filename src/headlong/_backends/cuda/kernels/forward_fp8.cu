@@ -255,7 +255,7 @@ extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS),
   if (warp < 4) {
     shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 0) {
-      schedule_tiles(arguments, shared);
+      schedule_tiles<false>(arguments, shared);
     } else {
       feed_blocks(arguments, shared, warp - 1);
     }

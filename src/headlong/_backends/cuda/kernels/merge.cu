@@ -40,17 +40,16 @@ DEVICE void add_piece(float (&sums)[COLUMNS], const Part& part, i64 index, float
 }
 
 template <Format FORMAT>
-DEVICE void store_piece(void* out, u64 index, const float (&sums)[COLUMNS], float factor) {
+DEVICE void store_piece(void* out, u64 index, const float (&sums)[COLUMNS]) {
   if constexpr (FORMAT == Format::float32) {
     Piece<float> piece;
 #pragma unroll
-    for (int column = 0; column < COLUMNS; column++) piece.elements[column] = sums[column] * factor;
+    for (int column = 0; column < COLUMNS; column++) piece.elements[column] = sums[column];
     static_cast<Piece<float>*>(out)[index] = piece;
   } else {
     Piece<u16> piece;
 #pragma unroll
-    for (int column = 0; column < COLUMNS; column++)
-      piece.elements[column] = pack_pair<FORMAT>(sums[column] * factor, 0);
+    for (int column = 0; column < COLUMNS; column++) piece.elements[column] = pack_pair<FORMAT>(sums[column], 0);
     static_cast<Piece<u16>*>(out)[index] = piece;
   }
 }
@@ -66,17 +65,23 @@ extern "C" __global__ __launch_bounds__(THREADS) void headlong_merge(const __gri
   };
 
   float top = -infinity();
-  for (int number = 0; number < arguments.count; number++) top = fmaxf(top, lse_of(arguments.parts[number]));
+  for (int number = 0; number < arguments.count; number++) {
+    if (const float lse = lse_of(arguments.parts[number]); !is_empty(lse)) top = fmaxf(top, lse);
+  }
+  float total = 0;
+  for (int number = 0; number < arguments.count; number++) {
+    if (const float lse = lse_of(arguments.parts[number]); !is_empty(lse)) total += expf(lse - top);
+  }
 
-  float total = 0, sums[COLUMNS] = {};
+  // The weights are normalised first, so that parts near the top of their range do not overflow the sums.
+  float sums[COLUMNS] = {};
   for (int number = 0; number < arguments.count; number++) {
     const Part& part = arguments.parts[number];
     const float lse = lse_of(part);
-    if (lse == -infinity()) continue;  // its output may hold anything
-    const float weight = expf(lse - top);
+    if (is_empty(lse)) continue;  // its output may hold anything
+    const float weight = expf(lse - top) * __frcp_rn(total);
     const i64* strides = part.out_strides;
     const i64 start = batch * strides[0] + token * strides[1] + head * strides[2] + column * strides[3];
-    total += weight;
     if (part.format == Format::float32) {
       add_piece<float>(sums, part, start, weight);
     } else {
@@ -84,6 +89,6 @@ extern "C" __global__ __launch_bounds__(THREADS) void headlong_merge(const __gri
     }
   }
 
-  store_piece<OUTPUT_FORMAT>(arguments.out, index, sums, total == 0 ? 0 : 1 / total);
+  store_piece<OUTPUT_FORMAT>(arguments.out, index, sums);
   if (column == 0) arguments.lse[(batch * arguments.heads + head) * arguments.tokens + token] = top + logf(total);
 }

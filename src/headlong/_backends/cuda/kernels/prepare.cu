@@ -1,5 +1,6 @@
 // All that comes before the backward kernel: each row's dout·out, the gradients of the rows that it will not visit,
-// and its counters. Eight lanes take one token, of q in the first blocks and of k and v in the others.
+// its counters and its copy of the index tensors. Eight lanes take one token, of q in the first blocks and of k and v
+// in the others.
 #include "constants.cuh"
 #include "backward/live.cuh"
 #include "call/problem.cuh"
@@ -13,6 +14,7 @@ struct Arguments {
   uint4 *dq, *dk, *dv;
   u32* counters;  // the first TICKET_COUNTERS deal out tickets
   i64 counter_count;
+  int* snapshot;  // [5, sequences + 1], if there are any index tensors
   int query_blocks;
   int dense_batch;  // 1 when the tensors are packed
 };
@@ -97,11 +99,33 @@ DEVICE void prepare_key(const Arguments& arguments, i64 token) {
   fill_token(arguments.dv, token, kv_heads, problem.value_dim, 0);
 }
 
+// The backward kernel's CTAs wait for each other, and would do so for ever if they saw different lengths. So they read
+// this copy, which no other stream can change under them. Returns the batch as they will see it.
+DEVICE Batch take_snapshot(const Arguments& arguments) {
+  Batch batch = arguments.problem.batch;
+  int* row = arguments.snapshot;
+  const auto copy = [&](IndexTable& table, int count) {
+    if (table.given()) {
+#pragma unroll 1
+      for (int index = threadIdx.x; index < count; index += THREADS) row[index] = table[index];
+      table = {reinterpret_cast<const char*>(row), sizeof(int), false};
+    }
+    row += batch.sequences + 1;
+  };
+  copy(batch.query_offsets, batch.sequences + 1);
+  copy(batch.key_offsets, batch.sequences + 1);
+  copy(batch.key_starts, batch.sequences);
+  copy(batch.key_ends, batch.sequences);
+  copy(batch.first_positions, batch.sequences);
+  __syncthreads();
+  return batch;
+}
+
 // Under falling key offsets some tiles would have no ticket, and others would wait for them for ever. So none is dealt,
 // and NaN stands in for the gradients. Falling query offsets only make shared counters overshoot, which holds up no
 // one.
 DEVICE void start_tickets(const Arguments& arguments) {
-  const Batch& batch = arguments.problem.batch;
+  const Batch batch = take_snapshot(arguments);
   bool falls = false;
   for (int index = threadIdx.x; PACKED && index < batch.sequences; index += THREADS) {
     falls |= packed_key_start(batch, index + 1) < packed_key_start(batch, index);

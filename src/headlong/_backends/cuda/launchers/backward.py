@@ -22,7 +22,7 @@ from headlong._core.calls import AttentionCall, Plan
 
 _LEDGER = "PP3q"
 # The problem; the schedule; two ledgers; the row dots and the gradients; the scale, its inverse and `deterministic`.
-_ARGUMENTS = tensor_maps.layout_with_maps(7, f"{PROBLEM} P5i0P {_LEDGER * 2} 4P 2fi")
+_ARGUMENTS = tensor_maps.layout_with_maps(7, f"{PROBLEM} P6i {_LEDGER * 2} 4P 2fi")
 
 _THREADS = 384
 _QUERY_GROUP, _KEY_GROUP = 8, 16  # as in kernels/backward/sums.cuh
@@ -95,9 +95,12 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
     counters = Scratch(4 * (prepare.TICKET_COUNTERS + queries.counters + keys.counters))
     query_counters = Scratch(4 * queries.counters, 4 * prepare.TICKET_COUNTERS)
     key_counters = Scratch(4 * keys.counters, query_counters.start + query_counters.size)
-    query_sums = counters.then(4 * queries.floats)
+    indices = problem.index_tensors()
+    snapshot = counters.then(4 * len(indices) * (sizes.sequences + 1) * any(tensor is not None for tensor in indices))
+    query_sums = snapshot.then(4 * queries.floats)
     key_sums = query_sums.then(4 * keys.floats)
-    prepare.add(program, problem, dout, None if call.dlse is None else call.dlse.contiguous(), gradients, counters)
+    dlse = None if call.dlse is None else call.dlse.contiguous()
+    prepare.add(program, problem, dout, dlse, gradients, counters, snapshot)
 
     options = forward.packed, forward.softcap is not None, forward.alibi_slopes is not None
     variant = Variant(forward.q.dtype, call.grad_dtype, *options)
@@ -106,8 +109,8 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
         fields = (
             *(_map(problem.q, rows), _map(problem.k, TILE_KEYS), _map(problem.v, TILE_KEYS), _map(dout, rows)),
             *(_map(gradients.dq, rows), _map(gradients.dk, TILE_KEYS), _map(gradients.dv, TILE_KEYS)),
-            *problem.fields(0),
-            *(Scratch(4, 4 * index), tickets, *slices),
+            *problem.fields(0, snapshot),
+            *(Scratch(4, 4 * index), tickets, 2**31 - 1, *slices),
             *(query_sums, query_counters, queries.groups, queries.pieces, 0),
             *(key_sums, key_counters, keys.groups, keys.pieces, first_split),
             *(gradients.row_dots, gradients.dq, gradients.dk, gradients.dv),

@@ -9,8 +9,9 @@ import torch
 from headlong._backends.cuda import hardware
 from headlong._backends.cuda.launchers import rotation
 from headlong._backends.cuda.launchers.decode_tiles import GRANULE_KEYS, MAX_QUERIES, Tiles, choose_lanes, choose_tiles
-from headlong._backends.cuda.launchers.problem import PROBLEM, Call, Problem, is_invariant, key_capacity
+from headlong._backends.cuda.launchers.problem import PROBLEM, Call, Problem, key_capacity
 from headlong._backends.cuda.runtime.arguments import DIVISOR, FLOAT_FORMATS, divisor
+from headlong._backends.cuda.runtime.counters import COUNTERS, DECODE_START
 from headlong._backends.cuda.runtime.program import Counters, Program, Scratch
 from headlong._backends.cuda.runtime.source import Source
 from headlong._core.calls import Plan
@@ -31,6 +32,7 @@ _LEAST_FIXED_KEYS = 1024  # in a piece, with `batch_invariant`
 _WARP_ROWS = 16  # that cost little more than one; beyond them fewer warps take keys
 
 _MAX_GRANULES = 2**30  # on the line that the blocks share
+_MAX_CTAS = 160  # that the merges' counters have room for; Hopper has at most 144 SMs
 
 
 class Shape(NamedTuple):
@@ -56,6 +58,8 @@ def source(
             "cache_format": cache_format,
             "packed": packed,
             "max_queries": MAX_QUERIES,
+            "max_ctas": _MAX_CTAS,
+            "counter_bytes": 4 * (COUNTERS - DECODE_START),
             "gathers_ahead": tiles.gathers_ahead,
             "most_fixed_pieces": _most_fixed_pieces(tiles),
             "least_fixed_keys": _LEAST_FIXED_KEYS,
@@ -73,7 +77,7 @@ def choose_shape(call: Call, queries: int | None, step: bool = False) -> Shape:
     """
     *_, heads, head_dim = call.q.shape
     group = heads // call.k.shape[-2]
-    rows = max(group, _WARP_ROWS) if queries is None or is_invariant(call) else group * queries
+    rows = max(group, _WARP_ROWS) if queries is None or call.batch_invariant else group * queries
     tiles = choose_tiles(head_dim, call.v.shape[-1], call.k.itemsize, rows, step)
     if queries is None:
         queries = min(max(tiles.rows // group, 1), MAX_QUERIES)
@@ -98,7 +102,7 @@ def add(program: Program, problem: Problem, shape: Shape, alone: bool, step: Ste
     """If not `alone`, the longer sequences and the rows outside the offsets are left to the forward kernel."""
     call, q, tiles = problem.call, problem.q, shape.tiles
     lanes, workers, rounds = _grid(call, shape)
-    invariant = is_invariant(call)
+    invariant = call.batch_invariant
     slots_per_set = min(key_capacity(call) // _LEAST_FIXED_KEYS + 1, _most_fixed_pieces(tiles)) if invariant else 1
     rows = min(q.shape[-2] // call.k.shape[-2] * shape.queries, tiles.rows)
     all_rows = lanes * workers * 2 * slots_per_set * rows
@@ -107,7 +111,7 @@ def add(program: Program, problem: Problem, shape: Shape, alone: bool, step: Ste
         *problem.fields(shape.queries),
         *(lanes, rounds, *divisor(workers), max(_LEAST_SHARE_BYTES // tiles.granule_bytes, 4), _set_up_granules(tiles)),
         *(invariant, alone, *divisor(shape.row_tiles)),
-        *(partials, partials.then(all_rows * 8), Counters(), rows, slots_per_set),
+        *(partials, partials.then(all_rows * 8), Counters(DECODE_START), rows, slots_per_set),
         *(q, *(0, *q.stride())[-4:-1], FLOAT_FORMATS[call.out_dtype]),
         *(() if step is None else rotation.new_token_fields(step)),
     )
@@ -118,7 +122,8 @@ def add(program: Program, problem: Problem, shape: Shape, alone: bool, step: Ste
 
 def _grid(call: Call, shape: Shape) -> tuple[int, int, int]:
     """Lanes, workers and rounds."""
-    slices, multiprocessors = call.k.shape[-2] * shape.row_tiles, hardware.multiprocessors(call.q.get_device())
+    slices = call.k.shape[-2] * shape.row_tiles
+    multiprocessors = min(hardware.multiprocessors(call.q.get_device()), _MAX_CTAS)
     lanes = choose_lanes(slices, multiprocessors)
     return lanes, multiprocessors // lanes, slices // lanes
 

@@ -13,7 +13,7 @@ from headlong._backends.cuda.launchers.forward_tiles import (
     choose_heads_per_tile,
     choose_tiles,
 )
-from headlong._backends.cuda.launchers.problem import PROBLEM, Call, Problem, is_invariant, score_scale
+from headlong._backends.cuda.launchers.problem import PROBLEM, Call, Problem, score_scale
 from headlong._backends.cuda.runtime import tensor_maps
 from headlong._backends.cuda.runtime.arguments import HEAD_TABLE, scale_table
 from headlong._backends.cuda.runtime.instructions import fp8_wgmma_header, wgmma_header
@@ -25,8 +25,8 @@ from headlong._core.calls import AttentionCall, Plan
 from headlong._core.limits import FP8_DTYPES, MAX_LENGTH
 
 # The problem; the schedule; and in FP8, the scales of q and the output.
-_ARGUMENTS = tensor_maps.layout_with_maps(4, f"{PROBLEM} P7i0P")
-_FP8_ARGUMENTS = tensor_maps.layout_with_maps(3, f"{PROBLEM} P7i0P {HEAD_TABLE * 2} 2f")
+_ARGUMENTS = tensor_maps.layout_with_maps(4, f"{PROBLEM} P8i")
+_FP8_ARGUMENTS = tensor_maps.layout_with_maps(3, f"{PROBLEM} P8i {HEAD_TABLE * 2} 2f")
 
 _SMALLEST_SCALE = 1e-30
 
@@ -95,7 +95,7 @@ def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
     work = (
         *problem.fields(short_queries),
         Counters() if tickets > blocks else 0,
-        *(tickets, heads_per_tile, tokens_per_tile, slices, slices // k.heads),
+        *(tickets, 2**31 - 1, heads_per_tile, tokens_per_tile, slices, slices // k.heads),
         hardware.CACHED_BYTES // (2 * (k.columns + v.columns)),
         -(-(1 << 16) // heads_per_tile),
     )
@@ -114,6 +114,6 @@ def _shape(call: Call) -> tuple[Tiles | Fp8Tiles, int]:
     *_, tokens, heads, head_dim = call.q.shape
     choose = choose_fp8_tiles if call.q.dtype in FP8_DTYPES else choose_tiles
     tiles, sequences = choose(head_dim, call.v.shape[-1]), call.batch * call.packed
-    if is_invariant(call):  # a tile's tokens decide where its blocks of keys start
+    if call.batch_invariant:  # a tile's tokens decide where its blocks of keys start
         tokens, sequences = MAX_LENGTH, 0
     return tiles, choose_heads_per_tile(heads // call.k.shape[-2], tiles.rows, tokens, sequences)

@@ -15,7 +15,7 @@ from headlong._core.backward_calls import Gradients
 TICKET_COUNTERS = 2  # one for each pass
 MAX_TICKETS = 2**30
 
-_ARGUMENTS = struct.Struct(f"{PROBLEM} {HEADS * 2} PP 3P Pq 2i")
+_ARGUMENTS = struct.Struct(f"{PROBLEM} {HEADS * 2} PP 3P Pq P 2i")
 _THREADS, _TOKENS = 128, 16
 _HEADS_A_BLOCK, _MAX_GRID_HEIGHT = 8, 65535
 
@@ -37,7 +37,13 @@ def source(input_format: torch.dtype, output_format: torch.dtype, gradient_forma
 
 
 def add(
-    program: Program, problem: Problem, dout: Tensor, dlse: Tensor | None, gradients: Gradients, counters: Scratch
+    program: Program,
+    problem: Problem,
+    dout: Tensor,
+    dlse: Tensor | None,
+    gradients: Gradients,
+    counters: Scratch,
+    snapshot: Scratch,
 ) -> None:
     call, q, k, _, out, _ = problem
     batch = 1 if call.packed else call.batch
@@ -46,7 +52,7 @@ def add(
         *problem.fields(0),
         *(*heads(out), *heads(dout)),
         *(0 if dlse is None else dlse, gradients.row_dots, gradients.dq, gradients.dk, gradients.dv),
-        *(counters, counters.size // 4, query_blocks, batch),
+        *(counters, counters.size // 4, snapshot, query_blocks, batch),
     )
     kernel = source(q.dtype, out.dtype, gradients.dq.dtype, call.packed)
     height = min(-(-q.shape[-2] // _HEADS_A_BLOCK), _MAX_GRID_HEIGHT)

@@ -17,7 +17,7 @@ from headlong._backends.cuda.runtime.arguments import (
     is_narrow,
     scale_table,
 )
-from headlong._backends.cuda.runtime.program import Field
+from headlong._backends.cuda.runtime.program import Field, Scratch
 from headlong._core.cache_calls import PagedCall
 from headlong._core.calls import AttentionCall
 from headlong._core.limits import FP8_DTYPES, MAX_DISTANCE, MAX_LENGTH
@@ -49,22 +49,29 @@ class Problem(NamedTuple):
     def of(cls, call: Call, out: Tensor, lse: Tensor | None) -> "Problem":
         return cls(call, readable(call.q), readable(call.k), readable(call.v), out, lse)
 
-    def fields(self, short_queries: int) -> list[Field]:
+    def index_tensors(self) -> tuple[Tensor | None, ...]:
+        """Those of `Batch` in kernels/call/sequences.cuh."""
+        call = self.call
+        if isinstance(call, PagedCall):
+            return call.cu_seqlens_q, None, call.key_start, call.seq_lens, None
+        return call.cu_seqlens_q, call.cu_seqlens_k, call.key_start, call.key_end, call.q_offsets
+
+    def fields(self, short_queries: int, snapshot: Scratch | None = None) -> list[Field]:
+        """With a `snapshot`, the kernel reads the index tensors from that: equal rows of int32, one for each."""
         call, q, k, v, out, lse = self
         *_, rows, heads, head_dim = q.shape
         left, right, softcap = call.window_left, call.window_right, call.softcap
-        key_end: Tensor | None
-        if isinstance(call, PagedCall):
-            key_offsets, key_end, positions, position = None, call.seq_lens, None, None
-        else:
-            key_offsets, key_end, positions, position = call.cu_seqlens_k, call.key_end, call.q_offsets, call.q_offset
-        table = call.block_table if isinstance(call, PagedCall) else None
+        table, position = (call.block_table, None) if isinstance(call, PagedCall) else (None, call.q_offset)
+        tensors = self.index_tensors()
+        indices: list[Field] = []
+        for row, tensor in enumerate(tensors):
+            if snapshot is None or tensor is None:
+                indices += index_table(tensor)
+            else:
+                row_bytes = snapshot.size // len(tensors)
+                indices += Scratch(row_bytes, snapshot.start + row * row_bytes), 4, False
         return [
-            *index_table(call.cu_seqlens_q),
-            *index_table(key_offsets),
-            *index_table(call.key_start),
-            *index_table(key_end),
-            *index_table(positions),
+            *indices,
             *(call.batch, rows, key_capacity(call), position or 0, position is not None),
             *(MAX_DISTANCE if left is None else left, MAX_DISTANCE if right is None else right),
             *_pool(k, call.k_scale),
@@ -83,10 +90,6 @@ class Problem(NamedTuple):
 
 def key_capacity(call: Call) -> int:
     return call.capacity if isinstance(call, PagedCall) else call.k.shape[-3]
-
-
-def is_invariant(call: Call) -> bool:
-    return isinstance(call, PagedCall) and call.batch_invariant
 
 
 def score_scale(call: Call) -> float:

@@ -1,10 +1,18 @@
-"""Compiles a kernel with NVRTC. Needs no GPU."""
+"""Compiles a kernel with NVRTC, through ctypes. Needs no GPU, and no package beside PyTorch."""
 
+import ctypes
+import functools
+from collections.abc import Iterable
+from ctypes import byref, c_char_p, c_size_t, c_void_p
 from typing import Any, NamedTuple
 
-from cuda.bindings import nvrtc
+import torch
 
 from headlong._backends.cuda.runtime.source import COMPILER_OPTIONS, Source
+
+
+class CompileError(RuntimeError):
+    """A kernel could not be compiled. Raised before any launch of its call."""
 
 
 class Compiled(NamedTuple):
@@ -12,29 +20,44 @@ class Compiled(NamedTuple):
     log: str  # with ptxas's count of registers and spills
 
 
-def compile_source(source: Source) -> Compiled:
-    files = source.files()
-    name = f"{source.stem}.cu"
-    texts, names = [text.encode() for text in files.values()], [name.encode() for name in files]
-    program = _checked(nvrtc.nvrtcCreateProgram(files[name].encode(), name.encode(), len(files), texts, names))
+@functools.cache
+def library() -> ctypes.CDLL:
+    """PyTorch's own NVRTC, which importing it has loaded."""
+    if torch.version.cuda is None:
+        raise CompileError("this PyTorch is not a CUDA build")
     try:
-        options = [option.encode() for option in COMPILER_OPTIONS]
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        return ctypes.CDLL(f"libnvrtc.so.{torch.version.cuda.partition('.')[0]}")
+    except OSError as error:
+        raise CompileError(str(error)) from error
+
+
+def compile_source(source: Source) -> Compiled:
+    nvrtc, files, name, program = library(), source.files(), f"{source.stem}.cu", c_void_p()
+    headers = len(files), _strings(files.values()), _strings(files)
+    _check(nvrtc.nvrtcCreateProgram(byref(program), files[name].encode(), name.encode(), *headers))
+    try:
+        status = nvrtc.nvrtcCompileProgram(program, len(COMPILER_OPTIONS), _strings(COMPILER_OPTIONS))
         log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode()
-        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise RuntimeError(f"NVRTC could not compile {name} ({status.name}):\n{log}")
+        if status:
+            raise CompileError(f"NVRTC could not compile {name} (status {status}):\n{log}")
         return Compiled(_fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        nvrtc.nvrtcDestroyProgram(byref(program))
 
 
-def _fetch(program: Any, get_size: Any, get_bytes: Any) -> bytes:
-    buffer = bytearray(_checked(get_size(program)))
-    _checked(get_bytes(program, buffer))
-    return bytes(buffer)
+def _strings(texts: Iterable[str]) -> Any:
+    encoded = [text.encode() for text in texts]
+    return (c_char_p * len(encoded))(*encoded)
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
-    if result[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-        raise RuntimeError(f"NVRTC failed with {result[0].name}")
-    return result[-1]
+def _fetch(program: c_void_p, get_size: Any, get_bytes: Any) -> bytes:
+    size = c_size_t()
+    _check(get_size(program, byref(size)))
+    buffer = ctypes.create_string_buffer(size.value)
+    _check(get_bytes(program, buffer))
+    return buffer.raw
+
+
+def _check(status: int) -> None:
+    if status:
+        raise CompileError(f"NVRTC failed with status {status}")

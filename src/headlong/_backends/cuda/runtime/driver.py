@@ -1,7 +1,7 @@
 """The few calls that Headlong makes into the CUDA driver.
 
-They go through ctypes because importing cuda-bindings' driver module takes 140 ms, several times all the rest of a
-first call from the disk cache. The names are those that libcuda exports, whose signatures never change.
+They go through ctypes: not every PyTorch brings cuda-bindings, and importing its driver module takes several times as
+long as a first call from the disk cache. The names are those that libcuda exports, whose signatures never change.
 """
 
 import contextlib
@@ -11,7 +11,10 @@ from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_void_p
 from typing import Any
 
+import torch
+
 _CAPTURE_MODE_RELAXED = 2
+_OUT_OF_MEMORY = 2
 
 
 @functools.cache
@@ -33,7 +36,8 @@ def check(status: int) -> None:
     if status:
         name = c_char_p()
         library().cuGetErrorName(status, byref(name))
-        raise RuntimeError(f"the CUDA driver failed with {(name.value or b'an unknown error').decode()} ({status})")
+        error = torch.OutOfMemoryError if status == _OUT_OF_MEMORY else RuntimeError
+        raise error(f"the CUDA driver failed with {(name.value or b'an unknown error').decode()} ({status})")
 
 
 def fetch(function: Any, *arguments: object) -> c_void_p:
@@ -88,3 +92,17 @@ def lasting_set_up(device: int) -> Iterator[None]:
             yield
         finally:
             check(library().cuThreadExchangeStreamCaptureMode(byref(mode)))
+
+
+def allocate(device: int, function: Any, *arguments: object) -> c_void_p:
+    """`fetch`, for something lasting that takes device memory. Memory that PyTorch only caches counts as free, except
+    during a graph capture, in which PyTorch cannot release it."""
+    try:
+        with lasting_set_up(device):
+            return fetch(function, *arguments)
+    except torch.OutOfMemoryError:
+        if torch.cuda.is_current_stream_capturing():
+            raise
+    torch.cuda.empty_cache()
+    with lasting_set_up(device):
+        return fetch(function, *arguments)

@@ -8,7 +8,7 @@ from ctypes import byref, c_char_p, c_void_p
 from typing import NamedTuple
 
 from headlong._backends.cuda.runtime import cache, rehearsal, toolchain
-from headlong._backends.cuda.runtime.driver import check, fetch, lasting_set_up, library
+from headlong._backends.cuda.runtime.driver import allocate, check, lasting_set_up, library
 from headlong._backends.cuda.runtime.source import Source
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
@@ -50,8 +50,8 @@ def load_kernel(source: Source, device: int) -> Kernel:
 def loaded(source: Source, device: int) -> Kernel:
     """Never unloaded, so a captured graph stays valid."""
     cubin = cache.cached(source.fingerprint(), lambda: toolchain.compile_kernel(source))
+    module = allocate(device, library().cuModuleLoadData, cubin)
+    function = allocate(device, library().cuModuleGetFunction, module, f"headlong_{source.stem}".encode())  # loads it
     with lasting_set_up(device):
-        module = fetch(library().cuModuleLoadData, cubin)
-        function = fetch(library().cuModuleGetFunction, module, f"headlong_{source.stem}".encode())
         check(library().cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_BYTES, source.shared_bytes))
     return Kernel(function, source.threads, source.shared_bytes)

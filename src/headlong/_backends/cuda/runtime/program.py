@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headlong._backends.cuda.runtime.counters import counters_address
+from headlong._backends.cuda.runtime.counters import COUNTERS, counters_address
 from headlong._backends.cuda.runtime.driver import check, current_context, primary_context
 from headlong._backends.cuda.runtime.kernel import Kernel, load_kernel
 from headlong._backends.cuda.runtime.rehearsal import rehearsing
@@ -24,8 +24,10 @@ class Mapped(NamedTuple):
     tensor: Tensor
 
 
-class Counters:
-    """Stands for the address of the stream's counters."""
+class Counters(NamedTuple):
+    """Stands for the address of the stream's counters, from number `start` on."""
+
+    start: int = 0
 
 
 class Scratch(NamedTuple):
@@ -81,7 +83,7 @@ class Program:
             elif isinstance(field, Tensor):
                 self._tensors.append(field)
             elif isinstance(field, Counters):
-                place, self._counts = _COUNTERS, True
+                place, offset, self._counts = _COUNTERS, 4 * field.start, True
             elif isinstance(field, Scratch):
                 place, offset = _SCRATCH, field.start
                 self._scratch_bytes = max(self._scratch_bytes, field.start + field.size)
@@ -110,7 +112,12 @@ class Program:
     def _launch_in(self, context: int, addresses: tuple[int, ...], scratch: int) -> None:
         # The public torch.cuda.current_stream builds an object, which would add a third to the host time of a call.
         stream = torch._C._cuda_getCurrentRawStream(self._index)
-        addresses += (counters_address(self._index, context, stream) if self._counts else 0, scratch)
+        try:
+            counters = counters_address(self._index, context, stream) if self._counts else 0
+        except torch.OutOfMemoryError:  # PyTorch's pools may still have room. Clearing these costs one more launch.
+            own = torch.zeros(COUNTERS, dtype=torch.int32, device=self.device)
+            counters = own.data_ptr()
+        addresses += counters, scratch
         for launch in self._launches:
             if status := _bound(launch, stream, addresses)():
                 check(status)

@@ -1,7 +1,7 @@
 // The backward kernel's couriers: two warps that take alternate pieces from the consumers to global memory. Waiting for
 // a turn, sending a piece and passing the turn on take longer than a step, which is why one would not do.
 //
-// A ticket's pieces are dq for each step, then the panels of dv, then those of dk.
+// A ticket's pieces are dq for each step, then after its last segment the panels of dv and those of dk.
 #pragma once
 #include "backward/loaders.cuh"
 
@@ -79,7 +79,7 @@ DEVICE void carry_pieces(const Arguments& arguments, Shared& shared, int self) {
   for (u32 count = 0, pieces_before = 0;; count++) {
     const Work& work = await_work(shared, count);
     if (work.steps == 0) return;
-    const int pieces = WANTS_DQ_DK * work.steps + END_PANEL - FIRST_PANEL;
+    const int pieces = WANTS_DQ_DK * work.steps + (work.steps_left == 0 ? END_PANEL - FIRST_PANEL : 0);
 #pragma unroll 1
     for (int index = (pieces_before ^ self) % COURIERS; index < pieces;) {
       const int own = index + COURIERS * lane_index();

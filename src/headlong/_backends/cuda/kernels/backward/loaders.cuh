@@ -11,32 +11,44 @@ DEVICE void load_tile(const TensorMap& map, int4 at, Tile& tile, Barrier& loaded
   map.load(tile, loaded, at);
 }
 
-// Warp 0. The keys and values have one buffer each, so they wait in the L2 cache until the last ticket is done.
+// Describes the block's count'th work and loads its keys and values. Those have one buffer each, so they wait in the L2
+// cache until the last work is done. Returns when the next is wanted.
+DEVICE void hand_out(const Arguments& arguments, Shared& shared, const Work& work, u32 count) {
+  Barrier& described = shared.work_ring.acquire(count);
+  if (lane_index() == 0) {
+    const Work& stored = shared.work[count % WORK_STAGES] = work;
+    described.arrive();
+    const int4 at = bounded_rows(TILE_KEYS, work.live.key_row + work.first_key(), work.keys, work.kv_head, work.batch);
+    if (count > 0) arguments.k.prefetch<KeyTile>(at);
+    if constexpr (WANTS_DQ_DK) {
+      if (count > 0) arguments.v.prefetch<ValueTile>(at);
+      load_tile(arguments.v, at, shared.values, shared.value_ring.acquire(count));
+    }
+    load_tile(arguments.k, at, shared.keys, shared.key_ring.acquire(count));
+    shared.work_wanted.wait(count % 2);
+    // A block that must wait for its turn at dk and dv is not about to be free.
+    if (stored.steps_left == 0) {
+      key_piece(arguments.key_ledger, arguments.problem, stored, FIRST_PANEL).await_turn(arguments.ordered);
+    }
+  }
+  __syncwarp();
+}
+
+// Warp 0.
 DEVICE void schedule_tickets(const Arguments& arguments, Shared& shared) {
   const Schedule& schedule = arguments.schedule;
   u32 count = 0;
   for (int ticket = schedule.draw(); ticket < schedule.tickets; ticket = schedule.draw()) {
     Work work;
     if (!schedule.find(arguments.problem, ticket, work)) continue;
-    Barrier& described = shared.work_ring.acquire(count);
-    if (lane_index() == 0) {
-      shared.work[count % WORK_STAGES] = work;
-      described.arrive();
-      const int4 at =
-          bounded_rows(TILE_KEYS, work.live.key_row + work.first_key(), work.keys, work.kv_head, work.batch);
-      if (count > 0) arguments.k.prefetch<KeyTile>(at);
-      if constexpr (WANTS_DQ_DK) {
-        if (count > 0) arguments.v.prefetch<ValueTile>(at);
-        load_tile(arguments.v, at, shared.values, shared.value_ring.acquire(count));
-      }
-      load_tile(arguments.k, at, shared.keys, shared.key_ring.acquire(count));
-      shared.work_wanted.wait(count % 2);
-      // A block that must wait for its turn at dk and dv is not about to be free.
-      key_piece(arguments.key_ledger, arguments.problem, shared.work[count % WORK_STAGES], FIRST_PANEL)
-          .await_turn(arguments.ordered);
+#pragma unroll 1
+    for (;; work.take_rest()) {
+      work.keep_first_segment();
+      hand_out(arguments, shared, work, count);
+      const Work& stored = shared.work[count++ % WORK_STAGES];
+      if (__builtin_expect(stored.steps_left == 0, true)) break;
+      work = stored;
     }
-    __syncwarp();
-    count++;
   }
   Barrier& described = shared.work_ring.acquire(count);
   if (lane_index() == 0) {
@@ -71,12 +83,12 @@ class NoteTaker {
     const Problem& problem = arguments.problem;
     bool exact = !SOFTCAP && arguments.inverse_scale == 0;
 #pragma unroll
-    for (const float value : lse) exact |= value != -infinity() && fabsf(value) > LARGE_LSE;
+    for (const float value : lse) exact |= !is_empty(value) && fabsf(value) > LARGE_LSE;
     exact = __any_sync(ALL_LANES, exact);
 #pragma unroll
     for (int index = 0; index < EACH; index++) {
       const int query = 32 * index + lane_index();
-      const bool empty = lse[index] == -infinity();
+      const bool empty = is_empty(lse[index]);
       const float term = empty ? 1e38f : lse[index] * arguments.inverse_scale;
       terms.set(query, SOFTCAP || exact ? 0 : -term, empty ? 0 : -row_dots[index]);
       if (SOFTCAP || exact) notes.lse[Notes::place_of_query(query)] = empty ? infinity() : lse[index] * LOG2_E;

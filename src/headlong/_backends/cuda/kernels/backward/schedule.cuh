@@ -10,9 +10,11 @@
 #include "backward/live.cuh"
 #include "call/problem.cuh"
 #include "call/tickets.cuh"
+#include "promotion.cuh"
 
 constexpr int TILE_KEYS = 128;
 
+// A ticket's steps, or a segment of those: see promotion.cuh.
 struct alignas(16) Work {
   int steps;  // 0 when the work has run out
   int keys;   // in the tile
@@ -22,8 +24,25 @@ struct alignas(16) Work {
   int last_block;
   int stretch, stretches;
   Live live;
+  int steps_left;  // for later segments
+  int resumed;     // whether there were earlier ones
 
   DEVICE int first_key() const { return tile * TILE_KEYS; }
+
+  DEVICE void keep_first_segment() {
+    steps_left = max(steps - segment_blocks() * heads, 0);
+    steps -= steps_left;
+  }
+
+  DEVICE void take_rest() {
+    last_block -= segment_blocks();
+    steps = steps_left;
+    resumed = true;
+  }
+
+ private:
+  // The heads are rounded up to a power of two, which spares a division.
+  DEVICE int segment_blocks() const { return max(SEGMENT_TERMS / BLOCK_QUERIES >> 32 - __clz(heads - 1), 1); }
 };
 
 // One block of queries of one head.
@@ -42,6 +61,7 @@ struct Step {
 struct Schedule {
   u32* counter;
   int tickets;
+  int most_works;  // as in the forward kernel
   int heads_per_slice;
   int wide_slices;  // of a dense batch; each later head is a slice by itself, so that short work comes last
   int most_stretches;
@@ -102,6 +122,7 @@ struct Schedule {
     work.stretches = (blocks + length - 1) / length;
     work.last_block = end_block - 1 - work.stretch * length;
     work.steps = min(blocks - work.stretch * length, length) * work.heads;
+    work.resumed = false;
     return work.stretch < work.stretches;
   }
 

@@ -111,8 +111,8 @@ struct Cache {
   }
 };
 
-// Four FP8 numbers in fp16, which holds all of either format exactly.
-template <Format FORMAT>
+// Four FP8 numbers in fp16 or bf16, which hold all of either format exactly.
+template <Format FORMAT, Format TO = Format::float16>
 DEVICE uint2 widen_four(u32 bytes) {
   uint2 pairs;
   if constexpr (FORMAT == Format::float8_e4m3fn) {
@@ -122,5 +122,9 @@ DEVICE uint2 widen_four(u32 bytes) {
   } else {  // E5M2 is the upper byte of fp16
     pairs = {__byte_perm(bytes, 0, 0x1404), __byte_perm(bytes, 0, 0x3424)};
   }
-  return pairs;
+  if constexpr (TO == Format::float16) return pairs;
+  const auto convert = [](u32 pair) {
+    return pack_pair<TO>(widen(pair, Format::float16), widen(pair >> 16, Format::float16));
+  };
+  return {convert(pairs.x), convert(pairs.y)};
 }

@@ -1,11 +1,23 @@
 // One warp's attention over its 16 keys of each stage of one piece. The softmax is that of forward/softmax.cuh, with
 // its references as lazy, but on scores that are already scaled: there are too few of them for that to cost anything.
+//
+// Under bf16 queries, FP8 values widen to fp16, so the weights must be fp16 too, although they need bf16's range: a key
+// with a small value may lead the others by any amount. They use all of fp16's range, which is 19 nats below the
+// largest. A visit with a weight outside it widens its values to bf16 instead, which takes four times as long.
 #pragma once
 #include "decode/layout.cuh"
+#include "promotion.cuh"
+#include "totals.cuh"
 
 class Attention {
  public:
-  static constexpr float HEADROOM = 8;
+  // A score that moves the reference gets the weight 2^TOP, and none gets more than 2^LIMIT.
+  static constexpr bool NARROW_WEIGHTS = INPUT_FORMAT != Products::FORMAT;
+  static constexpr float TOP = NARROW_WEIGHTS ? 12 : -weight_shift(CACHE_FORMAT),
+                         LIMIT = NARROW_WEIGHTS ? 15.9f : TOP + 8;
+
+  static constexpr int FRAGMENT_SUMS = VALUE_DIM / 4 + 4;  // the output, and two rows' references and sums
+  using Outer = OuterSums<FRAGMENTS * FRAGMENT_SUMS>;
 
   DEVICE Attention(const Arguments& arguments, Shared& shared, const Piece& piece, const Rows& rows, int first_row)
       : problem(arguments.problem), end_key(piece.end_key) {
@@ -49,22 +61,50 @@ class Attention {
       adjust(scores, key);
     }
 
-    float growth = 0;
-    for_each(scores, [&](float& score, State& state, int) { growth = fmaxf(growth, score - state.weight.reference); });
-    if (__builtin_expect(__any_sync(ALL_LANES, growth > HEADROOM), false)) move_references(scores);
-    for_each(scores, [](float& score, State& state, int) { score = fast_exp2(score - state.weight.reference); });
-
-#pragma unroll
-    for (int stage = 0; stage < COUNT; stage++) {
-      u32 weights[FRAGMENTS][2];
-#pragma unroll
-      for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
-        const float (&own)[4] = scores[stage][fragment];
-        Products::transpose(weights[fragment], own);
-        states[fragment][0].weight.sum += own[0] + own[2];
-        states[fragment][1].weight.sum += own[1] + own[3];
+    const auto size = [](float exponent) { return NARROW_WEIGHTS ? fabsf(exponent) : exponent; };
+    if (__builtin_expect(exceeds_limit(scores, size), false)) {
+      move_references(scores);
+      // A hidden key's weight is 0 in either format. The widest heads have no register to tell it from a small one.
+      const auto size_unless_zero = [](float exponent) {
+        return CONSUMER_WARPS == 8 && exponent < -126 ? 0 : fabsf(exponent);
+      };
+      if (NARROW_WEIGHTS && exceeds_limit(scores, size_unless_zero)) {
+        return accumulate<INPUT_FORMAT>(scores, shared, item, row);
       }
-      Products::accumulate(output, shared.stages[(item + stage) % STAGES].values, row, weights);
+    }
+    accumulate<Products::FORMAT>(scores, shared, item, row);
+  }
+
+  // Moves the output and the sums to `outer`, which then also holds their references.
+  DEVICE void promote(Outer& outer) {
+#pragma unroll
+    for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
+      Weight &first = states[fragment][0].weight, &second = states[fragment][1].weight;
+      outer.store_rows(fragment * FRAGMENT_SUMS, {first.reference, second.reference}, {first.sum, second.sum});
+      first.sum = second.sum = 0;
+#pragma unroll
+      for (int step = 0; step < VALUE_DIM / 16; step++) {
+        outer.store(fragment * FRAGMENT_SUMS + 4 + 4 * step, output[fragment][step]);
+#pragma unroll
+        for (float& value : output[fragment][step]) value = 0;
+      }
+    }
+  }
+
+  // Adds back what `promote` moved.
+  DEVICE void add_promoted(const Outer& outer) {
+#pragma unroll
+    for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
+      Weight &first = states[fragment][0].weight, &second = states[fragment][1].weight;
+      const auto [first_reference, second_reference, first_sum, second_sum] = outer.load(fragment * FRAGMENT_SUMS);
+      const float even = fast_exp2(first_reference - first.reference);
+      const float odd = fast_exp2(second_reference - second.reference);
+      first.sum = fmaf(first_sum, even, first.sum);
+      second.sum = fmaf(second_sum, odd, second.sum);
+#pragma unroll
+      for (int step = 0; step < VALUE_DIM / 16; step++) {
+        outer.add_to(output[fragment][step], fragment * FRAGMENT_SUMS + 4 + 4 * step, {even, odd, even, odd});
+      }
     }
   }
 
@@ -116,6 +156,33 @@ class Attention {
     }
   }
 
+  // Whether any of the warp's weights has an exponent whose `size` is past LIMIT.
+  template <int COUNT, class Size>
+  DEVICE bool exceeds_limit(float (&scores)[COUNT][FRAGMENTS][4], Size size) {
+    float largest = -infinity();
+    for_each(scores,
+             [&](float& score, State& state, int) { largest = fmaxf(largest, size(score - state.weight.reference)); });
+    return __any_sync(ALL_LANES, largest > LIMIT);
+  }
+
+  // Turns the scores into weights of this format, and adds their values to the output.
+  template <Format FORMAT, int COUNT>
+  DEVICE void accumulate(float (&scores)[COUNT][FRAGMENTS][4], const Shared& shared, u32 item, int row) {
+    for_each(scores, [](float& score, State& state, int) { score = fast_exp2(score - state.weight.reference); });
+#pragma unroll
+    for (int stage = 0; stage < COUNT; stage++) {
+      u32 weights[FRAGMENTS][2];
+#pragma unroll
+      for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
+        const float (&own)[4] = scores[stage][fragment];
+        Products::transpose<FORMAT>(weights[fragment], own);
+        states[fragment][0].weight.sum += own[0] + own[2];
+        states[fragment][1].weight.sum += own[1] + own[3];
+      }
+      Products::accumulate<FORMAT>(output, shared.stages[(item + stage) % STAGES].values, row, weights);
+    }
+  }
+
   template <int COUNT>
   DEVICE void adjust(float (&scores)[COUNT][FRAGMENTS][4], int first_key) {
     if (problem.capped) {
@@ -147,7 +214,7 @@ class Attention {
 #pragma unroll
         for (int distance = 4; distance < 32; distance *= 2)
           top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, distance));
-        const float reference = top - weight.reference > HEADROOM ? top : weight.reference;
+        const float reference = top - weight.reference > LIMIT ? top - TOP : weight.reference;
         const float correction = fast_exp2(weight.reference - reference);
         weight = {reference, __fmul_rn(weight.sum, correction)};
 #pragma unroll

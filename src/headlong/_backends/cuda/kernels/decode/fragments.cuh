@@ -71,24 +71,26 @@ struct Fragments {
         const u32 widened[4] = {early.x, late.x, early.y, late.y};
 #pragma unroll
         for (int fragment = 0; fragment < COUNT; fragment++) {
-          multiply_add(scores[fragment], NARROW ? widened : words, queries[fragment][load * (1 + NARROW) + part]);
+          multiply_add<FORMAT>(scores[fragment], NARROW ? widened : words,
+                               queries[fragment][load * (1 + NARROW) + part]);
         }
       }
     }
   }
 
   // Rounds a fragment of weights, and turns it into the second operand of `accumulate`.
+  template <Format WEIGHT_FORMAT>
   static DEVICE void transpose(u32 (&operand)[2], const float (&weights)[4]) {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;"
           : "=r"(operand[half])
-          : "r"(pack_pair<FORMAT>(weights[2 * half], weights[2 * half + 1])));
+          : "r"(pack_pair<WEIGHT_FORMAT>(weights[2 * half], weights[2 * half + 1])));
     }
   }
 
   // output += the 16 values from `first_key` on, transposed, · weights.
-  template <int COUNT, int STEPS, class Tile>
+  template <Format WEIGHT_FORMAT, int COUNT, int STEPS, class Tile>
   static DEVICE void accumulate(float (&output)[COUNT][STEPS][4], const Tile& values, int first_key,
                                 const u32 (&weights)[COUNT][2]) {
     const int lane = lane_index();
@@ -100,12 +102,13 @@ struct Fragments {
 #pragma unroll
       for (int part = 0; part < 1 + NARROW; part++) {
         // In FP8 a word is two columns of two keys. This sorts it by column.
-        const uint2 early = widen_four<CACHE_FORMAT>(__byte_perm(words[part], 0, 0x3120));
-        const uint2 late = widen_four<CACHE_FORMAT>(__byte_perm(words[2 + part], 0, 0x3120));
+        const uint2 early = widen_four<CACHE_FORMAT, WEIGHT_FORMAT>(__byte_perm(words[part], 0, 0x3120));
+        const uint2 late = widen_four<CACHE_FORMAT, WEIGHT_FORMAT>(__byte_perm(words[2 + part], 0, 0x3120));
         const u32 widened[4] = {early.x, early.y, late.x, late.y};
 #pragma unroll
         for (int fragment = 0; fragment < COUNT; fragment++) {
-          multiply_add(output[fragment][load * (1 + NARROW) + part], NARROW ? widened : words, weights[fragment]);
+          multiply_add<WEIGHT_FORMAT>(output[fragment][load * (1 + NARROW) + part], NARROW ? widened : words,
+                                      weights[fragment]);
         }
       }
     }
@@ -136,8 +139,9 @@ struct Fragments {
     }
   }
 
+  template <Format OPERAND_FORMAT>
   static DEVICE void multiply_add(float (&sum)[4], const u32* left, const u32 (&right)[2]) {
-    if constexpr (FORMAT == Format::bfloat16) {
+    if constexpr (OPERAND_FORMAT == Format::bfloat16) {
       asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
           " {%0, %1, %2, %3};"
           : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])

@@ -1,7 +1,6 @@
 // How the decode kernel's results reach the output.
 #pragma once
 #include "decode/attention.cuh"
-#include "totals.cuh"
 
 DEVICE void store_quad(const Arguments& arguments, i64 index, float4 values) {
   void* out = arguments.problem.out;
@@ -66,12 +65,12 @@ class Merge {
   // Pieces merge in groups of FAN_IN, and then the groups do, each time in whichever block finishes last. False in the
   // others. A slice's slots and counters are those of its first worker, which has two sets: one for the single slice
   // that runs on into later workers, and one for those that it does all by itself, one after another.
-  DEVICE bool across_blocks(const Cut& cut) {
+  DEVICE bool across_blocks(const Cut& cut, u32 bank) {
     const Workspace& workspace = arguments.workspace;
     const int lanes = arguments.sharing.lanes;
     const int set = 2 * cut.first_worker + (cut.own_first == 0 && cut.own_last == cut.count - 1);
     const int first_slot = set * workspace.slots_per_set * lanes + blockIdx.x;
-    u32* counters = workspace.counters + (set * lanes + blockIdx.x) * (FAN_IN + 1);
+    u32* counters = workspace.counters->banks[bank] + (set * lanes + blockIdx.x) * MergeCounters::SET;
 #pragma unroll 1
     for (int number = cut.number, count = cut.count, stride = lanes; count > 1; stride *= FAN_IN) {
       const int group = number / FAN_IN, members = min(count - group * FAN_IN, FAN_IN);
@@ -81,7 +80,8 @@ class Merge {
         // A block counts in all its pieces of a group at once, with the last of them.
         if (stride == lanes && number < min(cut.own_last, (group + 1) * FAN_IN - 1)) return false;
         const int own = stride == lanes ? number + 1 - max(cut.own_first, group * FAN_IN) : 1;
-        if (!Consumers::arrives_last(counters + (stride == lanes ? group : FAN_IN), own, members)) return false;
+        if (!Consumers::arrives_last(counters + (stride == lanes ? group : MergeCounters::SET - 1), own, members))
+          return false;
         if (row < rows.count) take_slots(first_slot + group * FAN_IN * stride, stride, members);
       }
       number = group;
@@ -98,20 +98,21 @@ class Merge {
     const int batch = batch_index(piece), token = piece.sequence.first_query + place.token;
     RowTotal total(result.weight.reference, result.weight.sum);
     if (problem.sinks.given()) total.add_sink(LOG2_E * problem.sinks.at(0, place.head));
-    const float factor = total.total == 0 ? 0 : total.factor * value_scale;
+    // One after the other, since with a tiny scale the product of the two would underflow.
+    const float factor = total.factor, scale = total.total == 0 ? 0 : value_scale;
+    const auto finish = [&](float sum) { return Products::NARROW ? sum * factor * scale : sum * factor; };
     const i64 start = problem.out_index(batch, token, place.head);
 #pragma unroll
     for (int own = 0; own < OWN_QUADS; own++) {
       if (4 * quad(own) >= problem.value_dim) break;
       const float4 sums = result.values[own];
-      store_quad(arguments, start + 4 * quad(own),
-                 {sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor});
+      store_quad(arguments, start + 4 * quad(own), {finish(sums.x), finish(sums.y), finish(sums.z), finish(sums.w)});
     }
     if (problem.lse != nullptr && quad(0) == 0) *problem.lse_at(batch, token, place.head) = total.lse * LN_2;
   }
 
  private:
-  static constexpr int FAN_IN = 16, QUADS = VALUE_DIM / 4;
+  static constexpr int QUADS = VALUE_DIM / 4;
   static constexpr int OWN_QUADS = even_share(QUADS, CONSUMER_THREADS / TILE_ROWS), ROW_THREADS = QUADS / OWN_QUADS;
   using Consumers = Team<CONSUMER_THREADS>;
   using Own = Partial<OWN_QUADS>;

@@ -1,6 +1,6 @@
 // Results over some of a row's keys, and how they come together: first in a block, then across blocks.
 #pragma once
-#include "common.cuh"
+#include "constants.cuh"
 
 // The reference of a row that has seen no key. It is finite, so that differences with it are never NaN.
 constexpr float NO_REFERENCE = -3.402823466e38f;
@@ -41,11 +41,36 @@ struct Partial {
   }
 };
 
+constexpr int FAN_IN = 16;  // the most partial results in one merge
+
+// Counts the CTAs that have arrived at each merge. If the lengths change under a launch, its CTAs disagree on how many
+// should, and leave some counts unfinished. So launches alternate between two banks, and each clears the other one.
+struct MergeCounters {
+  static constexpr int SET = divide_up(MAX_CTAS, FAN_IN) + 1;  // one for each group of a slice, then one for the groups
+  static constexpr int BANK = 2 * MAX_CTAS * SET, LAUNCH = 256;
+  static_assert(MAX_CTAS <= LAUNCH && MOST_FIXED_PIECES <= MAX_CTAS);
+
+  u32 started;  // the CTAs of each launch add up to LAUNCH, whatever their number
+  u32 banks[2][BANK];
+
+  // One warp of each CTA calls this as it starts, while it would only wait for the lengths.
+  DEVICE void choose_bank(u32& chosen) {
+    const u32 ctas = gridDim.x * gridDim.y, cta = blockIdx.y * gridDim.x + blockIdx.x;
+    u32 bank = 0;
+    if (lane_index() == 0) chosen = bank = atomicAdd(&started, cta == 0 ? LAUNCH + 1 - ctas : 1) / LAUNCH % 2;
+    u32* other = banks[warp_uniform(bank) ^ 1];
+#pragma unroll 1
+    for (u32 index = 32 * cta + lane_index(); index < BANK; index += 32 * ctas) __stcg(other + index, 0);
+    __syncwarp();
+  }
+};
+static_assert(sizeof(MergeCounters) <= COUNTER_BYTES);
+
 // Scratch in global memory, through which blocks hand their partial results on. A slot holds one tile of rows.
 struct Workspace {
   float4* values;   // [slots, rows, VALUE_DIM / 4]
   float2* weights;  // [slots, rows]
-  u32* counters;    // zero before and after each launch
+  MergeCounters* counters;
   int rows;
   int slots_per_set;  // 1 where a worker has one piece of a slice, which then runs on into the next sets' spare slots
 };

@@ -49,7 +49,8 @@ struct Cut {
       own_last = (min(start + piece.share_size, piece.granules) - 1) / step;
     } else {
       number = own_first = own_last = blockIdx.y - first_worker;
-      count = u32(piece.offset + piece.granules - 1) / piece.share_size - first_worker + 1;
+      // Only lengths that grew under this launch reach past the last worker.
+      count = min(u32(piece.offset + piece.granules - 1) / piece.share_size + 1, gridDim.y) - first_worker;
     }
   }
 };

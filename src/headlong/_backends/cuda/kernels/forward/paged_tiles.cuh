@@ -7,12 +7,8 @@ constexpr int BOX_ROWS = 16;
 
 template <Format FROM, Format TO>
 DEVICE uint4 widen_eight(u32 first, u32 second) {
-  const auto convert = [](u32 pair) {
-    return TO == Format::float16 ? pair
-                                 : pack_pair<TO>(widen(pair, Format::float16), widen(pair >> 16, Format::float16));
-  };
-  const uint2 early = widen_four<FROM>(first), late = widen_four<FROM>(second);
-  return {convert(early.x), convert(early.y), convert(late.x), convert(late.y)};
+  const uint2 early = widen_four<FROM, TO>(first), late = widen_four<FROM, TO>(second);
+  return {early.x, early.y, late.x, late.y};
 }
 
 // Widens FP8 rows, gathered with SPREAD = 2, where they lie. Each lane takes the pieces that it copied itself, and

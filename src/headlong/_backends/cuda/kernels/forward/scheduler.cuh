@@ -6,7 +6,8 @@
 #include "call/problem.cuh"
 #include "call/tickets.cuh"
 
-// One tile and the keys that it visits. Columns, and `position`, count from the first of those keys.
+// One tile and the keys that it visits, or a segment of those. Columns, and `position`, count from the first of those
+// keys.
 struct alignas(16) Work {
   int blocks;  // of keys
   int keys;
@@ -18,6 +19,20 @@ struct alignas(16) Work {
   int sequence;
   Health health;
   float key_scale, value_scale;  // of an FP8 cache
+  int keys_left;                 // for later segments
+  int resumed;                   // whether there were earlier ones
+
+  DEVICE void keep_first(int most_keys) {
+    keys_left = max(keys - most_keys, 0);
+    keys -= keys_left;
+  }
+
+  DEVICE void take_rest() {
+    key_row += keys;
+    position -= keys;
+    keys = keys_left;
+    resumed = true;
+  }
 };
 
 // What some of a tile's rows see of its keys.
@@ -35,6 +50,7 @@ struct alignas(16) Span {
 struct Schedule {
   u32* counter;  // zero before and after each launch
   int tickets;
+  int most_works;  // more than any block has; a constant would not do for the consumers' loop
   int heads_per_tile, tokens_per_tile;
   int slices;              // of heads, one tile wide: heads / heads_per_tile
   int slices_per_kv_head;  // group / heads_per_tile
@@ -136,7 +152,7 @@ struct Scheduler {
     const int first = sequence.query_offset + first_token;
     const int start = min(window.first_key(first, sequence.key_start), sequence.key_end);
     work.keys = max(window.end_key(first + work.tokens - 1, sequence.key_end) - start, 0);
-    work.blocks = divide_up(work.keys, BLOCK_KEYS);
+    work.resumed = false;
     work.key_row = sequence.first_key + start;
     work.position = first - start;
   }

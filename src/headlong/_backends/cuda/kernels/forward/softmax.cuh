@@ -3,11 +3,13 @@
 // A weight is 2^((score - reference) * scale), for a positive scale. The reference need not be the row's maximum,
 // only close to it, so it stays put until a score outgrows it by 2^HEADROOM (the idea is FlashAttention-4's). Most
 // blocks then need no exact maximum, no exchange between lanes and no rescaling of the output. Each row decides for
-// itself, so its bits never depend on its neighbours.
+// itself, so its bits never depend on its neighbours. All weights are also divided by 2^SHIFT: see `weight_shift`.
 #pragma once
 #include "forward/maxima.cuh"
+#include "promotion.cuh"
 #include "totals.cuh"
 
+template <int SHIFT>
 class Softmax {
  public:
   static constexpr float HEADROOM = 8;  // weights stay far inside fp16's range
@@ -77,9 +79,37 @@ class Softmax {
     }
   }
 
+  // The total is that of the weights without their shift.
   DEVICE RowTotal close(int half, float scale) const {
     const float pair = sum[half] + __shfl_xor_sync(ALL_LANES, sum[half], 1);
-    return {reference[half] * scale, pair + __shfl_xor_sync(ALL_LANES, pair, 2)};
+    return {reference[half] * scale, (pair + __shfl_xor_sync(ALL_LANES, pair, 2)) * (1 << SHIFT)};
+  }
+
+  // Keeps a segment's output, references and sums for the next.
+  template <int SIZE>
+  DEVICE void promote(const float (&output)[SIZE], OuterSums<SIZE + 4>& outer) const {
+    outer.store(0, output);
+    outer.store_rows(SIZE, {reference[0], reference[1]}, {sum[0], sum[1]});
+  }
+
+  // Merges the earlier segments into this one.
+  template <int SIZE>
+  DEVICE void add_promoted(float (&output)[SIZE], const OuterSums<SIZE + 4>& outer, float scale) {
+    const float4 earlier = outer.load(SIZE);
+    const float references[2] = {earlier.x, earlier.y}, sums[2] = {earlier.z, earlier.w};
+    float factors[2];
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const float top = fmaxf(references[half], reference[half]);
+      const auto to_top = [&](float own) { return fast_exp2(own == top ? 0 : (own - top) * scale); };
+      factors[half] = to_top(references[half]);
+      correction[half] = to_top(reference[half]);
+      reference[half] = top;
+      sum[half] = fmaf(sums[half], factors[half], sum[half] * correction[half]);
+    }
+    moved = true;
+    rescale(output);
+    outer.add_to(output, 0, {factors[0], factors[0], factors[1], factors[1]});
   }
 
  private:
@@ -92,7 +122,8 @@ class Softmax {
   static DEVICE void weigh(float (&scores)[SIZE], const float (&exponent)[2], float scale) {
 #pragma unroll
     for (int index = 0; index < SIZE; index++) {
-      scores[index] = fast_exp2(fmaf(scores[index], scale, -exponent[row_half(index)]));
+      const float own = exponent[row_half(index)];
+      scores[index] = fast_exp2(fmaf(scores[index], scale, SHIFT == 0 ? -own : __fsub_rn(-SHIFT, own)));
     }
   }
 

@@ -1,0 +1,45 @@
+"""Every kernel compiles with the oldest NVRTC that a supported PyTorch brings, and with the newest that there is."""
+
+import ctypes
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import headlong
+from headlong._backends.cuda.runtime import compiler
+from headlong._backends.cuda.runtime.rehearsal import rehearsal
+from headlong._backends.cuda.runtime.source import KERNEL_FOLDER
+from headlong._cli.workload import CALLS, Layer
+
+LAYER = Layer(4, 2, 64, 64, torch.bfloat16, torch.float8_e4m3fn, softcap=True, alibi=True, qk_norm=True)
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    """One variant of each: the one with the most options on."""
+    with rehearsal() as sources, headlong.use_backend("cuda"):
+        for calls in CALLS.values():
+            for call in calls(LAYER):
+                call()
+        headlong.merge_states([torch.zeros(1, 1, 8)], [torch.zeros(1, 1)])
+    ordered = sorted(sources, key=lambda source: (source.generated[0][1].count("true"), source))
+    return {source.stem: source for source in ordered}
+
+
+@pytest.mark.parametrize("age", ["oldest", "newest"])
+def test_every_kernel_compiles(kernels, age, monkeypatch):
+    path = next(Path(sys.prefix, "nvrtc", age).rglob("libnvrtc.so.*"), None)
+    if path is None:
+        pytest.skip("`scripts/set-up test` installs these compilers")
+    nvrtc, major, minor = ctypes.CDLL(str(path)), ctypes.c_int(), ctypes.c_int()
+    nvrtc.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    assert (major.value, minor.value) == (12, 6) if age == "oldest" else major.value >= 13
+    monkeypatch.setattr(compiler, "library", lambda: nvrtc)
+
+    assert kernels.keys() == {path.stem for path in KERNEL_FOLDER.glob("*.cu")}
+    for stem, source in kernels.items():
+        cubin, log = compiler.compile_source(source)
+        assert f"headlong_{stem}".encode() in cubin
+        assert "C75" not in log, log  # wgmma or setmaxnreg was undone

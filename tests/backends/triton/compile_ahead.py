@@ -1,6 +1,6 @@
 """Compiles kernels for GPUs that need not be present, and prints what each uses as a line of JSON.
 
-    python -m tests.backends.triton.compile_ahead sm_86 gfx942 [--backward | --rotation | --fp8] [--all]
+    python -m tests.backends.triton.compile_ahead sm_86 gfx942 [--backward | --rotation | --fp8 | --long] [--all]
 
 It is a program because Triton cannot compile in a process that has its interpreter on.
 """
@@ -274,6 +274,17 @@ def report_fp8(target, everything):
     report(target, "quantize", *quantize_launches(torch.zeros(3, 2, 128, dtype=torch.bfloat16), device))
 
 
+def report_long(target, everything):
+    device = TARGETS[target]
+    for dim in (64, 128, 256, 512) if everything else (64,):
+        x = torch.empty(8, 2**17, 1, dim, dtype=torch.float16, device="meta")
+        call = describe(Case("long", 1, None, {"causal": True}))._replace(q=x, k=x, v=x, out_dtype=x.dtype)
+        gradients = describe_backward(call)
+        steps = backward.prepare(gradients, gradients.new_outputs(), device)
+        launches = *forward.prepare(call, *call.new_outputs(), device), *(one for one, _ in steps)
+        report(target, f"long_dim_{dim}", *launches)
+
+
 def check_fit(targets, *flags):
     """Runs this program, checks that each kernel fits its target, and returns the kernels' names for each target."""
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -294,6 +305,7 @@ if __name__ == "__main__":
         ("--backward", report_backward, "the backward kernels, and not the others"),
         ("--rotation", report_rotation, "likewise for those of QK-norm, RoPE and the step"),
         ("--fp8", report_fp8, "likewise for FP8 queries and outputs, and quantising"),
+        ("--long", report_long, "likewise for those of both passes whose sums run in stretches"),
     ):
         parser.add_argument(flag, dest="family", action="store_const", const=family, default=report_forward, help=words)
     parser.add_argument("--all", action="store_true", help="every kind of tile, and not only the widest")

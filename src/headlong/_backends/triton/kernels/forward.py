@@ -159,6 +159,7 @@ def attention_forward(
 
     if P_SHIFT:
         top, total = top * rate, total * (1.0 / P_SCALE)
+        top = tl.where(top == float("inf"), float("nan"), top)  # an LSE of +inf would mean an empty row
     if split.tiles is None:
         top *= 1.0 / UNIT
         store_results(results, sequence, kv_head, rows, columns, top, total, sums, value_tile == 0, OUT_FP8)

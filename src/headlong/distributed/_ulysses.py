@@ -101,4 +101,4 @@ def _gather_heads(settings: Settings, *tensors: Tensor) -> list[Tensor]:
 def _shards(whole: Tensor, layout: Layout, ranks: int) -> Tensor:
     """`[ranks, S / ranks, B, heads, D]`. With the tokens outermost, one `cat` makes it, with no write in place."""
     runs = [run for rank in range(ranks) for run in pieces_of(whole.transpose(0, 1), 0, layout, rank, ranks)]
-    return torch.cat(runs).unflatten(0, (ranks, whole.shape[1] // ranks))
+    return torch.unflatten(torch.cat(runs), 0, (ranks, whole.shape[1] // ranks))

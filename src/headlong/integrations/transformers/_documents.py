@@ -25,7 +25,7 @@ def watch(model: PreTrainedModel) -> None:
     """Wrap the class's `forward`, which copies of the model share. For other implementations it only passes on."""
     kind = type(model)
     if not hasattr(kind.forward, "_headlong"):
-        kind.forward = _wrap(kind.forward)  # type: ignore[method-assign]
+        kind.forward = _wrap(kind.forward)
     bound = vars(model).get("_old_forward")  # what accelerate's device hooks call
     if inspect.ismethod(bound) and not hasattr(bound, "_headlong"):
         model._old_forward = _wrap(bound.__func__).__get__(model)

@@ -62,8 +62,13 @@ def _ignores_flags(module_name: str) -> bool:
     return bool(models) and not any(getattr(model, name, True) for model in models for name in offers)
 
 
+def calls_interface(layer: object) -> bool:
+    kind: type = type(layer)
+    return _calls_interface(kind)
+
+
 @functools.cache
-def calls_interface(layer: type) -> bool:
+def _calls_interface(layer: type) -> bool:
     """Whether a method of this class, or a function that one names or wraps, looks in `AttentionInterface`."""
     package = layer.__module__.rpartition(".")[0] or layer.__module__
     pending = [value for base in layer.__mro__ if base not in PreTrainedModel.__mro__ for value in vars(base).values()]
@@ -107,7 +112,7 @@ def token_mixer(model: PreTrainedModel) -> str | None:
     """Name what passes information along the sequence beside attention, if anything does. Masks cannot stop it."""
     layers = list(_own_layers(model, model.config))
     # Where attention is all in the parts, what is left joins them, as a projector of sound does.
-    for layer in layers if any(calls_interface(type(layer)) for layer in layers) else ():
+    for layer in layers if any(calls_interface(layer) for layer in layers) else ():
         kernel = layer.kernel_size if isinstance(layer, torch.nn.Conv1d | torch.nn.Conv2d) else ()
         if isinstance(layer, torch.nn.RNNBase) or sum(side > 1 for side in kernel) == 1:  # a square is for images
             return f"its {type(layer).__name__} layers"

@@ -54,7 +54,7 @@ def _switch(original: Callable[..., None]) -> Callable[..., None]:
     def set_attn_implementation(self: PreTrainedModel, attn_implementation: Any, *others: Any, **keywords: Any) -> None:
         if not _names_headlong(attn_implementation):
             return original(self, attn_implementation, *others, **keywords)
-        if not any(_models.calls_interface(type(layer)) for layer in self.modules()):
+        if not any(_models.calls_interface(layer) for layer in self.modules()):
             _refuse(type(self).__name__)
         configs = [config for part in _parts(self) for config in _with_sub_configs(part.config)]
         before = [config._attn_implementation for config in configs]
@@ -107,8 +107,7 @@ def _any_part_asks(model: PreTrainedModel) -> bool:
 
 def _is_served(model: PreTrainedModel) -> bool:
     return any(
-        _models.calls_interface(type(layer)) and _asks(getattr(layer, "config", model.config))
-        for layer in model.modules()
+        _models.calls_interface(layer) and _asks(getattr(layer, "config", model.config)) for layer in model.modules()
     )
 
 

@@ -97,6 +97,11 @@ def _on_tensor_cores(q, k, v, options, reference):
     return exact, relative * sizes + 2**-10 * _largest(v.nan_to_num(0, 0, 0)), lse_bound, None
 
 
+def _binade(size):
+    """The power of two at or below each fp64 size. A GPU's `log2` of a power of two can be just too small."""
+    return (size.view(torch.int64) & 0x7FF0 << 48).view(torch.float64)
+
+
 def _assert_result(result, exact, bound, lse_bound, plain_error, q, offsets, options):
     """`bound` is on the output before it is rounded."""
     out, lse = result if isinstance(result, tuple) else (result, None)
@@ -113,10 +118,10 @@ def _assert_result(result, exact, bound, lse_bound, plain_error, q, offsets, opt
     info, scale = torch.finfo(dtype), _of_rows(scale, data, offsets)
     right, bound = (exact.out / scale).clamp(-info.max, info.max), bound / scale.abs()
     size = (right.abs() + bound).clamp(min=info.smallest_normal)
-    _assert_within("out", data, right, bound + info.eps / 2 * size.log2().floor().exp2())
+    _assert_within("out", data, right, bound + info.eps / 2 * _binade(size))
 
     # A row is judged by the nearest values that round to it, so a coarse output adds nothing to its bound.
-    half_step = info.eps / 2 * data.double().abs().clamp(min=info.smallest_normal).log2().floor().exp2()
+    half_step = info.eps / 2 * _binade(data.double().abs().clamp(min=info.smallest_normal))
     half_step += 0 if dtype in FP8 else underflow(dtype)
     nearest = right.clamp(data.double() - half_step, data.double() + half_step)
     assert_rows("out", nearest * scale, right * scale, exact.floor.mT, plain_error)

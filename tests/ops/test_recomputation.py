@@ -42,6 +42,7 @@ def keeping(*operators):
     [
         ("cpu", "aot_eager", {"activation_memory_budget": 0.3}),
         ("cpu", "aot_eager", {"activation_memory_budget": 0.0}),
+        ("cpu", "inductor", {"activation_memory_budget": 0.0}),
         ("cpu", "aot_eager", {"aggressive_recomputation": True}),
         pytest.param("cuda", "inductor", {"activation_memory_budget": 0.3}, marks=pytest.mark.gpu),
         pytest.param("cuda", "inductor", {"activation_memory_budget": 0.0}, marks=pytest.mark.gpu),

@@ -14,7 +14,9 @@ def draw_seed(device: torch.device) -> Tensor:
 
 
 def _draw(device: torch.device) -> Tensor:
-    return torch.randint(2**62, (1,), device=device)
+    """Inductor leaves this overload alone. It replaces the usual one with nodes of its own, which lose the tag."""
+    seed: Tensor = torch.ops.aten.randint.generator(2**62, [1], generator=None, device=device)
+    return seed
 
 
 def _draw_and_tag(device: torch.device) -> Tensor:

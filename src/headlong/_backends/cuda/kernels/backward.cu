@@ -40,6 +40,8 @@ class Consumer {
   }
 
  private:
+  // Normalised weights are mostly tiny, so dv takes them in the upper part of fp16's range.
+  static constexpr float WEIGHT_SCALE = INPUT_FORMAT == Format::float16 ? 0x1p14f : 1;
   static constexpr int DK_SUMS = WANTS_DQ_DK * HEAD_DIM / 2;
   using Outer = OuterSums<DK_SUMS + WANTS_DV * VALUE_DIM / 2>;
 
@@ -66,6 +68,10 @@ class Consumer {
     finish_weights(scores, gradients, care);
     if constexpr (WANTS_DQ_DK) finish_gradients(scores, gradients, rounded_gradients);
     if constexpr (WANTS_DV) {
+      if constexpr (WEIGHT_SCALE != 1) {
+#pragma unroll
+        for (float& weight : scores) weight *= WEIGHT_SCALE;
+      }
       round_pairs<INPUT_FORMAT>(scores, weights);
       pin(weights);
     }
@@ -168,7 +174,7 @@ class Consumer {
       shared.key_ring.release(count);
     }
     if (more_follow) return;
-    if constexpr (WANTS_DV) handover.give_keys(dv, arguments.problem.value_dim, 1);
+    if constexpr (WANTS_DV) handover.give_keys(dv, arguments.problem.value_dim, 1 / WEIGHT_SCALE);
     if constexpr (WANTS_DQ_DK) handover.give_keys(dk, arguments.problem.head_dim, arguments.scale);
   }
 

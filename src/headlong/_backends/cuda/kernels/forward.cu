@@ -127,7 +127,7 @@ class Consumer : TileRows<Shared> {
   }
 
  private:
-  static constexpr int SHIFT = weight_shift(CACHE_FORMAT);
+  static constexpr int SHIFT = weight_exponent(INPUT_FORMAT, CACHE_FORMAT);
   using Outer = OuterSums<VALUE_DIM / 2 + 4>;
 
   bool has_output;              // whether `output` holds any of this tile yet
@@ -173,7 +173,7 @@ class Consumer : TileRows<Shared> {
     close_rows(rows, factors);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      factors[half] *= 1 << SHIFT;
+      factors[half] *= power_of_two(-SHIFT);
       if (QUANTISED && rows[half].total != 0) factors[half] *= work().value_scale;
     }
     store_output(factors);

@@ -2,10 +2,14 @@
 #pragma once
 #include "common.cuh"
 
-// Weights are divided by 2^weight_shift for values in this format. Their sum over a row is not yet normalised, so bf16
-// values near the top of their range, which is fp32's, would overflow the accumulator. With 16, values from 10^-36 to
-// 10^36 keep all their bits in a row of any likely length. Other formats are far inside fp32's range.
-DEVICE constexpr int weight_shift(Format values) { return values == Format::bfloat16 ? 16 : 0; }
+// Weights that are at most 2^8 are multiplied by 2^weight_exponent before they are rounded. In fp16 that puts the most
+// of the format's range under them. bf16 values have fp32's range, so their sum, which is not yet normalised, needs
+// room above them: values from 10^-36 to 10^36 then keep all their bits in a row of any likely length.
+DEVICE constexpr int weight_exponent(Format weights, Format values) {
+  return weights == Format::float16 ? 7 : values == Format::bfloat16 ? -16 : 0;
+}
+
+DEVICE constexpr float power_of_two(int exponent) { return exponent < 0 ? 1.0f / (1 << -exponent) : 1 << exponent; }
 
 struct RowTotal {
   float exponent, total;  // the weights add up to total * 2^exponent

@@ -13,7 +13,7 @@ class Attention {
  public:
   // A score that moves the reference gets the weight 2^TOP, and none gets more than 2^LIMIT.
   static constexpr bool NARROW_WEIGHTS = INPUT_FORMAT != Products::FORMAT;
-  static constexpr float TOP = NARROW_WEIGHTS ? 12 : -weight_shift(CACHE_FORMAT),
+  static constexpr float TOP = NARROW_WEIGHTS ? 12 : weight_exponent(INPUT_FORMAT, CACHE_FORMAT),
                          LIMIT = NARROW_WEIGHTS ? 15.9f : TOP + 8;
 
   static constexpr int FRAGMENT_SUMS = VALUE_DIM / 4 + 4;  // the output, and two rows' references and sums

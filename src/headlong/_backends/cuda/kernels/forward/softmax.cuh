@@ -3,7 +3,7 @@
 // A weight is 2^((score - reference) * scale), for a positive scale. The reference need not be the row's maximum,
 // only close to it, so it stays put until a score outgrows it by 2^HEADROOM (the idea is FlashAttention-4's). Most
 // blocks then need no exact maximum, no exchange between lanes and no rescaling of the output. Each row decides for
-// itself, so its bits never depend on its neighbours. All weights are also divided by 2^SHIFT: see `weight_shift`.
+// itself, so its bits never depend on its neighbours. All weights are then multiplied by 2^SHIFT: see totals.cuh.
 #pragma once
 #include "forward/maxima.cuh"
 #include "promotion.cuh"
@@ -12,7 +12,7 @@
 template <int SHIFT>
 class Softmax {
  public:
-  static constexpr float HEADROOM = 8;  // weights stay far inside fp16's range
+  static constexpr float HEADROOM = 8;  // as `weight_exponent` assumes
 
   // score * scale - reference * scale is one instruction, but inherits the rounding error of the second product.
   // Past this size that error would show, and at last overflow the exponential, so the subtraction goes first.
@@ -82,7 +82,7 @@ class Softmax {
   // The total is that of the weights without their shift.
   DEVICE RowTotal close(int half, float scale) const {
     const float pair = sum[half] + __shfl_xor_sync(ALL_LANES, sum[half], 1);
-    return {reference[half] * scale, (pair + __shfl_xor_sync(ALL_LANES, pair, 2)) * (1 << SHIFT)};
+    return {reference[half] * scale, (pair + __shfl_xor_sync(ALL_LANES, pair, 2)) * power_of_two(-SHIFT)};
   }
 
   // Keeps a segment's output, references and sums for the next.
@@ -123,7 +123,7 @@ class Softmax {
 #pragma unroll
     for (int index = 0; index < SIZE; index++) {
       const float own = exponent[row_half(index)];
-      scores[index] = fast_exp2(fmaf(scores[index], scale, SHIFT == 0 ? -own : __fsub_rn(-SHIFT, own)));
+      scores[index] = fast_exp2(fmaf(scores[index], scale, SHIFT == 0 ? -own : __fsub_rn(SHIFT, own)));
     }
   }
 

@@ -105,7 +105,6 @@ def test_a_rehearsal_ends(command, compiled):
 
 
 def test_fills_the_cache_with_no_gpu(command, folder):
-    pytest.importorskip("cuda.bindings")
     status, out, err = command(*SMALL, "--calls", "forward", "--rope", "none")
     assert (status, out) == (0, f"Compiled 3 kernels into {folder}, and found 0 there.\n")
     assert err.startswith("3 kernels for heads 2, kv_heads 2, head_dim 64, ")
@@ -173,7 +172,7 @@ def test_refuses_a_cache_that_cannot_be_written(command, compiled, folder):
 
 
 def test_says_when_there_is_no_compiler(command, monkeypatch):
-    monkeypatch.setattr(toolchain, "compiler_fault", lambda: "the package cuda-bindings is not installed")
+    monkeypatch.setattr(toolchain, "compiler_fault", lambda: "NVRTC does not work")
     status, out, err = command(*SMALL, "--calls", "forward")
     assert (status, out) == (1, "")
-    assert "cuda-bindings is not installed; see `headlong doctor`" in err
+    assert "NVRTC does not work; see `headlong doctor`" in err

@@ -2,12 +2,13 @@
 
 import sys
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import headlong
-from headlong._backends.cuda.runtime import driver, toolchain
+from headlong._backends.cuda.runtime import compiler, driver, toolchain
 from headlong._backends.torch import forward
 from headlong._cli import doctor, self_check
 
@@ -21,7 +22,22 @@ def no_gpu(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def hopper(no_gpu, monkeypatch):
+def gpu(no_gpu, monkeypatch):
+    """The properties that the `triton` back end reads."""
+    pytest.importorskip("triton")
+    from headlong._backends.triton import devices
+
+    properties = SimpleNamespace(name="NVIDIA H100", major=9, minor=0)
+    monkeypatch.setattr(doctor, "default_device", lambda: (torch.device("cuda"), torch.bfloat16))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+    monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setattr(devices, "INTERPRETED", False)
+    monkeypatch.setattr(devices, "_decline_gpu", devices._decline_gpu.__wrapped__)
+    return properties
+
+
+@pytest.fixture
+def hopper(gpu, monkeypatch):
     """One on which each check passes, unless it is the `cuda` back end's and there is no compiler."""
 
     def check(backend, device, dtype):
@@ -29,7 +45,6 @@ def hopper(no_gpu, monkeypatch):
             raise ValueError("the 'cuda' back end cannot serve this call")
         return 0.001
 
-    monkeypatch.setattr(doctor, "default_device", lambda: (torch.device("cuda"), torch.bfloat16))
     monkeypatch.setattr(doctor.hardware, "unsuitable", lambda device: None)
     monkeypatch.setattr(driver, "fault", lambda: None)
     monkeypatch.setattr(self_check, "check", check)
@@ -43,14 +58,16 @@ def findings(out):
 def test_a_machine_with_nothing_but_a_cpu_is_healthy(command, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.setattr(toolchain, "compiler_fault", toolchain.compiler_fault.__wrapped__)
-    monkeypatch.setitem(sys.modules, "cuda", None)
+    monkeypatch.setattr(compiler, "library", compiler.library.__wrapped__)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(driver, "fault", lambda: "the CUDA driver's library cannot be loaded")
     (tmp_path / "kernels").touch()
     status, out, err = command("doctor")
     found = findings(out)
     assert (status, err) == (0, "")
     assert f"headlong {headlong.__version__}, Python 3." in found["Versions"]
     assert found["GPU"].startswith("none")
-    assert "cuda-bindings is not installed" in found["Compiler"]
+    assert "not a CUDA build" in found["Compiler"]
     assert "not writable" in found["Kernel cache"]
     assert found["Back end cuda"] == found["Back end triton"] == "not used: it needs a GPU"
     assert found["Back end torch"].startswith("works on cpu")
@@ -80,7 +97,7 @@ def test_the_check_leaves_room_for_rounding(dtype):
 @pytest.mark.parametrize(
     ("fault", "advice"),
     [
-        ("compiler", "pip install 'cuda-bindings=="),
+        ("compiler", "pip install 'nvidia-cuda-nvrtc"),
         ("driver", "LD_LIBRARY_PATH"),
         ("triton", "pip install torch=="),
         ("cache", "HEADLONG_CACHE_DIR"),
@@ -89,7 +106,6 @@ def test_the_check_leaves_room_for_rounding(dtype):
     ],
 )
 def test_each_fault_has_its_remedy(command, monkeypatch, tmp_path, fault, advice):
-    pytest.importorskip("triton")
     monkeypatch.setattr(toolchain, "compiler_fault", lambda: "NVRTC does not work" if fault == "compiler" else None)
     if fault == "driver":
         monkeypatch.setattr(driver, "fault", lambda: "the CUDA driver's library cannot be loaded")
@@ -105,6 +121,19 @@ def test_each_fault_has_its_remedy(command, monkeypatch, tmp_path, fault, advice
     (problem,) = [line for line in out.splitlines() if line.startswith("Problem")]
     assert status == 1
     assert advice in problem
+
+
+def test_a_gpu_that_is_too_old_for_triton_is_healthy(command, gpu, monkeypatch):
+    checked = []
+    gpu.name, gpu.major, gpu.minor = "Tesla T4", 7, 5
+    monkeypatch.setattr(doctor.hardware, "unsuitable", lambda device: "it needs a Hopper GPU")
+    monkeypatch.setattr(self_check, "check", lambda backend, device, dtype: checked.append(backend) or 0.001)
+    status, out, _ = command("doctor")
+    assert (status, checked) == (0, ["torch"])
+    assert (
+        findings(out)["Back end triton"]
+        == "not used: Triton needs compute capability 8.0 or more, and Tesla T4 has 7.5"
+    )
 
 
 @pytest.mark.gpu

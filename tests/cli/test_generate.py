@@ -304,7 +304,7 @@ def test_bad_prompts(command, folder, prompt, words):
         (lambda folder: edit(folder / "config.json", rope_parameters={"rope_type": "newest"}), "'newest'"),
         (lambda folder: edit(folder / "config.json", quantization_config={"quant_method": "newest"}), "quantised"),
         (lambda folder: tiny.build("t5", "eager").save_pretrained(folder), "not a decoder-only"),
-        (lambda folder: tiny.build("bloom", "eager").save_pretrained(folder), "eadlong"),
+        (lambda folder: tiny.build("bloom", "eager").save_pretrained(folder), "cannot run"),
     ],
 )
 def test_bad_folders(command, folder, damage, words):

@@ -15,7 +15,7 @@ import headlong
 from headlong._bench.candidates import OURS
 from headlong._bench.results import Measured, Ratio, Result, Settings
 
-_DISTRIBUTIONS = ("triton", "cuda-bindings", "fa3-fwd", "flash-attn-3", "flash-attn-4", "flashinfer-python")
+_DISTRIBUTIONS = ("triton", "fa3-fwd", "flash-attn-3", "flash-attn-4", "flashinfer-python")
 
 
 def describe_machine(settings: Settings) -> dict[str, Any]:

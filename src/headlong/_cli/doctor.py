@@ -107,6 +107,12 @@ def _examine_backend(backend: str, device: torch.device, dtype: torch.dtype) -> 
             f"Run `pip install torch=={torch.__version__.partition('+')[0]}`, which brings the matching Triton."
         ]
     try:
+        if backend == "triton":
+            from headlong._backends.triton import devices  # a broken Triton fails here
+
+            if (reason := devices.decline(device)) is not None:
+                _show(subject, f"not used: {reason}")
+                return []
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Headlong cannot write")  # already reported
             error = self_check.check(backend, device, dtype)

@@ -74,7 +74,7 @@ def load(name: str) -> Model:
         checkpoint.check_loaded(network, loading)
         return Model(name, network.to(device), tokenizer)
     except Exception as error:  # each file format's reader has errors of its own
-        if isinstance(error, KeyError) and error.args == ("headlong",):  # it picks from a fixed table of classes
+        if isinstance(error, ValueError) and "lets Headlong replace" in str(error):  # without advice for programs
             raise _irreplaceable(name) from error
         raise CommandError(f"cannot load {name!r}: {_reason(error)}") from error
 

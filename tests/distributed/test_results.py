@@ -7,11 +7,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import headlong
 from headlong._backends.selection import BACKENDS, _load
 from headlong._ops.shortcuts import forget_shortcuts
-from headlong.distributed import ring_attention, shard, ulysses_attention, unshard
+from headlong.distributed import _ring, ring_attention, shard, ulysses_attention, unshard
 from tests.distributed.ranks import GROUPS, compare, problem
 
 both = pytest.mark.parametrize("function", [ring_attention, ulysses_attention], ids=["ring", "ulysses"])
@@ -198,6 +199,22 @@ def with_selective_checkpoints(function, layout, options, name):
 def test_selective_checkpoints_give_the_same_gradients(four_ranks, function, policy):
     for layout, options in (("zigzag", {"causal": True}), ("zigzag", {"window": 3}), ("contiguous", {"window": 3})):
         assert all(four_ranks(with_selective_checkpoints, function, layout, options, policy))
+
+
+def copies_of_the_output():
+    q, k, v, _ = (shard(x) for x in problem())
+    with mock.patch.object(_ring, "_replace_rows", wraps=_ring._replace_rows) as copy:
+        ring_attention(q, k, v, causal=True)
+        plain = copy.call_count
+        with FlopCounterMode(display=False):
+            ring_attention(q, k, v, causal=True)
+    return plain, copy.call_count
+
+
+def test_the_ring_copies_its_output_only_under_a_dispatch_mode(four_ranks):
+    plain, under_a_mode = zip(*four_ranks(copies_of_the_output), strict=True)
+    assert not any(plain)
+    assert any(under_a_mode)
 
 
 def served(function, *arguments):

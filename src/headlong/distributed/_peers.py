@@ -28,9 +28,14 @@ def check_local(name: str, value: object) -> None:
         raise TypeError(f"{name} is a DTensor; it must be an ordinary tensor, such as to_local() gives")
 
 
+def may_be_saved() -> bool:
+    """Whether a dispatch mode, such as selective checkpointing's, may keep the output of an op."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def never_saved() -> AbstractContextManager[Any]:
     """Hide a transfer from selective checkpointing, which would replay its saved handle: a second wait on it hangs."""
-    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+    return _disable_current_modes() if may_be_saved() else nullcontext()
 
 
 class Transfer(NamedTuple):

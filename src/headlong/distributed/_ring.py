@@ -18,7 +18,7 @@ from headlong._ops.toolkit import Window
 from headlong.distributed._agreement import agreement
 from headlong.distributed._call import Settings, as_in_forward, describe, gradient_of_sinks
 from headlong.distributed._layout import Layout
-from headlong.distributed._peers import Peers, Transfer
+from headlong.distributed._peers import Peers, Transfer, may_be_saved
 from headlong.distributed._schedule import Block, Geometry, Step, halves, schedule, size
 
 
@@ -136,8 +136,10 @@ def _attend(
     merged = merge_states([out[:, rows], part[0]], [lse[..., rows], part[1]])
     if every_row:
         return merged
-    # Not in place: selective checkpointing may have saved `total`, which is the output of an op.
-    return _replace_rows(out, merged[0], rows, 1), _replace_rows(lse, merged[1], rows, 2)
+    if may_be_saved():  # `total` is the output of an op, and must stay as it is
+        return _replace_rows(out, merged[0], rows, 1), _replace_rows(lse, merged[1], rows, 2)
+    out[:, rows], lse[..., rows] = merged
+    return total
 
 
 def _replace_rows(whole: Tensor, part: Tensor, rows: slice, dim: int) -> Tensor:

@@ -202,6 +202,15 @@ def test_an_fp8_cache(command, folder, monkeypatch, name, dtype):
     assert (status, len(out.split()), seen) == (0, 3, {dtype})
 
 
+def test_keys_that_an_fp8_cache_would_clip_are_an_error(command, folder):
+    network = tiny.build("llama", "eager", attention_bias=True)
+    network.model.layers[1].self_attn.k_proj.bias.data[7] = -900
+    network.save_pretrained(folder)
+    arguments = ("generate", "w5", "--model", folder, "--max-new-tokens", 3, "--kv-dtype")
+    command(*arguments, "fp8").assert_refused("too large for this FP8 cache", "--kv-dtype")
+    assert command(*arguments, "fp8_e5m2").status == 0
+
+
 @pytest.mark.parametrize("option", [("--kv-dtype", "fp8"), ("--cache-tokens", 16)])
 def test_the_engines_options_are_not_dropped(command, folder, outside_the_engine, option):
     command("generate", "w5", "--model", folder, *option).assert_refused(option[0], "dynamic RoPE")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from headlong._engine import Batch, Decoder, Request, Sampler
+from headlong._engine import CLIPPED, Batch, Decoder, Request, Sampler
 from tests.engine.networks import answers, build, draw_tokens
 
 pytestmark = pytest.mark.only_on("cuda")
@@ -34,3 +34,16 @@ def test_replays_match_the_eager_loop(backend, monkeypatch, sampler, steps):
     assert tokens == eager_tokens
     assert pools.equal(eager_pools)  # the second layer's keys and values depend on the first's attention
     assert sampler.greedy or len(set(tokens[0])) > steps // 2
+
+
+@pytest.mark.parametrize("bias", [0, 900])
+def test_a_replay_finds_what_an_fp8_cache_clips(backend, bias):
+    sizes = {"hidden_size": 256, "num_attention_heads": 8, "head_dim": 128, "num_hidden_layers": 1}
+    decoder = Decoder(build("qwen3", **sizes, attention_bias=True).to("cuda", torch.bfloat16))
+    batch = Batch(decoder, Sampler(), rows=1, max_length=16, kv_dtype=torch.float8_e4m3fn)
+    assert batch.add(Request([1, 2, 3], 4))[1].item() >= 0
+    decoder.network.model.layers[0].self_attn.v_proj.bias.data[5] = bias
+    token = batch.step().item()
+    assert token == CLIPPED if bias else token >= 0
+    assert batch.graphs
+    assert decoder.backends == {"cuda"}

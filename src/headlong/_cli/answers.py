@@ -7,7 +7,12 @@ from dataclasses import dataclass, field
 from headlong._cli.common import complain
 from headlong._cli.models import Model
 from headlong._cli.prompts import Prompt
-from headlong._engine import NO_TOKEN, Request
+from headlong._engine import CLIPPED, NO_TOKEN, Request
+
+_FAILURES = {
+    NO_TOKEN: "the model's logits for {} are not finite; its weights may be damaged",
+    CLIPPED: "the model's keys or values for {} are too large for this FP8 cache; choose a --kv-dtype with more range",
+}
 
 
 @dataclass
@@ -17,7 +22,7 @@ class Answer:
     limit: str  # what set the request's `max_new_tokens`
     tokens: list[int] = field(default_factory=list)
     ended: bool = False
-    failed: bool = False
+    failure: str | None = None
 
 
 class Answers:
@@ -39,11 +44,11 @@ class Answers:
             return
         self._last = time.perf_counter()
         self._first = self._first or self._last
-        if token == NO_TOKEN:
-            answer.failed = True
+        if token in _FAILURES:
+            answer.failure = _FAILURES[token].format(answer.prompt.name)
         else:
             answer.tokens.append(token)
-        answer.ended = answer.failed or token in self.stops or len(answer.tokens) == answer.request.max_new_tokens
+        answer.ended = token in _FAILURES or token in self.stops or len(answer.tokens) == answer.request.max_new_tokens
         # Showing decodes the whole answer, so a long one is shown less often.
         if index == self._turn and (answer.ended or len(answer.tokens) % (1 + len(answer.tokens) // 512) == 0):
             while self._turn < len(self._answers) and self._show(self._answers[self._turn]):
@@ -64,19 +69,19 @@ class Answers:
             text = text + "\n" if answer.ended else text.rstrip("\ufffd")  # the rest of a character may yet come
             print(text[self._shown :], end="", flush=True)
             self._shown = max(self._shown or 0, len(text))
-        if answer.failed:
-            complain(f"the model's logits for {answer.prompt.name} are not finite; its weights may be damaged")
+        if answer.failure:
+            complain(answer.failure)
         if answer.ended:
             self._shown = None
         return answer.ended
 
     def succeeded(self) -> int:
-        return sum(not answer.failed for answer in self._answers)
+        return sum(not answer.failure for answer in self._answers)
 
     def report(self) -> str:
         read = sum(len(request.prompt) for request in self.requests)
         written = sum(len(answer.tokens) for answer in self._answers)
-        cut = Counter(one.limit for one in self._answers if not one.failed and one.tokens[-1] not in self.stops)
+        cut = Counter(one.limit for one in self._answers if not one.failure and one.tokens[-1] not in self.stops)
         if len(self._answers) > 1:
             seconds = self._last - self._start
             return " ".join([

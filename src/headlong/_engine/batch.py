@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+import headlong as hl
+from headlong._engine.clipping import CLIPPED, any_clipped
 from headlong._engine.decoder import Decoder
 from headlong._engine.sampler import Sampler
 
@@ -56,6 +58,8 @@ class Batch:
         self._lengths = torch.zeros_like(self.cache.seq_lens)
         self._seeds = torch.zeros(rows, dtype=torch.int64, device=decoder.device)
         self._tokens = torch.zeros_like(self._seeds)  # each row's latest, which is not yet in the cache
+        fp8 = isinstance(self.cache.k[0], hl.Quantized)
+        self._clipped = torch.zeros_like(self._seeds, dtype=torch.bool) if fp8 else None
         self._in_use: set[int] = set()
         self.graphs: dict[int, torch.cuda.CUDAGraph] = {}
         if graphs and decoder.device.type == "cuda":
@@ -70,6 +74,8 @@ class Batch:
         rows = slice(row, row + 1)
         self._seeds[rows].fill_(request.stream)
         self._lengths[rows].zero_()
+        if self._clipped is not None:
+            self._clipped[rows].zero_()
         for chunk in torch.tensor([request.prompt], device=self.decoder.device).split(self._chunk, dim=1):
             self._advance(rows, chunk)
         return row, self._tokens
@@ -91,7 +97,7 @@ class Batch:
         return min(1 << row.bit_length(), len(self._tokens))
 
     def _decode(self, size: int) -> None:
-        self._advance(slice(size), self._tokens[:size, None].clamp(min=0))  # NO_TOKEN has no embedding
+        self._advance(slice(size), self._tokens[:size, None].clamp(min=0))  # a failure's code has no embedding
 
     def _advance(self, rows: slice, tokens: Tensor) -> None:
         lengths = self._lengths[rows].add_(tokens.shape[1])
@@ -99,6 +105,10 @@ class Batch:
         seq_lens = lengths * (lengths <= self.cache.seq_lens[rows])
         logits = self.decoder(tokens, self.cache, seq_lens, self.cache.block_table[rows], self._rope)
         self._tokens[rows] = self._sampler(logits, self._seeds[rows], lengths)
+        if self._clipped is not None:
+            positions = lengths[:, None] + torch.arange(-tokens.shape[1], 0, device=tokens.device)
+            slots = self.cache.slots(positions, torch.arange(len(self._tokens), device=tokens.device)[rows, None])
+            self._tokens[rows].masked_fill_(self._clipped[rows].logical_or_(any_clipped(self.cache, slots)), CLIPPED)
 
     def _capture(self) -> None:
         """Every row is still free, so the eager step that compiles the kernels harms nothing."""

@@ -9,12 +9,11 @@ from torch import Tensor
 
 import headlong as hl
 from headlong._engine.batch import Batch, Request
-from headlong._engine.sampler import NO_TOKEN
 
 
 class Token(NamedTuple):
     request: int  # an index into the requests
-    value: int  # NO_TOKEN, and the last, if the model's logits were not finite
+    value: int  # negative, and the last, after a failure: NO_TOKEN or CLIPPED
     last: bool
 
 
@@ -66,7 +65,7 @@ def generate(
         if len(deliveries) > ahead:
             for row, request, value in deliveries.popleft().wait():
                 if wanted[request]:
-                    wanted[request] = 0 if value in stops or value == NO_TOKEN else wanted[request] - 1
+                    wanted[request] = 0 if value in stops or value < 0 else wanted[request] - 1
                     if not wanted[request]:
                         batch.remove(row)
                         del running[row]

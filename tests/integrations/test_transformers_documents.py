@@ -1,11 +1,13 @@
 """Packed documents give what they give alone, or are refused."""
 
 import pickle
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
+from headlong.integrations.transformers import _deferred
 from tests.integrations import tiny
 
 pytestmark = tiny.MARKS
@@ -83,6 +85,30 @@ def test_a_switched_or_unpickled_model_and_a_direct_call_keep_them_apart(monkeyp
     unwrap()
     switched.set_attn_implementation("headlong")
     tiny.assert_close(switched.forward(tokens, position_ids=POSITIONS)[0], expected)
+
+
+def test_a_subclass_that_does_not_name_its_arguments_keeps_them_apart(monkeypatch):
+    class Subclass(transformers.BertModel):
+        def forward(self, *arguments, **keywords):
+            return super().forward(*arguments, **keywords)
+
+    parent, tokens = build("bert"), tiny.tokens(1, 24)
+    monkeypatch.setattr(transformers.BertModel, "forward", transformers.BertModel.forward.__wrapped__)
+    model = Subclass(parent.config).eval()
+    model.load_state_dict(parent.state_dict())
+    ours = model(tokens, torch.ones_like(tokens), position_ids=POSITIONS)[0]
+    tiny.assert_close(ours, alone("bert", tokens))
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_tokens_that_share_a_position_after_a_cache_start_no_document(static):
+    def logits(model):
+        cache = transformers.StaticCache(model.config, max_cache_len=9) if static else transformers.DynamicCache()
+        model(tokens[:, :5], past_key_values=cache)
+        return model(tokens[:, 5:], position_ids=torch.tensor([[5, 5, 5, 6]]), past_key_values=cache).logits
+
+    tokens = tiny.tokens(1, 9)
+    tiny.assert_close(logits(build("llama")), logits(build("llama", "eager")))
 
 
 @pytest.mark.parametrize("kind", ["lfm2", "jamba", "minimax"])
@@ -164,3 +190,50 @@ def test_a_compiled_model_refuses_as_it_runs(kind, served, refused, words):
     tiny.assert_close(*(each(tokens, use_cache=False, **served).logits for each in (model, plain)))
     with pytest.raises(ValueError, match=words):
         model(tokens, use_cache=False, **served | refused)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_cache_that_a_compiled_pass_has_packed_is_not_continued():
+    def filled(**positions):
+        return model(tokens[:, :24], **positions).past_key_values
+
+    plain, tokens = tiny.build("llama", num_hidden_layers=1), tiny.tokens(1, 25)
+    model = torch.compile(plain, fullgraph=True, backend="eager")
+    for step in (plain, model):
+        cache = filled(position_ids=POSITIONS)
+        for _ in range(2):
+            with pytest.raises(ValueError, match="cache that holds packed documents"):
+                step(tokens[:, 24:], past_key_values=cache)
+        tiny.assert_close(step(tokens[:, 24:], past_key_values=filled(**ROW)).logits, plain(tokens).logits[:, -1:])
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_compiled_pass_continues_from_a_packed_static_cache_only_after_a_reset():
+    plain, tokens = tiny.build("llama", num_hidden_layers=1), tiny.tokens(1, 24)
+    model = torch.compile(plain, fullgraph=True, backend="aot_eager")
+    cache = transformers.StaticCache(plain.config, max_cache_len=27)
+    plain(tokens, position_ids=POSITIONS, past_key_values=cache)
+    with pytest.raises(ValueError, match="cache that holds packed documents"):
+        model(tokens[:, :3], past_key_values=cache)
+    cache.reset()
+    tiny.assert_close(model(tokens[:, :3], past_key_values=cache).logits, plain(tokens[:, :3]).logits)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_an_exported_model_refuses_as_it_runs():
+    plain, tokens = build("mobilebert"), tiny.tokens(1, 24)
+    model = torch.export.export(plain, (tokens,), ROW, strict=False).module()
+    tiny.assert_close(*(each(tokens, **ROW)[0] for each in (model, plain)))
+    with pytest.raises(RuntimeError, match="would carry one into the next"):
+        model(tokens, position_ids=POSITIONS)
+
+
+@pytest.mark.gpu
+def test_a_refusal_can_be_captured():
+    """One that fails would end this process's use of CUDA."""
+    packed, graph = torch.zeros((), dtype=torch.bool, device="cuda"), torch.cuda.CUDAGraph()
+    with mock.patch.object(torch, "_assert_async", wraps=torch._assert_async) as check, torch.cuda.graph(graph):
+        _deferred.refuse_if(packed, "a long message " * 30)
+    graph.replay()
+    torch.cuda.synchronize()
+    assert check.call_args.args[0].item() is True

@@ -32,10 +32,17 @@ def to_host(number: Tensor, worst: int) -> Tensor:
 to_host.register_fake(lambda number, worst: torch.empty(1, dtype=torch.int64, device="cpu"))
 
 
+def assert_not(condition: Tensor, message: str) -> None:
+    """Checked by the device, with no wait."""
+    torch._assert_async(~condition, message[:249])  # its GPU kernels refuse a longer one
+
+
 @torch.library.custom_op("headlong::_transformers_refuse_if", mutates_args=(), tags=_TAGS)
 def refuse_if(condition: Tensor, message: str) -> None:
-    """Raise a `ValueError` as the graph runs, except in a graph capture, where nothing can be read."""
-    if not (condition.is_cuda and torch.cuda.is_current_stream_capturing()) and condition:
+    """Raise a `ValueError` as the graph runs. In a graph capture nothing can be read, so the device asserts."""
+    if condition.is_cuda and torch.cuda.is_current_stream_capturing():
+        assert_not(condition, message)
+    elif condition:
         raise ValueError(message)
 
 

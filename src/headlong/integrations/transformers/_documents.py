@@ -17,15 +17,17 @@ from headlong.integrations.transformers import _deferred, _models
 from headlong.integrations.transformers._layer import offset_ends
 from headlong.integrations.transformers._mask import ForwardPass, Mask, can_read, running, separate
 
-_PACKED = "_headlong_packed"  # an attribute of a cache that holds several documents in a row
+# An attribute of a cache that holds several documents in a row: True, or from a compiled pass a tensor that says so.
+_PACKED = "_headlong_packed"
 _ADVICE = "give each document a row of its own"
 
 
 def watch(model: PreTrainedModel) -> None:
     """Wrap the class's `forward`, which copies of the model share. For other implementations it only passes on."""
-    kind = type(model)
-    if not hasattr(kind.forward, "_headlong"):
-        kind.forward = _wrap(kind.forward)
+    for kind in reversed(type(model).__mro__):  # a subclass may hand its arguments to `super()` without naming them
+        is_model = issubclass(kind, PreTrainedModel) and kind.forward is not torch.nn.Module.forward
+        if is_model and not hasattr(kind.forward, "_headlong"):
+            kind.forward = _wrap(kind.forward)
     bound = vars(model).get("_old_forward")  # what accelerate's device hooks call
     if inspect.ismethod(bound) and not hasattr(bound, "_headlong"):
         model._old_forward = _wrap(bound.__func__).__get__(model)
@@ -71,8 +73,8 @@ def _begin(
         return None
     rows, length = tokens.shape[:2]
     cache = next((each for each in given.values() if isinstance(each, Cache)), None)
-    if getattr(cache, _PACKED, False):
-        _check_empty(cache, length)
+    if hasattr(cache, _PACKED):
+        _check_empty(cache)
     if length == 1:
         return None
 
@@ -88,7 +90,8 @@ def _begin(
         if outer is not None and outer.positions is positions:
             own.starts, own.packed = outer.starts, outer.packed
         else:
-            _find_starts(own, positions, _real_tokens(padding, cache, length))
+            cached = 0 if cache is None else cache.get_seq_length()
+            _find_starts(own, positions, _real_tokens(padding, cache, length), cached)
         if padding is not None and own.starts is not None and torch.compiler.is_dynamo_compiling():
             # Allowing for both would cost every padded batch a [B, S, S] mask.
             _refuse_packed(own, model, "under torch.compile with an attention_mask; leave attention_mask out")
@@ -110,10 +113,14 @@ def _end(model: PreTrainedModel, own: ForwardPass, outer: ForwardPass | None, va
         _refuse_packed(own, model, f"since it makes no mask for them that Headlong can change; {_ADVICE}")
     elif outer is not None and outer.length == own.length:
         outer.separated = True
-    if _known_packed(own):
-        for value in values:
-            if isinstance(value, Cache):
-                setattr(value, _PACKED, True)
+    for cache in values:
+        if own.packed is False or not isinstance(cache, Cache):
+            continue
+        if _known(own.packed):
+            setattr(cache, _PACKED, True)
+        elif torch.compiler.is_dynamo_compiling() and not cache.is_compileable:
+            # On a static cache it would cost every decoding loop a second compilation.
+            setattr(cache, _PACKED, own.packed)
 
 
 def _values(value: object) -> list[Any]:
@@ -132,15 +139,19 @@ def _real_tokens(padding: Tensor | None, cache: Cache | None, length: int) -> Te
     return padding[:, places.clamp(max=padding.shape[1] - 1)].bool()
 
 
-def _find_starts(own: ForwardPass, positions: Tensor, real: Tensor | None) -> None:
-    """A document starts at each real token, after the first, that has its row's lowest position: 0, or 2 in RoBERTa."""
+def _find_starts(own: ForwardPass, positions: Tensor, real: Tensor | None, cached: int | Tensor) -> None:
+    """A document starts at each real token, after the first, that has its row's lowest position: 0, or 2 in RoBERTa.
+
+    After cached tokens, the lowest is among those, and is taken to be 0.
+    """
     # [axes, B, S]. Multimodal RoPE has several axes, and only a document's first token is lowest on all.
     positions = torch.atleast_2d(positions)
     positions = positions.reshape(-1, *positions.shape[-2:])
     if real is not None:
         real = real.to(positions.device)
         positions = torch.where(real, positions, positions.max() + 1)
-    starts = (positions == positions.amin(2, keepdim=True)).all(0)
+    uncached = (cached == 0).to(positions.device) if isinstance(cached, Tensor) else not cached
+    starts = (positions == positions.amin(2, keepdim=True) * uncached).all(0)
     starts = (starts if real is None else starts & real & (real.cumsum(1) > 1))[:, 1:]
     if not can_read(starts):
         own.starts, own.packed = starts, starts.any()
@@ -156,24 +167,31 @@ def _refuse_packed(own: ForwardPass, model: PreTrainedModel, reason: str) -> Non
         f'attn_implementation="headlong" cannot keep apart the documents that {source} packs into a row of '
         f"{type(model).__name__}, {reason}"
     )
-    if _known_packed(own):
+    _refuse_if(own.packed, message)
+
+
+def _refuse_if(condition: bool | Tensor, message: str) -> None:
+    if _known(condition):
         raise ValueError(message)
+    if isinstance(condition, bool) or can_read(condition):
+        return
     if torch.compiler.is_dynamo_compiling():
-        _deferred.refuse_if(own.packed, message)
+        _deferred.refuse_if(condition, message)
+    else:  # in a graph capture or `torch.export`
+        _deferred.assert_not(condition, message)
 
 
-def _known_packed(own: ForwardPass) -> bool:
-    """A tensor can be read again after a graph break."""
-    return own.packed if isinstance(own.packed, bool) else can_read(own.packed) and bool(own.packed)
+def _known(condition: bool | Tensor) -> bool:
+    """Whether it is known to hold. A tensor can be read again after a graph break."""
+    return condition if isinstance(condition, bool) else can_read(condition) and bool(condition)
 
 
-def _check_empty(cache: Any, length: int) -> None:
-    """A cache that was filled with packed documents may have been reset since."""
-    cached = cache.get_seq_length()
-    unknown = isinstance(cached, Tensor) and not can_read(cached)
-    if length == 1 if unknown else cached > 0:
-        raise ValueError(
-            'attn_implementation="headlong" cannot continue from a cache that holds packed documents, since new tokens '
-            f"would see all of them; {_ADVICE}, or say what they see in a 4-D attention_mask"
-        )
-    setattr(cache, _PACKED, False)
+def _check_empty(cache: Any) -> None:
+    """A cache that was filled with packed documents may have been reset since. Only the first pass over it pays."""
+    packed, cached = getattr(cache, _PACKED), cache.get_seq_length()
+    _refuse_if(
+        packed & (cached > 0) if isinstance(cached, Tensor) else packed if cached else False,
+        'attn_implementation="headlong" cannot continue from a cache that holds packed documents, since new tokens '
+        f"would see all of them; {_ADVICE}, or say what they see in a 4-D attention_mask",
+    )
+    delattr(cache, _PACKED)

@@ -4,7 +4,7 @@
 
 // Weights that are at most 2^8 are multiplied by 2^weight_exponent before they are rounded. In fp16 that puts the most
 // of the format's range under them. bf16 values have fp32's range, so their sum, which is not yet normalised, needs
-// room above them: values from 10^-36 to 10^36 then keep all their bits in a row of any likely length.
+// room above them: 10^36 then stays finite in a row of any likely length, and 10^-32 clear of fp32's subnormals.
 DEVICE constexpr int weight_exponent(Format weights, Format values) {
   return weights == Format::float16 ? 7 : values == Format::bfloat16 ? -16 : 0;
 }

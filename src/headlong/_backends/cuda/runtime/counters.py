@@ -75,7 +75,8 @@ def _watch(graph: c_void_p) -> c_void_p:
     semaphore = c_void_p(libc.malloc(c_size_t(_SEMAPHORE_BYTES)))
     libc.sem_init(semaphore, 0, 0)
     user_object = fetch(library().cuUserObjectCreate, semaphore, libc.sem_post, 1, _NO_DESTRUCTOR_SYNC)
-    check(library().cuGraphRetainUserObject(graph, user_object, 1, _MOVE_REFERENCE))
+    # If a graph takes no user object, the reference stays here, and so its set is never given to another.
+    library().cuGraphRetainUserObject(graph, user_object, 1, _MOVE_REFERENCE)
     return semaphore
 
 
@@ -89,12 +90,14 @@ def _reclaim() -> None:
 
 def _new_slab(device: int) -> list[int]:
     driver, size = library(), 4 * COUNTERS * _SLAB_SETS
-    slab = allocate(device, driver.cuMemAlloc_v2, c_size_t(size))
     # A stream of its own, so that this neither joins a capture nor waits for the caller's work.
     stream = allocate(device, driver.cuStreamCreate, _STREAM_NON_BLOCKING)
     with lasting_set_up(device):
-        check(driver.cuMemsetD8Async(slab, 0, c_size_t(size), stream))
-        check(driver.cuStreamSynchronize(stream))
-        check(driver.cuStreamDestroy_v2(stream))
+        try:
+            slab = allocate(device, driver.cuMemAlloc_v2, c_size_t(size))
+            check(driver.cuMemsetD8Async(slab, 0, c_size_t(size), stream))
+            check(driver.cuStreamSynchronize(stream))
+        finally:
+            check(driver.cuStreamDestroy_v2(stream))
     assert slab.value is not None
     return list(range(slab.value, slab.value + size, 4 * COUNTERS))

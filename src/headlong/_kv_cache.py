@@ -24,13 +24,10 @@ if hasattr(os, "register_at_fork"):  # Windows has no fork
 class _State(NamedTuple):
     """What one change touches, as it is before the change or after. Writing it a second time does no harm."""
 
-    rows: dict[
-        int, tuple[int | None, int, list[int]]
-    ]  # the length or None if free, a table entry, the pages from it on
+    lengths: Mapping[int, int | None]  # by row; None if it is free
+    tails: dict[int, tuple[int, int, list[int]]]  # by row: the table entries that change, and the pages from the first
     free_kept: int  # the pages at the bottom of the free stack that stay
     free_top: list[int]  # and those above them
-    indices: Tensor  # on the device: the rows, and then places in the flat table
-    values: Tensor  # their lengths, and then the pages or -1
 
 
 class CacheFullError(RuntimeError):
@@ -230,46 +227,52 @@ class PagedKVCache:
 
     def _states(self, lengths: Mapping[int, int | None]) -> tuple[_State, _State]:
         """The states before and after rows take these lengths. Changes nothing."""
-        wanted = {row: self._pages_for(length or 0) for row, length in lengths.items()}
-        gained = sum(max(count - len(self._owned[row]), 0) for row, count in wanted.items())
+        counts = {  # of pages, before and after, for the few rows where they differ
+            row: (old, new)
+            for row, length in lengths.items()
+            if (old := len(self._owned[row])) != (new := self._pages_for(length or 0))
+        }
+        gained = sum(new - old for old, new in counts.values() if new > old)
         if (kept := len(self._free) - gained) < 0:
             raise CacheFullError(
                 f"the new tokens need {gained} more pages of {self._page_size}, and {len(self._free)} are free; "
                 "free a sequence, or raise pages"
             )
 
-        width, free_top = self.block_table.shape[1], self._free[kept:]
-        old_rows, new_rows = {}, {}
-        indices = list(lengths)
-        old_values, new_values = ([source[row] or 0 for row in lengths] for source in (self._lengths, lengths))
-        for row, count in wanted.items():
-            owned = self._owned[row]
-            entry = min(count, len(owned))
-            lost, taken = owned[entry:], [free_top.pop() for _ in range(entry, count)]
-            old_rows[row], new_rows[row] = (self._lengths[row], entry, lost), (lengths[row], entry, taken)
-            if lost or taken:
-                free_top += reversed(lost)
-                indices += range(row * width + entry, row * width + max(count, len(owned)))
-                old_values += lost + [-1] * len(taken)
-                new_values += taken + [-1] * len(lost)
-        changes = self._upload([indices, old_values, new_values])
-        places, (old, new) = changes[0], changes[1:].int().unbind()
-        return _State(old_rows, kept, self._free[kept:], places, old), _State(new_rows, kept, free_top, places, new)
+        before = _State({row: self._lengths[row] for row in lengths}, {}, kept, self._free[kept:])
+        after = _State(lengths, {}, kept, self._free[kept:])
+        for row, (old, new) in counts.items():
+            start, end = min(old, new), max(old, new)
+            lost, taken = self._owned[row][start:], [after.free_top.pop() for _ in range(old, new)]
+            before.tails[row], after.tails[row] = (start, end, lost), (start, end, taken)
+            after.free_top.extend(reversed(lost))
+        return before, after
 
     def _write(self, state: _State) -> None:
+        # The rows and their lengths, and then places in the flat table and their pages.
+        count, width = len(state.lengths), self.block_table.shape[1]
+        indices, values = list(state.lengths), [length or 0 for length in state.lengths.values()]
+        for row, (start, end, pages) in state.tails.items():
+            indices += range(row * width + start, row * width + end)
+            values += pages or [-1] * (end - start)
+        places, numbers = self._upload([indices, values]).unbind()
+        numbers = numbers.int()
+
         # Without the wait, a row that one stream frees could be cleared after another stream has reused it.
-        stream = torch.cuda.current_stream(self.seq_lens.device) if self.seq_lens.is_cuda else None
+        stream = torch.cuda.current_stream(self.seq_lens.get_device()) if self.seq_lens.is_cuda else None
         if stream is not None and self._queued is not None and self._queued[0] != stream:
             stream.wait_event(self._queued[1])
-        count = len(state.rows)
-        self.seq_lens.index_copy_(0, state.indices[:count], state.values[:count])
-        if len(state.indices) > count:
-            self.block_table.view(-1).index_copy_(0, state.indices[count:], state.values[count:])
+        if state.tails:
+            self.block_table.view(-1).index_copy_(0, places[count:], numbers[count:])
+            places, numbers = places[:count], numbers[:count]
+        self.seq_lens.index_copy_(0, places, numbers)
         if stream is not None:
             self._queued = stream, stream.record_event(None if self._queued is None else self._queued[1])
 
-        for row, (length, entry, pages) in state.rows.items():
-            self._lengths[row], self._owned[row][entry:] = length, pages
+        for row, length in state.lengths.items():
+            self._lengths[row] = length
+        for row, (start, _, pages) in state.tails.items():
+            self._owned[row][start:] = pages
         self._free[state.free_kept :] = state.free_top
 
     def _upload(self, values: list[list[int]]) -> Tensor:

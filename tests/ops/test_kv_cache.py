@@ -194,7 +194,7 @@ def test_the_next_change_finishes_a_rollback_that_was_interrupted_too(monkeypatc
 
     cache = busy_cache()
     with monkeypatch.context() as patch:
-        patch.setattr(torch.Tensor, "view", interrupt)  # between the lengths and the table
+        patch.setattr(cache.seq_lens, "index_copy_", interrupt)  # between the table and the lengths
         with pytest.raises(KeyboardInterrupt):
             cache.grow(0, 8)
     cache.grow(1, 0)

@@ -5,6 +5,7 @@ import torch
 
 import headlong
 from tests.inputs import randn
+from tests.oracle import assert_same_bits
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler", "one_thread")
 
@@ -48,6 +49,26 @@ def test_a_view_that_is_only_read_later_counts():
     pool = torch.zeros(1, 4, 2, 2, 8)
     with pytest.raises(Exception, match=f"v_cache {SHARED}"):
         compiled(layer)(tokens(1), tokens(0), pool[:, :, 0], pool[:, :, 1])
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_view_that_pytorch_writes_first_counts(mode):
+    def layer(x, k_cache, v_cache, other):
+        k_cache.zero_()
+        store(x, k_cache, v_cache)
+        return other.sum()
+
+    with mode():
+        pool = torch.ones(1, 4, 2, 2, 8)
+        with pytest.raises(Exception, match=f"k_cache {SHARED}"):
+            compiled(layer)(tokens(1), pool[:, :, 0], tokens(0), pool[:, :, 1])
+    assert pool.all()
+
+
+def test_the_refusal_comes_before_any_compiler_or_its_cache():
+    pool = torch.zeros(1, 4, 2, 2, 8)
+    with pytest.raises(Exception, match=f"k_cache {SHARED}"):
+        compiled(store, backend=lambda graph, inputs: graph)(tokens(1), pool[:, :, 0], pool[:, :, 1])
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
@@ -105,14 +126,40 @@ def test_an_out_inside_a_cache_is_refused_and_one_beside_it_is_not():
     torch.testing.assert_close(pool, torch.full_like(pool, 5))
 
 
-def test_a_latent_cache():
-    def layer(latent, rotated, pool):
-        k = torch.cat([latent, rotated], -1)
-        headlong.store_kv(k, k[..., :6], pool, pool[..., :6], SLOTS)
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("plain", {"backend": "inductor"}),
+        ("autocast", {"dynamic": True}),
+        ("fp8", {}),
+        ("autocast", {"backend": "eager"}),
+    ],
+)
+def test_a_latent_cache(kind, options):
+    def layer(x, first, second):
+        k = x * 2  # which Inductor would compute a second time for v
+        v = k[..., 2:]
+        if kind == "fp8":
+            k = headlong.quantize(k)
+            v = headlong.Quantized(k.data[..., 2:], k.scale)
+        with torch.autocast("cpu", torch.bfloat16, enabled=kind == "autocast"):
+            headlong.store_kv(k, v, first, first[..., 2:], SLOTS)
+            return headlong.attention_step(x, k, v, second, second[..., 2:], LENGTHS)
 
-    latent, rotated, pool = randn(1, 4, 2, 6), randn(1, 4, 2, 2, seed=1), tokens(0)
-    compiled(layer)(latent, rotated, pool)
-    assert pool.equal(torch.cat([latent, rotated], -1))
+    x, pools, expected = randn(1, 4, 2, 8), [tokens(0), tokens(0)], [tokens(0), tokens(0)]
+    assert_same_bits([compiled(layer, **options)(x, *pools), *pools], [layer(x, *expected), *expected])
+    torch.testing.assert_close(pools, [2 * x, 2 * x], rtol=0.07, atol=0.01)
+
+
+def test_values_that_entered_as_the_keys_columns_are_read_in_the_next_call():
+    def layer(k, v, k_cache, v_cache):
+        with torch.autocast("cpu", torch.bfloat16):
+            headlong.store_kv(k, v, k_cache, v_cache, SLOTS)
+
+    function, k, v_cache = compiled(layer), tokens(1), torch.zeros(1, 4, 2, 6)
+    for whole in (k, tokens(3)):
+        function(k, whole[..., :6], tokens(0), v_cache)
+        assert v_cache.equal(whole[..., :6])
 
 
 def test_one_tensor_as_both_caches_is_refused():

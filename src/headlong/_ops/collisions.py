@@ -10,8 +10,9 @@ from headlong._core.quantized import Quantized
 from headlong._core.step_calls import StepCall
 from headlong._ops.library import has_address
 from headlong._ops.options import Cast
-from headlong._ops.overlap import overlap, overlaps_itself, views_overlap
+from headlong._ops.overlap import first_column, overlap, overlaps_itself, views_overlap
 from headlong._ops.scales import data_of
+from headlong._ops.traced_views import traced_column
 
 
 def check_caches(call: StoreCall | StepCall) -> None:
@@ -63,12 +64,17 @@ def cast_tokens(
     k: Tensor | Quantized, v: Tensor | Quantized, dtype: torch.dtype, cast: Cast, offsets: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """New keys and values in `dtype`. Values that are some of the keys' columns stay so, for `check_caches`."""
-    keys, k_data, v_data = cast(k, dtype, offsets), data_of(k), data_of(v)
-    if keys is not k and not torch.compiler.is_compiling() and has_address(k_data) and has_address(v_data):
-        column = _first_column(v_data, k_data)
-        if column is not None and _same_scale(*(x.scale if isinstance(x, Quantized) else None for x in (k, v))):
-            return keys, keys.narrow(-1, column, v_data.shape[-1])
-    return keys, cast(v, dtype, offsets)
+    keys, values = cast(k, dtype, offsets), cast(v, dtype, offsets)
+    if keys is k or not _same_scale(*(x.scale if isinstance(x, Quantized) else None for x in (k, v))):
+        return keys, values
+    keep_columns = _keep_columns_op if torch.compiler.is_compiling() else _keep_columns
+    return keys, keep_columns(keys, values, data_of(k), data_of(v))
+
+
+def _keep_columns(keys: Tensor, values: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """`values`, as a view of `keys` if v is one of k. Also an op, since Dynamo cannot ask what shares memory."""
+    column = _first_column(v, k) if has_address(k) and has_address(v) else traced_column(v, k)
+    return values if column is None else keys.narrow(-1, column, v.shape[-1])
 
 
 def _check_elements(name: str, tensor: Tensor) -> None:
@@ -85,18 +91,17 @@ def _check_apart(out: Tensor, k_cache: Tensor, v_cache: Tensor, collide: Callabl
 
 
 def _first_column(part: Tensor, whole: Tensor) -> int | None:
-    """`start` if `part` is `whole[..., start:end]`. Their other sizes are equal."""
-    if part.dtype != whole.dtype or part.is_neg() != whole.is_neg() or not part.data_ptr() or not whole.stride(-1):
-        return None
-    if any(
-        size > 1 and one != other for size, one, other in zip(part.shape, part.stride(), whole.stride(), strict=True)
-    ):
-        return None
-    start, rest = divmod(part.data_ptr() - whole.data_ptr(), whole.stride(-1) * whole.itemsize)
-    return start if rest == 0 and 0 <= start <= whole.shape[-1] - part.shape[-1] else None
+    return first_column(part, whole, part.data_ptr() - whole.data_ptr()) if part.data_ptr() else None
 
 
 def _same_scale(first: float | Tensor | None, second: float | Tensor | None) -> bool:
     if isinstance(first, Tensor) and isinstance(second, Tensor):
-        return first is second or (has_address(first) and has_address(second) and first.is_set_to(second))
+        if first is second or torch.compiler.is_compiling():
+            return first is second
+        return has_address(first) and has_address(second) and first.is_set_to(second)
     return not isinstance(first, Tensor) and not isinstance(second, Tensor) and first == second
+
+
+torch.library.define("headlong::_keep_columns", "(Tensor(a) keys, Tensor(a) values, Tensor k, Tensor v) -> Tensor(a)")
+torch.library.impl("headlong::_keep_columns", "CompositeImplicitAutograd", _keep_columns)
+_keep_columns_op = torch.ops.headlong._keep_columns.default

@@ -1,16 +1,14 @@
 """Registration with `torch.library`, and the way around its dispatcher for plain eager calls."""
 
+import zlib
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.auto_functionalize import get_base
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
+from headlong._ops.traced_views import base_and_place, refuse_shared_input, traced_column, view_at
 from headlong._ops.transforms import with_func_gradients
 
 _SCHEMA_TYPES: dict[Any, str] = {
@@ -65,91 +63,53 @@ def define_mutating_op(
     description: Any,
     run: Callable[[Any], Any],
     written: tuple[str, str],
+    tokens: tuple[str, str],
     new_outputs: Callable[[Any], tuple[Tensor, Tensor | None]] | None = None,
 ) -> Any:
     """Define `torch.ops.headlong.<name>`, which takes the fields of `description` and changes the caches in `written`.
 
-    With `new_outputs` it returns (out, lse), as `run` does, and otherwise nothing.
+    `tokens` are the new k and v. With `new_outputs` it returns (out, lse), as `run` does, and otherwise nothing.
 
     Where a compiled function takes a view and a custom op writes to it, PyTorch (2.11 to 2.14) rebuilds the view at the
     wrong offset if that is symbolic or the base has an offset itself. So this op is traced as a second one, which is
-    given each view's base and its place there, and rebuilds the view when it runs.
+    given each view's base and its place there, and rebuilds the view when it runs. Values that are some of the keys'
+    columns go the same way: an MLA cache needs them to stay a view, and Inductor may give them a buffer of their own.
     """
+    keys, values = tokens
 
-    def split(*values: Any) -> Any:
-        call = description(*values)
-        caches = zip(("k_cache", "v_cache"), written, strict=True)
-        bases, places = zip(*(_base_and_place(name, getattr(call, field)) for name, field in caches), strict=True)
-        return in_bases(*call._replace(**dict(zip(written, bases, strict=True))), *places)
+    def split(*fields: Any) -> Any:
+        call, bases, places = description(*fields), {}, []
+        for name, field in zip(("k_cache", "v_cache"), written, strict=True):
+            refuse_shared_input(name, getattr(call, field))
+            bases[field], place = base_and_place(name, getattr(call, field))
+            places.append(place)
+        k, v, columns = getattr(call, keys), getattr(call, values), []
+        if (column := traced_column(v, k)) is not None:
+            bases[values], columns = k, [column, v.shape[-1]]
+        return in_bases(*call._replace(**bases), *places, columns)
 
-    def with_views(*values: Any) -> Any:
-        call, places = description(*values[: -len(written)]), zip(written, values[-len(written) :], strict=True)
-        return call._replace(**{field: _view(getattr(call, field), place) for field, place in places if place})
+    def with_views(*arguments: Any) -> Any:
+        *fields, k_place, v_place, columns = arguments
+        call, places = description(*fields), zip(written, (k_place, v_place), strict=True)
+        views = {field: view_at(getattr(call, field), place) for field, place in places if place}
+        if columns:
+            views[values] = getattr(call, keys).narrow(-1, *columns)
+        return call._replace(**views)
 
-    def join(*values: Any) -> Any:
-        outputs = run(with_views(*values))
+    def join(*arguments: Any) -> Any:
+        outputs = run(with_views(*arguments))
         return None if new_outputs is None else _all_tensors(*outputs)
 
     parameters, results = schema_parameters(description, written), "()" if new_outputs is None else "(Tensor, Tensor)"
-    schema = f"({parameters}, {', '.join(f'SymInt[] {field}_place' for field in written)}) -> {results}"
+    schema = f"({parameters}, SymInt[] k_place, SymInt[] v_place, SymInt[] v_columns) -> {results}"
     in_bases = torch.library.custom_op(f"headlong::_{name}_in_bases", join, mutates_args=written, schema=schema)
     if new_outputs is not None:
-        in_bases.register_fake(lambda *values: _all_tensors(*new_outputs(with_views(*values))))
-    torch.library.define(f"headlong::{name}", f"({parameters}) -> {results}")
-    torch.library.impl(f"headlong::{name}", "CompositeImplicitAutograd", split)
-    return getattr(torch.ops.headlong, name).default
-
-
-def _base_and_place(name: str, tensor: Tensor) -> tuple[Tensor, list[int]]:
-    """For a view that is being traced, its base, and its offset in that, sizes and strides. Otherwise no place."""
-    if not isinstance(tensor, FunctionalTensor):
-        return tensor, []
-    base = tensor if (found := get_base(tensor)) is None else found
-    if base.dtype != tensor.dtype or not torch._is_functional_tensor_base(base.elem):
-        raise ValueError(
-            f"{name} is detached or viewed as another dtype inside a compiled function, where PyTorch may lose writes "
-            "to it; do that outside the function"
-        )
-    refuse_shared_input(name, base)
-    if base is tensor:
-        return tensor, []
-    # `int` fixes the offset in the graph, under a guard.
-    return base, [int(tensor.storage_offset() - base.storage_offset()), *tensor.shape, *tensor.stride()]
-
-
-def refuse_shared_input(name: str, written: Tensor) -> None:
-    """PyTorch joins the inputs of a compiled function that share a storage, if one is written and it cannot tell that
-    all lie apart. It then keeps the first call's offsets with no guard, and so would write the next layer's tokens to
-    this layer. That holds whoever reads the other inputs, so this looks at all those of Dynamo's graph."""
-    if not isinstance(written, FunctionalTensor):
-        return
-    from torch._dynamo.symbolic_convert import tls  # slow to import, but a compiler has done that
-
-    tracer, fake = getattr(tls, "current_tx", None), torch._from_functional_tensor(written.elem)
-    if tracer is None or not isinstance(fake, FakeTensor):
-        return
-    fake_of = fake.fake_mode.fake_tensor_converter._get_memo
-    shared = [
-        real
-        for real in tracer.output.example_inputs()
-        if isinstance(real, Tensor) and (other := fake_of(real)) is not None and torch._C._is_alias_of(other, fake)  # type: ignore[attr-defined]
-    ]
-    shared.sort(key=lambda real: real.storage_offset() * real.itemsize)
-    if not all(_lies_before(first, second) for first, second in pairwise(shared)):
-        raise ValueError(
-            f"{name} and another input enter a compiled function as strided or overlapping views of one tensor, where "
-            "PyTorch may misplace writes to them; pass in that tensor, and take the views inside, after any graph break"
-        )
-
-
-def _lies_before(first: Tensor, second: Tensor) -> bool:
-    end = (first.storage_offset() + first.numel()) * first.itemsize
-    return first.is_contiguous() and second.is_contiguous() and bool(end <= second.storage_offset() * second.itemsize)
-
-
-def _view(base: Tensor, place: list[int]) -> Tensor:
-    rank = len(place) // 2
-    return base.as_strided(place[1 : 1 + rank], place[1 + rank :], base.storage_offset() + place[0])
+        in_bases.register_fake(lambda *arguments: _all_tensors(*new_outputs(with_views(*arguments))))
+    # PyTorch's disk cache knows a graph by this op's name, but holds a call of the second, whose schema may change.
+    overload = f"schema_{zlib.crc32(schema.encode()):08x}"
+    torch.library.define(f"headlong::{name}.{overload}", f"({parameters}) -> {results}")
+    torch.library.impl(f"headlong::{name}.{overload}", "CompositeImplicitAutograd", split)
+    return getattr(getattr(torch.ops.headlong, name), overload)
 
 
 def schema_parameters(description: Any, written: tuple[str, ...] = ()) -> str:

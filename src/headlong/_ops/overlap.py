@@ -45,6 +45,17 @@ def overlaps_itself(tensor: Tensor) -> bool:
     return not tensor.is_contiguous() and _overlaps_itself(tensor.shape, tensor.stride())
 
 
+def first_column(part: Tensor, whole: Tensor, distance: int) -> int | None:
+    """`start` if `part`, which lies `distance` bytes on, is `whole[..., start:end]`. Their other sizes are equal."""
+    step = whole.stride(-1) * whole.itemsize
+    if part.dtype != whole.dtype or part.is_neg() != whole.is_neg() or step == 0:
+        return None
+    if not 0 <= distance <= (whole.shape[-1] - part.shape[-1]) * step or distance % step != 0:
+        return None
+    strides = zip(part.shape, part.stride(), whole.stride(), strict=True)
+    return None if any(one != other and size > 1 for size, one, other in strides) else distance // step
+
+
 def _layout(tensor: Tensor) -> _Layout:
     return _Layout(tuple(map(int, tensor.shape)), tuple(map(int, tensor.stride())), tensor.itemsize)
 

@@ -12,9 +12,10 @@ from headlong._core.calls import new_lse, new_out
 from headlong._core.limits import FP8_DTYPES, INDEX_DTYPES, MAX_LENGTH
 from headlong._core.quantized import Quantized
 from headlong._ops import caches, checks, collisions, options, scales
-from headlong._ops.library import define_op, needs_dispatcher, refuse_shared_input
+from headlong._ops.library import define_op, needs_dispatcher
 from headlong._ops.overlap import overlap
 from headlong._ops.shortcuts import Accesses, Outcome, execute, with_shortcuts
+from headlong._ops.traced_views import refuse_shared_input
 from headlong._ops.values import check_paged_values
 
 _ACCESSES = Accesses(written=("out",), read=("q", "k_cache", "v_cache"))

@@ -150,5 +150,6 @@ _op = define_mutating_op(
     _Fields,
     with_shortcuts(_Fields, lambda fields: _run(_described(fields)), Accesses(("k", "v"), ("q", "new_k", "new_v"))),
     written=("k", "v"),
+    tokens=("new_k", "new_v"),
     new_outputs=lambda fields: _described(fields).paged.new_outputs(),
 )

@@ -102,4 +102,6 @@ def _run(call: StoreCall) -> tuple[Repeat | None]:
     return (backend.run(call) if call.slots.numel() else None,)
 
 
-_op = define_mutating_op("store_kv", StoreCall, with_shortcuts(StoreCall, _run, _ACCESSES), ("k_cache", "v_cache"))
+_op = define_mutating_op(
+    "store_kv", StoreCall, with_shortcuts(StoreCall, _run, _ACCESSES), written=("k_cache", "v_cache"), tokens=("k", "v")
+)

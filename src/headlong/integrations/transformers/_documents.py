@@ -24,9 +24,9 @@ _ADVICE = "give each document a row of its own"
 
 def watch(model: PreTrainedModel) -> None:
     """Wrap the class's `forward`, which copies of the model share. For other implementations it only passes on."""
-    for kind in reversed(type(model).__mro__):  # a subclass may hand its arguments to `super()` without naming them
-        is_model = issubclass(kind, PreTrainedModel) and kind.forward is not torch.nn.Module.forward
-        if is_model and not hasattr(kind.forward, "_headlong"):
+    # Its bases' too, since a subclass may hand its arguments to `super()` without naming them.
+    for kind in (base for base in reversed(type(model).__mro__) if issubclass(base, PreTrainedModel)):
+        if kind.forward is not torch.nn.Module.forward and not hasattr(kind.forward, "_headlong"):
             kind.forward = _wrap(kind.forward)
     bound = vars(model).get("_old_forward")  # what accelerate's device hooks call
     if inspect.ismethod(bound) and not hasattr(bound, "_headlong"):

@@ -16,7 +16,7 @@ from headlong._backends.triton.kernels.forward import Inputs, attention_forward
 from headlong._backends.triton.kernels.pages import Cache
 from headlong._backends.triton.kernels.pieces import Split, merge_pieces
 from headlong._backends.triton.kernels.results import Results
-from headlong._backends.triton.kernels.scores import Modifiers, describe_scores, score_unit, scores_are_products
+from headlong._backends.triton.kernels.scores import Modifiers, describe_scores, score_unit
 from headlong._backends.triton.kernels.sequences import Batch, Grid, row_tiles
 from headlong._backends.triton.kernels.stretches import choose_stretch
 from headlong._backends.triton.launch import Launch
@@ -66,17 +66,17 @@ class Sweep(NamedTuple):
         q_fp8, fp8, out_fp8 = (fp8_format(dtype, self.device) for dtype in (call.q.dtype, call.k.dtype, call.out_dtype))
         inputs = Inputs(q, k, v, scale_view(call.q_scale))
         divisors = None if out_fp8 is None else float(call.out_factor), scale_view(call.out_scale)
-        dropout, scale = describe_dropout(call), p_scale(call.q.dtype, call.v.dtype)
+        dropout, unit, scale = describe_dropout(call), score_unit(call), p_scale(call.q.dtype, call.v.dtype)
+        # Scores in natural units need all their digits, which a shift would cost them.
+        scale, shift = (scale, 0) if unit == 1 else (1.0, round(math.log2(scale)))
         factors = dropout.gain * call.v_factor / scale, scale_view(call.v_scale)
         results = Results(out, None if lse is None else lse_view(lse), head_view(call.sinks), *factors, *divisors)
         grid, tile_count = self.grid()
         modifiers = self._modifiers()
         arguments = (inputs, results, self.batch, modifiers, dropout, grid, self.cache)
-        unit = score_unit(call)
         stream_dims = shape.head_dim > tiles.dims
         stretch = choose_stretch(self.batch.widest_reach(self.batch.keys), tiles.keys, call.q.dtype)
         dtypes = (TRITON_DTYPES[rule(call.q.dtype, call.k.dtype)] for rule in (product_dtype, p_dtype))
-        shift = round(math.log2(scale)) if scores_are_products(call, modifiers) else 0
         constants = (
             tiles.rows, tiles.keys, tiles.dims, tiles.values, tiles.loops, stream_dims, stretch, unit, *dtypes, scale,
             shift, q_fp8, fp8, out_fp8, shape.precision,

@@ -108,17 +108,18 @@ DEVICE void consume_piece(const Arguments& arguments, Shared& shared, u32 number
       for (; PAIRS && key + STAGE_KEYS < own_stop; key += 2 * STAGE_KEYS) {
         await_stages(2);
         attention.visit<2>(shared, item, first_row, key);
-        shared.ring.release(item++);
-        shared.ring.release(item++);
+        item += 2;
       }
 #pragma unroll 1
       for (; key - first_row < stop; key += STAGE_KEYS) {
         await_stages(1);
-        if (key < own_stop) attention.visit<1>(shared, item, first_row, key);
-        shared.ring.release(item++);
+        key < own_stop ? attention.visit<1>(shared, item, first_row, key) : shared.ring.release(item);
+        item++;
       }
-      if (__builtin_expect(stop - warp_uniform(piece.first_key) > SEGMENT_KEYS, false)) attention.add_promoted(outer);
-      if (__builtin_expect(stop == end_key, true)) break;
+      const int first_key = warp_uniform(piece.first_key);
+      if (__builtin_expect(end_key - first_key <= SEGMENT_KEYS, true)) break;
+      if (stop - first_key > SEGMENT_KEYS) attention.add_promoted(outer);
+      if (stop == end_key) break;
       attention.promote(outer);
     }
     if (piece.strays) attention.spoil();
@@ -166,7 +167,7 @@ extern "C" __global__ __launch_bounds__(CONSUMER_THREADS + 128,
   if (loader < 0) {
     if constexpr (CONSUMER_WARPS == 8) grow_registers<216>();
     await_earlier_kernels();
-    if (warp == 0) arguments.workspace.counters->choose_bank(shared.bank);
+    if (warp == CONSUMER_WARPS - 1) arguments.workspace.counters->choose_bank(shared.bank);
     return consume_pieces(arguments, shared, warp);
   }
   if constexpr (CONSUMER_WARPS == 8) shrink_registers<72>();

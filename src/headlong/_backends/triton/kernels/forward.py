@@ -15,7 +15,7 @@ from headlong._backends.triton.kernels.products import add_product
 from headlong._backends.triton.kernels.results import Results, store_results
 from headlong._backends.triton.kernels.scores import Modifiers, hide_unseen, load_slopes, modify
 from headlong._backends.triton.kernels.sequences import Batch, Grid, find_tile, with_keys
-from headlong._backends.triton.kernels.softmax import LOG2_E, add_tile, decay
+from headlong._backends.triton.kernels.softmax import add_tile, decay
 from headlong._backends.triton.kernels.stretches import count_stretches, stretch_of
 from headlong._backends.triton.kernels.visibility import count_tiles, live_keys, tile_rows, tile_start, within
 
@@ -50,7 +50,7 @@ def attention_forward(
     DTYPE: tl.constexpr,  # of Q Kᵀ
     P_DTYPE: tl.constexpr,  # of P V
     P_SCALE: tl.constexpr,  # multiplies P, and so the sums. `results.gain` undoes it
-    P_SHIFT: tl.constexpr,  # its log in base 2 where that is added to the exponents instead, or else 0
+    P_SHIFT: tl.constexpr,  # or, for scores in base 2, a power of two that scales the total too
     Q_FP8: tl.constexpr,
     FP8: tl.constexpr,
     OUT_FP8: tl.constexpr,
@@ -90,11 +90,6 @@ def attention_forward(
         scale = scale * load_scale(cache.k_scale, sequence, kv_head)
     if inputs.q_scale is not None:
         scale = scale * load_scale(inputs.q_scale, sequence, rows.head)[:, None]
-    if P_SHIFT:
-        # The softmax takes the bare products, so that one FMA applies both the scores' scale and P's.
-        rate, scale = scale * UNIT, 1.0
-    else:
-        rate = LOG2_E / UNIT
     slopes = load_slopes(modifiers, sequence, rows)
     words = row_words(dropout, sequence, rows)
 
@@ -130,15 +125,13 @@ def attention_forward(
                     products = tl.dot(q, tl.trans(k), input_precision=PRECISION)
 
                 # Softmax
-                scores = modify(
-                    products, modifiers, scale, slopes, sequence, rows, first + places, 1.0 if P_SHIFT else UNIT
-                )
+                scores = modify(products, modifiers, scale, slopes, sequence, rows, first + places, UNIT)
                 if loop == 0:
                     scores = hide_unseen(scores, rows, first)
-                top, total, factor, weights = add_tile(top, total, scores, rate, P_SHIFT)
+                top, total, factor, weights = add_tile(top, total, scores, UNIT, P_SHIFT)
                 if dropout.seed is not None:
                     weights = tl.where(kept(dropout, words, first + places), weights, 0.0)
-                if not P_SHIFT:
+                if P_SCALE != 1:
                     weights *= P_SCALE
 
                 # P V
@@ -149,7 +142,7 @@ def attention_forward(
                 v = widen(load_rows(inputs.v, v_rows, columns, wanted), P_DTYPE, FP8)
                 sums = add_product(sums * factor[:, None], weights.to(P_DTYPE), v, PRECISION)
         if STRETCH:
-            earlier = decay(earlier_top, top, rate)
+            earlier = decay(earlier_top, top, UNIT)
             total, sums = tl.fma(earlier_total, earlier, total), tl.fma(earlier_sums, earlier[:, None], sums)
 
     # Find the rows again. Held through the loops they would take some 40 registers, and the compiler would hold them
@@ -157,9 +150,6 @@ def attention_forward(
     zero = first_program.to(tl.int64) >> 63
     rows = tile_rows(batch, sequence, kv_head + zero, (tile + zero) * ROWS, ROWS)[0]
 
-    if P_SHIFT:
-        top, total = top * rate, total * (1.0 / P_SCALE)
-        top = tl.where(top == float("inf"), float("nan"), top)  # an LSE of +inf would mean an empty row
     if split.tiles is None:
         top *= 1.0 / UNIT
         store_results(results, sequence, kv_head, rows, columns, top, total, sums, value_tile == 0, OUT_FP8)

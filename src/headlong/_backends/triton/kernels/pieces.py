@@ -13,7 +13,7 @@ from headlong._backends.triton.arguments import ALIGNMENT, Value, View
 from headlong._backends.triton.kernels.memory import load_rows, row_pointers, store_rows
 from headlong._backends.triton.kernels.results import Results, store_results
 from headlong._backends.triton.kernels.sequences import Batch, Grid, Sequence, find_tile, with_keys
-from headlong._backends.triton.kernels.softmax import LOG2_E, add_tile
+from headlong._backends.triton.kernels.softmax import add_tile
 from headlong._backends.triton.kernels.visibility import Rows, live_keys, tile_rows
 from headlong._backends.triton.splits import PIECE_STEP
 
@@ -98,7 +98,7 @@ def merge_pieces(
         tops = tl.load(row_pointers(split.tops, place, pieces, row), wanted, other=float("-inf"))
         totals = tl.load(row_pointers(split.totals, place, pieces, row), wanted, other=0)
         parts = load_rows(split.sums, row_pointers(split.sums, place, pieces, row), columns, wanted)
-        top, _, factor, weights = add_tile(top, total, tops[None, :], LOG2_E / UNIT)
+        top, _, factor, weights = add_tile(top, total, tops[None, :], UNIT)
         total = tl.fma(total, factor, tl.sum(weights * totals[None, :], 1))
         sums = tl.fma(sums, factor[:, None], tl.sum(parts * tl.trans(weights), 0)[None, :])
 

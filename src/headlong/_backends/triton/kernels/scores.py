@@ -43,12 +43,6 @@ def score_unit(call: AttentionCall) -> float:
     return 1.0 if call.q.dtype == torch.float32 or call.bias is not None else float(LOG2_E.value)
 
 
-def scores_are_products(call: AttentionCall, modifiers: Modifiers) -> bool:
-    """Whether the scores are in base 2, and are q·k times one positive number, which keeps their order."""
-    others = call.softcap, call.alibi_slopes, call.q_scale, call.k_scale
-    return score_unit(call) != 1 and 2.0**-64 < modifiers.scale < 2.0**64 and all(one is None for one in others)
-
-
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
     """To fp32 accuracy on every target. Near 0 the exponential form cancels, so a fitted polynomial serves there."""

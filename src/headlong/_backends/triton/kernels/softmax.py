@@ -14,20 +14,27 @@ def _origin(top: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def decay(top: tl.tensor, new_top: tl.tensor, rate: tl.tensor) -> tl.tensor:
+def decay(top: tl.tensor, new_top: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
     """The factor for sums that were taken under an earlier top."""
-    return tl.exp2((top - _origin(new_top)) * rate)
+    return tl.exp2((top - _origin(new_top)) * (LOG2_E / UNIT))
 
 
 @triton.jit
 def add_tile(
-    top: tl.tensor, total: tl.tensor, scores: tl.tensor, rate: tl.tensor, SHIFT: tl.constexpr = 0
+    top: tl.tensor, total: tl.tensor, scores: tl.tensor, UNIT: tl.constexpr, SHIFT: tl.constexpr = 0
 ) -> tuple[tl.tensor, ...]:
-    """The new top and total, the factor for earlier sums, and the weights `2^((score - top) * rate + SHIFT)`."""
-    new_top = tl.maximum(top, tl.max(scores, 1))
-    factor = decay(top, new_top, rate)
-    gaps = scores - _origin(new_top)[:, None]
-    weights = tl.exp2(tl.fma(gaps, rate, 1.0 * SHIFT) if SHIFT else gaps * rate)
+    """The new top and total, the factor for earlier sums, and the tile's weights. Scores and top are times `UNIT`.
+
+    The top lies `SHIFT` below the largest score, which scales all the weights at no cost for each.
+    """
+    largest = tl.max(scores, 1)
+    if SHIFT > 0:  # a huge score's difference could be rounded up, and its weight past fp16's range
+        largest = tl.where(tl.abs(largest) < 2.0**22, largest - SHIFT, largest)
+    elif SHIFT < 0:
+        largest -= SHIFT
+    new_top = tl.maximum(top, largest)
+    factor = decay(top, new_top, UNIT)
+    weights = tl.exp2((scores - _origin(new_top)[:, None]) * (LOG2_E / UNIT))
     return new_top, tl.fma(total, factor, tl.sum(weights, 1)), factor, weights
 
 

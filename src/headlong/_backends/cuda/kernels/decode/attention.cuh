@@ -2,7 +2,7 @@
 // its references as lazy, but on scores that are already scaled: there are too few of them for that to cost anything.
 //
 // Under bf16 queries, FP8 values widen to fp16, so the weights must be fp16 too, although they need bf16's range: a key
-// with a small value may lead the others by any amount. They use all of fp16's range, which is 19 nats below the
+// with a small value may lead the others by any amount. They use all of fp16's range, which is 18 nats below the
 // largest. A visit with a weight outside it widens its values to bf16 instead, which takes four times as long.
 #pragma once
 #include "decode/layout.cuh"
@@ -13,7 +13,7 @@ class Attention {
  public:
   // A score that moves the reference gets the weight 2^TOP, and none gets more than 2^LIMIT.
   static constexpr bool NARROW_WEIGHTS = INPUT_FORMAT != Products::FORMAT;
-  static constexpr float TOP = NARROW_WEIGHTS ? 12 : weight_exponent(INPUT_FORMAT, CACHE_FORMAT),
+  static constexpr float TOP = NARROW_WEIGHTS ? 10 : weight_exponent(INPUT_FORMAT, CACHE_FORMAT),
                          LIMIT = NARROW_WEIGHTS ? 15.9f : TOP + 8;
 
   static constexpr int FRAGMENT_SUMS = VALUE_DIM / 4 + 4;  // the output, and two rows' references and sums
@@ -47,9 +47,10 @@ class Attention {
     }
   }
 
-  // Takes COUNT stages from `item` on. In the first, the 16 rows from `row` on hold the keys from `key` on.
+  // Takes and releases COUNT stages from `item` on. In the first, the 16 rows from `row` on hold the keys from `key`
+  // on.
   template <int COUNT>
-  DEVICE void visit(const Shared& shared, u32 item, int row, int key) {
+  DEVICE void visit(Shared& shared, u32 item, int row, int key) {
     float scores[COUNT][FRAGMENTS][4] = {};
 #pragma unroll
     for (int stage = 0; stage < COUNT; stage++) {
@@ -61,16 +62,14 @@ class Attention {
       adjust(scores, key);
     }
 
-    const auto size = [](float exponent) { return NARROW_WEIGHTS ? fabsf(exponent) : exponent; };
-    if (__builtin_expect(exceeds_limit(scores, size), false)) {
+    float largest = -infinity();
+    for_each(scores, [&](float& score, State& state, int) {
+      const float exponent = score - state.weight.reference;
+      largest = fmaxf(largest, NARROW_WEIGHTS ? fabsf(exponent) : exponent);
+    });
+    if (__builtin_expect(__any_sync(ALL_LANES, largest > LIMIT), false)) {
       move_references(scores);
-      // A hidden key's weight is 0 in either format. The widest heads have no register to tell it from a small one.
-      const auto size_unless_zero = [](float exponent) {
-        return CONSUMER_WARPS == 8 && exponent < -126 ? 0 : fabsf(exponent);
-      };
-      if (NARROW_WEIGHTS && exceeds_limit(scores, size_unless_zero)) {
-        return accumulate<INPUT_FORMAT>(scores, shared, item, row);
-      }
+      if (NARROW_WEIGHTS && any_underflows(scores)) return accumulate<INPUT_FORMAT>(scores, shared, item, row);
     }
     accumulate<Products::FORMAT>(scores, shared, item, row);
   }
@@ -156,18 +155,21 @@ class Attention {
     }
   }
 
-  // Whether any of the warp's weights has an exponent whose `size` is past LIMIT.
-  template <int COUNT, class Size>
-  DEVICE bool exceeds_limit(float (&scores)[COUNT][FRAGMENTS][4], Size size) {
-    float largest = -infinity();
+  // Whether any of the warp's exponents lies between -LIMIT and -128, below which a weight is 0 in any format, as a
+  // hidden key's is. Negative floats order as their bits do, and the addition wraps the lowest: one instruction a
+  // score.
+  template <int COUNT>
+  DEVICE bool any_underflows(float (&scores)[COUNT][FRAGMENTS][4]) {
+    const auto rank = [](float exponent) { return __float_as_uint(exponent) - __float_as_uint(-128.0f); };
+    u32 lowest = 0;
     for_each(scores,
-             [&](float& score, State& state, int) { largest = fmaxf(largest, size(score - state.weight.reference)); });
-    return __any_sync(ALL_LANES, largest > LIMIT);
+             [&](float& score, State& state, int) { lowest = max(lowest, rank(score - state.weight.reference)); });
+    return __any_sync(ALL_LANES, lowest > rank(-LIMIT));
   }
 
   // Turns the scores into weights of this format, and adds their values to the output.
   template <Format FORMAT, int COUNT>
-  DEVICE void accumulate(float (&scores)[COUNT][FRAGMENTS][4], const Shared& shared, u32 item, int row) {
+  DEVICE void accumulate(float (&scores)[COUNT][FRAGMENTS][4], Shared& shared, u32 item, int row) {
     for_each(scores, [](float& score, State& state, int) { score = fast_exp2(score - state.weight.reference); });
 #pragma unroll
     for (int stage = 0; stage < COUNT; stage++) {
@@ -181,6 +183,9 @@ class Attention {
       }
       Products::accumulate<FORMAT>(output, shared.stages[(item + stage) % STAGES].values, row, weights);
     }
+    // Here, ptxas moves these up to the last load.
+#pragma unroll
+    for (int stage = 0; stage < COUNT; stage++) shared.ring.release(item + stage);
   }
 
   template <int COUNT>
@@ -214,7 +219,9 @@ class Attention {
 #pragma unroll
         for (int distance = 4; distance < 32; distance *= 2)
           top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, distance));
-        const float reference = top - weight.reference > LIMIT ? top - TOP : weight.reference;
+        // Rounded toward the score, so that even a huge one gets a weight between 1 and 2^TOP.
+        const float moved = TOP > 0 ? __fadd_ru(top, -TOP) : __fadd_rd(top, -TOP);
+        const float reference = top - weight.reference > LIMIT ? moved : weight.reference;
         const float correction = fast_exp2(weight.reference - reference);
         weight = {reference, __fmul_rn(weight.sum, correction)};
 #pragma unroll

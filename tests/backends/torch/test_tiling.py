@@ -41,7 +41,7 @@ class Meter(TorchDispatchMode):
             self.products += 1
         elif operator is torch.ops.aten.baddbmm_.default:  # a later part of the same product
             self.multiplications += args[1].numel() * args[2].shape[-1]
-        old = {id(leaf.untyped_storage()) for leaf in tree_leaves(args) if torch.is_tensor(leaf)}
+        old = {id(leaf.untyped_storage()) for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)}
         for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if torch.is_tensor(leaf)):
             if id(storage) not in old:
                 self._add(storage.nbytes())

@@ -88,3 +88,13 @@ DEVICE float widen(u16 bits, Format format) {
 DEVICE void await_earlier_kernels() {
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 }
+
+// Brings the first BYTES of the kernel's parameter into the constant cache. Each launch has its own, so otherwise the
+// first use of each line would miss, and in a short call those misses lie on the critical path.
+template <int BYTES>
+DEVICE void prefetch_parameters(const void* parameter) {
+  u32 mixed = 0;
+#pragma unroll
+  for (int word = 0; word < BYTES / 4; word += 16) mixed ^= static_cast<const u32*>(parameter)[word];
+  if (mixed == 0x9e3779b9) __nanosleep(1);  // any use, so that the loads stay
+}

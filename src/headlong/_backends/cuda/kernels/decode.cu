@@ -86,7 +86,7 @@ DEVICE void consume_piece(const Arguments& arguments, Shared& shared, u32 number
   const int row_warp = warp / KEY_WARPS, key_warp = warp % KEY_WARPS, first_row = key_warp * GRANULE_KEYS;
   Attention attention(arguments, shared, piece, rows, row_warp * WARP_ROWS);
   Cut& cut = shared.cuts[number % PIECE_STAGES];
-  if (warp == CONSUMER_WARPS - 1) cut = Cut(piece, arguments.sharing);
+  if (warp == CONSUMER_WARPS - 1) cut = Cut(piece, arguments.sharing, arguments.workspace, shared.bank);
   if (row_warp < ROW_WARPS) {
     const int end_key = warp_uniform(piece.end_key),
               own_end = row_warp * WARP_ROWS < warp_uniform(rows.count) ? end_key : 0;
@@ -100,6 +100,7 @@ DEVICE void consume_piece(const Arguments& arguments, Shared& shared, u32 number
       }
     };
     constexpr int SEGMENT_KEYS = SEGMENT_TERMS * KEY_WARPS;
+    const bool segmented = end_key - (key - first_row) > SEGMENT_KEYS;
     Attention::Outer outer;
 #pragma unroll 1
     for (;;) {
@@ -116,9 +117,8 @@ DEVICE void consume_piece(const Arguments& arguments, Shared& shared, u32 number
         key < own_stop ? attention.visit<1>(shared, item, first_row, key) : shared.ring.release(item);
         item++;
       }
-      const int first_key = warp_uniform(piece.first_key);
-      if (__builtin_expect(end_key - first_key <= SEGMENT_KEYS, true)) break;
-      if (stop - first_key > SEGMENT_KEYS) attention.add_promoted(outer);
+      if (__builtin_expect(!segmented, true)) break;
+      if (stop - warp_uniform(piece.first_key) > SEGMENT_KEYS) attention.add_promoted(outer);
       if (stop == end_key) break;
       attention.promote(outer);
     }
@@ -127,7 +127,7 @@ DEVICE void consume_piece(const Arguments& arguments, Shared& shared, u32 number
   if (rows.count <= 0) return;
   Merge merge(arguments, piece, rows);
   merge.across_warps(shared, attention, row_warp, key_warp);
-  if (merge.across_blocks(cut, shared.bank)) merge.store();
+  if (merge.across_blocks(cut)) merge.store();
 }
 
 DEVICE void consume_pieces(const Arguments& arguments, Shared& shared, int warp) {
@@ -166,8 +166,12 @@ extern "C" __global__ __launch_bounds__(CONSUMER_THREADS + 128,
 
   if (loader < 0) {
     if constexpr (CONSUMER_WARPS == 8) grow_registers<216>();
+    prefetch_parameters<sizeof(Arguments) - !STEP * sizeof(NewTokens)>(&arguments);
     await_earlier_kernels();
-    if (warp == CONSUMER_WARPS - 1) arguments.workspace.counters->choose_bank(shared.bank);
+    if (warp == CONSUMER_WARPS - 1) {
+      shared.piece_ring.wait(0);  // so as not to hold up the loads of the lengths
+      arguments.workspace.counters->choose_bank(shared.bank);
+    }
     return consume_pieces(arguments, shared, warp);
   }
   if constexpr (CONSUMER_WARPS == 8) shrink_registers<72>();

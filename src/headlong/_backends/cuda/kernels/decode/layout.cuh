@@ -45,7 +45,7 @@ struct Shared {
   Weight weights[ROW_WARPS][KEY_WARPS][8];
   Piece pieces[PIECE_STAGES];
   Cut cuts[PIECE_STAGES];  // of the same pieces: the last consumer warp to the others, across `Merge`'s meetings
-  u32 bank;                // of `MergeCounters`: likewise, across `Merge`'s meetings
+  u32 bank;                // of `MergeCounters`: the last consumer warp's own
   Ring<PIECE_STAGES, true> piece_ring;  // an item a piece: the first loader to all the loaders and consumers
   Ring<STAGES, true> ring;              // an item a stage: the loaders to the warps that take keys
 

@@ -63,14 +63,10 @@ class Merge {
   }
 
   // Pieces merge in groups of FAN_IN, and then the groups do, each time in whichever block finishes last. False in the
-  // others. A slice's slots and counters are those of its first worker, which has two sets: one for the single slice
-  // that runs on into later workers, and one for those that it does all by itself, one after another.
-  DEVICE bool across_blocks(const Cut& cut, u32 bank) {
-    const Workspace& workspace = arguments.workspace;
-    const int lanes = arguments.sharing.lanes;
-    const int set = 2 * cut.first_worker + (cut.own_first == 0 && cut.own_last == cut.count - 1);
-    const int first_slot = set * workspace.slots_per_set * lanes + blockIdx.x;
-    u32* counters = workspace.counters->banks[bank] + (set * lanes + blockIdx.x) * MergeCounters::SET;
+  // others.
+  DEVICE bool across_blocks(const Cut& cut) {
+    const int lanes = arguments.sharing.lanes, first_slot = cut.first_slot;
+    u32* counters = arguments.workspace.counters->banks + cut.first_counter;
 #pragma unroll 1
     for (int number = cut.number, count = cut.count, stride = lanes; count > 1; stride *= FAN_IN) {
       const int group = number / FAN_IN, members = min(count - group * FAN_IN, FAN_IN);

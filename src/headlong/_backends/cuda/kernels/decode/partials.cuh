@@ -51,14 +51,14 @@ struct MergeCounters {
   static_assert(MAX_CTAS <= LAUNCH && MOST_FIXED_PIECES <= MAX_CTAS);
 
   u32 started;  // the CTAs of each launch add up to LAUNCH, whatever their number
-  u32 banks[2][BANK];
+  u32 banks[2 * BANK];
 
-  // One warp of each CTA calls this as it starts, while it would only wait for the lengths.
+  // One warp of each CTA calls this once, while the first keys are on their way.
   DEVICE void choose_bank(u32& chosen) {
     const u32 ctas = gridDim.x * gridDim.y, cta = blockIdx.y * gridDim.x + blockIdx.x;
     u32 bank = 0;
     if (lane_index() == 0) chosen = bank = atomicAdd(&started, cta == 0 ? LAUNCH + 1 - ctas : 1) / LAUNCH % 2;
-    u32* other = banks[warp_uniform(bank) ^ 1];
+    u32* other = banks + (warp_uniform(bank) ^ 1) * BANK;
 #pragma unroll 1
     for (u32 index = 32 * cta + lane_index(); index < BANK; index += 32 * ctas) __stcg(other + index, 0);
     __syncwarp();

@@ -6,6 +6,7 @@
 #pragma once
 #include "constants.cuh"
 #include "call/problem.cuh"
+#include "decode/partials.cuh"
 
 constexpr int GRANULE_KEYS = 16;
 
@@ -32,14 +33,18 @@ DEVICE int fixed_piece_granules(int granules) {
   return max(divide_up(granules, MOST_FIXED_PIECES), LEAST_FIXED_KEYS / GRANULE_KEYS);
 }
 
-// A piece's place among those of its slice.
+// A piece's place among those of its slice. A slice's slots and counters are those of its first worker, which has two
+// sets: one for the single slice that runs on into later workers, and one for those that it does all by itself, one
+// after another.
 struct Cut {
-  int first_worker, number, count;
+  int number, count;
+  int first_slot, first_counter;
   int own_first, own_last;  // the numbers of those that are this block's
 
   Cut() = default;
 
-  DEVICE Cut(const Piece& piece, const Sharing& sharing) : first_worker(u32(piece.offset) / piece.share_size) {
+  DEVICE Cut(const Piece& piece, const Sharing& sharing, const Workspace& workspace, u32 bank) {
+    const int first_worker = u32(piece.offset) / piece.share_size;
     if (sharing.fixed_pieces) {
       const u32 step = fixed_piece_granules(piece.granules);
       number = piece.first_granule / step;
@@ -52,6 +57,9 @@ struct Cut {
       // Only lengths that grew under this launch reach past the last worker.
       count = min(u32(piece.offset + piece.granules - 1) / piece.share_size + 1, gridDim.y) - first_worker;
     }
+    const int set = 2 * first_worker + (own_first == 0 && own_last == count - 1);
+    first_slot = set * workspace.slots_per_set * sharing.lanes + blockIdx.x;
+    first_counter = bank * MergeCounters::BANK + (set * sharing.lanes + blockIdx.x) * MergeCounters::SET;
   }
 };
 

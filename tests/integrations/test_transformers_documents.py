@@ -1,5 +1,7 @@
 """Packed documents give what they give alone, or are refused."""
 
+import copy
+import inspect
 import pickle
 from unittest import mock
 
@@ -64,6 +66,21 @@ def test_padding_starts_no_document(kind, padding):
 def test_positions_may_start_above_zero():
     tokens = tiny.tokens(1, 24)
     tiny.assert_close(tiny.build("roberta")(tokens, position_ids=POSITIONS + 1)[0], alone("roberta", tokens))
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_model_that_is_switched_through_its_configuration(copied):
+    kind = type(
+        "Unwrapped", (transformers.RobertaModel,), {"forward": inspect.unwrap(transformers.RobertaModel.forward)}
+    )
+    eager, tokens = tiny.build("roberta", "eager"), tiny.tokens(1, 24)
+    model = kind(copy.deepcopy(eager.config)).eval()
+    model.load_state_dict(eager.base_model.state_dict(), strict=False)
+    model = copy.deepcopy(model) if copied else model
+    model.config._attn_implementation = "headlong"
+    expected = torch.cat([eager.base_model(document)[0] for document in tokens.split(LENGTHS[0], 1)], 1)
+    tiny.assert_close(model(tokens, position_ids=POSITIONS + 1)[0], expected)
+    assert hasattr(kind.forward, "_headlong")
 
 
 def test_an_image_at_position_zero_is_one_document():

@@ -5,13 +5,17 @@ transformers accepts any registered name for any model and has no hook for this,
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from headlong.integrations.transformers import _models
 from headlong.integrations.transformers._documents import watch
+
+_unprepared: weakref.WeakSet[PreTrainedModel] = weakref.WeakSet()  # whose configuration may yet be set to ask for us
 
 
 @functools.cache
@@ -23,6 +27,8 @@ def install() -> None:
         ("__setstate__", _unpickle),
     ):
         setattr(PreTrainedModel, name, wrapper(getattr(PreTrainedModel, name)))
+    chosen = vars(PreTrainedConfig)["_attn_implementation"]
+    PreTrainedConfig._attn_implementation = chosen.setter(_assign(chosen.fset))  # type: ignore[method-assign]
 
 
 def _init(original: Callable[..., None]) -> Callable[..., None]:
@@ -44,6 +50,8 @@ def _post_init(original: Callable[..., None]) -> Callable[..., None]:
             if not _is_served(self) and not _is_part(self):
                 _refuse(type(self).__name__)
             _prepare(self)
+        else:
+            _unprepared.add(self)
         original(self)
 
     return post_init
@@ -74,14 +82,30 @@ def _unpickle(original: Callable[..., None]) -> Callable[..., None]:
         original(self, state)
         if _models.MIXER in state:  # prepared, perhaps by another process
             watch(self)
+        else:
+            _unprepared.add(self)
 
     return __setstate__
+
+
+def _assign(original: Callable[..., None]) -> Callable[..., None]:
+    """Assigning to `config._attn_implementation` switches a built model, without the model's knowledge."""
+
+    def assign(config: PreTrainedConfig, request: object) -> None:
+        original(config, request)
+        if _names_headlong(request) and not torch.compiler.is_compiling():
+            for model in list(_unprepared):
+                if any(own is config for own in _with_sub_configs(model.config)):
+                    _prepare(model)
+
+    return assign
 
 
 def _prepare(model: PreTrainedModel) -> None:
     for part in _parts(model):
         setattr(part, _models.MIXER, _models.token_mixer(part))
         watch(part)
+        _unprepared.discard(part)
 
 
 def _parts(model: PreTrainedModel) -> list[PreTrainedModel]:

@@ -161,14 +161,16 @@ def test_stacked_inputs_give_what_separate_ones_do(backend):
     qkv, offsets = draw(2, 6, 3, 2, 64).requires_grad_(), draw.offsets([6, 6])
     flat, (q, k, v) = qkv.flatten(0, 1), qkv.unbind(2)
     positional = 0.0, 0.3, True, (4, 9), 2.0, None, True
-    expected = fa2.flash_attn_func(q, k, v, **CAPPED)
-    for out in (
-        fa2.flash_attn_qkvpacked_func(qkv, *positional),
-        fa2.flash_attn_kvpacked_func(q, qkv[:, :, 1:], *positional),
-        fa2.flash_attn_varlen_qkvpacked_func(flat, offsets, 6, *positional),
-        fa2.flash_attn_varlen_kvpacked_func(flat[:, 0], flat[:, 1:], offsets, offsets, 6, 6, *positional),
-        fa3.flash_attn_qkvpacked_func(qkv, **CAPPED),
-        fa3.flash_attn_qkvpacked_func(qkv.flatten(2, 3), **CAPPED, num_heads_q=2),
+    # Version 3 is batch-invariant by default, which may choose another kernel, and so round `out` otherwise.
+    second, third = (version.flash_attn_func(q, k, v, **CAPPED) for version in (fa2, fa3))
+    torch.testing.assert_close(third, second)
+    for out, expected in (
+        (fa2.flash_attn_qkvpacked_func(qkv, *positional), second),
+        (fa2.flash_attn_kvpacked_func(q, qkv[:, :, 1:], *positional), second),
+        (fa2.flash_attn_varlen_qkvpacked_func(flat, offsets, 6, *positional), second),
+        (fa2.flash_attn_varlen_kvpacked_func(flat[:, 0], flat[:, 1:], offsets, offsets, 6, 6, *positional), second),
+        (fa3.flash_attn_qkvpacked_func(qkv, **CAPPED), third),
+        (fa3.flash_attn_qkvpacked_func(qkv.flatten(2, 3), **CAPPED, num_heads_q=2), third),
     ):
         torch.testing.assert_close(out.view_as(expected), expected)
         gradients = [torch.autograd.grad(result.sum(), qkv, retain_graph=True) for result in (out, expected)]

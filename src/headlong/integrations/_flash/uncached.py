@@ -9,7 +9,6 @@ from torch import Tensor
 import headlong
 from headlong._core.limits import FP8_DTYPES
 from headlong._ops import checks
-from headlong.integrations import _empty_rows
 from headlong.integrations._flash import arguments, forward_only, packing
 from headlong.integrations._flash.arguments import Descales, scaled
 
@@ -70,7 +69,6 @@ def differentiate(
     batch = _count_sequences(q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
     checks.check_tensor("softmax_lse", lse, (torch.float32, torch.float64), q.device)
     checks.check_shape("softmax_lse", lse, "the forward pass's", (*q.shape[:-3], q.shape[-2], q.shape[-3]))
-    lse = _empty_rows.to_negative(lse)
     if cu_seqlens_q is None and cu_seqlens_k is None and seqused_q is None:
         return headlong.attention_backward(dout, q, k, v, out, lse, key_end=seqused_k, **options)
 

@@ -26,7 +26,7 @@ def to_flash(lse: Tensor, rows: Rows, options: dict[str, Any]) -> Tensor:
 
 def from_flash(lse: Tensor, rows: Rows, options: dict[str, Any]) -> Tensor:
     shift = _alibi_shift(lse, rows, options)
-    return _empty_rows.to_negative(lse if shift is None else lse - shift)
+    return lse if shift is None else lse - shift
 
 
 def packed_rows(

@@ -185,8 +185,6 @@ def backward(
         return None, None, None
     options = _options(is_causal, scale, window_size_left, window_size_right)
     options |= _offsets(cum_seq_q, cum_seq_k) | {"dlse": grad_logsumexp}
-    if _may_have_empty_rows(query, key, cum_seq_q, cum_seq_k):
-        logsumexp = _empty_rows.to_negative(logsumexp)
     tensors = grad_out, query, key, value, out
     gradients: Any
     if dropout_p != 0:

@@ -11,7 +11,7 @@ from headlong._backends.cuda.alignment import readable
 from headlong._backends.cuda.launchers import prepare
 from headlong._backends.cuda.launchers.backward_tiles import TILE_KEYS, Pass, Sizes, choose_passes, choose_slices
 from headlong._backends.cuda.launchers.forward_tiles import round_up
-from headlong._backends.cuda.launchers.problem import PROBLEM, Problem
+from headlong._backends.cuda.launchers.problem import PROBLEM, Problem, index_tensors
 from headlong._backends.cuda.runtime import tensor_maps
 from headlong._backends.cuda.runtime.instructions import wgmma_header
 from headlong._backends.cuda.runtime.program import Field, Mapped, Program, Scratch
@@ -95,7 +95,7 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
     counters = Scratch(4 * (prepare.TICKET_COUNTERS + queries.counters + keys.counters))
     query_counters = Scratch(4 * queries.counters, 4 * prepare.TICKET_COUNTERS)
     key_counters = Scratch(4 * keys.counters, query_counters.start + query_counters.size)
-    indices = problem.index_tensors()
+    indices = index_tensors(problem.call)
     snapshot = counters.then(4 * len(indices) * (sizes.sequences + 1) * any(tensor is not None for tensor in indices))
     query_sums = snapshot.then(4 * queries.floats)
     key_sums = query_sums.then(4 * keys.floats)

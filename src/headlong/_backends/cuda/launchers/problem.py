@@ -49,20 +49,13 @@ class Problem(NamedTuple):
     def of(cls, call: Call, out: Tensor, lse: Tensor | None) -> "Problem":
         return cls(call, readable(call.q), readable(call.k), readable(call.v), out, lse)
 
-    def index_tensors(self) -> tuple[Tensor | None, ...]:
-        """Those of `Batch` in kernels/call/sequences.cuh."""
-        call = self.call
-        if isinstance(call, PagedCall):
-            return call.cu_seqlens_q, None, call.key_start, call.seq_lens, None
-        return call.cu_seqlens_q, call.cu_seqlens_k, call.key_start, call.key_end, call.q_offsets
-
     def fields(self, short_queries: int, snapshot: Scratch | None = None) -> list[Field]:
         """With a `snapshot`, the kernel reads the index tensors from that: equal rows of int32, one for each."""
         call, q, k, v, out, lse = self
         *_, rows, heads, head_dim = q.shape
         left, right, softcap = call.window_left, call.window_right, call.softcap
         table, position = (call.block_table, None) if isinstance(call, PagedCall) else (None, call.q_offset)
-        tensors = self.index_tensors()
+        tensors = index_tensors(call)
         indices: list[Field] = []
         for row, tensor in enumerate(tensors):
             if snapshot is None or tensor is None:
@@ -88,6 +81,13 @@ class Problem(NamedTuple):
         ]
 
 
+def index_tensors(call: Call) -> tuple[Tensor | None, ...]:
+    """Those of `Batch` in kernels/call/sequences.cuh."""
+    if isinstance(call, PagedCall):
+        return call.cu_seqlens_q, None, call.key_start, call.seq_lens, None
+    return call.cu_seqlens_q, call.cu_seqlens_k, call.key_start, call.key_end, call.q_offsets
+
+
 def key_capacity(call: Call) -> int:
     return call.capacity if isinstance(call, PagedCall) else call.k.shape[-3]
 
@@ -105,12 +105,8 @@ def unsuitable(call: Call) -> str | None:
     sequences = call.batch if call.packed else 0
     if sequences > _MAX_SEQUENCES or q.numel() // q.shape[-1] + sequences * q.shape[-2] > _MAX_ROWS:
         return f"it serves at most {_MAX_ROWS} rows (tokens × heads) and {_MAX_SEQUENCES} packed sequences"
-    indices = (
-        (call.seq_lens, call.block_table)
-        if isinstance(call, PagedCall)
-        else (call.cu_seqlens_k, call.key_end, call.q_offsets)
-    )
-    if not all(map(is_narrow, (call.cu_seqlens_q, call.key_start, *indices))):
+    table = call.block_table if isinstance(call, PagedCall) else None
+    if not all(map(is_narrow, (*index_tensors(call), table))):
         return "it needs index tensors whose entries are less than 2 GiB apart"
     return None
 

@@ -72,16 +72,17 @@ def test_documents_with_the_default_cache_and_dynamic_shapes(calls):
     assert [readings(graph) for graph in graphs] == [1]
 
 
-def test_a_static_cache_is_filled_with_no_dense_mask_unless_there_are_documents(calls):
+def test_a_static_cache_is_filled_with_no_dense_mask_and_never_with_documents(calls):
     ours, eager = (tiny.build("llama", name, num_hidden_layers=1) for name in ("headlong", "eager"))
     (model, graphs), tokens = compiled(ours), tiny.tokens(1, 5)
     cache = transformers.StaticCache(ours.config, max_cache_len=9)
     cache.early_initialization(1, 2, 16, torch.float32, "cpu")
-    for lengths in ([[5]], [[3, 2]]):
-        cache.reset()
-        logits = model(tokens, position_ids=tiny.positions(lengths), past_key_values=cache).logits
-        tiny.assert_close(logits, tiny.separately(eager, tokens, lengths))
-    assert [call.mask is None for call in calls] == [True, False]
+    logits = model(tokens, position_ids=tiny.positions([[5]]), past_key_values=cache).logits
+    tiny.assert_close(logits, eager(tokens).logits)
+    assert [call.mask is None for call in calls] == [True]
+    cache.reset()
+    with pytest.raises(ValueError, match="later tokens would see all of them"):
+        model(tokens, position_ids=tiny.positions([[3, 2]]), past_key_values=cache)
     assert len(graphs) == 1
 
 

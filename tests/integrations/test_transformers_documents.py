@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from headlong.integrations.transformers import _deferred
+from headlong.integrations.transformers import _deferred, _documents
 from tests.integrations import tiny
 
 pytestmark = tiny.MARKS
@@ -243,6 +243,40 @@ def test_an_exported_model_refuses_as_it_runs():
     tiny.assert_close(*(each(tokens, **ROW)[0] for each in (model, plain)))
     with pytest.raises(RuntimeError, match="would carry one into the next"):
         model(tokens, position_ids=POSITIONS)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_an_exported_model_packs_no_cache():
+    class Prefill(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = tiny.build("llama", num_hidden_layers=1)
+
+        def forward(self, tokens, position_ids, use_cache):
+            return self.model(tokens, position_ids=position_ids, use_cache=use_cache).logits
+
+    plain, tokens, row = Prefill(), tiny.tokens(1, 24), ROW["position_ids"]
+    cached, uncached = (torch.export.export(plain, (tokens, row, use), strict=False).module() for use in (True, False))
+    tiny.assert_close(cached(tokens, row, True), plain(tokens, row, True))
+    tiny.assert_close(uncached(tokens, POSITIONS, False), plain(tokens, POSITIONS, False))
+    with pytest.raises(RuntimeError, match="later tokens would see all of them"):
+        cached(tokens, POSITIONS, True)
+
+
+@pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
+def test_a_cache_that_is_packed_where_nothing_can_be_read_is_not_continued(static, monkeypatch):
+    """As in a graph capture."""
+    model, tokens = tiny.build("llama", num_hidden_layers=1), tiny.tokens(1, 25)
+    cache = transformers.StaticCache(model.config, max_cache_len=25) if static else transformers.DynamicCache()
+
+    def fill_and_continue():
+        with monkeypatch.context() as patch:
+            patch.setattr(_documents, "can_read", lambda tensor: False)
+            model(tokens[:, :24], position_ids=POSITIONS, past_key_values=cache)
+        model(tokens[:, 24:], past_key_values=cache)
+
+    with pytest.raises(RuntimeError if static else ValueError, match="tokens would see all of them"):
+        fill_and_continue()
 
 
 @pytest.mark.gpu

@@ -17,7 +17,7 @@ from headlong.integrations.transformers import _deferred, _models
 from headlong.integrations.transformers._layer import offset_ends
 from headlong.integrations.transformers._mask import ForwardPass, Mask, can_read, running, separate
 
-# An attribute of a cache that holds several documents in a row: True, or from a compiled pass a tensor that says so.
+# An attribute of a cache that holds several documents in a row: True, or from a graph a tensor that says so.
 _PACKED = "_headlong_packed"
 _ADVICE = "give each document a row of its own"
 
@@ -113,13 +113,18 @@ def _end(model: PreTrainedModel, own: ForwardPass, outer: ForwardPass | None, va
         _refuse_packed(own, model, f"since it makes no mask for them that Headlong can change; {_ADVICE}")
     elif outer is not None and outer.length == own.length:
         outer.separated = True
-    for cache in values:
-        if own.packed is False or not isinstance(cache, Cache):
-            continue
-        if _known(own.packed):
+    if own.packed is False:
+        return
+    eager = can_read(own.positions if own.offsets is None else own.offsets[0])
+    exporting = torch.compiler._is_exporting_flag or torch.jit.is_tracing()  # 2.11's Dynamo misreads `is_exporting`
+    for cache in (each for each in values if isinstance(each, Cache)):
+        # An exported graph keeps no attribute. A static cache is refilled by replays, and read by steps that were
+        # compiled or captured before it had one.
+        if exporting or (cache.is_compileable and not eager):
+            _refuse_packed(own, model, "since later tokens would see all of them in its cache; pass use_cache=False")
+        elif _known(own.packed):
             setattr(cache, _PACKED, True)
-        elif torch.compiler.is_dynamo_compiling() and not cache.is_compileable:
-            # On a static cache it would cost every decoding loop a second compilation.
+        elif not eager:
             setattr(cache, _PACKED, own.packed)
 
 

@@ -32,6 +32,7 @@ class ForwardPass:
 
 # `forward_pass` is the innermost model's. The compiler can trace this, but not a `ContextVar`.
 running = threading.local()
+running.forward_pass = None  # or a compiled function would guard on its absence, and compile again
 
 
 class Mask:

@@ -63,7 +63,24 @@ def test_dense_attention(backend, dtype, lead):
     assert_output_is_right(attend(q, k, v, causal=True, out_dtype=torch.float32), q, k, v)
 
 
-@pytest.mark.not_on("cuda")  # which declines these, or rounds the weights to E4M3
+@pytest.mark.parametrize("sinks", [[0], [0, 1, 2, 3], [5, 70, 99]], ids=str)
+@pytest.mark.parametrize("lead", [11, 14, 20, 40])
+@pytest.mark.parametrize("dim", [DIM, 2 * DIM])
+def test_fp8_prefill(backend, dim, lead, sinks):
+    """E4M3 has a range of 12 nats. Rounding the weights to it leaves about 2.5%."""
+    tokens = 400 if backend.device == "cuda" else 110
+    q, k, v = (randn(1, tokens, heads, dim, seed=seed) for seed, heads in enumerate((2, 1, 1)))
+    k[:, sinks] = v[:, sinks] = k[..., 0] = 0
+    q[..., 0], k[:, sinks, :, 0] = 16, lead * dim**0.5 / 16
+    q, k, v = (x.to(E4M3).to(backend.device) for x in (q, k, v))
+    out, lse = headlong.attention(q, k, v, causal=True, out_dtype=torch.float32, return_lse=True)
+    exact, exact_lse = oracle.attention(q.float(), k.float(), v.float(), causal=True)
+    rows = slice(2 * len(sinks), None)  # where most keys are no sinks
+    assert ((out - exact).norm(dim=-1) / exact.norm(dim=-1))[:, rows].max() < 0.06
+    assert (lse - exact_lse).abs().max() < 0.05
+
+
+@pytest.mark.not_on("cuda")  # which declines these
 @pytest.mark.parametrize("cache_dtype", [E4M3, torch.float16], ids=str)
 def test_fp8_queries_have_the_range_of_bf16(backend, cache_dtype):
     q, k, v = behind_a_sink(backend, torch.float32, 40, 1)

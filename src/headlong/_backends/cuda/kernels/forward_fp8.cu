@@ -143,6 +143,7 @@ class Consumer : TileRows<Shared> {
         if (fabsf(scales[half]) < BlockSoftmax::SMALLEST_SCALE) scales[half] = BlockSoftmax::SMALLEST_SCALE;
       }
     }
+    pin(scales);  // or they are kept both with and without the lower limit
     flipped = !SCALED_EARLY && __any_sync(ALL_LANES, scales[0] < 0 || scales[1] < 0);
     keys_arrived = false;
     softmax.clear();
@@ -171,7 +172,10 @@ class Consumer : TileRows<Shared> {
       if (masked) mask(scores, block);
     }
     u32 weights[WIDTH / 8];
-    softmax.weigh(scores, {softmax_scale(0), softmax_scale(1)}, output);
+    softmax.weigh(scores, {softmax_scale(0), softmax_scale(1)}, output, [&](int step, const u32(&operand)[4]) {
+      shared.value_ring.wait(item);
+      multiply_in_bf16(output, operand, shared.values[item % BLOCK_STAGES], step);
+    });
     round_weights(scores, weights);
     add_product(weights);
   }

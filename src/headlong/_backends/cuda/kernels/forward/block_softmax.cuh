@@ -3,6 +3,9 @@
 // Each block of keys is weighed against its own largest score, which gets exactly 2^TOP. So the key that matters most
 // is not rounded, none clips, and a block far below the row's maximum keeps all of the format's range. A factor in fp32
 // then takes the block to the row's reference, which is lazy as in forward/softmax.cuh.
+//
+// Behind an attention sink, most of a block's weights would underflow in E4M3. If the sink's value is near 0, those
+// are the whole result. So such a row's weights are rounded to bf16 instead, for that block.
 #pragma once
 #include "forward/maxima.cuh"
 #include "totals.cuh"
@@ -10,6 +13,7 @@
 class BlockSoftmax {
  public:
   static constexpr float TOP = 8, HEADROOM = 16;
+  static constexpr float FAINT = -4;               // E4M3 is subnormal from 2^-6 down
   static constexpr float LARGE_EXPONENT = 1024;    // as in forward/softmax.cuh
   static constexpr float SMALLEST_SCALE = 1e-30f;  // gives equal weights as 0 does, and keeps a masked score at -inf
 
@@ -21,16 +25,20 @@ class BlockSoftmax {
   }
 
   // Turns scores into weights, for positive scales. `output` holds all earlier blocks, and follows the reference.
-  template <int SIZE, int OUTPUTS>
-  DEVICE void weigh(float (&scores)[SIZE], const float (&scales)[2], float (&output)[OUTPUTS]) {
-    float tops[2], exponents[2], shifts[2];
-    bool usual = true;
+  // `add_in_bf16(step, p)` must add to it the step'th 16 values times p, the first operand of an mma.sync.
+  template <int SIZE, int OUTPUTS, class Add>
+  DEVICE void weigh(float (&scores)[SIZE], const float (&scales)[2], float (&output)[OUTPUTS], Add add_in_bf16) {
+    float tops[2], exponents[2], shifts[2], depths[2];
+    bool usual = true, reaches[2];  // whether one of this lane's keys is sure to get a weight that is not faint
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      tops[half] = positive_maximum(scores, half);
+      const float own = upper_bound(scores, half);
+      tops[half] = quad_maximum(own);
       exponents[half] = __fmul_rn(tops[half], scales[half]);
       shifts[half] = TOP - exponents[half];
-      usual &= tops[half] > 0 && exponents[half] < fminf(reference[half] + HEADROOM, LARGE_EXPONENT);
+      depths[half] = exponents[half] - reference[half];
+      reaches[half] = own > 0 && fmaf(own, scales[half], shifts[half]) >= FAINT;
+      usual &= reaches[half] && exponents[half] < fminf(reference[half] + HEADROOM, LARGE_EXPONENT);
     }
     if (__builtin_expect(!__all_sync(ALL_LANES, usual), false)) {
       if (__any_sync(ALL_LANES, tops[0] == 0 || tops[1] == 0)) {
@@ -41,9 +49,13 @@ class BlockSoftmax {
       for (int half = 0; half < 2; half++) exponents[half] = __fmul_rn(tops[half], scales[half]);
       settle_shifts(scores, tops, exponents, shifts);
       move_references(exponents, output);
+      depths[0] = exponents[0] - reference[0], depths[1] = exponents[1] - reference[1];
+      if (!__all_sync(ALL_LANES, reaches[0] && reaches[1])) {
+        divert_faint_rows(scores, scales, depths, shifts, reaches, add_in_bf16);
+      }
     }
 #pragma unroll
-    for (int half = 0; half < 2; half++) factors[half] = fast_exp2(exponents[half] - reference[half]);
+    for (int half = 0; half < 2; half++) factors[half] = fast_exp2(depths[half]);
 #pragma unroll
     for (int index = 0; index < SIZE; index++) {
       scores[index] = fast_exp2(fmaf(scores[index], scales[row_half(index)], shifts[row_half(index)]));
@@ -65,12 +77,53 @@ class BlockSoftmax {
   float reference[2];  // in powers of two; the same in the four lanes of a row
   float sum[2];        // this lane's share of the weights so far
 
-  // The larger of 0 and the row's scores.
-  template <int SIZE>
-  static DEVICE float positive_maximum(const float (&scores)[SIZE], int half) {
-    const int own = __float_as_int(upper_bound(scores, half));
+  // Over the four lanes of a row, for numbers that are not negative.
+  static DEVICE float quad_maximum(float value) {
+    const int own = __float_as_int(value);
     const auto other = [&](int distance) { return __shfl_xor_sync(ALL_LANES, own, distance); };
     return __int_as_float(max(max(own, other(1)), max(other(2), other(3))));
+  }
+
+  // Adds in bf16 each row of which at least half the visible keys are faint, and masks it for the E4M3 GEMM. Only a row
+  // with a lane that does not reach is looked at, whatever brought its warp here, so no row depends on its neighbours.
+  template <int SIZE, class Add>
+  DEVICE void divert_faint_rows(const float (&scores)[SIZE], const float (&scales)[2], const float (&depths)[2],
+                                float (&shifts)[2], const bool (&reaches)[2], Add add_in_bf16) {
+    bool diverted[2];
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const float faint = __fdividef(FAINT - shifts[half], scales[half]);
+      int surplus = 0;  // of faint keys over the other visible ones
+#pragma unroll
+      for (int index = 0; index < SIZE; index++) {
+        if (row_half(index) == half) surplus += scores[index] >= faint ? -1 : scores[index] > -infinity();
+      }
+      surplus += __shfl_xor_sync(ALL_LANES, surplus, 1);
+      surplus += __shfl_xor_sync(ALL_LANES, surplus, 2);
+      const bool suspect = quad_maximum(!reaches[half]) > 0;
+      diverted[half] = suspect && surplus >= 0 && depths[half] > -126;
+    }
+    if (!__any_sync(ALL_LANES, diverted[0] || diverted[1])) return;
+#pragma unroll 1  // unrolled, it would double the kernel's size
+    for (int step = 0; step < SIZE / 8; step++) {
+      const auto weight = [&](int at) {
+        float score = scores[at];
+#pragma unroll
+        for (int later = 1; later < SIZE / 8; later++) score = step == later ? scores[8 * later + at] : score;
+        const int half = row_half(at);
+        return diverted[half] ? fast_exp2(fmaf(score, scales[half], shifts[half]) + depths[half]) : 0;
+      };
+      u32 operand[4];
+#pragma unroll
+      for (int word = 0; word < 4; word++) {
+        const float first = weight(2 * word), second = weight(2 * word + 1);
+        sum[word % 2] += first + second;
+        operand[word] = pack_pair<Format::bfloat16>(first, second);
+      }
+      add_in_bf16(step, operand);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; half++) shifts[half] = diverted[half] ? -infinity() : shifts[half];
   }
 
   // What to add to each scaled score.

@@ -6,6 +6,7 @@
 // columns 4t to 4t + 3.
 #pragma once
 #include "constants.cuh"
+#include "hardware/mma.cuh"
 #include "hardware/narrow.cuh"
 #include "hardware/store.cuh"
 
@@ -32,7 +33,7 @@ class Transposer {
         u32(&own)[4] = words[(group + AHEAD) % AHEAD];
         if (group >= 0) store(To::along(targets, 2 * group) + 16 * turn * PANEL_ROW_BYTES, own);
         const int next = group + AHEAD;
-        if (next < GROUPS) load(own, From::along(sources, turn + warp) + 32 * next * PANEL_ROW_BYTES);
+        if (next < GROUPS) load_matrices<true>(own, From::along(sources, turn + warp) + 32 * next * PANEL_ROW_BYTES);
       }
     }
   }
@@ -42,13 +43,6 @@ class Transposer {
 
   const int warp;
   u32 source_offset, target_offset;
-
-  static DEVICE void load(u32 (&words)[4], u32 address) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "r"(address)
-                 : "memory");
-  }
 
   static DEVICE void store(u32 address, const u32 (&words)[4]) {
     constexpr u32 EVEN = 0x6420, ODD = 0x7531;
@@ -84,6 +78,25 @@ DEVICE void multiply_fp8(float (&result)[SIZE], const u32 (&left)[WORDS], Operan
     Wgmma<2 * SIZE>::template add<false>(result, left + 4 * step, right.columns(step), keep || step > 0);
   }
   commit_product();
+}
+
+// result += left · the step'th 16 keys of `values`, by this warp alone, with `left` in bf16. A lane's four keys are
+// also those of mma.sync's second operand.
+template <int SIZE, class Tile>
+DEVICE void multiply_in_bf16(float (&result)[SIZE], const u32 (&left)[4], const Tile& values, int step) {
+  u32 lane;  // read afresh, or the main loop would carry this rare path's addresses
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  const u32 start = values.piece_address(lane % 8, step);
+#pragma unroll
+  for (int column = 0; column < 2 * SIZE; column += 8) {
+    u32 word;  // one at a time, as there is no register to spare
+    asm volatile("ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%0}, [%1];"
+                 : "=r"(word)
+                 : "r"(start + column * PANEL_ROW_BYTES)
+                 : "memory");
+    const uint2 right = widen_four<CACHE_FORMAT, Format::bfloat16>(word);
+    multiply_add<Format::bfloat16>(result + column / 2, left, {right.x, right.y});
+  }
 }
 
 // Stores one of this thread's rows, from element `start` of `out` on. `columns` is a multiple of 16, and

@@ -1,4 +1,4 @@
-// Takes numbers to FP8, for a cache.
+// Conversions to and from FP8.
 #pragma once
 #include "common.cuh"
 
@@ -35,4 +35,22 @@ DEVICE u32 narrow_pair(float low, float high) {
   } else {
     return pair;
   }
+}
+
+// Four FP8 numbers in fp16 or bf16, which hold all of either format exactly.
+template <Format FORMAT, Format TO = Format::float16>
+DEVICE uint2 widen_four(u32 bytes) {
+  uint2 pairs;
+  if constexpr (FORMAT == Format::float8_e4m3fn) {
+    asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b;}"
+        : "=r"(pairs.x), "=r"(pairs.y)
+        : "r"(bytes));
+  } else {  // E5M2 is the upper byte of fp16
+    pairs = {__byte_perm(bytes, 0, 0x1404), __byte_perm(bytes, 0, 0x3424)};
+  }
+  if constexpr (TO == Format::float16) return pairs;
+  const auto convert = [](u32 pair) {
+    return pack_pair<TO>(widen(pair, Format::float16), widen(pair >> 16, Format::float16));
+  };
+  return {convert(pairs.x), convert(pairs.y)};
 }

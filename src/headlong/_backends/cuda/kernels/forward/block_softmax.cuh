@@ -13,7 +13,7 @@
 class BlockSoftmax {
  public:
   static constexpr float TOP = 8, HEADROOM = 16;
-  static constexpr float FAINT = -4;               // E4M3 is subnormal from 2^-6 down
+  static constexpr float FAINT = -3;               // E4M3 is subnormal from 2^-6 down
   static constexpr float LARGE_EXPONENT = 1024;    // as in forward/softmax.cuh
   static constexpr float SMALLEST_SCALE = 1e-30f;  // gives equal weights as 0 does, and keeps a masked score at -inf
 

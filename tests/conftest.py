@@ -27,7 +27,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 pytest.register_assert_rewrite("tests.oracle", "tests.fp8_oracle", "tests.rotary_oracle")
 
 import headlong  # noqa: E402
-from headlong._ops.shortcuts import forget_shortcuts  # noqa: E402
+from headlong._ops import launch_cache  # noqa: E402
 from tests.targets import TARGETS, Target  # noqa: E402
 
 OPERATIONS = ("forward", "backward", "merge", "paged", "store", "rotate", "rotate_backward", "step", "quantize")
@@ -79,7 +79,7 @@ def backend(request, monkeypatch, one_thread):
                 return repeat._replace(launch=lambda addresses: (launch(addresses), target.runs.append(operation)))
 
         monkeypatch.setattr(module, "run", run)
-    forget_shortcuts()
+    launch_cache.clear()
     with headlong.use_backend(target.name):
         yield target
 

@@ -8,8 +8,8 @@ import pytest
 import headlong
 
 ROOT = Path(headlong.__file__).parent
-BACKEND = ("_core", "_backends.folding")
-ON_TOP = ("_core", "_ops.checks", "_ops.toolkit", *headlong.__all__)
+BACKEND = ("_core", "_backends.folding", "_backends.targets", "_backends.selection.CompileError")
+ON_TOP = ("_core", "_ops.internal", *headlong.__all__)
 
 # What each part may import from outside itself.
 ALLOWED = {
@@ -17,7 +17,12 @@ ALLOWED = {
     "_backends/cuda": BACKEND,
     "_backends/triton": BACKEND,
     "_backends/torch": BACKEND,
-    "_ops": ("_core", "_backends.selection", "_backends.torch"),  # the others are loaded only for a GPU
+    "_ops": (
+        "_core",
+        "_backends.selection",
+        "_backends.targets",
+        "_backends.torch",
+    ),  # the others are loaded only for a GPU
     "distributed": ON_TOP,
     "integrations": ON_TOP,
     "_engine": (*headlong.__all__, "integrations"),

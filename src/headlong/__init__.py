@@ -3,16 +3,14 @@
 from torch.serialization import add_safe_globals as _add_safe_globals
 
 from headlong._backends.selection import use_backend
-from headlong._core.quantized import Quantized
+from headlong._core.records import QKNorm, Quantized, Rope
 from headlong._kv_cache import CacheFullError, PagedKVCache
-from headlong._ops.attention import attention, varlen_attention
-from headlong._ops.backward import attention_backward
-from headlong._ops.explain import explain
+from headlong._ops.attention import attention, attention_backward, varlen_attention
+from headlong._ops.explain import explain, record
 from headlong._ops.merge import merge_states
+from headlong._ops.norm_rope import qk_norm_rope
 from headlong._ops.paged import paged_attention
 from headlong._ops.quantize import quantize
-from headlong._ops.rotate import qk_norm_rope
-from headlong._ops.rotation import QKNorm, Rope
 from headlong._ops.step import attention_step
 from headlong._ops.store import store_kv
 
@@ -32,6 +30,7 @@ __all__ = [
     "paged_attention",
     "qk_norm_rope",
     "quantize",
+    "record",
     "store_kv",
     "use_backend",
     "varlen_attention",

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from headlong._core import checks
 from headlong._core.limits import CACHE_DTYPES, FP8_DTYPES, INDEX_DTYPES, MAX_HEAD_DIM, MAX_LENGTH, MAX_VALUE_DIM
-from headlong._core.quantized import Quantized
-from headlong._ops import checks
+from headlong._core.records import Quantized
 
 _MAX_COUNT = 2**31 - 1  # the table is int32
 

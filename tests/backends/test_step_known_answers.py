@@ -146,5 +146,5 @@ def test_a_repeated_call_is_not_described_again_and_reads_its_own_tensors(backen
         check_step(**StepCase(name, [37, 150], 2, positions="sequence").build(backend.device, backend.dtype))
         check_rotate(**RotateCase(name, positions="column").build(backend.device, backend.dtype))
         monkeypatch.setattr("headlong._ops.step.describe_step", None)
-        monkeypatch.setattr("headlong._ops.rotate.describe_rotate", None)
+        monkeypatch.setattr("headlong._ops.norm_rope.describe_rotate", None)
     assert backend.runs == ["step", "rotate"] * 2

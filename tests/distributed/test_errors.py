@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
 import headlong
-from headlong._ops import toolkit
+from headlong._ops import internal
 from headlong.distributed import ring_attention, shard, ulysses_attention, unshard
 from tests.distributed.ranks import compare, problem
 
@@ -79,7 +79,7 @@ def other_mistakes():
         unshard(torch.zeros(2, 4, requires_grad=odd))
     with pytest.raises(ValueError, match="'cuda' back end cannot"), headlong.use_backend("cuda" if odd else "torch"):
         ring_attention(**tensors())
-    failure = mock.patch.object(toolkit, "select", side_effect=OSError("no library"))
+    failure = mock.patch.object(internal, "select", side_effect=OSError("no library"))
     with pytest.raises(OSError if odd else RuntimeError, match="no library"), failure if odd else nullcontext():
         ring_attention(**tensors())
     spread = DTensor.from_local(tensors()["k"], DeviceMesh.from_group(dist.group.WORLD, "cpu"), [Shard(1)])

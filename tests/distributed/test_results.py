@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import headlong
 from headlong._backends.selection import BACKENDS, _load
-from headlong._ops.shortcuts import forget_shortcuts
+from headlong._ops import launch_cache
 from headlong.distributed import _ring, ring_attention, shard, ulysses_attention, unshard
 from tests.distributed.ranks import GROUPS, compare, problem
 
@@ -219,7 +219,7 @@ def test_the_ring_copies_its_output_only_under_a_dispatch_mode(four_ranks):
 
 def served(function, *arguments):
     """The back ends that ran each operation."""
-    forget_shortcuts()
+    launch_cache.clear()
     with ExitStack() as stack:
         spies = {
             (backend, operation): stack.enter_context(mock.patch.object(module, "run", wraps=module.run))

@@ -3,8 +3,7 @@ import sys
 import pytest
 import torch
 
-from headlong._backends.selection import select
-from headlong._ops import forward
+from headlong._backends import selection
 from headlong.integrations._flash import aliases
 
 
@@ -30,13 +29,14 @@ def aliases_undone(monkeypatch):
 
 
 @pytest.fixture
-def calls(monkeypatch):
-    """The description of each call that reaches a back end."""
+def calls():
+    """The specification of each dense or packed forward pass that reaches a back end."""
     seen = []
 
-    def record(operation, call):
-        seen.append(call)
-        return select(operation, call)
+    def observe(choice, call):
+        if choice.operation == "forward":
+            seen.append(call)
 
-    monkeypatch.setattr(forward, "select", record)
-    return seen
+    selection.observers.append(observe)
+    yield seen
+    selection.observers.remove(observe)

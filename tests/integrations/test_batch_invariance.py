@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from headlong._backends.selection import select
-from headlong._ops import forward, paged, step
+from headlong._backends import selection
 from headlong.integrations import flash_attn as fa2
 from headlong.integrations import flash_attn_3 as fa3
 from headlong.integrations.sdpa import _operators
@@ -71,13 +70,8 @@ def test_one_split_gives_the_same_bits_in_any_batch(backend, name):
 @pytest.mark.parametrize("name", CALLS)
 def test_only_one_split_asks_for_that(name, monkeypatch):
     asked = []
-
-    def record(operation, call):
-        asked.append(getattr(call, "paged", call).batch_invariant)
-        return select(operation, call)
-
-    for module in (forward, paged, step):
-        monkeypatch.setattr(module, "select", record)
+    observers = [lambda choice, call: asked.append(getattr(call, "attention", call).batch_invariant)]
+    monkeypatch.setattr(selection, "observers", observers)
     for splits in (0, 1, 2):
         CALLS[name](torch.ones(2, 1, 2, 8), torch.ones(2, 20, 2, 8), torch.ones(2, 20, 2, 8), num_splits=splits)
     assert asked == [False, True, False]

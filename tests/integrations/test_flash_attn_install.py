@@ -102,11 +102,7 @@ from headlong.integrations import flash_attn, flash_attn_3
 flash_attn.install(), flash_attn_3.install()
 
 import headlong, transformers
-from headlong._backends.selection import select
-from headlong._ops import forward, shortcuts
 
-served = []
-forward.select = lambda *arguments: served.append(select(*arguments)) or served[-1]
 on_gpu = torch.cuda.is_available()
 device, dtype = ("cuda", torch.bfloat16) if on_gpu else ("cpu", torch.float32)
 if not on_gpu:  # transformers takes FlashAttention only where there is a GPU
@@ -117,7 +113,6 @@ if not on_gpu:  # transformers takes FlashAttention only where there is a GPU
 tokens, mask = torch.arange(12, device=device).view(2, 6), torch.tensor([[0, 0, 1, 1, 1, 1], [1] * 6], device=device)
 
 def logits(name):
-    shortcuts.forget_shortcuts()  # which would skip `select`
     torch.manual_seed(0)
     sizes = {"hidden_size": 128, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = transformers.MistralConfig(vocab_size=16, num_hidden_layers=1, sliding_window=3, **sizes)
@@ -130,11 +125,11 @@ def logits(name):
     return torch.cat([model(tokens, attention_mask=mask).logits[mask.bool()], model(tokens).logits.flatten(0, 1)])
 
 assert transformers.utils.is_flash_attn_2_available() and transformers.utils.is_flash_attn_3_available()
-with torch.no_grad():
+with torch.no_grad(), headlong.record() as served:
     for name in ("flash_attention_2", "flash_attention_3"):
         torch.testing.assert_close(logits(name), logits("eager"), rtol=0, atol=2e-2 if on_gpu else 1e-5)
 hopper = on_gpu and torch.cuda.get_device_capability() == (9, 0)
-assert [name for name, *_ in served] == ["cuda" if hopper else "triton" if on_gpu else "torch"] * 4, served
+assert [call.backend for call in served] == ["cuda" if hopper else "triton" if on_gpu else "torch"] * 4, served
 """
 
 

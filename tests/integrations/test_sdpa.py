@@ -122,7 +122,7 @@ def test_masks_are_neither_copied_nor_expanded(calls, shape, count):
     q, k, v, bias = tensors(*[(2, 3, 4, 5, 8)] * 3, shape)
     assert_as_pytorch(q, k, v, bias)
     assert len(calls) == count
-    assert all(memory(call.bias) == memory(bias) and call.bias.numel() <= bias.numel() for call in calls)
+    assert all(memory(call.score.bias) == memory(bias) and call.score.bias.numel() <= bias.numel() for call in calls)
 
 
 @pytest.mark.parametrize("kv_shape", [(2, 4, 5, 8), (2, 2, 5, 8), (1, 1, 5, 8), (1, 4, 5, 8)])
@@ -165,7 +165,7 @@ def test_autocast_casts_a_mask_as_pytorch_does(calls):
         ours, theirs = scaled_dot_product_attention(q, k, v, mask), pytorch(q, k, v, mask)
     assert ours.any(-1).equal(theirs.any(-1))
     assert not ours[:, :, 1].any()
-    assert calls[0].bias.untyped_storage().nbytes() == 6
+    assert calls[0].score.bias.untyped_storage().nbytes() == 6
 
 
 def test_compiles_whole_with_dynamic_shapes(fresh_compiler):

@@ -132,7 +132,7 @@ def test_the_flattening_collator(calls):
     tiny.assert_close(
         tiny.build("mistral")(**batch).logits, tiny.separately(tiny.build("mistral", "eager"), tokens, [[4, 5]])
     )
-    assert [call.cu_seqlens_q.tolist() for call in calls] == [[0, 4, 9]] * 2
+    assert [call.sequences.cu_seqlens_q.tolist() for call in calls] == [[0, 4, 9]] * 2
 
 
 @pytest.mark.parametrize("with_positions", [True, False])
@@ -152,7 +152,7 @@ def test_encoder_decoder(kind, cache, calls):
     ours = tiny.generate(tiny.build(kind), tokens, mask, cache_implementation=cache)
     tiny.assert_close(ours, tiny.generate(tiny.build(kind, "eager"), tokens, mask))
     assert calls
-    assert all(call.mask is None for call in calls)
+    assert all(call.mask.dense is None for call in calls)
 
 
 @pytest.mark.parametrize("kind", ["phi3", "qwen2", "mixtral", "olmo2", "cohere2", "gpt_neox", "opt"])
@@ -167,7 +167,7 @@ def test_image_tokens_see_each_other(calls):
     images = {"pixel_values": torch.randn(2, 3, 16, 16), "token_type_ids": (tokens == 2).long()}
     models = (tiny.with_images("gemma3", name) for name in ("headlong", "eager"))
     tiny.assert_close(*(tiny.generate(model, tokens, mask, **images) for model in models))
-    assert any(call.mask is not None for call in calls)
+    assert any(call.mask.dense is not None for call in calls)
 
 
 def test_the_offsets_of_the_text_do_not_cut_up_an_image():
@@ -184,7 +184,7 @@ def test_an_unknown_pattern_becomes_a_dense_mask(calls):
     tokens, mask = tiny.tokens(3, 8), PADDINGS["left"]
     ours, eager = (tiny.generate(tiny.build("llama4_text", name), tokens, mask) for name in ("headlong", "eager"))
     tiny.assert_close(ours, eager)
-    assert any(call.mask is not None for call in calls)
+    assert any(call.mask.dense is not None for call in calls)
 
 
 @pytest.mark.parametrize("boolean", [True, False])
@@ -222,7 +222,7 @@ def test_dropout_is_for_training_only(calls):
     model = tiny.build("llama", attention_dropout=0.25, num_hidden_layers=1)
     model(tiny.tokens(1, 4))
     model.train()(tiny.tokens(1, 4))
-    assert [call.dropout_p for call in calls] == [0, 0.25]
+    assert [call.score.dropout_p for call in calls] == [0, 0.25]
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def test_padding_becomes_a_key_range_unless_it_has_holes(calls):
     for mask in PADDED:
         tokens = tiny.tokens(2, 6)
         tiny.assert_same_gradients(tiny.train(model, tokens, mask), tiny.train(eager, tokens, mask))
-    assert [call.mask is None for call in calls] == [True] * 4 + [False] * 2
+    assert [call.mask.dense is None for call in calls] == [True] * 4 + [False] * 2
     assert [readings(graph) for graph in graphs] == [1]
 
 
@@ -79,7 +79,7 @@ def test_a_static_cache_is_filled_with_no_dense_mask_and_never_with_documents(ca
     cache.early_initialization(1, 2, 16, torch.float32, "cpu")
     logits = model(tokens, position_ids=tiny.positions([[5]]), past_key_values=cache).logits
     tiny.assert_close(logits, eager(tokens).logits)
-    assert [call.mask is None for call in calls] == [True]
+    assert [call.mask.dense is None for call in calls] == [True]
     cache.reset()
     with pytest.raises(ValueError, match="later tokens would see all of them"):
         model(tokens, position_ids=tiny.positions([[3, 2]]), past_key_values=cache)
@@ -91,17 +91,17 @@ def test_dropout_keeps_padding_with_holes(calls):
     tokens, mask = tiny.tokens(2, 6), PADDED[2]
     eager = tiny.build("llama", "eager", num_hidden_layers=1)
     tiny.assert_close(*(each(tokens, attention_mask=mask).logits[mask.bool()] for each in (model, eager)))
-    assert [call.dropout_p for call in calls] == [1e-9]
+    assert [call.score.dropout_p for call in calls] == [1e-9]
 
 
-@pytest.mark.parametrize("lost", ["comptime", "variables"])
+@pytest.mark.parametrize("lost", ["comptime", "torch_compat"])
 def test_a_change_in_the_compilers_private_interfaces_costs_only_a_dense_mask(lost, monkeypatch, calls):
     monkeypatch.setattr(_closures, lost, None)
     ours, eager = (tiny.build("mistral", name, num_hidden_layers=1) for name in ("headlong", "eager"))
     tokens = tiny.tokens(2, 6)
     logits = compiled(ours)[0](tokens, position_ids=tiny.positions(PACKED[0]), use_cache=False).logits
     tiny.assert_close(logits, tiny.separately(eager, tokens, PACKED[0]))
-    assert [call.mask is None for call in calls] == [False]
+    assert [call.mask.dense is None for call in calls] == [False]
 
 
 def test_autocast(calls):

@@ -125,7 +125,7 @@ def assert_close(ours, eager):
 def assert_no_dense_mask(calls):
     """So the `cuda` back end would serve them."""
     assert calls
-    assert all(call.mask is None and call.bias is None for call in calls)
+    assert all(call.mask.dense is None and call.score.bias is None for call in calls)
 
 
 def generate(model, tokens, mask, **options):

@@ -66,7 +66,7 @@ def test_views_taken_inside_inductor_are_written_in_place(monkeypatch, shape, vi
 
     addresses = []
     monkeypatch.setattr(
-        store, "run", lambda call, run=store.run: addresses.append(call.v_cache.data_ptr()) or run(call)
+        store, "run", lambda call, run=store.run: addresses.append(call.cache.v.data_ptr()) or run(call)
     )
     compiled = torch.compile(layer, fullgraph=True, dynamic=dynamic)
     with mode():

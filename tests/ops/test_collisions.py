@@ -10,8 +10,8 @@ import headlong
 from headlong import Quantized
 from headlong._backends.torch import paged, step, store
 from headlong._core.calls import Repeat
+from headlong._ops import launch_cache
 from headlong._ops.overlap import overlap, overlaps_itself, views_overlap
-from headlong._ops.shortcuts import forget_shortcuts
 from tests.inputs import indices, randn
 from tests.ops.refusals import assert_refused
 from tests.oracle import assert_same_bits
@@ -214,13 +214,15 @@ def test_a_step_that_would_overwrite_another_key_is_refused(lengths, table, opti
 def repeats(monkeypatch):
     """A CPU that poses as a GPU, and back ends that note each repeat."""
     seen = []
-    monkeypatch.setattr(store, "run", lambda call: Repeat([call.k, call.v, call.k_cache, call.v_cache], seen.append))
-    monkeypatch.setattr(step, "run", lambda call, out, lse: Repeat([call.k, call.v, call.paged.k, out], seen.append))
+    monkeypatch.setattr(store, "run", lambda call: Repeat([call.k, call.v, call.cache.k, call.cache.v], seen.append))
+    monkeypatch.setattr(
+        step, "run", lambda call, out, lse: Repeat([call.k, call.v, call.attention.k, out], seen.append)
+    )
     monkeypatch.setattr(paged, "run", lambda call, out, lse: Repeat([call.q, call.k, out], seen.append))
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
-    monkeypatch.setattr("headlong._ops.shortcuts.checks_wanted", lambda tensor: False)
+    monkeypatch.setattr("headlong._ops.launch_cache.checks_wanted", lambda tensor: False)
     yield seen
-    forget_shortcuts()
+    launch_cache.clear()
 
 
 @each_write

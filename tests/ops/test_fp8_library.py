@@ -100,7 +100,7 @@ def test_autocast_casts_only_what_is_not_fp8():
 
 def test_explain_names_the_copies_of_fp8_tokens_and_runs_nothing(monkeypatch):
     k, cache = headlong.quantize(randn(5, 2, 8)), torch.zeros(2, 9, 2, 8)
-    monkeypatch.setattr("headlong._ops.scales.dequantize", None)
+    monkeypatch.setattr("headlong._ops.dtypes._dequantize", None)
     monkeypatch.setattr(quantize, "run", None)
     explanation = headlong.explain(headlong.store_kv, k, k.data.float(), cache, cache.clone(), torch.arange(5))
     assert "copies: k, to fp32, since a new token is FP8\n" in str(explanation)
@@ -115,7 +115,7 @@ def test_the_meta_device():
 
 def test_a_repeat_takes_its_own_scales_and_gives_a_quantized(repeats, monkeypatch):  # noqa: F811
     def run(call, out, lse):
-        return Repeat([call.q, call.k, call.k_scale, call.out_scale, out], repeats.append)
+        return Repeat([call.q, call.k, call.scales.k.tensor, call.scales.out.tensor, out], repeats.append)
 
     monkeypatch.setattr(forward, "run", run)
     for q_scale in (0.5, 0.25, 0.5):

@@ -50,5 +50,5 @@ def test_the_public_names():
     assert public == {
         "CacheFullError", "PagedKVCache", "QKNorm", "Quantized", "Rope", "attention",
         "attention_backward", "attention_step", "explain", "merge_states", "paged_attention", "qk_norm_rope",
-        "quantize", "store_kv", "use_backend", "varlen_attention",
+        "quantize", "record", "store_kv", "use_backend", "varlen_attention",
     }  # fmt: skip

@@ -7,7 +7,7 @@ import torch
 
 import headlong
 from headlong._core.calls import Repeat
-from headlong._ops.shortcuts import forget_shortcuts
+from headlong._ops import launch_cache
 from tests.inputs import indices, randn
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -85,10 +85,10 @@ def kernels(request, monkeypatch):
 
         monkeypatch.setattr(module, "run", run)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
-    monkeypatch.setattr("headlong._ops.shortcuts.checks_wanted", lambda tensor: False)
-    forget_shortcuts()
+    monkeypatch.setattr("headlong._ops.launch_cache.checks_wanted", lambda tensor: False)
+    launch_cache.clear()
     yield
-    forget_shortcuts()
+    launch_cache.clear()
 
 
 @each_call
@@ -97,7 +97,7 @@ def test_a_zero_tensor_counts_as_zeros(name):
     for place, tensor in enumerate(tensors):
         results = []
         for zeros in (torch.zeros_like(tensor), zero_tensor(tensor)):
-            forget_shortcuts()
+            launch_cache.clear()
             results.append(tensors_in(function(*(zeros if i == place else x.clone() for i, x in enumerate(tensors)))))
         torch.testing.assert_close(*results)
 

@@ -6,7 +6,7 @@ import torch
 import headlong
 from headlong._backends.torch import backward, forward
 from headlong._core.calls import Repeat
-from headlong._ops.shortcuts import forget_shortcuts
+from headlong._ops import launch_cache
 from tests.inputs import randn
 
 
@@ -23,9 +23,9 @@ def repeats(monkeypatch):
     monkeypatch.setattr(forward, "run", run_forward)
     monkeypatch.setattr(backward, "run", run_backward)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
-    monkeypatch.setattr("headlong._ops.shortcuts.checks_wanted", lambda tensor: False)
+    monkeypatch.setattr("headlong._ops.launch_cache.checks_wanted", lambda tensor: False)
     yield seen
-    forget_shortcuts()
+    launch_cache.clear()
 
 
 def addresses(*tensors):

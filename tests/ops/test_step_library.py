@@ -97,7 +97,7 @@ def test_views_taken_inside_inductor_are_written_in_place(monkeypatch):
     pool = torch.stack([arguments.pop("k_cache"), arguments.pop("v_cache")], 1)
     addresses = []
     monkeypatch.setattr(
-        step, "run", lambda call, *outs, run=step.run: addresses.append(call.paged.v.data_ptr()) or run(call, *outs)
+        step, "run", lambda call, *outs, run=step.run: addresses.append(call.attention.v.data_ptr()) or run(call, *outs)
     )
 
     def layer(pool):

@@ -8,7 +8,7 @@ import torch
 import headlong
 from headlong._backends.torch import rotate, step
 from headlong._core.calls import Repeat
-from headlong._ops.shortcuts import forget_shortcuts
+from headlong._ops import launch_cache
 from tests.ops.test_repeats import addresses
 from tests.paged_inputs import E4M3
 from tests.step_inputs import RotateCase, StepCase
@@ -22,7 +22,8 @@ def repeats(monkeypatch):
 
     def run_step(call, out, lse):
         return Repeat(
-            [call.paged.q, call.k, call.paged.v, call.paged.k_scale, *call.rotation.tensors(), out], seen.append
+            [call.attention.q, call.k, call.attention.v, call.scales.k.tensor, *call.rotation.tensors(), out],
+            seen.append,
         )
 
     def run_rotate(call, *outs):
@@ -31,9 +32,9 @@ def repeats(monkeypatch):
     monkeypatch.setattr(step, "run", run_step)
     monkeypatch.setattr(rotate, "run", run_rotate)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
-    monkeypatch.setattr("headlong._ops.shortcuts.checks_wanted", lambda tensor: False)
+    monkeypatch.setattr("headlong._ops.launch_cache.checks_wanted", lambda tensor: False)
     yield seen
-    forget_shortcuts()
+    launch_cache.clear()
 
 
 def of_rotation(norm, rope, positions, **others):

@@ -9,8 +9,8 @@ import torch
 
 from headlong._backends.cuda.runtime import kernel
 from headlong._backends.cuda.runtime.source import KERNEL_FOLDER
-from headlong._core.calls import AttentionCall
-from headlong._ops.shortcuts import forget_shortcuts
+from headlong._core.spec import Spec
+from headlong._ops import launch_cache
 from tests import gradients
 from tests.stress.families import FAMILIES
 
@@ -20,10 +20,10 @@ def fill_what_the_copy_engine_writes(monkeypatch):
     scratch. So those start as NaN, and the oracle finds any that is used unwritten."""
 
     def attend(original=gradients.attend, **arguments):
-        forget_shortcuts()  # which make their own outputs
+        launch_cache.clear()  # which make their own outputs
         return original(**arguments)
 
-    def new_outputs(call, original=AttentionCall.new_outputs):
+    def new_outputs(call, original=Spec.new_outputs):
         out, lse = original(call)
         return out.fill_(math.nan), lse
 
@@ -32,7 +32,7 @@ def fill_what_the_copy_engine_writes(monkeypatch):
         return tensor.fill_(255) if tensor.dtype == torch.uint8 else tensor
 
     monkeypatch.setattr(gradients, "attend", attend)
-    monkeypatch.setattr(AttentionCall, "new_outputs", new_outputs)
+    monkeypatch.setattr(Spec, "new_outputs", new_outputs)
     monkeypatch.setattr(torch, "empty", empty)
 
 

@@ -1,26 +1,33 @@
 """Which back end serves a call: the first that accepts it, or the one that `use_backend` forces."""
 
-import ctypes
 import functools
 import importlib
 import threading
 import warnings
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, Protocol, cast
 
 import torch
 from torch import Tensor
 
-from headlong._core.backward_calls import BackwardCall, Gradients
-from headlong._core.cache_calls import PagedCall, StoreCall
-from headlong._core.calls import AttentionCall, MergeCall, Plan, QuantizeCall, Repeat
-from headlong._core.step_calls import RotateBackwardCall, RotateCall, StepCall
+from headlong._backends import targets
+from headlong._core import torch_compat
+from headlong._core.calls import Gradients, Plan, Repeat
 
 BACKENDS = ("cuda", "triton", "torch")
 
-Call = (
-    AttentionCall | BackwardCall | MergeCall | PagedCall | StoreCall | RotateCall | RotateBackwardCall | StepCall
-    | QuantizeCall
-)  # fmt: skip
+
+class Call(Protocol):
+    """A `Spec`, or one of the records in `_core.calls`."""
+
+    @property
+    def backend(self) -> str | None: ...
+    @property
+    def device(self) -> torch.device: ...
+
+
+class CompileError(RuntimeError):
+    """A kernel could be neither found nor compiled. Raised before any launch of its call."""
 
 
 class Operation(Protocol):
@@ -52,20 +59,14 @@ def forced_backend() -> str | None:
     name: str | None = getattr(_thread, "backend", _NO_CHOICE)
     if name != _NO_CHOICE:
         return name
-    if torch.compiler.is_compiling() or not torch._C._is_key_in_tls(_LENT):
-        return None
-    return cast(str | None, torch._C._get_obj_in_tls(_LENT))
+    return None if torch.compiler.is_compiling() else torch_compat.borrow(_LENT)
 
 
 def _choose(name: str | None) -> None:
     _thread.backend = name
     # Any other thread could deadlock as it ends, when PyTorch takes the GIL to free what it holds.
     if not torch.compiler.is_compiling() and threading.current_thread() is threading.main_thread():
-        # PyTorch 2.11 takes over a reference that it was not given, and later frees the object under its owners. Where
-        # that is mended, a spare reference to one of these few constants costs nothing.
-        lent = BACKENDS[BACKENDS.index(name)] if name else None
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(lent))
-        torch._C._stash_obj_in_tls(_LENT, lent)
+        torch_compat.lend(_LENT, BACKENDS[BACKENDS.index(name)] if name else None)
 
 
 class use_backend:
@@ -89,35 +90,59 @@ class use_backend:
         _choose(name)
 
 
-class _Compiled:
-    """An operation of `cuda`, which passes a call on if its kernel can be neither found nor compiled.
+class Choice:
+    """The first of `backends` that accepts a call, and why each before it declined."""
 
-    That shows only as the call runs, because a call whose kernel is in the disk cache must not wait for NVRTC to load.
-    """
-
-    def __init__(self, operation: str, module: Operation) -> None:
-        from headlong._backends.cuda.runtime import toolchain
-
-        self._operation, self._module, self._toolchain = operation, module, toolchain
-
-    def decline(self, call: Call) -> str | None:
-        if (reason := self._module.decline(call)) is not None:
-            return reason
-        if (reason := self._toolchain.evident_fault()) is not None and call.backend is None:
-            _warn_once(reason)
-        return reason
-
-    def plan(self, call: Call) -> Plan:
-        return self._module.plan(call)
+    def __init__(self, operation: str, call: Call, backends: Iterable[str | None], declined: dict[str, str]) -> None:
+        self.operation, self.declined = operation, declined
+        for backend in filter(None, backends):
+            module = _load(backend, operation)
+            if isinstance(module, str):
+                declined[backend] = module
+            elif (reason := module.decline(call) or _toolchain_fault(backend, call)) is not None:
+                declined[backend] = reason
+            else:
+                self.backend, self.module = backend, module
+                return
+        name, reason = declined.popitem()
+        raise ValueError(f"the {name!r} back end cannot serve this call: {reason}. Without use_backend, another will")
 
     def run(self, call: Call, *outputs: Tensor | Gradients | None) -> Repeat | None:
+        """A kernel that will not compile shows only here: one in the disk cache must not wait for NVRTC to load."""
         try:
-            return self._module.run(call, *outputs)
-        except self._toolchain.CompileError as error:
+            repeat = self.module.run(call, *outputs)
+        except CompileError as error:
             reason = str(error)
-        _, other, _ = _first(self._operation, call, () if call.backend else BACKENDS[1:], {"cuda": reason})
+        else:
+            for observe in tuple(observers):
+                observe(self, call)
+            return repeat
+        other = Choice(self.operation, call, () if call.backend else BACKENDS[1:], {"cuda": reason})
         _warn_once(reason)
         return other.run(call, *outputs)
+
+
+# Each is told of every call that has run, on any thread. While there are any, no call comes from the launch cache.
+observers: list[Callable[[Choice, Any], None]] = []
+
+
+def select(operation: str, call: Call) -> Choice:
+    if call.backend is not None:
+        return Choice(operation, call, (call.backend,), {})
+    if (reason := _needs_gpu(call.device)) is not None and targets.assumed.get() is None:
+        # Spares a CPU program the import of Triton, and keeps it out of Triton's interpreter.
+        return Choice(operation, call, BACKENDS[-1:], {"cuda": reason, "triton": reason})
+    return Choice(operation, call, BACKENDS, {})
+
+
+def _toolchain_fault(backend: str, call: Call) -> str | None:
+    if backend != "cuda" or targets.assumed.get() is not None:
+        return None
+    from headlong._backends.cuda.runtime import toolchain
+
+    if (reason := toolchain.evident_fault()) is not None and call.backend is None:
+        _warn_once(reason)
+    return reason
 
 
 _warned = threading.Lock()  # never released
@@ -136,39 +161,13 @@ def _warn_once(reason: str) -> None:
 def _load(backend: str, operation: str) -> Operation | str:
     """The module, or why it is missing. Triton comes only with some builds of PyTorch."""
     try:
-        module = cast(Operation, importlib.import_module(f"headlong._backends.{backend}.{operation}"))
+        return cast(Operation, importlib.import_module(f"headlong._backends.{backend}.{operation}"))
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != "triton":
             raise
         return f"it needs the module {error.name}, which is not installed"
-    return _Compiled(operation, module) if backend == "cuda" else module
 
 
 @functools.cache
 def _needs_gpu(device: torch.device) -> str | None:
     return None if device.type == "cuda" else f"it needs a GPU, and the tensors are on {device}"
-
-
-def select(operation: str, call: Call) -> tuple[str, Operation, dict[str, str]]:
-    """The back end's name, its module, and why each faster back end declined."""
-    if call.backend is not None:
-        return _first(operation, call, (call.backend,), {})
-    if (reason := _needs_gpu(call.device)) is not None:
-        # Spares a CPU program the import of Triton, and keeps it out of Triton's interpreter.
-        return _first(operation, call, BACKENDS[-1:], {"cuda": reason, "triton": reason})
-    return _first(operation, call, BACKENDS, {})
-
-
-def _first(
-    operation: str, call: Call, names: tuple[str, ...], declined: dict[str, str]
-) -> tuple[str, Operation, dict[str, str]]:
-    for name in names:
-        module = _load(name, operation)
-        if isinstance(module, str):
-            declined[name] = module
-        elif (reason := module.decline(call)) is not None:
-            declined[name] = reason
-        else:
-            return name, module, declined
-    name, reason = declined.popitem()
-    raise ValueError(f"the {name!r} back end cannot serve this call: {reason}. Without use_backend, another will")

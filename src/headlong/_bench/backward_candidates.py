@@ -18,6 +18,7 @@ from headlong._bench.candidates import (
     explain_on,
 )
 from headlong._bench.problems import Inputs, Problem
+from headlong._core import torch_compat
 
 Forward = Callable[[Problem, Inputs], Bound]
 
@@ -35,8 +36,7 @@ def bind_backward(bind_forward: Forward, problem: Problem, inputs: Inputs, dout:
 
     @contextmanager
     def context() -> Iterator[None]:
-        from torch._functorch import config
-
+        config = torch_compat.partitioner_config()
         # A compiled backward must leave its saved tensors for the next call, and take `dout` without a copy.
         compiled = config.patch(donated_buffer=False, guess_tangent_strides_as_outputs=True)
         # Settings belong to a thread, so the backward stays on this one.

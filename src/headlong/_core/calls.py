@@ -1,4 +1,7 @@
-"""Checked, frozen descriptions of calls: all that a back end is told."""
+"""What a back end is told of the calls that are not a forward pass, and what it answers.
+
+Like a `Spec`, each has been checked, is frozen, has arbitrary strides, and flattens into the arguments of an op.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -7,95 +10,239 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from headlong._core import checks
+from headlong._core.limits import FLOAT_DTYPES, INDEX_DTYPES, MAX_FACTOR, MAX_LENGTH
+from headlong._core.records import QKNorm, Rope
+from headlong._core.spec import KV, Arguments, Scales, Spec, new_lse
 
-def lse_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype of the LSE, and of sums, for inputs of `dtype`."""
-    return torch.float64 if dtype == torch.float64 else torch.float32
-
-
-def new_out(q: Tensor, v: Tensor, dtype: torch.dtype) -> Tensor:
-    # PyTorch parses separate sizes faster than a tuple of them.
-    return q.new_empty(*q.shape[:-1], v.shape[-1], dtype=dtype)
+# Past this size, an LSE is rounded by more than the softmax's own arithmetic rounds a weight.
+COARSE_LSE = 16.0
 
 
-def new_lse(q: Tensor) -> Tensor:
-    *batch, length, heads, _ = q.shape
-    return q.new_empty(*batch, heads, length, dtype=lse_dtype(q.dtype))
+class Gradients(NamedTuple):
+    """Contiguous tensors, of which a back end writes every element."""
+
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor
+    dbias: Tensor | None  # in the bias's own shape and dtype, so summed wherever it is broadcast
+    delta: Tensor  # like the LSE: `dout·out - dlse` times the row's gain, for the gradient of a sink
 
 
-class AttentionCall(NamedTuple):
-    """One forward pass, dense or packed. The fields are also the arguments of the `torch.library` op.
+class BackwardCall(NamedTuple):
+    """The backward pass of `forward`. Shapes, dtypes and devices have been checked, and strides are arbitrary.
 
-    Shapes, dtypes and devices have been checked. Strides are arbitrary, and so are the values inside index tensors:
+    A weight is `exp(score - lse)` times its row's gain, which is 1 unless there is a bias and the LSE is coarse.
+    A bias of -1e9 leaves an LSE no digits for the log of the number of keys, so the gain then makes the row's weights,
+    its sink's among them, add up to 1. Without `whole_rows` they may rightly add up to less, so it is at most 1 there,
+    and the sinks do not count. A back end may use a gain without a bias too.
 
-    - A sequence is *bad* if one of its offsets lies outside its packed tensor, `key_start` is negative, `key_end` is
-      negative or past the sequence's keys, or `q_offsets` is beyond `MAX_LENGTH` either way. Its output and LSE are
-      NaN, and no other sequence is harmed.
-    - Falling offsets give undefined values, but no access outside a tensor.
-
-    Key indices, `key_start`, `key_end` and positions all count from the first key of their own sequence.
+    - A query that sees no key gets a `dq` of 0 and adds nothing to `dk` and `dv`. Its `delta` is still as defined,
+      since the gradient of a sink needs it, but is 0 for packed rows outside the offsets.
+    - A row whose LSE is +inf, FlashAttention-2's mark of an empty row, is like one whose LSE is -inf.
+    - A key that no query sees gets a `dk` and `dv` of 0, whatever k and v hold where `Spec` allows anything.
+    - A bad sequence gets a `dq` of NaN, and a `dk` and `dv` of 0 or NaN.
+    - Key offsets that fall may spoil every sequence, also where the one that falls is out of range.
     """
 
-    q: Tensor  # [B, Sq, H, D], or packed [Tq, H, D]
-    k: Tensor  # [B, Sk, Hkv, D], or packed [Tk, Hkv, D]
-    v: Tensor  # [B, Sk, Hkv, Dv], or packed [Tk, Hkv, Dv]
-    cu_seqlens_q: Tensor | None  # [B + 1]; both offsets are given, or neither
-    cu_seqlens_k: Tensor | None
-    scale: float
-    window_left: int | None  # 0 to MAX_DISTANCE; None is unbounded
-    window_right: int | None  # 0 for causal attention
-    softcap: float | None
-    sinks: Tensor | None  # [H]
-    alibi_slopes: Tensor | None  # [H] or [B, H]
-    mask: Tensor | None  # boolean, broadcasts to [B, H, Sq, Sk]
-    bias: Tensor | None  # broadcasts to [B, H, Sq, Sk]
-    dropout_p: float
-    dropout_seed: Tensor | None  # int64 [1] on the device; given when a call with dropout runs
-    q_offset: int | None  # at most one of these two is given; with neither, the last query sits on the last key
-    q_offsets: Tensor | None  # [B]
-    key_start: Tensor | None  # [B]
-    key_end: Tensor | None  # [B]
-    out_dtype: torch.dtype
-    return_lse: bool
-    backend: str | None  # set under `use_backend`
-    deterministic: bool | None = None  # the caller's wish for the backward pass; every forward kernel repeats its bits
-    batch_invariant: bool = False  # a sequence's output and LSE have the same bits whatever the other sequences are
-    # FP8 data stands for data * factor * scale; other data has no scale, and a factor of 1. k and v have one dtype.
-    # If that is FP8, q may have any but fp64; otherwise q has it too. A scale is fp32: one value, [heads, 1] or
-    # [B, 1, heads, 1], where q and the output have H heads, and k and v have Hkv.
-    q_factor: float = 1.0
-    q_scale: Tensor | None = None
-    k_factor: float = 1.0
-    k_scale: Tensor | None = None
-    v_factor: float = 1.0
-    v_scale: Tensor | None = None
-    out_factor: float = 1.0  # an FP8 output is divided by these two, rounded to nearest and saturated
-    out_scale: Tensor | None = None
+    forward: Spec  # whose `out_dtype` and `return_lse` mean nothing here
+    out: Tensor  # in q's dtype, or fp32
+    lse: Tensor
+    dout: Tensor  # in q's dtype
+    dlse: Tensor | None  # in the LSE's dtype
+    grad_dtype: torch.dtype  # of dq, dk and dv: q's dtype, or fp32
+    wants_dbias: bool  # never for a bias whose last size is 1, which autograd works out from `delta`
+    whole_rows: bool  # whether `out` and `lse` are known to span no more keys than k
+
+    @property
+    def device(self) -> torch.device:
+        return self.forward.device
+
+    @property
+    def backend(self) -> str | None:
+        return self.forward.backend
+
+    @property
+    def deterministic(self) -> bool:
+        wish = self.forward.deterministic
+        return torch.are_deterministic_algorithms_enabled() if wish is None else wish
+
+    @property
+    def has_pairs(self) -> bool:
+        """Whether there is a sequence, a query and a key. Otherwise no back end is asked to run."""
+        forward = self.forward
+        return bool(forward.q.numel() and forward.k.numel() and forward.batch)
+
+    def new_outputs(self) -> Gradients:
+        """Allocate the gradients, uninitialised."""
+        q, k, v, bias = self.forward.q, self.forward.k, self.forward.v, self.forward.score.bias
+        dq, dk, dv = (tensor.new_empty(*tensor.shape, dtype=self.grad_dtype) for tensor in (q, k, v))
+        dbias = bias.new_empty(bias.shape) if bias is not None and self.wants_dbias else None
+        return Gradients(dq, dk, dv, dbias, new_lse(q))
+
+
+class StoreCall(NamedTuple):
+    """Token t goes to slot `page * page_size + offset`, unless that is not in the pool.
+
+    A store to FP8 divides by the scale, rounds to nearest and saturates. NaN stays NaN.
+    """
+
+    k: Tensor  # [B, S, Hkv, D], or [T, Hkv, D]
+    v: Tensor  # likewise with Dv; its dtype is k's, and need not be the cache's
+    cache: KV
+    scales: Scales  # of the cache; one for each sequence only if k is [B, S, Hkv, D]
+    slots: Tensor  # [B, S] or [T]
+    backend: str | None
+
+    @property
+    def device(self) -> torch.device:
+        return self.k.device
+
+
+class Rotation(NamedTuple):
+    """RMSNorm over each head, then RoPE. Either may be absent, or in a step both.
+
+    The arithmetic is in fp32 (fp64 for fp64 inputs), and the result is rounded once, to q's dtype.
+    """
+
+    q_weight: Tensor | None  # [D], in any floating dtype; both weights are given, in one dtype, or neither
+    k_weight: Tensor | None
+    eps: float
+    weight_offset: float
+    cos: Tensor | None  # [max_positions, rotary_dim / 2], where 0 < rotary_dim <= D; both tables in one dtype
+    sin: Tensor | None
+    interleaved: bool
+    positions: Tensor | None  # expanded to q's leading shape, [B, S] or [T]; only with the tables
+
+    @classmethod
+    def checked(cls, arguments: Arguments, q: Tensor) -> "Rotation":
+        """Check `norm`, `rope` and `positions` against q, whose own shape has been checked."""
+        norm, rope, positions = arguments["norm"], arguments["rope"], arguments["positions"]
+        q_weight, k_weight, eps, weight_offset = (None, None, 0.0, 0.0) if norm is None else _check_norm(norm, q)
+        cos, sin, interleaved = (None, None, False) if rope is None else _check_rope(rope, q)
+        if positions is not None:
+            tokens = q.shape[:-2]
+            checks.check_tensor("positions", positions, INDEX_DTYPES, q.device)
+            meaning = "[batch, length]" if len(tokens) == 2 else "[tokens]"
+            checks.check_broadcast("positions", positions, meaning, tokens)
+            positions = None if rope is None else positions.expand(tokens)
+        return cls(q_weight, k_weight, eps, weight_offset, cos, sin, interleaved, positions)
+
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.q_weight, self.k_weight, self.cos, self.sin, self.positions
+
+
+def _check_norm(norm: object, q: Tensor) -> tuple[Tensor, Tensor, float, float]:
+    if not isinstance(norm, QKNorm):
+        raise checks.wrong_type("norm", norm, "a headlong.QKNorm or None")
+    q_weight = checks.check_tensor("norm.q_weight", norm.q_weight, FLOAT_DTYPES, q.device)
+    k_weight = checks.check_tensor("norm.k_weight", norm.k_weight, (q_weight.dtype,), q.device)
+    checks.check_shape("norm.q_weight", q_weight, "[head_dim]", (q.shape[-1],))
+    checks.check_shape("norm.k_weight", k_weight, "[head_dim]", (q.shape[-1],))
+    eps = checks.check_number("norm.eps", norm.eps, 0, MAX_FACTOR)
+    offset = checks.check_number("norm.weight_offset", norm.weight_offset, -MAX_FACTOR, MAX_FACTOR)
+    return q_weight, k_weight, eps, offset
+
+
+def _check_rope(rope: object, q: Tensor) -> tuple[Tensor, Tensor, bool]:
+    if not isinstance(rope, Rope):
+        raise checks.wrong_type("rope", rope, "a headlong.Rope or None")
+    cos = checks.check_tensor("rope.cos", rope.cos, FLOAT_DTYPES, q.device)
+    sin = checks.check_tensor("rope.sin", rope.sin, (cos.dtype,), q.device)
+    if cos.dim() != 2 or not 1 <= cos.shape[0] <= MAX_LENGTH or not 1 <= cos.shape[1] <= q.shape[-1] // 2:
+        raise ValueError(
+            f"rope.cos has shape {list(cos.shape)}; it must be [max_positions, rotary_dim / 2], with 1 to {MAX_LENGTH} "
+            f"positions and a rotary_dim from 2 to the head dim, here {q.shape[-1]}"
+        )
+    checks.check_shape("rope.sin", sin, "that of rope.cos", cos.shape)
+    return cos, sin, checks.check_flag("rope.interleaved", rope.interleaved)
+
+
+class RotateCall(NamedTuple):
+    """Positions default to a token's index along S or T. A token whose position is not in the tables is all NaN."""
+
+    q: Tensor  # [B, S, H, D], or [T, H, D]
+    k: Tensor  # likewise with Hkv heads, in q's dtype
+    rotation: Rotation
+    backend: str | None
 
     @property
     def device(self) -> torch.device:
         return self.q.device
 
-    @property
-    def packed(self) -> bool:
-        return self.cu_seqlens_q is not None
+    def new_outputs(self) -> tuple[Tensor, Tensor]:
+        """Contiguous and uninitialised."""
+        return self.q.new_empty(*self.q.shape), self.k.new_empty(*self.k.shape)
+
+
+class RotateBackwardCall(NamedTuple):
+    """Its results are the same on every run."""
+
+    forward: RotateCall
+    dq: Tensor  # the gradients of the forward call's outputs, in their shapes and dtype
+    dk: Tensor
 
     @property
-    def batch(self) -> int:
-        """The number of sequences."""
-        return self.q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
+    def device(self) -> torch.device:
+        return self.forward.device
 
-    def tensors(self) -> tuple[Tensor | None, ...]:
-        """The caller's tensors."""
-        return (
-            self.q, self.k, self.v, self.cu_seqlens_q, self.cu_seqlens_k, self.sinks, self.alibi_slopes, self.mask,
-            self.bias, self.q_offsets, self.key_start, self.key_end, self.q_scale, self.k_scale, self.v_scale,
-            self.out_scale,
-        )  # fmt: skip
+    @property
+    def backend(self) -> str | None:
+        return self.forward.backend
+
+    def new_outputs(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        """The gradients of q and k and, under a norm, of its two weights; contiguous and uninitialised."""
+        q_weight, k_weight = (None if one is None else one.new_empty(one.shape) for one in self.forward.rotation[:2])
+        return *self.forward.new_outputs(), q_weight, k_weight
+
+
+class StepCall(NamedTuple):
+    """Rotates `attention.q` and `k`, stores `k` and `v` as a `StoreCall` would, and attends.
+
+    Token i of a sequence with n tokens has the place `seq_lens[b] - n + i` in the cache, which is also its default
+    position. A token with a negative place (so any of a padding row) or outside the offsets is not stored, and its
+    position, k and v do not matter; with a negative place its query is normalised but not rotated. A scale for each
+    sequence goes with the token's sequence.
+
+    - A sequence is also *bad* if the position of a token with a place is not in the tables. Its output and LSE are NaN.
+    - A bad sequence's own new slots may or may not be written, with any values. A token whose page is not in the pool,
+      or whose place is past the capacity, is skipped. Nothing else in the cache changes.
+    """
+
+    attention: Spec  # over a cache
+    k: Tensor  # q's leading shape, with [Hkv, D]; in q's dtype
+    v: Tensor  # likewise with Dv
+    rotation: Rotation
+
+    @property
+    def device(self) -> torch.device:
+        return self.attention.device
+
+    @property
+    def backend(self) -> str | None:
+        return self.attention.backend
+
+    @property
+    def cache(self) -> KV:
+        return self.attention.kv
+
+    @property
+    def scales(self) -> Scales:
+        return self.attention.scales
 
     def new_outputs(self) -> tuple[Tensor, Tensor | None]:
-        """The contiguous, uninitialised output, and the LSE if the caller wants it."""
-        return new_out(self.q, self.v, self.out_dtype), new_lse(self.q) if self.return_lse else None
+        return self.attention.new_outputs()
+
+    def places(self) -> tuple[Tensor, Tensor]:
+        """Each token's sequence, and its place or a negative number; flat, in int64. There must be a sequence."""
+        q, offsets, lengths = self.attention.q, self.attention.sequences.cu_seqlens_q, self.attention.seq_lens
+        token = torch.arange(q.shape[:-2].numel(), device=self.device)
+        if offsets is None:
+            offsets = torch.arange(len(lengths) + 1, device=self.device) * q.shape[1]
+        offsets = offsets.long().contiguous()
+        sequence = torch.searchsorted(offsets[1:-1], token, right=True)
+        start, end, length = offsets[sequence], offsets[sequence + 1], lengths[sequence].long()
+        return sequence, torch.where((start <= token) & (token < end) & (length > 0), length - (end - token), -1)
 
 
 class MergeCall(NamedTuple):
@@ -131,10 +278,6 @@ class QuantizeCall(NamedTuple):
     @property
     def device(self) -> torch.device:
         return self.x.device
-
-    def tensors(self) -> tuple[Tensor | None, ...]:
-        """The caller's tensors."""
-        return (self.x,)
 
     def new_outputs(self) -> tuple[Tensor, Tensor]:
         """The contiguous, uninitialised data, and the scale: `[heads, 1]`, or one value with no dimensions."""

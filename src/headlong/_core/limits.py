@@ -1,4 +1,4 @@
-"""The bounds of what the public functions accept."""
+"""The bounds of what the public functions accept, and the dtypes and ranges that follow from them."""
 
 import torch
 
@@ -21,3 +21,16 @@ FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 CACHE_DTYPES = FLOAT_DTYPES + FP8_DTYPES
+
+
+def lse_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype of the LSE, and of sums, for inputs of `dtype`."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def sum_scale(v: torch.dtype) -> float:
+    """Return a power of two for P, which is at most 1, so that an unnormalised sum of huge values stays finite in fp32.
+
+    With 2^-16, the smallest step of such a sum in fp32 still stands for the smallest step of bf16.
+    """
+    return 2.0**-16 if v in (torch.bfloat16, torch.float32, torch.float64) else 1.0

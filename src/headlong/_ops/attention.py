@@ -1,20 +1,30 @@
-"""`attention` and `varlen_attention`."""
+"""`attention`, `varlen_attention` and `attention_backward`."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from headlong._core.limits import FP8_DTYPES
-from headlong._core.quantized import Quantized
-from headlong._ops.describe import describe_attention
-from headlong._ops.forward import attend
-from headlong._ops.options import Window
-from headlong._ops.scales import uses_fp8
-from headlong._ops.shortcuts import Outcome, execute
+from headlong._backends.selection import forced_backend
+from headlong._core import checks
+from headlong._core.calls import BackwardCall
+from headlong._core.limits import FLOAT_DTYPES, FP8_DTYPES, lse_dtype
+from headlong._core.records import Quantized, check_data
+from headlong._core.spec import KV, NO_SCALES, Arguments, Mask, Scale, Scales, Score, Sequences, Spec, Window
+from headlong._ops import dtypes, forward
+from headlong._ops.backward import backward_of, differentiate
+from headlong._ops.launch_cache import execute
+from headlong._ops.signatures import implemented_by
 
 
+def _attention(arguments: Arguments) -> Any:
+    out, lse = execute(arguments, _in_full)
+    if arguments["out_dtype"] is not None and out.dtype in FP8_DTYPES:
+        out = Quantized(out, 1.0 if arguments["out_scale"] is None else arguments["out_scale"])
+    return (out, lse) if arguments["return_lse"] else out
+
+
+@implemented_by(_attention)
 def attention(
     q: Tensor | Quantized,
     k: Tensor | Quantized,
@@ -71,18 +81,9 @@ def attention(
     Returns:
         The output `[B, Sq, H, Dv]`, or `(out, lse)`.
     """
-    arguments = {
-        "q": q, "k": k, "v": v, "causal": causal, "window": window, "scale": scale, "softcap": softcap, "sinks": sinks,
-        "alibi_slopes": alibi_slopes, "mask": mask, "bias": bias, "dropout_p": dropout_p, "q_offset": q_offset,
-        "key_start": key_start, "key_end": key_end, "deterministic": deterministic, "batch_invariant": batch_invariant,
-        "out_dtype": out_dtype, "out_scale": out_scale, "return_lse": return_lse,
-    }  # fmt: skip
-    result = execute(arguments, _in_full)
-    if out_dtype is not None and out_dtype in FP8_DTYPES:
-        result = _with_scale(result, out_scale)
-    return result if return_lse else result[0]
 
 
+@implemented_by(_attention)
 def varlen_attention(
     q: Tensor | Quantized,
     k: Tensor | Quantized,
@@ -121,26 +122,152 @@ def varlen_attention(
     Returns:
         The output `[Tq, H, Dv]`, or with `return_lse` the pair `(out, lse)`, where the LSE is `[H, Tq]`.
     """
-    arguments = {
-        "q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "causal": causal,
-        "window": window, "scale": scale, "softcap": softcap, "sinks": sinks, "alibi_slopes": alibi_slopes,
-        "dropout_p": dropout_p, "q_offset": q_offset, "key_start": key_start, "key_end": key_end,
-        "deterministic": deterministic, "batch_invariant": batch_invariant, "out_dtype": out_dtype,
-        "out_scale": out_scale, "return_lse": return_lse,
-    }  # fmt: skip
-    result = execute(arguments, _in_full)
-    if out_dtype is not None and out_dtype in FP8_DTYPES:
-        result = _with_scale(result, out_scale)
-    return result if return_lse else result[0]
 
 
-def _in_full(arguments: Mapping[str, Any]) -> Outcome:
+def _backward(arguments: Arguments) -> tuple[Tensor, ...]:
+    with torch.no_grad():
+        call, dtype = describe_backward(arguments), arguments["grad_dtype"]
+        gradients = differentiate(call)[:3]
+        return gradients if dtype is None or dtype == call.grad_dtype else tuple(each.to(dtype) for each in gradients)
+
+
+@implemented_by(_backward)
+def attention_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    *,
+    dlse: Tensor | None = None,
+    grad_dtype: torch.dtype | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    causal: bool = False,
+    window: Window = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    dropout_p: float = 0.0,
+    q_offset: int | Tensor | None = None,
+    key_start: Tensor | None = None,
+    key_end: Tensor | None = None,
+    deterministic: bool | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of `attention`, or with `cu_seqlens_q` of `varlen_attention`. Autograd records nothing.
+
+    `out` and `lse` may span more keys than `k`, as after `merge_states`. Then `dk` and `dv` are those keys' whole
+    gradients, and `dq` is their share of a sum. The keywords not listed here must be those of the forward call.
+
+    Args:
+        dout: The gradient of `out`, in its shape.
+        q: As in the forward call, and likewise `k` and `v`.
+        out: The forward call's output.
+        lse: Its LSE, which carries the effect of any `sinks`. A row that saw no key has `-inf` or `+inf`.
+        dlse: The gradient of `lse`, if it has one.
+        grad_dtype: The inputs' dtype by default; `torch.float32` gives partial results fit for summing.
+        dropout_p: Must be 0. Only autograd knows which weights a forward call dropped.
+
+    Returns:
+        `(dq, dk, dv)`, contiguous.
+    """
+
+
+def _in_full(arguments: Arguments) -> tuple[Any, ...]:
     call = describe_attention(arguments)
-    if uses_fp8(call):
+    if call.uses_fp8:
         with torch.no_grad():  # scales may be parameters
-            return attend(call)
-    return attend(call)
+            return forward.attend(call)
+    return forward.attend(call)
 
 
-def _with_scale(result: tuple[Any, ...], scale: float | Tensor | None) -> tuple[Any, ...]:
-    return Quantized(result[0], 1.0 if scale is None else scale), result[1]
+def describe_attention(arguments: Arguments, cast: dtypes.Cast = dtypes.cast) -> Spec:
+    """Check the arguments of either function, and cast q, k and v if autocast asks for it."""
+    q = check_data("q", arguments["q"])
+    k, v, _, _ = kv = KV.checked(arguments, q, packed="cu_seqlens_q" in arguments)
+    dtype = dtypes.autocast_dtype(q)
+    mixed = not dtype is q.dtype is k.dtype is v.dtype
+    if mixed:
+        _check_dtypes(q, k, v)
+    sequences = Sequences.checked(arguments, q, kv)
+    batch = sequences.batch(q)
+    mask, score = Mask.checked(arguments, q, k), Score.checked(arguments, q, k, batch)
+    if score.alibi_slopes is not None and score.alibi_slopes.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            "alibi_slopes needs a gradient, and headlong computes none for it; detach it, or learn a bias in its place"
+        )
+
+    if (deterministic := arguments["deterministic"]) is not None:
+        deterministic = checks.check_flag("deterministic", deterministic)
+    if (batch_invariant := arguments["batch_invariant"]) is not False:
+        batch_invariant = checks.check_flag("batch_invariant", batch_invariant)
+    if (out_dtype := arguments["out_dtype"]) is None:
+        out_dtype = dtypes.default_out_dtype(dtype)
+    else:
+        out_dtype = dtypes.out_dtype(out_dtype, dtype, fp8=True)
+    if arguments["out_scale"] is not None and out_dtype not in FP8_DTYPES:
+        raise ValueError(f"out_scale is given; it scales FP8 output, so for {out_dtype} output it must be None")
+    return_lse = checks.check_flag("return_lse", arguments["return_lse"])
+
+    scales = NO_SCALES
+    if k.dtype in FP8_DTYPES or out_dtype in FP8_DTYPES:
+        checks.refuse_gradients({"q": q, "k": k, "v": v, "sinks": score.sinks, "bias": score.bias})
+        given = 1.0 if arguments["out_scale"] is None else arguments["out_scale"]
+        inputs = [Scale.of(name, arguments, batch) for name in "qkv"]
+        scales = Scales(*inputs, Scale.checked("out_scale", given, batch, q.shape[-2], q.device))  # type: ignore[call-arg]
+        scales.out.check_divisor("out_scale")
+    if mixed:
+        q = cast(q, dtype)
+        if k.dtype not in FP8_DTYPES:
+            kv = KV(cast(k, dtype), cast(v, dtype))
+    backend = forced_backend()
+    return Spec(q, kv, sequences, mask, score, scales, out_dtype, return_lse, backend, batch_invariant, deterministic)
+
+
+def _check_dtypes(q: Tensor, k: Tensor, v: Tensor) -> None:
+    if k.dtype in FP8_DTYPES and v.dtype == k.dtype and q.dtype != torch.float64:
+        return
+    if not dtypes.autocast_dtype(q) == dtypes.autocast_dtype(k) == dtypes.autocast_dtype(v):
+        wanted = "they must have the same one"
+        if q.dtype in FP8_DTYPES or k.dtype in FP8_DTYPES or v.dtype in FP8_DTYPES:
+            wanted = "for FP8, k and v must have the same FP8 dtype, and q may have any but torch.float64"
+        raise TypeError(f"q, k and v have dtypes {q.dtype}, {k.dtype} and {v.dtype}; {wanted}")
+
+
+def describe_backward(arguments: Arguments, cast: dtypes.Cast = dtypes.cast) -> BackwardCall:
+    """Check the arguments, and cast those that the back ends take in another dtype."""
+    given = {**arguments, "batch_invariant": False, "out_dtype": None, "out_scale": None, "return_lse": True}
+    for name in "qkv":
+        if (dtype := check_data(name, arguments[name]).dtype) in FP8_DTYPES:
+            raise TypeError(f"{name} has dtype {dtype}; FP8 is for inference, so dequantize it to take gradients")
+    packed = arguments["cu_seqlens_q"] is not None
+    for name in ("mask", "bias") if packed else ("cu_seqlens_k",):
+        if arguments[name] is not None:
+            raise ValueError(f"{name} is given; {'with' if packed else 'without'} cu_seqlens_q it must be None")
+    if not packed:
+        del given["cu_seqlens_q"]
+    call = describe_attention(given, cast)
+    if call.score.dropout_p > 0:
+        raise ValueError(
+            f"dropout_p is {call.score.dropout_p}; it must be 0, since only autograd knows which weights were dropped"
+        )
+
+    q, dout, out, lse, dlse = call.q, arguments["dout"], arguments["out"], arguments["lse"], arguments["dlse"]
+    *batch, length, heads, _ = q.shape
+    for name, value in (("dout", dout), ("out", out)):
+        checks.check_tensor(name, value, FLOAT_DTYPES, q.device)
+        checks.check_shape(name, value, "q's, with the head dim of v", (*batch, length, heads, call.v.shape[-1]))
+    layout = "[heads, tokens]" if packed else "[batch, heads, length]"
+    checks.check_tensor("lse", lse, (lse_dtype(q.dtype),), q.device)
+    checks.check_shape("lse", lse, layout, (*batch, heads, length))
+    if dlse is not None:
+        checks.check_tensor("dlse", dlse, FLOAT_DTYPES, q.device)
+        checks.check_shape("dlse", dlse, layout, (*batch, heads, length))
+    grad_dtype = q.dtype
+    if arguments["grad_dtype"] is not None:
+        grad_dtype = dtypes.out_dtype(arguments["grad_dtype"], q.dtype, "grad_dtype")
+    return backward_of(call, out, lse, dout, dlse, dtypes.working_dtype(grad_dtype, q.dtype), False, False, cast)

@@ -1,27 +1,40 @@
-"""Writes to memory that a call also reads, or writes a second time. These checks need the tensors' addresses."""
+"""A call's writes: to memory that cannot take them, that the call also reads, or that it writes a second time."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
-from headlong._core.cache_calls import PagedCall, StoreCall
-from headlong._core.quantized import Quantized
-from headlong._core.step_calls import StepCall
-from headlong._ops.library import has_address
-from headlong._ops.options import Cast
-from headlong._ops.overlap import first_column, overlap, overlaps_itself, views_overlap
-from headlong._ops.scales import data_of
+from headlong._core import checks
+from headlong._core.calls import StepCall, StoreCall
+from headlong._core.records import Quantized, data_of
+from headlong._core.spec import KV, Scales
+from headlong._ops.dtypes import Cast
+from headlong._ops.overlap import first_column, has_address, overlap, overlaps_itself, views_overlap
 from headlong._ops.traced_views import traced_column
+
+
+def check_storable(cache: KV, scales: Scales) -> None:
+    for name, tensor, scale in (("k_cache", cache.k, scales.k), ("v_cache", cache.v, scales.v)):
+        checks.check_writable(name, tensor)
+        if not torch.compiler.is_compiling() and tensor.is_neg():
+            raise ValueError(
+                f"{name} is a negated view, whose memory holds its values' negatives; pass an ordinary tensor"
+            )
+        if scale.factor != 1:
+            scale.check_divisor(f"{name}.scale")
+
+
+def mark_written(*tensors: Tensor | Quantized | None) -> None:
+    """Let autograd notice that a kernel has changed them. The launch cache only launches, so this follows it."""
+    if not torch.compiler.is_compiling():
+        increment_version([data_of(tensor) for tensor in tensors if tensor is not None])
 
 
 def check_caches(call: StoreCall | StepCall) -> None:
     """The caches of a store may overlap only as MLA's do: V is some of K's columns, so both writes are the same."""
-    if isinstance(call, StoreCall):
-        scaled: StoreCall | PagedCall = call
-        k_cache, v_cache = call.k_cache, call.v_cache
-    else:
-        scaled, k_cache, v_cache = call.paged, call.paged.k, call.paged.v
+    k_cache, v_cache, (_, k_scale, v_scale, _) = call.cache.k, call.cache.v, call.scales
     _check_elements("k_cache", k_cache)
     _check_elements("v_cache", v_cache)
     if not overlap(k_cache, v_cache):
@@ -33,7 +46,7 @@ def check_caches(call: StoreCall | StepCall) -> None:
             "k_cache and v_cache overlap, so storing v would overwrite keys; give each its own memory. Or, as in MLA, "
             "make v_cache a slice of k_cache's last dimension, and v the same slice of k"
         )
-    if scaled.k_factor != scaled.v_factor or not _same_scale(scaled.k_scale, scaled.v_scale):
+    if k_scale.factor != v_scale.factor or not _same_scale(k_scale.tensor, v_scale.tensor):
         raise ValueError("v_cache is a slice of k_cache with another scale; it must have k_cache.scale itself")
     if isinstance(call, StepCall):
         rotary_dim = 0 if call.rotation.cos is None else 2 * call.rotation.cos.shape[1]
@@ -44,20 +57,20 @@ def check_caches(call: StoreCall | StepCall) -> None:
             )
 
 
-def check_out(out: Tensor, call: PagedCall) -> None:
+def check_out(out: Tensor, cache: KV) -> None:
     """Under a compiler, `check_traced_out` does this."""
-    if not torch.compiler.is_compiling() and has_address(out) and has_address(call.k) and has_address(call.v):
+    if not torch.compiler.is_compiling() and has_address(out) and has_address(cache.k) and has_address(cache.v):
         _check_elements("out", out)
-        _check_apart(out, call.k, call.v, overlap)
+        _check_apart(out, cache.k, cache.v, overlap)
 
 
 def check_traced_out(out: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
     _check_apart(out, k_cache, v_cache, views_overlap)
 
 
-def apart_from(tokens: Tensor, k_cache: Tensor, v_cache: Tensor) -> Tensor:
+def apart_from(tokens: Tensor, cache: KV) -> Tensor:
     """Tokens that lie in a cache, as when a page is copied, may lie in the slots that are written. They are copied."""
-    return tokens.clone() if overlap(tokens, k_cache) or overlap(tokens, v_cache) else tokens
+    return tokens.clone() if overlap(tokens, cache.k) or overlap(tokens, cache.v) else tokens
 
 
 def cast_tokens(

@@ -1,27 +1,32 @@
-"""`explain`: what a call would do, without doing it."""
+"""`explain` and `record`: how one call would run, and how all those of a block did."""
 
+import contextlib
 import inspect
-from collections.abc import Callable
+import io
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from headlong._backends.selection import select
-from headlong._core.cache_calls import StoreCall
-from headlong._core.calls import Plan
+from headlong._backends import selection, targets
+from headlong._core.calls import BackwardCall, Plan, StepCall, StoreCall
 from headlong._core.limits import FP8_DTYPES
-from headlong._core.quantized import Quantized
-from headlong._ops import collisions, paged, scales, step
-from headlong._ops.attention import attention, varlen_attention
-from headlong._ops.backward import attention_backward, describe_backward
-from headlong._ops.describe import describe_attention
-from headlong._ops.library import has_address
+from headlong._core.records import Quantized, data_of
+from headlong._ops import collisions, paged, step
+from headlong._ops.attention import (
+    attention,
+    attention_backward,
+    describe_attention,
+    describe_backward,
+    varlen_attention,
+)
 from headlong._ops.merge import describe_merge, merge_states
-from headlong._ops.overlap import overlap
+from headlong._ops.norm_rope import describe_rotate, qk_norm_rope
+from headlong._ops.overlap import has_address, overlap
 from headlong._ops.quantize import describe_quantize, quantize
-from headlong._ops.rotate import describe_rotate, qk_norm_rope
 from headlong._ops.store import describe_store, store_kv
 
 # Each function's operation, what describes its calls, and the arguments that may be cast.
@@ -36,30 +41,57 @@ _FUNCTIONS: dict[Callable[..., Any], tuple[str, Callable[..., Any], str]] = {
     store_kv: ("store", describe_store, "kv"),
     quantize: ("quantize", describe_quantize, ""),
 }
+_NAMES = {entry[0]: function.__name__ for function, entry in reversed(_FUNCTIONS.items())}
+_NAMES["rotate_backward"] = "qk_norm_rope_backward"
 _WRITES_DIRECTLY: dict[str, Callable[..., bool]] = {"paged": paged.writes_directly, "step": step.writes_directly}
 _NO_PAIRS = Plan("none, since no query meets a key", "none")
 
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """`backend` is "cuda", "triton" or "torch". Print the object for the rest, whose wording may change."""
+    """How a call runs. Print it for the kernel, the copies and the reasons, whose wording may change.
 
+    Attributes:
+        function: The name of the public function, or of its backward pass.
+        backend: "cuda", "triton" or "torch".
+    """
+
+    function: str
     backend: str
     _text: str
+    _reasons: str = ""  # for not taking a faster back end
 
     def __repr__(self) -> str:
         return self._text
 
 
-def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+class Recording(list[Explanation]):
+    """Prints as a table that counts the calls by function, back end and reasons."""
+
+    def __repr__(self) -> str:
+        from rich.console import Console  # slow to import
+        from rich.table import Table
+
+        table = Table("Calls", "Function", "Back end", "Why no faster back end", box=None, pad_edge=False)
+        for row, count in Counter((each.function, each.backend, each._reasons) for each in self).items():
+            table.add_row(str(count), *row)
+        text = io.StringIO()
+        Console(file=text, width=120, color_system=None, markup=False, emoji=False, force_jupyter=False).print(table)
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def explain(function: Callable[..., Any], /, *args: Any, target: str | None = None, **kwargs: Any) -> Explanation:
     """Say how `function(*args, **kwargs)` would run: the back end, its kernel and tiles, any copy that it would
     make, and why each faster back end declined. Compiles and runs nothing, but refuses bad arguments as the call would.
+
+    With a `target` such as "sm_90", it answers for a GPU of that architecture, wherever the tensors are.
     """
     if not any(function is known for known in _FUNCTIONS):
         names = ", ".join(f"headlong.{known.__name__}" for known in _FUNCTIONS)
         raise TypeError(
             f"function is {getattr(function, '__name__', type(function).__name__)}; it must be one of {names}"
         )
+    gpu, name = targets.named(target), function.__name__
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
     arguments = bound.arguments
@@ -68,40 +100,66 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     with torch.set_grad_enabled(torch.is_grad_enabled() and operation != "backward"):
         call = describe(arguments, stand_in) if castable else describe(arguments)
     if operation == "rotate" and arguments["norm"] is None and arguments["rope"] is None:
-        return Explanation("torch", "back end: torch\nkernel: none, since there is neither a norm nor a rope")
+        return Explanation(name, "torch", "back end: torch\nkernel: none, since there is neither a norm nor a rope")
     if operation == "quantize" and not call.x.numel():
-        return Explanation("torch", "back end: torch\nkernel: none, since x is empty")
-    backend, module, declined = select(operation, call)
-    cast = [name for name in castable if id(arguments[name]) in stand_in.originals]
-    dequantised = any(scales.data_of(arguments[name]).dtype in FP8_DTYPES for name in cast)
-    copies = [f"{name}, {'to fp32, since a new token is FP8' if dequantised else 'cast by autocast'}" for name in cast]
-    for name in ("dout", "out", "dlse") if operation == "backward" else ():
-        if (tensor := getattr(call, name)) is not arguments[name]:
-            copies.append(f"{name}, cast to {tensor.dtype}")
+        return Explanation(name, "torch", "back end: torch\nkernel: none, since x is empty")
+    cast = [each for each in castable if id(arguments[each]) in stand_in.originals]
+    dequantised = any(data_of(arguments[each]).dtype in FP8_DTYPES for each in cast)
+    copies = [f"{each}, {'to fp32, since a new token is FP8' if dequantised else 'cast by autocast'}" for each in cast]
+    for each in ("dout", "out", "dlse") if operation == "backward" else ():
+        if (tensor := getattr(call, each)) is not arguments[each]:
+            copies.append(f"{each}, cast to {tensor.dtype}")
     if operation in ("store", "step"):
         copies += _check_writes(call)
-    plan = _NO_PAIRS if operation == "backward" and not call.has_pairs else module.plan(call)
-    copies += plan.copies
     writes_directly = _WRITES_DIRECTLY.get(operation)
     if writes_directly is not None and (out := arguments["out"]) is not None and not writes_directly(call, out):
         copies.append("out, through a temporary, since it is not contiguous, is misaligned or overlaps an input")
+    with targets.assuming(gpu):
+        return _explanation(name, selection.select(operation, call), call, copies)
+
+
+@contextlib.contextmanager
+def record(target: str | None = None) -> Iterator[Recording]:
+    """Yield a list that gains an entry, like `explain`'s, for each call that runs inside the block.
+
+    It sees every thread, and so backward passes, and calls from integrations and compiled functions. The replay of a
+    CUDA graph makes no call. With a `target` such as "sm_90", the entries answer for a GPU of that architecture, while
+    the calls run where their tensors are.
+    """
+    gpu, calls = targets.named(target), Recording()
+
+    def observe(choice: selection.Choice, call: Any) -> None:
+        name = "varlen_attention" if choice.operation == "forward" and call.packed else _NAMES[choice.operation]
+        with targets.assuming(gpu):
+            if gpu is not None:
+                choice = selection.Choice(choice.operation, call, (call.backend, *selection.BACKENDS), {})
+            calls.append(_explanation(name, choice, call))
+
+    selection.observers.append(observe)
+    try:
+        yield calls
+    finally:
+        selection.observers.remove(observe)
+
+
+def _explanation(name: str, choice: selection.Choice, call: Any, copies: Sequence[str] = ()) -> Explanation:
+    plan = _NO_PAIRS if isinstance(call, BackwardCall) and not call.has_pairs else choice.module.plan(call)
+    forced = call.backend == choice.backend
+    reasons = [f"{backend} declined: {reason}" for backend, reason in choice.declined.items()]
     lines = [
-        f"back end: {backend}" + (" (forced by use_backend)" if call.backend else ""),
+        f"back end: {choice.backend}" + " (forced by use_backend)" * forced,
         f"kernel: {plan.kernel}",
         f"tiles: {plan.tiles}",
-        f"copies: {'; '.join(copies) or 'none'}",
-        *(f"{name} declined: {reason}" for name, reason in declined.items()),
+        f"copies: {'; '.join((*copies, *plan.copies)) or 'none'}",
     ]
-    return Explanation(backend, "\n".join(lines))
+    summary = "forced by use_backend" if forced else "\n".join(reasons)
+    return Explanation(name, choice.backend, "\n".join(lines + reasons), summary)
 
 
-def _check_writes(call: Any) -> list[str]:
-    """Refuses caches that collide, and lists the tokens that are copied because they lie in one."""
-    tokens = {"k": call.k, "v": call.v}
-    if isinstance(call, StoreCall):
-        caches = call.k_cache, call.v_cache
-    else:
-        caches, tokens = (call.paged.k, call.paged.v), {"q": call.paged.q} | tokens
+def _check_writes(call: StoreCall | StepCall) -> list[str]:
+    """Refuse caches that collide, and list the tokens that are copied because they lie in one."""
+    caches = call.cache.k, call.cache.v
+    tokens = ({"q": call.attention.q} if isinstance(call, StepCall) else {}) | {"k": call.k, "v": call.v}
     if not all(map(has_address, (*caches, *tokens.values()))):
         return []
     collisions.check_caches(call)
@@ -115,7 +173,7 @@ class _StandIn:
         self.originals: set[int] = set()
 
     def __call__(self, value: Tensor | Quantized, dtype: torch.dtype, offsets: Tensor | None = None) -> Tensor:
-        tensor = scales.data_of(value)
+        tensor = data_of(value)
         if tensor.dtype == dtype:
             return tensor
         self.originals.add(id(value))

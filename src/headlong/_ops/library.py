@@ -1,15 +1,20 @@
-"""Registration with `torch.library`, and the way around its dispatcher for plain eager calls."""
+"""Registration with `torch.library`, and the way around its dispatcher for plain eager calls.
+
+An op's arguments are the flattened fields of a record from `_core`.
+"""
 
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, get_type_hints
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from headlong._core import torch_compat
+from headlong._core.checks import PLAIN_TYPES
+from headlong._core.spec import leaves, unflatten
 from headlong._ops.traced_views import base_and_place, refuse_shared_input, traced_column, view_at
-from headlong._ops.transforms import with_func_gradients
 
 _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
@@ -17,6 +22,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     Sequence[Tensor]: "Tensor[]",
     float: "float",
     float | None: "float?",
+    int: "SymInt",
     int | None: "SymInt?",
     bool: "bool",
     bool | None: "bool?",
@@ -25,15 +31,20 @@ _SCHEMA_TYPES: dict[Any, str] = {
 }
 
 
-def define_op(name: str, description: Any, run: Callable[[Any], tuple[Tensor, Tensor | None]]) -> Any:
-    """Define `torch.ops.headlong.<name>`, which takes the fields of `description` and returns (out, lse)."""
+SIMPLE_TYPES = frozenset((bool, int, float, str, torch.dtype))
+
+Run = Callable[[Sequence[Any]], Sequence[Any]]  # from an op's arguments to its outputs
+
+
+def define_op(name: str, record: Any, run: Run, outputs: int = 2) -> Any:
+    """Define `torch.ops.headlong.<name>`, which returns what the record's `new_outputs` does."""
     op = torch.library.custom_op(
         f"headlong::{name}",
-        lambda *values: _all_tensors(*run(description(*values))),
+        lambda *values: _all_tensors(*run(values)),
         mutates_args=(),
-        schema=f"({schema_parameters(description)}) -> (Tensor, Tensor)",
+        schema=f"({_parameters(record)}) -> ({', '.join(['Tensor'] * outputs)})",
     )
-    op.register_fake(lambda *values: _all_tensors(*description(*values).new_outputs()))
+    op.register_fake(lambda *values: _all_tensors(*unflatten(record, iter(values)).new_outputs()))
     return getattr(torch.ops.headlong, name).default
 
 
@@ -42,69 +53,81 @@ def _all_tensors(first: Tensor, *others: Tensor | None) -> tuple[Tensor, ...]:
     return first, *(first.new_empty(0) if other is None else other for other in others)
 
 
-def define_backward_op(
-    name: str, schema: str, run: Callable[..., Sequence[Any]], new_outputs: Callable[..., Sequence[Any]], subject: str
-) -> Any:
-    """Define `torch.ops.headlong.<name>`, which gives the gradients of `subject` and has no derivative itself."""
+def define_backward_op(name: str, record: Any, run: Run, outputs: int, subject: str) -> Any:
+    """Define an op that gives the gradients of `subject` and has no derivative itself."""
 
     def refuse(context: Any, *gradients: Tensor) -> None:
         raise NotImplementedError(f"{subject} has no second derivative; its gradients cannot be differentiated")
 
-    op = torch.library.custom_op(
-        f"headlong::{name}", lambda *values: _all_tensors(*run(*values)), mutates_args=(), schema=schema
-    )
-    op.register_fake(lambda *values: _all_tensors(*new_outputs(*values)))
-    op.register_autograd(refuse)
-    return with_func_gradients(getattr(torch.ops.headlong, name).default, lambda *_: None, refuse)
+    return with_gradients(define_op(name, record, run, outputs), lambda ctx, inputs, output: None, refuse)
 
 
-def define_mutating_op(
-    name: str,
-    description: Any,
-    run: Callable[[Any], Any],
-    written: tuple[str, str],
-    tokens: tuple[str, str],
-    new_outputs: Callable[[Any], tuple[Tensor, Tensor | None]] | None = None,
-) -> Any:
-    """Define `torch.ops.headlong.<name>`, which takes the fields of `description` and changes the caches in `written`.
+def with_gradients(op: Any, setup_context: Callable[..., None], backward: Callable[..., Any]) -> Any:
+    """Register the op's derivative, and return a caller that is also fit for `torch.func`."""
+    torch.library.register_autograd(op, backward, setup_context=setup_context)
+    return with_func_gradients(op, setup_context, backward)
 
-    `tokens` are the new k and v. With `new_outputs` it returns (out, lse), as `run` does, and otherwise nothing.
+
+def with_func_gradients(op: Any, setup_context: Callable[..., None], backward: Callable[..., Any]) -> Any:
+    """Under `torch.func.grad` and its kin, go through an `autograd.Function` that they accept."""
+    methods = {
+        "forward": lambda *values: op(*values),
+        "setup_context": setup_context,
+        "backward": lambda context, *gradients: backward(torch_compat.with_live_tensors(context), *gradients),
+    }
+    members = {name: staticmethod(method) for name, method in methods.items()} | {"generate_vmap_rule": True}
+    function: Any = type("_Transformed", (torch.autograd.Function,), members)
+
+    def call(*values: Any) -> Any:
+        transformed = not torch.compiler.is_compiling() and torch_compat.in_func_gradient()
+        return function.apply(*values) if transformed else op(*values)
+
+    return call
+
+
+def define_mutating_op(name: str, record: Any, run: Run, cache: str, has_outputs: bool) -> Any:
+    """Define `torch.ops.headlong.<name>`, which stores the record's `k` and `v` in its field named `cache`.
 
     Where a compiled function takes a view and a custom op writes to it, PyTorch (2.11 to 2.14) rebuilds the view at the
     wrong offset if that is symbolic or the base has an offset itself. So this op is traced as a second one, which is
     given each view's base and its place there, and rebuilds the view when it runs. Values that are some of the keys'
     columns go the same way: an MLA cache needs them to stay a view, and Inductor may give them a buffer of their own.
     """
-    keys, values = tokens
+    written = f"{cache}.k", f"{cache}.v"
+    k_cache, v_cache, k, v = map(list(leaves(record)).index, (*written, "k", "v"))
 
-    def split(*fields: Any) -> Any:
-        call, bases, places = description(*fields), {}, []
-        for name, field in zip(("k_cache", "v_cache"), written, strict=True):
-            refuse_shared_input(name, getattr(call, field))
-            bases[field], place = base_and_place(name, getattr(call, field))
+    def split(*arguments: Any) -> Any:
+        values, places, columns = list(arguments), [], []
+        for label, index in (("k_cache", k_cache), ("v_cache", v_cache)):
+            refuse_shared_input(label, values[index])
+            values[index], place = base_and_place(label, values[index])
             places.append(place)
-        k, v, columns = getattr(call, keys), getattr(call, values), []
-        if (column := traced_column(v, k)) is not None:
-            bases[values], columns = k, [column, v.shape[-1]]
-        return in_bases(*call._replace(**bases), *places, columns)
+        if (column := traced_column(values[v], values[k])) is not None:
+            values[v], columns = values[k], [column, values[v].shape[-1]]
+        return in_bases(*values, *places, columns)
 
-    def with_views(*arguments: Any) -> Any:
-        *fields, k_place, v_place, columns = arguments
-        call, places = description(*fields), zip(written, (k_place, v_place), strict=True)
-        views = {field: view_at(getattr(call, field), place) for field, place in places if place}
+    def with_views(*arguments: Any) -> list[Any]:
+        *values, k_place, v_place, columns = arguments
+        for index, place in ((k_cache, k_place), (v_cache, v_place)):
+            if place:
+                values[index] = view_at(values[index], place)
         if columns:
-            views[values] = getattr(call, keys).narrow(-1, *columns)
-        return call._replace(**views)
+            values[v] = values[k].narrow(-1, *columns)
+        return values
 
     def join(*arguments: Any) -> Any:
         outputs = run(with_views(*arguments))
-        return None if new_outputs is None else _all_tensors(*outputs)
+        return _all_tensors(*outputs) if has_outputs else None
 
-    parameters, results = schema_parameters(description, written), "()" if new_outputs is None else "(Tensor, Tensor)"
+    parameters, results = _parameters(record, written), "(Tensor, Tensor)" if has_outputs else "()"
     schema = f"({parameters}, SymInt[] k_place, SymInt[] v_place, SymInt[] v_columns) -> {results}"
-    in_bases = torch.library.custom_op(f"headlong::_{name}_in_bases", join, mutates_args=written, schema=schema)
-    if new_outputs is not None:
-        in_bases.register_fake(lambda *arguments: _all_tensors(*new_outputs(with_views(*arguments))))
+    in_bases = torch.library.custom_op(
+        f"headlong::_{name}_in_bases", join, mutates_args=list(map(_identifier, written)), schema=schema
+    )
+    if has_outputs:
+        in_bases.register_fake(
+            lambda *values: _all_tensors(*unflatten(record, iter(with_views(*values))).new_outputs())
+        )
     # PyTorch's disk cache knows a graph by this op's name, but holds a call of the second, whose schema may change.
     overload = f"schema_{zlib.crc32(schema.encode()):08x}"
     torch.library.define(f"headlong::{name}.{overload}", f"({parameters}) -> {results}")
@@ -112,62 +135,41 @@ def define_mutating_op(
     return getattr(getattr(torch.ops.headlong, name), overload)
 
 
-def schema_parameters(description: Any, written: tuple[str, ...] = ()) -> str:
+def _parameters(record: Any, written: tuple[str, ...] = ()) -> str:
     return ", ".join(
-        f"{_SCHEMA_TYPES[kind]}{f'({field}!)' if field in written else ''} {field}"
-        for field, kind in get_type_hints(description).items()
+        f"{_SCHEMA_TYPES[kind]}{f'({_identifier(name)}!)' if name in written else ''} {_identifier(name)}"
+        for name, kind in leaves(record).items()
     )
 
 
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+def _identifier(name: str) -> str:
+    return name.replace(".", "_")
 
 
-def has_address(tensor: Tensor) -> bool:
-    """Whether `data_ptr` says where the tensor's elements are. Not for a compiler to trace."""
-    return (
-        type(tensor) in PLAIN_TYPES
-        and not (tensor.is_meta or tensor._is_zerotensor())
-        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    )
-
-
-def is_watched() -> bool:
-    """Whether a compiler, a mode or a transform is at work."""
-    return bool(
-        torch.compiler.is_compiling()
-        or forward_ad._current_level >= 0
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
-
-
-def is_batched(gradient: Tensor | None) -> bool:
-    """As `is_grads_batched` makes them, which no mode or subclass reveals."""
-    return gradient is not None and torch._C._functorch.is_legacy_batchedtensor(gradient)
-
-
-def needs_dispatcher(tensors: Sequence[Tensor | None], with_autograd: bool = True) -> bool:
-    """Whether anything is watching a call on `tensors`: a compiler, autograd, a mode, a transform or a subclass.
+def needs_dispatcher(
+    values: Sequence[Any], with_autograd: bool = True, gradients: Sequence[Tensor | None] = ()
+) -> bool:
+    """Say whether anything watches a call on the tensors in `values`: a compiler, autograd, a mode or a subclass.
 
     The dispatcher costs more host time than all the rest of a call, so the others go straight to the back end.
     """
     if torch.compiler.is_compiling():
         return True
+    tensors = [value for value in values if value is not None and type(value) not in SIMPLE_TYPES]
     # PyTorch would take a custom op's tangent to be zero.
-    if forward_ad._current_level >= 0 and any(
-        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+    if torch_compat.may_have_tangents() and any(
+        isinstance(tensor, Tensor) and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     ):
         raise NotImplementedError("headlong has no forward-mode derivatives; pass tensors that carry no tangent")
-    if is_watched():
+    if torch_compat.is_watched():
         return True
     for tensor in tensors:
-        if tensor is not None and (
+        if (
             type(tensor) not in PLAIN_TYPES
             or tensor.is_meta
             or tensor.is_neg()  # its memory holds the values' negatives
-            or tensor._is_zerotensor()  # it has none; autograd makes these, and the dispatcher fills them in
+            or torch_compat.is_zero_tensor(tensor)  # the dispatcher fills it in
             or (with_autograd and tensor.requires_grad and torch.is_grad_enabled())
         ):
             return True
-    return False
+    return any(gradient is not None and torch_compat.is_legacy_batched(gradient) for gradient in gradients)

@@ -1,21 +1,23 @@
 """`merge_states`."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from headlong._backends.selection import forced_backend, select
+from headlong._core import checks
 from headlong._core.calls import MergeCall
 from headlong._core.limits import FLOAT_DTYPES, MAX_VALUE_DIM
-from headlong._ops import checks
-from headlong._ops.library import define_op, needs_dispatcher
-from headlong._ops.shortcuts import Outcome, execute
-from headlong._ops.transforms import with_func_gradients
+from headlong._core.spec import Arguments
+from headlong._ops.launch_cache import execute, for_op
+from headlong._ops.library import define_op, needs_dispatcher, with_func_gradients
+from headlong._ops.signatures import implemented_by
 
 
+@implemented_by(lambda arguments: execute(arguments, _in_full))
 def merge_states(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """Combine attention over disjoint sets of keys into attention over all of them.
 
@@ -29,17 +31,15 @@ def merge_states(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor
     Returns:
         `(out, lse)`, with `out` in a dtype that holds every part's.
     """
-    first = outs[0] if isinstance(outs, (list, tuple)) and outs else None
-    return execute({"first": first, "outs": outs, "lses": lses}, _in_full)
 
 
-def _in_full(arguments: Mapping[str, Any]) -> Outcome:
+def _in_full(arguments: Arguments) -> tuple[Any, ...]:
     call = describe_merge(arguments)
     tensors = *call.outs, *call.lses
-    return Outcome(*_flat_op(*tensors, call.backend)) if needs_dispatcher(tensors) else _run(call)
+    return (*_flat_op(*tensors, call.backend), None) if needs_dispatcher(tensors) else _run(call)
 
 
-def describe_merge(arguments: Mapping[str, Any]) -> MergeCall:
+def describe_merge(arguments: Arguments) -> MergeCall:
     outs, lses = arguments["outs"], arguments["lses"]
     for name, parts in (("outs", outs), ("lses", lses)):
         if not isinstance(parts, (list, tuple)):
@@ -64,10 +64,10 @@ def describe_merge(arguments: Mapping[str, Any]) -> MergeCall:
     return MergeCall(list(outs), list(lses), forced_backend())
 
 
-def _run(call: MergeCall) -> Outcome:
-    _, backend, _ = select("merge", call)
+def _run(call: MergeCall) -> tuple[Any, ...]:
+    backend = select("merge", call)
     out, lse = call.new_outputs()
-    return Outcome(out, lse, backend.run(call, out, lse) if out.numel() else None)
+    return out, lse, backend.run(call, out, lse) if out.numel() else None
 
 
 def _halves(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -103,12 +103,7 @@ def _flat_backward(context: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | N
     return *douts, *dlses, None
 
 
-def _run_op(call: MergeCall) -> tuple[Tensor, Tensor | None]:
-    checks.check_all_allocated(call._asdict())
-    return _run(call)[:2]
-
-
-_op = define_op("merge_states", MergeCall, _run_op)
+_op = define_op("merge_states", MergeCall, for_op(MergeCall, _run))
 torch.library.register_autograd(_op, _backward, setup_context=_save)
 
 # An `autograd.Function` does not look inside lists, so this takes the outputs, the LSEs and the back end in one row.

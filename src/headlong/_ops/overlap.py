@@ -5,8 +5,10 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
+
+from headlong._core import torch_compat
+from headlong._core.checks import PLAIN_TYPES
 
 # The problem is NP-complete. Slices and permutations take a few steps, and what takes more than this counts as overlap.
 _MAX_WORK = 100_000
@@ -17,6 +19,13 @@ class _Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements
     itemsize: int
+
+
+def has_address(tensor: Tensor) -> bool:
+    """Whether `data_ptr` says where the tensor's elements are. Not for a compiler to trace."""
+    return type(tensor) in PLAIN_TYPES and not (
+        tensor.is_meta or torch_compat.is_zero_tensor(tensor) or torch_compat.is_func_wrapper(tensor)
+    )
 
 
 def extent(tensor: Tensor) -> int:
@@ -34,7 +43,7 @@ def overlap(first: Tensor, second: Tensor) -> bool:
 
 def views_overlap(first: Tensor, second: Tensor) -> bool:
     """`overlap` for tensors that have no addresses. Symbolic sizes and offsets of one storage's views get guards."""
-    if not torch._C._is_alias_of(first, second):  # type: ignore[attr-defined]
+    if not torch_compat.share_storage(first, second):
         return False
     distance = int(second.storage_offset() * second.itemsize - first.storage_offset() * first.itemsize)
     return _overlap(_layout(first), _layout(second), distance)

@@ -1,20 +1,22 @@
 """`quantize`."""
 
-from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from headlong._backends.selection import forced_backend, select
+from headlong._core import checks
 from headlong._core.calls import QuantizeCall
 from headlong._core.limits import FLOAT_DTYPES, FP8_DTYPES
-from headlong._core.quantized import Quantized
-from headlong._ops import checks, scales
+from headlong._core.records import Quantized
+from headlong._core.spec import Arguments
+from headlong._ops.launch_cache import execute, for_op
 from headlong._ops.library import define_op, needs_dispatcher
-from headlong._ops.shortcuts import Outcome, execute, with_shortcuts
+from headlong._ops.signatures import implemented_by
 
 
+@implemented_by(lambda arguments: Quantized(*execute(arguments, _in_full)))
 def quantize(
     x: Tensor, dtype: torch.dtype = torch.float8_e4m3fn, *, per: Literal["head", "tensor"] = "head"
 ) -> Quantized:
@@ -30,15 +32,14 @@ def quantize(
     Returns:
         `Quantized(data, scale)`, where the data is contiguous and has the shape of `x`.
     """
-    return Quantized(*execute({"x": x, "dtype": dtype, "per": per}, _in_full))
 
 
-def _in_full(arguments: Mapping[str, Any]) -> Outcome:
+def _in_full(arguments: Arguments) -> tuple[Any, ...]:
     call = describe_quantize(arguments)
-    return Outcome(*_op(*call)) if needs_dispatcher(call.tensors()) else _run(call)
+    return (*_op(*call), None) if needs_dispatcher(call) else _run(call)
 
 
-def describe_quantize(arguments: Mapping[str, Any]) -> QuantizeCall:
+def describe_quantize(arguments: Arguments) -> QuantizeCall:
     x, dtype, per = checks.check_tensor("x", arguments["x"], FLOAT_DTYPES), arguments["dtype"], arguments["per"]
     if not isinstance(dtype, torch.dtype) or dtype not in FP8_DTYPES:
         raise TypeError(f"dtype is {dtype!r}; it must be {checks.dtype_names(FP8_DTYPES)}")
@@ -46,16 +47,15 @@ def describe_quantize(arguments: Mapping[str, Any]) -> QuantizeCall:
         raise ValueError(f"per is {per!r}; it must be 'head' or 'tensor'")
     if per == "head" and x.dim() < 2:
         raise ValueError(f"x has shape {list(x.shape)}; with per='head' it must be [..., heads, head_dim]")
-    scales.refuse_gradients({"x": x})
+    checks.refuse_gradients({"x": x})
     return QuantizeCall(x, dtype, per == "head", forced_backend())
 
 
-def _run(call: QuantizeCall) -> Outcome:
+def _run(call: QuantizeCall) -> tuple[Any, ...]:
     data, scale = call.new_outputs()
     if not data.numel():
-        return Outcome(data, scale.fill_(1))
-    _, backend, _ = select("quantize", call)
-    return Outcome(data, scale, backend.run(call, data, scale))
+        return data, scale.fill_(1), None
+    return data, scale, select("quantize", call).run(call, data, scale)
 
 
-_op = define_op("quantize", QuantizeCall, with_shortcuts(QuantizeCall, _run))
+_op = define_op("quantize", QuantizeCall, for_op(QuantizeCall, _run))

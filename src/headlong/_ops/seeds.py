@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy
 
+from headlong._core import torch_compat
+
 
 def draw_seed(device: torch.device) -> Tensor:
     """int64 `[1]`. Drawn on the device, so each replay of a CUDA graph gets a new one and attention stays pure."""
@@ -25,7 +27,6 @@ def _draw_and_tag(device: torch.device) -> Tensor:
     So the draw is tagged to be saved. A budget of 0 saves nothing whatever the tags say, and there it is tagged as a
     checkpoint's draws are, which are repeated from the generator's saved state.
     """
-    from torch._functorch import config
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
     if (mode := get_proxy_mode()) is None:
@@ -33,7 +34,7 @@ def _draw_and_tag(device: torch.device) -> Tensor:
     nodes = mode.tracer.graph.nodes
     earlier, seed = len(nodes), _draw(device)
     for node in islice(reversed(nodes), len(nodes) - earlier):
-        budget = node.meta.get("custom", {}).get("_region_activation_memory_budget", config.activation_memory_budget)
+        budget = torch_compat.memory_budget(node)
         if node.meta.get("recompute") not in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE):
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE if budget else CheckpointPolicy.MUST_RECOMPUTE
     return seed

@@ -1,24 +1,29 @@
 """`store_kv`."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from headlong._backends.selection import forced_backend, select
-from headlong._core.cache_calls import StoreCall
-from headlong._core.calls import Repeat
+from headlong._core import checks
+from headlong._core.calls import Repeat, StoreCall
 from headlong._core.limits import FP8_DTYPES, INDEX_DTYPES, MAX_HEAD_DIM, MAX_VALUE_DIM
-from headlong._core.quantized import Quantized
-from headlong._ops import caches, checks, collisions, options, scales
+from headlong._core.records import Quantized, check_data
+from headlong._core.spec import KV, Arguments, Scale, Scales, flatten
+from headlong._ops import collisions, dtypes
+from headlong._ops.launch_cache import Accesses, execute, for_op
 from headlong._ops.library import define_mutating_op, needs_dispatcher
-from headlong._ops.shortcuts import Accesses, execute, with_shortcuts
+from headlong._ops.signatures import implemented_by
 from headlong._ops.values import check_store_values
 
 _ACCESSES = Accesses(written=("k_cache", "v_cache"), read=("k", "v"))
 
 
+def _store_kv(arguments: Arguments) -> None:
+    execute(arguments, _in_full, _ACCESSES)
+    collisions.mark_written(arguments["k_cache"], arguments["v_cache"])
+
+
+@implemented_by(_store_kv)
 def store_kv(
     k: Tensor | Quantized,
     v: Tensor | Quantized,
@@ -37,30 +42,28 @@ def store_kv(
         slots: `[B, S]` or `[T]`; each token's `page * page_size + offset`, or a negative number to skip it. A slot
             that is named twice is a bad value.
     """
-    execute({"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}, _in_full, _ACCESSES)
-    caches.mark_written(k_cache, v_cache)
 
 
-def _in_full(arguments: Mapping[str, Any]) -> tuple[Repeat | None]:
+def _in_full(arguments: Arguments) -> tuple[Repeat | None]:
     call = describe_store(arguments)
-    if not needs_dispatcher(call.tensors()):
+    if not needs_dispatcher(values := flatten(call)):
         return _run(call)
     with torch.no_grad():  # scales may be parameters
-        _op(*call)
+        _op(*values)
     return (None,)
 
 
-def describe_store(arguments: Mapping[str, Any], cast: options.Cast = options.cast) -> StoreCall:
-    """Check the arguments, given by name, and cast k and v if autocast asks for it."""
-    k = scales.check_data("k", arguments["k"])
+def describe_store(arguments: Arguments, cast: dtypes.Cast = dtypes.cast) -> StoreCall:
+    """Check the arguments, and cast k and v if autocast asks for it."""
+    k = check_data("k", arguments["k"])
     device, k_shape = k.device, k.shape
-    v = scales.check_data("v", arguments["v"], device)
+    v = check_data("v", arguments["v"], device)
     if k.requires_grad or v.requires_grad:
         checks.refuse_gradient("k" if k.requires_grad else "v")
-    dtype = options.autocast_dtype(k)
+    dtype = dtypes.autocast_dtype(k)
     needs_cast = not dtype is k.dtype is v.dtype
     fp8 = dtype in FP8_DTYPES or v.dtype in FP8_DTYPES
-    if needs_cast and not fp8 and dtype != options.autocast_dtype(v):
+    if needs_cast and not fp8 and dtype != dtypes.autocast_dtype(v):
         raise TypeError(f"k and v have dtypes {k.dtype} and {v.dtype}; they must have the same one")
     if len(k_shape) not in (3, 4):
         raise ValueError(
@@ -69,39 +72,38 @@ def describe_store(arguments: Mapping[str, Any], cast: options.Cast = options.ca
     *tokens, _, _ = k_shape
 
     batch = tokens[0] if len(tokens) == 2 else None
-    k_cache, v_cache, k_factor, k_scale, v_factor, v_scale = caches.check_caches(arguments, batch, device)
-    _, _, heads, head_dim = k_cache.shape
-    value_dim = v_cache.shape[3]
+    cache = KV.checked_caches(arguments, device)
+    scales = Scales(k=Scale.of("k_cache", arguments, batch), v=Scale.of("v_cache", arguments, batch))
+    _, _, heads, head_dim = cache.k.shape
+    value_dim = cache.v.shape[3]
     if heads < 1 or not 1 <= head_dim <= MAX_HEAD_DIM or not 1 <= value_dim <= MAX_VALUE_DIM:
         raise ValueError(
             f"k_cache and v_cache have {heads} heads, with dims {head_dim} and {value_dim}; they must have at least 1, "
             f"with dims from 1 to {MAX_HEAD_DIM} and from 1 to {MAX_VALUE_DIM}"
         )
-    caches.check_storable("k_cache", k_cache, k_factor)
-    caches.check_storable("v_cache", v_cache, v_factor)
+    collisions.check_storable(cache, scales)
     checks.check_shape("k", k, "tokens with the heads and head dim of k_cache", (*tokens, heads, head_dim))
     checks.check_shape("v", v, "k's tokens with the heads and head dim of v_cache", (*tokens, heads, value_dim))
     slots = checks.check_tensor("slots", arguments["slots"], INDEX_DTYPES, device)
     checks.check_shape("slots", slots, "one slot for each token of k", tuple(tokens))
 
     if fp8:
-        scales.check_tokens(arguments, "kv", batch)
+        dtypes.check_tokens(arguments, "kv", batch)
         k, v = collisions.cast_tokens(arguments["k"], arguments["v"], torch.float32, cast)
     elif needs_cast:
         k, v = collisions.cast_tokens(k, v, dtype, cast)
-    return StoreCall(k, v, k_cache, v_cache, k_factor, k_scale, v_factor, v_scale, slots, forced_backend())
+    return StoreCall(k, v, cache, scales, slots, forced_backend())
 
 
 def _run(call: StoreCall) -> tuple[Repeat | None]:
-    _, backend, _ = select("store", call)
+    backend = select("store", call)
     collisions.check_caches(call)
     check_store_values(call)
-    k, v = (collisions.apart_from(tokens, call.k_cache, call.v_cache) for tokens in (call.k, call.v))
+    k, v = (collisions.apart_from(tokens, call.cache) for tokens in (call.k, call.v))
     if k is not call.k or v is not call.v:
         call = call._replace(k=k, v=v)
     return (backend.run(call) if call.slots.numel() else None,)
 
 
-_op = define_mutating_op(
-    "store_kv", StoreCall, with_shortcuts(StoreCall, _run, _ACCESSES), written=("k_cache", "v_cache"), tokens=("k", "v")
-)
+_OP_ACCESSES = Accesses(written=("cache.k", "cache.v"), read=("k", "v"))
+_op = define_mutating_op("store_kv", StoreCall, for_op(StoreCall, _run, _OP_ACCESSES), "cache", False)

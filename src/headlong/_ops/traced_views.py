@@ -3,21 +3,17 @@
 from itertools import pairwise
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._higher_order_ops.auto_functionalize import get_base
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
+from headlong._core import torch_compat
 from headlong._ops.overlap import first_column
 
 
 def base_and_place(name: str, tensor: Tensor) -> tuple[Tensor, list[int]]:
     """For a view that is being traced, its base, and its offset in that, sizes and strides. Otherwise no place."""
-    if not isinstance(tensor, FunctionalTensor):
+    if (base := torch_compat.traced_base(tensor)) is None:
         return tensor, []
-    base = _base(tensor)
-    if base.dtype != tensor.dtype or not torch._is_functional_tensor_base(base.elem):
+    if base.dtype != tensor.dtype or not torch_compat.owns_its_writes(base):
         raise ValueError(
             f"{name} is detached or viewed as another dtype inside a compiled function, where PyTorch may lose writes "
             "to it; do that outside the function"
@@ -35,9 +31,7 @@ def view_at(base: Tensor, place: list[int]) -> Tensor:
 
 def traced_column(part: Tensor, whole: Tensor) -> int | None:
     """`first_column` for views that the traced function takes itself. No guard holds two inputs to one storage."""
-    if not (isinstance(part, FunctionalTensor) and isinstance(whole, FunctionalTensor)):
-        return None
-    if _base(part) is not _base(whole):
+    if (base := torch_compat.traced_base(part)) is None or base is not torch_compat.traced_base(whole):
         return None
     distance: Any = (part.storage_offset() - whole.storage_offset()) * whole.itemsize  # may be symbolic
     return first_column(part, whole, distance)
@@ -48,18 +42,10 @@ def refuse_shared_input(name: str, written: Tensor) -> None:
     all lie apart. It then keeps the first call's offsets with no guard, and so would write the next layer's tokens to
     this layer. That holds whoever reads the other inputs, so the check waits until Dynamo has the whole graph. The
     later stages would not do, since a hit in their caches skips them."""
-    if not isinstance(written, FakeTensor):
-        return
-    from torch._dynamo.symbolic_convert import tls  # slow to import, but a compiler has done that
-
-    if (tracer := getattr(tls, "current_tx", None)) is not None and not tracer.output.export:
-        graph = tracer.output
-        graph.add_graph_finalizer(lambda _: _check_inputs(name, written, graph.graphargs))
+    torch_compat.check_graph_inputs(written, lambda shared: _check_inputs(name, shared))
 
 
-def _check_inputs(name: str, written: FakeTensor, inputs: list[Any]) -> None:
-    aliases = torch._C._is_alias_of  # type: ignore[attr-defined]
-    shared = [x.example for x in inputs if isinstance(x.fake_tensor, FakeTensor) and aliases(x.fake_tensor, written)]
+def _check_inputs(name: str, shared: list[Tensor]) -> None:
     shared.sort(key=lambda real: real.storage_offset() * real.itemsize)
     if not all(_lies_before(first, second) for first, second in pairwise(shared)):
         raise ValueError(
@@ -71,7 +57,3 @@ def _check_inputs(name: str, written: FakeTensor, inputs: list[Any]) -> None:
 def _lies_before(first: Tensor, second: Tensor) -> bool:
     end = (first.storage_offset() + first.numel()) * first.itemsize
     return first.is_contiguous() and second.is_contiguous() and bool(end <= second.storage_offset() * second.itemsize)
-
-
-def _base(tensor: FunctionalTensor) -> Any:
-    return tensor if (base := get_base(tensor)) is None else base

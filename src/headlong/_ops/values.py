@@ -6,10 +6,9 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from headlong._core.cache_calls import PagedCall, StoreCall
-from headlong._core.calls import AttentionCall
+from headlong._core.calls import RotateCall, StepCall, StoreCall
 from headlong._core.limits import MAX_LENGTH
-from headlong._core.step_calls import RotateCall, StepCall
+from headlong._core.spec import Scales, Spec
 
 
 def checks_wanted(tensor: Tensor) -> bool:
@@ -20,52 +19,44 @@ def checks_wanted(tensor: Tensor) -> bool:
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())  # nothing can be read back in a capture
 
 
-def check_values(call: AttentionCall) -> None:
+def check_values(call: Spec) -> None:
     """Raise `ValueError` for a bad index, on the CPU or with HEADLONG_CHECK=1."""
-    if call.out_scale is not None and checks_wanted(call.q):
-        _check_divisor("out_scale", call.out_scale)
-    if call.cu_seqlens_q is None and call.q_offsets is None and call.key_start is None and call.key_end is None:
-        return
-    if not checks_wanted(call.q):
+    cu_seqlens_q, cu_seqlens_k, most, start, end, _, q_offsets = call.sequences
+    out_scale, table = call.scales.out.tensor, call.kv.block_table
+    if cu_seqlens_q is start is end is q_offsets is out_scale is None or not checks_wanted(call.q):
         return
 
-    key_counts: Tensor | int = call.k.shape[-3]
-    if call.cu_seqlens_q is not None and call.cu_seqlens_k is not None:
-        _check_offsets("cu_seqlens_q", call.cu_seqlens_q, "q", call.q.shape[0])
-        _check_offsets("cu_seqlens_k", call.cu_seqlens_k, "k", call.k.shape[0])
-        key_counts = call.cu_seqlens_k.diff()
-    if (offsets := call.q_offsets) is not None:
-        beyond = (offsets < -MAX_LENGTH) | (offsets > MAX_LENGTH)
-        _refuse("q_offset", offsets, beyond, f"from {-MAX_LENGTH} to {MAX_LENGTH}")
-    if (start := call.key_start) is not None:
-        _refuse("key_start", start, start < 0, "at least 0")
-    if (end := call.key_end) is not None:
-        _refuse("key_end", end, (end < 0) | (end > key_counts), "from 0 to the number of keys in its sequence")
-
-
-def check_paged_values(call: PagedCall) -> None:
-    if not checks_wanted(call.q):
-        return
-    lengths, capacity = call.seq_lens, call.capacity
-    _refuse("seq_lens", lengths, (lengths < 0) | (lengths > capacity), f"from 0 to {capacity}, a sequence's capacity")
-    if (offsets := call.cu_seqlens_q) is not None:
-        _check_offsets("cu_seqlens_q", offsets, "q", call.q.shape[0])
-        if (most := call.max_seqlen_q) is not None:
+    if out_scale is not None:
+        _check_divisor("out_scale", out_scale)
+    capacity: Tensor | int = call.kv.capacity
+    if cu_seqlens_q is not None:
+        _check_offsets("cu_seqlens_q", cu_seqlens_q, "q", call.q.shape[0])
+        if most is not None:
             wanted = f"at most max_seqlen_q, here {most}, past the offset before it"
-            _refuse("cu_seqlens_q", offsets, offsets.diff(prepend=offsets[:1]) > most, wanted)
-    if (start := call.key_start) is not None:
+            _refuse("cu_seqlens_q", cu_seqlens_q, cu_seqlens_q.diff(prepend=cu_seqlens_q[:1]) > most, wanted)
+    if cu_seqlens_k is not None:
+        _check_offsets("cu_seqlens_k", cu_seqlens_k, "k", call.k.shape[0])
+        capacity = cu_seqlens_k.diff()
+    if q_offsets is not None:
+        beyond = (q_offsets < -MAX_LENGTH) | (q_offsets > MAX_LENGTH)
+        _refuse("q_offset", q_offsets, beyond, f"from {-MAX_LENGTH} to {MAX_LENGTH}")
+    if start is not None:
         _refuse("key_start", start, start < 0, "at least 0")
-    if call.block_table is not None:
+    if end is not None and call.kv.paged:
+        _refuse("seq_lens", end, (end < 0) | (end > capacity), f"from 0 to {capacity}, a sequence's capacity")
+    elif end is not None:
+        _refuse("key_end", end, (end < 0) | (end > capacity), "from 0 to the number of keys in its sequence")
+    if table is not None:
         wanted = f"one of the cache's {call.k.shape[0]} pages, since a query reads it"
-        _refuse("block_table", call.block_table, call.stray_pages(), wanted)
+        _refuse("block_table", table, call.invalid_pages(table), wanted)
 
 
 def check_store_values(call: StoreCall) -> None:
     if checks_wanted(call.k):
-        slots, count = call.slots.long(), call.k_cache.shape[0] * call.k_cache.shape[1]
+        slots, count = call.slots.long(), call.cache.k.shape[:2].numel()
         _refuse("slots", slots, slots >= count, f"below {count}, the slots in the cache, or negative to skip the token")
         _refuse("slots", slots, _repeated(slots), "named only once, or negative to skip the token")
-        _check_divisors(call)
+        _check_divisors(call.scales)
 
 
 def check_rotate_values(call: RotateCall) -> None:
@@ -75,33 +66,33 @@ def check_rotate_values(call: RotateCall) -> None:
 
 
 def check_step_values(call: StepCall) -> None:
-    paged, cos, positions = call.paged, call.rotation.cos, call.rotation.positions
+    paged, cos, positions = call.attention, call.rotation.cos, call.rotation.positions
     if not checks_wanted(paged.q):
         return
-    check_paged_values(paged)
-    _check_divisors(paged)
-    if paged.block_table is not None and paged.batch and paged.capacity:
-        _check_new_slots(call, paged.block_table)
+    check_values(paged)
+    _check_divisors(call.scales)
+    if call.cache.block_table is not None and paged.batch and call.cache.capacity:
+        _check_new_slots(call, call.cache.block_table)
     if cos is None or paged.batch == 0:
         return
     if positions is not None:
         _check_positions(positions.where(call.places()[1].view(positions.shape) >= 0, 0), len(cos))
     else:
-        queries = paged.q.shape[1] if paged.cu_seqlens_q is None else paged.cu_seqlens_q.diff()
+        queries = paged.q.shape[1] if (offsets := paged.sequences.cu_seqlens_q) is None else offsets.diff()
         wanted = f"at most {len(cos)}, the positions in rope"
         _refuse("seq_lens", paged.seq_lens, (paged.seq_lens > len(cos)) & (queries > 0), wanted)
 
 
 def _check_new_slots(call: StepCall, table: Tensor) -> None:
     """The slot of a new token is no other new token's, and holds no other key that a query sees."""
-    pages, page_size = call.paged.k.shape[:2]
+    pages, page_size = call.attention.k.shape[:2]
     sequence, place = call.places()  # [T]
     entry = place.clamp(min=0) // page_size
     page = table[sequence, entry].long()
     slots = torch.where((place >= 0) & (page >= 0) & (page < pages), page * page_size + place % page_size, -1)
 
     # The live keys of each table entry fill a range of slots. Count the ranges that hold each new slot.
-    start, end = call.paged.live_keys()  # [B]
+    start, end = call.attention.live_keys()  # [B]
     first = torch.arange(table.shape[1], device=table.device) * page_size
     low, high = ((bound[:, None] - first).clamp(0, page_size) for bound in (start, end))
     starts, ends = ((table.long() * page_size + side)[low < high].sort().values for side in (low, high))
@@ -123,8 +114,8 @@ def _check_positions(positions: Tensor, count: int) -> None:
     _refuse("positions", positions, (positions < 0) | (positions >= count), f"from 0 to {count - 1}, a row of rope")
 
 
-def _check_divisors(call: PagedCall | StoreCall) -> None:
-    for name, scale in (("k_cache.scale", call.k_scale), ("v_cache.scale", call.v_scale)):
+def _check_divisors(scales: Scales) -> None:
+    for name, scale in (("k_cache.scale", scales.k.tensor), ("v_cache.scale", scales.v.tensor)):
         if scale is not None:
             _check_divisor(name, scale)
 

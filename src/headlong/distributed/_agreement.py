@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from headlong._ops import checks
+from headlong._core import checks
 from headlong.distributed._peers import Peers, never_saved
 
 # The groups whose ranks have shown that `shard` used the same layout on all of them.

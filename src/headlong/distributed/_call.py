@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from headlong import use_backend
-from headlong._core.limits import FLOAT_DTYPES, MAX_LENGTH
-from headlong._ops import checks, toolkit
+from headlong._core import checks
+from headlong._core.limits import FLOAT_DTYPES, MAX_DISTANCE, MAX_LENGTH
+from headlong._ops import internal
 from headlong.distributed._layout import Layout, choose_layout
 from headlong.distributed._peers import Peers, check_local
 
@@ -31,20 +32,22 @@ def describe(
         check_local(name, value)
     for name in "qkv":
         checks.check_tensor(name, arguments[name], FLOAT_DTYPES)
-    call = toolkit.check_attention(arguments)
+    call = internal.check_attention(arguments)
     q, k, v = call.q, call.k, call.v
     peers.check_device("q", q)
     if (length := max(q.shape[1], k.shape[1]) * peers.size) > MAX_LENGTH:
         raise ValueError(f"the whole sequence has {length} tokens; the limit is {MAX_LENGTH}")
 
-    window = call.window_left, call.window_right
+    left, right = (None if side == MAX_DISTANCE else side for side in (call.mask.left, call.mask.right))
+    window = left, right
     layout = choose_layout(layout, peers.group, order_matters=peers.size > 1 and window != (None, None))
     trained = [name for name in ("q", "k", "v", "sinks") if getattr(arguments[name], "requires_grad", False)]
     facts |= {"q's shape": list(q.shape), "k's shape": list(k.shape), "v's shape": list(v.shape)}
     facts |= {"the dtype": q.dtype, "the device": q.device.type, "layout": layout, "causal": arguments["causal"]}
-    facts |= {"window": window, "scale": call.scale, "softcap": call.softcap, "having sinks": call.sinks is not None}
+    scoring = {"scale": call.score.scale, "softcap": call.score.softcap}
+    facts |= {"window": window, **scoring, "having sinks": call.score.sinks is not None}
     facts["what needs a gradient"] = trained if torch.is_grad_enabled() else []  # every rank joins a backward pass
-    options = {"scale": call.scale, "softcap": call.softcap, "deterministic": call.deterministic}
+    options = {**scoring, "deterministic": call.deterministic}
     return Settings(peers, layout, window, options, call.backend), q, k, v
 
 

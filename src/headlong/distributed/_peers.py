@@ -14,9 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from headlong._ops import checks
+from headlong._core import checks, torch_compat
 
 # For each group, the types of device that it has sent from. Each has a library, and so connections, of its own.
 _connected: weakref.WeakKeyDictionary[dist.ProcessGroup, set[str]] = weakref.WeakKeyDictionary()
@@ -30,12 +29,12 @@ def check_local(name: str, value: object) -> None:
 
 def may_be_saved() -> bool:
     """Whether a dispatch mode, such as selective checkpointing's, may keep the output of an op."""
-    return torch._C._len_torch_dispatch_stack() > 0
+    return torch_compat.dispatch_modes() > 0
 
 
 def never_saved() -> AbstractContextManager[Any]:
     """Hide a transfer from selective checkpointing, which would replay its saved handle: a second wait on it hangs."""
-    return _disable_current_modes() if may_be_saved() else nullcontext()
+    return torch_compat.modes_disabled() if may_be_saved() else nullcontext()
 
 
 class Transfer(NamedTuple):

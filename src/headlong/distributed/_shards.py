@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from headlong._ops import checks
+from headlong._core import checks
 from headlong.distributed._agreement import agreement
 from headlong.distributed._layout import Layout, assemble, check_layout, choose_layout, pieces_of, record_layout
 from headlong.distributed._peers import Peers, check_local

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from headlong import attention, attention_backward
-from headlong._ops.toolkit import Window
+from headlong._core.spec import Window
 from headlong.distributed._agreement import agreement
 from headlong.distributed._call import Settings, as_in_forward, describe, gradient_of_sinks
 from headlong.distributed._layout import Layout, assemble, pieces_of

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from headlong import paged_attention
+from headlong._core import checks
 from headlong._core.limits import INDEX_DTYPES
-from headlong._ops import checks
 
 
 def attend(

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 import headlong
+from headlong._core import checks
 from headlong._core.limits import FLOAT_DTYPES
-from headlong._ops import checks
 from headlong.integrations._flash import aliases, arguments, cached, destinations, uncached
 from headlong.integrations._flash.arguments import is_batch_invariant
 from headlong.integrations._flash.cache import describe_cache

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import headlong
-from headlong._core.backward_calls import BackwardCall, Gradients
-from headlong._core.calls import AttentionCall
-from headlong._ops.shortcuts import forget_shortcuts
+from headlong._core.calls import BackwardCall, Gradients
+from headlong._core.spec import Spec
+from headlong._ops import launch_cache
 from tests.inputs import indices, randn
 from tests.oracle import assert_gradients_match, assert_matches
 
@@ -62,7 +62,7 @@ def placer(side):
 def test_nothing_beside_a_tensor_is_touched(backend, monkeypatch, side, dim, heads):
     place = placer(side)
     with fenced_page() as q_page, fenced_page() as k_page, fenced_page() as v_page, fenced_page() as out_page:
-        monkeypatch.setattr(AttentionCall, "new_outputs", lambda call: (place(out_page, *call.q.shape), None))
+        monkeypatch.setattr(Spec, "new_outputs", lambda call: (place(out_page, *call.q.shape), None))
         for length in (1, 2, 7, 8, 9, 16, 33, 63, 64, 79, 127, 129, 193):
             q = place(q_page, 1, length, heads, dim)
             k, v = (place(page, 1, length, 1, dim) for page in (k_page, v_page))
@@ -90,7 +90,7 @@ def test_nothing_beside_a_gradient_is_touched(backend, monkeypatch, side, dim, h
                 place(page, 1, length, count, dim) for page, count in zip(pages, (heads, heads, 1, 1), strict=False)
             )
             for options in ({}, {"key_end": indices([0], "cuda")}, {"causal": True, "q_offset": -length // 2}):
-                forget_shortcuts()  # which make their own outputs
+                launch_cache.clear()  # which make their own outputs
                 out, lse = headlong.attention(q, k, v, **options, return_lse=True)
                 gradients = headlong.attention_backward(dout, q, k, v, out, lse, **options)
                 assert_gradients_match(gradients, dout, q, k, v, **options)

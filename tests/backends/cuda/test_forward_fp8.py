@@ -11,8 +11,8 @@ from headlong._backends.cuda.hardware import SHARED_BYTES
 from headlong._backends.cuda.launchers import forward
 from headlong._backends.cuda.launchers.forward import Variant
 from headlong._backends.cuda.launchers.forward_tiles import choose_fp8_tiles
-from headlong._core.calls import AttentionCall
-from headlong._ops.shortcuts import forget_shortcuts
+from headlong._core.spec import Spec
+from headlong._ops import launch_cache
 from tests.backends.cuda.launches import launched
 from tests.backends.cuda.test_compilation import compile_cleanly
 from tests.backends.cuda.test_fences import fenced_page
@@ -70,10 +70,10 @@ def test_nothing_beside_a_tensor_is_touched(backend, monkeypatch, side, dim):
 
     torch.cuda.synchronize()  # makes the context
     with fenced_page() as q_page, fenced_page() as k_page, fenced_page() as v_page, fenced_page() as out_page:
-        monkeypatch.setattr(AttentionCall, "new_outputs", lambda call: (place(out_page, call.q.bfloat16()), None))
+        monkeypatch.setattr(Spec, "new_outputs", lambda call: (place(out_page, call.q.bfloat16()), None))
         for length in (1, 9, 63, 129, 193):
             q = place(q_page, draw(1, length, 3, dim, seed=0))
             k, v = (place(page, draw(1, length, 1, dim, seed=seed)) for seed, page in enumerate((k_page, v_page), 1))
             for options in ({}, {"key_end": indices([0], "cuda")}, {"causal": True, "q_offset": -length // 2}):
-                forget_shortcuts()  # which make their own outputs
+                launch_cache.clear()  # which make their own outputs
                 assert_fp8_matches(headlong.attention(q, k, v, **options), "cuda", q=q, k=k, v=v, **options)

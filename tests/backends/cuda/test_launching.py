@@ -11,7 +11,7 @@ import torch
 import headlong
 from headlong._backends.cuda import hardware
 from headlong._backends.cuda.runtime import counters, driver, kernel, program
-from headlong._ops.shortcuts import forget_shortcuts
+from headlong._ops import launch_cache
 from tests.inputs import randn
 
 PRIMARY, GREEN, ELSEWHERE = 0x1000, 0x2000, 0x3000  # contexts; the last is on another device
@@ -82,16 +82,16 @@ def noted(monkeypatch):
     monkeypatch.setattr(hardware, "_multiprocessors", lambda device: 132)
     monkeypatch.setattr(program.Program, "__init__", lambda self, device: start(self, torch.device("cpu", 0)))
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: fake.stream, raising=False)
+    monkeypatch.setattr(program, "current_stream", lambda device: fake.stream)
     monkeypatch.setattr(
         torch, "empty", lambda *sizes, **named: scratch if named.get("dtype") is torch.uint8 else empty(*sizes, **named)
     )
     monkeypatch.setattr("headlong._backends.cuda.runtime.toolchain.evident_fault", lambda: None)
-    for module in ("shortcuts", "values"):
+    for module in ("launch_cache", "values"):
         monkeypatch.setattr(f"headlong._ops.{module}.checks_wanted", lambda tensor: False)
 
     def forget():
-        forget_shortcuts()
+        launch_cache.clear()
         for memory in (kernel.loaded, driver._retained_context, driver._device_of_current):
             memory.cache_clear()
 

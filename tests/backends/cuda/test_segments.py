@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from headlong._backends.cuda import hardware
-from headlong._ops.shortcuts import forget_shortcuts
+from headlong._ops import launch_cache
 from tests.gradients import check_backward, directly, upstream
 from tests.inputs import Case, check
 from tests.oracle import assert_gradients_match
@@ -21,7 +21,7 @@ def one_sm(backend, monkeypatch):
     """With more, a small call's sums would be split among them, and not grow long."""
     monkeypatch.setattr(hardware, "multiprocessors", lambda device: 1)
     yield
-    forget_shortcuts()
+    launch_cache.clear()
 
 
 @pytest.mark.parametrize(

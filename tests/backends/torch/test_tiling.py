@@ -159,7 +159,7 @@ class Remote(torch.Tensor):
 def remotely(monkeypatch):
     """Calls a function as if its tensors were on another device."""
     for module in ("forward", "backward", "paged", "store"):  # the dispatcher would drop the subclass
-        monkeypatch.setattr(f"headlong._ops.{module}.needs_dispatcher", lambda tensors: False)
+        monkeypatch.setattr(f"headlong._ops.{module}.needs_dispatcher", lambda *_, **__: False)
     monkeypatch.delenv("HEADLONG_CHECK", raising=False)
 
     def convert(kind, values):

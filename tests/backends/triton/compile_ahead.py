@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 
 import headlong
+from headlong._backends import targets
 from headlong._backends.triton import (
     backward,
     forward,
@@ -30,27 +31,26 @@ from headlong._backends.triton import (
     step,
     store,
 )
-from headlong._backends.triton.devices import Device
-from headlong._core.backward_calls import BackwardCall
-from headlong._core.calls import MergeCall, QuantizeCall
-from headlong._core.step_calls import RotateBackwardCall, RotateCall, Rotation, StepCall
-from headlong._ops.describe import describe_attention
+from headlong._backends.triton.devices import Device, of_target
+from headlong._core.calls import (
+    BackwardCall,
+    MergeCall,
+    QuantizeCall,
+    RotateBackwardCall,
+    RotateCall,
+    Rotation,
+    StepCall,
+)
+from headlong._core.spec import KV
+from headlong._ops.attention import describe_attention
 from headlong._ops.paged import describe_paged
 from headlong._ops.store import describe_store
 from tests.inputs import Case
 from tests.paged_inputs import E4M3, E5M2, PagedCase
 
-# The shared memory that one block may use, from the CUDA programming guide and AMD's CDNA 3 specification, and
-# the multiprocessors of one GPU of each kind.
-DEVICES = {
-    "sm_80": Device("cuda", 80, 32, 163 * 1024, 108),
-    "sm_86": Device("cuda", 86, 32, 99 * 1024, 82),
-    "sm_89": Device("cuda", 89, 32, 99 * 1024, 128),
-    "sm_90": Device("cuda", 90, 32, 227 * 1024, 132),
-    "sm_100": Device("cuda", 100, 32, 227 * 1024, 148),
-    "sm_120": Device("cuda", 120, 32, 99 * 1024, 170),
-    "gfx942": Device("hip", "gfx942", 64, 64 * 1024, 304),
-}
+# AMD's is from its CDNA 3 specification.
+DEVICES = {name: of_target(target) for name, target in targets.TARGETS.items()}
+DEVICES["gfx942"] = Device("hip", "gfx942", 64, 64 * 1024, 304)
 BUDGET = 64 * 1024  # every call fits in this, on any target
 TARGETS = DEVICES | {f"{name}_in_64_kb": device._replace(shared_memory=BUDGET) for name, device in DEVICES.items()}
 
@@ -169,7 +169,7 @@ def by_name(function, **arguments):
 def describe(case, formats=(None, None, None)):
     function = headlong.varlen_attention if case.packed else headlong.attention
     call = describe_attention(by_name(function, **in_fp8(case.build(), formats)))
-    return call._replace(dropout_seed=torch.zeros(1, dtype=torch.int64))
+    return call._replace(score=call.score._replace(dropout_seed=torch.zeros(1, dtype=torch.int64)))
 
 
 def forward_launches(case, device, *formats):
@@ -180,8 +180,7 @@ def forward_launches(case, device, *formats):
 def describe_backward(attention):
     out, lse = attention.new_outputs()
     dout = torch.empty_like(out, dtype=attention.q.dtype)
-    choices = {"wants_dbias": True, "whole_rows": True, "deterministic": False}
-    return BackwardCall(attention, out, lse, dout, None, out.dtype, **choices)
+    return BackwardCall(attention, out, lse, dout, None, out.dtype, wants_dbias=True, whole_rows=True)
 
 
 def backward_launches(case, device):
@@ -219,7 +218,7 @@ def rotation_launches(case, device, norm=True, rope=True, interleaved=False, pos
     q = attention.q
     k, v = (q.new_zeros(*q.shape[:-2], *cache.shape[2:]) for cache in (attention.k, attention.v))
     weight = q.new_zeros(q.shape[-1]) if norm else None
-    table = torch.zeros(attention.capacity, q.shape[-1] // 2) if rope else None
+    table = torch.zeros(attention.kv.capacity, q.shape[-1] // 2) if rope else None
     positions = torch.zeros(q.shape[:-2], dtype=torch.int64) if rope and positions else None
     rotation = Rotation(weight, weight, 1e-6, 0.0, table, table, interleaved, positions)
     call = RotateCall(q, k, rotation, None)
@@ -278,7 +277,7 @@ def report_long(target, everything):
     device = TARGETS[target]
     for dim in (64, 128, 256, 512) if everything else (64,):
         x = torch.empty(8, 2**17, 1, dim, dtype=torch.float16, device="meta")
-        call = describe(Case("long", 1, None, {"causal": True}))._replace(q=x, k=x, v=x, out_dtype=x.dtype)
+        call = describe(Case("long", 1, None, {"causal": True}))._replace(q=x, kv=KV(x, x), out_dtype=x.dtype)
         gradients = describe_backward(call)
         steps = backward.prepare(gradients, gradients.new_outputs(), device)
         launches = *forward.prepare(call, *call.new_outputs(), device), *(one for one, _ in steps)

@@ -12,6 +12,7 @@ pytest.importorskip("triton")
 import headlong
 from headlong._backends.triton import backward, launch
 from headlong._backends.triton.arguments import View
+from headlong._core.spec import KV
 from tests.backends.triton.compile_ahead import DEVICES, backward_launches, describe, describe_backward
 from tests.gradients import check_autograd, check_backward, through_autograd, upstream
 from tests.inputs import Case
@@ -27,7 +28,8 @@ def without_memory(queries, keys, heads, batch=1, bias=None):
         for length, count in zip((queries, keys), heads, strict=True)
     )
     bias = bias and q.new_empty(bias)
-    call = describe_backward(describe(Case("small", 1, None, {"causal": True}))._replace(q=q, k=k, v=k, bias=bias))
+    small = describe(Case("small", 1, None, {"causal": True}))
+    call = describe_backward(small._replace(q=q, kv=KV(k, k), score=small.score._replace(bias=bias)))
     return list(backward.prepare(call, call.new_outputs(), HOPPER))
 
 

@@ -9,7 +9,7 @@ pytest.importorskip("triton")
 
 import headlong
 from headlong._backends.triton import devices, launch, rotate_backward, step
-from headlong._core.step_calls import Rotation, StepCall
+from headlong._core.calls import Rotation, StepCall
 from headlong._ops.paged import describe_paged
 from tests.backends.triton.compile_ahead import DEVICES, by_name, check_fit, rotation_launches
 from tests.paged_inputs import PagedCase

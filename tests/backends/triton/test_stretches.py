@@ -6,6 +6,8 @@ import torch
 pytest.importorskip("triton")
 
 from headlong._backends.triton import backward, backward_tiles, forward, sweeps, tiles
+from headlong._core.limits import MAX_DISTANCE
+from headlong._core.spec import KV, Mask
 from tests.backends.triton.compile_ahead import DEVICES, describe, describe_backward
 from tests.gradients import check_autograd
 from tests.inputs import Case, attend
@@ -30,7 +32,9 @@ def stretch(launch):
 def test_only_the_kernels_of_long_sums_have_them(dtype, queries, keys, group, window, expected):
     """`expected` is for the output, dq, and dk with dv."""
     q, k = (torch.empty(8, *sizes, 64, dtype=dtype, device="meta") for sizes in ((queries, group), (keys, 1)))
-    call = describe(Case("small", 1, None, {"causal": True}))._replace(q=q, k=k, v=k, window_left=window)
+    call = describe(Case("small", 1, None, {"causal": True}))._replace(
+        q=q, kv=KV(k, k), mask=Mask(window or MAX_DISTANCE, 0)
+    )
     gradients = describe_backward(call)
     launches = [
         *forward.prepare(call, *call.new_outputs(), DEVICES["sm_90"]),

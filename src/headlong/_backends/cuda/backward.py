@@ -4,8 +4,7 @@ from headlong._backends.cuda import alignment, forward
 from headlong._backends.cuda.launchers import backward
 from headlong._backends.cuda.launchers.prepare import MAX_TICKETS
 from headlong._backends.cuda.runtime.program import Program
-from headlong._core.backward_calls import BackwardCall, Gradients
-from headlong._core.calls import Plan, Repeat
+from headlong._core.calls import BackwardCall, Gradients, Plan, Repeat
 
 
 def decline(call: BackwardCall) -> str | None:
@@ -17,7 +16,7 @@ def decline(call: BackwardCall) -> str | None:
 
 
 def plan(call: BackwardCall) -> Plan:
-    q, k, v = call.forward[:3]
+    q, k, v = call.forward.q, call.forward.k, call.forward.v
     return backward.plan(call.forward)._replace(copies=alignment.copies(q=q, k=k, v=v, out=call.out, dout=call.dout))
 
 

@@ -9,9 +9,9 @@ from headlong._backends.cuda.launchers import decode, decode_tiles, forward, for
 from headlong._backends.cuda.launchers.decode_tiles import MAX_QUERIES
 from headlong._backends.cuda.launchers.problem import Problem, unsuitable
 from headlong._backends.cuda.runtime.program import Program
-from headlong._core.cache_calls import PagedCall
 from headlong._core.calls import Plan, Repeat
 from headlong._core.limits import FP8_DTYPES
+from headlong._core.spec import Spec
 
 
 class _Kernels(NamedTuple):
@@ -19,7 +19,7 @@ class _Kernels(NamedTuple):
     forward: bool
 
 
-def decline(call: PagedCall, step: bool = False) -> str | None:
+def decline(call: Spec, step: bool = False) -> str | None:
     if (reason := hardware.unsuitable(call.device) or unsuitable(call)) is not None:
         return reason
     q, k, v = call.q, call.k, call.v
@@ -41,11 +41,11 @@ def decline(call: PagedCall, step: bool = False) -> str | None:
     if kernels.forward and max(dims) > forward_tiles.MAX_HEAD_DIM:
         return f"it serves head dims above {forward_tiles.MAX_HEAD_DIM} for at most {MAX_QUERIES} queries a sequence"
     if kernels.decode is not None and decode.too_long(call, kernels.decode):
-        return f"{call.batch} sequences with room for {call.capacity} keys each are more than it can count"
+        return f"{call.batch} sequences with room for {call.kv.capacity} keys each are more than it can count"
     return None
 
 
-def plan(call: PagedCall, step: bool = False) -> Plan:
+def plan(call: Spec, step: bool = False) -> Plan:
     shape, prefills = choose_kernels(call, step)
     plans = [*([] if shape is None else [decode.plan(call, shape)]), *([forward.plan(call)] if prefills else [])]
     return Plan(
@@ -55,13 +55,13 @@ def plan(call: PagedCall, step: bool = False) -> Plan:
     )
 
 
-def run(call: PagedCall, out: Tensor, lse: Tensor | None) -> Repeat:
+def run(call: Spec, out: Tensor, lse: Tensor | None) -> Repeat:
     program = Program(call.device)
     add(program, call, out, lse)
     return program.run()
 
 
-def add(program: Program, call: PagedCall, out: Tensor, lse: Tensor | None) -> None:
+def add(program: Program, call: Spec, out: Tensor, lse: Tensor | None) -> None:
     problem = Problem.of(call, out, lse)
     shape, prefills = choose_kernels(call)
     if shape is not None:
@@ -70,12 +70,12 @@ def add(program: Program, call: PagedCall, out: Tensor, lse: Tensor | None) -> N
         forward.add(program, problem, 0 if shape is None else shape.queries)
 
 
-def choose_kernels(call: PagedCall, step: bool = False) -> _Kernels:
+def choose_kernels(call: Spec, step: bool = False) -> _Kernels:
     """With `batch_invariant`, which kernel serves a sequence depends on its own number of queries alone.
 
     The decode kernel takes on a `step` only where it serves every sequence.
     """
-    most = max(min(call.q.shape[-3], call.max_seqlen_q or call.q.shape[-3]), 1)
+    most = max(call.most_queries, 1)
     one_tile = decode.choose_shape(call, None)
     if most <= (one_tile.queries if call.batch_invariant else MAX_QUERIES):
         return _Kernels(decode.choose_shape(call, most, step), forward=False)

@@ -10,8 +10,7 @@ from headlong._backends.cuda.launchers import rotation
 from headlong._backends.cuda.runtime.arguments import HEADS, heads
 from headlong._backends.cuda.runtime.program import Program
 from headlong._backends.cuda.runtime.source import Source
-from headlong._core.calls import Plan, Repeat
-from headlong._core.step_calls import RotateCall
+from headlong._core.calls import Plan, Repeat, RotateCall
 
 _ARGUMENTS = struct.Struct(f"{rotation.ROTATION} {HEADS * 2} PP 4i")
 

@@ -10,8 +10,7 @@ from headlong._backends.cuda.launchers import rotation
 from headlong._backends.cuda.runtime.arguments import HEADS, heads
 from headlong._backends.cuda.runtime.program import Program
 from headlong._backends.cuda.runtime.source import Source
-from headlong._core.calls import Plan
-from headlong._core.step_calls import RotateBackwardCall
+from headlong._core.calls import Plan, RotateBackwardCall
 
 _SIDE = f"{HEADS * 2} Pi0P"
 _ARGUMENTS = struct.Struct(f"{rotation.ROTATION} {_SIDE * 2} P 2i")

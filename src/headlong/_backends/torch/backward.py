@@ -8,10 +8,11 @@ from torch import Tensor
 from headlong._backends.torch.dropout import Dropout
 from headlong._backends.torch.forward import choose_tiles
 from headlong._backends.torch.online_softmax import Tiles, slices
-from headlong._backends.torch.scores import add_biases, capped_scores, tile_of
+from headlong._backends.torch.scores import add_biases, capped_scores, score_derivative, tile_of
 from headlong._backends.torch.visibility import Block, Visibility
-from headlong._core.backward_calls import COARSE_LSE, BackwardCall, Gradients
-from headlong._core.calls import Plan, lse_dtype
+from headlong._core import torch_compat
+from headlong._core.calls import COARSE_LSE, BackwardCall, Gradients, Plan
+from headlong._core.limits import lse_dtype
 
 _MOST_SUMS = 2**22  # that are kept apart for each head
 
@@ -26,7 +27,7 @@ def plan(call: BackwardCall) -> Plan:
 
 
 def run(call: BackwardCall, gradients: Gradients) -> None:
-    with torch._C._DisableAutocast():
+    with torch_compat.autocast_disabled(call.device):
         Backward(call, choose_tiles(call.forward)).fill(gradients)
 
 
@@ -38,7 +39,7 @@ class Backward:
         self.tiles = tiles
         self.whole_rows = call.whole_rows
         self.visibility = Visibility(forward)
-        self.dropout = Dropout(forward, self.visibility) if forward.dropout_p > 0 else None
+        self.dropout = Dropout(forward, self.visibility) if forward.score.dropout_p > 0 else None
         self.dtype = lse_dtype(forward.q.dtype)
         tensors = forward.q, forward.k, forward.v, call.out, call.dout
         self.q, self.k, self.v, self.out, self.dout = (self._batched(x).transpose(1, 2) for x in tensors)
@@ -46,27 +47,27 @@ class Backward:
         self.dlse = None if call.dlse is None else self._batched(call.dlse)
         self.dk, self.dv = (x.new_zeros(x.shape, dtype=self.dtype) for x in (self.k, self.v))
         self.dbias = None
-        if forward.bias is not None and call.wants_dbias:
-            self.dbias = forward.bias.new_zeros(forward.bias.shape, dtype=self.dtype)
+        if forward.score.bias is not None and call.wants_dbias:
+            self.dbias = forward.score.bias.new_zeros(forward.score.bias.shape, dtype=self.dtype)
 
     def _batched(self, tensor: Tensor) -> Tensor:
         return tensor[None] if self.call.packed else tensor
 
     def fill(self, gradients: Gradients) -> None:
         dq, dk, dv = (self._batched(gradient).transpose(1, 2) for gradient in gradients[:3])
-        row_dots = self._batched(gradients.row_dots)
+        delta = self._batched(gradients.delta)
         for batch in slices(range(dq.shape[0]), self.tiles.batch):
             for rows in slices(range(dq.shape[2]), self.tiles.rows):
                 for block in self.visibility.blocks(batch, rows):
                     place = block.batch, slice(None), block.rows
-                    dq[place], row_dots[place] = self._differentiate(block)
-        dk.copy_(self.dk.mul_(self.call.scale))
+                    dq[place], delta[place] = self._differentiate(block)
+        dk.copy_(self.dk.mul_(self.call.score.scale))
         dv.copy_(self.dv)
         if gradients.dbias is not None and self.dbias is not None:
             gradients.dbias.copy_(self.dbias)
         if not self.visibility.uniform:
             spans = self.visibility.spans
-            row_dots.masked_fill_(~spans.inside[:, None], 0)
+            delta.masked_fill_(~spans.inside[:, None], 0)
             dq.masked_fill_(spans.bad[:, None, :, None], math.nan)
 
     def _differentiate(self, block: Block) -> tuple[Tensor, Tensor]:
@@ -74,11 +75,11 @@ class Backward:
         call, place = self.call, (block.batch, slice(None), block.rows)
         q, dout = (x[place].to(self.dtype).contiguous() for x in (self.q, self.dout))
         shape = q.shape[:3]
-        row_dots = (dout * self.out[place]).sum(3)
+        delta = (dout * self.out[place]).sum(3)
         # An output's gradient that is not finite is kept out of the matmuls, and spoils its row's weights instead.
-        lse = self.lse[place].masked_fill(~row_dots.isfinite(), math.nan)[..., None]
+        lse = self.lse[place].masked_fill(~delta.isfinite(), math.nan)[..., None]
         if self.dlse is not None:
-            row_dots -= self.dlse[place]
+            delta -= self.dlse[place]
         empty = self.lse[place].isinf()[..., None]
         any_empty = not empty.is_cpu or bool(empty.any())
 
@@ -86,15 +87,15 @@ class Backward:
             return tensor.view(shape[0], self.k.shape[1], -1, tensor.shape[3])
 
         q, dout = grouped(_finite(q)), grouped(_finite(dout))
-        if 0 < call.dropout_p < 1:
-            dout = dout / (1 - call.dropout_p)
+        if 0 < call.score.dropout_p < 1:
+            dout = dout / (1 - call.score.dropout_p)
         dq = torch.zeros_like(q)
         gains = self._gains(block, q, self.lse[place][..., None])
 
         for keys in slices(block.keys, self.tiles.keys):
             k, v = (x[block.batch, :, keys].to(self.dtype) for x in (self.k, self.v))
             scores = capped_scores(call, q, k, shape)
-            cap_slope = None if call.softcap is None else (scores / call.softcap).square_().neg_().add_(1)
+            derivative = score_derivative(call, scores)
             weights = self._weights(scores, lse, block, keys)
             if gains is not None:
                 weights.mul_(gains)
@@ -103,7 +104,7 @@ class Backward:
             drops = None if self.dropout is None else self.dropout.dropped(block, keys)
             if drops is not None:
                 dscores.masked_fill_(drops, 0)
-            dscores.sub_(row_dots[..., None]).mul_(weights)
+            dscores.sub_(delta[..., None]).mul_(weights)
             # Filled and not multiplied, since what is hidden may be NaN.
             if (hidden := self._hidden(block, keys, empty if any_empty else None)) is not None:
                 weights.masked_fill_(hidden, 0)
@@ -114,12 +115,12 @@ class Backward:
             if self.dbias is not None:
                 dbias = tile_of(self.dbias, block, keys)
                 dbias += dscores.sum_to_size(dbias.shape)
-            if cap_slope is not None:
-                dscores.mul_(cap_slope.nan_to_num_(0))
+            if derivative is not None:
+                dscores.mul_(derivative.nan_to_num_(0))
             self.dv[block.batch, :, keys] += self._sum_over_rows(weights, dout)
             self.dk[block.batch, :, keys] += self._sum_over_rows(dscores, q)
             dq += grouped(dscores) @ _finite(k)
-        return dq.mul_(call.scale).view(*shape, -1), row_dots if gains is None else row_dots * gains[..., 0]
+        return dq.mul_(call.score.scale).view(*shape, -1), delta if gains is None else delta * gains[..., 0]
 
     def _sum_over_rows(self, tile: Tensor, rows: Tensor) -> Tensor:
         """`tileᵀ rows` for each KV head. `rows` has its heads grouped."""
@@ -132,14 +133,14 @@ class Backward:
 
     def _gains(self, block: Block, q: Tensor, lse: Tensor) -> Tensor | None:
         """As `BackwardCall` defines them, or None if all are 1."""
-        if self.call.bias is None and self.call.q.dtype != torch.float32:
+        if self.call.score.bias is None and self.call.q.dtype != torch.float32:
             return None
         coarse = (lse.abs() > COARSE_LSE) & lse.isfinite()
         if coarse.is_cpu and not coarse.any():
             return None
         totals = torch.zeros_like(lse)
-        if self.whole_rows and self.call.sinks is not None:
-            totals += (self.call.sinks.to(self.dtype)[:, None, None] - lse).clamp_(max=0).exp_()
+        if self.whole_rows and self.call.score.sinks is not None:
+            totals += (self.call.score.sinks.to(self.dtype)[:, None, None] - lse).clamp_(max=0).exp_()
         for keys in slices(block.keys, self.tiles.keys):
             scores = capped_scores(self.call, q, self.k[block.batch, :, keys].to(self.dtype), lse.shape[:3])
             weights = self._weights(scores, lse, block, keys)
@@ -151,7 +152,7 @@ class Backward:
     def _weights(self, scores: Tensor, lse: Tensor, block: Block, keys: slice) -> Tensor:
         """From capped scores to exp(score - lse), in place. The row's dominant key gets 1, however huge its q·k."""
         # Such a score is within rounding of the LSE. So are others where a bias makes the LSE huge.
-        size = lse.abs() if self.call.bias is None else scores.abs().clamp_(max=lse.abs())
+        size = lse.abs() if self.call.score.bias is None else scores.abs().clamp_(max=lse.abs())
         add_biases(self.call, scores, self.visibility, block, keys)
         scores.sub_(lse)
         return scores.masked_fill_(scores > size.mul_(-2 * torch.finfo(lse.dtype).eps), 0).exp_()
@@ -159,7 +160,7 @@ class Backward:
     def _hidden(self, block: Block, keys: slice, empty: Tensor | None) -> Tensor | None:
         """True where a weight must be 0, or None if nowhere."""
         hidden = self.visibility.hidden(block, keys)
-        for more in (empty, None if self.call.mask is None else ~tile_of(self.call.mask, block, keys)):
+        for more in (empty, None if self.call.mask.dense is None else ~tile_of(self.call.mask.dense, block, keys)):
             if more is not None:
                 hidden = more if hidden is None else hidden | more
         return hidden

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from headlong._backends.torch.visibility import Block, Visibility
-from headlong._core.calls import AttentionCall
+from headlong._core.spec import Spec
 
 _LOW_WORD = 2**32 - 1
 
@@ -15,19 +15,19 @@ _LOW_WORD = 2**32 - 1
 class Dropout:
     """Integer products wrap."""
 
-    def __init__(self, call: AttentionCall, visibility: Visibility) -> None:
-        assert call.dropout_seed is not None
+    def __init__(self, call: Spec, visibility: Visibility) -> None:
+        assert call.score.dropout_seed is not None
         queries, heads = call.q.shape[-3:-1]
         sequence = visibility.sequence[:, None]  # [B, 1, 1], or packed [1, 1, Tq]
         query = torch.arange(queries, device=call.device)
         head = torch.arange(heads, device=call.device)[:, None]
         self._first_key = None
-        if call.cu_seqlens_q is not None and call.cu_seqlens_k is not None:
-            query = query - call.cu_seqlens_q[sequence]
-            self._first_key = call.cu_seqlens_k[sequence][..., None].int()
-        words = _philox(call.dropout_seed, query & _LOW_WORD, head, sequence)
+        if call.sequences.cu_seqlens_q is not None and call.sequences.cu_seqlens_k is not None:
+            query = query - call.sequences.cu_seqlens_q[sequence]
+            self._first_key = call.sequences.cu_seqlens_k[sequence][..., None].int()
+        words = _philox(call.score.dropout_seed, query & _LOW_WORD, head, sequence)
         self._words = [word.int()[..., None] for word in words]  # [B, H, Sq, 1]
-        self._threshold = round(call.dropout_p * 2**31)
+        self._threshold = round(call.score.dropout_p * 2**31)
 
     def dropped(self, block: Block, keys: slice) -> Tensor:
         """[batch, heads, rows, keys], true with probability `dropout_p`."""

@@ -2,24 +2,26 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from headlong._backends.torch import invariant
 from headlong._backends.torch.online_softmax import Forward, Tiles
-from headlong._core.calls import AttentionCall, Plan, lse_dtype
+from headlong._core import torch_compat
+from headlong._core.calls import Plan
+from headlong._core.limits import lse_dtype
+from headlong._core.spec import Spec
 
 
-def decline(call: AttentionCall) -> str | None:
+def decline(call: Spec) -> str | None:
     return None
 
 
-def plan(call: AttentionCall) -> Plan:
+def plan(call: Spec) -> Plan:
     tiles = invariant.TILES if _is_invariant(call) else choose_tiles(call)
     return Plan(f"PyTorch matmuls and an online softmax, in {lse_dtype(call.q.dtype)}", str(tiles))
 
 
-def choose_tiles(call: AttentionCall) -> Tiles:
+def choose_tiles(call: Spec) -> Tiles:
     """The largest tiles whose scores, and whose copies of q, k and v, each stay near a fixed number of elements."""
     # 4 MB of fp32 scores stay in a CPU's caches. Other devices need larger tiles to hide their launches.
     budget = 2**20 if call.q.is_cpu else 2**24
@@ -33,7 +35,7 @@ def choose_tiles(call: AttentionCall) -> Tiles:
     return Tiles(max(budget // max(per_key * keys, heads * rows * width), 1), rows, keys)
 
 
-def run(call: AttentionCall, out: Tensor, lse: Tensor | None) -> None:
+def run(call: Spec, out: Tensor, lse: Tensor | None) -> None:
     if call.batch == 0:  # packed rows that belong to no sequence
         out.zero_()
         if lse is not None:
@@ -41,13 +43,13 @@ def run(call: AttentionCall, out: Tensor, lse: Tensor | None) -> None:
         return
     if call.packed:
         out, lse = out[None], None if lse is None else lse[None]
-    with torch._C._DisableAutocast():
+    with torch_compat.autocast_disabled(call.device):
         if _is_invariant(call):
             invariant.fill(call, out, lse)
         else:
             Forward(call, choose_tiles(call)).fill(out, lse)
 
 
-def _is_invariant(call: AttentionCall) -> bool:
+def _is_invariant(call: Spec) -> bool:
     """Dropout's pattern depends on a sequence's place in the batch."""
-    return call.batch_invariant and call.dropout_p == 0
+    return call.batch_invariant and call.score.dropout_p == 0

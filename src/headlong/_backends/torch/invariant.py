@@ -10,24 +10,24 @@ import torch
 from torch import Tensor
 
 from headlong._backends.torch.online_softmax import Forward, Tiles
-from headlong._core.calls import AttentionCall
 from headlong._core.limits import FP8_DTYPES
+from headlong._core.spec import KV, Scales, Sequences, Spec
 
 TILES = Tiles(batch=1, rows=64, keys=512)
 
 
-def fill(call: AttentionCall, out: Tensor, lse: Tensor | None) -> None:
+def fill(call: Spec, out: Tensor, lse: Tensor | None) -> None:
     """`out` is [B, Sq, H, Dv] and `lse` is [B, H, Sq], where a packed call has a B of 1."""
     tokens = out.shape[:2].numel()
-    first_rows, counts = _extents(call, call.cu_seqlens_q, call.q.shape[-3])
-    first_keys, ends = _extents(call, call.cu_seqlens_k, call.k.shape[-3])
+    first_rows, counts = _extents(call, call.sequences.cu_seqlens_q, call.q.shape[-3])
+    first_keys, ends = _extents(call, call.sequences.cu_seqlens_k, call.k.shape[-3])
     if not call.packed:
         first_rows = torch.arange(call.batch, device=call.device) * call.q.shape[1]
-    if call.key_end is not None:
-        ends = ends.minimum(call.key_end.clamp(min=0))
-    offsets = call.q_offsets
+    if call.sequences.key_end is not None:
+        ends = ends.minimum(call.sequences.key_end.clamp(min=0))
+    offsets = call.sequences.q_offsets
     if offsets is None:
-        offsets = ends - counts if call.q_offset is None else torch.full_like(ends, call.q_offset)
+        offsets = ends - counts if call.sequences.q_offset is None else torch.full_like(ends, call.sequences.q_offset)
 
     # The spare last row takes what the padding gives.
     q, outs = call.q.flatten(0, -3), _raw(out).new_zeros(tokens + 1, *out.shape[2:])
@@ -44,9 +44,7 @@ def fill(call: AttentionCall, out: Tensor, lse: Tensor | None) -> None:
             continue
         query = torch.arange(queries, device=call.device)
         row = torch.where(query < counts[own], first_rows[own] + query, tokens)
-        alone = _options_of(call, own)._replace(
-            q=take(q, (row.clamp(max=tokens - 1)[None],)), k=k, v=v, q_offsets=offsets[own], key_end=ends[own]
-        )
+        alone = dense_part(call, own, take(q, (row.clamp(max=tokens - 1)[None],)), KV(k, v), offsets, ends)
         own_out, own_lse = alone.new_outputs()
         assert own_lse is not None
         source = (call.k, call.v) if call.packed else (call.k[number], call.v[number])
@@ -72,7 +70,7 @@ def _raw(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.dtype in FP8_DTYPES else tensor
 
 
-def _extents(call: AttentionCall, offsets: Tensor | None, tokens: int) -> tuple[Tensor, Tensor]:
+def _extents(call: Spec, offsets: Tensor | None, tokens: int) -> tuple[Tensor, Tensor]:
     """Each sequence's first token and its length, both made to fit the tensor."""
     if offsets is None:
         first = torch.zeros(call.batch, dtype=torch.int64, device=call.device)
@@ -81,24 +79,29 @@ def _extents(call: AttentionCall, offsets: Tensor | None, tokens: int) -> tuple[
     return offsets[:-1], offsets.diff().clamp_(min=0)
 
 
-def _options_of(call: AttentionCall, own: slice) -> AttentionCall:
-    """A dense call with one sequence's part of each option that has a batch dimension."""
+def dense_part(call: Spec, own: slice, q: Tensor, kv: KV, q_offsets: Tensor, key_end: Tensor) -> Spec:
+    """Make a dense call on q and `kv`, with the `own` sequences' part of all else that has a batch dimension."""
 
     def part(tensor: Tensor | None, rank: int = 4) -> Tensor | None:
         return tensor[own] if tensor is not None and tensor.dim() == rank and len(tensor) > 1 else tensor
 
     return call._replace(
-        cu_seqlens_q=None, cu_seqlens_k=None, q_offset=None, return_lse=True, key_start=part(call.key_start, 1),
-        alibi_slopes=part(call.alibi_slopes, 2), mask=part(call.mask), bias=part(call.bias),
-        q_scale=part(call.q_scale), k_scale=part(call.k_scale), v_scale=part(call.v_scale),
-        out_scale=part(call.out_scale),
-    )  # fmt: skip
+        q=q,
+        kv=kv,
+        sequences=Sequences(
+            key_start=part(call.sequences.key_start, 1), key_end=key_end[own], q_offsets=q_offsets[own]
+        ),
+        mask=call.mask._replace(dense=part(call.mask.dense)),
+        score=call.score._replace(alibi_slopes=part(call.score.alibi_slopes, 2), bias=part(call.score.bias)),
+        scales=Scales(*(scale.select(own) for scale in call.scales)),
+        return_lse=True,
+    )
 
 
 class _SequenceForward(Forward):
     """The call's k and v have a shape but no data. That is in `source`, [keys, KV heads, ...], from `first_key` on."""
 
-    def __init__(self, call: AttentionCall, source: tuple[Tensor, Tensor], first_key: Tensor) -> None:
+    def __init__(self, call: Spec, source: tuple[Tensor, Tensor], first_key: Tensor) -> None:
         super().__init__(call, TILES)
         self.source, self.first_key = source, first_key
 

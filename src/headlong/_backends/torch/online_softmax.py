@@ -11,9 +11,8 @@ from headlong._backends.torch.dropout import Dropout
 from headlong._backends.torch.quantize import saturated
 from headlong._backends.torch.scores import add_biases, capped_scores, tile_of
 from headlong._backends.torch.visibility import Block, Visibility
-from headlong._core.calls import AttentionCall, lse_dtype
-from headlong._core.headroom import sum_scale
-from headlong._core.limits import FP8_DTYPES
+from headlong._core.limits import FP8_DTYPES, lse_dtype, sum_scale
+from headlong._core.spec import Spec
 
 _FP8_NAN = 0x7F  # in both formats
 
@@ -30,11 +29,11 @@ class Tiles(NamedTuple):
 class Forward:
     """Within a block, tensors are [batch, heads, rows, ...]."""
 
-    def __init__(self, call: AttentionCall, tiles: Tiles) -> None:
+    def __init__(self, call: Spec, tiles: Tiles) -> None:
         self.call = call
         self.tiles = tiles
         self.visibility = Visibility(call)
-        self.dropout = Dropout(call, self.visibility) if call.dropout_p > 0 else None
+        self.dropout = Dropout(call, self.visibility) if call.score.dropout_p > 0 else None
         self.dtype = lse_dtype(call.q.dtype)
         self.sum_scale = sum_scale(call.v.dtype)
         self.q, self.k, self.v = ((x[None] if call.packed else x).transpose(1, 2) for x in (call.q, call.k, call.v))
@@ -46,7 +45,7 @@ class Forward:
                     sums, maximum, total = self._attend(block)
                     self._normalise(block, sums, total)
                     if out.dtype in FP8_DTYPES:
-                        divisor = self._scales(block, self.call.out_factor, self.call.out_scale)
+                        divisor = self._scales(block, *self.call.scales.out)
                         # A row that sees nothing stays 0, whatever scale it or its neighbour has.
                         sums = saturated(sums, divisor, out.dtype).masked_fill_(sums == 0, 0)
                     out[block.batch, block.rows] = sums.transpose(1, 2)
@@ -56,7 +55,7 @@ class Forward:
 
     def mark_special_rows(self, out: Tensor, lse: Tensor | None) -> None:
         """Packed rows outside the offsets have no sink, and bad sequences get NaN."""
-        if self.call.packed and self.call.sinks is not None and lse is not None:
+        if self.call.packed and self.call.score.sinks is not None and lse is not None:
             lse.masked_fill_(~self.visibility.spans.inside[:, None], -math.inf)
         if not self.visibility.uniform:
             bad = self.visibility.spans.bad
@@ -93,12 +92,12 @@ class Forward:
         call = self.call
         # The largest score adds 1 to the total, so only a row that sees nothing is clamped.
         sums.div_(total.clamp(min=1).mul_(self.sum_scale))
-        if call.v_factor != 1 or call.v_scale is not None:
+        if call.scales.v.factor != 1 or call.scales.v.tensor is not None:
             # The scale of a sequence with no keys may be anything.
             zeros = sums == 0
-            sums.mul_(self._scales(block, call.v_factor, call.v_scale)).masked_fill_(zeros, 0)
-        if 0 < call.dropout_p < 1:
-            sums.div_(1 - call.dropout_p)
+            sums.mul_(self._scales(block, *call.scales.v)).masked_fill_(zeros, 0)
+        if 0 < call.score.dropout_p < 1:
+            sums.div_(1 - call.score.dropout_p)
 
     def _attend(self, block: Block) -> tuple[Tensor, Tensor, Tensor]:
         """The weighted sum of values times `sum_scale`, the largest score, and the sum of exp(score - largest)."""
@@ -106,7 +105,7 @@ class Forward:
         q = self.q[block.batch, :, block.rows]
         shape = q.shape[:3]
         q = q.to(dtype, memory_format=torch.contiguous_format)
-        for factor, scale in ((call.q_factor, call.q_scale), (call.k_factor, call.k_scale)):
+        for factor, scale in (call.scales.q, call.scales.k):
             if factor != 1 or scale is not None:
                 q = q * self._scales(block, factor, scale)
         # The heads that share a KV head become more rows of one matmul, so K and V are never repeated.
@@ -123,8 +122,8 @@ class Forward:
             if (hidden := self.visibility.hidden(block, keys)) is not None:
                 v = _quarantine(v, scores)
                 scores.masked_fill_(hidden, -math.inf)
-            if call.mask is not None:
-                scores.masked_fill_(~tile_of(call.mask, block, keys), -math.inf)
+            if call.mask.dense is not None:
+                scores.masked_fill_(~tile_of(call.mask.dense, block, keys), -math.inf)
 
             maximum = scores.amax(3, keepdim=True).clamp_(min=floor if state is None else state[1])
             weights = scores.sub_(maximum).exp_()
@@ -145,7 +144,7 @@ class Forward:
 
         if state is None:
             state = q.new_zeros((*shape, self.v.shape[3])), q.new_full((*shape, 1), floor), q.new_zeros((*shape, 1))
-        return state if call.sinks is None else _with_sinks(*state, call.sinks.to(dtype)[:, None, None])
+        return state if call.score.sinks is None else _with_sinks(*state, call.score.sinks.to(dtype)[:, None, None])
 
 
 def _quarantine(v: Tensor, scores: Tensor) -> Tensor:

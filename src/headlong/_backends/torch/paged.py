@@ -10,34 +10,35 @@ from torch import Tensor
 from headlong._backends.torch import forward, invariant
 from headlong._backends.torch.invariant import round_up, take
 from headlong._backends.torch.online_softmax import Forward, Tiles, slices
-from headlong._core.cache_calls import PagedCall
-from headlong._core.calls import AttentionCall, Plan, lse_dtype
-from headlong._core.headroom import sum_scale
+from headlong._core import torch_compat
+from headlong._core.calls import Plan
+from headlong._core.limits import lse_dtype, sum_scale
+from headlong._core.spec import KV, Scale, Scales, Spec
 
 # A group's copy of its queries stays near this many elements.
 _GROUP_ELEMENTS = 2**24
 
 
-def decline(call: PagedCall) -> str | None:
+def decline(call: Spec) -> str | None:
     return None
 
 
-def plan(call: PagedCall) -> Plan:
-    queries = _most_queries(call)
-    tiles = _choose_tiles(call, _dense_call(call, call.q.new_empty(()).expand(1, queries, *call.q.shape[-2:])))
+def plan(call: Spec) -> Plan:
+    q = call.q.new_empty(()).expand(1, call.most_queries, *call.q.shape[-2:])
+    tiles = _choose_tiles(call._replace(q=q, kv=_shapes(call, 1)))
     return Plan(
         kernel=f"PyTorch matmuls and an online softmax over gathered pages, in {lse_dtype(call.q.dtype)}",
         tiles=str(tiles),
     )
 
 
-def run(call: PagedCall, out: Tensor, lse: Tensor | None) -> None:
+def run(call: Spec, out: Tensor, lse: Tensor | None) -> None:
     q = call.q.flatten(0, -3)  # [T, H, D]
     tokens, heads, _ = q.shape
-    if call.cu_seqlens_q is None:
+    if call.sequences.cu_seqlens_q is None:
         offsets = torch.arange(call.batch + 1, device=call.device) * call.q.shape[1]
     else:
-        offsets = call.cu_seqlens_q.long()
+        offsets = call.sequences.cu_seqlens_q.long()
     bad = _bad_sequences(call, offsets)
     counts, lengths = offsets.diff().clamp(min=0) * ~bad, call.seq_lens * ~bad
 
@@ -47,19 +48,12 @@ def run(call: PagedCall, out: Tensor, lse: Tensor | None) -> None:
     for group, queries in _groups(call, counts):
         query = torch.arange(queries, device=call.device)
         row = torch.where(query < counts[group, None], offsets[group, None] + query, tokens)  # [sequences, queries]
-        slopes, q_scale = call.alibi_slopes, call.q_scale
-        dense = _dense_call(call, take(q, (row.clamp(max=tokens - 1),)))
-        dense = dense._replace(
-            q_factor=call.q_factor,
-            q_scale=q_scale[group] if q_scale is not None and q_scale.dim() == 4 and q_scale.numel() > 1 else q_scale,
-            alibi_slopes=slopes[group] if slopes is not None and slopes.dim() == 2 else slopes,
-            q_offsets=lengths[group] - counts[group],
-            key_start=None if call.key_start is None else call.key_start[group],
-            key_end=lengths[group].clamp(max=dense.k.shape[1]),
-        )
+        own_q, kv = take(q, (row.clamp(max=tokens - 1),)), _shapes(call, len(row))
+        dense = invariant.dense_part(call, group, own_q, kv, lengths - counts, lengths.clamp(max=kv.capacity))
+        dense = dense._replace(scales=Scales(q=dense.scales.q))  # the tiles are dequantised as they are gathered
         group_out, group_lse = dense.new_outputs()
         assert group_lse is not None
-        with torch._C._DisableAutocast():
+        with torch_compat.autocast_disabled(call.device):
             _PagedForward(dense, call, group).fill(group_out, group_lse)
         outs[row], lses[row] = group_out, group_lse.mT
 
@@ -72,26 +66,21 @@ def run(call: PagedCall, out: Tensor, lse: Tensor | None) -> None:
         lse.copy_(lses.masked_fill_(spoilt, math.nan)[:-1].view(out.shape[:-1]).mT)
 
 
-def _most_queries(call: PagedCall) -> int:
-    queries = call.q.shape[-3]
-    return queries if call.max_seqlen_q is None else min(queries, call.max_seqlen_q)
-
-
-def _bad_sequences(call: PagedCall, offsets: Tensor) -> Tensor:
+def _bad_sequences(call: Spec, offsets: Tensor) -> Tensor:
     outside = (offsets < 0) | (offsets > call.q.shape[:-2].numel())
-    bad = outside[:-1] | outside[1:] | (offsets.diff() > _most_queries(call))
-    bad |= (call.seq_lens < 0) | (call.seq_lens > call.capacity)
-    if call.key_start is not None:
-        bad |= call.key_start < 0
-    return bad if call.block_table is None else bad | call.stray_pages().any(1)
+    bad = outside[:-1] | outside[1:] | (offsets.diff() > call.most_queries)
+    bad |= (call.seq_lens < 0) | (call.seq_lens > call.kv.capacity)
+    if call.sequences.key_start is not None:
+        bad |= call.sequences.key_start < 0
+    return bad if call.kv.block_table is None else bad | call.invalid_pages(call.kv.block_table).any(1)
 
 
-def _groups(call: PagedCall, counts: Tensor) -> Iterator[tuple[slice, int]]:
+def _groups(call: Spec, counts: Tensor) -> Iterator[tuple[slice, int]]:
     """Runs of sequences, each with the number of queries to which they are padded."""
     if counts.is_cpu:
         runs = [(len(list(equal)), queries) for queries, equal in itertools.groupby(counts.tolist())]
     else:  # reading the counts would wait for the device
-        runs = [(call.batch, round_up(_most_queries(call), invariant.TILES.rows if call.batch_invariant else 1))]
+        runs = [(call.batch, round_up(call.most_queries, invariant.TILES.rows if call.batch_invariant else 1))]
     first = 0
     for sequences, queries in runs:
         if queries:
@@ -100,25 +89,20 @@ def _groups(call: PagedCall, counts: Tensor) -> Iterator[tuple[slice, int]]:
         first += sequences
 
 
-def _dense_call(call: PagedCall, q: Tensor) -> AttentionCall:
-    """The call on some sequences' queries, less ranges, slopes and scales. Its k and v have a shape but no data."""
-    capacity = round_up(call.capacity, invariant.TILES.keys if call.batch_invariant else 1) if call.k.numel() else 0
-    k, v = (q.new_empty(()).expand(q.shape[0], capacity, *cache.shape[2:]) for cache in (call.k, call.v))
-    return AttentionCall(
-        q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, scale=call.scale, window_left=call.window_left,
-        window_right=call.window_right, softcap=call.softcap, sinks=call.sinks, alibi_slopes=None, mask=None, bias=None,
-        dropout_p=0.0, dropout_seed=None, q_offset=None, q_offsets=None, key_start=None, key_end=None,
-        out_dtype=call.out_dtype, return_lse=True, backend=call.backend,
-    )  # fmt: skip
+def _shapes(call: Spec, sequences: int) -> KV:
+    """Make dense keys and values that have a shape but no data."""
+    capacity = round_up(call.kv.capacity, invariant.TILES.keys if call.batch_invariant else 1) if call.k.numel() else 0
+    k, v = (call.q.new_empty(()).expand(sequences, capacity, *cache.shape[2:]) for cache in (call.k, call.v))
+    return KV(k, v)
 
 
-def _choose_tiles(call: PagedCall, dense: AttentionCall) -> Tiles:
-    return invariant.TILES if call.batch_invariant else forward.choose_tiles(dense)
+def _choose_tiles(dense: Spec) -> Tiles:
+    return invariant.TILES if dense.batch_invariant else forward.choose_tiles(dense)
 
 
 class _PagedForward(Forward):
-    def __init__(self, dense: AttentionCall, paged: PagedCall, group: slice) -> None:
-        super().__init__(dense, _choose_tiles(paged, dense))
+    def __init__(self, dense: Spec, paged: Spec, group: slice) -> None:
+        super().__init__(dense, _choose_tiles(dense))
         self.paged, self.first = paged, group.start
         self.sum_scale = sum_scale(self.dtype)  # the tiles are dequantised, so their values may be of any size
 
@@ -127,24 +111,20 @@ class _PagedForward(Forward):
         call = self.paged
         pages, page_size = call.k.shape[:2]
         batch = slice(self.first + batch.start, self.first + batch.stop)
-        key = torch.arange(keys.start, keys.stop, device=call.device).clamp_(max=call.capacity - 1)
-        if call.block_table is None:
+        key = torch.arange(keys.start, keys.stop, device=call.device).clamp_(max=call.kv.capacity - 1)
+        if call.kv.block_table is None:
             page = torch.arange(batch.start, batch.stop, device=call.device)[:, None]
         else:
-            page = call.block_table[batch, key // page_size].long().clamp_(0, pages - 1)
+            page = call.kv.block_table[batch, key // page_size].long().clamp_(0, pages - 1)
         place = (page, key % page_size)
-        return (
-            self._gather(call.k, place, call.k_factor, call.k_scale, batch),
-            self._gather(call.v, place, call.v_factor, call.v_scale, batch),
-        )
+        k_scale, v_scale = call.scales.k.select(batch), call.scales.v.select(batch)
+        return self._gather(call.k, place, k_scale), self._gather(call.v, place, v_scale)
 
-    def _gather(
-        self, cache: Tensor, place: tuple[Tensor, Tensor], factor: float, scale: Tensor | None, batch: slice
-    ) -> Tensor:
+    def _gather(self, cache: Tensor, place: tuple[Tensor, Tensor], scale: Scale) -> Tensor:
         # One layout whatever the pool's, since a matmul's bits may depend on it.
         tile = take(cache, place).to(self.dtype).contiguous()  # [batch, keys, KV heads, ...]
-        if factor != 1:
-            tile *= factor
-        if scale is not None:
-            tile *= scale.reshape(1) if scale.numel() == 1 else scale[batch] if scale.dim() == 4 else scale
+        if scale.factor != 1:
+            tile *= scale.factor
+        if scale.tensor is not None:
+            tile *= scale.tensor.reshape(1) if scale.tensor.numel() == 1 else scale.tensor
         return tile.transpose(1, 2)

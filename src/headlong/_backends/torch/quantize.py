@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from headlong._core.calls import Plan, QuantizeCall, lse_dtype
-from headlong._core.limits import MIN_SCALE
+from headlong._core.calls import Plan, QuantizeCall
+from headlong._core.limits import MIN_SCALE, lse_dtype
 
 
 def decline(call: QuantizeCall) -> str | None:

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from headlong._core.calls import Plan, lse_dtype
-from headlong._core.step_calls import RotateCall, Rotation
+from headlong._core.calls import Plan, RotateCall, Rotation
+from headlong._core.limits import lse_dtype
 
 Turn = tuple[Tensor, Tensor]  # each token's cos and sin, [..., 1, rotary_dim / 2]
 

@@ -5,8 +5,7 @@ import math
 from torch import Tensor
 
 from headlong._backends.torch import rotate
-from headlong._core.calls import Plan
-from headlong._core.step_calls import RotateBackwardCall
+from headlong._core.calls import Plan, RotateBackwardCall
 
 
 def decline(call: RotateBackwardCall) -> str | None:

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from headlong._backends.torch import paged, rotate, store
-from headlong._core.cache_calls import PagedCall, StoreCall
-from headlong._core.calls import Plan
-from headlong._core.step_calls import StepCall
+from headlong._core.calls import Plan, StepCall, StoreCall
+from headlong._core.spec import Scales, Spec
 
 
 def decline(call: StepCall) -> str | None:
@@ -14,12 +13,12 @@ def decline(call: StepCall) -> str | None:
 
 
 def plan(call: StepCall) -> Plan:
-    attention = paged.plan(call.paged)
+    attention = paged.plan(call.attention)
     return attention._replace(kernel=f"PyTorch's elementwise operations and indexing, then {attention.kernel}")
 
 
 def run(call: StepCall, out: Tensor, lse: Tensor | None) -> None:
-    attention, rotation = call.paged, call.rotation
+    attention, rotation = call.attention, call.rotation
     if attention.batch == 0:  # packed rows, all outside the offsets
         paged.run(attention, out, lse)
         return
@@ -36,24 +35,17 @@ def run(call: StepCall, out: Tensor, lse: Tensor | None) -> None:
     q = rotate.transform(q, rotation.q_weight, rotation, turn).to(q.dtype)
     k = rotate.transform(k, rotation.k_weight, rotation, turn).to(k.dtype)
 
-    if attention.capacity:
+    if attention.kv.capacity:
         # Each token is stored as a sequence of its own, so that it can take its sequence's scale.
-        k_scale, v_scale = (
-            scale[sequence] if scale is not None and scale.dim() == 4 and scale.numel() > 1 else scale
-            for scale in (attention.k_scale, attention.v_scale)
-        )
-        store.run(
-            StoreCall(
-                k[:, None], v[:, None], attention.k, attention.v, attention.k_factor, k_scale, attention.v_factor,
-                v_scale, _slots(attention, sequence, place)[:, None], call.backend,
-            )
-        )  # fmt: skip
-    paged.run(attention._replace(q=q.view(attention.q.shape), seq_lens=lengths), out, lse)
+        scales = Scales(k=call.scales.k.select(sequence), v=call.scales.v.select(sequence))
+        slots = _slots(attention, sequence, place)[:, None]
+        store.run(StoreCall(k[:, None], v[:, None], call.cache, scales, slots, call.backend))
+    paged.run(attention._replace(q=q.view(attention.q.shape)).with_sequences(key_end=lengths), out, lse)
 
 
-def _slots(call: PagedCall, sequence: Tensor, place: Tensor) -> Tensor:
+def _slots(call: Spec, sequence: Tensor, place: Tensor) -> Tensor:
     """-1 for a token that is skipped."""
     pages, page_size = call.k.shape[:2]
-    key = place.clamp(0, call.capacity - 1)
-    page = sequence if call.block_table is None else call.block_table[sequence, key // page_size].long()
+    key = place.clamp(0, call.kv.capacity - 1)
+    page = sequence if call.kv.block_table is None else call.kv.block_table[sequence, key // page_size].long()
     return torch.where((key == place) & (page >= 0) & (page < pages), page * page_size + key % page_size, -1)

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from headlong._backends.torch.quantize import saturated
-from headlong._core.cache_calls import StoreCall
-from headlong._core.calls import Plan, lse_dtype
-from headlong._core.limits import FP8_DTYPES
+from headlong._core.calls import Plan, StoreCall
+from headlong._core.limits import FP8_DTYPES, lse_dtype
 
 
 def decline(call: StoreCall) -> str | None:
@@ -19,7 +18,7 @@ def plan(call: StoreCall) -> Plan:
 
 @torch.inference_mode()  # so that, like a kernel, it can write to a cache made in that mode
 def run(call: StoreCall) -> None:
-    pages, page_size = call.k_cache.shape[:2]
+    pages, page_size = call.cache.k.shape[:2]
     if pages * page_size == 0:
         return
     slots = call.slots.flatten().long()
@@ -28,12 +27,9 @@ def run(call: StoreCall) -> None:
     # none, every token writes back what slot 0 holds.
     source = torch.where(kept, torch.arange(len(slots), device=call.device), kept.byte().argmax())
     slots = (slots * kept)[source]
-    for tokens, cache, factor, scale in (
-        (call.k, call.k_cache, call.k_factor, call.k_scale),
-        (call.v, call.v_cache, call.v_factor, call.v_scale),
-    ):
+    for tokens, cache, scale in ((call.k, call.cache.k, call.scales.k), (call.v, call.cache.v, call.scales.v)):
         if cache.dtype in FP8_DTYPES:  # PyTorch indexes FP8 only on some devices
-            tokens, cache = _quantize(tokens, cache.dtype, factor, scale).view(torch.uint8), cache.view(torch.uint8)
+            tokens, cache = _quantize(tokens, cache.dtype, *scale).view(torch.uint8), cache.view(torch.uint8)
         tokens = tokens.flatten(0, -3)[source].to(cache.dtype)
         cache[slots // page_size, slots % page_size] = torch.where(kept.any(), tokens, cache[0, 0])
 

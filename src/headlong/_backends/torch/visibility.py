@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headlong._core.calls import AttentionCall
-from headlong._core.limits import MAX_DISTANCE, MAX_LENGTH
+from headlong._core.limits import MAX_LENGTH
+from headlong._core.spec import Spec
 
 # Computing about this many hidden scores costs as much as dispatching one more block.
 _SCORES_WORTH_A_BLOCK = 2**16
@@ -38,12 +38,11 @@ class Spans(NamedTuple):
 class Visibility:
     """Index tensors are read only on the CPU. Elsewhere that would wait for the device, so fewer tiles are skipped."""
 
-    def __init__(self, call: AttentionCall) -> None:
+    def __init__(self, call: Spec) -> None:
         self._call = call
         self._queries, self._keys = call.q.shape[-3], call.k.shape[-3]
-        self._left = MAX_DISTANCE if call.window_left is None else call.window_left
-        self._right = MAX_DISTANCE if call.window_right is None else call.window_right
-        self.uniform = not call.packed and call.q_offsets is None and call.key_start is None and call.key_end is None
+        self._left, self._right = call.mask.left, call.mask.right
+        self.uniform = all(tensor is None for tensor in call.sequences.index_tensors().values())
         # Not `cached_property`, whose lock before Python 3.12 all instances share, and a forked child may find held.
         self._sequence: Tensor | None = None
         self._spans: Spans | None = None
@@ -53,10 +52,14 @@ class Visibility:
         call = self._call
         if not self.uniform and call.q.is_cpu:
             yield from self._measured_blocks(batch, rows)
-        elif call.packed or call.q_offsets is not None or (call.q_offset is None and call.key_end is not None):
+        elif (
+            call.packed
+            or call.sequences.q_offsets is not None
+            or (call.sequences.q_offset is None and call.sequences.key_end is not None)
+        ):
             yield Block(batch, rows, range(self._keys), range(0))
         else:
-            offset = self._keys - self._queries if call.q_offset is None else call.q_offset
+            offset = self._keys - self._queries if call.sequences.q_offset is None else call.sequences.q_offset
             first, last = rows.start + offset, rows.stop - 1 + offset
             keys = range(max(first - self._left, 0), min(last + self._right + 1, self._keys))
             shared = range(last - self._left, first + self._right + 1) if self.uniform else range(0)
@@ -107,31 +110,33 @@ class Visibility:
 
     def _find_sequence(self) -> Tensor:
         call = self._call
-        if call.cu_seqlens_q is None:
+        if call.sequences.cu_seqlens_q is None:
             return torch.arange(call.batch, device=call.device)[:, None]
         row = torch.arange(self._queries, device=call.device)[None]
-        return torch.searchsorted(call.cu_seqlens_q[1:-1].long().contiguous(), row, right=True)
+        return torch.searchsorted(call.sequences.cu_seqlens_q[1:-1].long().contiguous(), row, right=True)
 
     def _find_spans(self) -> Spans:
         call, sequence = self._call, self.sequence
         row = torch.arange(self._queries, device=call.device)[None]
-        first_row, row_end, bad_rows = self._extent(call.cu_seqlens_q, self._queries)
-        first_key, key_end, bad_keys = self._extent(call.cu_seqlens_k, self._keys)
+        first_row, row_end, bad_rows = self._extent(call.sequences.cu_seqlens_q, self._queries)
+        first_key, key_end, bad_keys = self._extent(call.sequences.cu_seqlens_k, self._keys)
         bad = bad_rows | bad_keys
 
         start, end = first_key, key_end
-        if call.key_start is not None:
-            skipped = call.key_start[sequence]
+        if call.sequences.key_start is not None:
+            skipped = call.sequences.key_start[sequence]
             start, bad = first_key + skipped.clamp(0, self._keys), bad | (skipped < 0)
-        if call.key_end is not None:
-            count = call.key_end[sequence]
+        if call.sequences.key_end is not None:
+            count = call.sequences.key_end[sequence]
             end, bad = first_key + count, bad | (count < 0) | (count > key_end - first_key)
 
-        if call.q_offsets is not None:
-            offset = call.q_offsets[sequence]
+        if call.sequences.q_offsets is not None:
+            offset = call.sequences.q_offsets[sequence]
             first_position, bad = first_key + offset, bad | (offset < -MAX_LENGTH) | (offset > MAX_LENGTH)
         else:
-            first_position = end - (row_end - first_row) if call.q_offset is None else first_key + call.q_offset
+            first_position = (
+                end - (row_end - first_row) if call.sequences.q_offset is None else first_key + call.sequences.q_offset
+            )
         position = first_position + row - first_row
 
         inside = (first_row <= row) & (row < row_end)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from headlong._core.cache_calls import scale_strides
+from headlong._core.spec import Scale
 
 ALIGNMENT = 16  # bytes in the widest load
 
@@ -72,12 +72,12 @@ def slot_view(tensor: Tensor) -> View:
     return View(tensor, batch, token, 0, 1, 0)
 
 
-def scale_view(scale: Tensor | None) -> View | None:
+def scale_view(scale: Scale) -> View | None:
     """A view, with one column, of an FP8 tensor's scale."""
-    if scale is None:
+    if scale.tensor is None:
         return None
-    batch, head = scale_strides(scale)
-    return View(scale, batch, 0, head, 1, 0)
+    batch, head = scale.strides()
+    return View(scale.tensor, batch, 0, head, 1, 0)
 
 
 def alike(views: Sequence[View]) -> Sequence[View]:

@@ -22,8 +22,8 @@ from headlong._backends.triton.kernels.sequences import Batch, Grid, describe_ba
 from headlong._backends.triton.kernels.stretches import choose_stretch
 from headlong._backends.triton.launch import Launch
 from headlong._backends.triton.tiles import TALLEST, Shape
-from headlong._core.backward_calls import BackwardCall, Gradients
-from headlong._core.calls import AttentionCall, Plan
+from headlong._core.calls import BackwardCall, Gradients, Plan
+from headlong._core.spec import Spec
 
 _LEAST_TOTAL = 2.0**-100  # of a row's weights, so that its inverse is finite
 
@@ -65,7 +65,7 @@ def plan(call: BackwardCall) -> Plan:
         _in_words(choice.keys, "keys", "rows") + (", dk and dv apart" if choice.apart else ""),
     ]
     kernels = ["query_gradients", "key_gradients"]
-    if call.wants_dbias and call.forward.bias is not None:
+    if call.wants_dbias and call.forward.score.bias is not None:
         kernels.append("bias_gradients")
         texts.append(_in_words(choice.bias, "rows", "keys"))
     narrow = "" if shape.aligned else ", with narrow loads for a mask or bias that is not aligned"
@@ -93,7 +93,7 @@ def prepare(call: BackwardCall, gradients: Gradients, device: devices.Device) ->
         yield backward.bias(gradients.dbias)
 
 
-def _shape(call: AttentionCall, device: devices.Device) -> Shape:
+def _shape(call: Spec, device: devices.Device) -> Shape:
     """Lengths do not matter: a backward pass seldom has few queries, so all get the same kernels."""
     return forward.describe_shape(call, TALLEST, True, device)
 
@@ -131,12 +131,12 @@ class _Pass:
         self.choice = backward_tiles.choose(self.shape, device)
         self.batch = describe_batch(attention)
         self.modifiers, self.dropout = describe_scores(attention), describe_dropout(attention)
-        self.scale, self.kv_heads = float(attention.scale), attention.k.shape[-2]
+        self.scale, self.kv_heads = float(attention.score.scale), attention.k.shape[-2]
         self.arithmetic = score_unit(attention), self.shape.precision
 
         q, k, v, dout, self.out = map(_aligned_view, _row_tensors(call).values())
         terms = call.lse.new_empty(*call.lse.shape, TERMS.value, dtype=torch.int32).transpose(-3, -2)
-        gains = None if attention.bias is None else lse_view(call.lse.new_empty(call.lse.shape))
+        gains = None if attention.score.bias is None else lse_view(call.lse.new_empty(call.lse.shape))
         self.operands = Operands(q, k, v, dout, row_view(terms), gains)
 
         # The most keys that a query sees, and queries that see a key, but for the width of a tile.
@@ -152,9 +152,9 @@ class _Pass:
         dq = Sum.start(self.gradients.dq, pieces)
         dlse = None if call.dlse is None else lse_view(call.dlse)
         sinks, least_total = None, None
-        if call.forward.bias is not None:
-            sinks, least_total = (head_view(call.forward.sinks), _LEAST_TOTAL) if call.whole_rows else (None, 1.0)
-        outputs = Outputs(self.out, lse_view(call.lse), dlse, lse_view(self.gradients.row_dots), sinks, least_total)
+        if call.forward.score.bias is not None:
+            sinks, least_total = (head_view(call.forward.score.sinks), _LEAST_TOTAL) if call.whole_rows else (None, 1.0)
+        outputs = Outputs(self.out, lse_view(call.lse), dlse, lse_view(self.gradients.delta), sinks, least_total)
         arguments = (outputs, row_view(dq.parts), self.scale, grid, pieces)
         stretch = choose_stretch(self.batch.widest_reach(self.batch.keys) // pieces, tiles.step, call.dout.dtype)
         constants = (tiles.held, tiles.step, tiles.dims, tiles.values, tiles.depth, tiles.loops, stretch)

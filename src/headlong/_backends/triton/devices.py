@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 import triton
 
+from headlong._backends import targets
+
 # Triton reads this setting as each kernel is defined, so it is fixed for the life of the process.
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -26,10 +28,19 @@ class Device(NamedTuple):
         return self.architecture if isinstance(self.architecture, int) else 0
 
 
-@functools.cache
 def describe(device: torch.device) -> Device:
-    if INTERPRETED:
-        return Device("cuda", 80, 32, 163 * 1024, 108)  # the interpreter has no limits; it runs an A100's tiles
+    target = targets.assumed.get() or (
+        targets.TARGETS["sm_80"] if INTERPRETED else None
+    )  # the interpreter takes any tiles
+    return _describe_gpu(device) if target is None else of_target(target)
+
+
+def of_target(target: targets.Target) -> Device:
+    return Device("cuda", int(target.architecture.removeprefix("sm_")), 32, target.shared_bytes, target.sms)
+
+
+@functools.cache
+def _describe_gpu(device: torch.device) -> Device:
     driver = triton.runtime.driver.active
     with torch.cuda.device(device):
         target = driver.get_current_target()
@@ -43,7 +54,7 @@ def decline(device: torch.device, *tensors: torch.Tensor) -> str | None:
     for tensor in tensors:
         if tensor.dtype == torch.float64:
             return "it has no fp64 kernels"
-    if INTERPRETED and device.type in ("cpu", "cuda"):
+    if targets.assumed.get() is not None or (INTERPRETED and device.type in ("cpu", "cuda")):
         return None
     if device.type == "cuda":
         return _decline_gpu(device)
@@ -66,6 +77,6 @@ def _decline_gpu(device: torch.device) -> str | None:
 def decline_attention(q: torch.Tensor, k: torch.Tensor) -> str | None:
     if (reason := decline(q.device, q, k)) is not None:
         return reason
-    if INTERPRETED and (k if q.element_size() == 1 else q).dtype == torch.bfloat16:
+    if INTERPRETED and targets.assumed.get() is None and (k if q.element_size() == 1 else q).dtype == torch.bfloat16:
         return "Triton's interpreter multiplies bf16 wrongly"
     return None

@@ -5,8 +5,7 @@ from torch import Tensor
 from headlong._backends.triton import devices, launch, rotations
 from headlong._backends.triton.arguments import row_view
 from headlong._backends.triton.kernels.rotation.forward import rotate_heads
-from headlong._core.calls import Plan
-from headlong._core.step_calls import RotateCall
+from headlong._core.calls import Plan, RotateCall
 
 
 def decline(call: RotateCall) -> str | None:

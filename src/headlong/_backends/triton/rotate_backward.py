@@ -7,8 +7,7 @@ from headlong._backends.triton import devices, launch, rotate, rotations
 from headlong._backends.triton.arguments import View, row_view
 from headlong._backends.triton.kernels.rotation.backward import Gradients, rotation_gradients
 from headlong._backends.triton.kernels.rotation.rows import Heads
-from headlong._core.calls import Plan
-from headlong._core.step_calls import RotateBackwardCall
+from headlong._core.calls import Plan, RotateBackwardCall
 
 _PROGRAMS_A_MULTIPROCESSOR = 8  # for each of q and k, under a norm; about as many as it holds at once
 

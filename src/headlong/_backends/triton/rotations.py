@@ -9,8 +9,7 @@ from headlong._backends.triton.arguments import AlignedView, View, alike, note_o
 from headlong._backends.triton.kernels.rotation.rows import Heads, Tables, Tile
 from headlong._backends.triton.kernels.tokens import Sizes
 from headlong._backends.triton.tiles import power_of_two
-from headlong._core.calls import Plan
-from headlong._core.step_calls import Rotation
+from headlong._core.calls import Plan, Rotation
 
 WARPS = 4
 _TILE = 1024  # elements: eight for each thread, which also holds their partners, weights, cosines and sines

@@ -8,15 +8,15 @@ from headlong._backends.triton import devices, launch, paged, rotations
 from headlong._backends.triton.arguments import row_view, scale_view
 from headlong._backends.triton.kernels.formats import fp8_format, raw_view
 from headlong._backends.triton.kernels.rotation.step import rotate_and_store
+from headlong._backends.triton.kernels.sequences import describe_batch
 from headlong._backends.triton.kernels.store import Move
 from headlong._backends.triton.tiles import power_of_two
-from headlong._core.cache_calls import PagedCall
-from headlong._core.calls import Plan
-from headlong._core.step_calls import StepCall
+from headlong._core.calls import Plan, StepCall
+from headlong._core.spec import Spec
 
 
 def decline(call: StepCall) -> str | None:
-    return paged.decline(call.paged)
+    return paged.decline(call.attention)
 
 
 def plan(call: StepCall) -> Plan:
@@ -31,7 +31,7 @@ def run(call: StepCall, out: Tensor, lse: Tensor | None) -> None:
 
 
 def prepare(call: StepCall, out: Tensor, lse: Tensor | None, device: devices.Device) -> Iterator[launch.Launch]:
-    given, attention = call.paged, _attention(call)
+    given, attention = call.attention, _attention(call)
     q, k, tables, (q_out, v, k_cache, v_cache), tile = _describe(call, attention)
     rotates, checks = attention.q is not given.q, attention.seq_lens is not given.seq_lens
     cache = paged.describe_cache(given)
@@ -39,10 +39,10 @@ def prepare(call: StepCall, out: Tensor, lse: Tensor | None, device: devices.Dev
         q,
         k,
         q_out if rotates else None,
-        Move(k.source, k_cache, float(given.k_factor), cache.k_scale),
-        Move(v, v_cache, float(given.v_factor), scale_view(given.v_scale)),
+        Move(k.source, k_cache, float(given.scales.k.factor), cache.k_scale),
+        Move(v, v_cache, float(given.scales.v.factor), scale_view(given.scales.v)),
         tables,
-        paged.describe_sequences(given)._replace(key_start=None),
+        describe_batch(given)._replace(key_start=None),
         cache,
         attention.seq_lens if checks else None,
     )
@@ -52,16 +52,16 @@ def prepare(call: StepCall, out: Tensor, lse: Tensor | None, device: devices.Dev
     yield from paged.prepare(attention, out, lse, device)
 
 
-def _attention(call: StepCall) -> PagedCall:
+def _attention(call: StepCall) -> Spec:
     """With room for the queries and lengths that the first kernel leaves, where those differ from the caller's."""
-    attention, rotation = call.paged, call.rotation
+    attention, rotation = call.attention, call.rotation
     if rotation.cos is not None:
-        attention = attention._replace(seq_lens=attention.seq_lens.new_empty(attention.batch))
+        attention = attention.with_sequences(key_end=attention.seq_lens.new_empty(attention.batch))
     if rotation.cos is not None or rotation.q_weight is not None:
         attention = attention._replace(q=attention.q.new_empty(attention.q.shape))
     return attention
 
 
-def _describe(call: StepCall, attention: PagedCall) -> rotations.Described:
+def _describe(call: StepCall, attention: Spec) -> rotations.Described:
     others = [row_view(attention.q), row_view(call.v), raw_view(attention.k), raw_view(attention.v)]
-    return rotations.describe(call.paged.q, call.k, call.rotation, others)
+    return rotations.describe(call.attention.q, call.k, call.rotation, others)

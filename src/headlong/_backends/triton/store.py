@@ -6,14 +6,13 @@ from headlong._backends.triton.kernels.formats import fp8_format, raw_view
 from headlong._backends.triton.kernels.store import Move, Pool, store_tokens
 from headlong._backends.triton.kernels.tokens import Sizes
 from headlong._backends.triton.tiles import power_of_two
-from headlong._core.cache_calls import StoreCall
-from headlong._core.calls import Plan
+from headlong._core.calls import Plan, StoreCall
 
 _TILE = 2048  # elements: one 16-byte store of FP8 for each thread
 
 
 def decline(call: StoreCall) -> str | None:
-    return devices.decline(call.device, call.k, call.k_cache)
+    return devices.decline(call.device, call.k, call.cache.k)
 
 
 def plan(call: StoreCall) -> Plan:
@@ -26,28 +25,28 @@ def plan(call: StoreCall) -> Plan:
 
 
 def run(call: StoreCall) -> None:
-    if call.k_cache.numel():
+    if call.cache.k.numel():
         launch.start(prepare(call, devices.describe(call.device)), call.device)
 
 
 def prepare(call: StoreCall, device: devices.Device) -> launch.Launch:
     k, v, k_cache, v_cache = _views(call)
     rows, dims, values = _tile(call)
-    pages, page_size, heads, _ = call.k_cache.shape
+    pages, page_size, heads, _ = call.cache.k.shape
     sizes = Sizes(call.slots.numel() * heads, call.slots.shape[-1], heads)
     arguments = (
-        Move(k, k_cache, float(call.k_factor), scale_view(call.k_scale)),
-        Move(v, v_cache, float(call.v_factor), scale_view(call.v_scale)),
+        Move(k, k_cache, float(call.scales.k.factor), scale_view(call.scales.k)),
+        Move(v, v_cache, float(call.scales.v.factor), scale_view(call.scales.v)),
         slot_view(call.slots),
         sizes,
         Pool(page_size, pages * page_size),
     )
-    constants = (rows, dims, values, fp8_format(call.k_cache.dtype, device))
+    constants = (rows, dims, values, fp8_format(call.cache.k.dtype, device))
     return launch.Launch(store_tokens, -(-sizes.rows // rows), arguments, constants, warps=4, stages=1)
 
 
 def _views(call: StoreCall) -> list[View]:
-    return [*alike([row_view(call.k), row_view(call.v), raw_view(call.k_cache), raw_view(call.v_cache)])]
+    return [*alike([row_view(call.k), row_view(call.v), raw_view(call.cache.k), raw_view(call.cache.v)])]
 
 
 def _tile(call: StoreCall) -> tuple[int, int, int]:

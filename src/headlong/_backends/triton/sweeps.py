@@ -21,7 +21,8 @@ from headlong._backends.triton.kernels.sequences import Batch, Grid, row_tiles
 from headlong._backends.triton.kernels.stretches import choose_stretch
 from headlong._backends.triton.launch import Launch
 from headlong._backends.triton.tiles import Shape, Tiles, power_of_two
-from headlong._core.calls import AttentionCall, Plan
+from headlong._core.calls import Plan
+from headlong._core.spec import Spec
 
 # A program of the merge loads at most this many pieces, and this many partial sums, at a time.
 _MERGE_PIECES = 32
@@ -29,7 +30,7 @@ _MERGE_TILE = 2048
 
 
 class Sweep(NamedTuple):
-    call: AttentionCall
+    call: Spec
     views: Sequence[View]  # of q, k, v and the output
     batch: Batch
     shape: Shape
@@ -64,13 +65,13 @@ class Sweep(NamedTuple):
         call, shape, tiles = self.call, self.shape, self.tiles
         q, k, v, out = self.views
         q_fp8, fp8, out_fp8 = (fp8_format(dtype, self.device) for dtype in (call.q.dtype, call.k.dtype, call.out_dtype))
-        inputs = Inputs(q, k, v, scale_view(call.q_scale))
-        divisors = None if out_fp8 is None else float(call.out_factor), scale_view(call.out_scale)
+        inputs = Inputs(q, k, v, scale_view(call.scales.q))
+        divisors = None if out_fp8 is None else float(call.scales.out.factor), scale_view(call.scales.out)
         dropout, unit, scale = describe_dropout(call), score_unit(call), p_scale(call.q.dtype, call.v.dtype)
         # Scores in natural units need all their digits, which a shift would cost them.
         scale, shift = (scale, 0) if unit == 1 else (1.0, round(math.log2(scale)))
-        factors = dropout.gain * call.v_factor / scale, scale_view(call.v_scale)
-        results = Results(out, None if lse is None else lse_view(lse), head_view(call.sinks), *factors, *divisors)
+        factors = dropout.gain * call.scales.v.factor / scale, scale_view(call.scales.v)
+        results = Results(out, None if lse is None else lse_view(lse), head_view(call.score.sinks), *factors, *divisors)
         grid, tile_count = self.grid()
         modifiers = self._modifiers()
         arguments = (inputs, results, self.batch, modifiers, dropout, grid, self.cache)

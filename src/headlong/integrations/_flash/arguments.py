@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from headlong import Quantized
+from headlong._core import checks
 from headlong._core.limits import CACHE_DTYPES, FP8_DTYPES, INDEX_DTYPES, MAX_FACTOR, MAX_LENGTH
-from headlong._ops import checks
 from headlong.integrations._numbers import on_host
 
 Descales = tuple[Tensor | None, Tensor | None, Tensor | None]  # of q, k and v

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from headlong._core import checks, torch_compat
 from headlong._core.limits import INDEX_DTYPES, MAX_LENGTH
-from headlong._ops import checks, toolkit
+from headlong._core.spec import CACHE_LAYOUT
 from headlong.integrations._flash import arguments
 
 
@@ -35,7 +36,7 @@ class Cache(NamedTuple):
         k, v = self.k, self.v
         # A view gives a dimension of size 1, such as MLA's one head, whatever stride it likes.
         aligned = all(k.shape[dim] == 1 or k.stride(dim) == v.stride(dim) for dim in range(3))
-        if torch._C._is_alias_of(k, v) and aligned and k.stride(3) == v.stride(3) == 1:  # type: ignore[attr-defined]
+        if torch_compat.share_storage(k, v) and aligned and k.stride(3) == v.stride(3) == 1:
             for first, second, queries in ((v, k, (qv, q)), (k, v, (q, qv))):
                 if first.storage_offset() + first.shape[3] == second.storage_offset():
                     return torch.cat(queries, -1), first.as_strided((*k.shape[:3], k.shape[3] + v.shape[3]), k.stride())
@@ -58,7 +59,7 @@ def describe_cache(
 ) -> Cache:
     device = q.device
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
-        arguments.check_rank(name, cache, toolkit.CACHE_LAYOUT)
+        arguments.check_rank(name, cache, CACHE_LAYOUT)
     for name, values in (("cache_batch_idx", cache_batch_idx), ("cache_leftpad", cache_leftpad)):
         if values is not None:
             checks.check_per_sequence(name, values, batch, device)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import headlong
 from headlong._core.limits import FP8_DTYPES
-from headlong._ops import toolkit
+from headlong._ops import internal
 from headlong.integrations._flash import arguments, forward_only, packing
 from headlong.integrations._flash.arguments import Descales, scaled
 from headlong.integrations._flash.cache import Cache
@@ -94,7 +94,7 @@ def _attend(
     call |= {"k_cache": scaled(keys, score_descale, rows), "v_cache": scaled(cache.v, v_descale, rows)}
     if new is not None and batch > 0:
         if not torch.compiler.is_compiling():
-            toolkit.check_paged(call)  # while nothing is stored yet
+            internal.check_paged(call)  # while nothing is stored yet
         append(cache, new, k_descale, v_descale)
     result = headlong.paged_attention(**call)
     out, lse = result if return_lse else (result, None)

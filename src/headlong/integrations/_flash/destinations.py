@@ -6,8 +6,8 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
+from headlong._core import checks, torch_compat
 from headlong._core.limits import FLOAT_DTYPES
-from headlong._ops import checks
 
 
 def check(name: str, destination: Tensor | None, meaning: str, shape: tuple[int, ...], device: torch.device) -> None:
@@ -29,7 +29,9 @@ def check_gradients(destinations: Sequence[Tensor | None], inputs: Sequence[Tens
     for (first, a), (second, b) in combinations(zip(("dq", "dk", "dv"), destinations, strict=True), 2):
         if a is None or b is None or a.numel() == 0 or b.numel() == 0:
             continue
-        if a is b or (not torch.compiler.is_compiling() and torch._C._is_alias_of(a, b) and _start(a) == _start(b)):  # type: ignore[attr-defined]
+        if a is b or (
+            not torch.compiler.is_compiling() and torch_compat.share_storage(a, b) and _start(a) == _start(b)
+        ):
             raise ValueError(f"{second} lies where {first} does; each gradient must have its own memory")
 
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 import headlong
+from headlong._core import checks
 from headlong._core.limits import CACHE_DTYPES, FP8_DTYPES
-from headlong._ops import checks
 from headlong.integrations._flash import arguments, packing
 from headlong.integrations._flash.cache import Cache
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 import headlong
+from headlong._core import checks
 from headlong._core.limits import FP8_DTYPES
-from headlong._ops import checks
 from headlong.integrations._flash import arguments, forward_only, packing
 from headlong.integrations._flash.arguments import Descales, scaled
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 import headlong
-from headlong._ops import checks, toolkit
-from headlong.integrations import _dropout, _key_ranges
+from headlong._core import checks
+from headlong._ops import internal
+from headlong.integrations import _key_ranges
 from headlong.integrations._flash import arguments, destinations, forward_only, packing
 from headlong.integrations._flash.precision import own_precision
 from headlong.integrations._numbers import on_host
@@ -30,7 +31,7 @@ def fwd(
 
     def attend() -> Any:
         if dropout_p != 0:
-            return _dropout.forward(q, k, v, options | {"dropout_p": dropout_p}, rng_state)
+            return internal.seeded_forward(q, k, v, options | {"dropout_p": dropout_p}, rng_state)
         return headlong.attention(q, k, v, return_lse=True, **options)
 
     with own_precision(q, k, v):
@@ -59,7 +60,7 @@ def varlen_fwd(
                 q, k, v, *offsets, max_seqlen_q, dropout_p, block_table, options, True, seqused_k, leftpad_k
             )
         if dropout_p != 0:
-            return _dropout.forward(q, k, v, options | ranges | {"dropout_p": dropout_p}, rng_state)
+            return internal.seeded_forward(q, k, v, options | ranges | {"dropout_p": dropout_p}, rng_state)
         if seqused_k is not None and k.shape[0] > 0:
             bound = {"max_seqlen_q": arguments.query_bound(max_seqlen_q)}
             return _key_ranges.attend(q, k, v, *offsets, seqused_k, leftpad_k, options | bound)
@@ -133,7 +134,7 @@ def _prepare(
     if (dropout_p := on_host("dropout_p", dropout_p)) == 0:
         return 0.0, q.new_empty(2, dtype=torch.int64)
     if generator is None:
-        return dropout_p, toolkit.draw_seed(q.device).repeat(2)
+        return dropout_p, internal.draw_seed(q.device).repeat(2)
     return dropout_p, torch.randint(2**62, (2,), device=q.device, generator=generator)
 
 
@@ -161,6 +162,6 @@ def _backward(
             for name, tensor in (("dout", dout), ("out", out)):
                 checks.check_tensor(name, tensor, (out.dtype, q.dtype), q.device)
                 checks.check_shape(name, tensor, "q's, with the head dim of v", (*q.shape[:-1], v.shape[-1]))
-            gradients = _dropout.backward(dout, q, k, v, out, lse, options | {"dropout_p": dropout_p}, rng_state)
+            gradients = internal.seeded_backward(dout, q, k, v, out, lse, options | {"dropout_p": dropout_p}, rng_state)
         dq, dk, dv = (destinations.fill(*pair) for pair in zip(given, gradients, strict=True))
     return dq, dk, dv, None

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from headlong import attention
+from headlong._core import checks
 from headlong._core.limits import FLOAT_DTYPES
-from headlong._ops import checks
 from headlong.integrations._numbers import on_host
 from headlong.integrations.sdpa._jagged import attend_jagged
 from headlong.integrations.sdpa._strides import flattens, has_heads_first, heads_can_be_sequences

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch import config as partitioner
 
 from headlong import attention, attention_backward, paged_attention, varlen_attention
-from headlong.integrations import _dropout, _empty_rows, _key_ranges
+from headlong._core import torch_compat
+from headlong._ops import internal
+from headlong.integrations import _empty_rows, _key_ranges
 from headlong.integrations.sdpa._strides import heads_can_be_sequences, laid_out_like
 
 
@@ -40,7 +41,7 @@ def _shielded(kernel: Callable[..., Any]) -> Any:
             given = keywords.get(name) is not None
             if given and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in arguments[:3]):
                 raise ValueError(f"{name} is given, and this operator has no gradients with it; use torch.no_grad()")
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), torch_compat.autocast_disabled(arguments[0].device):
             return kernel(*arguments, **keywords)
 
     return torch.compiler.disable(run)
@@ -67,10 +68,10 @@ def _refuse_a_second_draw(dropout_p: float) -> None:
 
     A kernel has no say in that, and cannot tell it from a checkpoint's recomputation, which does restore it.
     """
-    if partitioner.activation_memory_budget < 1 and torch._C._current_graph_task_id() != -1:
+    if (budget := torch_compat.partitioner_config().activation_memory_budget) < 1 and torch_compat.in_backward():
         raise ValueError(
             f"dropout_p is {dropout_p}, and attention is being recomputed under an activation_memory_budget of "
-            f"{partitioner.activation_memory_budget}, where PyTorch may drop other weights than in the forward pass; "
+            f"{budget}, where PyTorch may drop other weights than in the forward pass; "
             "set the budget to 1, or call headlong.integrations.sdpa.scaled_dot_product_attention"
         )
 
@@ -128,7 +129,7 @@ def forward(
         _refuse_a_second_draw(dropout_p)
         rng_state.view(torch.int64).random_(2**62)  # on the device, so that each replay of a CUDA graph draws its own
         options |= offsets | {"key_end": seqused_k, "dropout_p": dropout_p}
-        out, lse = _dropout.forward(query, key, value, options, rng_state)
+        out, lse = internal.seeded_forward(query, key, value, options, rng_state)
     elif offsets and seqused_k is not None and num_splits != 1 and key.shape[0] > 0:
         # Not batch-invariant, since a sequence's place among all the keys decides its tiles.
         options["max_seqlen_q"] = max_q
@@ -188,7 +189,7 @@ def backward(
     tensors = grad_out, query, key, value, out
     gradients: Any
     if dropout_p != 0:
-        gradients = _dropout.backward(*tensors, logsumexp, options | {"dropout_p": dropout_p}, rng_state)
+        gradients = internal.seeded_backward(*tensors, logsumexp, options | {"dropout_p": dropout_p}, rng_state)
     elif grad_logsumexp is None and _folds(query, key, value):
         batch, length, heads, _ = query.shape
         dout, q, k, v, out = _as_sequences(*tensors)

@@ -9,13 +9,10 @@ from typing import Any
 import torch
 from transformers import masking_utils
 
-# The compiler's interfaces in this file are private. If they change, a function that is looked into while compiling
-# stays unknown, which costs a dense mask and no more.
-try:
-    from torch._dynamo import variables
-    from torch._dynamo.comptime import comptime
-except ImportError:
-    comptime = None  # type: ignore[assignment]
+from headlong._core import torch_compat
+
+# Without it, a function that is looked into while compiling stays unknown, which costs a dense mask and no more.
+comptime = torch_compat.compile_time_hook()
 
 
 def look_into(function: Callable[..., Any]) -> tuple[str | None, dict[str, Any]]:
@@ -41,12 +38,6 @@ def _maker(code: CodeType) -> str | None:
 def _fill_locals(context: Any) -> None:
     """Runs in the compiler, which cannot trace `__closure__`, and sets the local variables of `look_into`."""
     with contextlib.suppress(Exception):
-        frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-        function: Any = frame.symbolic_locals["function"]
-        if isinstance(function, variables.NestedUserFunctionVariable) and (maker := _maker(function.get_code())):
-            closure: Any = function.closure
-            frame.symbolic_locals.update(
-                maker=variables.ConstantVariable.create(maker),
-                names=variables.ConstantVariable.create(function.get_code().co_freevars),
-                values=variables.TupleVariable([frame.output.side_effects.load_cell(cell) for cell in closure.items]),
-            )
+        code, values = torch_compat.traced_closure(context, "function")
+        if maker := _maker(code):
+            torch_compat.set_traced_locals(context, maker=maker, names=code.co_freevars, values=values)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import headlong
+from headlong._core import torch_compat
 
 # A replay would repeat the choice that was made at the capture.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
@@ -34,7 +35,7 @@ to_host.register_fake(lambda number, worst: torch.empty(1, dtype=torch.int64, de
 
 def assert_not(condition: Tensor, message: str) -> None:
     """Checked by the device, with no wait."""
-    torch._assert_async(~condition, message[:249])  # its GPU kernels refuse a longer one
+    torch_compat.assert_on_device(~condition, message)
 
 
 @torch.library.custom_op("headlong::_transformers_refuse_if", mutates_args=(), tags=_TAGS)

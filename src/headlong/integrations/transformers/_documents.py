@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
+from headlong._core import torch_compat
 from headlong.integrations.transformers import _deferred, _models
 from headlong.integrations.transformers._layer import offset_ends
 from headlong.integrations.transformers._mask import ForwardPass, Mask, can_read, running, separate
@@ -115,12 +116,12 @@ def _end(model: PreTrainedModel, own: ForwardPass, outer: ForwardPass | None, va
         outer.separated = True
     if own.packed is False:
         return
-    eager = can_read(own.positions if own.offsets is None else own.offsets[0])
-    exporting = torch.compiler._is_exporting_flag or torch.jit.is_tracing()  # 2.11's Dynamo misreads `is_exporting`
+    source = own.positions if own.offsets is None else own.offsets[0]
+    eager = source is not None and can_read(source)
     for cache in (each for each in values if isinstance(each, Cache)):
         # An exported graph keeps no attribute. A static cache is refilled by replays, and read by steps that were
         # compiled or captured before it had one.
-        if exporting or (cache.is_compileable and not eager):
+        if torch_compat.is_exporting() or (cache.is_compileable and not eager):
             _refuse_packed(own, model, "since later tokens would see all of them in its cache; pass use_cache=False")
         elif _known(own.packed):
             setattr(cache, _PACKED, True)

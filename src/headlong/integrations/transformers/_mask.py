@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function, prepare_padding_mask, sdpa_mask
 
+from headlong._core import torch_compat
 from headlong.integrations.transformers._deferred import to_host
 from headlong.integrations.transformers._pattern import Pattern, recognise
 
@@ -182,7 +183,7 @@ def _chunk_starts(starts: Tensor, pattern: Pattern) -> Tensor:
 
 def can_read(tensor: Tensor) -> bool:
     """Whether the host may wait for the tensor's values, and branch on them."""
-    if torch.compiler.is_compiling() or torch._C._is_tracing() or type(tensor) is not Tensor or tensor.is_meta:
+    if torch.compiler.is_compiling() or torch_compat.is_jit_tracing() or type(tensor) is not Tensor or tensor.is_meta:
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 

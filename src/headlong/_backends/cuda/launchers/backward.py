@@ -17,8 +17,8 @@ from headlong._backends.cuda.runtime.instructions import wgmma_header
 from headlong._backends.cuda.runtime.program import Field, Mapped, Program, Scratch
 from headlong._backends.cuda.runtime.source import Source
 from headlong._backends.cuda.runtime.tensor_maps import PANEL_COLUMNS, Layout
-from headlong._core.backward_calls import BackwardCall, Gradients
-from headlong._core.calls import AttentionCall, Plan
+from headlong._core.calls import BackwardCall, Gradients, Plan
+from headlong._core.spec import Spec
 
 _LEDGER = "PP3q"
 # The problem; the schedule; two ledgers; the row dots and the gradients; the scale, its inverse and `deterministic`.
@@ -64,8 +64,8 @@ def source(variant: Variant, shape: Pass) -> Source:
     return Source.of("backward", constants, _THREADS, shape.shared_bytes, instructions)
 
 
-def plan(call: AttentionCall) -> Plan:
-    first, *others = choose_passes(call.q.shape[-1], call.v.shape[-1], call.softcap is not None)
+def plan(call: Spec) -> Plan:
+    first, *others = choose_passes(call.q.shape[-1], call.v.shape[-1], call.score.softcap is not None)
     slices = choose_slices(_sizes(call), hardware.multiprocessors(call.device.index))
     return Plan(
         kernel=f"headlong_backward (persistent, TMA and wgmma, head dims {first.head_dim}/{first.value_dim}"
@@ -74,7 +74,7 @@ def plan(call: AttentionCall) -> Plan:
     )
 
 
-def key_tiles(call: AttentionCall) -> int:
+def key_tiles(call: Spec) -> int:
     """Of one head in the whole batch; packed ones as `Schedule::find` counts them."""
     keys = call.k.shape[-3]
     return (keys + call.batch * (TILE_KEYS - 1)) // TILE_KEYS if call.packed else call.batch * -(-keys // TILE_KEYS)
@@ -83,7 +83,7 @@ def key_tiles(call: AttentionCall) -> int:
 def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
     forward, device, sizes = call.forward, call.device.index, _sizes(call.forward)
     problem, dout = Problem.of(forward, readable(call.out), call.lse.contiguous()), readable(call.dout)
-    passes = choose_passes(sizes.head_dim, sizes.value_dim, forward.softcap is not None)
+    passes = choose_passes(sizes.head_dim, sizes.value_dim, forward.score.softcap is not None)
     slices = choose_slices(sizes, hardware.multiprocessors(device))
     single_heads = sizes.sequences * sizes.heads - slices.wide_slices * slices.heads_per_slice
     tickets = key_tiles(forward) * (slices.wide_slices + single_heads) // sizes.sequences * slices.most_stretches
@@ -102,7 +102,7 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
     dlse = None if call.dlse is None else call.dlse.contiguous()
     prepare.add(program, problem, dout, dlse, gradients, counters, snapshot)
 
-    options = forward.packed, forward.softcap is not None, forward.alibi_slopes is not None
+    options = forward.packed, forward.score.softcap is not None, forward.score.alibi_slopes is not None
     variant = Variant(forward.q.dtype, call.grad_dtype, *options)
     for index, shape in enumerate(passes):
         rows = shape.block_queries
@@ -113,14 +113,18 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
             *(Scratch(4, 4 * index), tickets, 2**31 - 1, *slices),
             *(query_sums, query_counters, queries.groups, queries.pieces, 0),
             *(key_sums, key_counters, keys.groups, keys.pieces, first_split),
-            *(gradients.row_dots, gradients.dq, gradients.dk, gradients.dv),
-            *(forward.scale, 1 / forward.scale if forward.scale >= _SMALLEST_SCALE else 0, call.deterministic),
+            *(gradients.delta, gradients.dq, gradients.dk, gradients.dv),
+            *(
+                forward.score.scale,
+                1 / forward.score.scale if forward.score.scale >= _SMALLEST_SCALE else 0,
+                call.deterministic,
+            ),
         )
         blocks = min(tickets, hardware.multiprocessors(device))
         program.add(source(variant, shape), (blocks, 1), _ARGUMENTS, fields)
 
 
-def _sizes(call: AttentionCall) -> Sizes:
+def _sizes(call: Spec) -> Sizes:
     *_, queries, heads, head_dim = call.q.shape
     *_, keys, kv_heads, value_dim = call.v.shape
     return Sizes(call.packed, call.batch, queries, keys, heads, heads // kv_heads, head_dim, value_dim)

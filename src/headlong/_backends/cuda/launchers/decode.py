@@ -9,13 +9,13 @@ import torch
 from headlong._backends.cuda import hardware
 from headlong._backends.cuda.launchers import rotation
 from headlong._backends.cuda.launchers.decode_tiles import GRANULE_KEYS, MAX_QUERIES, Tiles, choose_lanes, choose_tiles
-from headlong._backends.cuda.launchers.problem import PROBLEM, Call, Problem, key_capacity
+from headlong._backends.cuda.launchers.problem import PROBLEM, Problem, key_capacity
 from headlong._backends.cuda.runtime.arguments import DIVISOR, FLOAT_FORMATS, divisor
 from headlong._backends.cuda.runtime.counters import COUNTERS, DECODE_START
 from headlong._backends.cuda.runtime.program import Counters, Program, Scratch
 from headlong._backends.cuda.runtime.source import Source
-from headlong._core.calls import Plan
-from headlong._core.step_calls import StepCall
+from headlong._core.calls import Plan, StepCall
+from headlong._core.spec import Spec
 
 # The problem; Sharing and the row tiles; Workspace; q and the output's format; and a step's new tokens, or zeros.
 _FIELDS = f"{PROBLEM} 2i{DIVISOR}4i {DIVISOR} PPP2i P3q i0P"
@@ -70,7 +70,7 @@ def source(
     return Source.of("decode", constants, 32 * (tiles.consumer_warps + 4), tiles.shared_bytes)
 
 
-def choose_shape(call: Call, queries: int | None, step: bool = False) -> Shape:
+def choose_shape(call: Spec, queries: int | None, step: bool = False) -> Shape:
     """For sequences of at most `queries`, or with None for as many as fit one tile of rows.
 
     With `batch_invariant` the tiles follow from the heads and dims alone.
@@ -84,13 +84,13 @@ def choose_shape(call: Call, queries: int | None, step: bool = False) -> Shape:
     return Shape(tiles, queries, -(-group * queries // tiles.rows))
 
 
-def too_long(call: Call, shape: Shape) -> bool:
+def too_long(call: Spec, shape: Shape) -> bool:
     """Whether the sequences at their longest might overflow the kernel's 32-bit line."""
     granules = key_capacity(call) // GRANULE_KEYS + 1 + _set_up_granules(shape.tiles)
     return call.batch * _grid(call, shape)[2] * granules > _MAX_GRANULES
 
 
-def plan(call: Call, shape: Shape) -> Plan:
+def plan(call: Spec, shape: Shape) -> Plan:
     tiles, (lanes, workers, _) = shape.tiles, _grid(call, shape)
     return Plan(
         kernel=f"headlong_decode (split keys, merged in the kernel, head dims {tiles.head_dim}/{tiles.value_dim})",
@@ -120,7 +120,7 @@ def add(program: Program, problem: Problem, shape: Shape, alone: bool, step: Ste
     program.add(kernel, (lanes, workers), _ARGUMENTS if step is None else _STEP_ARGUMENTS, fields)
 
 
-def _grid(call: Call, shape: Shape) -> tuple[int, int, int]:
+def _grid(call: Spec, shape: Shape) -> tuple[int, int, int]:
     """Lanes, workers and rounds."""
     slices = call.k.shape[-2] * shape.row_tiles
     multiprocessors = min(hardware.multiprocessors(call.q.get_device()), _MAX_CTAS)

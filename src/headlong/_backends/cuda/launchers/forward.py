@@ -13,16 +13,16 @@ from headlong._backends.cuda.launchers.forward_tiles import (
     choose_heads_per_tile,
     choose_tiles,
 )
-from headlong._backends.cuda.launchers.problem import PROBLEM, Call, Problem, score_scale
+from headlong._backends.cuda.launchers.problem import PROBLEM, Problem, score_scale
 from headlong._backends.cuda.runtime import tensor_maps
 from headlong._backends.cuda.runtime.arguments import HEAD_TABLE, scale_table
 from headlong._backends.cuda.runtime.instructions import fp8_wgmma_header, wgmma_header
 from headlong._backends.cuda.runtime.program import Counters, Mapped, Program
 from headlong._backends.cuda.runtime.source import Source
 from headlong._backends.cuda.runtime.tensor_maps import Layout
-from headlong._core.cache_calls import PagedCall
-from headlong._core.calls import AttentionCall, Plan
+from headlong._core.calls import Plan
 from headlong._core.limits import FP8_DTYPES, MAX_LENGTH
+from headlong._core.spec import Spec
 
 # The problem; the schedule; and in FP8, the scales of q and the output.
 _ARGUMENTS = tensor_maps.layout_with_maps(4, f"{PROBLEM} P8i")
@@ -54,7 +54,7 @@ def source(variant: Variant, tiles: Tiles | Fp8Tiles) -> Source:
     return Source.of(stem, constants, 128 * (1 + tiles.consumers), tiles.shared_bytes, instructions)
 
 
-def plan(call: Call) -> Plan:
+def plan(call: Spec) -> Plan:
     tiles, together = _shape(call)
     name = "headlong_forward_fp8" if isinstance(tiles, Fp8Tiles) else "headlong_forward"
     return Plan(
@@ -67,10 +67,10 @@ def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
     """Packed sequences in a cache that have at most `short_queries` are left to the decode kernel."""
     call, device = problem.call, program.device.index
     tiles, heads_per_tile = _shape(call)
-    paged, batch, fp8 = isinstance(call, PagedCall), call.batch, isinstance(tiles, Fp8Tiles)
+    paged, batch, fp8 = call.kv.paged, call.batch, isinstance(tiles, Fp8Tiles)
     widened = not fp8 and problem.k.dtype != problem.q.dtype
-    softcap = call.softcap is not None
-    biased = call.alibi_slopes is not None or widened or (not fp8 and score_scale(call) < _SMALLEST_SCALE)
+    softcap = call.score.softcap is not None
+    biased = call.score.alibi_slopes is not None or widened or (not fp8 and score_scale(call) < _SMALLEST_SCALE)
     variant = Variant(problem.q.dtype, problem.k.dtype, call.out_dtype, call.packed, paged, softcap, biased)
 
     layouts = (Layout.of(tensor.shape, tensor.stride()) for tensor in (problem.q, problem.k, problem.v))
@@ -101,15 +101,19 @@ def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
     )
     kernel = source(variant, tiles)
     if fp8:
-        assert isinstance(call, AttentionCall)
-        scales = (*scale_table(call.q_scale), *scale_table(call.out_scale), call.q_factor, call.out_factor)
+        scales = (
+            *scale_table(call.scales.q),
+            *scale_table(call.scales.out),
+            call.scales.q.factor,
+            call.scales.out.factor,
+        )
         program.add(kernel, (blocks, 1), _FP8_ARGUMENTS, (*maps, *work, *scales))
     else:
         out_view = tensor_maps.bounded_groups(q.batch * q.rows, q.heads, v.columns, heads_per_tile, tokens_per_tile)
         program.add(kernel, (blocks, 1), _ARGUMENTS, (*maps, Mapped(out_view, problem.out), *work))
 
 
-def _shape(call: Call) -> tuple[Tiles | Fp8Tiles, int]:
+def _shape(call: Spec) -> tuple[Tiles | Fp8Tiles, int]:
     """The tiles, and how many heads share one."""
     *_, tokens, heads, head_dim = call.q.shape
     choose = choose_fp8_tiles if call.q.dtype in FP8_DTYPES else choose_tiles

@@ -10,7 +10,7 @@ from headlong._backends.cuda.launchers.problem import PROBLEM, Problem
 from headlong._backends.cuda.runtime.arguments import HEADS, heads
 from headlong._backends.cuda.runtime.program import Program, Scratch
 from headlong._backends.cuda.runtime.source import Constants, Source
-from headlong._core.backward_calls import Gradients
+from headlong._core.calls import Gradients
 
 TICKET_COUNTERS = 2  # one for each pass
 MAX_TICKETS = 2**30
@@ -51,7 +51,7 @@ def add(
     fields = (
         *problem.fields(0),
         *(*heads(out), *heads(dout)),
-        *(0 if dlse is None else dlse, gradients.row_dots, gradients.dq, gradients.dk, gradients.dv),
+        *(0 if dlse is None else dlse, gradients.delta, gradients.dq, gradients.dk, gradients.dv),
         *(counters, counters.size // 4, snapshot, query_blocks, batch),
     )
     kernel = source(q.dtype, out.dtype, gradients.dq.dtype, call.packed)

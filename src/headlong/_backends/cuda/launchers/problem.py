@@ -18,11 +18,8 @@ from headlong._backends.cuda.runtime.arguments import (
     scale_table,
 )
 from headlong._backends.cuda.runtime.program import Field, Scratch
-from headlong._core.cache_calls import PagedCall
-from headlong._core.calls import AttentionCall
 from headlong._core.limits import FP8_DTYPES, MAX_DISTANCE, MAX_LENGTH
-
-Call = AttentionCall | PagedCall
+from headlong._core.spec import Scale, Spec
 
 # Batch; Window; Cache, with its two pools; sinks and slopes; outputs; sizes, scales and switches.
 _POOL = f"P3qi0P {HEAD_TABLE}"
@@ -38,7 +35,7 @@ class Problem(NamedTuple):
     An empty k or v has a stand-in of one row, so the numbers of pages and keys come from the call itself.
     """
 
-    call: Call
+    call: Spec
     q: Tensor
     k: Tensor
     v: Tensor
@@ -46,15 +43,15 @@ class Problem(NamedTuple):
     lse: Tensor | None
 
     @classmethod
-    def of(cls, call: Call, out: Tensor, lse: Tensor | None) -> "Problem":
+    def of(cls, call: Spec, out: Tensor, lse: Tensor | None) -> "Problem":
         return cls(call, readable(call.q), readable(call.k), readable(call.v), out, lse)
 
     def fields(self, short_queries: int, snapshot: Scratch | None = None) -> list[Field]:
         """With a `snapshot`, the kernel reads the index tensors from that: equal rows of int32, one for each."""
         call, q, k, v, out, lse = self
         *_, rows, heads, head_dim = q.shape
-        left, right, softcap = call.window_left, call.window_right, call.softcap
-        table, position = (call.block_table, None) if isinstance(call, PagedCall) else (None, call.q_offset)
+        left, right, softcap = call.mask.left, call.mask.right, call.score.softcap
+        table, position = call.kv.block_table, call.sequences.q_offset
         tensors = index_tensors(call)
         indices: list[Field] = []
         for row, tensor in enumerate(tensors):
@@ -67,37 +64,41 @@ class Problem(NamedTuple):
             *indices,
             *(call.batch, rows, key_capacity(call), position or 0, position is not None),
             *(MAX_DISTANCE if left is None else left, MAX_DISTANCE if right is None else right),
-            *_pool(k, call.k_scale),
-            *_pool(v, call.v_scale),
+            *_pool(k, call.scales.k),
+            *_pool(v, call.scales.v),
             *index_table(table),
             *(0 if table is None else table.stride(0) * table.itemsize, min(call.k.shape[0], 2**31 - 1)),
             *divisor(min(max(call.k.shape[-3], 1), MAX_LENGTH)),
-            *head_table(call.sinks),
-            *head_table(call.alibi_slopes),
+            *head_table(call.score.sinks),
+            *head_table(call.score.alibi_slopes),
             *(out, 0 if lse is None else lse),
             *(heads, *divisor(heads // k.shape[-2]), head_dim, v.shape[-1]),
-            *(0 if softcap is None else _key_scale(call) / softcap, score_scale(call), call.v_factor),
+            *(0 if softcap is None else _key_scale(call) / softcap, score_scale(call), call.scales.v.factor),
             *(softcap is not None, short_queries),
         ]
 
 
-def index_tensors(call: Call) -> tuple[Tensor | None, ...]:
+def index_tensors(call: Spec) -> tuple[Tensor | None, ...]:
     """Those of `Batch` in kernels/call/sequences.cuh."""
-    if isinstance(call, PagedCall):
-        return call.cu_seqlens_q, None, call.key_start, call.seq_lens, None
-    return call.cu_seqlens_q, call.cu_seqlens_k, call.key_start, call.key_end, call.q_offsets
+    return (
+        call.sequences.cu_seqlens_q,
+        call.sequences.cu_seqlens_k,
+        call.sequences.key_start,
+        call.sequences.key_end,
+        call.sequences.q_offsets,
+    )
 
 
-def key_capacity(call: Call) -> int:
-    return call.capacity if isinstance(call, PagedCall) else call.k.shape[-3]
+def key_capacity(call: Spec) -> int:
+    return call.kv.capacity
 
 
-def score_scale(call: Call) -> float:
+def score_scale(call: Spec) -> float:
     """Takes q·k, or the softcap's tanh, to powers of two."""
-    return (_key_scale(call) if call.softcap is None else call.softcap) * math.log2(math.e)
+    return (_key_scale(call) if call.score.softcap is None else call.score.softcap) * math.log2(math.e)
 
 
-def unsuitable(call: Call) -> str | None:
+def unsuitable(call: Spec) -> str | None:
     """Why neither kernel can serve these queries, or None."""
     q = call.q
     if q.dtype not in (torch.bfloat16, torch.float16, *FP8_DTYPES):
@@ -105,17 +106,17 @@ def unsuitable(call: Call) -> str | None:
     sequences = call.batch if call.packed else 0
     if sequences > _MAX_SEQUENCES or q.numel() // q.shape[-1] + sequences * q.shape[-2] > _MAX_ROWS:
         return f"it serves at most {_MAX_ROWS} rows (tokens × heads) and {_MAX_SEQUENCES} packed sequences"
-    table = call.block_table if isinstance(call, PagedCall) else None
+    table = call.kv.block_table
     if not all(map(is_narrow, (*index_tensors(call), table))):
         return "it needs index tensors whose entries are less than 2 GiB apart"
     return None
 
 
-def _key_scale(call: Call) -> float:
-    return call.scale * call.k_factor
+def _key_scale(call: Spec) -> float:
+    return call.score.scale * call.scales.k.factor
 
 
-def _pool(tensor: Tensor, scale: Tensor | None) -> tuple[Field, ...]:
+def _pool(tensor: Tensor, scale: Scale) -> tuple[Field, ...]:
     size = tensor.itemsize
     page, row, head, _ = (0, *tensor.stride())[-4:]
     return tensor, page * size, row * size, head * size, tensor.shape[-1] * size, *scale_table(scale)

@@ -10,7 +10,7 @@ from headlong._backends.cuda.alignment import readable
 from headlong._backends.cuda.runtime.arguments import HEADS, INDEX_TABLE, heads, index_table, is_narrow
 from headlong._backends.cuda.runtime.program import Field
 from headlong._backends.cuda.runtime.source import Source
-from headlong._core.step_calls import Rotation, StepCall
+from headlong._core.calls import Rotation, StepCall
 
 ROTATION = f"4P2q {INDEX_TABLE} q 3i2f0P"
 NEW_TOKENS = f"{ROTATION} {HEADS * 2} f0P"
@@ -82,7 +82,7 @@ def fields(rotation: Rotation, head_dim: int) -> list[Field]:
 
 def new_token_fields(call: StepCall) -> list[Field]:
     k, v = readable(call.k), readable(call.v)
-    return [*fields(call.rotation, k.shape[-1]), *heads(k), *heads(v), call.paged.k_factor]
+    return [*fields(call.rotation, k.shape[-1]), *heads(k), *heads(v), call.attention.scales.k.factor]
 
 
 def tables(rotation: Rotation) -> dict[str, Tensor]:

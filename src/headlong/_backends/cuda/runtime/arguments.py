@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from headlong._core.cache_calls import scale_strides
+from headlong._core.spec import Scale
 
 FLOAT_FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.float64: 3}
 SOURCE_FORMATS = (torch.bfloat16, torch.float16, torch.float32)  # that a kernel can store or quantise
@@ -40,9 +40,9 @@ def head_table(tensor: Tensor | None) -> tuple[Tensor | int, int, int, int]:
     return tensor, sequence_stride, tensor.stride(-1), FLOAT_FORMATS[tensor.dtype]
 
 
-def scale_table(scale: Tensor | None) -> tuple[Tensor | int, int, int, int]:
+def scale_table(scale: Scale) -> tuple[Tensor | int, int, int, int]:
     """A `HEAD_TABLE` for the scale of an FP8 tensor."""
-    return head_table(None) if scale is None else (scale, *scale_strides(scale), FLOAT_FORMATS[scale.dtype])
+    return head_table(None) if scale.tensor is None else (scale.tensor, *scale.strides(), 2)
 
 
 def heads(tensor: Tensor) -> tuple[Tensor | int, ...]:

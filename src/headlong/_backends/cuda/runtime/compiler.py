@@ -9,10 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from headlong._backends.cuda.runtime.source import COMPILER_OPTIONS, Source
-
-
-class CompileError(RuntimeError):
-    """A kernel could not be compiled. Raised before any launch of its call."""
+from headlong._backends.selection import CompileError
 
 
 class Compiled(NamedTuple):

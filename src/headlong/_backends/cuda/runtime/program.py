@@ -15,6 +15,7 @@ from headlong._backends.cuda.runtime.rehearsal import rehearsing
 from headlong._backends.cuda.runtime.source import Source
 from headlong._backends.cuda.runtime.tensor_maps import View, tensor_map
 from headlong._core.calls import Repeat
+from headlong._core.torch_compat import current_stream
 
 
 class Mapped(NamedTuple):
@@ -110,8 +111,7 @@ class Program:
             return self._launch_in(context, addresses, start)
 
     def _launch_in(self, context: int, addresses: tuple[int, ...], scratch: int) -> None:
-        # The public torch.cuda.current_stream builds an object, which would add a third to the host time of a call.
-        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        stream = current_stream(self._index)
         try:
             counters = counters_address(self._index, context, stream) if self._counts else 0
         except torch.OutOfMemoryError:  # PyTorch's pools may still have room. Clearing these costs one more launch.

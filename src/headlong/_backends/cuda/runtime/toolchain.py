@@ -3,9 +3,9 @@
 import functools
 
 from headlong._backends.cuda.runtime import cache, compiler, driver
-from headlong._backends.cuda.runtime.compiler import CompileError as CompileError
 from headlong._backends.cuda.runtime.rehearsal import rehearsing
 from headlong._backends.cuda.runtime.source import Source
+from headlong._backends.selection import CompileError
 
 _failures: dict[Source, str] = {}  # so that a kernel which does not compile costs its seconds once
 

@@ -12,7 +12,7 @@ import triton.language as tl
 from headlong._backends.triton.arguments import Value
 from headlong._backends.triton.kernels.sequences import Sequence
 from headlong._backends.triton.kernels.visibility import Rows
-from headlong._core.calls import AttentionCall
+from headlong._core.spec import Spec
 
 
 class Dropout(NamedTuple):
@@ -21,9 +21,9 @@ class Dropout(NamedTuple):
     gain: Value  # for the weights that are kept
 
 
-def describe_dropout(call: AttentionCall) -> Dropout:
-    probability = call.dropout_p
-    seed = call.dropout_seed if probability > 0 else None
+def describe_dropout(call: Spec) -> Dropout:
+    probability = call.score.dropout_p
+    seed = call.score.dropout_seed if probability > 0 else None
     return Dropout(seed, round(probability * 2**31), 1 / (1 - probability) if probability < 1 else 0.0)
 
 

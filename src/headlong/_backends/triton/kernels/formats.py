@@ -11,8 +11,7 @@ from torch import Tensor
 
 from headlong._backends.triton.arguments import View, row_view
 from headlong._backends.triton.devices import INTERPRETED, Device
-from headlong._core.headroom import sum_scale
-from headlong._core.limits import FP8_DTYPES
+from headlong._core.limits import FP8_DTYPES, sum_scale
 
 E5M2 = tl.constexpr("e5m2")
 E4M3 = tl.constexpr("e4m3")

@@ -14,7 +14,7 @@ from headlong._backends.triton.kernels.memory import load_rows, row_pointers
 from headlong._backends.triton.kernels.sequences import Sequence
 from headlong._backends.triton.kernels.softmax import LOG2_E
 from headlong._backends.triton.kernels.visibility import Rows, within
-from headlong._core.calls import AttentionCall
+from headlong._core.spec import Spec
 
 
 class Modifiers(NamedTuple):
@@ -26,21 +26,25 @@ class Modifiers(NamedTuple):
     end: None = None
 
 
-def describe_scores(call: AttentionCall) -> Modifiers:
-    scale, softcap, keys = float(call.scale * call.q_factor * call.k_factor), call.softcap, call.k.shape[-3]
+def describe_scores(call: Spec) -> Modifiers:
+    scale, softcap, keys = (
+        float(call.score.scale * call.scales.q.factor * call.scales.k.factor),
+        call.score.softcap,
+        call.k.shape[-3],
+    )
     if softcap is not None:
         # A cap beyond these acts as they do, and it or its inverse would overflow fp32.
         softcap = min(max(float(softcap), 2.0**-100), 2.0**100)
         scale /= softcap
-    bias, mask = score_view(call.bias, keys), score_view(call.mask, keys)
-    return Modifiers(scale, softcap, head_view(call.alibi_slopes), bias, mask)
+    bias, mask = score_view(call.score.bias, keys), score_view(call.mask.dense, keys)
+    return Modifiers(scale, softcap, head_view(call.score.alibi_slopes), bias, mask)
 
 
-def score_unit(call: AttentionCall) -> float:
+def score_unit(call: Spec) -> float:
     """What the kernels multiply scores by."""
     # Scores in base 2 save a multiplication each. But that rounds them, which fp32 cannot afford, and would
     # overflow a bias of the lowest finite number.
-    return 1.0 if call.q.dtype == torch.float32 or call.bias is not None else float(LOG2_E.value)
+    return 1.0 if call.q.dtype == torch.float32 or call.score.bias is not None else float(LOG2_E.value)
 
 
 @triton.jit
@@ -101,7 +105,13 @@ def modify(
 
 
 @triton.jit
-def through_softcap(gradients: tl.tensor, products: tl.tensor, modifiers: Modifiers) -> tl.tensor:
+def plain_scale(modifiers: Modifiers) -> tl.tensor:
+    """Return the factor on q·k that small scores have."""
+    return modifiers.scale if modifiers.softcap is None else modifiers.scale * modifiers.softcap
+
+
+@triton.jit
+def chain_rule(gradients: tl.tensor, products: tl.tensor, modifiers: Modifiers) -> tl.tensor:
     """From the gradients of the scores to those of the scaled products."""
     if modifiers.softcap is not None:
         capped = _tanh(products * modifiers.scale)  # which the compiler shares with `modify`

@@ -11,8 +11,8 @@ import triton.language as tl
 
 from headlong._backends.triton.arguments import Value, Vector, vector
 from headlong._backends.triton.tiles import TALLEST
-from headlong._core.calls import AttentionCall
-from headlong._core.limits import MAX_DISTANCE, MAX_LENGTH
+from headlong._core.limits import MAX_LENGTH
+from headlong._core.spec import Spec
 
 ANY_LENGTH = MAX_LENGTH + 1
 
@@ -58,7 +58,7 @@ class Grid(NamedTuple):
 class Sequence(NamedTuple):
     number: Value
     real: Value  # false for the packed rows before the first offset, and for those after the last
-    bad: Value  # as `AttentionCall` defines it. A bad sequence has no keys, nor has one that is not real
+    bad: Value  # as `Spec` defines it. A bad sequence has no keys, nor has one that is not real
     first_query: Value  # tokens in their tensors
     first_key: Value
     queries: Value
@@ -67,20 +67,17 @@ class Sequence(NamedTuple):
     q_offset: Value
 
 
-def describe_batch(call: AttentionCall) -> Batch:
+def describe_batch(call: Spec) -> Batch:
+    indices: dict[str, Value] = {name: vector(tensor) for name, tensor in call.sequences.index_tensors().items()}
     return Batch(
         sequences=call.batch,
         queries=call.q.shape[-3],
-        keys=call.k.shape[-3],
+        keys=call.kv.capacity,
         group=call.q.shape[-2] // call.k.shape[-2],
-        window_left=MAX_DISTANCE if call.window_left is None else call.window_left,
-        window_right=MAX_DISTANCE if call.window_right is None else call.window_right,
-        q_offset=MAX_LENGTH + 1 if call.q_offset is None else call.q_offset,
-        q_offsets=vector(call.q_offsets),
-        key_start=vector(call.key_start),
-        key_end=vector(call.key_end),
-        cu_seqlens_q=vector(call.cu_seqlens_q),
-        cu_seqlens_k=vector(call.cu_seqlens_k),
+        window_left=call.mask.left,
+        window_right=call.mask.right,
+        q_offset=MAX_LENGTH + 1 if call.sequences.q_offset is None else call.sequences.q_offset,
+        **indices,
     )
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from headlong import Rope
-from headlong._ops import checks
+from headlong._core import checks
 from headlong.integrations._flash import arguments, packing
 from headlong.integrations._flash.rotation import rotate, rotate_pair
 

@@ -11,7 +11,7 @@ from headlong._backends.triton.kernels.products import stream_products
 from headlong._backends.triton.kernels.scores import Modifiers, hide_unseen, load_slopes, modify
 from headlong._backends.triton.kernels.sequences import Sequence
 from headlong._backends.triton.kernels.visibility import Reach, Rows, count_tiles, within
-from headlong._core.backward_calls import COARSE_LSE
+from headlong._core.calls import COARSE_LSE
 
 _COARSE_LSE = tl.constexpr(COARSE_LSE)
 

@@ -21,7 +21,7 @@ from headlong._backends.triton.kernels.dropout import Dropout
 from headlong._backends.triton.kernels.formats import FP16_P_SCALE
 from headlong._backends.triton.kernels.memory import load_rows, row_pointers, store_rows
 from headlong._backends.triton.kernels.products import add_product, stream_products
-from headlong._backends.triton.kernels.scores import Modifiers, load_slopes, modify, through_softcap
+from headlong._backends.triton.kernels.scores import Modifiers, chain_rule, load_slopes, modify
 from headlong._backends.triton.kernels.sequences import Batch
 from headlong._backends.triton.kernels.stretches import count_stretches, stretch_of
 from headlong._backends.triton.kernels.visibility import Rows, count_tiles, tile_start, within
@@ -128,9 +128,7 @@ def key_gradients(
                     else:
                         flows = tl.dot(v, tl.trans(dout), input_precision=PRECISION)
                     gradients = score_gradients(weights, flows, terms, dropout, keys.key, 0)
-                    dk_sums = add_product(
-                        dk_sums, through_softcap(gradients, products, modifiers).to(q.dtype), q, PRECISION
-                    )
+                    dk_sums = add_product(dk_sums, chain_rule(gradients, products, modifiers).to(q.dtype), q, PRECISION)
         if STRETCH:
             dk_sums += earlier_dk
             dv_sums += earlier_dv

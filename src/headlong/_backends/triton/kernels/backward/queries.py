@@ -12,7 +12,7 @@ from headlong._backends.triton.kernels.backward.work import Operands, piece_of
 from headlong._backends.triton.kernels.dropout import Dropout, row_words
 from headlong._backends.triton.kernels.memory import load_rows, row_pointers, store_rows
 from headlong._backends.triton.kernels.products import add_product, stream_products
-from headlong._backends.triton.kernels.scores import Modifiers, hide_unseen, load_slopes, modify, through_softcap
+from headlong._backends.triton.kernels.scores import Modifiers, chain_rule, hide_unseen, load_slopes, modify
 from headlong._backends.triton.kernels.sequences import Batch, Grid, Sequence, find_tile
 from headlong._backends.triton.kernels.stretches import count_stretches, stretch_of
 from headlong._backends.triton.kernels.visibility import Rows, count_tiles, tile_rows, tile_start, within
@@ -139,7 +139,7 @@ def query_gradients(
                     scores = hide_unseen(scores, rows, first)
                 weights = find_weights(scores, products, modifiers, terms, gains, UNIT)
                 gradients = score_gradients(weights, flows, terms, dropout, first + places)
-                sums = add_product(sums, through_softcap(gradients, products, modifiers).to(k.dtype), k, PRECISION)
+                sums = add_product(sums, chain_rule(gradients, products, modifiers).to(k.dtype), k, PRECISION)
         if STRETCH:
             sums += earlier_sums
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from headlong._backends.triton.arguments import Value, View
 from headlong._backends.triton.kernels.dropout import Dropout, kept
 from headlong._backends.triton.kernels.memory import row_pointers
-from headlong._backends.triton.kernels.scores import Modifiers
+from headlong._backends.triton.kernels.scores import Modifiers, plain_scale
 from headlong._backends.triton.kernels.softmax import LOG2_E
 
 TERMS = tl.constexpr(4)
@@ -75,8 +75,7 @@ def find_weights(
     size = tl.abs(origin)
     if modifiers.bias is not None:
         # Only q·k is rounded differently from kernel to kernel, and a bias can make the LSE far larger than that.
-        scale = modifiers.scale if modifiers.softcap is None else modifiers.scale * modifiers.softcap
-        size = tl.minimum(size, tl.abs(products * scale))
+        size = tl.minimum(size, tl.abs(products * plain_scale(modifiers)))
     exponents = tl.where(exponents > size * -_LSE_ROUNDING, 0.0, exponents)
     weights = tl.exp2(exponents * (LOG2_E / UNIT))
     if modifiers.bias is not None:

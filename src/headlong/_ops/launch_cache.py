@@ -1,11 +1,11 @@
-"""Repeats an eager call of a form that has been seen before, without checking, choosing or planning it again.
+"""Repeats an eager call whose signature has been seen before, without checking, choosing or planning it again.
 
-A call's form is everything about its arguments but the tensors' addresses, of which only the alignment counts. The
-checks and the back end's choices depend on nothing else, but for whether a written tensor overlaps another, which each
-repeat tests. Each layer of a model repeats the form of the first.
+A signature is everything about the arguments but the tensors' addresses, of which only the alignment counts. The checks
+and the back end's choices depend on nothing else, but for whether a written tensor overlaps another, which each repeat
+tests. Each layer of a model repeats the signature of the first.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import combinations
 from operator import itemgetter, methodcaller
 from typing import Any, NamedTuple
@@ -13,39 +13,32 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headlong._backends.selection import forced_backend
+from headlong._backends.selection import forced_backend, observers
 from headlong._core.calls import Repeat
-from headlong._core.quantized import Quantized
-from headlong._ops.checks import check_all_allocated
-from headlong._ops.library import PLAIN_TYPES, is_watched
+from headlong._core.checks import PLAIN_TYPES, check_all_allocated
+from headlong._core.records import QKNorm, Quantized, Rope, data_of
+from headlong._core.spec import leaves, unflatten
+from headlong._core.torch_compat import is_watched
+from headlong._ops.library import SIMPLE_TYPES, Run
 from headlong._ops.overlap import extent, overlap
-from headlong._ops.rotation import QKNorm, Rope
-from headlong._ops.scales import data_of
 from headlong._ops.values import checks_wanted
 
-_MOST_FORMS = 512
-_SIMPLE_TYPES = frozenset((bool, int, float, str, torch.dtype))
+_MOST_SIGNATURES = 512
 _RECORDS = frozenset((Quantized, QKNorm, Rope))
 _LOW_ADDRESS = 2**40  # a tensor with no memory gives its offset in the storage as its address, which is below this
 
 
-class Outcome(NamedTuple):
-    out: Tensor
-    lse: Tensor | None
-    repeat: Repeat | None = None
-
-
 class Accesses(NamedTuple):
-    """The names of the arguments that a call writes, and of those that it reads and that may lie in the same memory."""
+    """The keys of the arguments that a call writes, and of those that it reads and that may lie in the same memory."""
 
-    written: tuple[str, ...] = ()
-    read: tuple[str, ...] = ()
+    written: tuple[Any, ...] = ()
+    read: tuple[Any, ...] = ()
 
 
 _NO_WRITES = Accesses()
 
 
-class _Shortcut(NamedTuple):
+class _Entry(NamedTuple):
     makers: tuple[Callable[[Tensor], Tensor] | None, ...]  # of each output, from the first argument
     # Pairs of arguments, and the distance from the first's address to the second's in the call that was checked.
     tied: tuple[tuple[int, int, int], ...]  # those that must keep that distance
@@ -54,40 +47,36 @@ class _Shortcut(NamedTuple):
     launch: Callable[[tuple[int, ...]], None]
 
 
-_shortcuts: dict[tuple[object, ...], _Shortcut] = {}
+_entries: dict[tuple[object, ...], _Entry] = {}
 
 
-def forget_shortcuts() -> None:
-    _shortcuts.clear()
+def clear() -> None:
+    _entries.clear()
 
 
-def execute(
-    arguments: Mapping[str, Any],
-    in_full: Callable[[Mapping[str, Any]], tuple[Any, ...]],
-    accesses: Accesses = _NO_WRITES,
-) -> tuple[Any, ...]:
-    """The outputs of `in_full(arguments)`, which gives them and then a `Repeat` or None, as `Outcome` does.
+def execute(arguments: Any, in_full: Callable[[Any], Sequence[Any]], accesses: Accesses = _NO_WRITES) -> Any:
+    """Return the outputs of `in_full(arguments)`, which gives them and then a `Repeat` or None.
 
-    Only a call whose first argument is a tensor on a GPU is repeated.
+    `arguments` is a dict or a sequence. Only a call whose first argument is on a GPU is repeated.
     """
-    if is_watched():
+    if is_watched() or observers:
         return in_full(arguments)[:-1]
-    values, recording = arguments.values(), torch.is_grad_enabled()
-    if type(first := next(iter(values))) is Quantized:
-        first = first.data
+    values, recording = arguments.values() if type(arguments) is dict else arguments, torch.is_grad_enabled()
+    if type(first := next(iter(values))) not in PLAIN_TYPES:
+        first = first[0] if type(first) in (list, tuple) and first else data_of(first)
     if type(first) not in PLAIN_TYPES or not first.is_cuda or (recording and first.requires_grad):
         return in_full(arguments)[:-1]
 
     autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-    form: list[object] = [in_full, forced_backend(), recording, autocast]
+    signature: list[object] = [in_full, forced_backend(), recording, autocast]
     tensors: list[Tensor] = []
     addresses: list[int] = []
-    if not _survey(values, form, tensors, addresses) or (len(tensors) > 3 and checks_wanted(first)):
+    if not _survey(values, signature, tensors, addresses) or (len(tensors) > 3 and checks_wanted(first)):
         return in_full(arguments)[:-1]
 
-    key = tuple(form)
-    if (shortcut := _shortcuts.get(key)) is not None:
-        makers, tied, apart, pick, launch = shortcut
+    key = tuple(signature)
+    if (entry := _entries.get(key)) is not None:
+        makers, tied, apart, pick, launch = entry
         if not (tied or apart) or _placed_alike(addresses, tied, apart):
             outputs = []
             for make in makers:
@@ -115,32 +104,32 @@ def _placed_alike(addresses: list[int], tied: Sequence[tuple[int, ...]], apart: 
     return True
 
 
-def with_shortcuts(
-    description: Any, run: Callable[[Any], tuple[Any, ...]], accesses: Accesses = _NO_WRITES
-) -> Callable[[Any], tuple[Any, ...]]:
-    """`run` for the body of an op, which is given a `description` that has been checked."""
+def for_op(record: Any, run: Callable[[Any], Sequence[Any]], accesses: Accesses = _NO_WRITES) -> Run:
+    """Make the body of an op, which takes a flattened `record` that was checked. Later values join the signature."""
+    names = list(leaves(record))
+    by_index = Accesses(*(tuple(map(names.index, each)) for each in accesses))
 
-    def in_full(fields: Mapping[str, Any]) -> tuple[Any, ...]:
-        check_all_allocated(fields)
-        return run(description(**fields))
+    def in_full(values: Sequence[Any]) -> Sequence[Any]:
+        check_all_allocated(dict(zip(names, values, strict=False)))
+        return run(unflatten(record, iter(values)))
 
-    return lambda call: execute(call._asdict(), in_full, accesses)
+    return lambda values: execute(values, in_full, by_index)
 
 
 def through_view(repeat: Repeat | None, view: Tensor | None, argument: Tensor) -> Repeat | None:
-    """`repeat`, with the caller's `argument` in place of a view of it that starts at the same address."""
+    """Return `repeat`, with the caller's `argument` in place of a view of it that starts at the same address."""
     if repeat is None or view is None:
         return repeat
     return repeat._replace(tensors=[argument if tensor is view else tensor for tensor in repeat.tensors])
 
 
-def _survey(values: Any, form: list[object], tensors: list[Tensor], addresses: list[int]) -> bool:
-    """Adds to the three lists. False for a value that is not understood here."""
+def _survey(values: Any, signature: list[object], tensors: list[Tensor], addresses: list[int]) -> bool:
+    """Add to the three lists. False for a value that is not understood here."""
     for value in values:
         if value is None:
-            form.append(None)
-        elif (kind := type(value)) in _SIMPLE_TYPES:
-            form += kind, value  # since 1, 1.0 and True are equal
+            signature.append(None)
+        elif (kind := type(value)) in SIMPLE_TYPES:
+            signature += kind, value  # since 1, 1.0 and True are equal
         elif kind in PLAIN_TYPES:
             try:
                 address, shape, strides = value.data_ptr(), value.shape, value.stride()
@@ -148,13 +137,13 @@ def _survey(values: Any, form: list[object], tensors: list[Tensor], addresses: l
                 return False
             if address < _LOW_ADDRESS and address == value.storage_offset() * value.itemsize and value.numel():
                 return False
-            form += shape, strides, value.dtype, value.device, value.requires_grad, value.is_neg(), address % 16
+            signature += shape, strides, value.dtype, value.device, value.requires_grad, value.is_neg(), address % 16
             tensors.append(value)
             addresses.append(address)
         elif kind is tuple or kind is list or kind in _RECORDS:
             parts = vars(value).values() if kind in _RECORDS else value
-            form += kind, len(parts)
-            if not _survey(parts, form, tensors, addresses):
+            signature += kind, len(parts)
+            if not _survey(parts, signature, tensors, addresses):
                 return False
         else:
             return False
@@ -186,9 +175,9 @@ def _remember(
         for index, one in enumerate(written)
         for other in (*written[index + 1 :], *read)
     ]
-    if len(_shortcuts) >= _MOST_FORMS:
-        _shortcuts.clear()
-    _shortcuts[key] = _Shortcut(
+    if len(_entries) >= _MOST_SIGNATURES:
+        _entries.clear()
+    _entries[key] = _Entry(
         tuple(None if output is None else _maker(output, inputs[0]) for output in outputs),
         tuple(tied),
         tuple(apart),
@@ -198,7 +187,7 @@ def _remember(
 
 
 def _maker(output: Tensor, first: Tensor) -> Callable[[Tensor], Tensor]:
-    """The quickest way to allocate a tensor like `output`, which is contiguous."""
+    """Return the quickest way to allocate a tensor like `output`, which is contiguous."""
     if (output.shape, output.stride(), output.dtype) == (first.shape, first.stride(), first.dtype):
         return torch.empty_like
     return methodcaller("new_empty", *(output.shape or ((),)), dtype=output.dtype)

@@ -4,25 +4,26 @@ As for attention, a compiler, mode or subclass sees an op with a derivative, and
 `autograd.Function`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from headlong._backends.selection import forced_backend, select
-from headlong._core.calls import Repeat
+from headlong._core import checks
+from headlong._core.calls import Repeat, RotateBackwardCall, RotateCall, Rotation
 from headlong._core.limits import FP8_DTYPES, MAX_HEAD_DIM, MAX_LENGTH
-from headlong._core.quantized import Quantized
-from headlong._core.step_calls import RotateBackwardCall, RotateCall, Rotation
-from headlong._ops import checks, options, scales
-from headlong._ops.library import define_backward_op, is_batched, needs_dispatcher, schema_parameters
-from headlong._ops.rotation import QKNorm, Rope, describe_rotation
-from headlong._ops.shortcuts import execute, through_view
-from headlong._ops.transforms import with_func_gradients
+from headlong._core.records import QKNorm, Quantized, Rope, check_data, data_of
+from headlong._core.spec import Arguments, flatten, unflatten
+from headlong._ops import dtypes
+from headlong._ops.launch_cache import execute, for_op, through_view
+from headlong._ops.library import define_backward_op, define_op, needs_dispatcher, with_gradients
+from headlong._ops.signatures import implemented_by
 from headlong._ops.values import check_rotate_values
 
 
+@implemented_by(lambda arguments: execute(arguments, _in_full))
 def qk_norm_rope(
     q: Tensor | Quantized,
     k: Tensor | Quantized,
@@ -44,39 +45,38 @@ def qk_norm_rope(
         `(q, k)`, new and contiguous. With neither a norm nor a rotation, the inputs themselves. FP8 inputs come back
         dequantised, in bf16 or in the dtype of the one that is not FP8, and with no gradient.
     """
-    return execute({"q": q, "k": k, "positions": positions, "norm": norm, "rope": rope}, _in_full)
 
 
-def _in_full(arguments: Mapping[str, Any]) -> tuple[Any, ...]:
+def _in_full(arguments: Arguments) -> tuple[Any, ...]:
     call = describe_rotate(arguments)
-    q, k = scales.data_of(arguments["q"]), scales.data_of(arguments["k"])
+    q, k = data_of(arguments["q"]), data_of(arguments["k"])
     if q.dtype in FP8_DTYPES or k.dtype in FP8_DTYPES:
-        dtype = options.default_out_dtype(options.autocast_dtype(k if q.dtype in FP8_DTYPES else q))
+        dtype = dtypes.default_out_dtype(dtypes.autocast_dtype(k if q.dtype in FP8_DTYPES else q))
         q, k, _ = _rotate(call, arguments)
         return q.to(dtype), k.to(dtype), None
     return _rotate(call, arguments)
 
 
-def _rotate(call: RotateCall, arguments: Mapping[str, Any]) -> tuple[Any, ...]:
+def _rotate(call: RotateCall, arguments: Arguments) -> tuple[Any, ...]:
     q, k, rotation, _ = call
     if rotation.q_weight is None and rotation.cos is None:
         return q, k, None
     inputs = q, k, rotation.q_weight, rotation.k_weight
-    if needs_dispatcher((q, k, *rotation.tensors()), with_autograd=False):
-        return *_op(*_fields(call)), None
+    if needs_dispatcher(values := flatten(call), with_autograd=False):
+        return *_op(*values), None
     if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs):
         return *_Rotate.apply(call, *inputs), None
     q_out, k_out, repeat = _run(call)
     return q_out, k_out, through_view(repeat, rotation.positions, arguments["positions"])
 
 
-def describe_rotate(arguments: Mapping[str, Any], cast: options.Cast = options.cast) -> RotateCall:
-    """Check the arguments, given by name, and cast q and k if autocast asks for it."""
-    q = scales.check_data("q", arguments["q"])
-    k = scales.check_data("k", arguments["k"], q.device)
-    dtype = options.autocast_dtype(q)
+def describe_rotate(arguments: Arguments, cast: dtypes.Cast = dtypes.cast) -> RotateCall:
+    """Check the arguments, and cast q and k if autocast asks for it."""
+    q = check_data("q", arguments["q"])
+    k = check_data("k", arguments["k"], q.device)
+    dtype = dtypes.autocast_dtype(q)
     fp8 = dtype in FP8_DTYPES or k.dtype in FP8_DTYPES
-    if not fp8 and dtype != options.autocast_dtype(k):
+    if not fp8 and dtype != dtypes.autocast_dtype(k):
         raise TypeError(f"q and k have dtypes {q.dtype} and {k.dtype}; they must have the same one")
     if q.dim() not in (3, 4) or q.shape[-2] < 1 or not 1 <= q.shape[-1] <= MAX_HEAD_DIM:
         raise ValueError(
@@ -90,7 +90,7 @@ def describe_rotate(arguments: Mapping[str, Any], cast: options.Cast = options.c
         )
     if q.shape[-3] > MAX_LENGTH:
         raise ValueError(f"q has {q.shape[-3]} tokens; the limit is {MAX_LENGTH}")
-    rotation = describe_rotation(arguments, q)
+    rotation = Rotation.checked(arguments, q)
     for name, table in (("rope.cos", rotation.cos), ("rope.sin", rotation.sin)):
         if table is not None and table.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{name} needs a gradient, and qk_norm_rope gives the tables none; detach it")
@@ -100,51 +100,29 @@ def describe_rotate(arguments: Mapping[str, Any], cast: options.Cast = options.c
             "have one for each token"
         )
     if fp8:
-        scales.check_tokens(arguments, "qk", q.shape[0] if q.dim() == 4 else None)
+        dtypes.check_tokens(arguments, "qk", q.shape[0] if q.dim() == 4 else None)
         weights = {"norm.q_weight": rotation.q_weight, "norm.k_weight": rotation.k_weight}
-        scales.refuse_gradients({"q": q, "k": k, **weights})
+        checks.refuse_gradients({"q": q, "k": k, **weights})
         dtype = torch.float32
     return RotateCall(cast(arguments["q"], dtype), cast(arguments["k"], dtype), rotation, forced_backend())
 
 
-def _fields(call: RotateCall) -> tuple[Any, ...]:
-    """The op's arguments. The first four have gradients."""
-    return call.q, call.k, *call.rotation, call.backend
-
-
-def _described(q: Tensor, k: Tensor, *others: Any) -> RotateCall:
-    return RotateCall(q, k, Rotation(*others[:-1]), others[-1])
-
-
 def _run(call: RotateCall) -> tuple[Tensor, Tensor, Repeat | None]:
-    _, backend, _ = select("rotate", call)
+    backend = select("rotate", call)
     check_rotate_values(call)
     q_out, k_out = call.new_outputs()
     return q_out, k_out, backend.run(call, q_out, k_out) if q_out.numel() else None
 
 
-def _run_fields(fields: Mapping[str, Any]) -> tuple[Any, ...]:
-    call = _described(fields["q"], *fields["others"])
-    checks.check_all_allocated(call._asdict() | call.rotation._asdict())
-    return _run(call)
-
-
-def _run_or_repeat(q: Tensor, *others: Any) -> tuple[Any, ...]:
-    return execute({"q": q, "others": others}, _run_fields)
-
-
-def _run_backward(fields: Mapping[str, Any]) -> tuple[Any, ...]:
-    call = RotateBackwardCall(_described(fields["q"], *fields["others"]), *fields["gradients"])
-    checks.check_all_allocated(call._asdict() | call.forward._asdict() | call.forward.rotation._asdict())
-    _, backend, _ = select("rotate_backward", call)
+def _run_backward(call: RotateBackwardCall) -> tuple[Any, ...]:
+    backend = select("rotate_backward", call)
     gradients = call.new_outputs()
     if call.dq.numel():
         return *gradients, backend.run(call, *gradients)
     return *(None if gradient is None else gradient.zero_() for gradient in gradients), None
 
 
-def _run_or_repeat_backward(dq: Tensor, dk: Tensor, q: Tensor, *others: Any) -> tuple[Any, ...]:
-    return execute({"q": q, "others": others, "gradients": (dq, dk)}, _run_backward)
+_run_or_repeat, _run_or_repeat_backward = for_op(RotateCall, _run), for_op(RotateBackwardCall, _run_backward)
 
 
 def _save(context: Any, call: RotateCall) -> None:
@@ -154,23 +132,24 @@ def _save(context: Any, call: RotateCall) -> None:
     context.settings = rotation.eps, rotation.weight_offset, rotation.interleaved, call.backend
 
 
-def _gradients(context: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
-    """Those of q, k and the two weights."""
+def _gradients(context: Any, dq: Tensor, dk: Tensor) -> Sequence[Tensor | None]:
+    """Return the gradients of q, k and the two weights."""
     q, k, q_weight, k_weight, cos, sin, positions = context.saved_tensors
     eps, weight_offset, interleaved, backend = context.settings
     rotation = Rotation(q_weight, k_weight, eps, weight_offset, cos, sin, interleaved, positions)
     call = RotateCall(dq, dk, rotation, backend) if q is None else RotateCall(q, k, rotation, backend)
-    if not (needs_dispatcher((dq, dk, q, k, *rotation.tensors())) or is_batched(dq) or is_batched(dk)):
-        return _run_or_repeat_backward(dq, dk, *_fields(call))
-    gradients = tuple(_backward_op(dq, dk, *_fields(call)))
+    values = flatten(RotateBackwardCall(call, dq, dk))
+    if not needs_dispatcher(values, gradients=(dq, dk)):
+        return _run_or_repeat_backward(values)
+    gradients = tuple(_backward_op(*values))
     return (*gradients[:2], None, None) if q is None else gradients
 
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, call: RotateCall, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+    def forward(context: Any, call: RotateCall, *inputs: Tensor | None) -> Any:
         _save(context, call)
-        return _run_or_repeat(*_fields(call))
+        return _run_or_repeat(flatten(call))
 
     @staticmethod
     def backward(context: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
@@ -178,26 +157,15 @@ class _Rotate(torch.autograd.Function):
 
 
 def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    _save(ctx, _described(*inputs))
+    _save(ctx, unflatten(RotateCall, iter(inputs)))
 
 
 def _backward_of_op(context: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
+    """The first four of the op's arguments have gradients."""
     return *_gradients(context, dq, dk), *[None] * (len(context.needs_input_grad) - 4)
 
 
-_PARAMETERS = f"Tensor q, Tensor k, {schema_parameters(Rotation)}, str? backend"
-
-_definition = torch.library.custom_op(
-    "headlong::qk_norm_rope", _run_or_repeat, mutates_args=(), schema=f"({_PARAMETERS}) -> (Tensor, Tensor)"
-)
-_definition.register_fake(lambda *values: _described(*values).new_outputs())
-_definition.register_autograd(_backward_of_op, setup_context=_save_for_op)
-_op = with_func_gradients(torch.ops.headlong.qk_norm_rope.default, _save_for_op, _backward_of_op)
-
+_op = with_gradients(define_op("qk_norm_rope", RotateCall, _run_or_repeat), _save_for_op, _backward_of_op)
 _backward_op = define_backward_op(
-    "qk_norm_rope_backward",
-    f"(Tensor dq, Tensor dk, {_PARAMETERS}) -> (Tensor, Tensor, Tensor, Tensor)",
-    _run_or_repeat_backward,
-    lambda dq, dk, *values: RotateBackwardCall(_described(*values), dq, dk).new_outputs(),
-    subject="qk_norm_rope",
+    "qk_norm_rope_backward", RotateBackwardCall, _run_or_repeat_backward, 4, "qk_norm_rope"
 )

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from headlong._core import torch_compat
 from headlong._core.limits import INDEX_DTYPES
-from headlong._ops.library import PLAIN_TYPES
+
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def dtype_names(dtypes: Sequence[torch.dtype]) -> str:
@@ -115,9 +117,15 @@ def refuse_gradient(name: str, calls: str = "calls on a cache") -> None:
         raise ValueError(f"{name} needs a gradient, and {calls} record none; detach it, or call under torch.no_grad()")
 
 
+def refuse_gradients(tensors: Mapping[str, Tensor | None], calls: str = "calls with FP8") -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.requires_grad:
+            refuse_gradient(name, calls)
+
+
 def check_writable(name: str, tensor: Tensor) -> None:
     strides = tensor.stride()
     if 0 in strides and tensor.numel() and any(tensor.shape[i] > 1 for i, stride in enumerate(strides) if stride == 0):
         raise ValueError(f"{name} is expanded, with strides {list(strides)}; each element must have its own memory")
-    if not torch.compiler.is_compiling() and tensor._is_zerotensor():
+    if not torch.compiler.is_compiling() and torch_compat.is_zero_tensor(tensor):
         raise ValueError(f"{name} is a ZeroTensor, which has no memory to write to; pass a clone of it")

@@ -1,0 +1,111 @@
+"""The records that users pass and save: `Quantized`, `QKNorm` and `Rope`."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from headlong._core import checks
+from headlong._core.limits import CACHE_DTYPES, FP8_DTYPES, MAX_FACTOR, MAX_HEAD_DIM, MAX_LENGTH
+
+
+# Not a tuple, since indexing one would silently drop the scale.
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """An FP8 tensor that stands for `data * scale`. Pass it wherever a q, k, v or cache goes.
+
+    Attributes:
+        data: `[..., heads, head_dim]`, in `torch.float8_e4m3fn` or `torch.float8_e5m2`.
+        scale: A number, or an fp32 tensor of one value, of shape `[heads, 1]`, or of shape `[B, 1, heads, 1]`, where
+            `B` counts sequences.
+    """
+
+    data: Tensor
+    scale: float | Tensor
+
+    def dequantize(self) -> Tensor:
+        """`data * scale`, in fp32. A scale for each sequence needs data of shape `[B, length, heads, head_dim]`."""
+        data, scale = self.data, self.scale
+        if not isinstance(scale, Tensor):
+            return data.float() * scale
+        scale = scale.float()
+        if scale.numel() == 1:
+            return data.float() * scale.reshape(())
+        per_head = (*data.shape[-2:-1], 1)
+        if scale.shape != per_head and not (data.dim() == 4 and scale.shape == (data.shape[0], 1, *per_head)):
+            raise ValueError(
+                f"scale has shape {list(scale.shape)} and data has {list(data.shape)}; to dequantize, scale must be "
+                "one value, [heads, 1], or [batch, 1, heads, 1] beside data of [batch, length, heads, head_dim]"
+            )
+        return data.float() * scale
+
+
+def data_of(value: Tensor | Quantized) -> Tensor:
+    return value.data if isinstance(value, Quantized) else value
+
+
+def check_data(name: str, value: object, device: torch.device | None = None) -> Tensor:
+    """Return the tensor of a q, k, v or cache, which may be FP8."""
+    if isinstance(value, Quantized):
+        return checks.check_tensor(f"{name}.data", value.data, FP8_DTYPES, device)
+    return checks.check_tensor(name, value, CACHE_DTYPES, device)
+
+
+@dataclass(frozen=True, eq=False)
+class QKNorm:
+    """RMSNorm over each head of q and k, before RoPE: `(weight_offset + w) * x / sqrt(mean(x²) + eps)`, in fp32.
+
+    Attributes:
+        q_weight: `[head_dim]`, in any floating dtype.
+        k_weight: Likewise, in the dtype of `q_weight`.
+        eps: At least 0.
+        weight_offset: 1 for models that store their weights less 1, as Gemma does.
+    """
+
+    q_weight: Tensor
+    k_weight: Tensor
+    eps: float = 1e-6
+    weight_offset: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    """Tables for rotary position embedding. A head's dimensions past `rotary_dim` are not rotated.
+
+    Attributes:
+        cos: `[max_positions, rotary_dim / 2]`, in any floating dtype.
+        sin: Likewise, in the dtype of `cos`.
+        interleaved: Pair dimension `2i` with `2i + 1`, and not `i` with `i + rotary_dim / 2`.
+    """
+
+    cos: Tensor
+    sin: Tensor
+    interleaved: bool = False
+
+    @classmethod
+    def build(
+        cls,
+        rotary_dim: int,
+        max_positions: int,
+        base: float = 10000.0,
+        *,
+        interleaved: bool = False,
+        device: torch.device | str | int | None = None,
+    ) -> "Rope":
+        """fp32 tables of the angles `position * base ** (-2i / rotary_dim)`, which are taken in fp64."""
+        rotary_dim = checks.check_integer("rotary_dim", rotary_dim, "an integer")
+        if rotary_dim % 2 or not 2 <= rotary_dim <= MAX_HEAD_DIM:
+            raise ValueError(f"rotary_dim is {rotary_dim}; it must be even, and from 2 to {MAX_HEAD_DIM}")
+        max_positions = checks.check_integer("max_positions", max_positions, "an integer")
+        if not 1 <= max_positions <= MAX_LENGTH:
+            raise ValueError(f"max_positions is {max_positions}; it must be from 1 to {MAX_LENGTH}")
+        base = checks.check_number("base", base, 1 / MAX_FACTOR, MAX_FACTOR)
+        interleaved = checks.check_flag("interleaved", interleaved)
+
+        shape = max_positions, rotary_dim // 2
+        with torch.inference_mode(False):  # so that a backward pass can save tables that were first built for inference
+            cos, sin = (torch.empty(shape, dtype=torch.float32, device=device) for _ in range(2))
+        # On the CPU, since not every device has fp64, and so that all get the same tables.
+        frequencies = base ** (-torch.arange(0, rotary_dim, 2, dtype=torch.float64, device="cpu") / rotary_dim)
+        angles = torch.arange(max_positions, dtype=torch.float64, device="cpu")[:, None] * frequencies
+        return cls(cos.copy_(angles.cos()), sin.copy_(angles.sin()), interleaved)

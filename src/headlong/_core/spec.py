@@ -1,0 +1,476 @@
+"""The specification of an attention call, dense, packed or paged: all that a back end is told of it.
+
+It is made of parts. Each checks its own arguments, which it takes by name from the public function's; one that the
+function lacks has its default. Shapes, dtypes and devices are then known to be right. Strides are arbitrary, and so are
+the values inside index tensors. `flatten` makes any such record the arguments of a `torch.library` op.
+"""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, get_type_hints
+
+import torch
+from torch import Tensor
+
+from headlong._core import checks
+from headlong._core.limits import (
+    FLOAT_DTYPES,
+    FP8_DTYPES,
+    INDEX_DTYPES,
+    MAX_DISTANCE,
+    MAX_FACTOR,
+    MAX_HEAD_DIM,
+    MAX_LENGTH,
+    MAX_VALUE_DIM,
+    lse_dtype,
+)
+from headlong._core.records import Quantized, check_data
+
+Arguments = Mapping[str, Any]
+Window = int | tuple[int | None, int | None] | None
+
+CACHE_LAYOUT = "[pages, page_size, heads, head_dim]"
+
+
+class Sequences(NamedTuple):
+    """Where each sequence's queries and keys lie. Keys and positions count from the sequence's own first key.
+
+    - A sequence is *bad* if one of its offsets lies outside its packed tensor, `key_start` is negative, `key_end` is
+      negative or past the sequence's keys or capacity, or `q_offsets` is beyond `MAX_LENGTH` either way. Its output and
+      LSE are NaN, and no other sequence is harmed.
+    - A sequence with more than `max_seqlen_q` queries is either right or bad.
+    - Falling offsets give undefined values, but no access outside a tensor.
+    """
+
+    cu_seqlens_q: Tensor | None = None  # [B + 1]
+    cu_seqlens_k: Tensor | None = None  # given with `cu_seqlens_q`, unless the keys are paged
+    max_seqlen_q: int | None = None  # only for packed queries over a cache
+    key_start: Tensor | None = None  # [B]
+    key_end: Tensor | None = None  # [B]; a cache's `seq_lens`
+    q_offset: int | None = None  # at most one of these two; with neither, the last query sits on the last key
+    q_offsets: Tensor | None = None  # [B]
+
+    @classmethod
+    def checked(cls, arguments: Arguments, q: Tensor, kv: "KV") -> "Sequences":
+        device, batch = q.device, q.shape[0]
+        cu_seqlens_q = cu_seqlens_k = q_offsets = None
+        if q.dim() == 3:
+            cu_seqlens_q = checks.check_tensor("cu_seqlens_q", arguments["cu_seqlens_q"], INDEX_DTYPES, device)
+            if cu_seqlens_q.dim() != 1 or cu_seqlens_q.shape[0] < 1:
+                raise ValueError(f"cu_seqlens_q has shape {list(cu_seqlens_q.shape)}; it must be [batch + 1]")
+            batch = cu_seqlens_q.shape[0] - 1
+            if not kv.paged:
+                cu_seqlens_k = _key_offsets(arguments.get("cu_seqlens_k"), cu_seqlens_q, q, kv.k)
+        if (max_seqlen_q := arguments.get("max_seqlen_q")) is not None:
+            max_seqlen_q = _query_bound(max_seqlen_q, cu_seqlens_q is not None)
+        if (key_start := arguments["key_start"]) is not None:
+            checks.check_per_sequence("key_start", key_start, batch, device)
+        name = "seq_lens" if kv.paged else "key_end"
+        if (key_end := arguments[name]) is not None or kv.paged:
+            checks.check_per_sequence(name, key_end, batch, device)
+        if isinstance(q_offset := arguments.get("q_offset"), Tensor):
+            checks.check_per_sequence("q_offset", q_offset, batch, device)
+            q_offset, q_offsets = None, q_offset
+        elif q_offset is not None:
+            q_offset = checks.check_integer("q_offset", q_offset, "an integer or a tensor of shape [batch]")
+            if not -MAX_LENGTH <= q_offset <= MAX_LENGTH:
+                raise ValueError(f"q_offset is {q_offset}; it must be from {-MAX_LENGTH} to {MAX_LENGTH}")
+        return cls(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, key_start, key_end, q_offset, q_offsets)
+
+    def batch(self, q: Tensor) -> int:
+        return q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
+
+    def index_tensors(self) -> dict[str, Tensor | None]:
+        return {name: getattr(self, name) for name in _INDEX_TENSORS}
+
+
+_INDEX_TENSORS = ("cu_seqlens_q", "cu_seqlens_k", "key_start", "key_end", "q_offsets")
+
+
+def _key_offsets(value: object, cu_seqlens_q: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    if value is not None:
+        offsets = checks.check_tensor("cu_seqlens_k", value, INDEX_DTYPES, q.device)
+        checks.check_shape("cu_seqlens_k", offsets, "that of cu_seqlens_q", cu_seqlens_q.shape)
+        return offsets
+    if q.shape[0] != k.shape[0]:
+        raise ValueError(
+            f"cu_seqlens_k is None, and q has {q.shape[0]} tokens but k has {k.shape[0]}; pass the keys' offsets"
+        )
+    return cu_seqlens_q
+
+
+def _query_bound(value: object, packed: bool) -> int:
+    bound = checks.check_integer("max_seqlen_q", value, "an integer or None")
+    if not packed:
+        raise ValueError(f"max_seqlen_q is {bound}; without cu_seqlens_q it must be None")
+    if bound < 0:
+        raise ValueError(f"max_seqlen_q is {bound}; it must be at least 0, or None for no bound")
+    return min(max(bound, 1), MAX_LENGTH)  # kernels size their grids by it
+
+
+class KV(NamedTuple):
+    """Where the keys and values come from. They have one dtype.
+
+    In a cache, a sequence's *live* keys run from `key_start`, or from its first query's window if that is later, to its
+    length. No other key, value or table entry may matter. The sequence is bad if a live key's page is not in the pool.
+    """
+
+    k: Tensor  # [B, Sk, Hkv, D], packed [Tk, Hkv, D], or paged [pages, page_size, Hkv, D]
+    v: Tensor  # likewise with Dv
+    paged: bool = False
+    block_table: Tensor | None = None  # [B, max_pages]; without one, page b is sequence b
+
+    @classmethod
+    def checked(cls, arguments: Arguments, q: Tensor, packed: bool) -> "KV":
+        """Check the arguments `k` and `v`, and q's shape beside theirs."""
+        k, v = check_data("k", arguments["k"], q.device), check_data("v", arguments["v"], q.device)
+        layout = "[tokens, heads, head_dim]" if packed else "[batch, length, heads, head_dim]"
+        rank = 3 if packed else 4
+        q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+        if not len(q_shape) == len(k_shape) == len(v_shape) == rank:
+            for name, shape in (("q", q_shape), ("k", k_shape), ("v", v_shape)):
+                if len(shape) != rank:
+                    raise ValueError(f"{name} has shape {list(shape)}; it must be {layout}")
+        batch, queries, heads, head_dim = (1, *q_shape) if packed else q_shape
+        k_batch, keys, kv_heads, k_dim = (1, *k_shape) if packed else k_shape
+        v_batch, values, v_heads, value_dim = (1, *v_shape) if packed else v_shape
+        if queries > MAX_LENGTH or keys > MAX_LENGTH:
+            raise ValueError(f"q has {queries} tokens and k has {keys}; the limit for each is {MAX_LENGTH}")
+        if k_dim != head_dim or k_batch != batch:
+            shared = "head dim" if packed else "batch size and head dim"
+            raise ValueError(f"k has shape {list(k_shape)}; it must have the {shared} of q, which is {list(q_shape)}")
+        if v_batch != batch or values != keys or v_heads != kv_heads:
+            raise ValueError(
+                f"v has shape {list(v_shape)}; all but its last size must be k's, which is {list(k_shape)}"
+            )
+        _check_heads(heads, kv_heads, head_dim, value_dim, "k", "v", layout)
+        return cls(k, v)
+
+    @classmethod
+    def checked_caches(cls, arguments: Arguments, device: torch.device) -> "KV":
+        """Check the arguments `k_cache` and `v_cache` by themselves. `check_read_by` checks the table."""
+        k, v = _cache("k_cache", arguments["k_cache"], device), _cache("v_cache", arguments["v_cache"], device)
+        if v.dtype is not k.dtype:
+            raise TypeError(f"k_cache and v_cache have dtypes {k.dtype} and {v.dtype}; they must have the same one")
+        k_shape, v_shape = k.shape, v.shape
+        if v_shape[0] != k_shape[0] or v_shape[1] != k_shape[1] or v_shape[2] != k_shape[2]:
+            raise ValueError(
+                f"v_cache has shape {list(v_shape)}; all but its last size must be k_cache's, which is {list(k_shape)}"
+            )
+        return cls(k, v, True, arguments.get("block_table"))
+
+    def check_read_by(self, q: Tensor, batch: int) -> None:
+        (*_, queries, heads, head_dim), (pages, _, kv_heads, k_dim) = q.shape, self.k.shape
+        if k_dim != head_dim:
+            raise ValueError(
+                f"k_cache has shape {list(self.k.shape)}; it must have the head dim of q, which is {list(q.shape)}"
+            )
+        _check_heads(heads, kv_heads, head_dim, self.v.shape[3], "k_cache", "v_cache", CACHE_LAYOUT)
+        if self.block_table is not None:
+            shape = checks.check_tensor("block_table", self.block_table, INDEX_DTYPES, q.device).shape
+            if len(shape) != 2 or shape[0] != batch:
+                raise ValueError(
+                    f"block_table has shape {list(shape)}; it must be [batch, max_pages], with a batch of {batch}"
+                )
+        elif pages != batch:
+            raise ValueError(
+                f"k_cache has shape {list(self.k.shape)}; without a block_table it must be "
+                f"[batch, max_length, heads, head_dim], with a batch of {batch}"
+            )
+        if queries > MAX_LENGTH or self.capacity > MAX_LENGTH:
+            raise ValueError(
+                f"q has {queries} tokens and k_cache has room for {self.capacity} in a sequence; "
+                f"the limit for each is {MAX_LENGTH}"
+            )
+
+    @property
+    def capacity(self) -> int:
+        """The most keys that a sequence can have; at most `MAX_LENGTH`."""
+        return self.k.shape[-3] * (1 if self.block_table is None else self.block_table.shape[1])
+
+
+def _cache(name: str, value: object, device: torch.device) -> Tensor:
+    data = check_data(name, value, device)
+    if data.dim() != 4:
+        raise ValueError(f"{name} has shape {list(data.shape)}; it must be {CACHE_LAYOUT}")
+    if data.requires_grad:
+        checks.refuse_gradient(name)
+    return data
+
+
+def _check_heads(heads: int, kv_heads: int, head_dim: int, value_dim: int, k: str, v: str, layout: str) -> None:
+    """`k` and `v` are the names of those arguments."""
+    if heads < 1 or kv_heads < 1 or heads % kv_heads:
+        raise ValueError(
+            f"q has {heads} heads and {k} has {kv_heads}; q's must be a positive multiple of {k}'s "
+            f"(the layout is {layout})"
+        )
+    if not 1 <= head_dim <= MAX_HEAD_DIM:
+        raise ValueError(f"q and {k} have head dim {head_dim}; it must be from 1 to {MAX_HEAD_DIM}")
+    if not 1 <= value_dim <= MAX_VALUE_DIM:
+        raise ValueError(f"{v} has head dim {value_dim}; it must be from 1 to {MAX_VALUE_DIM}")
+
+
+class Mask(NamedTuple):
+    """Which of its sequence's keys a query at position p sees: those from p - left to p + right that `dense` keeps."""
+
+    left: int = MAX_DISTANCE  # which is unbounded
+    right: int = MAX_DISTANCE  # 0 for causal attention
+    dense: Tensor | None = None  # boolean, broadcasts to [B, H, Sq, Sk]
+
+    @classmethod
+    def checked(cls, arguments: Arguments, q: Tensor, k: Tensor) -> "Mask":
+        left, right = (MAX_DISTANCE, MAX_DISTANCE) if arguments["window"] is None else _window(arguments["window"])
+        if (dense := arguments.get("mask")) is not None:
+            _check_per_score("mask", dense, (torch.bool,), q, k)
+        return cls(left, 0 if checks.check_flag("causal", arguments["causal"]) else right, dense)
+
+    def features(self) -> dict[str, bool]:
+        return {"windows": min(self.left, self.right) < MAX_DISTANCE, "mask": self.dense is not None}
+
+
+def _window(window: object) -> tuple[int, int]:
+    """Return how far left and right of its position a query sees."""
+    if isinstance(window, (tuple, list)):
+        if len(window) != 2:
+            raise ValueError(f"window has {len(window)} sides; it must be an integer or a pair (left, right)")
+        return _window_side("left", window[0]), _window_side("right", window[1])
+    width = checks.check_integer("window", window, "an integer or a pair (left, right)")
+    if width < 1:
+        raise ValueError(f"window is {width}; it must be at least 1, or None for no window")
+    side = min(width - 1, MAX_DISTANCE)
+    return side, side
+
+
+def _window_side(name: str, value: object) -> int:
+    if value is None:
+        return MAX_DISTANCE
+    side = checks.check_integer(f"window's {name} side", value, "an integer or None")
+    if side < 0:
+        raise ValueError(f"window's {name} side is {side}; it must be at least 0, or None for unbounded")
+    return min(side, MAX_DISTANCE)
+
+
+def _check_per_score(name: str, value: object, dtypes: tuple[torch.dtype, ...], q: Tensor, k: Tensor) -> None:
+    tensor = checks.check_tensor(name, value, dtypes, q.device)
+    batch, queries, heads, _ = q.shape
+    checks.check_broadcast(name, tensor, "[batch, heads, queries, keys]", (batch, heads, queries, k.shape[1]))
+
+
+class Score(NamedTuple):
+    """From q·k to P, in this order: the scale, the softcap, ALiBi and the bias, a softmax with sinks, and dropout."""
+
+    scale: float
+    softcap: float | None = None
+    alibi_slopes: Tensor | None = None  # [H] or [B, H]
+    bias: Tensor | None = None  # broadcasts to [B, H, Sq, Sk]
+    sinks: Tensor | None = None  # [H]
+    dropout_p: float = 0.0
+    dropout_seed: Tensor | None = None  # int64 [1] on the device; given when a call with dropout runs
+
+    @classmethod
+    def checked(cls, arguments: Arguments, q: Tensor, k: Tensor, batch: int) -> "Score":
+        scale = arguments["scale"]
+        scale = q.shape[-1] ** -0.5 if scale is None else checks.check_number("scale", scale, -MAX_FACTOR, MAX_FACTOR)
+        if (softcap := arguments["softcap"]) is not None:
+            softcap = checks.check_number("softcap", softcap, 1 / MAX_FACTOR, MAX_FACTOR, ", or None for no cap")
+        if (slopes := arguments["alibi_slopes"]) is not None:
+            heads = q.shape[-2]
+            checks.check_tensor("alibi_slopes", slopes, FLOAT_DTYPES, q.device)
+            checks.check_shape("alibi_slopes", slopes, "[heads] or [batch, heads]", (heads,), (batch, heads))
+        if (bias := arguments.get("bias")) is not None:
+            _check_per_score("bias", bias, FLOAT_DTYPES, q, k)
+        if (sinks := arguments["sinks"]) is not None:
+            checks.check_tensor("sinks", sinks, FLOAT_DTYPES, q.device)
+            checks.check_shape("sinks", sinks, "[heads]", (q.shape[-2],))
+        if type(dropout_p := arguments.get("dropout_p", 0.0)) is not float or dropout_p != 0:
+            dropout_p = checks.check_number("dropout_p", dropout_p, 0, 1)
+        return cls(scale, softcap, slopes, bias, sinks, dropout_p)
+
+    @property
+    def nonlinear(self) -> bool:
+        """Whether a function with a derivative of its own comes between the scale and the biases."""
+        return self.softcap is not None
+
+    def features(self) -> dict[str, bool]:
+        given = {"softcap": self.softcap, "ALiBi": self.alibi_slopes, "bias": self.bias, "sinks": self.sinks}
+        return {name: value is not None for name, value in given.items()} | {"dropout": self.dropout_p > 0}
+
+
+class Scale(NamedTuple):
+    """FP8 data stands for `data * factor * tensor`. Other data has the defaults."""
+
+    factor: float = 1.0
+    tensor: Tensor | None = None  # fp32: one value, [heads, 1] or [B, 1, heads, 1]
+
+    @classmethod
+    def checked(cls, name: str, scale: object, batch: int | None, heads: int, device: torch.device) -> "Scale":
+        """`batch` is None if there are no sequences to count."""
+        if not isinstance(scale, Tensor):
+            return cls(checks.check_number(name, scale, -MAX_FACTOR, MAX_FACTOR, ", or an fp32 tensor"))
+        checks.check_tensor(name, scale, (torch.float32,), device)
+        if scale.numel() != 1:
+            if batch is None:
+                checks.check_shape(name, scale, "one value or, for packed tokens, [heads, 1]", (heads, 1))
+            else:
+                meaning = "one value, [heads, 1] or [batch, 1, heads, 1]"
+                checks.check_shape(name, scale, meaning, (heads, 1), (batch, 1, heads, 1))
+        return cls(1.0, scale)
+
+    @classmethod
+    def of(cls, name: str, arguments: Arguments, batch: int | None) -> "Scale":
+        """Check the scale of the argument `name`, whose data has been checked."""
+        if not isinstance(value := arguments[name], Quantized):
+            return _UNIT
+        return cls.checked(f"{name}.scale", value.scale, batch, value.data.shape[-2], value.data.device)
+
+    def check_divisor(self, name: str) -> None:
+        if abs(self.factor) < 1 / MAX_FACTOR:
+            raise ValueError(f"{name} is {self.factor}; a store divides by it, so it must not be 0 or nearly 0")
+
+    def strides(self) -> tuple[int, int]:
+        """Return how far the tensor moves from one sequence, and from one head, to the next."""
+        if self.tensor is None or self.tensor.numel() == 1:
+            return 0, 0
+        return self.tensor.stride(0) if self.tensor.dim() == 4 else 0, self.tensor.stride(-2)
+
+    def select(self, sequences: slice | Tensor) -> "Scale":
+        """Return the scale of a batch of these sequences."""
+        if self.tensor is None or self.tensor.dim() != 4 or len(self.tensor) == 1:
+            return self
+        return Scale(self.factor, self.tensor[sequences])
+
+
+_UNIT = Scale()
+
+
+class Scales(NamedTuple):
+    """q and the output have H heads, and k and v have Hkv."""
+
+    q: Scale = _UNIT
+    k: Scale = _UNIT
+    v: Scale = _UNIT
+    out: Scale = _UNIT  # an FP8 output is divided by it, rounded to nearest and saturated
+
+
+NO_SCALES = Scales()
+
+
+class Spec(NamedTuple):
+    """One forward pass. If k is FP8 or paged, q may have any dtype, though fp64 goes with FP8 only in a cache."""
+
+    q: Tensor  # [B, Sq, H, D], or packed [Tq, H, D]
+    kv: KV
+    sequences: Sequences
+    mask: Mask
+    score: Score
+    scales: Scales
+    out_dtype: torch.dtype
+    return_lse: bool
+    backend: str | None  # set under `use_backend`
+    batch_invariant: bool = False  # a sequence's output and LSE have the same bits whatever the other sequences are
+    deterministic: bool | None = None  # the caller's wish for the backward pass; every forward kernel repeats its bits
+
+    @property
+    def k(self) -> Tensor:
+        return self.kv.k
+
+    @property
+    def v(self) -> Tensor:
+        return self.kv.v
+
+    @property
+    def device(self) -> torch.device:
+        return self.q.device
+
+    @property
+    def packed(self) -> bool:
+        return self.sequences.cu_seqlens_q is not None
+
+    @property
+    def batch(self) -> int:
+        """The number of sequences."""
+        return self.sequences.batch(self.q)
+
+    @property
+    def seq_lens(self) -> Tensor:
+        """A cache's lengths, [B]."""
+        assert self.sequences.key_end is not None
+        return self.sequences.key_end
+
+    @property
+    def most_queries(self) -> int:
+        """A bound on one sequence's queries."""
+        return min(self.q.shape[-3], self.sequences.max_seqlen_q or MAX_LENGTH)
+
+    @property
+    def uses_fp8(self) -> bool:
+        """Whether the keys, and so perhaps the queries, or the output are FP8."""
+        return self.kv.k.dtype in FP8_DTYPES or self.out_dtype in FP8_DTYPES
+
+    def features(self) -> dict[str, bool]:
+        """Say which features the call uses, by the names under which a kernel declares them."""
+        own = {"packed": self.packed, "paged": self.kv.paged, "FP8 output": self.out_dtype in FP8_DTYPES}
+        if self.k.dtype in FP8_DTYPES:
+            own["FP8 cache" if self.kv.paged else "FP8 keys"] = True
+        elif self.k.dtype != self.q.dtype:
+            own["a cache in another dtype"] = True
+        return own | self.mask.features() | self.score.features()
+
+    def with_sequences(self, **changes: Any) -> "Spec":
+        return self._replace(sequences=self.sequences._replace(**changes))
+
+    def new_outputs(self, out: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """Allocate the contiguous output, unless it is given, and the LSE if the caller wants it."""
+        if out is None:  # PyTorch parses separate sizes faster than a tuple of them
+            out = self.q.new_empty(*self.q.shape[:-1], self.kv.v.shape[-1], dtype=self.out_dtype)
+        return out, new_lse(self.q) if self.return_lse else None
+
+    def live_keys(self) -> tuple[Tensor, Tensor]:
+        """Return where each sequence's live keys in a cache start and end, [B] each. The end is 0 if it has none."""
+        end, offsets, key_start = self.seq_lens.long(), self.sequences.cu_seqlens_q, self.sequences.key_start
+        queries = self.q.shape[1] if offsets is None else offsets.diff()
+        start = (torch.zeros_like(end) if key_start is None else key_start).maximum(end - queries - self.mask.left)
+        return start, end * ((start < end) & (queries > 0))
+
+    def invalid_pages(self, table: Tensor) -> Tensor:
+        """Mark each entry of the call's block table that holds a live key and is not a page of the pool."""
+        pages, page_size = self.k.shape[:2]
+        start, end = self.live_keys()
+        first = torch.arange(table.shape[1], device=self.device) * page_size
+        return (first < end[:, None]) & (first + page_size > start[:, None]) & ((table < 0) | (table >= pages))
+
+
+def new_lse(q: Tensor) -> Tensor:
+    *batch, length, heads, _ = q.shape
+    return q.new_empty(*batch, heads, length, dtype=lse_dtype(q.dtype))
+
+
+def flatten(record: tuple[Any, ...]) -> list[Any]:
+    """List the fields of a record and of the records inside it, depth first."""
+    values: list[Any] = []
+    for value in record:
+        if isinstance(value, tuple):
+            values += flatten(value)
+        else:
+            values.append(value)
+    return values
+
+
+def unflatten(kind: Any, values: Iterator[Any]) -> Any:
+    """Build a record of the class `kind` from the next of the values that `flatten` gave."""
+    return tuple.__new__(kind, [next(values) if part is None else unflatten(part, values) for part in _parts(kind)])
+
+
+@functools.cache
+def leaves(kind: Any) -> dict[str, Any]:
+    """Map the dotted name of each value that `flatten` gives to its type."""
+    found: dict[str, Any] = {}
+    for (name, hint), part in zip(get_type_hints(kind).items(), _parts(kind), strict=True):
+        found |= {name: hint} if part is None else {f"{name}.{leaf}": each for leaf, each in leaves(part).items()}
+    return found
+
+
+@functools.cache
+def _parts(kind: Any) -> tuple[Any, ...]:
+    return tuple(hint if hasattr(hint, "_fields") else None for hint in get_type_hints(kind).values())

@@ -1,0 +1,52 @@
+"""The internal API: all that `integrations` and `distributed` need beyond the public functions and `_core`."""
+
+import torch
+from torch import Tensor
+
+from headlong._backends.selection import select
+from headlong._core.spec import Arguments, Spec, flatten
+from headlong._ops.attention import attention, describe_attention
+from headlong._ops.backward import backward_of, differentiate
+from headlong._ops.forward import forward_op
+from headlong._ops.paged import describe_paged, paged_attention
+from headlong._ops.seeds import draw_seed as draw_seed
+from headlong._ops.values import check_values
+
+_ATTENTION_DEFAULTS = {**(attention.__kwdefaults__ or {}), "return_lse": True}
+
+
+def check_attention(arguments: Arguments) -> Spec:
+    """Raise what `attention(**arguments)` would, or describe the call, with q, k and v cast for autocast."""
+    call = describe_attention({**_ATTENTION_DEFAULTS, **arguments})
+    select("forward", call)  # a forced back end may decline
+    return call
+
+
+def check_paged(arguments: Arguments) -> None:
+    """Raise what `paged_attention(**arguments)` would."""
+    call = describe_paged({**(paged_attention.__kwdefaults__ or {}), **arguments})
+    select("paged", call)
+    check_values(call)
+
+
+def seeded_forward(q: Tensor, k: Tensor, v: Tensor, options: Arguments, rng_state: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the output and LSE of `attention`, or with offsets of `varlen_attention`, under a given dropout pattern.
+
+    It serves two passes that are called apart and share only `rng_state`: two 64-bit integers, the first the seed.
+    """
+    out, lse = forward_op(*flatten(_seeded(q, k, v, options, rng_state)))
+    return out, lse
+
+
+def seeded_backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, options: Arguments, rng_state: Tensor
+) -> tuple[Tensor, ...]:
+    """Return dq, dk and dv. `options` may have `dlse`. In a ring, `out` and `lse` span more keys than k."""
+    call = _seeded(q, k, v, options, rng_state)
+    return differentiate(backward_of(call, out, lse, dout, options.get("dlse"), call.q.dtype, False, False))[:3]
+
+
+def _seeded(q: Tensor, k: Tensor, v: Tensor, options: Arguments, rng_state: Tensor) -> Spec:
+    call = describe_attention({**_ATTENTION_DEFAULTS, **options, "q": q, "k": k, "v": v})
+    # The passes are separate calls, and `use_backend` may hold for only one. Every back end draws the same pattern.
+    return call._replace(score=call.score._replace(dropout_seed=rng_state.view(torch.int64)[:1]), backend=None)

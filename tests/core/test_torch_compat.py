@@ -43,7 +43,7 @@ with pytest.raises(Exception, match="a write to a cache under a compiler .*needs
 
 def test_no_other_module_uses_private_pytorch():
     private = re.compile(
-        r"(?<!\.)\btorch(?!\.ops)(\.\w+)*\._[A-Za-z]|from torch\S* import .*\b_|forward_ad\._|\._is_zerotensor"
+        r"(?<!\.)\btorch(?!\.ops)(\.\w+)*\._[A-Za-z]|from torch\S* import (.*, )?_|forward_ad\._|\._is_zerotensor"
     )
     users = {path.name for path in ROOT.rglob("*.py") if private.search(path.read_text(encoding="utf-8"))}
     assert users == {"torch_compat.py"}

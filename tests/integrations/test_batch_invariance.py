@@ -70,8 +70,12 @@ def test_one_split_gives_the_same_bits_in_any_batch(backend, name):
 @pytest.mark.parametrize("name", CALLS)
 def test_only_one_split_asks_for_that(name, monkeypatch):
     asked = []
-    observers = [lambda choice, call: asked.append(getattr(call, "attention", call).batch_invariant)]
-    monkeypatch.setattr(selection, "observers", observers)
+
+    def observe(choice, call):
+        if choice.operation != "store":
+            asked.append(getattr(call, "attention", call).batch_invariant)
+
+    monkeypatch.setattr(selection, "observers", [observe])
     for splits in (0, 1, 2):
         CALLS[name](torch.ones(2, 1, 2, 8), torch.ones(2, 20, 2, 8), torch.ones(2, 20, 2, 8), num_splits=splits)
     assert asked == [False, True, False]

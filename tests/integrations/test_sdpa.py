@@ -132,7 +132,7 @@ def test_inputs_are_not_copied_and_the_output_has_the_querys_layout(calls, kv_sh
     q = q if heads_first else q.transpose(1, 2).contiguous().transpose(1, 2)
     assert scaled_dot_product_attention(q, k, v, enable_gqa=True).stride() == q.stride()
     (call,) = calls
-    assert [memory(x) for x in call[:3]] == [memory(x) for x in (q, k, v)]
+    assert [memory(x) for x in (call.q, call.k, call.v)] == [memory(x) for x in (q, k, v)]
     # With one head a sequence, the kernel itself writes `[B, H, S, D]`.
     assert (call.q.shape[2] == 1) == (heads_first and kv_shape == q.shape)
 

@@ -29,7 +29,7 @@ x, positions = torch.randn(1, length, width, device=device, dtype=dtype), torch.
 
 
 def layer(attend, x, positions):
-    """The output, and the gradient of the projection."""
+    """Return the output, and the gradient of the projection."""
     q, k, v = projection(x).unflatten(-1, (-1, head_dim)).split([heads, kv_heads, kv_heads], 2)
     q, k = hl.qk_norm_rope(q, k, positions, rope=rope)
     out = attend(q, k, v, causal=True)
@@ -44,7 +44,7 @@ expected_out, expected_gradient = layer(hl.attention, x, positions)
 for attend in (ring_attention, ulysses_attention):
     out, gradient = layer(attend, shard(x), shard(positions))
     out = unshard(out)
-    dist.all_reduce(gradient)  # each rank has its own tokens' share
+    dist.all_reduce(gradient)  # each rank has the partial gradient from its own tokens
     if dist.get_rank() == 0:
         print(
             f"{attend.__name__} on {ranks} ranks ({device}): relative error {error(out, expected_out):.1e} "

@@ -151,7 +151,7 @@ class PagedKVCache:
         self._exclusively(change)
 
     def slots(self, positions: Tensor, rows: int | Tensor | None = None) -> Tensor:
-        """The slots for `store_kv`, as int64 in the shape of `positions`. Runs on the device, and can be captured.
+        """Return the slots for `store_kv`, as int64 in the shape of `positions`. A CUDA graph can capture this.
 
         Args:
             positions: Each token's index in its sequence. One that the sequence does not have gets the slot -1.
@@ -226,7 +226,7 @@ class PagedKVCache:
             self._undo = None
 
     def _states(self, lengths: Mapping[int, int | None]) -> tuple[_State, _State]:
-        """The states before and after rows take these lengths. Changes nothing."""
+        """Return the states before and after rows take these lengths, and change nothing."""
         counts = {  # of pages, before and after, for the few rows where they differ
             row: (old, new)
             for row, length in lengths.items()
@@ -290,7 +290,7 @@ def _count(name: str, value: object, least: int, most: int = _MAX_COUNT) -> int:
 
 
 def _counts(rows: object, tokens: object) -> dict[int, int]:
-    """Each row's number of tokens."""
+    """Return each row's number of tokens."""
     listed = _integers("rows", rows)
     counts = _integers("tokens", tokens, repeats=len(listed))
     if len(counts) != len(listed):

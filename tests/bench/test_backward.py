@@ -6,12 +6,11 @@ from functools import partial
 import pytest
 import torch
 
-from headlong._bench import backward, gradient_reference
-from headlong._bench.backward_candidates import FORWARDS, bind_backward
+from headlong._bench import backward
+from headlong._bench.backward import FORWARDS, bind_backward
 from headlong._bench.candidates import bind_headlong
-from headlong._bench.gradient_reference import GradientReference
 from headlong._bench.problems import Problem
-from headlong._bench.reference import WrongOutput
+from headlong._bench.reference import GradientReference, WrongOutput
 from headlong._bench.results import Settings
 from tests import oracle
 from tests.bench.test_checks import CPU, PROBLEMS, each_problem
@@ -48,7 +47,7 @@ def test_the_rows_on_a_gpu():
 @each_problem
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_the_check_passes_right_gradients_and_no_others(problem, dtype, monkeypatch):
-    monkeypatch.setattr(gradient_reference, "QUERIES_AT_ONCE", 32)
+    monkeypatch.setattr("headlong._bench.reference.QUERIES_AT_ONCE", 32)
     inputs, dout, reference = draw(problem, CPU, dtype)
     right = exact_gradients(problem, inputs, dout)
     assert reference.check(right) <= torch.finfo(dtype).eps
@@ -119,7 +118,7 @@ def test_only_right_candidates_are_timed(monkeypatch):
     assert "back end: torch" in results["torch-deterministic"].note
 
 
-def test_a_backward_counts_five_products_to_the_forwards_two(monkeypatch):
-    monkeypatch.setattr("headlong._bench.trial.cpu_burst", lambda call: 0.5)
+def test_a_backward_counts_five_gemms_to_the_forwards_two(monkeypatch):
+    monkeypatch.setattr("headlong._bench.harness.cpu_burst", lambda call: 0.5)
     results = backward._measure(PROBLEMS[1], Settings(CPU, torch.float32, 1), 1, ["sdpa"])
     assert results["sdpa"].value == 5 * 2 * 32 * 4 * (2 * 70 * 70) / 0.5

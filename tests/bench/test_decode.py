@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from headlong._backends.torch import paged
-from headlong._bench import decode, floor, paged_candidates, paged_problems
+from headlong._bench import decode, floor, paged_candidates, problems
 from headlong._bench.paged_candidates import PAGED_CANDIDATES, headlong_apart, rotating
-from headlong._bench.paged_problems import PagedProblem
+from headlong._bench.problems import PagedProblem
 from headlong._bench.reference import Reference, WrongOutput
 from headlong._bench.results import Measured, Settings
 from headlong._bench.suites import CANDIDATE_NAMES
@@ -31,7 +31,7 @@ each_problem = pytest.mark.parametrize("problem", PROBLEMS.values(), ids=PROBLEM
 
 @pytest.fixture(autouse=True)
 def _few_copies(monkeypatch):
-    monkeypatch.setattr(paged_problems, "MAX_COPIES", 3)
+    monkeypatch.setattr(problems, "MAX_COPIES", 3)
 
 
 def exact(queries, cache, tables, lengths, **options):
@@ -96,7 +96,7 @@ def test_the_check_passes_right_outputs_and_no_others(problem):
 
 
 @each_problem
-def test_a_back_end_goes_round_the_copies(problem):
+def test_a_back_end_cycles_through_the_copies(problem):
     assert_right(PAGED_CANDIDATES["torch"], problem)
 
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import headlong
-from headlong._bench import bandwidth, candidates, fp8, fp8_error, paged_problems, reference
+from headlong._bench import bandwidth, candidates, fp8, fp8_error, problems, reference
 from headlong._bench.candidates import Bound
-from headlong._bench.fp8_candidates import E4M3, E5M2, FP8_CANDIDATES, quantize
+from headlong._bench.fp8 import E4M3, E5M2, FP8_CANDIDATES, quantize
 from headlong._bench.problems import Problem
 from headlong._bench.reference import WholeError
 from tests.bench.test_checks import CPU, PROBLEMS, exact
@@ -126,7 +126,7 @@ def test_a_models_rows_give_the_median_and_the_worst_layer():
 
 @pytest.mark.parametrize("per", ["head", "tensor"])
 def test_quantize_is_checked_and_counts_one_read(monkeypatch, per):
-    monkeypatch.setattr(paged_problems, "MAX_COPIES", 2)
+    monkeypatch.setattr(problems, "MAX_COPIES", 2)
     work = bandwidth.quantization(uneven(PROBLEMS[0]), per)
     assert work.moved == 2 * 70 * 4 * 32 * (4 + 1)
     data, scale = work.bind().call()

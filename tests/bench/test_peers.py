@@ -8,7 +8,7 @@ import torch
 
 import headlong
 from headlong._bench import candidates
-from headlong._bench.backward_candidates import FORWARDS, bind_backward
+from headlong._bench.backward import FORWARDS, bind_backward
 from headlong._bench.reference import Reference
 from tests.bench.test_backward import draw
 from tests.bench.test_checks import CPU, PROBLEMS, each_problem

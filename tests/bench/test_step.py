@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import headlong
-from headlong._bench import bandwidth, decode, paged_problems, report, step
+from headlong._bench import bandwidth, decode, problems, report, step
 from headlong._bench.problems import Problem
 from headlong._bench.results import Measured, Result, Settings, Table
 from tests.bench.test_checks import CPU
@@ -16,7 +16,7 @@ PROMPT = Problem((64,), 4, 2, 32)
 
 @pytest.fixture(autouse=True)
 def _few_copies(monkeypatch, one_thread):
-    monkeypatch.setattr(paged_problems, "MAX_COPIES", 3)
+    monkeypatch.setattr(problems, "MAX_COPIES", 3)
 
 
 def statuses(results):

@@ -71,7 +71,7 @@ def test_a_graph_is_captured_on_the_stream_where_autograd_will_run(monkeypatch):
 
 def test_each_candidate_goes_first_in_turn():
     clock = iter(range(9))
-    samples = timing.take_turns(dict.fromkeys("abc", lambda: next(clock)), 3)
+    samples = timing.interleave(dict.fromkeys("abc", lambda: next(clock)), 3)
     assert samples == {"a": [0, 5, 7], "b": [1, 3, 8], "c": [2, 4, 6]}
 
 

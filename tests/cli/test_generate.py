@@ -18,9 +18,10 @@ import tokenizers
 import torch
 import transformers
 
-from headlong._cli import checkpoint, models, prompts
+from headlong._cli import checkpoint, models
 from headlong._cli.answers import Answer, Answers
 from headlong._cli.common import default_device
+from headlong._cli.generate import MAX_FILE_BYTES, MAX_PROMPT_BYTES, MAX_PROMPTS
 from headlong._engine import Batch, Request
 from tests.integrations import tiny
 
@@ -279,7 +280,7 @@ def test_the_answer_ends_with_the_context(command, folder):
 
 @pytest.mark.parametrize(
     ("prompt", "words"),
-    [("", "is empty"), (" \r\n", "is empty"), ("w5 \udcff", "stray byte"), ("w5 " * CONTEXT, "too long: it has 24")],
+    [("", "is empty"), (" \r\n", "is empty"), ("w5 \udcff", "invalid byte"), ("w5 " * CONTEXT, "too long: it has 24")],
 )
 def test_bad_prompts(command, folder, prompt, words):
     command("generate", prompt, "--model", folder).assert_refused("the prompt", words)
@@ -421,16 +422,16 @@ def test_answers_that_are_lost_fail_the_command(command, folder, either_route, b
 
 
 @pytest.mark.parametrize(
-    ("piece", "count", "words"),
+    ("text", "count", "words"),
     [
-        ("é", prompts.MAX_PROMPT_BYTES // 2 + 1, "line 1 is too long: it has 4,194,306 bytes, and the limit is 4 MiB"),
-        ("\n", prompts.MAX_FILE_BYTES + 1, "larger than the limit of 32 MiB"),
-        ("a\n", prompts.MAX_PROMPTS + 1, "more prompts than the limit of 100,000"),
+        ("é", MAX_PROMPT_BYTES // 2 + 1, "line 1 is too long: it has 4,194,306 bytes, and the limit is 4 MiB"),
+        ("\n", MAX_FILE_BYTES + 1, "larger than the limit of 32 MiB"),
+        ("a\n", MAX_PROMPTS + 1, "more prompts than the limit of 100,000"),
     ],
 )
-def test_input_past_a_limit_is_refused_before_the_model_loads(command, tmp_path, monkeypatch, piece, count, words):
+def test_input_past_a_limit_is_refused_before_the_model_loads(command, tmp_path, monkeypatch, text, count, words):
     monkeypatch.setattr(models, "load", pytest.fail)
-    (tmp_path / "prompts.txt").write_text(piece * count, encoding="utf-8")
+    (tmp_path / "prompts.txt").write_text(text * count, encoding="utf-8")
     command("generate", "--file", tmp_path / "prompts.txt").assert_refused(words)
 
 

@@ -113,7 +113,7 @@ def test_unshard_undoes_shard(four_ranks):
 
 
 def cancelling_shares(function):
-    """Each rank's share of dv is near ±32 and their sum is 1/64, which 16-bit shares or sums would lose."""
+    """Each rank's partial dv is near ±32 and their sum is 1/64, which 16-bit partials or sums would lose."""
     q, k, v, _ = (torch.zeros_like(x) for x in problem(1, (8, 8), (4, 1), dtype=torch.bfloat16))
     dout = torch.zeros_like(q)
     dout[0, 0, 0], dout[0, 1, 0], dout[0, 7, 3] = 256, 0.125, -256

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headlong.distributed._layout import pieces_of
+from headlong.distributed._layout import chunks_of
 from headlong.distributed._schedule import Geometry, halves, schedule, size
 
 SIDES = st.none() | st.just(0) | st.integers(0, 20)
@@ -21,7 +21,7 @@ def visible(query, key, window):
 
 def positions(geometry, rank, length):
     whole = torch.arange(geometry.ranks * length)
-    return torch.cat(pieces_of(whole, 0, geometry.layout, rank, geometry.ranks)).tolist()
+    return torch.cat(chunks_of(whole, 0, geometry.layout, rank, geometry.ranks)).tolist()
 
 
 def pairs(blocks, queries, keys):
@@ -45,7 +45,7 @@ def test_each_visible_pair_is_met_once_and_only_needed_keys_travel(layout, ranks
         assert sorted(pairs(itertools.chain(*halves(own)), rows, own_keys)) == sorted(met)
         for place, step in enumerate(steps):
             theirs = schedule(geometry, step.owner)[1][place]
-            assert (theirs.reader, theirs.lent) == (rank, step.fetched)
+            assert (theirs.reader, theirs.sent) == (rank, step.fetched)
             fetched = [key for run in step.fetched for key in positions(geometry, step.owner, geometry.keys)[run]]
             new = pairs(step.blocks, rows, fetched)
             assert sorted({key for _, key in new}) == fetched

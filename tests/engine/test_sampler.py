@@ -27,7 +27,7 @@ def test_frequencies_follow_transformers(temperature, top_p, varied):
     assert_drawn_from(tokens, scores.softmax(0))
 
 
-def test_neighbouring_draws_are_independent():
+def test_neighbouring_samples_are_independent():
     tokens = Sampler(1.0)(torch.zeros(DRAWS, 4), torch.zeros(DRAWS, dtype=torch.int64), torch.arange(DRAWS))
     assert_drawn_from(4 * tokens[::2] + tokens[1::2], torch.full((16,), 1 / 16))
 

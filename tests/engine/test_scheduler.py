@@ -75,11 +75,11 @@ def test_a_clipped_key_or_value_ends_only_its_own_answer(dtype, projection):
     network = build("llama", tie_word_embeddings=False)
     network.model.embed_tokens.weight[:, 0] = 0
     getattr(network.model.layers[0].self_attn, projection).weight[3, 0] = -1e6
-    healthy, own = run(Request([1, 2, 3], 4), Request([9, 8], 8))
-    step, huge = next((step, token) for step, token in enumerate(own) if token not in [1, 2, 3, 9, 8, *healthy])
+    valid, own = run(Request([1, 2, 3], 4), Request([9, 8], 8))
+    step, huge = next((step, token) for step, token in enumerate(own) if token not in [1, 2, 3, 9, 8, *valid])
     network.model.embed_tokens.weight[huge, 0] = 1
     found = run(Request([huge] + [1] * 9, 5), Request([9, 8], 9), Request([1, 2, 3], 4))
-    assert found == [[CLIPPED], [*own[: step + 1], CLIPPED], healthy]  # the last has the first's row and pages
+    assert found == [[CLIPPED], [*own[: step + 1], CLIPPED], valid]  # the last has the first's row and pages
 
 
 @pytest.mark.parametrize(

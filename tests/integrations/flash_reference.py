@@ -31,10 +31,10 @@ def attend(q, k, v, *, softmax_scale=None, causal=False, window_size=(-1, -1), s
     if attention_chunk:
         hidden = hidden | (i // attention_chunk != j // attention_chunk)
     empty = hidden.all(1, keepdim=True)
-    weights = scores.masked_fill(hidden & ~empty, -math.inf).softmax(-1).masked_fill(empty, 0)
+    p = scores.masked_fill(hidden & ~empty, -math.inf).softmax(-1).masked_fill(empty, 0)
     if slopes is not None and (causal or window_size[1] == 0) and window_size[0] < 0:
         scores = plain + slopes[:, None, None] * j  # version 2's causal kernel, in which only the LSE shows it
-    return torch.einsum("hij,jhd->ihd", weights, v), scores.detach().masked_fill(hidden, -math.inf).logsumexp(-1)
+    return torch.einsum("hij,jhd->ihd", p, v), scores.detach().masked_fill(hidden, -math.inf).logsumexp(-1)
 
 
 def turn(x, cos, sin, positions, interleaved):

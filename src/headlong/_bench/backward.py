@@ -1,33 +1,56 @@
-"""The `backward` suite: throughput of the backward pass, with all its helper kernels."""
+"""The `backward` suite: throughput of the backward pass, with all its helper kernels.
 
-from collections.abc import Sequence
+All candidates run the same way: through autograd, from one forward pass that is kept.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import torch
+from torch import Tensor
 
+import headlong
 from headlong._bench import forward
-from headlong._bench.backward_candidates import FORWARDS, bind_backward, explain_backward
-from headlong._bench.candidates import DETERMINISTIC, Bound, find
-from headlong._bench.gradient_reference import GradientReference
-from headlong._bench.problems import Problem
-from headlong._bench.reference import WrongOutput
+from headlong._bench.candidates import (
+    CANDIDATES,
+    DETERMINISTIC,
+    OURS,
+    Bound,
+    bind_flash_attention,
+    bind_headlong,
+    explain_on,
+    find,
+)
+from headlong._bench.harness import checked_burst, time_candidates
+from headlong._bench.problems import Inputs, Problem
+from headlong._bench.reference import GradientReference, WrongOutput
 from headlong._bench.results import Result, Results, Settings, Table
 from headlong._bench.timing import REST_SECONDS, Burst, capturable_stream
-from headlong._bench.trial import checked_burst, enter, race
+from headlong._core import torch_compat
 
-OPERATIONS_FACTOR = 2.5  # five products to the forward's two, however many a kernel spends
+OPERATIONS_FACTOR = 2.5  # five GEMMs to the forward's two, however many a kernel spends
 
 GPU_PROBLEMS = [problem for problem in forward.GPU_PROBLEMS if problem.causal or problem.lengths == (4096,) * 4]
 
+Forward = Callable[[Problem, Inputs], Bound]
+
+FORWARDS: dict[str, Forward] = {
+    **CANDIDATES,
+    f"cuda{DETERMINISTIC}": partial(bind_headlong, "cuda", deterministic=True),
+    "fa3": partial(bind_flash_attention, ("flash_attn_interface",)),  # the `fa3-fwd` package has no backward
+}
+
 
 def tables(settings: Settings) -> list[Table]:
-    on_gpu = settings.device.type == "cuda"
-    problems = GPU_PROBLEMS if on_gpu else forward.CPU_PROBLEMS
+    problems = GPU_PROBLEMS if settings.on_gpu else forward.CPU_PROBLEMS
     unit, unit_size = settings.throughput_unit
 
     def table(name: str, title: str, chosen: Sequence[Problem], peers: Sequence[str]) -> Table:
         rows = {problem.name: partial(_measure, problem, settings, unit_size) for problem in chosen}
-        candidates = ("cuda", f"cuda{DETERMINISTIC}", "triton", *peers, "fa3", "fa4") if on_gpu else ("torch", "sdpa")
+        candidates = (
+            ("cuda", f"cuda{DETERMINISTIC}", "triton", *peers, "fa3", "fa4") if settings.on_gpu else ("torch", "sdpa")
+        )
         return Table(name, title, unit, rows, candidates)
 
     # Few peers take offsets or a window, so those rows stay out of the first table's means.
@@ -56,12 +79,41 @@ def _measure(problem: Problem, settings: Settings, unit_size: float, names: Sequ
                 _check_repeats(bound)
             return checked
 
-        results, bursts = enter(names, prepare, device)
         work = OPERATIONS_FACTOR * problem.operations() / unit_size
-        return race(results, bursts, settings.rounds, lambda seconds: work / seconds)
+        return time_candidates(names, prepare, device, settings.rounds, lambda seconds: work / seconds)
 
 
 def _check_repeats(bound: Bound) -> None:
     with bound.context():
         if not all(map(torch.equal, bound.call(), bound.call())):
             raise WrongOutput("two runs gave different gradients")
+
+
+def bind_backward(bind_forward: Forward, problem: Problem, inputs: Inputs, dout: Tensor) -> Bound:
+    """The call gives `(dq, dk, dv)`. Autograd runs it on the stream that is current now."""
+    q, k, v = (x.detach().requires_grad_() for x in inputs[:3])
+    forward = bind_forward(problem, Inputs(q, k, v, inputs.offsets))
+
+    @contextmanager
+    def context() -> Iterator[None]:
+        config = torch_compat.partitioner_config()
+        # A compiled backward must leave its saved tensors for the next call, and take `dout` without a copy.
+        compiled = config.patch(donated_buffer=False, guess_tangent_strides_as_outputs=True)
+        # Settings belong to a thread, so the backward stays on this one.
+        with forward.context(), compiled, torch.autograd.set_multithreading_enabled(False):
+            yield
+
+    with context():
+        out = forward.output(forward.call())
+    return Bound(partial(torch.autograd.grad, out, (q, k, v), dout, retain_graph=True), context)
+
+
+def explain_backward(name: str, problem: Problem, inputs: Inputs, dout: Tensor) -> str | None:
+    """Say how one of ours runs the backward pass, unless it declines. None for a peer."""
+    if (backend := name.removesuffix(DETERMINISTIC)) not in OURS:
+        return None
+    lse = torch.empty_like(dout[..., 0].mT, dtype=torch.float32, memory_format=torch.contiguous_format)
+    call = partial(headlong.attention_backward, dout, *inputs[:3], dout, lse, cu_seqlens_q=inputs.offsets)
+    return explain_on(
+        backend, partial(call, causal=problem.causal, window=problem.window, deterministic=name != backend)
+    )

@@ -10,21 +10,43 @@ from torch import Tensor
 
 import headlong
 from headlong._bench.candidates import OURS, Backend, Bound, explain_on, find
-from headlong._bench.paged_problems import FORMAT_NAMES, cold_copies
-from headlong._bench.problems import Inputs, Problem, size_name
+from headlong._bench.harness import checked_burst, time_candidates
+from headlong._bench.problems import FORMAT_NAMES, Inputs, Problem, cold_copies, size_name
 from headlong._bench.reference import ERROR_LIMITS, check_rows
 from headlong._bench.results import Result, Results, Settings, Table
-from headlong._bench.rotation import Rotation
 from headlong._bench.timing import Burst
-from headlong._bench.trial import checked_burst, enter, race
 
 COPY = "copy"
 GPU_TOKENS, CPU_TOKENS = 16384, 256
 PAGE_SIZE = 16
 
 
+class Rotation(NamedTuple):
+    """As in Qwen3: weights in the model's dtype, and RoPE on the whole head with pairs half a head apart."""
+
+    norm: headlong.QKNorm
+    rope: headlong.Rope
+
+    @classmethod
+    def draw(cls, head_dim: int, positions: int, device: torch.device, dtype: torch.dtype) -> "Rotation":
+        generator = torch.Generator(device).manual_seed(1)
+        q_weight, k_weight = torch.rand(2, head_dim, generator=generator, device=device, dtype=dtype) + 0.5
+        return cls(headlong.QKNorm(q_weight, k_weight), headlong.Rope.build(head_dim, positions, 1e6, device=device))
+
+    def expected(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """`positions` broadcasts to [B, S]."""
+        cos, sin = (table[positions].double()[..., None, :] for table in (self.rope.cos, self.rope.sin))
+
+        def rotate(x: Tensor, weight: Tensor) -> Tensor:
+            x = x.double()
+            first, second = (x * (x.square().mean(-1, keepdim=True) + self.norm.eps).rsqrt() * weight).chunk(2, -1)
+            return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+        return rotate(q, self.norm.q_weight), rotate(k, self.norm.k_weight)
+
+
 class Work(NamedTuple):
-    """Calls that are the same but for their memory, so that going round them finds nothing in L2."""
+    """Calls that are the same but for their memory, so that cycling through them finds nothing in L2."""
 
     calls: Sequence[partial[Any]]
     outputs: Callable[[partial[Any], Any], tuple[Tensor, ...]]  # from a call and what it returned
@@ -45,7 +67,7 @@ class Work(NamedTuple):
 
 
 def table(settings: Settings, heads: tuple[int, int, int], ours: Sequence[str]) -> Table:
-    problem = Problem((GPU_TOKENS if settings.device.type == "cuda" else CPU_TOKENS,), *heads)
+    problem = Problem((GPU_TOKENS if settings.on_gpu else CPU_TOKENS,), *heads)
     size = f"{size_name(problem.lengths)}-{problem.heads}/{problem.kv_heads}-{problem.head_dim}"
     works = {f"qk_norm_rope-{size}": rotation}
     for dtype in (settings.dtype, torch.float8_e4m3fn):
@@ -55,7 +77,7 @@ def table(settings: Settings, heads: tuple[int, int, int], ours: Sequence[str]) 
 
 
 def quantize_table(settings: Settings, heads: tuple[int, int, int], ours: Sequence[str]) -> Table:
-    lengths, (query_heads, kv_heads, head_dim) = (GPU_TOKENS if settings.device.type == "cuda" else CPU_TOKENS,), heads
+    lengths, (query_heads, kv_heads, head_dim) = (GPU_TOKENS if settings.on_gpu else CPU_TOKENS,), heads
     cases: list[tuple[int, Literal["head", "tensor"]]] = [
         (query_heads, "head"),
         (kv_heads, "head"),
@@ -71,7 +93,7 @@ def quantize_table(settings: Settings, heads: tuple[int, int, int], ours: Sequen
 
 
 def quantization(inputs: Inputs, per: Literal["head", "tensor"]) -> Work:
-    """Counts one read, although the scale must be known before anything is written."""
+    """Count one read, although the scale must be known before anything is written."""
     x = inputs.q.double()
     scale = (x.abs().amax((0, 1, 3))[:, None] if per == "head" else x.abs().max()) / 448
     calls = [partial(headlong.quantize, inputs.q.clone(), per=per) for _ in range(cold_copies(inputs.q.nbytes))]
@@ -123,5 +145,4 @@ def _measure(build: Callable[[Inputs], Work], problem: Problem, settings: Settin
         work = build(inputs)  # afresh, so that no candidate passes on what another stored
         return checked_burst(work.bind_headlong(backend), work, settings.device, rest=0)
 
-    results, bursts = enter(names, prepare, settings.device)
-    return race(results, bursts, settings.rounds, lambda seconds: moved / 1e9 / seconds)
+    return time_candidates(names, prepare, settings.device, settings.rounds, lambda seconds: moved / 1e9 / seconds)

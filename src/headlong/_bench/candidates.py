@@ -33,7 +33,7 @@ class Bound(NamedTuple):
     context: Callable[[], AbstractContextManager[Any]] = nullcontext  # `call` runs inside it
     output: Callable[[Any], Any] = lambda result: result  # a view of what `call` returns, in the inputs' layout
     note: str | None = None
-    period: int = 1  # `call` goes round this many copies of its inputs
+    period: int = 1  # `call` cycles through this many copies of its inputs
     precision: torch.dtype | None = None  # the format that it multiplies in, if that is not q's
 
 
@@ -44,7 +44,7 @@ def find(candidates: Mapping[str, _Binder], name: str) -> _Binder:
 
 
 def explain_on(backend: Backend, call: partial[Any]) -> str:
-    """How one of our back ends would run the call, unless it declines."""
+    """Say how one of our back ends would run the call, unless it declines."""
     try:
         with headlong.use_backend(backend):
             return str(headlong.explain(call.func, *call.args, **call.keywords))

@@ -63,14 +63,14 @@ class Panel(NamedTuple):
         return next((name for name in OURS if any(name in row for row in self.rows.values())), None)
 
     def lead(self, row: str) -> float | None:
-        """Our speed over the fastest peer's."""
+        """Return our speed over the fastest peer's."""
         speeds = self.rows[row]
         peers = [speeds[name] for name in _PEERS if name in speeds]
         return speeds[self.ours] / max(peers) if peers and self.ours in speeds else None
 
 
 def panels(runs: Iterable[dict[str, Any]]) -> list[Panel]:
-    """From what `report.as_json` gives. Where runs share a row, the last one stands."""
+    """Build the panels from what `report.as_json` gives. Where runs share a row, the last one stands."""
     tables = [table for run in runs for table in run["tables"]]
     found = []
     for title, names in _PANELS.items():
@@ -94,7 +94,7 @@ def _values(results: dict[str, Any]) -> dict[str, float]:
 
 
 def _from_times(title: str, rows: Rows) -> Panel:
-    """They span three orders of magnitude, so each row has a scale of its own."""
+    """Turn times into speeds. The times span three orders of magnitude, so each row has a scale of its own."""
     floors = all(FLOOR in times for times in rows.values())
     unit = "% of the speed of only reading the cache" if floors else "% of the fastest's speed"
     bases = {row: times[FLOOR] if floors else min(times.values()) for row, times in rows.items()}

@@ -8,20 +8,19 @@ import torch
 
 from headlong._bench.candidates import CANDIDATES, OURS, Bound, Unavailable, find
 from headlong._bench.floor import FLOOR, bind_floor
+from headlong._bench.harness import burst_of, checked_burst, time_candidates
 from headlong._bench.paged_candidates import PAGED_CANDIDATES, headlong_apart
-from headlong._bench.paged_problems import PagedProblem
-from headlong._bench.problems import Problem
+from headlong._bench.problems import PagedProblem, Problem
 from headlong._bench.reference import Reference
 from headlong._bench.results import BASE, Result, Results, Settings, Table
 from headlong._bench.timing import REST_SECONDS, Burst
-from headlong._bench.trial import burst_of, checked_burst, enter, race
 
 
 class Shapes(NamedTuple):
     heads: tuple[int, int, int]  # query heads, KV heads and head dim
     batches: Sequence[tuple[int, ...]]  # lengths
     one_kv_head: tuple[int, ...]
-    middling: tuple[int, ...]
+    medium: tuple[int, ...]
     prefill: tuple[int, ...]
     chunk: int
     long_bytes: int  # a decode that reads less than this is too short to judge `batch_invariant` by
@@ -44,7 +43,7 @@ GPU_SHAPES = Shapes(
     heads=(32, 8, 128),
     batches=[(1024,), (8192,), (131072,), (4096,) * 16, (4096,) * 128, (65536, 32768, *(512,) * 62)],
     one_kv_head=(4096,) * 64,
-    middling=(4096,) * 16,
+    medium=(4096,) * 16,
     prefill=(4096,) * 4,
     chunk=2048,
     long_bytes=200 << 20,  # about 50 µs
@@ -53,7 +52,7 @@ CPU_SHAPES = Shapes(
     heads=(8, 2, 64),
     batches=[(256,) * 4, (1024, 512, 40, 40)],
     one_kv_head=(256,) * 4,
-    middling=(256,) * 4,
+    medium=(256,) * 4,
     prefill=(128,) * 2,
     chunk=128,
     long_bytes=1 << 20,
@@ -65,9 +64,8 @@ _APART: Binders = {backend: partial(headlong_apart, backend) for backend in OURS
 
 
 def tables(settings: Settings) -> list[Table]:
-    on_gpu = settings.device.type == "cuda"
-    shapes = GPU_SHAPES if on_gpu else CPU_SHAPES
-    ours = ("cuda", "triton") if on_gpu else ("torch",)
+    shapes = GPU_SHAPES if settings.on_gpu else CPU_SHAPES
+    ours = settings.backends
     formats = (settings.dtype, torch.float8_e4m3fn)
 
     def comparison(name: str, title: str, unit: str, rows: Mapping[PagedProblem, Callable[..., Results]]) -> Table:
@@ -80,9 +78,9 @@ def tables(settings: Settings) -> list[Table]:
     decodes = shapes.decodes(formats)
     rows = {f"decode-{problem.name}": partial(_measure, problem, settings) for problem in decodes}
 
-    middling = [shapes.decode(shapes.middling, dtype) for dtype in formats]
-    drafts = {base._replace(query_lengths=(4,) * len(base.lengths)): against(base) for base in middling}
-    small_pages = {base._replace(page_size=1): against(base) for base in middling}
+    medium = [shapes.decode(shapes.medium, dtype) for dtype in formats]
+    drafts = {base._replace(query_lengths=(4,) * len(base.lengths)): against(base) for base in medium}
+    small_pages = {base._replace(page_size=1): against(base) for base in medium}
     long = [problem for problem in decodes if problem.cache_bytes >= shapes.long_bytes]
     invariant = {base._replace(batch_invariant=True): against(base) for base in long}
 
@@ -92,11 +90,12 @@ def tables(settings: Settings) -> list[Table]:
     against_dense = partial(_compare, dense, CANDIDATES, REST_SECONDS, lambda seconds: work / seconds)
     prefill = {PagedProblem(dense.lengths, dense.lengths, *shapes.heads, dtype): against_dense for dtype in formats}
 
-    mates = shapes.one_kv_head[1:]
-    mixed = PagedProblem((*mates, shapes.chunk), (*(1,) * len(mates), shapes.chunk), *shapes.heads, settings.dtype)
-    mixed_title = f"{len(mates)} decodes and a chunk of {shapes.chunk} in one call, against two calls"
+    others = shapes.one_kv_head[1:]
+    mixed = PagedProblem((*others, shapes.chunk), (*(1,) * len(others), shapes.chunk), *shapes.heads, settings.dtype)
+    mixed_title = f"{len(others)} decodes and a chunk of {shapes.chunk} in one call, against two calls"
+    peers = ("flashinfer", "xqa") if settings.on_gpu else ()
     return [
-        Table("decode", "Paged decode", "µs", rows, (FLOOR, *ours, *(("flashinfer", "xqa") if on_gpu else ()))),
+        Table("decode", "Paged decode", "µs", rows, (FLOOR, *ours, *peers)),
         comparison("drafts", "4 draft tokens, against one", "µs", drafts),
         comparison("page1", "Pages of one token, against 16", "µs", small_pages),
         comparison("invariant", "With batch_invariant, against without", "µs", invariant),
@@ -119,8 +118,7 @@ def _measure(problem: PagedProblem, settings: Settings, names: Sequence[str]) ->
             return Result("ok"), burst_of(bind_floor(inputs), settings.device, rest=0)
         return checked_burst(find(PAGED_CANDIDATES, name)(problem, inputs), reference, settings.device, rest=0)
 
-    results, bursts = enter(names, prepare, settings.device)
-    return race(results, bursts, settings.rounds, _microseconds)
+    return time_candidates(names, prepare, settings.device, settings.rounds, _microseconds)
 
 
 def _compare(
@@ -132,7 +130,7 @@ def _compare(
     settings: Settings,
     names: Sequence[str],
 ) -> Results:
-    """Each of our back ends on `problem`, in turns with itself on `base`."""
+    """Time each of our back ends on `problem`, interleaved with itself on `base`."""
 
     @cache
     def draw(problem: Problem | PagedProblem) -> tuple[Any, Reference]:
@@ -149,5 +147,4 @@ def _compare(
         return checked_burst(binders[backend](side, inputs), reference, settings.device, rest)
 
     sides = [side for name in names for side in ((name, name + BASE) if name in OURS else (name,))]
-    results, bursts = enter(sides, prepare, settings.device)
-    return race(results, bursts, settings.rounds, convert)
+    return time_candidates(sides, prepare, settings.device, settings.rounds, convert)

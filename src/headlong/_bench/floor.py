@@ -7,7 +7,7 @@ from torch import Tensor
 
 from headlong._bench.candidates import Bound, import_any
 from headlong._bench.paged_candidates import rotating
-from headlong._bench.paged_problems import PagedInputs
+from headlong._bench.problems import PagedInputs
 from headlong._bench.reference import WrongOutput
 
 FLOOR = "floor"
@@ -16,12 +16,12 @@ _PASSES = 8
 
 
 def bind_floor(inputs: PagedInputs) -> Bound:
-    """Its call adds up the cache as 32-bit words, and a right total shows that it reads them all."""
+    """Bind a call that adds up the cache as 32-bit words. A right checksum shows that it reads them all."""
     return _checked(rotating(inputs, _reader(inputs.q.device)), *inputs.caches[0])
 
 
 def bind_weight_floor(size: int, device: torch.device) -> Bound:
-    """Reads `size` bytes as a few passes over one buffer, which spares memory and on a GPU is still far past any L2."""
+    """Read `size` bytes as a few passes over one buffer, which spares memory and on a GPU is still far past any L2."""
     read, generator = _reader(device), torch.Generator(device).manual_seed(0)
     words = size // (32 * _PASSES) * 4  # in each half; a whole number of 16-byte loads
     first, second = torch.empty(2, words, dtype=torch.int32, device=device).random_(generator=generator)

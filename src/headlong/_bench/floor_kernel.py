@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# A thread has eight 16-byte loads in flight, and a cache of 2 MB still spreads over half the chip.
+# A thread has eight 16-byte loads in flight, and a cache of 2 MB still spreads over half the SMs.
 _BLOCK_WORDS = 4096
 _WARPS = 8
 
@@ -19,7 +19,7 @@ def _add_block(k: tl.tensor, v: tl.tensor, totals: tl.tensor, words: tl.tensor, 
 
 
 def add_words(k: Tensor, v: Tensor) -> Tensor:
-    """Each block's total, modulo 2^32. K and V are contiguous, and of one size."""
+    """Return each program's sum, modulo 2^32. K and V are contiguous, and of one size."""
     k, v = k.view(torch.int32), v.view(torch.int32)
     totals = k.new_empty(triton.cdiv(k.numel(), _BLOCK_WORDS))
     _add_block[(len(totals),)](k, v, totals, k.numel(), _BLOCK_WORDS, num_warps=_WARPS)

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from functools import partial
 
 from headlong._bench.candidates import CANDIDATES, find
+from headlong._bench.harness import checked_burst, time_candidates
 from headlong._bench.problems import Problem
 from headlong._bench.reference import Reference
 from headlong._bench.results import Result, Results, Settings, Table
 from headlong._bench.timing import REST_SECONDS, Burst
-from headlong._bench.trial import checked_burst, enter, race
-
-_CPU = ("torch", "sdpa")
 
 _BATCHES = [(1024,) * 16, (4096,) * 4, (16384,)]
 GPU_PROBLEMS = [
@@ -32,16 +30,17 @@ CPU_PROBLEMS = [
 
 
 def tables(settings: Settings) -> list[Table]:
-    on_gpu = settings.device.type == "cuda"
-    problems = GPU_PROBLEMS if on_gpu else CPU_PROBLEMS
+    problems = GPU_PROBLEMS if settings.on_gpu else CPU_PROBLEMS
     unit, unit_size = settings.throughput_unit
     rows = {problem: partial(_measure, problem, settings, unit_size) for problem in problems}
     whole = {problem.name: measure for problem, measure in rows.items() if not problem.window}
     windowed = {problem.name: measure for problem, measure in rows.items() if problem.window}
+    peers = ("fa2", "cudnn", "fa3", "fa4") if settings.on_gpu else ("sdpa",)
+    window_peers = ("flex", "fa4") if settings.on_gpu else ("sdpa",)
     # Few peers take a window, so it has a table of its own and stays out of the others' means.
     return [
-        Table("forward", "Forward", unit, whole, ("cuda", "triton", "fa2", "cudnn", "fa3", "fa4") if on_gpu else _CPU),
-        Table("window", "Forward with a window", unit, windowed, ("cuda", "triton", "flex", "fa4") if on_gpu else _CPU),
+        Table("forward", "Forward", unit, whole, (*settings.backends, *peers)),
+        Table("window", "Forward with a window", unit, windowed, (*settings.backends, *window_peers)),
     ]
 
 
@@ -52,6 +51,5 @@ def _measure(problem: Problem, settings: Settings, unit_size: float, names: Sequ
     def prepare(name: str) -> tuple[Result, Burst]:
         return checked_burst(find(CANDIDATES, name)(problem, inputs), reference, settings.device, REST_SECONDS)
 
-    results, bursts = enter(names, prepare, settings.device)
     work = problem.operations() / unit_size
-    return race(results, bursts, settings.rounds, lambda seconds: work / seconds)
+    return time_candidates(names, prepare, settings.device, settings.rounds, lambda seconds: work / seconds)

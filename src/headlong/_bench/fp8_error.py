@@ -9,12 +9,11 @@ import torch
 
 from headlong._bench import fp8
 from headlong._bench.candidates import CANDIDATES, OURS, Unavailable, find
-from headlong._bench.fp8_candidates import E4M3, E5M2, FP8_CANDIDATES, Per, quantize
-from headlong._bench.paged_problems import FORMAT_NAMES
-from headlong._bench.problems import Inputs, Problem, size_name
+from headlong._bench.fp8 import E4M3, E5M2, FP8_CANDIDATES, Per, quantize
+from headlong._bench.harness import recording_failure
+from headlong._bench.problems import FORMAT_NAMES, Inputs, Problem, size_name
 from headlong._bench.reference import WholeError
 from headlong._bench.results import BASE, Result, Results, Settings, Table
-from headlong._bench.trial import recording_failure
 
 GPU_LENGTHS, CPU_LENGTHS = (128, 1024, 8192, 32768, 131072), (128, 512)
 
@@ -29,15 +28,16 @@ class Method(NamedTuple):
 
 
 def _candidates(settings: Settings) -> tuple[str, ...]:
-    return ("cuda", "fa3") if settings.device.type == "cuda" else ("torch",)
+    return ("cuda", "fa3") if settings.on_gpu else ("torch",)
 
 
 def tables(settings: Settings) -> list[Table]:
-    on_gpu = settings.device.type == "cuda"
-    lengths = GPU_LENGTHS if on_gpu else CPU_LENGTHS
+    lengths = GPU_LENGTHS if settings.on_gpu else CPU_LENGTHS
     shapes = [Problem((length,), 2, 1, 128, causal=False) for length in lengths]
     longest = [shapes[-1]._replace(head_dim=head_dim) for head_dim in (64, 256)]
-    timed = [problem for problems in (fp8.GPU_PROBLEMS if on_gpu else fp8.CPU_PROBLEMS) for problem in problems]
+    timed = [
+        problem for problems in (fp8.GPU_PROBLEMS if settings.on_gpu else fp8.CPU_PROBLEMS) for problem in problems
+    ]
 
     def table(kind: str, title: str, both: Sequence[Problem], only_e4m3: Sequence[Problem]) -> Table:
         rows = {

@@ -13,11 +13,11 @@ from torch import Tensor
 import headlong
 from headlong._bench.candidates import OURS, Backend, Unavailable, explain_on, find, import_any
 from headlong._bench.floor import FLOOR, bind_weight_floor
+from headlong._bench.harness import burst_of, time_candidates
 from headlong._bench.problems import size_name
 from headlong._bench.reference import WrongOutput
 from headlong._bench.results import Result, Results, Settings, Table
 from headlong._bench.timing import Burst, synchronize
-from headlong._bench.trial import burst_of, enter, race
 from headlong._engine import Batch, Decoder, Request, Sampler, generate
 
 TRANSFORMERS = "transformers"
@@ -65,13 +65,12 @@ class Loop(NamedTuple):
 
 
 def tables(settings: Settings) -> list[Table]:
-    on_gpu = settings.device.type == "cuda"
-    model = GPU_MODEL if on_gpu else CPU_MODEL
+    model = GPU_MODEL if settings.on_gpu else CPU_MODEL
     rows = {
         f"generate-{size_name((model.context,) * batch)}-{model.name}": partial(_measure, model, batch, settings)
         for batch in model.batches
     }
-    candidates = (FLOOR, *(("cuda", "triton") if on_gpu else ("torch",)), TRANSFORMERS)
+    candidates = (FLOOR, *settings.backends, TRANSFORMERS)
     return [Table("generate", "Greedy decoding with random weights", "tokens/s", rows, candidates)]
 
 
@@ -93,8 +92,9 @@ def _measure(model: Model, batch: int, settings: Settings, names: Sequence[str])
         return Result("ok", error=error, note=loop.note), partial(_burst, loop, device)
 
     # Compiling frees cuBLAS's workspaces, which a graph captured earlier would go on using.
-    results, bursts = enter(sorted(names, key=lambda name: name != TRANSFORMERS), prepare, device)
-    return race({name: results[name] for name in names}, bursts, settings.rounds, lambda seconds: batch / seconds)
+    order = sorted(names, key=lambda name: name != TRANSFORMERS)
+    results = time_candidates(order, prepare, device, settings.rounds, lambda seconds: batch / seconds)
+    return {name: results[name] for name in names}
 
 
 def build_decoder(model: Model, settings: Settings) -> Decoder:
@@ -104,13 +104,13 @@ def build_decoder(model: Model, settings: Settings) -> Decoder:
 
 
 def weight_bytes(network: Any) -> int:
-    """All that a step reads whole, which is all but the embeddings."""
+    """Return all that a step reads whole, which is all but the embeddings."""
     embeddings = network.get_input_embeddings().weight
     return sum(weight.nbytes for weight in network.parameters() if weight is not embeddings)
 
 
 def _headlong(backend: Backend, decoder: Decoder, prompts: Tensor, steps: int) -> Loop:
-    """The loop of `headlong generate`, which brings each token to the host."""
+    """Return the loop of `headlong generate`, which brings each token to the host."""
     rows = len(prompts)
     x = prompts.new_empty(rows, 1, 1, decoder.network.config.head_dim, dtype=decoder.dtype)
     explain_on(backend, partial(headlong.paged_attention, x, x, x, prompts[:, 0]))  # is it available here?
@@ -129,7 +129,7 @@ def _headlong(backend: Backend, decoder: Decoder, prompts: Tensor, steps: int) -
 
 
 def _transformers(decoder: Decoder, prompts: Tensor, steps: int) -> Loop:
-    """With its own attention. Unlike its `generate`, this loop never waits for the GPU."""
+    """Return transformers' loop, with its own attention. Unlike its `generate`, it never waits for the GPU."""
     network = decoder.network
     static = import_any((TRANSFORMERS,)).StaticCache(config=network.config, max_cache_len=prompts.shape[1] + steps)
     mode = COMPILE_MODES.get(prompts.device.type)
@@ -153,7 +153,7 @@ LOOPS: dict[str, Callable[[Decoder, Tensor, int], Loop]] = {
 
 
 def check(loop: Loop, network: Any, prompts: Tensor) -> float:
-    """The worst shortfall of the first tokens, by the logits of transformers' eager model on the same text."""
+    """Return the worst shortfall of the first tokens, by the logits of transformers' eager model on the same text."""
     with loop.context():
         chosen = [torch.as_tensor(step, device=prompts.device) for step in islice(loop.steps, CHECKED_STEPS)]
     shortfalls = []

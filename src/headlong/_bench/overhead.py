@@ -11,11 +11,11 @@ from functools import partial
 import torch
 
 from headlong._bench.candidates import CANDIDATES, OURS, Unavailable, find
+from headlong._bench.harness import recording_failure, time_candidates
 from headlong._bench.problems import Problem
 from headlong._bench.reference import Reference, WrongOutput
 from headlong._bench.results import Result, Results, Settings, Table
 from headlong._bench.timing import Burst, host_burst
-from headlong._bench.trial import enter, race, recording_failure
 
 # The kernel is over sooner than the host can launch the next.
 EAGER_CALL = Problem((128,), 8, 8, 128)
@@ -29,10 +29,9 @@ HOST_ROUNDS_FACTOR = 8
 
 
 def tables(settings: Settings) -> list[Table]:
-    on_gpu = settings.device.type == "cuda"
-    ours = ("cuda", "triton") if on_gpu else ("torch",)
-    eager = {"eager-call": partial(_eager_call, EAGER_CALL if on_gpu else CPU_EAGER_CALL, settings)}
-    first = _FirstCalls(FIRST_CALL if on_gpu else CPU_FIRST_CALL, settings)
+    ours = settings.backends
+    eager = {"eager-call": partial(_eager_call, EAGER_CALL if settings.on_gpu else CPU_EAGER_CALL, settings)}
+    first = _FirstCalls(FIRST_CALL if settings.on_gpu else CPU_FIRST_CALL, settings)
     first_rows = {"first-call-cold": first.cold, "first-call-cached": first.cached}
     memory = {f"memory-{MEMORY.name}": partial(_memory, MEMORY, settings)}
     return [
@@ -56,12 +55,12 @@ def _eager_call(problem: Problem, settings: Settings, names: Sequence[str]) -> R
         with bound.context():
             return Result("ok", error=reference.check(bound.output(bound.call())), note=bound.note), burst
 
-    results, bursts = enter(names, prepare, settings.device)
-    return race(results, bursts, settings.rounds * HOST_ROUNDS_FACTOR, lambda seconds: seconds * 1e6)
+    rounds = settings.rounds * HOST_ROUNDS_FACTOR
+    return time_candidates(names, prepare, settings.device, rounds, lambda seconds: seconds * 1e6)
 
 
 def _memory(problem: Problem, settings: Settings, names: Sequence[str]) -> Results:
-    if settings.device.type != "cuda":
+    if not settings.on_gpu:
         return {name: Result("unavailable", note="PyTorch counts memory only on a GPU") for name in names}
     inputs = problem.draw(settings.device, settings.dtype)
     reference = Reference(problem, inputs)

@@ -1,4 +1,4 @@
-"""Each implementation that can be measured over a paged cache. Its calls go round the copies of the cache."""
+"""Each implementation that can be measured over a paged cache. Its calls cycle through the copies of the cache."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +10,7 @@ from torch import Tensor
 
 import headlong
 from headlong._bench.candidates import OURS, Backend, Bound, explain_on, import_any, require_gpu
-from headlong._bench.paged_problems import PagedInputs, PagedProblem
+from headlong._bench.problems import PagedInputs, PagedProblem
 
 WORKSPACE_BYTES = 1 << 30  # for each of FlashInfer's kernels
 
@@ -31,7 +31,7 @@ def _headlong(backend: Backend, problem: PagedProblem, inputs: PagedInputs) -> B
 
 
 def headlong_apart(backend: Backend, problem: PagedProblem, inputs: PagedInputs) -> Bound:
-    """A packed batch as one dense call for each run of sequences with the same number of queries."""
+    """Bind a packed batch as one dense call for each run of sequences with the same number of queries."""
     out, first = torch.empty_like(inputs.q), 0
     calls: list[partial[Any]] = []
     for queries, run in groupby(problem.query_lengths):
@@ -51,7 +51,7 @@ def headlong_apart(backend: Backend, problem: PagedProblem, inputs: PagedInputs)
 
 
 def _flashinfer(problem: PagedProblem, inputs: PagedInputs) -> Bound:
-    """Its wrapper on tensor cores, with the default plan. Planning is not timed."""
+    """Bind FlashInfer's wrapper on tensor cores, with the default plan. Planning is not timed."""
     require_gpu(inputs.q)
     workspace = inputs.q.new_zeros(WORKSPACE_BYTES, dtype=torch.uint8)
     wrapper = import_any(("flashinfer",)).BatchDecodeWithPagedKVCacheWrapper(workspace, "NHD", use_tensor_cores=True)
@@ -75,12 +75,12 @@ def _xqa(problem: PagedProblem, inputs: PagedInputs) -> Bound:
     workspace = inputs.q.new_zeros(WORKSPACE_BYTES, dtype=torch.uint8)
     arguments = (workspace, inputs.block_table, inputs.seq_lens, max(problem.lengths), problem.head_dim**-0.5)
     bound = _one_query(inputs, lambda q, cache: decode(q, cache, *arguments))
-    # On Hopper it rounds both q and the weights to an FP8 cache's format, which costs about one more bit.
+    # On Hopper it rounds both q and P to an FP8 cache's format, which costs about one more bit.
     return bound._replace(precision=torch.float8_e5m2 if problem.cache_dtype.itemsize == 1 else None)
 
 
 def _one_query(inputs: PagedInputs, decode: Callable[[Tensor, tuple[Tensor, Tensor]], Tensor]) -> Bound:
-    """For a peer whose q and output are `[B, H, D]`."""
+    """Bind a peer whose q and output are `[B, H, D]`."""
     q = inputs.q.squeeze(1)
     return rotating(inputs, lambda k, v: decode(q, (k, v)), output=lambda out: out.unsqueeze(1))
 

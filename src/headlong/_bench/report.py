@@ -20,7 +20,7 @@ _DISTRIBUTIONS = ("triton", "fa3-fwd", "flash-attn-3", "flash-attn-4", "flashinf
 
 def describe_machine(settings: Settings) -> dict[str, Any]:
     versions = {"headlong": headlong.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-    if settings.device.type == "cuda":
+    if settings.on_gpu:
         device = torch.cuda.get_device_name(settings.device)
         libraries = {"cuda": torch.version.cuda, "hip": torch.version.hip, "cudnn": torch.backends.cudnn.version()}
         versions |= {name: str(version) for name, version in libraries.items() if version}
@@ -42,7 +42,7 @@ def cell(result: Result) -> str:
 
 
 def render(measured: Measured) -> Iterator[RenderableType]:
-    """The values, each of our back ends' ratios to the peers, and the reason for every gap."""
+    """Yield the values, each of our back ends' ratios to the peers, and the reason for every gap."""
     names = measured.candidates
     yield f"\n{measured.table.title}, {measured.table.unit}"
     if names:

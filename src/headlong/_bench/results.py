@@ -29,9 +29,18 @@ class Settings(NamedTuple):
     activations: Activations = MappingProxyType({})
 
     @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def backends(self) -> tuple[str, ...]:
+        """Headlong's back ends for this device."""
+        return ("cuda", "triton") if self.on_gpu else ("torch",)
+
+    @property
     def throughput_unit(self) -> tuple[str, float]:
         """Its name, and the operations a second that it stands for."""
-        return ("TFLOP/s", 1e12) if self.device.type == "cuda" else ("GFLOP/s", 1e9)
+        return ("TFLOP/s", 1e12) if self.on_gpu else ("GFLOP/s", 1e9)
 
 
 @dataclass
@@ -109,7 +118,7 @@ class Measured(NamedTuple):
         return [ratio for ratio in ratios if ratio.rows]
 
     def differences(self) -> dict[str, dict[str, float]]:
-        """For the pairs that have ratios, by their names and then by row, in the table's unit."""
+        """Subtract the pairs that have ratios. The result is by their names and then by row, in the table's unit."""
         return {
             f"{ours} - {peer}": {
                 row: statistics.median(self.rows[row][ours].samples) - statistics.median(self.rows[row][peer].samples)

@@ -7,18 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headlong._bench.backward import OPERATIONS_FACTOR
-from headlong._bench.backward_candidates import FORWARDS, bind_backward
+from headlong._bench.backward import FORWARDS, OPERATIONS_FACTOR, bind_backward
 from headlong._bench.candidates import CANDIDATES, Bound, find
-from headlong._bench.fp8_candidates import FP8_CANDIDATES, quantize
-from headlong._bench.gradient_reference import GradientReference
+from headlong._bench.fp8 import FP8_CANDIDATES, quantize
+from headlong._bench.harness import Check, checked_burst, time_candidates
 from headlong._bench.paged_candidates import PAGED_CANDIDATES
-from headlong._bench.paged_problems import PagedProblem
-from headlong._bench.problems import Inputs, Problem
-from headlong._bench.reference import Reference, check_form
+from headlong._bench.problems import Inputs, PagedProblem, Problem
+from headlong._bench.reference import GradientReference, Reference, check_shape_and_finite
 from headlong._bench.results import Result, Results, Settings, Table
 from headlong._bench.timing import REST_SECONDS, Burst, capturable_stream
-from headlong._bench.trial import Check, checked_burst, enter, race
 
 
 class Shapes(NamedTuple):
@@ -58,7 +55,7 @@ class _LastHeadReference:
 
     def check(self, gradients: Sequence[Tensor], precision: torch.dtype | None = None) -> float:
         for name, gradient, like in zip(("dq", "dk", "dv"), gradients, self._inputs, strict=True):
-            check_form(name, gradient, like.shape)
+            check_shape_and_finite(name, gradient, like.shape)
         return self._reference.check(self._last(gradients), precision)
 
     def _last(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -66,8 +63,7 @@ class _LastHeadReference:
 
 
 def tables(settings: Settings) -> list[Table]:
-    on_gpu = settings.device.type == "cuda"
-    shapes, candidates = (GPU_SHAPES, ("cuda",)) if on_gpu else (CPU_SHAPES, ("torch",))
+    shapes, candidates = (GPU_SHAPES, ("cuda",)) if settings.on_gpu else (CPU_SHAPES, ("torch",))
     causal = [Problem((length,), *shapes.heads) for length in shapes.lengths]
     windowed = [problem._replace(window=shapes.window) for problem in causal]
     decodes = [PagedProblem((length,), (1,), *shapes.decode_heads, settings.dtype) for length in shapes.decode_lengths]
@@ -136,8 +132,7 @@ def _measure(
                 extra_bytes[name] = _extra_bytes(bound, device)
             return checked
 
-        results, bursts = enter(names, prepare, device)
-        race(results, bursts, settings.rounds, lambda seconds: job.work / size / seconds)
+        results = time_candidates(names, prepare, device, settings.rounds, lambda seconds: job.work / size / seconds)
 
     def memory(name: str, result: Result) -> Result:
         if result.status != "ok":
@@ -150,7 +145,7 @@ def _measure(
 
 
 def _extra_bytes(bound: Bound, device: torch.device) -> int:
-    """The most that a call holds beyond what was there before and what it returns, before any rounding."""
+    """Return the most that a call holds beyond what was there before and what it returns, before any rounding."""
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_stats(device)["requested_bytes.all.current"]
     with bound.context():

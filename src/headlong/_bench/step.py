@@ -8,21 +8,20 @@ from torch import Tensor
 
 import headlong
 from headlong._bench import bandwidth
+from headlong._bench.bandwidth import Rotation
 from headlong._bench.candidates import OURS, Backend, Bound, explain_on, find
 from headlong._bench.decode import CPU_SHAPES, GPU_SHAPES
+from headlong._bench.harness import checked_burst, time_candidates
 from headlong._bench.paged_candidates import PAGED_CANDIDATES, rotating
-from headlong._bench.paged_problems import PagedProblem
+from headlong._bench.problems import PagedProblem
 from headlong._bench.reference import ERROR_LIMITS, Reference, check_rows
 from headlong._bench.results import BASE, Result, Results, Settings, Table
-from headlong._bench.rotation import Rotation
 from headlong._bench.timing import Burst
-from headlong._bench.trial import checked_burst, enter, race
 
 
 def tables(settings: Settings) -> list[Table]:
-    on_gpu = settings.device.type == "cuda"
-    shapes = GPU_SHAPES if on_gpu else CPU_SHAPES
-    ours = ("cuda", "triton") if on_gpu else ("torch",)
+    shapes = GPU_SHAPES if settings.on_gpu else CPU_SHAPES
+    ours = settings.backends
     problems = shapes.decodes((settings.dtype, torch.float8_e4m3fn))
     rows = {f"step-{problem.name}": partial(_measure, problem, settings) for problem in problems}
     title = "attention_step with QK-norm and RoPE, against paged_attention"
@@ -30,7 +29,7 @@ def tables(settings: Settings) -> list[Table]:
 
 
 class Step:
-    """A decode whose last tokens are new. `settled` is what `paged_attention` needs for the same output."""
+    """A decode whose last tokens are new. `appended` is what `paged_attention` needs for the same output."""
 
     def __init__(self, problem: PagedProblem, device: torch.device, dtype: torch.dtype) -> None:
         inputs = problem.draw(device, dtype)
@@ -40,23 +39,23 @@ class Step:
         self._tokens = inputs.q, k, v
         self._rotation = Rotation.draw(problem.head_dim, max(problem.lengths), device, dtype)
 
-        places = inputs.seq_lens.long()[:, None] - 1
-        self._slots = inputs.block_table.gather(1, places // problem.page_size).long(), places % problem.page_size
-        q, k = (x.to(dtype) for x in self._rotation.expected(inputs.q, k, places))
+        positions = inputs.seq_lens.long()[:, None] - 1
+        self._slots = inputs.block_table.gather(1, positions // problem.page_size).long(), positions % problem.page_size
+        q, k = (x.to(dtype) for x in self._rotation.expected(inputs.q, k, positions))
         self._stored = k.to(problem.cache_dtype), v.to(problem.cache_dtype)
-        self.settled = inputs._replace(q=q)
-        self.settle()
-        self.reference = Reference(problem, self.settled)
+        self.appended = inputs._replace(q=q)
+        self.append_kv()
+        self.reference = Reference(problem, self.appended)
 
-    def settle(self) -> None:
+    def append_kv(self) -> None:
         """Put the new tokens in every copy of the cache."""
-        for cache in self.settled.caches:
+        for cache in self.appended.caches:
             for pool, rows in zip(cache, self._stored, strict=True):
                 pool.view(torch.uint8)[self._slots] = rows.view(torch.uint8)
 
     def bind(self, backend: Backend) -> Bound:
         """One key among thousands hardly shows in the output, so the first call finds NaN where it must store."""
-        inputs = self.settled
+        inputs = self.appended
 
         def call(k_cache: Tensor, v_cache: Tensor) -> partial[Tensor]:
             cache = k_cache, v_cache, inputs.seq_lens, inputs.block_table
@@ -69,7 +68,7 @@ class Step:
 
     def check(self, out: Tensor, precision: torch.dtype | None = None) -> float:
         for name, pool, rows in zip(
-            ("the new keys", "the new values"), self.settled.caches[0], self._stored, strict=True
+            ("the new keys", "the new values"), self.appended.caches[0], self._stored, strict=True
         ):
             check_rows(name, pool[self._slots], rows.double(), ERROR_LIMITS[pool.dtype])
         return self.reference.check(out, precision)
@@ -82,9 +81,8 @@ def _measure(problem: PagedProblem, settings: Settings, names: Sequence[str]) ->
         backend = find({backend: backend for backend in OURS}, name.removesuffix(BASE))
         if name == backend:
             return checked_burst(step.bind(backend), step, settings.device, rest=0)
-        step.settle()
-        return checked_burst(PAGED_CANDIDATES[backend](problem, step.settled), step.reference, settings.device, rest=0)
+        step.append_kv()
+        return checked_burst(PAGED_CANDIDATES[backend](problem, step.appended), step.reference, settings.device, rest=0)
 
     sides = [side for name in names for side in ((name, name + BASE) if name in OURS else (name,))]
-    results, bursts = enter(sides, prepare, settings.device)
-    return race(results, bursts, settings.rounds, lambda seconds: seconds * 1e6)
+    return time_candidates(sides, prepare, settings.device, settings.rounds, lambda seconds: seconds * 1e6)

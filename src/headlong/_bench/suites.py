@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from headlong._bench import backward, decode, forward, fp8, fp8_error, generate, overhead, scaling, step
-from headlong._bench.backward_candidates import FORWARDS
+from headlong._bench.backward import FORWARDS
 from headlong._bench.bandwidth import COPY
 from headlong._bench.floor import FLOOR
 from headlong._bench.paged_candidates import PAGED_CANDIDATES
@@ -25,7 +25,7 @@ CANDIDATE_NAMES = list(dict.fromkeys([*FORWARDS, FLOOR, *PAGED_CANDIDATES, COPY,
 
 
 def choose(suites: Sequence[str], row_filters: Sequence[str], settings: Settings) -> list[tuple[str, Table]]:
-    """Each suite's tables, cut to the rows whose names contain one of `row_filters`, if there are any."""
+    """Return each suite's tables, cut to the rows whose names contain one of `row_filters`, if there are any."""
     tables = [(suite, table) for suite in dict.fromkeys(suites) for table in SUITES[suite](settings)]
     names = list(dict.fromkeys(name for _, table in tables for name in table.rows))
     for text in row_filters:

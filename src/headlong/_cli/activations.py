@@ -54,7 +54,7 @@ def from_model(name: str) -> Activations:
 
     @cache
     def capture_all() -> dict[int, list[Inputs] | str]:
-        """By length, the layers or the reason that there are none."""
+        """Return, by length, the layers or the reason that there are none."""
         found: dict[int, list[Inputs] | str] = {}
         try:
             model = _load(name)

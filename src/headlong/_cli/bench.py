@@ -13,18 +13,27 @@ import torch
 from rich.console import Console
 
 from headlong._bench import report
+from headlong._bench.harness import DeviceLost
 from headlong._bench.results import Measured, Settings, Table
 from headlong._bench.suites import CANDIDATE_NAMES, SUITES, choose
-from headlong._bench.trial import DeviceLost
-from headlong._cli import activations, files
-from headlong._cli.common import CommandError, default_device, first_line, positive_integer, visible
+from headlong._cli import activations
+from headlong._cli.common import (
+    MIB,
+    CommandError,
+    default_device,
+    first_line,
+    positive_integer,
+    read_file,
+    visible,
+    write_file,
+)
 from headlong._cli.generate import DEFAULT_MODEL
 
 SUMMARY = "Check Headlong and each installed peer against fp64, then time them side by side."
 
 _CHART_FORMATS = ("svg", "png")
 _CHARTED_SUITES = ("forward", "backward", "decode", "fp8")
-_MAX_JSON_BYTES = 16 * files.MIB
+_MAX_JSON_BYTES = 16 * MIB
 _MAX_CHART_ROWS, _MAX_CAPTION = 500, 200
 
 
@@ -38,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help=f"only these, from {', '.join(CANDIDATE_NAMES)}",
     )
-    parser.add_argument("--rounds", type=positive_integer, default=5, metavar="N", help="turns each (default: 5)")
+    parser.add_argument("--rounds", type=positive_integer, default=5, metavar="N", help="timed rounds (default: 5)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results to FILE")
     parser.add_argument("--plot", type=_chart, metavar="FILE", help="also draw a chart, in an .svg or .png FILE")
     parser.add_argument(
@@ -70,7 +79,7 @@ def run(options: argparse.Namespace) -> None:
     if options.plot:
         if importlib.util.find_spec("matplotlib") is None:
             raise CommandError("--plot needs matplotlib; install Headlong with its `plot` extra")
-        files.write(options.plot, None)
+        write_file(options.plot, None)
     if not options.from_json:
         _run_suites(options)
     elif not options.plot or options.suites or options.rows or options.candidates or options.json:
@@ -97,7 +106,7 @@ def _run_suites(options: argparse.Namespace) -> None:
     except ValueError as error:
         raise CommandError(error) from error
     if options.json:
-        files.write(options.json, None)
+        write_file(options.json, None)
     if options.plot and not any(suite in _CHARTED_SUITES for suite, _ in tables):
         raise CommandError(f"--plot needs rows from one of the suites {', '.join(_CHARTED_SUITES)}")
 
@@ -116,7 +125,7 @@ def _run_suites(options: argparse.Namespace) -> None:
         raise CommandError("none of the candidates can run these rows here; see the notes above")
     results = report.as_json(machine, measured)
     if options.json:
-        files.write(options.json, f"{json.dumps(results, indent=2, allow_nan=False)}\n".encode())
+        write_file(options.json, f"{json.dumps(results, indent=2, allow_nan=False)}\n".encode())
     if options.plot:
         _plot(options.plot, [results])
     if any(table.faulty for table in measured):
@@ -138,7 +147,7 @@ def _measure(suite: str, table: Table, candidates: Sequence[str]) -> Measured:
 def _read(path: Path) -> Any:
     from headlong._bench import chart
 
-    content = files.read(path, _MAX_JSON_BYTES)
+    content = read_file(path, _MAX_JSON_BYTES)
     try:
         results = json.loads(content)
         chart.panels([results]), chart.machine(results)
@@ -159,11 +168,11 @@ def _plot(path: Path, runs: Sequence[dict[str, Any]]) -> None:
         for panel in panels
     ]
     machines = " and ".join(dict.fromkeys(_caption(chart.machine(run)) for run in runs))
-    files.write(path, chart.draw(panels, machines, path.suffix[1:].lower()))
+    write_file(path, chart.draw(panels, machines, path.suffix[1:].lower()))
 
 
 def _caption(value: object) -> str:
-    """Text from a saved file. An SVG file cannot hold control characters."""
+    """Escape text from a saved file, since an SVG file cannot hold control characters."""
     if len(text := str(value)) > _MAX_CAPTION:
         raise CommandError(f"the name {text[:20]!r}... is longer than the limit of {_MAX_CAPTION} characters")
     return visible(text)

@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
-from headlong._cli.files import MIB
+from headlong._cli.common import MIB
 from headlong._engine import unsupported
 
 MAX_FILE_BYTES = 128 * MIB  # the largest tokenizers have about a quarter of this
@@ -55,7 +55,7 @@ def check_text_file(path: Path) -> None:
 
 
 def check_folder(folder: Path, config: Any) -> None:
-    """All that can be told without loading the weights."""
+    """Check all that can be told without loading the weights."""
     for name in _TEXT_FILES:
         check_text_file(folder / name)
     if (folder / "adapter_config.json").exists() and importlib.util.find_spec("peft") is None:
@@ -69,7 +69,7 @@ def _is_quantised(config: Any) -> bool:
 
 
 def _stored_tensors(folder: Path, config: Any) -> dict[str, Tensor]:
-    """On the meta device."""
+    """Return the checkpoint's tensors, on the meta device."""
     names = [explicit] if (explicit := getattr(config, "transformers_weights", None)) else _WEIGHTS
     files = [folder / name for name in names if (folder / name).is_file()][:1]
     if files and files[0].suffix == ".json":
@@ -116,7 +116,7 @@ def check_loaded(network: Any, loading: dict[str, Any]) -> None:
 
 
 def _spare_weights(network: Any, unexpected: list[str]) -> list[str]:
-    """Those that belong in the decoder's layers. Checkpoints also carry parts that generation does not use."""
+    """List the unexpected weights in the decoder's layers. Checkpoints also carry parts that generation skips."""
     if unsupported(network) is None:
         return sorted(key for key in unexpected if key.startswith("model.layers."))
 

@@ -53,7 +53,7 @@ class PromptEncoder:
         return str(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
 
     def _encode_as_text(self, prompt: str) -> list[int]:
-        """Encodes the whole text at once, since a piece on its own may gain a space or merge differently."""
+        """Encode the whole text at once, since a part on its own may gain a space or merge differently."""
         backend, aliases, originals = self._aliased
         text, templated = prompt, self._tokenizer.chat_template is not None
         if templated:

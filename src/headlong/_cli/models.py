@@ -23,12 +23,12 @@ class Model(NamedTuple):
         return _irreplaceable(self.name)
 
     def stops(self) -> set[int]:
-        """The tokens that end an answer."""
+        """Return the tokens that end an answer."""
         stops = self.network.generation_config.eos_token_id
         return {*(stops if isinstance(stops, list) else [stops]), self.tokenizer.eos_token_id} - {None}
 
     def context(self) -> int | None:
-        """The most tokens in a prompt and its answer, if the model has a limit."""
+        """Return the most tokens in a prompt and its answer, if the model has a limit."""
         context: int | None = getattr(self.network.config.get_text_config(), "max_position_embeddings", None)
         return context if context is not None and context > 0 else None
 
@@ -80,7 +80,7 @@ def load(name: str) -> Model:
 
 
 def _folder(name: str) -> Path | None:
-    """Where the model's files are, unless it is on the Hub and none has been fetched."""
+    """Return where the model's files are, unless it is on the Hub and none has been fetched."""
     if os.path.isdir(name):
         return Path(name)
     config = try_to_load_from_cache(name, "config.json")

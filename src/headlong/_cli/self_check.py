@@ -5,9 +5,8 @@ from typing import Any
 import torch
 
 import headlong
-from headlong._bench.gradient_reference import GradientReference
 from headlong._bench.problems import Problem
-from headlong._bench.reference import Reference, WrongOutput
+from headlong._bench.reference import GradientReference, Reference, WrongOutput
 
 _PROBLEM = Problem((200, 200), heads=4, kv_heads=2, head_dim=64)
 
@@ -17,7 +16,7 @@ class WrongResultError(Exception):
 
 
 def check(backend: Any, device: torch.device, dtype: torch.dtype) -> float:
-    """The relative L2 error of the worst row of the output, the gradients and a decode."""
+    """Return the relative L2 error of the worst row of the output, the gradients and a decode."""
     inputs = _PROBLEM.draw(torch.device("cpu"), dtype)
     dout = torch.randn(inputs.q.shape, generator=torch.Generator().manual_seed(1)).to(dtype)
 

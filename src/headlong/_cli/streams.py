@@ -75,6 +75,6 @@ class _Errors(_Stream):
 
 @contextlib.contextmanager
 def guarded() -> Iterator[None]:
-    """Covers whatever Python writes, such as argparse's messages, rich's tables, warnings and logs."""
+    """Cover whatever Python writes, such as argparse's messages, rich's tables, warnings and logs."""
     with contextlib.redirect_stdout(_Output(sys.stdout)), contextlib.redirect_stderr(_Errors(sys.stderr)):
         yield

@@ -8,12 +8,10 @@
 It is no server: all requests are known at the start, and each reserves the pages for its longest answer.
 """
 
-from headlong._engine.batch import PAGE_SIZE, Batch, Request
-from headlong._engine.clipping import CLIPPED
-from headlong._engine.decoder import Decoder
+from headlong._engine.batch import CLIPPED, PAGE_SIZE, Batch, Request
+from headlong._engine.decoder import Decoder, unsupported
 from headlong._engine.sampler import NO_TOKEN, Sampler
 from headlong._engine.scheduler import Token, generate
-from headlong._engine.support import unsupported
 
 __all__ = [
     "CLIPPED",

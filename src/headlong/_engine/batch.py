@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 import headlong as hl
-from headlong._engine.clipping import CLIPPED, any_clipped
 from headlong._engine.decoder import Decoder
 from headlong._engine.sampler import Sampler
 
 PAGE_SIZE = 16
+CLIPPED = -2  # what a row gets in place of a token, once one of its keys or values has reached an FP8 cache's limit
+
+_LARGEST = {torch.float8_e4m3fn: 0x7E, torch.float8_e5m2: 0x7B}  # the bits of 448 and of 57,344
 
 
 class Request(NamedTuple):
@@ -23,7 +25,7 @@ class Request(NamedTuple):
 
     @property
     def stream(self) -> int:
-        """The sampler's 32-bit seed. With the prompt mixed in, prompts that share a seed get unrelated draws."""
+        """The sampler's 32-bit seed. With the prompt mixed in, prompts that share a seed get unrelated samples."""
         return zlib.crc32(repr((self.seed, *self.prompt)).encode())
 
 
@@ -108,13 +110,13 @@ class Batch:
         if self._clipped is not None:
             positions = lengths[:, None] + torch.arange(-tokens.shape[1], 0, device=tokens.device)
             slots = self.cache.slots(positions, torch.arange(len(self._tokens), device=tokens.device)[rows, None])
-            self._tokens[rows].masked_fill_(self._clipped[rows].logical_or_(any_clipped(self.cache, slots)), CLIPPED)
+            self._tokens[rows].masked_fill_(self._clipped[rows].logical_or_(_any_clipped(self.cache, slots)), CLIPPED)
 
     def _capture(self) -> None:
         """Every row is still free, so the eager step that compiles the kernels harms nothing."""
         stream, pool = torch.cuda.Stream(self.decoder.device), torch.cuda.graph_pool_handle()
         stream.wait_stream(torch.cuda.current_stream(self.decoder.device))
-        gc.collect()  # an earlier graph that is freed during a capture would spoil it
+        gc.collect()  # an earlier graph that is freed during a capture would invalidate it
         # The graphs keep nothing between steps, so the smaller ones can use the memory of the largest.
         for size in sorted({self._size_for(row) for row in range(len(self._tokens))}, reverse=True):
             with torch.cuda.stream(stream):
@@ -122,3 +124,11 @@ class Batch:
                 self.graphs[size] = torch.cuda.CUDAGraph()
                 with torch.cuda.graph(self.graphs[size], pool=pool, stream=stream):  # first waits for the device
                     self._decode(size)
+
+
+def _any_clipped(cache: hl.PagedKVCache, slots: Tensor) -> Tensor:
+    """Mark the rows of `slots`, [B, S], where any layer's FP8 cache saturated at its scale of 1. Skip slots of -1."""
+    pools = [pool.data for pool in (*cache.k, *cache.v)]
+    bits = torch.stack([pool.view(torch.uint8).flatten(0, 1)[slots] for pool in pools])  # [pools, B, S, Hkv, D]
+    largest = bits.bitwise_and_(0x7F).amax((0, 3, 4))
+    return ((largest == _LARGEST[pools[0].dtype]) & (slots >= 0)).any(1)

@@ -17,7 +17,7 @@ class Token(NamedTuple):
     last: bool
 
 
-class _Delivery:
+class _Readback:
     """One step's tokens on their way to the host. `owners` has the request of each row that took part."""
 
     def __init__(self, tokens: Tensor, owners: dict[int, int]) -> None:
@@ -25,7 +25,7 @@ class _Delivery:
         self._arrived = torch.cuda.current_stream(tokens.device).record_event() if tokens.is_cuda else None
 
     def wait(self) -> list[tuple[int, int, int]]:
-        """The row, the request and the token of each."""
+        """Return the row, the request and the token of each."""
         if self._arrived is not None:
             self._arrived.synchronize()
         tokens = self._tokens.tolist()
@@ -35,7 +35,7 @@ class _Delivery:
 def generate(
     batch: Batch, requests: Sequence[Request], stops: Container[int] = (), *, ahead: int | None = None
 ) -> Iterator[Token]:
-    """The tokens of all the answers, as they come. An answer ends with one of `stops`, or at its `max_new_tokens`.
+    """Yield all the answers' tokens, as they come. An answer ends with one of `stops`, or at its `max_new_tokens`.
 
     The host queues `ahead` more steps before it waits for one, so that the device never idles. The price is that a
     sequence takes as many steps past its end, whose tokens are dropped. The default is 1 on a GPU, and otherwise 0.
@@ -45,7 +45,7 @@ def generate(
     waiting = deque(range(len(requests)))
     running: dict[int, int] = {}  # from row to request
     wanted = [request.max_new_tokens for request in requests]
-    deliveries: deque[_Delivery] = deque()
+    readbacks: deque[_Readback] = deque()
     full = False
 
     while waiting or running:
@@ -58,12 +58,12 @@ def generate(
                 full = True
                 continue
             running[row] = waiting.popleft()
-            deliveries.append(_Delivery(tokens, {row: running[row]}))
+            readbacks.append(_Readback(tokens, {row: running[row]}))
         else:
-            deliveries.append(_Delivery(batch.step(), running))
+            readbacks.append(_Readback(batch.step(), running))
 
-        if len(deliveries) > ahead:
-            for row, request, value in deliveries.popleft().wait():
+        if len(readbacks) > ahead:
+            for row, request, value in readbacks.popleft().wait():
                 if wanted[request]:
                     wanted[request] = 0 if value in stops or value < 0 else wanted[request] - 1
                     if not wanted[request]:

@@ -18,7 +18,7 @@ _agreed_on_layout: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 @contextmanager
 def agreement(peers: Peers, function: str, check: bool, infers_layout: bool) -> Iterator[dict[str, object]]:
-    """Around a rank's own checks, which put all that the ranks must have in common into the dictionary.
+    """Wrap a rank's own checks, which put all that the ranks must have in common into the dictionary.
 
     `check=False` vouches for the arguments, and an inferred layout is none of them, so it is compared once regardless.
     """
@@ -50,7 +50,7 @@ def agreement(peers: Peers, function: str, check: bool, infers_layout: bool) -> 
 
 
 def _reports(peers: Peers, own: dict[str, str] | Exception, infers_layout: bool) -> list[Any]:
-    """Every rank's, or none if all are the same facts, which one small all-reduce shows."""
+    """Gather every rank's report, or none if all have the same facts, which one small all-reduce shows."""
     digest = int.from_bytes(hashlib.blake2b(repr((own, infers_layout)).encode(), digest_size=7).digest(), "little")
     # On the host if the group allows, since reading a GPU's tensor waits for all the kernels queued before it.
     device = "cpu" if "cpu" in peers.libraries else next(iter(peers.libraries))

@@ -44,16 +44,16 @@ def describe(
     trained = [name for name in ("q", "k", "v", "sinks") if getattr(arguments[name], "requires_grad", False)]
     facts |= {"q's shape": list(q.shape), "k's shape": list(k.shape), "v's shape": list(v.shape)}
     facts |= {"the dtype": q.dtype, "the device": q.device.type, "layout": layout, "causal": arguments["causal"]}
-    scoring = {"scale": call.score.scale, "softcap": call.score.softcap}
-    facts |= {"window": window, **scoring, "having sinks": call.score.sinks is not None}
+    score = {"scale": call.score.scale, "softcap": call.score.softcap}
+    facts |= {"window": window, **score, "having sinks": call.score.sinks is not None}
     facts["what needs a gradient"] = trained if torch.is_grad_enabled() else []  # every rank joins a backward pass
-    options = {**scoring, "deterministic": call.deterministic}
+    options = {**score, "deterministic": call.deterministic}
     return Settings(peers, layout, window, options, call.backend), q, k, v
 
 
 @contextmanager
 def as_in_forward(settings: Settings, device: torch.device) -> Iterator[None]:
-    """For a backward pass, which keeps the forward's back end and dtype wherever it is started."""
+    """Give a backward pass the forward's back end and dtype, wherever it is started."""
     if torch.is_grad_enabled():
         raise NotImplementedError("headlong's attention has no second derivative, so create_graph must be False")
     backend = nullcontext() if settings.backend is None else use_backend(settings.backend)
@@ -63,6 +63,6 @@ def as_in_forward(settings: Settings, device: torch.device) -> Iterator[None]:
 
 def gradient_of_sinks(sinks: Tensor, dout: Tensor, out: Tensor, lse: Tensor) -> Tensor:
     """A sink is a key whose value is 0."""
-    weights = (sinks.to(lse.dtype)[:, None] - lse).exp().masked_fill(lse == -math.inf, 0)  # [B, H, S]
-    row_dots = (dout.to(lse.dtype) * out).sum(-1).mT
-    return -(weights * row_dots).sum((0, 2)).to(sinks.dtype)
+    p = (sinks.to(lse.dtype)[:, None] - lse).exp().masked_fill(lse == -math.inf, 0)  # [B, H, S]
+    delta = (dout.to(lse.dtype) * out).sum(-1).mT
+    return -(p * delta).sum((0, 2)).to(sinks.dtype)

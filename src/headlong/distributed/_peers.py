@@ -28,7 +28,7 @@ def check_local(name: str, value: object) -> None:
 
 
 def may_be_saved() -> bool:
-    """Whether a dispatch mode, such as selective checkpointing's, may keep the output of an op."""
+    """Return whether a dispatch mode, such as selective checkpointing's, may keep the output of an op."""
     return torch_compat.dispatch_modes() > 0
 
 
@@ -38,7 +38,7 @@ def never_saved() -> AbstractContextManager[Any]:
 
 
 class Transfer(NamedTuple):
-    """One in flight."""
+    """A transfer in flight."""
 
     works: Sequence[dist.Work]
     sent: Sequence[Tensor]  # held so that the allocator cannot hand their memory to a kernel
@@ -46,7 +46,7 @@ class Transfer(NamedTuple):
     device: torch.device
 
     def wait(self) -> list[Tensor]:
-        """What was received. Call it once: gloo would wait for another message."""
+        """Return what was received. Call it once: gloo would wait for another message."""
         for work in self.works:
             work.wait()
         return [tensor.to(self.device) for tensor in self.received]
@@ -71,8 +71,8 @@ class Peers:
         if tensor.device.type not in self.libraries:
             raise ValueError(f"{name} is on {tensor.device}; the group moves tensors on {' or '.join(self.libraries)}")
 
-    def _carrier(self, device: torch.device) -> torch.device:
-        """Where a tensor of `device` must be to travel."""
+    def _transfer_device(self, device: torch.device) -> torch.device:
+        """Return where a tensor of `device` must be to travel."""
         return torch.device("cpu") if self.libraries[device.type] == "gloo" else device
 
     def exchange(
@@ -85,14 +85,14 @@ class Peers:
         device: torch.device,
     ) -> Transfer:
         """Start to send `outgoing`, and to receive tensors of `shapes`. Every rank calls, though any may be empty."""
-        carrier = self._carrier(device)
-        if carrier.type not in _connected.setdefault(self.group, set()):
+        via = self._transfer_device(device)
+        if via.type not in _connected.setdefault(self.group, set()):
             # NCCL's first operation on a group must involve every rank, which this exchange may not.
             with never_saved():
-                dist.all_reduce(torch.zeros(1, dtype=torch.int32, device=carrier), group=self.group)
-            _connected[self.group].add(carrier.type)
-        sent = [tensor.contiguous().to(carrier) for tensor in outgoing]
-        received = [torch.empty(shape, dtype=dtype, device=carrier) for shape in shapes]
+                dist.all_reduce(torch.zeros(1, dtype=torch.int32, device=via), group=self.group)
+            _connected[self.group].add(via.type)
+        sent = [tensor.contiguous().to(via) for tensor in outgoing]
+        received = [torch.empty(shape, dtype=dtype, device=via) for shape in shapes]
         operations = [
             dist.P2POp(operation, tensor, group=self.group, group_peer=peer)
             for operation, tensors, peer in ((dist.irecv, received, sender), (dist.isend, sent, receiver))
@@ -105,7 +105,7 @@ class Peers:
 
     def all_to_all(self, parts: Tensor) -> Transfer:
         """Start to send `parts[r]` to each rank `r`. Row `r` of what arrives comes from rank `r`."""
-        sent = parts.contiguous().to(self._carrier(parts.device))
+        sent = parts.contiguous().to(self._transfer_device(parts.device))
         received = torch.empty(sent.shape, dtype=sent.dtype, device=sent.device)
         works: list[Any] = []
         if sent.numel():
@@ -114,7 +114,7 @@ class Peers:
         return Transfer(works, [sent], [received], parts.device)
 
     def all_gather(self, tensor: Tensor) -> Sequence[Tensor]:
-        sent = tensor.resolve_conj().resolve_neg().contiguous().to(self._carrier(tensor.device))
+        sent = tensor.resolve_conj().resolve_neg().contiguous().to(self._transfer_device(tensor.device))
         received = sent.new_empty((self.size, *sent.shape))
         if sent.numel():
             with never_saved():
@@ -123,5 +123,5 @@ class Peers:
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    """Of a contiguous tensor. No library knows every dtype."""
+    """View a contiguous tensor as bytes, since no library knows every dtype."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -38,15 +38,15 @@ def ring_attention(
     deterministic: bool | None = None,
     check: bool = True,
 ) -> Tensor:
-    """This rank's shard of `headlong.attention` over the whole sequence. Every rank of the group calls it, and joins
-    its backward pass. The keywords not listed here are those of `attention`.
+    """Return this rank's shard of `headlong.attention` over the whole sequence. Every rank of the group calls it, and
+    joins its backward pass. The keywords not listed here are those of `attention`.
 
     Args:
         q: This rank's shard, `[B, Sq / ranks, H, D]`, and likewise `k` and `v`.
         group: The ranks that share the sequence; all by default.
         layout: Which tokens each rank holds; by default, the layout that `shard` has used for this group. If it has
             used none or both, a causal mask or a window needs this argument.
-        sinks: `[H]`, the same on every rank. Each rank gets a share of the gradient, to be summed over the group.
+        sinks: `[H]`, the same on every rank. Each rank gets a partial gradient, to be summed over the group.
         check: Compare the ranks' arguments first, so that a bad or differing one is an error on all of them. With
             NCCL alone that waits for the GPU. It must be the same on every rank.
     """
@@ -66,11 +66,11 @@ class _Ring(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, settings: Settings, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
         own, steps = _schedule(settings, q, k)
-        total = None
-        for blocks, keys, values in _visits(settings.peers, own, steps, k, v):
+        state = None
+        for blocks, keys, values in _kv_blocks(settings.peers, own, steps, k, v):
             for block in blocks:
-                total = _attend(total, block, q, keys, values, sinks, settings)
-        out, lse = total or _before_any_key(q, v, sinks)
+                state = _attend(state, block, q, keys, values, sinks, settings)
+        out, lse = state or _initial_state(q, v, sinks)
         out = out.to(q.dtype)
         context.settings = settings
         context.save_for_backward(q, k, v, sinks, out, lse)
@@ -90,23 +90,23 @@ def _schedule(settings: Settings, q: Tensor, k: Tensor) -> tuple[tuple[Block, ..
     return schedule(Geometry(settings.layout, peers.size, q.shape[1], k.shape[1], *settings.window), peers.rank)
 
 
-def _visits(
+def _kv_blocks(
     peers: Peers, own: Sequence[Block], steps: Sequence[Step], k: Tensor, v: Tensor
 ) -> Iterator[tuple[Sequence[Block], Tensor, Tensor]]:
-    """Blocks with their keys and values: `own`, then each step's. The next step's are already on their way."""
-    visit = own, k, v
+    """Yield blocks with their k and v: `own`, then each step's, while the next step's k and v are in flight."""
+    current = own, k, v
     for step in steps:
-        lent = [_end_to_end(tensor, step.lent) for tensor in (k, v)]
-        transfer = peers.exchange(lent, step.reader, _shapes(step.fetched, k, v), step.owner, k.dtype, k.device)
-        yield visit
+        sent = [_concatenate(tensor, step.sent) for tensor in (k, v)]
+        transfer = peers.exchange(sent, step.reader, _shapes(step.fetched, k, v), step.owner, k.dtype, k.device)
+        yield current
         keys, values = transfer.wait()
-        visit = step.blocks, keys, values
-    yield visit
+        current = step.blocks, keys, values
+    yield current
 
 
-def _end_to_end(tensor: Tensor, runs: Sequence[slice]) -> Tensor:
-    pieces = [tensor[:, run] for run in runs or [slice(0, 0)]]
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
+def _concatenate(tensor: Tensor, runs: Sequence[slice]) -> Tensor:
+    chunks = [tensor[:, run] for run in runs or [slice(0, 0)]]
+    return chunks[0] if len(chunks) == 1 else torch.cat(chunks, 1)
 
 
 def _shapes(runs: Sequence[slice], *tensors: Tensor) -> list[tuple[int, ...]]:
@@ -114,7 +114,7 @@ def _shapes(runs: Sequence[slice], *tensors: Tensor) -> list[tuple[int, ...]]:
 
 
 def _attend(
-    total: tuple[Tensor, Tensor] | None,
+    state: tuple[Tensor, Tensor] | None,
     block: Block,
     q: Tensor,
     k: Tensor,
@@ -122,24 +122,24 @@ def _attend(
     sinks: Tensor | None,
     settings: Settings,
 ) -> tuple[Tensor, Tensor]:
-    """`total`, the fp32 output and the LSE so far, with the block merged in."""
+    """Merge the block into `state`, the fp32 output and the LSE so far, and return the result."""
     rows, every_row = block.rows, size(block.rows) == q.shape[1]
-    if total is None and not every_row:
-        total = _before_any_key(q, v, sinks)
+    if state is None and not every_row:
+        state = _initial_state(q, v, sinks)
     part: tuple[Tensor, Tensor] = attention(
-        q[:, rows], k[:, block.keys], v[:, block.keys], sinks=sinks if total is None else None,
+        q[:, rows], k[:, block.keys], v[:, block.keys], sinks=sinks if state is None else None,
         out_dtype=lse_dtype(q.dtype), return_lse=True, **block.mask(), **settings.options,
     )  # fmt: skip
-    if total is None:
+    if state is None:
         return part
-    out, lse = total
+    out, lse = state
     merged = merge_states([out[:, rows], part[0]], [lse[..., rows], part[1]])
     if every_row:
         return merged
-    if may_be_saved():  # `total` is the output of an op, and must stay as it is
+    if may_be_saved():  # `state` is the output of an op, and must stay as it is
         return _replace_rows(out, merged[0], rows, 1), _replace_rows(lse, merged[1], rows, 2)
     out[:, rows], lse[..., rows] = merged
-    return total
+    return state
 
 
 def _replace_rows(whole: Tensor, part: Tensor, rows: slice, dim: int) -> Tensor:
@@ -147,7 +147,7 @@ def _replace_rows(whole: Tensor, part: Tensor, rows: slice, dim: int) -> Tensor:
     return torch.cat([before, part, after], dim)
 
 
-def _before_any_key(q: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+def _initial_state(q: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
     batch, length, heads, _ = q.shape
     out = q.new_zeros((batch, length, heads, v.shape[-1]), dtype=lse_dtype(q.dtype))
     if sinks is None:
@@ -158,37 +158,37 @@ def _before_any_key(q: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor,
 def _differentiate(
     settings: Settings, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
 ) -> tuple[Tensor, ...]:
-    """Each step's kernels run while the next step's keys arrive and the last step's gradients go home."""
+    """Each step's kernels run while the next step's keys arrive and the last step's gradients return."""
     peers, sums = settings.peers, lse.dtype
     dq, dk, dv = (tensor.new_zeros(tensor.shape, dtype=sums) for tensor in (q, k, v))
 
     def add(blocks: Sequence[Block], keys: Tensor, values: Tensor, dkeys: Tensor, dvalues: Tensor) -> None:
         for block in blocks:
             rows, columns = block.rows, block.keys
-            shares = attention_backward(
+            partials = attention_backward(
                 dout[:, rows], q[:, rows], keys[:, columns], values[:, columns], out[:, rows], lse[..., rows],
                 grad_dtype=sums, **block.mask(), **settings.options,
             )  # fmt: skip
-            for total, share in zip((dq[:, rows], dkeys[:, columns], dvalues[:, columns]), shares, strict=True):
-                total += share
+            for total, part in zip((dq[:, rows], dkeys[:, columns], dvalues[:, columns]), partials, strict=True):
+                total += part
 
     def collect(step: Step, transfer: Transfer) -> None:
         for total, returned in zip((dk, dv), transfer.wait(), strict=True):
-            for run, share in zip(step.lent, returned.split([size(run) for run in step.lent], 1), strict=True):
-                total[:, run].add_(share)
+            for run, part in zip(step.sent, returned.split([size(run) for run in step.sent], 1), strict=True):
+                total[:, run].add_(part)
 
-    # The rank's own work comes in two lots, to cover the first keys' arrival and the last gradients' return.
+    # The rank's own work comes in two halves, to cover the first keys' arrival and the last gradients' return.
     own, steps = _schedule(settings, q, k)
     opening, closing = halves(own) if steps else (own, ())
-    visits = _visits(peers, opening, steps, k, v)
-    add(*next(visits), dk, dv)
+    kv_blocks = _kv_blocks(peers, opening, steps, k, v)
+    add(*next(kv_blocks), dk, dv)
     returning: list[tuple[Step, Transfer]] = []
-    for step, (blocks, keys, values) in zip(steps, visits, strict=True):
+    for step, (blocks, keys, values) in zip(steps, kv_blocks, strict=True):
         theirs = [tensor.new_zeros(tensor.shape, dtype=sums) for tensor in (keys, values)]
         add(blocks, keys, values, *theirs)
         if returning:
             collect(*returning.pop())
-        shapes = _shapes(step.lent, k, v)
+        shapes = _shapes(step.sent, k, v)
         returning.append((step, peers.exchange(theirs, step.owner, shapes, step.reader, sums, k.device)))
     add(closing, k, v, dk, dv)
     if returning:

@@ -20,7 +20,7 @@ class Block(NamedTuple):
     """One call of the kernel."""
 
     rows: slice  # of the rank's queries
-    keys: slice  # of the keys at hand
+    keys: slice  # of the keys that the rank holds in this step
     q_offset: int = 0
     window: tuple[int | None, int | None] | None = None
 
@@ -35,7 +35,7 @@ class Step(NamedTuple):
     fetched: tuple[slice, ...]  # of the owner's shard; they arrive end to end
     blocks: tuple[Block, ...]
     reader: int
-    lent: tuple[slice, ...]  # of the rank's shard
+    sent: tuple[slice, ...]  # of the rank's shard
 
 
 def size(*runs: slice) -> int:
@@ -44,7 +44,7 @@ def size(*runs: slice) -> int:
 
 @functools.lru_cache(maxsize=256)
 def schedule(geometry: Geometry, rank: int) -> tuple[tuple[Block, ...], tuple[Step, ...]]:
-    """The rank's blocks over its own keys, and its steps. All ranks have the same number of steps, so that they post
+    """Return the rank's blocks over its own keys, and its steps. All ranks have as many steps, so that they post
     their transfers in one order; a step is left out only if every rank is idle in it.
     """
     ranks, steps = geometry.ranks, []
@@ -52,14 +52,14 @@ def schedule(geometry: Geometry, rank: int) -> tuple[tuple[Block, ...], tuple[St
         if any(_blocks(geometry, each, (each - distance) % ranks) for each in range(ranks)):
             owner, reader = (rank - distance) % ranks, (rank + distance) % ranks
             blocks = _blocks(geometry, rank, owner)
-            fetched, lent = _runs(blocks), _runs(_blocks(geometry, reader, rank))
+            fetched, sent = _runs(blocks), _runs(_blocks(geometry, reader, rank))
             packed = tuple(block._replace(keys=_place(block.keys, fetched)) for block in blocks)
-            steps.append(Step(owner, fetched, packed, reader, lent))
+            steps.append(Step(owner, fetched, packed, reader, sent))
     return _blocks(geometry, rank, rank), tuple(steps)
 
 
 def halves(blocks: tuple[Block, ...]) -> tuple[list[Block], list[Block]]:
-    """The same work in two lots: each block's earlier rows, and its later ones."""
+    """Split the work in two: each block's earlier rows, and its later ones."""
     earlier, later = [], []
     for block in blocks:
         half = size(block.rows) // 2
@@ -71,11 +71,11 @@ def halves(blocks: tuple[Block, ...]) -> tuple[list[Block], list[Block]]:
 
 
 def _blocks(geometry: Geometry, rank: int, owner: int) -> tuple[Block, ...]:
-    """Where the queries of `rank` see the keys of `owner`, in as few calls as the mask allows."""
+    """Return where the queries of `rank` see the keys of `owner`, in as few calls as the mask allows."""
     length = geometry.queries
     if rank == owner and length == geometry.keys > 0 and (geometry.left, geometry.right) == (None, 0):
         return (Block(slice(0, length), slice(0, length), 0, (None, 0)),)  # a shard keeps its tokens' order
-    blocks = tuple(_meetings(geometry, rank, owner))
+    blocks = tuple(_span_blocks(geometry, rank, owner))
     if not blocks or any(block.window is not None for block in blocks):
         return blocks
     rows = slice(min(block.rows.start for block in blocks), max(block.rows.stop for block in blocks))
@@ -84,8 +84,8 @@ def _blocks(geometry: Geometry, rank: int, owner: int) -> tuple[Block, ...]:
     return (Block(rows, keys),) if filled else blocks
 
 
-def _meetings(geometry: Geometry, rank: int, owner: int) -> Iterator[Block]:
-    """A block for each pair of spans, cut down to the queries that see a key and the keys that are seen."""
+def _span_blocks(geometry: Geometry, rank: int, owner: int) -> Iterator[Block]:
+    """Yield a block for each pair of spans, cut down to the queries that see a key and the keys that are seen."""
     layout, ranks, query_count, key_count, *window = geometry
     left, right = (ranks * (query_count + key_count) if side is None else side for side in window)
     for queries in spans(layout, rank, ranks, query_count):
@@ -106,7 +106,7 @@ def _meetings(geometry: Geometry, rank: int, owner: int) -> Iterator[Block]:
 
 
 def _runs(blocks: tuple[Block, ...]) -> tuple[slice, ...]:
-    """The keys that the blocks read, each once."""
+    """Return the keys that the blocks read, each once."""
     runs: list[slice] = []
     for start, stop in sorted((block.keys.start, block.keys.stop) for block in blocks):
         if runs and start <= runs[-1].stop:
@@ -117,6 +117,6 @@ def _runs(blocks: tuple[Block, ...]) -> tuple[slice, ...]:
 
 
 def _place(keys: slice, runs: tuple[slice, ...]) -> slice:
-    """Where `keys` lie once the runs are put end to end."""
+    """Return where `keys` lie once the runs are put end to end."""
     start = sum(min(run.stop, keys.start) - run.start for run in runs if run.start <= keys.start)
     return slice(start, start + size(keys))

@@ -11,7 +11,7 @@ from headlong import attention, attention_backward
 from headlong._core.spec import Window
 from headlong.distributed._agreement import agreement
 from headlong.distributed._call import Settings, as_in_forward, describe, gradient_of_sinks
-from headlong.distributed._layout import Layout, assemble, pieces_of
+from headlong.distributed._layout import Layout, assemble, chunks_of
 from headlong.distributed._peers import Peers
 
 
@@ -31,7 +31,7 @@ def ulysses_attention(
     deterministic: bool | None = None,
     check: bool = True,
 ) -> Tensor:
-    """What `ring_attention` gives, from the same arguments, by all-to-all exchanges around one call of the kernel.
+    """Compute `ring_attention`, from the same arguments, by all-to-all exchanges around one call of the kernel.
 
     The number of q's heads must be a multiple of the number of ranks. There may be any number of KV heads.
     """
@@ -85,7 +85,7 @@ class _Ulysses(torch.autograd.Function):
 
 
 def _gather_tokens(settings: Settings, *tensors: Tensor) -> list[Tensor]:
-    """From `[B, S / ranks, heads, D]` to `[B, S, heads / ranks, D]`, in the sequence's order."""
+    """Map from `[B, S / ranks, heads, D]` to `[B, S, heads / ranks, D]`, in the sequence's order."""
     peers = settings.peers
     transfers = [peers.all_to_all(tensor.unflatten(2, (peers.size, -1)).movedim(2, 0)) for tensor in tensors]
     # Each is dropped, with its buffers, as soon as it has been read.
@@ -93,12 +93,12 @@ def _gather_tokens(settings: Settings, *tensors: Tensor) -> list[Tensor]:
 
 
 def _gather_heads(settings: Settings, *tensors: Tensor) -> list[Tensor]:
-    """The way back."""
+    """Undo `_gather_tokens`."""
     transfers = [settings.peers.all_to_all(_shards(tensor, settings.layout, settings.peers.size)) for tensor in tensors]
     return [torch.cat(transfers.pop(0).wait()[0].transpose(1, 2).unbind(), 2).contiguous() for _ in tensors]
 
 
 def _shards(whole: Tensor, layout: Layout, ranks: int) -> Tensor:
-    """`[ranks, S / ranks, B, heads, D]`. With the tokens outermost, one `cat` makes it, with no write in place."""
-    runs = [run for rank in range(ranks) for run in pieces_of(whole.transpose(0, 1), 0, layout, rank, ranks)]
+    """Return `[ranks, S / ranks, B, heads, D]`. With tokens outermost, one `cat` makes it, with no write in place."""
+    runs = [run for rank in range(ranks) for run in chunks_of(whole.transpose(0, 1), 0, layout, rank, ranks)]
     return torch.unflatten(torch.cat(runs), 0, (ranks, whole.shape[1] // ranks))

@@ -14,11 +14,9 @@ from torch import Tensor
 import headlong
 from headlong._core import checks
 from headlong._core.limits import FLOAT_DTYPES
-from headlong.integrations._flash import aliases, arguments, cached, destinations, uncached
+from headlong.integrations._flash import aliases, arguments, kvcache, uncached
 from headlong.integrations._flash.arguments import is_batch_invariant
-from headlong.integrations._flash.cache import describe_cache
-from headlong.integrations._flash.new_tokens import describe_new_tokens
-from headlong.integrations._flash.precision import own_precision
+from headlong.integrations._flash.modes import own_precision
 
 __all__ = [
     "flash_attn_combine",
@@ -66,7 +64,7 @@ def flash_attn_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`headlong.attention` of a `[B, Sq, H, D]` q over `[B, Sk, Hkv, D]` k and v. The last query sits on the last key.
+    """Attend with a `[B, Sq, H, D]` q over `[B, Sk, Hkv, D]` k and v. The last query sits on the last key.
 
     `qv` adds `qv·v` to `q·k`. The descales are fp32 `[B, Hkv]`, and multiply FP8 tensors only, through which a
     backward pass raises. With `attention_chunk`, a query sees only the keys in its own chunk of that many positions.
@@ -93,7 +91,7 @@ def flash_attn_qkvpacked_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`flash_attn_func` with a `qkv` of `[B, S, 3, H, D]`, or of `[B, S, num_heads_q + 2 * Hkv, D]`."""
+    """Run `flash_attn_func` with a `qkv` of `[B, S, 3, H, D]`, or of `[B, S, num_heads_q + 2 * Hkv, D]`."""
     if isinstance(qkv, Tensor) and qkv.dim() == 4:
         heads, kv_heads = arguments.count_kv_heads(qkv, num_heads_q)
         q, k, v = qkv.split([heads, kv_heads, kv_heads], 2)
@@ -130,12 +128,12 @@ def flash_attn_varlen_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`flash_attn_func` over packed `[T, H, D]` tensors, whose LSE is `[H, Tq]`. A side with no offsets is dense.
+    """Run `flash_attn_func` over packed `[T, H, D]` tensors. The LSE is `[H, Tq]`. A side with no offsets is dense.
 
     `seqused_q` and `seqused_k` are `[B]`, and keep only that many of each sequence's first queries and keys. The other
     queries get the output 0.
     """
-    options = arguments.scoring(softmax_scale, causal, window_size, softcap)
+    options = arguments.score_and_mask(softmax_scale, causal, window_size, softcap)
     options |= {"deterministic": bool(deterministic) or None, "batch_invariant": is_batch_invariant(num_splits)}
     with own_precision(q, k, v):
         return uncached.attend(
@@ -184,16 +182,16 @@ def flash_attn_with_kvcache(
     a chunk; otherwise they all take the first. `return_softmax_lse` gives `(out, lse)` and two empty tensors, in the
     place of FlashAttention's partial results.
     """
-    options = arguments.scoring(softmax_scale, causal, window_size, softcap)
+    options = arguments.score_and_mask(softmax_scale, causal, window_size, softcap)
     options["batch_invariant"] = is_batch_invariant(num_splits)
     batch = arguments.count_sequences("q", q, "cu_seqlens_q", cu_seqlens_q)
-    cache = describe_cache(
+    cache = kvcache.describe_cache(
         q, batch, k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, page_table, "page_table"
     )
-    new = describe_new_tokens(
+    new = kvcache.describe_new_tokens(
         cache, k, v, cache_seqlens, rotary_cos, rotary_sin, rotary_interleaved, cu_seqlens_k_new, rotary_seqlens
     )
-    attend = cached.attend
+    attend = kvcache.attend
     if qv is not None and torch.compiler.is_compiling():  # a trace does not know where the two caches lie
         attend = torch.compiler.disable(attend, reason="qv against a cache depends on the caches' addresses")
     with own_precision(q, q if k is None else k):
@@ -207,7 +205,7 @@ def flash_attn_with_kvcache(
 def flash_attn_combine(
     out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
-    """`merge_states` of outputs `[parts, B, S, H, D]` and LSEs `[parts, B, S, H]`. The LSE returned is `[B, S, H]`."""
+    """Merge partial outputs `[parts, B, S, H, D]` and LSEs `[parts, B, S, H]`. The LSE returned is `[B, S, H]`."""
     arguments.check_rank("out_partial", out_partial, "[parts, batch, length, heads, head_dim]")
     checks.check_tensor("lse_partial", lse_partial, (torch.float32, torch.float64), out_partial.device)
     checks.check_shape("lse_partial", lse_partial, "[parts, batch, length, heads]", out_partial.shape[:4])
@@ -243,7 +241,7 @@ def get_scheduler_metadata(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
 ) -> Tensor:
-    """One int32 zero, to pass as `scheduler_metadata`. Headlong's kernels share out their work as they run."""
+    """Return one int32 zero, to pass as `scheduler_metadata`. Headlong's kernels schedule their work as they run."""
     return cache_seqlens.new_zeros(1, dtype=torch.int32)
 
 
@@ -264,9 +262,9 @@ def _flash_attn_forward(
     scheduler_metadata: Tensor | None = None, num_splits: int = 1, pack_gqa: bool | None = None, sm_margin: int = 0,
     *, out: Tensor | None = None, window_size: Sequence[int] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    """The output, the LSE, and two empty tensors in the place of partial results."""
+    """Return the output, the LSE, and two empty tensors in the place of partial results."""
     out = out_ if out is None else out
-    destinations.check_out(out, q, v)
+    arguments.check_out(out, q, v)
     shared: dict[str, Any] = {
         "qv": qv, "q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale, "causal": causal,
         "softmax_scale": softmax_scale, "attention_chunk": attention_chunk, "softcap": softcap,
@@ -288,7 +286,7 @@ def _flash_attn_forward(
             cu_seqlens_k_new=cu_seqlens_k_new, max_seqlen_q=max_seqlen_q, rotary_seqlens=seqlens_rotary,
             rotary_interleaved=rotary_interleaved, return_softmax_lse=True, **shared,
         )  # fmt: skip
-    return destinations.fill(out, result), lse, lse.new_empty(0), lse.new_empty(0)
+    return arguments.fill(out, result), lse, lse.new_empty(0), lse.new_empty(0)
 
 
 def _flash_attn_backward(
@@ -299,14 +297,14 @@ def _flash_attn_backward(
     is_causal: bool = False, window_size_left: int = -1, window_size_right: int = -1, softcap: float = 0.0,
     deterministic: bool = False, sm_margin: int = 0, *, causal: bool = False, window_size: Sequence[int] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, None]:  # fmt: skip
-    """dq, dk and dv, and none of FlashAttention's work buffer. `sequed` is its spelling of `seqused`."""
+    """Return dq, dk and dv, and none of FlashAttention's work buffer. `sequed` is its spelling of `seqused`."""
     window_size = (window_size_left, window_size_right) if window_size is None else window_size
-    options = arguments.scoring(softmax_scale, is_causal or causal, window_size, softcap)
+    options = arguments.score_and_mask(softmax_scale, is_causal or causal, window_size, softcap)
     options["deterministic"] = bool(deterministic) or None
-    destinations.check_gradients((dq, dk, dv), (q, k, v))
+    arguments.check_gradients((dq, dk, dv), (q, k, v))
     with torch.no_grad(), own_precision(q, k, v):
         gradients = uncached.differentiate(
             dout, q, k, v, out, softmax_lse, options, cu_seqlens_q, cu_seqlens_k, sequed_q, sequed_k
         )
-        dq, dk, dv = (destinations.fill(*pair) for pair in zip((dq, dk, dv), gradients, strict=True))
+        dq, dk, dv = (arguments.fill(*pair) for pair in zip((dq, dk, dv), gradients, strict=True))
     return dq, dk, dv, None

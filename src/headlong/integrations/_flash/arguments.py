@@ -1,21 +1,24 @@
-"""From FlashAttention's spelling of an argument to Headlong's."""
+"""Checks FlashAttention's arguments, output tensors included, and translates them to Headlong's."""
 
 from collections.abc import Sequence
+from itertools import combinations
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from headlong import Quantized
-from headlong._core import checks
-from headlong._core.limits import CACHE_DTYPES, FP8_DTYPES, INDEX_DTYPES, MAX_FACTOR, MAX_LENGTH
-from headlong.integrations._numbers import on_host
+from headlong._core import checks, torch_compat
+from headlong._core.limits import CACHE_DTYPES, FLOAT_DTYPES, FP8_DTYPES, INDEX_DTYPES, MAX_FACTOR, MAX_LENGTH
+from headlong.integrations._conventions import on_host
 
 Descales = tuple[Tensor | None, Tensor | None, Tensor | None]  # of q, k and v
 
 
-def scoring(softmax_scale: float | None, causal: bool, window_size: Sequence[int], softcap: float) -> dict[str, Any]:
-    """The keywords that every attention function takes."""
+def score_and_mask(
+    softmax_scale: float | None, causal: bool, window_size: Sequence[int], softcap: float
+) -> dict[str, Any]:
+    """Return the keywords that every attention function takes."""
     window_size, softmax_scale = on_host("window_size", window_size), on_host("softmax_scale", softmax_scale)
     if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
         raise TypeError(f"window_size is {window_size!r}; it must be a pair (left, right), with -1 for no bound")
@@ -44,7 +47,7 @@ def is_batch_invariant(num_splits: int | None) -> bool:
 
 
 def query_bound(max_seqlen_q: int | Tensor | None) -> int | None:
-    """FlashAttention needs the bound and Headlong does not, so one that would have to be fetched is left out."""
+    """Drop a bound that would need a device sync. FlashAttention needs the bound, and Headlong does not."""
     return None if isinstance(max_seqlen_q, Tensor) else max_seqlen_q
 
 
@@ -53,7 +56,7 @@ def _integer(name: str, value: object) -> int:
 
 
 def check_rank(name: str, value: object, layout: str) -> Tensor:
-    """A tensor of floats with as many dimensions as `layout` names."""
+    """Check a tensor of floats with as many dimensions as `layout` names."""
     tensor = checks.check_tensor(name, value, CACHE_DTYPES)
     if tensor.dim() != layout.count(",") + 1:
         raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {layout}")
@@ -61,7 +64,7 @@ def check_rank(name: str, value: object, layout: str) -> Tensor:
 
 
 def count_sequences(name: str, tokens: object, offsets_name: str, offsets: Tensor | None) -> int:
-    """Checks tokens that are packed if they have offsets, and dense otherwise."""
+    """Check tokens that are packed if they have offsets, and dense otherwise."""
     if offsets is None:
         return check_rank(name, tokens, "[batch, length, heads, head_dim]").shape[0]
     device = check_rank(name, tokens, f"[tokens, heads, head_dim] beside {offsets_name}").device
@@ -71,14 +74,14 @@ def count_sequences(name: str, tokens: object, offsets_name: str, offsets: Tenso
 
 
 def check_offsets(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> None:
-    """For a call that takes both, so that neither is assumed."""
+    """Require both tensors of offsets, so that neither is assumed."""
     for name, offsets in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
         if not isinstance(offsets, Tensor):
             raise checks.wrong_type(name, offsets, "a tensor")
 
 
 def check_stack(name: str, stack: Tensor, count: int, packed: bool = False) -> Tensor:
-    """k and v, or q, k and v, stacked before the heads."""
+    """Check k and v, or q, k and v, stacked before the heads."""
     layout = f"[{'tokens' if packed else 'batch, length'}, {count}, heads, head_dim]"
     if check_rank(name, stack, layout).shape[-3] != count:
         raise ValueError(f"{name} has shape {list(stack.shape)}; it must be {layout}")
@@ -86,7 +89,7 @@ def check_stack(name: str, stack: Tensor, count: int, packed: bool = False) -> T
 
 
 def count_kv_heads(qkv: Tensor, num_heads_q: int | None) -> tuple[int, int]:
-    """q's heads and k's, where q, k and v lie side by side along the heads."""
+    """Count q's heads and k's, where q, k and v lie side by side along the heads."""
     heads = check_rank("qkv", qkv, "[batch, length, q's heads + 2 * k's heads, head_dim]").shape[2]
     if num_heads_q is None or not 0 < num_heads_q < heads or (heads - num_heads_q) % 2:
         raise ValueError(
@@ -124,3 +127,36 @@ def check_qv(qv: Tensor, q: Tensor, v: Tensor) -> None:
         raise ValueError("qv is given beside FP8 tensors; it needs a q, k and v of 16 bits or more")
     checks.check_tensor("qv", qv, (q.dtype,), q.device)
     checks.check_shape("qv", qv, "q's, with the head dim of v", (*q.shape[:-1], v.shape[-1]))
+
+
+def _check_output(name: str, output: Tensor | None, meaning: str, shape: tuple[int, ...], device: torch.device) -> None:
+    if output is not None:
+        checks.check_tensor(name, output, FLOAT_DTYPES, device)
+        checks.check_shape(name, output, meaning, shape)
+        checks.check_writable(name, output)
+
+
+def check_out(out: Tensor | None, q: Tensor, v: Tensor) -> None:
+    if out is not None:
+        _check_output("out", out, "q's, with the head dim of v", (*q.shape[:-1], v.shape[-1]), q.device)
+
+
+def check_gradients(outputs: Sequence[Tensor | None], inputs: Sequence[Tensor]) -> None:
+    """Check the caller's buffers for dq, dk and dv against q, k and v."""
+    for name, output, tensor in zip("qkv", outputs, inputs, strict=True):
+        _check_output(f"d{name}", output, f"that of {name}", tensor.shape, tensor.device)
+    for (first, a), (second, b) in combinations(zip(("dq", "dk", "dv"), outputs, strict=True), 2):
+        if a is None or b is None or a.numel() == 0 or b.numel() == 0:
+            continue
+        if a is b or (
+            not torch.compiler.is_compiling() and torch_compat.share_storage(a, b) and _start(a) == _start(b)
+        ):
+            raise ValueError(f"{second} lies where {first} does; each gradient must have its own memory")
+
+
+def _start(tensor: Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.element_size()
+
+
+def fill(output: Tensor | None, result: Tensor) -> Tensor:
+    return result if output is None else output.copy_(result)

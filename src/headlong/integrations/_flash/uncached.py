@@ -9,8 +9,9 @@ from torch import Tensor
 import headlong
 from headlong._core import checks
 from headlong._core.limits import FP8_DTYPES
-from headlong.integrations._flash import arguments, forward_only, packing
+from headlong.integrations._flash import arguments, packing
 from headlong.integrations._flash.arguments import Descales, scaled
+from headlong.integrations._flash.modes import forward_only
 
 
 def attend(
@@ -28,7 +29,7 @@ def attend(
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
 ) -> Any:
-    """The output, or `(out, lse)`. The queries and the keys are each packed if they have offsets."""
+    """Return the output, or `(out, lse)`. The queries and the keys are each packed if they have offsets."""
     batch = _count_sequences(q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
     descales, chunk = arguments.check_descales(descales, (q, k, v), batch), arguments.chunk_size(chunk)
     if qv is not None:  # q·k + qv·v is one longer dot product, whose length also sets the default scale
@@ -48,7 +49,7 @@ def attend(
         offsets = _offsets(q, cu_seqlens_q), _offsets(k, cu_seqlens_k)
         return packing.unflatten(*_attend_packed(packed, *offsets, seqused_q, seqused_k, descales, chunk, options), q)
 
-    out, lse = forward_only.run("attention in FP8", (q, k, v), run) if k.dtype in FP8_DTYPES else run()
+    out, lse = forward_only("attention in FP8", (q, k, v), run) if k.dtype in FP8_DTYPES else run()
     return (out, lse) if return_lse else out
 
 
@@ -65,7 +66,7 @@ def differentiate(
     seqused_q: Tensor | None,
     seqused_k: Tensor | None,
 ) -> tuple[Tensor, ...]:
-    """dq, dk and dv of `attend`, from its output and LSE or from those over more keys."""
+    """Return dq, dk and dv of `attend`, from its output and LSE or from those over more keys."""
     batch = _count_sequences(q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
     checks.check_tensor("softmax_lse", lse, (torch.float32, torch.float64), q.device)
     checks.check_shape("softmax_lse", lse, "the forward pass's", (*q.shape[:-3], q.shape[-2], q.shape[-3]))
@@ -77,7 +78,7 @@ def differentiate(
     of_queries, lse = [tokens.flatten(0, -3) for tokens in (dout, q, out)], lse.movedim(-2, 0).flatten(1)
     if seqused_q is not None and batch > 0:
         options["q_offset"] = (cu_seqlens_k.diff() if seqused_k is None else seqused_k) - seqused_q
-        # The unused rows may hold anything. With no dout, and weights of at most 1, they add nothing to dk and dv.
+        # The unused rows may hold anything. With no dout, and P at most 1, they add nothing to dk and dv.
         unused = _unused_queries(cu_seqlens_q, seqused_q, lse.shape[1])
         of_queries = [tokens.masked_fill(unused[:, None, None], 0) for tokens in of_queries]
         lse = lse.masked_fill(unused, 0)
@@ -139,8 +140,8 @@ def _attend_packed(
         keys = cu_seqlens_k.diff() if seqused_k is None else seqused_k
         if chunk:
             chunks = packing.split_into_chunks(cu_seqlens_q, queries, keys, q.shape[0], chunk)
-            # Packed keys leave no gaps, so a sequence's first piece also owns the keys before its chunk.
-            rows, base = chunks.sequences, chunks.key_start.masked_fill(chunks.leads, 0)
+            # Packed keys leave no gaps, so a sequence's first chunk also owns the keys before it.
+            rows, base = chunks.sequences, chunks.key_start.masked_fill(chunks.is_first, 0)
             cu_seqlens_q, cu_seqlens_k = chunks.cu_seqlens_q, torch.cat([cu_seqlens_k[rows] + base, cu_seqlens_k[-1:]])
             ranges = {
                 "q_offset": chunks.q_offset - base,

@@ -10,13 +10,13 @@ Group = Any  # a process group, or None for the default one
 
 
 def all_gather_raw(input_: Tensor, process_group: Group, async_op: bool = False) -> tuple[Tensor, Any]:
-    """Every rank's tensor end to end, and the handle of an asynchronous call. The raw forms record no gradient."""
+    """Return every rank's tensor end to end, and an asynchronous call's handle. The `_raw` calls record no gradient."""
     whole = input_.new_empty(dist.get_world_size(process_group) * input_.shape[0], *input_.shape[1:])
     return whole, dist.all_gather_into_tensor(whole, input_.contiguous(), process_group, async_op)
 
 
 def reduce_scatter_raw(input_: Tensor, process_group: Group, async_op: bool = False) -> tuple[Tensor, Any]:
-    """This rank's part of the sum over all ranks."""
+    """Return this rank's part of the sum over all ranks."""
     ranks = dist.get_world_size(process_group)
     if input_.shape[0] % ranks:
         raise ValueError(f"input_ has shape {list(input_.shape)}; its first size must be a multiple of {ranks} ranks")
@@ -25,7 +25,7 @@ def reduce_scatter_raw(input_: Tensor, process_group: Group, async_op: bool = Fa
 
 
 def all_reduce_raw(input_: Tensor, process_group: Group, async_op: bool = False) -> tuple[Tensor, Any]:
-    """The sum over all ranks, in place if the tensor is contiguous."""
+    """Return the sum over all ranks, in place if the tensor is contiguous."""
     total = input_.contiguous()
     return total, dist.all_reduce(total, group=process_group, async_op=async_op)
 
@@ -57,13 +57,13 @@ def all_reduce(input_: Tensor, process_group: Group) -> Any:
 
 
 def sync_shared_params(model: torch.nn.Module, process_group: Group) -> None:
-    """Gives every rank the first rank's values of the parameters marked `_shared_params`."""
+    """Give every rank the first rank's values of the parameters marked `_shared_params`."""
     for parameter in _marked(model, "_shared_params"):
         dist.broadcast(parameter.detach(), group=process_group, group_src=0)
 
 
 def allreduce_sequence_parallel_grad(model: torch.nn.Module, process_group: Group) -> None:
-    """Sums, in one collective, the gradients of the parameters marked `_sequence_parallel`."""
+    """Sum, in one collective, the gradients of the parameters marked `_sequence_parallel`."""
     gradients: list[Any] = [parameter.grad for parameter in _marked(model, "_sequence_parallel")]
     if gradients:
         with torch.no_grad():
@@ -73,11 +73,11 @@ def allreduce_sequence_parallel_grad(model: torch.nn.Module, process_group: Grou
 
 
 def _marked(model: torch.nn.Module, mark: str) -> list[Tensor]:
-    """By name, since ranks may hold their parameters in different orders."""
+    """List the marked parameters by name, since ranks may hold them in different orders."""
     parameters = dict(model.named_parameters())
     return [parameters[name] for name in sorted(parameters) if getattr(parameters[name], mark, False)]
 
 
 def get_dim_for_local_rank(dim: int, world_size: int, local_rank: int, multiple_of: int = 1) -> int:
-    """A rank's part of `dim`, in whole multiples. The first ranks take what does not divide."""
+    """Return a rank's part of `dim`, in whole multiples. The first ranks take what does not divide."""
     return len(range(local_rank, dim // multiple_of, world_size)) * multiple_of

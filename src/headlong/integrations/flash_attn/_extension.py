@@ -9,13 +9,12 @@ from torch import Tensor
 import headlong
 from headlong._core import checks
 from headlong._ops import internal
-from headlong.integrations import _key_ranges
-from headlong.integrations._flash import arguments, destinations, forward_only, packing
-from headlong.integrations._flash.precision import own_precision
-from headlong.integrations._numbers import on_host
-from headlong.integrations.flash_attn import _cached, _lse
+from headlong.integrations._conventions import attend_key_ranges, on_host
+from headlong.integrations._flash import arguments, kvcache, packing
+from headlong.integrations._flash.modes import forward_only, own_precision
+from headlong.integrations.flash_attn import _lse
 
-Results = tuple[Tensor, Tensor, Tensor, Tensor]  # the output, the LSE, no weights, and `rng_state`
+Results = tuple[Tensor, Tensor, Tensor, Tensor]  # the output, the LSE, an empty P, and `rng_state`
 Gradients = tuple[Tensor, Tensor, Tensor, None]  # dq, dk and dv, and none of FlashAttention's work buffer
 
 _PASS = "FlashAttention's forward pass, called by itself,"
@@ -35,9 +34,9 @@ def fwd(
         return headlong.attention(q, k, v, return_lse=True, **options)
 
     with own_precision(q, k, v):
-        result, lse = forward_only.run(_PASS, (q, k, v), attend)
+        result, lse = forward_only(_PASS, (q, k, v), attend)
     lse = _lse.to_flash(lse, _lse.Rows(q, None, k.shape[1], k.shape[1]), options)
-    return destinations.fill(out, result), lse, result.new_empty(0), rng_state
+    return arguments.fill(out, result), lse, result.new_empty(0), rng_state
 
 
 def varlen_fwd(
@@ -56,22 +55,22 @@ def varlen_fwd(
 
     def attend() -> Any:
         if block_table is not None:
-            return _cached.attend_to_pages(
+            return attend_to_pages(
                 q, k, v, *offsets, max_seqlen_q, dropout_p, block_table, options, True, seqused_k, leftpad_k
             )
         if dropout_p != 0:
             return internal.seeded_forward(q, k, v, options | ranges | {"dropout_p": dropout_p}, rng_state)
         if seqused_k is not None and k.shape[0] > 0:
             bound = {"max_seqlen_q": arguments.query_bound(max_seqlen_q)}
-            return _key_ranges.attend(q, k, v, *offsets, seqused_k, leftpad_k, options | bound)
+            return attend_key_ranges(q, k, v, *offsets, seqused_k, leftpad_k, options | bound)
         return headlong.varlen_attention(q, k, v, return_lse=True, **options | ranges)
 
     with own_precision(q, k, v):
-        result, lse = forward_only.run(_PASS, (q, k, v), attend)
+        result, lse = forward_only(_PASS, (q, k, v), attend)
     lse = _lse.to_flash(lse, _lse.packed_rows(q, *offsets, max_seqlen_k, options, seqused_k, leftpad_k), options)
     if zero_tensors and cu_seqlens_q.shape[0] > 1:  # which gives the rows of no sequence an LSE of -inf
         lse = lse.where(packing.locate_tokens(q, cu_seqlens_q)[2], -math.inf)  # type: ignore[arg-type]
-    return destinations.fill(out, result), lse, result.new_empty(0), rng_state
+    return arguments.fill(out, result), lse, result.new_empty(0), rng_state
 
 
 def bwd(
@@ -110,27 +109,27 @@ def fwd_kvcache(
     window_size_left: int, window_size_right: int, softcap: float, rotary_interleaved: bool, num_splits: int,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     options = _options(softmax_scale, causal, window_size_left, window_size_right, softcap, alibi_slopes)
-    destinations.check_out(out, q, v_cache)
-    result, lse = _cached.attend_to_cache(
+    arguments.check_out(out, q, v_cache)
+    result, lse = attend_to_cache(
         q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad, block_table,
         rotary_interleaved, num_splits, options, True,
     )  # fmt: skip
-    return destinations.fill(out, result), lse
+    return arguments.fill(out, result), lse
 
 
 def _options(
     scale: float, causal: bool, left: int, right: int, softcap: float, alibi_slopes: Tensor | None
 ) -> dict[str, Any]:
-    return {**arguments.scoring(scale, causal, (left, right), softcap), "alibi_slopes": alibi_slopes}
+    return {**arguments.score_and_mask(scale, causal, (left, right), softcap), "alibi_slopes": alibi_slopes}
 
 
 def _prepare(
     q: Tensor, v: Tensor, out: Tensor | None, dropout_p: float, return_softmax: bool, generator: torch.Generator | None
 ) -> tuple[float, Tensor]:
-    """Checks what the forward passes share, and gives `dropout_p` as a number, and `rng_state`."""
+    """Check what the forward passes share, and return `dropout_p` as a number, and `rng_state`."""
     if return_softmax:
-        raise ValueError("return_softmax is True; Headlong never forms the matrix of weights, so it must be False")
-    destinations.check_out(out, q, v)
+        raise ValueError("return_softmax is True; Headlong never materialises P, so it must be False")
+    arguments.check_out(out, q, v)
     if (dropout_p := on_host("dropout_p", dropout_p)) == 0:
         return 0.0, q.new_empty(2, dtype=torch.int64)
     if generator is None:
@@ -143,7 +142,7 @@ def _backward(
     options: dict[str, Any], dropout_p: float, deterministic: bool, rng_state: Tensor | None,
 ) -> Gradients:  # fmt: skip
     q, options = rows.q, options | {"deterministic": bool(deterministic) or None}
-    destinations.check_gradients(given, (q, k, v))
+    arguments.check_gradients(given, (q, k, v))
     checks.check_tensor("softmax_lse", lse, (torch.promote_types(q.dtype, torch.float32),), q.device)
     checks.check_shape("softmax_lse", lse, "the forward pass's", (*q.shape[:-3], q.shape[-2], q.shape[-3]))
     with torch.no_grad(), own_precision(q, k, v):
@@ -163,5 +162,47 @@ def _backward(
                 checks.check_tensor(name, tensor, (out.dtype, q.dtype), q.device)
                 checks.check_shape(name, tensor, "q's, with the head dim of v", (*q.shape[:-1], v.shape[-1]))
             gradients = internal.seeded_backward(dout, q, k, v, out, lse, options | {"dropout_p": dropout_p}, rng_state)
-        dq, dk, dv = (destinations.fill(*pair) for pair in zip(given, gradients, strict=True))
+        dq, dk, dv = (arguments.fill(*pair) for pair in zip(given, gradients, strict=True))
     return dq, dk, dv, None
+
+
+def attend_to_cache(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None, v: Tensor | None, rotary_cos: Tensor | None,
+    rotary_sin: Tensor | None, cache_seqlens: int | Tensor | None, cache_batch_idx: Tensor | None,
+    cache_leftpad: Tensor | None, block_table: Tensor | None, rotary_interleaved: bool, num_splits: int,
+    options: dict[str, Any], return_lse: bool,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    """Run `flash_attn_with_kvcache`, with FlashAttention-2's LSE."""
+    batch = arguments.count_sequences("q", q, "cu_seqlens_q", None)
+    cache = kvcache.describe_cache(
+        q, batch, k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table, "block_table"
+    )
+    new = kvcache.describe_new_tokens(cache, k, v, cache_seqlens, rotary_cos, rotary_sin, rotary_interleaved)
+    options = options | {"batch_invariant": arguments.is_batch_invariant(num_splits)}
+    with own_precision(q, q if k is None else k):
+        out, lse = kvcache.attend(q, cache, new, options, return_lse=return_lse)
+    if lse is None:
+        return out, None
+    keys = None
+    if options["alibi_slopes"] is not None:
+        keys = cache.lengths + (0 if k is None else k.shape[1]) - (0 if cache_leftpad is None else cache_leftpad)
+    return out, _lse.to_flash(lse, _lse.Rows(q, None, keys, cache.capacity), options)
+
+
+def attend_to_pages(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, dropout_p: float,
+    block_table: Tensor, options: dict[str, Any], return_lse: bool, seqused_k: Tensor | None = None,
+    leftpad_k: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    """Run `flash_attn_varlen_func` with a `block_table`, with Headlong's LSE."""
+    if dropout_p != 0:
+        raise ValueError(f"dropout_p is {dropout_p}; with a block_table it must be 0")
+    batch = arguments.count_sequences("q", q, "cu_seqlens_q", cu_seqlens_q)
+    if arguments.count_sequences("q", q, "cu_seqlens_k", cu_seqlens_k) != batch:
+        raise ValueError(f"cu_seqlens_k has shape {list(cu_seqlens_k.shape)}; it must have that of cu_seqlens_q")
+    lengths = cu_seqlens_k.diff() if seqused_k is None else seqused_k
+    cache = kvcache.describe_cache(q, batch, k, v, lengths, None, leftpad_k, block_table, "block_table")
+    with own_precision(q):
+        return kvcache.attend(
+            q, cache, None, options, return_lse=return_lse, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=max_seqlen_q
+        )

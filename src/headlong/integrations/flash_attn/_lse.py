@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headlong.integrations import _empty_rows
+from headlong.integrations._conventions import empty_rows_to_inf, on_host
 from headlong.integrations._flash import packing
-from headlong.integrations._numbers import on_host
 
 
 class Rows(NamedTuple):
@@ -21,7 +20,7 @@ class Rows(NamedTuple):
 
 def to_flash(lse: Tensor, rows: Rows, options: dict[str, Any]) -> Tensor:
     shift = _alibi_shift(lse, rows, options)
-    return _empty_rows.to_positive(lse if shift is None else lse + shift)
+    return empty_rows_to_inf(lse if shift is None else lse + shift)
 
 
 def from_flash(lse: Tensor, rows: Rows, options: dict[str, Any]) -> Tensor:

@@ -24,29 +24,29 @@ def __getattr__(name: str) -> Any:
 
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
-    """The rows `indices` of `input`."""
+    """Return the rows `indices` of `input`."""
     return input.index_select(0, indices)
 
 
 def index_first_axis_residual(input: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows `indices` of `input`, and `input` itself."""
+    """Return the rows `indices` of `input`, and `input` itself."""
     return input.index_select(0, indices), input
 
 
 def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -> Tensor:
-    """`first_axis_dim` rows of zeros, with `values` in the rows `indices`."""
+    """Return `first_axis_dim` rows of zeros, with `values` in the rows `indices`."""
     return values.new_zeros(first_axis_dim, *values.shape[1:]).index_put_((indices,), values)
 
 
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
-    """Undoes `unpad_input`, with zeros for the padding."""
+    """Undo `unpad_input`, with zeros for the padding."""
     return index_put_first_axis(hidden_states, indices, batch * seqlen).view(batch, seqlen, *hidden_states.shape[1:])
 
 
 def unpad_input(
     hidden_states: Tensor, attention_mask: Tensor, unused_mask: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
-    """Packs the tokens that either `[B, S]` mask keeps. It waits for the device, since they decide a shape.
+    """Pack the tokens that either `[B, S]` mask keeps. It waits for the device, since they decide a shape.
 
     Returns:
         The tokens, their indices among all `B * S`, the offsets, the longest length, and the number of tokens that
@@ -60,7 +60,7 @@ def unpad_input(
 def unpad_input_for_concatenated_sequences(
     hidden_states: Tensor, attention_mask_in_length: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, int]:
-    """`unpad_input`'s first four results, for rows that each hold several sequences end to end and then padding.
+    """Return `unpad_input`'s first four results, for rows that hold several sequences end to end and then padding.
 
     Each row of the `[B, S]` mask lists the lengths of that row's sequences, and is otherwise 0.
     """

@@ -1,4 +1,4 @@
-"""FlashAttention-2's seven attention functions."""
+"""FlashAttention-2's seven attention functions, and its passes with no autograd."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 import headlong
+from headlong.integrations._conventions import on_host
 from headlong.integrations._flash import arguments
-from headlong.integrations._flash.precision import own_precision
-from headlong.integrations._numbers import on_host
-from headlong.integrations.flash_attn import _cached, _extension, _lse, _passes
+from headlong.integrations._flash.modes import own_precision
+from headlong.integrations.flash_attn import _extension, _lse
 
 __all__ = [
     "flash_attn_func",
@@ -22,10 +22,6 @@ __all__ = [
 ]
 
 flash_attn_gpu = _extension
-_flash_attn_forward = _wrapped_flash_attn_forward = _passes._flash_attn_forward
-_flash_attn_backward = _wrapped_flash_attn_backward = _passes._flash_attn_backward
-_flash_attn_varlen_forward = _wrapped_flash_attn_varlen_forward = _passes._flash_attn_varlen_forward
-_flash_attn_varlen_backward = _wrapped_flash_attn_varlen_backward = _passes._flash_attn_varlen_backward
 
 
 def flash_attn_func(
@@ -41,12 +37,12 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`headlong.attention` of a `[B, Sq, H, D]` q over `[B, Sk, Hkv, D]` k and v. The last query sits on the last key.
+    """Attend with a `[B, Sq, H, D]` q over `[B, Sk, Hkv, D]` k and v. The last query sits on the last key.
 
     A side of -1 in `window_size` has no bound, and a `softcap` of 0 is none. `return_attn_probs` gives
     `(out, lse, an empty tensor)`, where the LSE is `[B, H, Sq]` and is `+inf` for a query that sees no key.
     """
-    options = {**arguments.scoring(softmax_scale, causal, window_size, softcap), "alibi_slopes": alibi_slopes}
+    options = {**arguments.score_and_mask(softmax_scale, causal, window_size, softcap), "alibi_slopes": alibi_slopes}
     options |= _training(dropout_p, deterministic, return_attn_probs)
     with own_precision(q, k, v):
         result = headlong.attention(q, k, v, **options)
@@ -65,7 +61,7 @@ def flash_attn_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`flash_attn_func` with a `kv` of `[B, Sk, 2, Hkv, D]`."""
+    """Run `flash_attn_func` with a `kv` of `[B, Sk, 2, Hkv, D]`."""
     k, v = arguments.check_stack("kv", kv, 2).unbind(2)
     return flash_attn_func(
         q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
@@ -83,7 +79,7 @@ def flash_attn_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`flash_attn_func` with a `qkv` of `[B, S, 3, H, D]`."""
+    """Run `flash_attn_func` with a `qkv` of `[B, S, 3, H, D]`."""
     q, k, v = arguments.check_stack("qkv", qkv, 3).unbind(2)
     return flash_attn_func(
         q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
@@ -108,12 +104,12 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    """`flash_attn_func` over packed `[T, H, D]` tensors, whose LSE is `[H, Tq]`.
+    """Run `flash_attn_func` over packed `[T, H, D]` tensors, whose LSE is `[H, Tq]`.
 
     With a `block_table`, k and v are pools of `[pages, page_size, Hkv, D]`, `cu_seqlens_k` gives only the lengths, and
     a backward pass raises.
     """
-    options = {**arguments.scoring(softmax_scale, causal, window_size, softcap), "alibi_slopes": alibi_slopes}
+    options = {**arguments.score_and_mask(softmax_scale, causal, window_size, softcap), "alibi_slopes": alibi_slopes}
     arguments.check_offsets(cu_seqlens_q, cu_seqlens_k)
     if block_table is None:
         options |= _training(dropout_p, deterministic, return_attn_probs)
@@ -122,7 +118,7 @@ def flash_attn_varlen_func(
         if not return_attn_probs:
             return result
     else:
-        result = _cached.attend_to_pages(
+        result = _extension.attend_to_pages(
             q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, dropout_p, block_table, options, bool(return_attn_probs)
         )
         if not return_attn_probs:
@@ -146,7 +142,7 @@ def flash_attn_varlen_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`flash_attn_varlen_func` with a `kv` of `[Tk, 2, Hkv, D]`."""
+    """Run `flash_attn_varlen_func` with a `kv` of `[Tk, 2, Hkv, D]`."""
     k, v = arguments.check_stack("kv", kv, 2, packed=True).unbind(1)
     return flash_attn_varlen_func(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
@@ -167,7 +163,7 @@ def flash_attn_varlen_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`flash_attn_varlen_func` with a `qkv` of `[T, 3, H, D]`."""
+    """Run `flash_attn_varlen_func` with a `qkv` of `[T, 3, H, D]`."""
     q, k, v = arguments.check_stack("qkv", qkv, 3, packed=True).unbind(1)
     return flash_attn_varlen_func(
         q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen,
@@ -199,12 +195,12 @@ def flash_attn_with_kvcache(
     """Append `k` and `v` to the cache if they are given, then attend to it. A backward pass raises.
 
     `cache_seqlens` counts the left padding and not the new tokens, and is left unchanged. The new keys are rotated by
-    their places in the cache. So are the queries if there is a causal mask or a window; otherwise they all take the
+    their positions in the cache. So are the queries if there is a causal mask or a window; otherwise they all take the
     position `cache_seqlens`. With `num_splits=1` a sequence's bits do not depend on the rest of the batch.
     `return_softmax_lse` gives `(out, lse)`, with the LSE of `flash_attn_func`.
     """
-    options = {**arguments.scoring(softmax_scale, causal, window_size, softcap), "alibi_slopes": alibi_slopes}
-    out, lse = _cached.attend_to_cache(
+    options = {**arguments.score_and_mask(softmax_scale, causal, window_size, softcap), "alibi_slopes": alibi_slopes}
+    out, lse = _extension.attend_to_cache(
         q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad, block_table,
         rotary_interleaved, num_splits, options, bool(return_softmax_lse),
     )  # fmt: skip
@@ -215,12 +211,71 @@ def _training(dropout_p: float, deterministic: bool, return_attn_probs: bool) ->
     dropout_p = on_host("dropout_p", dropout_p)
     if return_attn_probs and dropout_p != 0:
         raise ValueError(
-            f"return_attn_probs with a dropout_p of {dropout_p} asks for the matrix of weights, which Headlong never "
-            "forms; set one of them to its default"
+            f"return_attn_probs with a dropout_p of {dropout_p} asks for the attention matrix P, which Headlong never "
+            "materialises; set one of them to its default"
         )
     return {"dropout_p": dropout_p, "deterministic": bool(deterministic) or None, "return_lse": bool(return_attn_probs)}
 
 
 def _with_probs(result: tuple[Tensor, Any], rows: _lse.Rows, options: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
     out, lse = result
-    return out, _lse.to_flash(lse, rows, options), out.new_empty(0)  # without dropout, it gives no weights either
+    return out, _lse.to_flash(lse, rows, options), out.new_empty(0)  # without dropout, FlashAttention gives no P either
+
+
+# The passes are private in FlashAttention-2, but ring attention and diffusers call them.
+
+
+def _flash_attn_forward(
+    q: Tensor, k: Tensor, v: Tensor, dropout_p: float, softmax_scale: float, causal: bool, window_size_left: int,
+    window_size_right: int, softcap: float, alibi_slopes: Tensor | None, return_softmax: bool,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    return _extension.fwd(
+        q, k, v, None, alibi_slopes, dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap,
+        return_softmax, None,
+    )  # fmt: skip
+
+
+def _flash_attn_varlen_forward(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
+    dropout_p: float, softmax_scale: float, causal: bool, window_size_left: int = -1, window_size_right: int = -1,
+    softcap: float = 0.0, alibi_slopes: Tensor | None = None, return_softmax: bool = False,
+    block_table: Tensor | None = None, leftpad_k: Tensor | None = None, seqused_k: Tensor | None = None,
+    zero_tensors: bool = False,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    return _extension.varlen_fwd(
+        q, k, v, None, cu_seqlens_q, cu_seqlens_k, seqused_k, leftpad_k, block_table, alibi_slopes, max_seqlen_q,
+        max_seqlen_k, dropout_p, softmax_scale, zero_tensors, causal, window_size_left, window_size_right, softcap,
+        return_softmax, None,
+    )  # fmt: skip
+
+
+def _flash_attn_backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, softmax_lse: Tensor, dq: Tensor | None,
+    dk: Tensor | None, dv: Tensor | None, dropout_p: float, softmax_scale: float, causal: bool, window_size_left: int,
+    window_size_right: int, softcap: float, alibi_slopes: Tensor | None, deterministic: bool,
+    rng_state: Tensor | None = None,
+) -> None:  # fmt: skip
+    _extension.bwd(
+        dout, q, k, v, out, softmax_lse, dq, dk, dv, alibi_slopes, dropout_p, softmax_scale, causal, window_size_left,
+        window_size_right, softcap, deterministic, None, rng_state,
+    )  # fmt: skip
+
+
+def _flash_attn_varlen_backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, softmax_lse: Tensor, dq: Tensor | None,
+    dk: Tensor | None, dv: Tensor | None, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int,
+    max_seqlen_k: int, dropout_p: float, softmax_scale: float, causal: bool, window_size_left: int,
+    window_size_right: int, softcap: float, alibi_slopes: Tensor | None, deterministic: bool,
+    rng_state: Tensor | None = None, zero_tensors: bool = False,
+) -> None:  # fmt: skip
+    _extension.varlen_bwd(
+        dout, q, k, v, out, softmax_lse, dq, dk, dv, cu_seqlens_q, cu_seqlens_k, alibi_slopes, max_seqlen_q,
+        max_seqlen_k, dropout_p, softmax_scale, zero_tensors, causal, window_size_left, window_size_right, softcap,
+        deterministic, None, rng_state,
+    )  # fmt: skip
+
+
+_wrapped_flash_attn_forward = _flash_attn_forward
+_wrapped_flash_attn_backward = _flash_attn_backward
+_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
+_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward

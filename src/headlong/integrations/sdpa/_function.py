@@ -1,18 +1,17 @@
 """`scaled_dot_product_attention`: from PyTorch's layout and broadcasting to calls of `attention`."""
 
 import math
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
-from headlong import attention
+from headlong import attention, varlen_attention
 from headlong._core import checks
 from headlong._core.limits import FLOAT_DTYPES
-from headlong.integrations._numbers import on_host
-from headlong.integrations.sdpa._jagged import attend_jagged
-from headlong.integrations.sdpa._strides import flattens, has_heads_first, heads_can_be_sequences
+from headlong.integrations._conventions import on_host
 
 
 def scaled_dot_product_attention(
@@ -26,7 +25,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`torch.nn.functional.scaled_dot_product_attention`, on Headlong's kernels. A query that sees no key gives 0.
+    """Run PyTorch's `scaled_dot_product_attention` on Headlong's kernels. A query that sees no key gives 0.
 
     Args:
         query: `[..., H, L, E]`, or `[L, E]`. The leading dimensions of the three tensors broadcast.
@@ -34,7 +33,7 @@ def scaled_dot_product_attention(
         value: `[..., H, S, Ev]`.
         attn_mask: Boolean, true for the keys to keep, or added to the scores; broadcasts to `[..., H, L, S]`. Or a
             causal bias from `torch.nn.attention.bias`.
-        dropout_p: The probability of dropping each attention weight.
+        dropout_p: The probability of dropping each entry of P.
         is_causal: Query `i` keeps the keys `j <= i`. In jagged tensors, a sequence's last query sits on its last key.
         scale: Multiplies the scores; `E ** -0.5` by default.
         enable_gqa: Let the heads of `key` and `value` be any divisors of the query's.
@@ -48,7 +47,7 @@ def scaled_dot_product_attention(
     options = {"causal": is_causal, "dropout_p": dropout_p, "scale": scale}
     tensors = {"query": query, "key": key, "value": value}
     if any(isinstance(tensor, Tensor) and tensor.is_nested for tensor in tensors.values()):
-        return attend_jagged(tensors, attn_mask, enable_gqa, options)
+        return _attend_jagged(tensors, attn_mask, enable_gqa, options)
 
     leading = _check_tensors(tensors, enable_gqa)
     queries, keys = query.shape[-2], key.shape[-2]
@@ -74,7 +73,7 @@ def scaled_dot_product_attention(
     out = _attend(q, k, v, mask, options)
     if out.dim() != len(leading) + 2:
         out = out.view(*leading, *out.shape[-2:])
-    return out.contiguous() if has_heads_first(q) else out
+    return out.contiguous() if _has_heads_first(q) else out
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Tensor:
@@ -87,7 +86,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[
 
     if mask is not None and any(size != 1 for size in mask.shape[:-3]):
         expanded = mask.expand(*batch, -1, -1, -1)
-        if q.numel() and not flattens(expanded, len(batch)):
+        if q.numel() and not _flattens(expanded, len(batch)):
             # One batch dimension would take a copy of the mask for every sequence, so the shortest is walked instead.
             dim = _shortest(batch)
             masks = [mask.squeeze(dim)] * batch[dim] if mask.shape[dim] == 1 else mask.unbind(dim)
@@ -110,7 +109,7 @@ def _autocast(mask: Tensor) -> Tensor:
 
 
 def _shortest(sizes: torch.Size) -> int:
-    """The dimension with the least size above 1. The compiler cannot trace `min` over symbolic sizes with a key."""
+    """Find the dimension of least size above 1. The compiler cannot trace `min` over symbolic sizes with a key."""
     best = 0
     for dim, size in enumerate(sizes):
         if size != 1 and (sizes[best] == 1 or size < sizes[best]):
@@ -119,7 +118,7 @@ def _shortest(sizes: torch.Size) -> int:
 
 
 def _check_tensors(tensors: dict[str, Tensor], enable_gqa: bool) -> tuple[int, ...]:
-    """The output's leading dimensions."""
+    """Return the output's leading dimensions."""
     query, key, value = tensors.values()
     for name, tensor in tensors.items():
         checks.check_tensor(name, tensor, FLOAT_DTYPES, None if name == "query" else query.device)
@@ -174,3 +173,51 @@ def _broadcast(tensor: Tensor, batch: list[int], heads: int) -> Tensor:
     if tensor.shape[-3] != heads and tensor.shape[-3] != 1:  # key and value have different groups
         tensor = tensor.repeat_interleave(heads // tensor.shape[-3], -3)
     return tensor if tensor.shape[:-2] == (*batch, heads) else tensor.expand(*batch, heads, -1, -1)
+
+
+def _attend_jagged(tensors: dict[str, Any], attn_mask: object, enable_gqa: bool, options: dict[str, Any]) -> Tensor:
+    """Run jagged nested tensors as packed sequences. `tensors` has query, key and value, `[B, H, ragged, D]` each."""
+    if attn_mask is not None:
+        raise ValueError("attn_mask is given; with nested tensors it must be None")
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.jagged:
+            raise TypeError(
+                f"{name} is not a nested tensor with layout=torch.jagged; if any of query, key and value is nested, "
+                "all must be such tensors"
+            )
+    for name, tensor in tensors.items():
+        if tensor.dim() != 4 or tensor._ragged_idx != 2:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be [batch, heads, ragged, head_dim]")
+        if tensor.lengths() is not None:
+            raise ValueError(f"{name} is a nested tensor with gaps between its sequences; pass {name}.contiguous()")
+    query, key, value = tensors.values()
+    if key.shape[:3] != value.shape[:3]:
+        raise ValueError("value must have the batch size and heads of key, and the same tensor of offsets")
+    if not enable_gqa and key.shape[1] not in (1, query.shape[1]):
+        raise ValueError(f"query has {query.shape[1]} heads and key has {key.shape[1]}; that needs enable_gqa=True")
+
+    q, k, v = (tensor.transpose(1, 2).values() for tensor in (query, key, value))
+    # A causal mask is bottom-right, as in the flash attention to which PyTorch sends jagged tensors on a GPU.
+    out = varlen_attention(q, k, v, query.offsets(), key.offsets(), **options)
+    # The same tensor of offsets gives the same ragged size, and the known bounds spare later operations a host sync.
+    return torch.nested.nested_tensor_from_jagged(
+        out, query.offsets(), min_seqlen=query._maybe_min_seqlen, max_seqlen=query._maybe_max_seqlen
+    ).transpose(1, 2)
+
+
+def _flattens(tensor: Tensor, count: int) -> bool:
+    """Return whether a view can make one dimension of the first `count`."""
+    dims = [dim for dim in range(count) if tensor.shape[dim] != 1]
+    return all(tensor.stride(outer) == tensor.stride(inner) * tensor.shape[inner] for outer, inner in pairwise(dims))
+
+
+def _has_heads_first(tensor: Tensor) -> bool:
+    """Return whether `[..., H, S, D]` has that order in memory, and not Headlong's, `[..., S, H, D]`."""
+    return tensor.shape[-3] > 1 and tensor.shape[-2] > 1 and tensor.stride(-3) > tensor.stride(-2)
+
+
+def heads_can_be_sequences(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Return whether each head can pass for a sequence with one head, so that results come in the query's order."""
+    return _has_heads_first(query) and all(
+        tensor.shape[:-2] == query.shape[:-2] and _flattens(tensor, tensor.dim() - 2) for tensor in (query, key, value)
+    )

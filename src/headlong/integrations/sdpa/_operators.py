@@ -14,8 +14,8 @@ from torch import Tensor
 from headlong import attention, attention_backward, paged_attention, varlen_attention
 from headlong._core import torch_compat
 from headlong._ops import internal
-from headlong.integrations import _empty_rows, _key_ranges
-from headlong.integrations.sdpa._strides import heads_can_be_sequences, laid_out_like
+from headlong.integrations._conventions import attend_key_ranges, empty_rows_to_inf
+from headlong.integrations.sdpa._function import heads_can_be_sequences
 
 
 class Override:
@@ -25,14 +25,14 @@ class Override:
         self._library = torch.library.Library("aten", "IMPL", dispatch_key)
         for name, kernel in _KERNELS.items():
             if hasattr(torch.ops.aten, name):  # the in-place forward is not in every version
-                self._library.impl(name, _shielded(kernel))
+                self._library.impl(name, _as_aten_kernel(kernel))
 
     def remove(self) -> None:
         self._library._destroy()
 
 
-def _shielded(kernel: Callable[..., Any]) -> Any:
-    """Keeps autograd, autocast and the compiler out of a kernel, as they are kept out of one written in C++."""
+def _as_aten_kernel(kernel: Callable[..., Any]) -> Any:
+    """Keep autograd, autocast and the compiler out of a kernel, as they are kept out of one written in C++."""
 
     @functools.wraps(kernel)
     def run(*arguments: Any, **keywords: Any) -> Any:
@@ -63,7 +63,7 @@ def _may_have_empty_rows(query: Tensor, key: Tensor, cum_seq_q: Tensor | None, c
     return query.shape[1] > key.shape[1] if cum_seq_q is None else cum_seq_q is not cum_seq_k
 
 
-def _refuse_a_second_draw(dropout_p: float) -> None:
+def _refuse_dropout_recompute(dropout_p: float) -> None:
     """Under a memory budget, `torch.compile` may run this operator again without restoring the generator.
 
     A kernel has no say in that, and cannot tell it from a checkpoint's recomputation, which does restore it.
@@ -71,13 +71,23 @@ def _refuse_a_second_draw(dropout_p: float) -> None:
     if (budget := torch_compat.partitioner_config().activation_memory_budget) < 1 and torch_compat.in_backward():
         raise ValueError(
             f"dropout_p is {dropout_p}, and attention is being recomputed under an activation_memory_budget of "
-            f"{budget}, where PyTorch may drop other weights than in the forward pass; "
+            f"{budget}, where PyTorch may use another dropout mask than in the forward pass; "
             "set the budget to 1, or call headlong.integrations.sdpa.scaled_dot_product_attention"
         )
 
 
+def _laid_out_like(result: Tensor, model: Tensor) -> Tensor:
+    """Return `result` with the strides of `empty_like(model)`, on which compiled code relies."""
+    if result.shape != model.shape or result.stride() == model.stride():
+        return result
+    wanted = torch.empty_like(model)
+    if all(size == 1 or a == b for size, a, b in zip(model.shape, result.stride(), wanted.stride(), strict=True)):
+        return result
+    return wanted.copy_(result)
+
+
 def _as_sequences(*tensors: Tensor) -> list[Tensor]:
-    """From `[B, S, H, D]` to `[B * H, S, 1, D]`."""
+    """Reshape from `[B, S, H, D]` to `[B * H, S, 1, D]`."""
     return [tensor.transpose(1, 2).flatten(0, 1).unsqueeze(2) for tensor in tensors]
 
 
@@ -109,9 +119,9 @@ def forward(
     block_table: Tensor | None = None,
     num_splits: int | None = None,
 ) -> tuple[Tensor, ...]:
-    """Over `[B, S, H, D]`, or with `cum_seq_q` over `[T, H, D]`."""
+    """Attend over `[B, S, H, D]`, or with `cum_seq_q` over `[T, H, D]`."""
     if return_debug_mask:
-        raise ValueError("return_debug_mask is True; headlong never holds the attention weights, so it must be False")
+        raise ValueError("return_debug_mask is True; headlong never materialises P, so it must be False")
     options = _options(is_causal, scale, window_size_left, window_size_right)
     options |= {"alibi_slopes": alibi_slopes, "batch_invariant": num_splits == 1}
     offsets = {} if block_table is not None else _offsets(cum_seq_q, cum_seq_k)
@@ -126,16 +136,14 @@ def forward(
             max_seqlen_q=None if cum_seq_q is None else max_q, return_lse=True, **options,
         )  # fmt: skip
     elif dropout_p != 0:
-        _refuse_a_second_draw(dropout_p)
-        rng_state.view(torch.int64).random_(2**62)  # on the device, so that each replay of a CUDA graph draws its own
+        _refuse_dropout_recompute(dropout_p)
+        rng_state.view(torch.int64).random_(2**62)  # on the device, so that each replay of a CUDA graph gets a new seed
         options |= offsets | {"key_end": seqused_k, "dropout_p": dropout_p}
         out, lse = internal.seeded_forward(query, key, value, options, rng_state)
     elif offsets and seqused_k is not None and num_splits != 1 and key.shape[0] > 0:
         # Not batch-invariant, since a sequence's place among all the keys decides its tiles.
         options["max_seqlen_q"] = max_q
-        out, lse = _key_ranges.attend(
-            query, key, value, **offsets, seqused_k=seqused_k, leftpad_k=None, options=options
-        )
+        out, lse = attend_key_ranges(query, key, value, **offsets, seqused_k=seqused_k, leftpad_k=None, options=options)
     elif offsets:
         out, lse = varlen_attention(query, key, value, key_end=seqused_k, return_lse=True, **offsets, **options)
     elif seqused_k is None and alibi_slopes is None and _folds(query, key, value):
@@ -146,8 +154,8 @@ def forward(
     else:
         out, lse = attention(query, key, value, key_end=seqused_k, return_lse=True, **options)
     if seqused_k is not None or _may_have_empty_rows(query, key, cum_seq_q, cum_seq_k):
-        lse = _empty_rows.to_positive(lse)
-    return laid_out_like(out, query), lse, rng_state, rng_state.new_empty(()), query.new_empty(0)
+        lse = empty_rows_to_inf(lse)
+    return _laid_out_like(out, query), lse, rng_state, rng_state.new_empty(()), query.new_empty(0)
 
 
 def forward_in_place(out: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
@@ -197,7 +205,7 @@ def backward(
         gradients = [_as_heads(gradient, batch, heads) for gradient in folded]
     else:
         gradients = attention_backward(*tensors, logsumexp, **options)
-    return tuple(map(laid_out_like, gradients, (query, key, value)))
+    return tuple(map(_laid_out_like, gradients, (query, key, value)))
 
 
 def forward_heads_first(
@@ -210,11 +218,11 @@ def forward_heads_first(
     *,
     scale: float | None = None,
 ) -> tuple[Any, ...]:
-    """Over `[B, H, S, D]`."""
+    """Attend over `[B, H, S, D]`."""
     q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
     lengths = q.shape[1], k.shape[1]
     out, lse, *rest = forward(q, k, v, None, None, *lengths, dropout_p, is_causal, return_debug_mask, scale=scale)
-    return laid_out_like(out.transpose(1, 2), query), lse, None, None, *lengths, *rest
+    return _laid_out_like(out.transpose(1, 2), query), lse, None, None, *lengths, *rest
 
 
 def backward_heads_first(
@@ -224,7 +232,7 @@ def backward_heads_first(
         return None, None, None
     tensors: Any = [tensor.transpose(1, 2) for tensor in (grad_out, query, key, value, out)]
     gradients: Any = backward(*tensors, *rest, **keywords)
-    return tuple(laid_out_like(gradients[place].transpose(1, 2), x) for place, x in enumerate((query, key, value)))
+    return tuple(_laid_out_like(gradients[place].transpose(1, 2), x) for place, x in enumerate((query, key, value)))
 
 
 _KERNELS: dict[str, Callable[..., Any]] = {

@@ -18,14 +18,14 @@ _TAGS = (torch.Tag.cudagraph_unsafe,)
 
 # The schema of the arguments of `_options`.
 _OPTIONS = (
-    "Tensor finding, Tensor? documents, Tensor? key_start, Tensor? key_end, Tensor? mask, Tensor? q_offsets, "
+    "Tensor host_value, Tensor? documents, Tensor? key_start, Tensor? key_end, Tensor? mask, Tensor? q_offsets, "
     "SymInt? q_offset, SymInt? left, SymInt? right, float? scale, float? softcap"
 )
 
 
 @torch.library.custom_op("headlong::_transformers_to_host", mutates_args=(), tags=_TAGS)
 def to_host(number: Tensor, worst: int) -> Tensor:
-    """The number as `[1]` on the CPU, or `worst` in a graph capture, where nothing can be read."""
+    """Return the number as `[1]` on the CPU, or `worst` in a graph capture, where nothing can be read."""
     capturing = number.is_cuda and torch.cuda.is_current_stream_capturing()
     return torch.tensor([worst if capturing else int(number)], device="cpu")
 
@@ -34,7 +34,7 @@ to_host.register_fake(lambda number, worst: torch.empty(1, dtype=torch.int64, de
 
 
 def assert_not(condition: Tensor, message: str) -> None:
-    """Checked by the device, with no wait."""
+    """Assert on the device, with no sync."""
     torch_compat.assert_on_device(~condition, message)
 
 
@@ -52,8 +52,8 @@ torch.fx.has_side_effect(torch.ops.headlong._transformers_refuse_if.default)  # 
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None = None, **options: Any) -> Tensor:
-    """With `documents`, `varlen_attention` over the first `finding` offsets. Otherwise `attention` with the mask if
-    `finding` is not 0, and else with the key range. There is no bias or dropout.
+    """With `documents`, run `varlen_attention` over the first `host_value` offsets. Otherwise run `attention` with the
+    mask if `host_value` is not 0, and else with the key range. There is no bias or dropout.
     """
     if torch.is_autocast_enabled(q.device.type):  # it is off by the time that a compiled graph runs
         dtype = torch.get_autocast_dtype(q.device.type)
@@ -61,7 +61,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None = None, 
     offset = options.get("q_offset")
     tensors = [options.get(name) for name in ("sinks", "key_start", "key_end", "mask")]
     out: Tensor = _forward(
-        *(q, k, v, tensors[0], options["finding"], documents, *tensors[1:]),
+        *(q, k, v, tensors[0], options["host_value"], documents, *tensors[1:]),
         *((offset, None) if isinstance(offset, Tensor) else (None, offset)),
         *options.get("window", (None, None)),
         *(options["scale"], options["softcap"]),
@@ -70,7 +70,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None = None, 
 
 
 def _options(
-    finding: Tensor,
+    host_value: Tensor,
     documents: Tensor | None,
     key_start: Tensor | None,
     key_end: Tensor | None,
@@ -84,9 +84,9 @@ def _options(
 ) -> dict[str, Any]:
     options: dict[str, Any] = {"window": (left, right), "scale": scale, "softcap": softcap}
     if documents is not None:
-        return {**options, "cu_seqlens_q": documents[: int(finding)]}
+        return {**options, "cu_seqlens_q": documents[: int(host_value)]}
     options["q_offset"] = q_offset if q_offsets is None else q_offsets
-    return {**options, "mask": mask} if int(finding) else {**options, "key_start": key_start, "key_end": key_end}
+    return {**options, "mask": mask} if int(host_value) else {**options, "key_start": key_start, "key_end": key_end}
 
 
 def _run_forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *others: Any) -> Any:
@@ -137,9 +137,9 @@ def _differentiate(context: Any, dout: Tensor, unused: Tensor) -> tuple[Tensor |
     out, lse, q, k, v, sinks, *others = context.saved_tensors + context.numbers
     dsinks = None
     if context.needs_input_grad[3]:  # a sink is a key whose value is 0
-        dots = (dout.to(lse.dtype) * out).sum(-1).transpose(-1, -2)  # like the LSE, [..., H, Sq]
-        shares = ((sinks[:, None] - lse).exp() * -dots).masked_fill(lse == -torch.inf, 0)
-        dsinks = shares.movedim(-2, 0).flatten(1).sum(1).to(sinks.dtype)
+        delta = (dout.to(lse.dtype) * out).sum(-1).transpose(-1, -2)  # like the LSE, [..., H, Sq]
+        by_row = ((sinks[:, None] - lse).exp() * -delta).masked_fill(lse == -torch.inf, 0)
+        dsinks = by_row.movedim(-2, 0).flatten(1).sum(1).to(sinks.dtype)
     return *_backward(dout, out, lse, q, k, v, sinks, *others), dsinks, *[None] * len(others)
 
 

@@ -23,7 +23,7 @@ _PACKED = "_headlong_packed"
 _ADVICE = "give each document a row of its own"
 
 
-def watch(model: PreTrainedModel) -> None:
+def wrap_forward(model: PreTrainedModel) -> None:
     """Wrap the class's `forward`, which copies of the model share. For other implementations it only passes on."""
     # Its bases' too, since a subclass may hand its arguments to `super()` without naming them.
     for kind in (base for base in reversed(type(model).__mro__) if issubclass(base, PreTrainedModel)):
@@ -39,7 +39,7 @@ def _wrap(forward: Callable[..., Any]) -> Any:
     names = tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
 
     @functools.wraps(forward)
-    def watched(self: PreTrainedModel, *arguments: Any, **keywords: Any) -> Any:
+    def wrapper(self: PreTrainedModel, *arguments: Any, **keywords: Any) -> Any:
         if self.config._attn_implementation != "headlong":
             return forward(self, *arguments, **keywords)
         outer = getattr(running, "forward_pass", None)
@@ -59,8 +59,8 @@ def _wrap(forward: Callable[..., Any]) -> Any:
             _end(self, own, outer, [*given.values(), *_values(result)])
         return result
 
-    watched._headlong = True  # type: ignore[attr-defined]
-    return watched
+    wrapper._headlong = True  # type: ignore[attr-defined]
+    return wrapper
 
 
 def _begin(
@@ -69,8 +69,8 @@ def _begin(
     positions, offsets, mask = given.get("position_ids"), given.get("cu_seq_lens_q"), given.get("attention_mask")
     tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
     masks = [each for each in _values(mask) if isinstance(each, Mask)]  # made ahead, as `generate` may
-    whole_truth = mask is not None and not masks and not (isinstance(mask, Tensor) and mask.dim() == 2)
-    if not isinstance(tokens, Tensor) or tokens.dim() < 2 or (whole_truth and offsets is None):
+    explicit_mask = mask is not None and not masks and not (isinstance(mask, Tensor) and mask.dim() == 2)
+    if not isinstance(tokens, Tensor) or tokens.dim() < 2 or (explicit_mask and offsets is None):
         return None
     rows, length = tokens.shape[:2]
     cache = next((each for each in given.values() if isinstance(each, Cache)), None)
@@ -86,7 +86,7 @@ def _begin(
     own = ForwardPass(model.config, length, cross=given.get("encoder_hidden_states") is not None)
     if isinstance(offsets, Tensor) and offsets.numel() > rows + 1:
         own.offsets, own.packed = (offsets, given.get("cu_seq_lens_k")), True
-    elif isinstance(positions, Tensor) and positions.shape[-1] == length and not whole_truth:
+    elif isinstance(positions, Tensor) and positions.shape[-1] == length and not explicit_mask:
         own.positions, padding = positions, masks[0].padding if masks else mask
         if outer is not None and outer.positions is positions:
             own.starts, own.packed = outer.starts, outer.packed
@@ -136,7 +136,7 @@ def _values(value: object) -> list[Any]:
 
 
 def _real_tokens(padding: Tensor | None, cache: Cache | None, length: int) -> Tensor | None:
-    """Which of the pass's tokens are no padding, [B, S]. The 2-D mask covers the cached tokens too."""
+    """Mark the pass's tokens that are not padding, [B, S]. The 2-D mask covers the cached tokens too."""
     if padding is None or padding.shape[1] < length:
         return None
     if padding.shape[1] == length or cache is None:
@@ -188,7 +188,7 @@ def _refuse_if(condition: bool | Tensor, message: str) -> None:
 
 
 def _known(condition: bool | Tensor) -> bool:
-    """Whether it is known to hold. A tensor can be read again after a graph break."""
+    """Return whether it is known to hold. A tensor can be read again after a graph break."""
     return condition if isinstance(condition, bool) else can_read(condition) and bool(condition)
 
 

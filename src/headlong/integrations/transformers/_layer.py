@@ -19,7 +19,7 @@ class LayerCall(NamedTuple):
     out_shape: tuple[int, ...]  # [B, Sq, H, Dv]
 
     def run(self) -> tuple[Tensor, None]:
-        """The output, and no attention weights."""
+        """Return the output, and no attention weights."""
         return self.function(*self.tensors, **self.options).view(self.out_shape), None
 
 
@@ -31,7 +31,7 @@ def translate(
     module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **keywords: Any
 ) -> LayerCall:
     """The tensors are [B, H, S, D], with the KV heads not repeated."""
-    if _collects_weights():
+    if _outputs_attentions():
         keywords["output_attentions"] = True
     for name in _models.refused_keywords(type(module).__module__):
         if keywords.get(name) is not None and keywords[name] is not False:
@@ -51,8 +51,8 @@ def translate(
     causal = keywords.get("is_causal")
     causal = bool(getattr(module, "is_causal", False) if causal is None else causal)
 
-    # As in eager attention, a mask is the whole truth: `is_causal` and `sliding_window` only repeat it.
-    documents = finding = None
+    # As in eager attention, a mask alone decides: `is_causal` and `sliding_window` only repeat it.
+    documents = host_value = None
     offsets, key_offsets = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
     if isinstance(attention_mask, Mask):
         if offsets is None and attention_mask.offsets is not None:
@@ -64,8 +64,8 @@ def translate(
             split_documents(attention_mask, positions)
         options.update(_mask_options(attention_mask, q, k))
         if offsets is None and options["bias"] is None and not options["dropout_p"]:
-            finding = attention_mask.finding
-        if finding is None and attention_mask.dense is not None:  # the key range holds only if there are no holes
+            host_value = attention_mask.host_value
+        if host_value is None and attention_mask.dense is not None:  # the key range holds only if there are no holes
             options.update(key_start=None, key_end=None)
         if attention_mask.documents is not None and options["bias"] is not None:  # which packed calls do not take
             options["mask"] = _same_document(attention_mask.documents.to(q.device), *q.shape[:2])
@@ -82,10 +82,12 @@ def translate(
     if offsets is not None:
         _check_offsets(offsets, key_offsets, attention_mask, causal, q, k)
         documents = (offsets.to(q.device), (offsets if key_offsets is None else key_offsets).to(q.device))
-    if finding is not None:
-        options["finding"] = finding
+    if host_value is not None:
+        options["host_value"] = host_value
     if documents is None:
-        return LayerCall(headlong.attention if finding is None else _deferred.attention, (q, k, v), options, out_shape)
+        return LayerCall(
+            headlong.attention if host_value is None else _deferred.attention, (q, k, v), options, out_shape
+        )
 
     extras = [options.pop(name, None) for name in ("bias", "mask", "key_start", "key_end")]
     chunked = offsets is not None and isinstance(attention_mask, Mask) and attention_mask.chunked
@@ -96,7 +98,7 @@ def translate(
         )
     options.pop("q_offset", None)
     packed = (q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), *documents)
-    if finding is not None:
+    if host_value is not None:
         return LayerCall(_deferred.attention, packed[:4], options, out_shape)
     return LayerCall(headlong.varlen_attention, packed, options, out_shape)
 
@@ -126,14 +128,14 @@ def _check_offsets(
 
 
 def offset_ends(offsets: Tensor, key_offsets: Tensor | None) -> Tensor:
-    """The first and last offset of the queries and of the keys, [2, 2]. They are -1 for a tensor that is no list."""
+    """Return the first and last offsets of queries and keys, [2, 2]. They are -1 for a tensor that is no list."""
     both = offsets, offsets if key_offsets is None else key_offsets.to(offsets.device)
     ends = [torch.stack([x[0], x[-1]]) if x.dim() == 1 and x.shape[0] else x.new_full((2,), -1) for x in both]
     return torch.stack(ends)
 
 
 def _same_document(offsets: Tensor, rows: int, length: int) -> Tensor:
-    """[B, 1, S, S], from offsets into the rows laid end to end."""
+    """Return a [B, 1, S, S] mask, from offsets into the rows laid end to end."""
     tokens = torch.arange(rows * length, dtype=offsets.dtype, device=offsets.device).view(rows, length)
     numbers = torch.bucketize(tokens, offsets, right=True)
     return numbers[:, None, :, None] == numbers[:, None, None, :]
@@ -145,12 +147,12 @@ def _mask_options(mask: Mask, q: Tensor, k: Tensor) -> dict[str, Any]:
     if (by_position and q.shape[1] != mask.shape[2]) or (by_key and k.shape[1] != mask.shape[3]):
         raise ValueError(
             f"attention_mask was made for {mask.shape[2]} queries and {mask.shape[3]} keys, but this layer has "
-            f'{q.shape[1]} and {k.shape[1]}; attn_implementation="headlong" cannot stretch it, so use "eager"'
+            f'{q.shape[1]} and {k.shape[1]}; attn_implementation="headlong" cannot resize it, so use "eager"'
         )
     if mask.documents is not None and q.shape[0] != mask.shape[0]:
         raise ValueError(
             f"attention_mask holds the documents of {mask.shape[0]} rows, but this layer has {q.shape[0]}; "
-            'attn_implementation="headlong" cannot stretch it, so use "eager"'
+            'attn_implementation="headlong" cannot resize it, so use "eager"'
         )
     options: dict[str, Any] = {"key_start": mask.key_start, "key_end": mask.key_end, "mask": mask.dense}
     if by_position:
@@ -176,7 +178,7 @@ def _tensor_mask_options(mask: object, bias: Tensor | None) -> dict[str, Any]:
     return {"bias": mask if bias is None else bias + mask}
 
 
-def _collects_weights() -> bool:
+def _outputs_attentions() -> bool:
     """`output_attentions` reaches no layer when it is set in the configuration, or given to GPT-2."""
     if torch.compiler.is_compiling():
         return False

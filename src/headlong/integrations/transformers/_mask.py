@@ -62,7 +62,7 @@ class Mask:
         self.offsets_checked = False  # whether a layer has looked at `cu_seq_lens_q`
         # In a compiled graph, on the CPU: how many of `documents` count, or else whether `dense` is needed. If it
         # is not, the window and the key range say the same.
-        self.finding: Tensor | None = None
+        self.host_value: Tensor | None = None
 
     def unpadded_copy(self) -> "Mask":
         copy = Mask(self.shape[0], self.shape[2], self.shape[3])
@@ -103,7 +103,7 @@ def make_mask(
     attention_mask: Tensor | Mask | None = None,
     **others: Any,
 ) -> Mask:
-    """The offsets are the places in the whole sequence of the first query and of the first key that layers will get."""
+    """The offsets are the positions, in the whole sequence, of the first query and key that the layers will get."""
     if isinstance(attention_mask, Mask):  # `generate` made it already, ahead of a compiled forward pass
         return attention_mask
     if attention_mask is not None and attention_mask.dim() != 2:
@@ -173,7 +173,7 @@ def _take_documents(mask: Mask, forward_pass: ForwardPass) -> Tensor | None:
 
 
 def _chunk_starts(starts: Tensor, pattern: Pattern) -> Tensor:
-    """`starts` with every chunk as a document. Chunks count from their document's first token."""
+    """Return `starts` with every chunk as a document. Chunks count from their document's first token."""
     places = torch.arange(1, starts.shape[1] + 1, device=starts.device)
     firsts = (starts * places).cummax(1).values
     for size, left_padding in pattern.chunks:
@@ -182,7 +182,7 @@ def _chunk_starts(starts: Tensor, pattern: Pattern) -> Tensor:
 
 
 def can_read(tensor: Tensor) -> bool:
-    """Whether the host may wait for the tensor's values, and branch on them."""
+    """Return whether the host may wait for the tensor's values, and branch on them."""
     if torch.compiler.is_compiling() or torch_compat.is_jit_tracing() or type(tensor) is not Tensor or tensor.is_meta:
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
@@ -201,12 +201,12 @@ def _set_padding(mask: Mask, kept: Tensor) -> None:
                 mask.key_start, mask.key_end = start, end
             return
     elif torch.compiler.is_dynamo_compiling() and mask.shape[2] > 1:  # a decoding step gains more from a CUDA graph
-        mask.key_start, mask.key_end, mask.finding = start, end, to_host(any_hole, 1)
+        mask.key_start, mask.key_end, mask.host_value = start, end, to_host(any_hole, 1)
     mask.dense = kept[:, None, None, :]
 
 
 def _document_starts(pattern: Pattern, shape: tuple[int, int], stock: bool) -> Tensor | None:
-    """Which tokens after the first of a row start a document, [B, S - 1]; None if offsets cannot say the same."""
+    """Mark the tokens after a row's first that start a document, [B, S - 1]; None if offsets cannot say the same."""
     if len(pattern.documents) != 1 or any(tensor.shape != shape for tensor in pattern.documents + pattern.positions):
         return None
     steps = pattern.documents[0].long().diff()
@@ -221,7 +221,7 @@ def _document_starts(pattern: Pattern, shape: tuple[int, int], stock: bool) -> T
 
 
 def _set_documents(mask: Mask, starts: Tensor) -> None:
-    """Offsets into the B * S tokens of the rows laid end to end, from `starts`, [B, S - 1]."""
+    """Set offsets into the B * S tokens of the rows laid end to end, from `starts`, [B, S - 1]."""
     edges = torch.cat([torch.nn.functional.pad(starts, (1, 0), value=True).flatten(), starts.new_ones(1)])
     if can_read(edges):
         mask.documents = edges.nonzero()[:, 0].to(torch.int32)
@@ -230,7 +230,7 @@ def _set_documents(mask: Mask, starts: Tensor) -> None:
     places = torch.arange(edges.shape[0], dtype=torch.int32, device=edges.device)
     mask.documents = torch.where(edges, places, edges.shape[0] - 1).sort().values
     if torch.compiler.is_dynamo_compiling():
-        mask.finding = to_host(edges.sum(), edges.shape[0])
+        mask.host_value = to_host(edges.sum(), edges.shape[0])
 
 
 def split_documents(mask: Mask, position_ids: Tensor) -> None:
@@ -260,10 +260,9 @@ def _split(mask: Mask, starts: Tensor) -> None:
     own_query = (torch.arange(keys, device=starts.device) - offset).clamp(0, queries - 1).expand(batch, -1)
     same = numbers[:, None, :, None] == numbers.gather(1, own_query)[:, None, None, :]
     if mask.dense is None and torch.compiler.is_dynamo_compiling():
-        mask.finding = to_host(starts.any(), 1)
-    elif (
-        mask.dense is None and mask.key_start is not None and mask.key_end is not None
-    ):  # a layer takes a dense mask in place of the key range
+        mask.host_value = to_host(starts.any(), 1)
+    elif mask.dense is None and mask.key_start is not None and mask.key_end is not None:
+        # A layer takes a dense mask in place of the key range.
         places = torch.arange(keys, device=starts.device)
         mask.dense = ((mask.key_start[:, None] <= places) & (places < mask.key_end[:, None]))[:, None, None, :]
     mask.dense = same if mask.dense is None else same & mask.dense

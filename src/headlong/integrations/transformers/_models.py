@@ -69,7 +69,7 @@ def calls_interface(layer: object) -> bool:
 
 @functools.cache
 def _calls_interface(layer: type) -> bool:
-    """Whether a method of this class, or a function that one names or wraps, looks in `AttentionInterface`."""
+    """Return whether a method of this class, or a function that one names or wraps, looks in `AttentionInterface`."""
     package = layer.__module__.rpartition(".")[0] or layer.__module__
     pending = [value for base in layer.__mro__ if base not in PreTrainedModel.__mro__ for value in vars(base).values()]
     seen = set()
@@ -102,7 +102,7 @@ def _names(code: CodeType) -> Iterator[str]:
 
 
 def attention_tables(model: type) -> list[dict[str, Any]]:
-    """The tables of classes, by implementation, from which older models such as GPT-Neo pick their attention."""
+    """Return the tables of classes, by implementation, from which older models such as GPT-Neo pick their attention."""
     modules = (sys.modules.get(base.__module__) for base in model.__mro__ if base not in PreTrainedModel.__mro__)
     tables = (value for module in modules if module for value in vars(module).values() if type(value) is dict)
     return [table for table in tables if isinstance(table.get("eager"), type)]
@@ -124,7 +124,7 @@ def token_mixer(model: PreTrainedModel) -> str | None:
 
 
 def _own_layers(module: torch.nn.Module, config: PreTrainedConfig) -> Iterator[torch.nn.Module]:
-    """Leaves out the parts that have another configuration, such as an encoder of sound."""
+    """Leave out the parts that have another configuration, such as an encoder of sound."""
     for child in module.children():
         if type(getattr(child, "config", config)) is type(config):
             yield child

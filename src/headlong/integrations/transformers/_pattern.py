@@ -4,13 +4,20 @@ A part is known by its code object, and its parameters are read from its closure
 and costs a dense mask. The tests compare each known part with the mask that transformers itself builds from it.
 """
 
+import contextlib
+import inspect
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from headlong.integrations.transformers._closures import look_into
+from headlong._core import torch_compat
+
+# Without it, no closure can be read under `torch.compile`, which costs a dense mask and no more.
+comptime = torch_compat.compile_time_hook()
 
 
 class Pattern(NamedTuple):
@@ -38,7 +45,7 @@ def recognise(function: Callable[..., Any]) -> Pattern | None:
     if function is masking_utils.bidirectional_mask_function:
         return Pattern()
 
-    maker, cells = look_into(function)
+    maker, cells = _read_closure(function)
     width = cells.get("sliding_window")
     if maker == "and_masks" and "mask_functions" in cells:
         return _intersect([recognise(part) for part in cells["mask_functions"]])
@@ -64,3 +71,31 @@ def _intersect(parts: list[Pattern | None]) -> Pattern | None:
             return None
         whole = whole.intersect(part)
     return whole
+
+
+def _read_closure(function: Callable[..., Any]) -> tuple[str | None, dict[str, Any]]:
+    """Return the name of the function in `masking_utils` that made this one, if any, and its closure's variables."""
+    maker: str | None = None
+    names: tuple[str, ...] = ()
+    values: tuple[Any, ...] = ()
+    if torch.compiler.is_dynamo_compiling():
+        if comptime is not None:
+            comptime(_fill_locals)
+    elif inspect.isfunction(function) and (maker := _maker(function.__code__)) is not None:
+        names, values = function.__code__.co_freevars, tuple(cell.cell_contents for cell in function.__closure__ or ())
+    return maker, dict(zip(names, values, strict=True))
+
+
+def _maker(code: CodeType) -> str | None:
+    for name, candidate in vars(masking_utils).items():
+        if inspect.isfunction(candidate) and code in candidate.__code__.co_consts:
+            return name
+    return None
+
+
+def _fill_locals(context: Any) -> None:
+    """Set the local variables of `_read_closure` from inside the compiler, which cannot trace `__closure__`."""
+    with contextlib.suppress(Exception):
+        code, values = torch_compat.traced_closure(context, "function")
+        if maker := _maker(code):
+            torch_compat.set_traced_locals(context, maker=maker, names=code.co_freevars, values=values)

@@ -13,7 +13,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from headlong.integrations.transformers import _models
-from headlong.integrations.transformers._documents import watch
+from headlong.integrations.transformers._documents import wrap_forward
 
 _unprepared: weakref.WeakSet[PreTrainedModel] = weakref.WeakSet()  # whose configuration may yet be set to ask for us
 
@@ -81,7 +81,7 @@ def _unpickle(original: Callable[..., None]) -> Callable[..., None]:
     def __setstate__(self: PreTrainedModel, state: dict[str, Any]) -> None:
         original(self, state)
         if _models.MIXER in state:  # prepared, perhaps by another process
-            watch(self)
+            wrap_forward(self)
         else:
             _unprepared.add(self)
 
@@ -104,7 +104,7 @@ def _assign(original: Callable[..., None]) -> Callable[..., None]:
 def _prepare(model: PreTrainedModel) -> None:
     for part in _parts(model):
         setattr(part, _models.MIXER, _models.token_mixer(part))
-        watch(part)
+        wrap_forward(part)
         _unprepared.discard(part)
 
 
@@ -136,7 +136,7 @@ def _is_served(model: PreTrainedModel) -> bool:
 
 
 def _is_part(model: PreTrainedModel) -> bool:
-    """Whether another model's constructor is making this one. Only the call stack can tell."""
+    """Return whether another model's constructor is making this one. Only the call stack can tell."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         maker = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None

@@ -9,7 +9,7 @@ from torch import Tensor
 from headlong import Rope
 from headlong._core import checks
 from headlong.integrations._flash import arguments, packing
-from headlong.integrations._flash.rotation import rotate, rotate_pair
+from headlong.integrations._flash.modes import rotate, rotate_pair
 
 __all__ = [
     "RotaryEmbedding",
@@ -24,14 +24,14 @@ __all__ = [
 
 
 def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
-    """Turns each pair `(a, b)` of the last dimension into `(-b, a)`."""
+    """Turn each pair `(a, b)` of the last dimension into `(-b, a)`."""
     sizes, axis = ((-1, 2), -1) if interleaved else ((2, -1), -2)
     first, second = x.unflatten(-1, sizes).unbind(axis)
     return torch.stack([-second, first], axis).flatten(-2)
 
 
 def apply_rotary_emb_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
-    """RoPE in plain PyTorch, for `[B, S, H, D]` with tables of `[S, rotary_dim / 2]` or `[B, S, rotary_dim / 2]`."""
+    """Rotate `[B, S, H, D]` in plain PyTorch, with tables of `[S, rotary_dim / 2]` or `[B, S, rotary_dim / 2]`."""
     width = 2 * cos.shape[-1]
     if width > x.shape[-1]:
         raise ValueError(f"cos has shape {list(cos.shape)}; its last size must be at most half of x's, {x.shape[-1]}")
@@ -52,7 +52,7 @@ def apply_rotary_emb(
     cu_seqlens: Tensor | None = None,
     max_seqlen: int | None = None,
 ) -> Tensor:
-    """Rotates `[B, S, H, D]`, or `[T, H, D]` with `cu_seqlens`. Each sequence's positions start at `seqlen_offsets`."""
+    """Rotate `[B, S, H, D]`, or `[T, H, D]` with `cu_seqlens`. Each sequence's positions start at `seqlen_offsets`."""
     rotated = rotate(x, Rope(cos, sin, bool(interleaved)), _positions(x, cos, seqlen_offsets, cu_seqlens))
     return _overwrite(x, [(..., rotated)]) if inplace else rotated
 
@@ -71,7 +71,7 @@ def apply_rotary(
     inplace: bool = False,
     conjugate: bool = False,
 ) -> Tensor:
-    """`apply_rotary_emb` as `flash_attn.ops.triton.rotary` has it. `conjugate` rotates the other way."""
+    """Run `apply_rotary_emb` as `flash_attn.ops.triton.rotary` has it. `conjugate` rotates the other way."""
     return apply_rotary_emb(x, cos, -sin if conjugate else sin, interleaved, inplace, seqlen_offsets, cu_seqlens)
 
 
@@ -85,7 +85,7 @@ def apply_rotary_emb_qkv_(
     seqlen_offsets: int | Tensor = 0,
     num_heads_q: int | None = None,
 ) -> Tensor:
-    """Rotates q and k within `[B, S, 3, H, D]` or `[B, S, num_heads_q + 2 * Hkv, D]`. `cos_k` is for k alone."""
+    """Rotate q and k within `[B, S, 3, H, D]` or `[B, S, num_heads_q + 2 * Hkv, D]`. `cos_k` is for k alone."""
     parts: tuple[int | slice, int | slice] = 0, 1
     if isinstance(qkv, Tensor) and qkv.dim() == 4:
         heads, kv_heads = arguments.count_kv_heads(qkv, num_heads_q)
@@ -106,7 +106,7 @@ def apply_rotary_emb_qkv_(
 def apply_rotary_emb_kv_(
     kv: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, seqlen_offsets: int | Tensor = 0
 ) -> Tensor:
-    """Rotates k within `[B, S, 2, Hkv, D]`."""
+    """Rotate k within `[B, S, 2, Hkv, D]`."""
     index = slice(None), slice(None), 0
     k = arguments.check_stack("kv", kv, 2)[index]
     return _overwrite(kv, [(index, apply_rotary_emb(k, cos, sin, interleaved, False, seqlen_offsets))])
@@ -183,7 +183,7 @@ class RotaryEmbedding(torch.nn.Module):
         max_seqlen: int | None = None,
         num_heads_q: int | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """Returns `qkv`, laid out as for `apply_rotary_emb_qkv_`. With `kv`, `qkv` is q alone and both are returned.
+        """Return `qkv`, laid out as for `apply_rotary_emb_qkv_`. With `kv`, `qkv` is q alone and both are returned.
 
         A tensor of offsets is not read on the host, so `max_seqlen` must then size the tables, in this call or before.
         """
@@ -222,7 +222,7 @@ def _positions(x: Tensor, cos: Tensor, starts: int | Tensor, cu_seqlens: Tensor 
 
 
 def _overwrite(x: Tensor, parts: list[tuple[Any, Tensor]]) -> Tensor:
-    """Writes each part at its index, and returns a tensor that has x's new values and carries their gradient."""
+    """Write each part at its index, and return a tensor that has x's new values and carries their gradient."""
     try:
         for index, part in parts:
             x[index] = part

@@ -1,21 +1,29 @@
-"""One run of `headlong generate`: fits the prompts to the model, and gives them to the engine or to transformers."""
+"""One run of `headlong generate`: fits the prompts to the model, and gives them to the engine.
+
+A model that the engine lacks goes through transformers' `generate`, one prompt at a time.
+"""
 
 import argparse
 import contextlib
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+import transformers
+from torch import Tensor
 
-from headlong._cli import fallback
+import headlong
 from headlong._cli.answers import Answer, Answers
 from headlong._cli.common import CommandError, complain, first_line
 from headlong._cli.encoding import PromptEncoder
+from headlong._cli.generate import Prompt
 from headlong._cli.models import Model
-from headlong._cli.prompts import Prompt
 from headlong._cli.streams import OutputError
-from headlong._engine import PAGE_SIZE, Batch, Decoder, Request, Sampler, generate, unsupported
+from headlong._engine import NO_TOKEN, PAGE_SIZE, Batch, Decoder, Request, Sampler, generate, unsupported
+from headlong.integrations.transformers import register
+from headlong.integrations.transformers._layer import translate
 
 
 def run(
@@ -33,7 +41,7 @@ def run(
     answers, sampler = Answers(model, planned, numbered), Sampler(options.temperature, options.top_p)
     try:
         if lacked:
-            backends = fallback.run(model, answers, sampler)
+            backends = _run_transformers(model, answers, sampler)
         else:
             backends = _run_engine(model, answers, sampler, options, kv_dtype)
     except CommandError:
@@ -57,7 +65,7 @@ def run(
 
 
 def _plan(model: Model, prompts: Sequence[Prompt], options: argparse.Namespace) -> list[Answer]:
-    """An empty answer for each prompt that fits. The others get a line that says why not."""
+    """Return an empty answer for each prompt that fits. The others get a line that says why not."""
     known = model.network.get_input_embeddings().weight.shape[0]
     room, limit, holder = model.context() or sys.maxsize, "the length of its context", repr(model.name)
     if options.cache_tokens and options.cache_tokens < room:
@@ -92,7 +100,7 @@ def _plan(model: Model, prompts: Sequence[Prompt], options: argparse.Namespace) 
 def _run_engine(
     model: Model, answers: Answers, sampler: Sampler, options: argparse.Namespace, kv_dtype: torch.dtype | None
 ) -> set[str]:
-    """Returns the back ends that served."""
+    """Return the back ends that served."""
     lengths = sorted((len(one.prompt) + one.max_new_tokens for one in answers.requests), reverse=True)
     lengths = lengths[: options.batch_size]
     pages = sum(-(-length // PAGE_SIZE) for length in lengths)
@@ -104,3 +112,58 @@ def _run_engine(
     for token in generate(batch, answers.requests, answers.stops):
         answers.add(token.request, token.value)
     return decoder.backends
+
+
+class _GenerationHooks(transformers.StoppingCriteria):
+    """Stands in for one prompt's attention and its choice of tokens, and passes the tokens on."""
+
+    def __init__(self, model: Model, answers: Answers, index: int, sampler: Sampler) -> None:
+        self._model, self._answers, self._index, self._sampler = model, answers, index, sampler
+        self._seed = torch.tensor([answers.requests[index].stream], device=model.network.device)
+        self._steps, self._failed = 0, False
+        self.backends: set[str] = set()
+
+    def attend(self, *arguments: Any, **keywords: Any) -> tuple[Tensor, None]:
+        call = translate(*arguments, **keywords)
+        if self._steps < 2:  # later steps differ from the second only in length, which picks no back end
+            self.backends.add(headlong.explain(call.function, *call.tensors, **call.options).backend)
+        return call.run()
+
+    def choose(self, text: Tensor, logits: Tensor) -> Tensor:
+        """Return scores whose greedy choice is the sampler's."""
+        if not self.backends:
+            raise self._model.irreplaceable()
+        token = int(self._sampler(logits, self._seed, torch.full_like(self._seed, text.shape[1])))
+        self._steps, self._failed = self._steps + 1, token == NO_TOKEN
+        self._answers.add(self._index, token)
+        scores = torch.zeros_like(logits)
+        scores[0, token] = 1
+        return scores
+
+    def __call__(self, text: Tensor, scores: Any, **keywords: Any) -> Any:
+        return torch.tensor([self._failed], device=text.device)
+
+
+def _run_transformers(model: Model, answers: Answers, sampler: Sampler) -> set[str]:
+    """Return the back ends that served."""
+    network, backends = model.network, set[str]()
+    # A new configuration, because a model's own may ask for sampling, beams or penalties.
+    network.generation_config = transformers.GenerationConfig(eos_token_id=sorted(answers.stops) or None)
+    answers.start_clock()
+    try:
+        for index, request in enumerate(answers.requests):
+            hooks = _GenerationHooks(model, answers, index, sampler)
+            transformers.AttentionInterface.register("headlong", hooks.attend)
+            tokens = torch.tensor([request.prompt], device=network.device)
+            network.generate(
+                tokens,
+                attention_mask=torch.ones_like(tokens),
+                max_new_tokens=request.max_new_tokens,
+                do_sample=False,
+                logits_processor=[hooks.choose],
+                stopping_criteria=[hooks],
+            )
+            backends |= hooks.backends
+    finally:
+        register()
+    return backends

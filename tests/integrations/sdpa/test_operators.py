@@ -123,13 +123,13 @@ def test_dense_results_and_their_strides(active, backend, layout, kv_heads):
         gradients = aten._flash_attention_backward(out, q, k, v, out, lse, None, None, 40, 70, 0.0, False, *state)
         return out, lse, *state, debug, *gradients
 
-    def forms(results):
+    def metadata(results):
         return [(x.shape, x.stride(), x.dtype) if torch.is_tensor(x) else x for x in results]
 
     metas = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in (q, k, v)]
     with torch.no_grad():
         for both_passes in (heads_first, tokens_first):
-            assert forms(both_passes(q, k, v)) == forms(both_passes(*metas))
+            assert metadata(both_passes(q, k, v)) == metadata(both_passes(*metas))
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -183,7 +183,7 @@ def test_pytorchs_varlen_attn(active, backend):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_both_passes_drop_the_same_weights(active, device):
+def test_both_passes_use_the_same_dropout_mask(active, device):
     q, k, v = map(LAYOUTS["heads-first"], tensors(device, *[(2, 64, 2, 64)] * 3))
     identity = torch.eye(64).to(v)[:, None].expand_as(v).contiguous().requires_grad_()
     attend = transposed(flash, dropout_p=0.25)
@@ -210,7 +210,7 @@ def test_dropout_over_packed_sequences(active):
     check(seeded, q, k, v, *offsets, dropout_p=0.25, keep=keep.view(2, 16, 2, 16).transpose(1, 2))
 
 
-def test_recomputation_drops_the_same_weights_or_is_refused(active, fresh_compiler):
+def test_recomputation_uses_the_same_dropout_mask_or_is_refused(active, fresh_compiler):
     q, v = torch.zeros(1, 1, 32, 32), torch.eye(32)[None, None].clone().requires_grad_()
 
     def attend(q, v):

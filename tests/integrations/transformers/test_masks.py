@@ -78,7 +78,7 @@ def test_documents_with_a_position_bias():
     oracle.assert_matches(out, *(x.transpose(1, 2) for x in (q, k, v)), causal=True, mask=same, bias=bias)
 
 
-def test_documents_are_not_stretched_over_more_rows():
+def test_documents_are_not_broadcast_over_more_rows():
     function = parts.packed_sequence_mask_function(torch.tensor([[0, 0, 1]]))
     mask = make_mask(batch_size=1, q_length=3, kv_length=3, mask_function=function)
     with pytest.raises(ValueError, match="documents of 1 rows, but this layer has 2"):

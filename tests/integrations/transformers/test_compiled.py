@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from headlong.integrations.transformers import _closures
+from headlong.integrations.transformers import _pattern
 from tests.integrations import tiny
 
 pytestmark = [*tiny.MARKS, pytest.mark.usefixtures("fresh_compiler")]
@@ -96,7 +96,7 @@ def test_dropout_keeps_padding_with_holes(calls):
 
 @pytest.mark.parametrize("lost", ["comptime", "torch_compat"])
 def test_a_change_in_the_compilers_private_interfaces_costs_only_a_dense_mask(lost, monkeypatch, calls):
-    monkeypatch.setattr(_closures, lost, None)
+    monkeypatch.setattr(_pattern, lost, None)
     ours, eager = (tiny.build("mistral", name, num_hidden_layers=1) for name in ("headlong", "eager"))
     tokens = tiny.tokens(2, 6)
     logits = compiled(ours)[0](tokens, position_ids=tiny.positions(PACKED[0]), use_cache=False).logits

@@ -85,7 +85,7 @@ def test_apply_rotary_emb(backend, interleaved, inplace, starts, lengths):
 @pytest.mark.parametrize(
     ("heads", "shape"), [((2, 2, 2), (3, 2)), ((4, 1, 1), (6,)), ((0, 2, 2), (2, 2))], ids=["qkv", "grouped", "kv"]
 )
-def test_stacked_forms(backend, own_tables, heads, shape):
+def test_stacked_layouts(backend, own_tables, heads, shape):
     draw, starts = Draw(backend), [3, 50]
     tables = draw.tables()
     k_tables = draw.tables() if own_tables else tables
@@ -117,7 +117,7 @@ def test_in_place_where_autograd_records_no_write(backend, take):
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
-def test_the_plain_form(interleaved):
+def test_the_plain_pytorch_version(interleaved):
     x, angles = torch.randn(2, 5, 3, 10, dtype=torch.float64), torch.arange(15.0).view(5, 3)
     tables = angles.cos(), angles.sin()
     for given in (tables, [table.expand(2, 5, 3) for table in tables]):

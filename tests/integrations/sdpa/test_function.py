@@ -70,7 +70,7 @@ def calls_that_broadcast(draw):
 
 @settings(max_examples=250, derandomize=True, deadline=None, database=None)
 @given(calls_that_broadcast())
-def test_drawn_calls_match(call):
+def test_random_calls_match(call):
     assert_as_pytorch(*call[0], **call[1])
 
 

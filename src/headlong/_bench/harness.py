@@ -1,7 +1,7 @@
 """The steps that rows share: try each candidate, check it, and time those that pass."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -10,12 +10,12 @@ import torch
 from headlong._bench.candidates import Bound, Unavailable
 from headlong._bench.reference import WrongOutput
 from headlong._bench.results import Result, Results
-from headlong._bench.timing import Burst, GraphBurst, cpu_burst, synchronize, take_turns
+from headlong._bench.timing import Burst, GraphBurst, cpu_burst, interleave, synchronize
 
 
 class Check(Protocol):
     def check(self, out: Any, precision: torch.dtype | None, /) -> float:
-        """The error of a candidate's output, unless that raises `WrongOutput`."""
+        """Return the error of a candidate's output, unless that raises `WrongOutput`."""
 
 
 class DeviceLost(Exception):
@@ -40,7 +40,7 @@ def recording_failure(results: Results, name: str, device: torch.device) -> Iter
 
 
 def burst_of(bound: Bound, device: torch.device, rest: float) -> Burst:
-    """Of a call that has run once already."""
+    """Return the burst of a call that has run once already."""
 
     def on_cpu() -> float:
         with bound.context():
@@ -64,20 +64,19 @@ def checked_burst(bound: Bound, reference: Check, device: torch.device, rest: fl
     return Result("ok", error=error, note=bound.note), burst
 
 
-def enter(
-    names: Sequence[str], prepare: Callable[[str], tuple[Result, Burst]], device: torch.device
-) -> tuple[Results, dict[str, Burst]]:
-    """Every candidate's result so far, and the bursts of those that `prepare` found right."""
+def time_candidates(
+    names: Sequence[str],
+    prepare: Callable[[str], tuple[Result, Burst]],
+    device: torch.device,
+    rounds: int,
+    convert: Callable[[float], float],
+) -> Results:
+    """Time the candidates that `prepare` finds right. `convert` turns seconds a call into the table's unit."""
     results: Results = {}
     bursts: dict[str, Burst] = {}
     for name in names:
         with recording_failure(results, name, device):
             results[name], bursts[name] = prepare(name)
-    return results, bursts
-
-
-def race(results: Results, bursts: Mapping[str, Burst], rounds: int, convert: Callable[[float], float]) -> Results:
-    """Fill in the samples. `convert` turns seconds a call into the table's unit."""
-    for name, samples in take_turns(bursts, rounds).items():
+    for name, samples in interleave(bursts, rounds).items():
         results[name].samples = [convert(seconds) for seconds in samples]
     return results

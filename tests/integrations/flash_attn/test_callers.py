@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 from headlong.integrations import flash_attn as fa2
 from headlong.integrations import flash_attn_3 as fa3
+from tests.integrations.flash_attn.test_attention import CAPPED, KEYS, QUERIES, check, rows, tokens
 from tests.integrations.flash_reference import Draw, assert_accurate, attend, turn
-from tests.integrations.test_flash_attn import CAPPED, KEYS, QUERIES, check, rows, tokens
 
 pytestmark = pytest.mark.only_on("torch-cpu", "cuda-gpu")
 
@@ -84,7 +84,7 @@ def test_xformers_trains(backend, packed, alibi):
 
 
 def assert_one_pattern(function, *batch, device="cpu", dtype=torch.float32):
-    """With even weights and the identity for v, the output is the pattern, and dv is its column sums."""
+    """With uniform P and the identity for v, the output is the dropout mask, and dv is its column sums."""
     q, k = (torch.zeros(*batch, 32, 1, 32, device=device, dtype=dtype) for _ in "qk")
     v = torch.eye(32).to(q)[:, None].expand_as(q).clone().requires_grad_()
     out = function(q, k, v)
@@ -95,7 +95,7 @@ def assert_one_pattern(function, *batch, device="cpu", dtype=torch.float32):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_xformers_drops_the_same_weights_in_both_passes(device):
+def test_xformers_uses_the_same_dropout_mask_in_both_passes(device):
     scoring, offsets = (1.0, False, -1, -1, 0.0), [torch.tensor([0, 32], dtype=torch.int32, device=device)] * 2
     assert_one_pattern(lambda *qkv: as_xformers(None, 0.5, scoring)(*qkv)[0], 1, device=device, dtype=torch.bfloat16)
     assert_one_pattern(lambda *qkv: as_xformers(offsets, 0.5, scoring)(*qkv)[0], device=device, dtype=torch.bfloat16)
@@ -103,7 +103,7 @@ def test_xformers_drops_the_same_weights_in_both_passes(device):
 
 @pytest.mark.parametrize("form", ["function", "passes"])
 @pytest.mark.parametrize("how", ["checkpoint", "compiled", "compiled checkpoint"])
-def test_recomputation_drops_the_same_weights(fresh_compiler, form, how):
+def test_recomputation_uses_the_same_dropout_mask(fresh_compiler, form, how):
     passes = as_xformers(None, 0.5, (1.0, False, -1, -1, 0.0))
 
     def layer(q, k, v):
@@ -119,7 +119,7 @@ def test_recomputation_drops_the_same_weights(fresh_compiler, form, how):
         assert_one_pattern(function, 1)
 
 
-def test_a_generator_draws_the_pattern():
+def test_a_generator_seeds_the_dropout_mask():
     x, gpu = torch.ones(1, 16, 2, 8), extension()
     outs = [
         gpu.fwd(x, x, x, None, None, 0.5, 1.0, False, -1, -1, 0.0, False, torch.Generator().manual_seed(seed))[0]

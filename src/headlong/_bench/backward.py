@@ -22,11 +22,10 @@ from headlong._bench.candidates import (
     explain_on,
     find,
 )
-from headlong._bench.harness import checked_burst, time_candidates
 from headlong._bench.problems import Inputs, Problem
 from headlong._bench.reference import GradientReference, WrongOutput
 from headlong._bench.results import Result, Results, Settings, Table
-from headlong._bench.timing import REST_SECONDS, Burst, capturable_stream
+from headlong._bench.timing import REST_SECONDS, Burst, capturable_stream, checked_burst, time_candidates
 from headlong._core import torch_compat
 
 OPERATIONS_FACTOR = 2.5  # five GEMMs to the forward's two, however many a kernel spends

@@ -10,15 +10,16 @@ from torch import Tensor
 
 import headlong
 from headlong._bench.candidates import OURS, Backend, Bound, explain_on, find
-from headlong._bench.harness import checked_burst, time_candidates
 from headlong._bench.problems import FORMAT_NAMES, Inputs, Problem, cold_copies, size_name
 from headlong._bench.reference import ERROR_LIMITS, check_rows
 from headlong._bench.results import Result, Results, Settings, Table
-from headlong._bench.timing import Burst
+from headlong._bench.timing import Burst, checked_burst, time_candidates
 
 COPY = "copy"
 GPU_TOKENS, CPU_TOKENS = 16384, 256
 PAGE_SIZE = 16
+
+Per = Literal["head", "tensor"]
 
 
 class Rotation(NamedTuple):
@@ -78,11 +79,7 @@ def table(settings: Settings, heads: tuple[int, int, int], ours: Sequence[str]) 
 
 def quantize_table(settings: Settings, heads: tuple[int, int, int], ours: Sequence[str]) -> Table:
     lengths, (query_heads, kv_heads, head_dim) = (GPU_TOKENS if settings.on_gpu else CPU_TOKENS,), heads
-    cases: list[tuple[int, Literal["head", "tensor"]]] = [
-        (query_heads, "head"),
-        (kv_heads, "head"),
-        (query_heads, "tensor"),
-    ]
+    cases: list[tuple[int, Per]] = [(query_heads, "head"), (kv_heads, "head"), (query_heads, "tensor")]
     rows = {
         f"quantize-{size_name(lengths)}-{count}-{head_dim}-per-{per}": partial(
             _measure, partial(quantization, per=per), Problem(lengths, count, 1, head_dim), settings
@@ -92,7 +89,7 @@ def quantize_table(settings: Settings, heads: tuple[int, int, int], ours: Sequen
     return Table("quantize", "quantize to E4M3, against a copy", "GB/s", rows, (COPY, *ours))
 
 
-def quantization(inputs: Inputs, per: Literal["head", "tensor"]) -> Work:
+def quantization(inputs: Inputs, per: Per) -> Work:
     """Count one read, although the scale must be known before anything is written."""
     x = inputs.q.double()
     scale = (x.abs().amax((0, 1, 3))[:, None] if per == "head" else x.abs().max()) / 448

@@ -8,12 +8,11 @@ import torch
 
 from headlong._bench.candidates import CANDIDATES, OURS, Bound, Unavailable, find
 from headlong._bench.floor import FLOOR, bind_floor
-from headlong._bench.harness import burst_of, checked_burst, time_candidates
 from headlong._bench.paged_candidates import PAGED_CANDIDATES, headlong_apart
 from headlong._bench.problems import PagedProblem, Problem
 from headlong._bench.reference import Reference
 from headlong._bench.results import BASE, Result, Results, Settings, Table
-from headlong._bench.timing import REST_SECONDS, Burst
+from headlong._bench.timing import REST_SECONDS, Burst, burst_of, checked_burst, microseconds, time_candidates
 
 
 class Shapes(NamedTuple):
@@ -73,7 +72,7 @@ def tables(settings: Settings) -> list[Table]:
         return Table(name, title, unit, measures, ours)
 
     def against(base: PagedProblem, binders: Binders = PAGED_CANDIDATES, rest: float = 0) -> Callable[..., Results]:
-        return partial(_compare, base, binders, rest, _microseconds)
+        return partial(_compare, base, binders, rest, microseconds)
 
     decodes = shapes.decodes(formats)
     rows = {f"decode-{problem.name}": partial(_measure, problem, settings) for problem in decodes}
@@ -104,10 +103,6 @@ def tables(settings: Settings) -> list[Table]:
     ]
 
 
-def _microseconds(seconds: float) -> float:
-    return seconds * 1e6
-
-
 def _measure(problem: PagedProblem, settings: Settings, names: Sequence[str]) -> Results:
     """A decode draws too little power to need a rest between bursts."""
     inputs = problem.draw(settings.device, settings.dtype)
@@ -118,7 +113,7 @@ def _measure(problem: PagedProblem, settings: Settings, names: Sequence[str]) ->
             return Result("ok"), burst_of(bind_floor(inputs), settings.device, rest=0)
         return checked_burst(find(PAGED_CANDIDATES, name)(problem, inputs), reference, settings.device, rest=0)
 
-    return time_candidates(names, prepare, settings.device, settings.rounds, _microseconds)
+    return time_candidates(names, prepare, settings.device, settings.rounds, microseconds)
 
 
 def _compare(

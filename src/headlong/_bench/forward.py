@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from functools import partial
 
 from headlong._bench.candidates import CANDIDATES, find
-from headlong._bench.harness import checked_burst, time_candidates
 from headlong._bench.problems import Problem
 from headlong._bench.reference import Reference
 from headlong._bench.results import Result, Results, Settings, Table
-from headlong._bench.timing import REST_SECONDS, Burst
+from headlong._bench.timing import REST_SECONDS, Burst, checked_burst, time_candidates
 
 _BATCHES = [(1024,) * 16, (4096,) * 4, (16384,)]
 GPU_PROBLEMS = [

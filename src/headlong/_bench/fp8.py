@@ -2,23 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import headlong
 from headlong._bench import bandwidth, forward
+from headlong._bench.bandwidth import Per
 from headlong._bench.candidates import CANDIDATES, OURS, QUANTIZE, Backend, Bound, Unavailable, explain_on, find
-from headlong._bench.harness import checked_burst, time_candidates
 from headlong._bench.problems import Inputs, Problem
 from headlong._bench.reference import Reference
 from headlong._bench.results import BASE, Result, Results, Settings, Table
-from headlong._bench.timing import REST_SECONDS, Burst
+from headlong._bench.timing import REST_SECONDS, Burst, checked_burst, time_candidates
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-
-Per = Literal["head", "tensor"]
 
 _LONG = [((4096,) * 4, 32, 8, 128), ((16384,), 32, 8, 128), ((16384,), 16, 8, 256)]
 

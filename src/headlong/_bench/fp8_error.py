@@ -8,12 +8,13 @@ from typing import NamedTuple
 import torch
 
 from headlong._bench import fp8
+from headlong._bench.bandwidth import Per
 from headlong._bench.candidates import CANDIDATES, OURS, Unavailable, find
-from headlong._bench.fp8 import E4M3, E5M2, FP8_CANDIDATES, Per, quantize
-from headlong._bench.harness import recording_failure
+from headlong._bench.fp8 import E4M3, E5M2, FP8_CANDIDATES, quantize
 from headlong._bench.problems import FORMAT_NAMES, Inputs, Problem, size_name
 from headlong._bench.reference import WholeError
 from headlong._bench.results import BASE, Result, Results, Settings, Table
+from headlong._bench.timing import recording_failure
 
 GPU_LENGTHS, CPU_LENGTHS = (128, 1024, 8192, 32768, 131072), (128, 512)
 

@@ -11,11 +11,10 @@ from functools import partial
 import torch
 
 from headlong._bench.candidates import CANDIDATES, OURS, Unavailable, find
-from headlong._bench.harness import recording_failure, time_candidates
 from headlong._bench.problems import Problem
 from headlong._bench.reference import Reference, WrongOutput
 from headlong._bench.results import Result, Results, Settings, Table
-from headlong._bench.timing import Burst, host_burst
+from headlong._bench.timing import Burst, host_burst, microseconds, recording_failure, time_candidates
 
 # The kernel is over sooner than the host can launch the next.
 EAGER_CALL = Problem((128,), 8, 8, 128)
@@ -55,8 +54,7 @@ def _eager_call(problem: Problem, settings: Settings, names: Sequence[str]) -> R
         with bound.context():
             return Result("ok", error=reference.check(bound.output(bound.call())), note=bound.note), burst
 
-    rounds = settings.rounds * HOST_ROUNDS_FACTOR
-    return time_candidates(names, prepare, settings.device, rounds, lambda seconds: seconds * 1e6)
+    return time_candidates(names, prepare, settings.device, settings.rounds * HOST_ROUNDS_FACTOR, microseconds)
 
 
 def _memory(problem: Problem, settings: Settings, names: Sequence[str]) -> Results:

@@ -10,12 +10,11 @@ from torch import Tensor
 from headlong._bench.backward import FORWARDS, OPERATIONS_FACTOR, bind_backward
 from headlong._bench.candidates import CANDIDATES, Bound, find
 from headlong._bench.fp8 import FP8_CANDIDATES, quantize
-from headlong._bench.harness import Check, checked_burst, time_candidates
 from headlong._bench.paged_candidates import PAGED_CANDIDATES
 from headlong._bench.problems import Inputs, PagedProblem, Problem
 from headlong._bench.reference import GradientReference, Reference, check_shape_and_finite
 from headlong._bench.results import Result, Results, Settings, Table
-from headlong._bench.timing import REST_SECONDS, Burst, capturable_stream
+from headlong._bench.timing import REST_SECONDS, Burst, Check, capturable_stream, checked_burst, time_candidates
 
 
 class Shapes(NamedTuple):

@@ -11,12 +11,11 @@ from headlong._bench import bandwidth
 from headlong._bench.bandwidth import Rotation
 from headlong._bench.candidates import OURS, Backend, Bound, explain_on, find
 from headlong._bench.decode import CPU_SHAPES, GPU_SHAPES
-from headlong._bench.harness import checked_burst, time_candidates
 from headlong._bench.paged_candidates import PAGED_CANDIDATES, rotating
 from headlong._bench.problems import PagedProblem
 from headlong._bench.reference import ERROR_LIMITS, Reference, check_rows
 from headlong._bench.results import BASE, Result, Results, Settings, Table
-from headlong._bench.timing import Burst
+from headlong._bench.timing import Burst, checked_burst, microseconds, time_candidates
 
 
 def tables(settings: Settings) -> list[Table]:
@@ -85,4 +84,4 @@ def _measure(problem: PagedProblem, settings: Settings, names: Sequence[str]) ->
         return checked_burst(PAGED_CANDIDATES[backend](problem, step.appended), step.reference, settings.device, rest=0)
 
     sides = [side for name in names for side in ((name, name + BASE) if name in OURS else (name,))]
-    return time_candidates(sides, prepare, settings.device, settings.rounds, lambda seconds: seconds * 1e6)
+    return time_candidates(sides, prepare, settings.device, settings.rounds, microseconds)

@@ -13,9 +13,9 @@ import torch
 from rich.console import Console
 
 from headlong._bench import report
-from headlong._bench.harness import DeviceLost
 from headlong._bench.results import Measured, Settings, Table
 from headlong._bench.suites import CANDIDATE_NAMES, SUITES, choose
+from headlong._bench.timing import DeviceLost
 from headlong._cli import activations
 from headlong._cli.common import (
     MIB,

@@ -30,13 +30,8 @@ class Pattern(NamedTuple):
     chunks: tuple[tuple[int, Tensor], ...] = ()  # in the query's chunk; the size, and each row's left padding
 
     def intersect(self, other: "Pattern") -> "Pattern":
-        return Pattern(
-            self.lefts + other.lefts,
-            self.rights + other.rights,
-            self.documents + other.documents,
-            self.positions + other.positions,
-            self.chunks + other.chunks,
-        )
+        fields: list[Any] = [(*ours, *theirs) for ours, theirs in zip(self, other, strict=True)]
+        return Pattern(*fields)
 
 
 def recognise(function: Callable[..., Any]) -> Pattern | None:

@@ -8,7 +8,7 @@ _WIDEST = 4096  # columns, where the choice is free
 
 
 class Folded(NamedTuple):
-    """Visits the elements in the order of the tensor's own indices."""
+    """A view that visits the elements in the order of the tensor's own indices."""
 
     sizes: tuple[int, ...]
     strides: tuple[int, ...]  # in elements; 0 for a batch, token or head dimension of size 1
@@ -16,7 +16,10 @@ class Folded(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def fold(shape: tuple[int, ...], strides: tuple[int, ...], keep_heads: bool) -> Folded | None:
-    """None if four dimensions are too few. With `keep_heads`, the last two stay as they are. No size may be 0."""
+    """Fold a tensor with no size of 0, or return None if four dimensions are too few.
+
+    With `keep_heads`, the last two stay as they are.
+    """
     dimensions = list(zip(shape, strides, strict=True))
     if keep_heads:
         *outer, heads, columns = dimensions
@@ -33,7 +36,7 @@ def fold(shape: tuple[int, ...], strides: tuple[int, ...], keep_heads: bool) -> 
 
 
 def _merged(dimensions: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """The fewest (size, stride) pairs that give the same addresses."""
+    """Return the fewest (size, stride) pairs that give the same addresses."""
     merged: list[tuple[int, int]] = []
     for size, stride in dimensions:
         if merged and merged[-1][1] == size * stride:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from headlong._backends.selection import select
-from headlong._backends.torch.visibility import Visibility
+from headlong._backends.torch.mask import Visibility
 from headlong._core.calls import BackwardCall, Gradients
 from headlong._core.spec import Spec, flatten
 from headlong._ops import dtypes, launch_cache

@@ -31,15 +31,15 @@ class Meter(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.operations = self.products = self.multiplications = self.peak_bytes = self._bytes = 0
+        self.operations = self.matmuls = self.multiplications = self.peak_bytes = self._bytes = 0
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **kwargs)
         self.operations += 1
         if operator in (torch.ops.aten.bmm.default, torch.ops.aten.mm.default):
             self.multiplications += args[0].numel() * args[1].shape[-1]
-            self.products += 1
-        elif operator is torch.ops.aten.baddbmm_.default:  # a later part of the same product
+            self.matmuls += 1
+        elif operator is torch.ops.aten.baddbmm_.default:  # a later part of the same matmul
             self.multiplications += args[1].numel() * args[2].shape[-1]
         old = {id(leaf.untyped_storage()) for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)}
         for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if torch.is_tensor(leaf)):
@@ -92,7 +92,7 @@ def test_the_backward_pass_takes_a_few_tiles_of_memory_and_skips_unseen_keys(met
     assert meter.multiplications < 7 * 8192 * 2048 * 2 * 8
 
 
-def test_a_long_cache_is_widened_a_piece_at_a_time(meter):
+def test_a_long_cache_is_widened_a_tile_at_a_time(meter):
     k = torch.ones(1, 1, 2, 64, dtype=torch.bfloat16).expand(1, 2**17, 2, 64)
     assert (attend(k.new_ones(1, 1, 8, 64), k, k) == 1).all()
     assert meter.peak_bytes < 16 * 2**20  # all of k in fp32 would take 64 MB
@@ -122,7 +122,7 @@ def test_short_sequences_share_operations(meter):
 
 def test_one_token_takes_one_tile(meter):
     check(**Case("decode", 1, 2000, {"causal": True}, batch=1, heads=(9, 3)).build(dtype=torch.float32))
-    assert meter.products == 2
+    assert meter.matmuls == 2
     assert meter.operations < 45
 
 
@@ -234,7 +234,7 @@ def test_small_tiles_over_a_cache(backend, monkeypatch, case):
     check_paged(**case.build())
 
 
-def test_a_long_paged_cache_is_gathered_a_piece_at_a_time(meter):
+def test_a_long_paged_cache_is_gathered_a_tile_at_a_time(meter):
     page = torch.ones(1, 16, 2, 64).to(E4M3)
     table = torch.zeros(1, 2**13, dtype=torch.int32)
     assert (headlong.paged_attention(torch.ones(1, 1, 8, 64), page, page, torch.tensor([2**17]), table) == 1).all()

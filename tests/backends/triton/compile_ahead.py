@@ -1,4 +1,4 @@
-"""Compiles kernels for GPUs that need not be present, and prints what each uses as a line of JSON.
+"""Compile kernels for GPUs that need not be present, and print what each uses as a line of JSON.
 
     python -m tests.backends.triton.compile_ahead sm_86 gfx942 [--backward | --rotation | --fp8 | --long] [--all]
 
@@ -76,7 +76,7 @@ HUNGRIEST_PAGED = PagedCase(
 
 
 def every_paged_kind():
-    """Likewise for each way of widening a cache, at each height of tile. The keys are split."""
+    """Yield a case for each way of widening a cache, at each height of tile. The keys are split."""
     dtypes = {
         "bf16": (torch.bfloat16, None),
         "e4m3": (torch.bfloat16, E4M3),
@@ -92,7 +92,7 @@ def every_paged_kind():
 
 
 def every_kind():
-    """A case for each kind of tile, with enough keys to go round the deepest pipeline."""
+    """Yield a case for each kind of tile, with enough keys to go round the deepest pipeline."""
     dims = [(16, 16), (64, 64), (128, 128), (256, 256), (576, 512)]
     kinds = {"bf16": torch.bfloat16, "fp32": torch.float32, "tf32": torch.float32}
     extras = {"plain": {}, "mask_bias": MASK_AND_BIAS, "unaligned": {}}
@@ -106,7 +106,7 @@ def every_kind():
 
 
 def every_backward_kind():
-    """Likewise for the backward kernels, whose tiles do not depend on the lengths."""
+    """Yield a case for each kind of backward tile. Those do not depend on the lengths."""
     dims = [(16, 16), (64, 64), (128, 128), (256, 256), (576, 512)]
     kinds = {"bf16": torch.bfloat16, "fp32": torch.float32, "tf32": torch.float32}
     for dim, kind, (extra, keys) in itertools.product(dims, kinds, (("plain", 0), ("mask_bias", 528), ("odd", 531))):
@@ -118,7 +118,7 @@ def every_backward_kind():
 
 
 def every_rotation_kind():
-    """Paged cases and options of `rotation_launches`, which between them take every branch of its kernels."""
+    """Yield paged cases and options of `rotation_launches`, which between them take every branch of its kernels."""
     yield HUNGRIEST_PAGED, {}
     yield PagedCase("rope_dim_128", [70, 9], 1, dims=(128, 128)), {"norm": False, "positions": False}
     yield PagedCase("norm_dim_576_512", [70, 9], 2, dims=(576, 512), cache_dtype=E5M2), {"rope": False}
@@ -128,7 +128,7 @@ def every_rotation_kind():
 
 
 def every_fp8_kind():
-    """A case, and the formats of q, of k and v, and of the output. The first is split, and has the widest tiles."""
+    """Yield a case, and the formats of q, of k and v, and of the output. The first is split, with the widest tiles."""
     yield Case("fp8_dim_256", 40, 1100, batch=1, dims=(256, 256)), (E4M3, E4M3, E4M3)
     for dim, queries in [(64, 130), (128, 1), (128, 20), (128, 130), (256, 130), (72, 130)]:
         case = Case(f"fp8_dim_{dim}_{queries}_queries", queries, 656, {"causal": True}, dims=(dim, dim))
@@ -142,7 +142,7 @@ def every_fp8_kind():
 
 
 def in_fp8(arguments, formats):
-    """With a scale for each head."""
+    """Quantise the arguments, with a scale for each head."""
     q_format, cache_format, out_format = formats
     changed = {}
     for name, format in zip("qkv", (q_format, cache_format, cache_format), strict=True):
@@ -206,14 +206,14 @@ def quantize_launches(x, device, format=E4M3, per_head=True):
 
 
 def merge_launch():
-    """The last of two, which reads running sums as well as parts."""
+    """Return the last launch of two, which reads a running state as well as parts."""
     outs = [torch.zeros(2, 3, 4, 512, dtype=dtype) for dtype in (torch.bfloat16, torch.float32)]
     call = MergeCall(outs, [torch.zeros(2, 4, 3)] * 2, None)
     return list(merge.prepare(call, *call.new_outputs()))[-1]
 
 
 def rotation_launches(case, device, norm=True, rope=True, interleaved=False, positions=True):
-    """Of `qk_norm_rope`, its backward pass and the first of `attention_step`, on the tokens of a paged case."""
+    """Return the launches of `qk_norm_rope` and its backward pass, and the first of `attention_step`."""
     attention = describe_paged(by_name(headlong.paged_attention, **case.build()))
     q = attention.q
     k, v = (q.new_zeros(*q.shape[:-2], *cache.shape[2:]) for cache in (attention.k, attention.v))
@@ -285,7 +285,7 @@ def report_long(target, everything):
 
 
 def check_fit(targets, *flags):
-    """Runs this program, checks that each kernel fits its target, and returns the kernels' names for each target."""
+    """Run this program, check that each kernel fits its target, and return the kernels' names for each target."""
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-m", "tests.backends.triton.compile_ahead", *targets, *flags]
     done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[3], capture_output=True, text=True)
@@ -304,7 +304,7 @@ if __name__ == "__main__":
         ("--backward", report_backward, "the backward kernels, and not the others"),
         ("--rotation", report_rotation, "likewise for those of QK-norm, RoPE and the step"),
         ("--fp8", report_fp8, "likewise for FP8 queries and outputs, and quantising"),
-        ("--long", report_long, "likewise for those of both passes whose sums run in stretches"),
+        ("--long", report_long, "likewise for those of both passes whose sums run in segments"),
     ):
         parser.add_argument(flag, dest="family", action="store_const", const=family, default=report_forward, help=words)
     parser.add_argument("--all", action="store_true", help="every kind of tile, and not only the widest")

@@ -22,7 +22,7 @@ HOPPER = DEVICES["sm_90"]
 
 
 def without_memory(queries, keys, heads, batch=1, bias=None):
-    """The launches and sums of a causal call with head dim 128, on tensors that have only shapes."""
+    """Return the launches and sums of a causal call with head dim 128, on tensors that have only shapes."""
     q, k = (
         torch.empty(batch, length, count, 128, dtype=torch.bfloat16, device="meta")
         for length, count in zip((queries, keys), heads, strict=True)
@@ -46,20 +46,20 @@ def without_memory(queries, keys, heads, batch=1, bias=None):
 )
 def test_every_launch_fills_the_gpu_with_a_bounded_workspace(sizes):
     for step, sums in without_memory(**sizes):
-        assert step.programs >= HOPPER.multiprocessors
+        assert step.programs >= HOPPER.sms
         assert sum(one.parts.nbytes for one in sums if one.parts is not one.gradient) <= 2**27
 
 
-PIECES = [
+SPLIT = [
     Case("dense", 70, 100, {"causal": True, "bias": (2, 1, 100)}, batch=1, heads=(2, 1), dims=(16, 16)),
     Case("packed", [40, 0, 9], [70, 5, 3], {"window": (50, 2)}, heads=(2, 1), dims=(16, 16), margins=(1, 2)),
 ]
 
 
 @pytest.mark.only_on("triton")
-@pytest.mark.parametrize("case", PIECES, ids=lambda case: case.name)
-def test_sums_in_pieces_are_right_and_repeat(backend, case, launches, monkeypatch):
-    monkeypatch.setattr(backward, "count_pieces", lambda programs, steps, device: 3)
+@pytest.mark.parametrize("case", SPLIT, ids=lambda case: case.name)
+def test_split_sums_are_right_and_repeat(backend, case, launches, monkeypatch):
+    monkeypatch.setattr(backward, "count_splits", lambda programs, steps, device: 3)
     arguments = case.build(backend.device, backend.dtype)
     gradients = check_autograd(arguments, with_dlse=True)
     assert {one.arguments[-1] for one in launches[1:]} == {3}
@@ -81,10 +81,10 @@ def test_a_bias_broadcast_along_any_axes(backend, kept, launches):
 
 
 @pytest.mark.only_on("triton")
-def test_a_band_of_lanes_may_be_cut_short_and_a_grid_split(backend, launches, monkeypatch):
-    monkeypatch.setattr(backward.backward_tiles, "band", lambda lanes, programs, device: 2)
+def test_a_swizzle_group_may_be_cut_short_and_a_grid_split(backend, launches, monkeypatch):
+    monkeypatch.setattr(backward.backward_tiles, "choose_swizzle", lambda pairs, programs, device: 2)
     monkeypatch.setattr(launch, "MAX_PROGRAMS", 2)
-    check_backward(Case("bands", 9, 70, batch=3, heads=(1, 1), dims=(16, 16)).build(backend.device, backend.dtype))
+    check_backward(Case("swizzle", 9, 70, batch=3, heads=(1, 1), dims=(16, 16)).build(backend.device, backend.dtype))
     assert [one.programs for one in launches[1:]] == [3, 6]
 
 
@@ -102,7 +102,7 @@ def test_sizes_strides_and_windows_choose_among_four_kernels():
             layout=choose(["contiguous", "transposed", "fused", "odd_rows", "unaligned", "every_other"]),
         )
         variants.update(map(launch.variant, backward_launches(case, HOPPER)))
-    assert len(variants) == 4  # two kernels, whose sums are whole or in pieces
+    assert len(variants) == 4  # two kernels, whose sums are whole or split
 
 
 @pytest.mark.only_on("triton")

@@ -9,7 +9,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from headlong._backends.triton import backward_tiles, devices, launch, tiles
+from headlong._backends.triton import backward_tiles, devices, forward_tiles, launch
 from tests.backends.triton.compile_ahead import BUDGET, DEVICES, check_fit, every_backward_kind, fp32_precision
 from tests.gradients import check_autograd, check_backward, through_autograd, upstream
 from tests.inputs import Case
@@ -24,7 +24,7 @@ def test_every_shape_has_tiles_that_fit(target):
         for dim, value_dim, (size, tensor_cores), score_bytes, aligned in itertools.product(
             dims, value_dims, arithmetic, (0, 1, 9), (True, False)
         ):
-            shape = tiles.Shape(tiles.TALLEST, dim, value_dim, size, score_bytes, aligned, tensor_cores)
+            shape = forward_tiles.Shape(forward_tiles.TALLEST, dim, value_dim, size, score_bytes, aligned, tensor_cores)
             choice = backward_tiles.choose(shape, device)
             for one in (choice.queries, choice.keys, choice.bias):
                 assert backward_tiles.shared_memory(one, shape, device) <= device.shared_memory, shape
@@ -52,7 +52,7 @@ def test_every_kind_of_tile_is_right(backend, case, matmul):
 
 
 @pytest.mark.only_on("triton")
-def test_edge_and_inner_tiles_cover_each_score_once(backend, monkeypatch):
+def test_partial_and_full_tiles_cover_each_score_once(backend, monkeypatch):
     small = backward_tiles.Tiles(16, 16, 16, 16, depth=0, warps=4, stages=2, loops=2)
     monkeypatch.setattr(backward_tiles, "choose", lambda shape, device: backward_tiles.Choice(*[small] * 3, False))
     between = random.Random(0).randint

@@ -6,14 +6,14 @@ import torch
 pytest.importorskip("triton")
 
 import headlong
-from headlong._backends.triton import tiles
+from headlong._backends.triton import forward_tiles
 
 pytestmark = pytest.mark.only_on("triton")
 KEYS = 128
 
 
 def pattern(backend, queries, kv_heads=1, probability=0.5, **options):
-    """Which weights are kept, as [B, Sq, H, KEYS]: with equal scores and v the identity, the output shows them."""
+    """Return what is kept of P, as [B, Sq, H, KEYS]: with equal scores and v the identity, the output shows it."""
     q = torch.zeros(2, queries, 2, KEYS, dtype=backend.dtype, device=backend.device)
     v = torch.eye(KEYS).to(q)[None, :, None].expand(2, KEYS, kv_heads, KEYS)
     torch.manual_seed(0)
@@ -23,7 +23,8 @@ def pattern(backend, queries, kv_heads=1, probability=0.5, **options):
 def test_tiles_groups_and_key_ranges_do_not_change_it(backend, launches, monkeypatch):
     usual = pattern(backend, 40)
     assert torch.equal(pattern(backend, 40, window=(60, None), q_offset=100)[..., 79:], usual[..., 79:])
-    monkeypatch.setattr(tiles, "choose", lambda shape, device: tiles.Tiles(32, 32, 64, 64, warps=4, stages=2))
+    other = forward_tiles.Tiles(32, 32, 64, 64, warps=4, stages=2)
+    monkeypatch.setattr(forward_tiles, "choose", lambda shape, device: other)
     assert torch.equal(pattern(backend, 40, kv_heads=2), usual)
     assert launches[0].constants != launches[-1].constants
 
@@ -53,7 +54,7 @@ def test_keys_and_rows_are_uncorrelated(backend, probability):
     scores = (kept - (1 - probability)) / (probability * (1 - probability)) ** 0.5
     assert abs(scores.mean()) * scores.numel() ** 0.5 < 4
     for samples in (scores, scores.T):
-        # With independent weights, each pair's normalised product has mean 0 and variance 1.
+        # With independent elements, each pair's normalised product has mean 0 and variance 1.
         products = samples.T @ samples / len(samples) ** 0.5
         pairs = products[~torch.eye(len(products), dtype=torch.bool)]
         assert abs(pairs.std() - 1) < 0.05

@@ -8,7 +8,7 @@ import torch
 pytest.importorskip("triton")
 
 import headlong
-from headlong._backends.triton import sweeps
+from headlong._backends.triton import forward
 from headlong._backends.triton.kernels import formats
 from tests.inputs import indices
 from tests.oracle import bits
@@ -27,7 +27,7 @@ def every_value(dtype):
 def test_every_fp8_value_is_read_exactly(backend, dtype, format, by_hand, monkeypatch):
     """With one key, the output is its value. Older GPUs widen E4M3 by hand, so newer ones test that way too."""
     if by_hand:
-        monkeypatch.setattr(sweeps, "fp8_format", lambda dtype, device: formats.E4M3.value if dtype == E4M3 else None)
+        monkeypatch.setattr(forward, "fp8_format", lambda dtype, device: formats.E4M3.value if dtype == E4M3 else None)
     v = every_value(format).view(4, 1, 1, 64).to(backend.device)
     k = torch.zeros_like(bits(v)).view(format)
     q = torch.zeros(v.shape, dtype=dtype, device=backend.device)
@@ -46,7 +46,7 @@ def test_every_fp8_query_is_read_exactly(backend, format):
     torch.testing.assert_close(lse.flatten(), values.view(format).float(), rtol=2**-21, atol=0)
 
 
-def test_weights_below_the_range_of_fp16_count_under_fp8_queries(backend):
+def test_p_below_the_range_of_fp16_counts_under_fp8_queries(backend):
     """Q Kᵀ is in fp16, but the promise is that of bf16, which holds e^-40."""
     q, k, v = torch.zeros(3, 1, 2, 1, 64, device=backend.device)
     q[..., 0], k[:, 1, :, 0], v[:, 1] = 1, -40, 448

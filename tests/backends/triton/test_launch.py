@@ -8,7 +8,7 @@ import torch
 pytest.importorskip("triton")
 
 import headlong
-from headlong._backends.triton import devices, launch, merge, sweeps
+from headlong._backends.triton import devices, forward, launch, merge
 from headlong._core.calls import MergeCall
 from tests.backends.triton.compile_ahead import DEVICES, forward_launches
 from tests.inputs import Case, check, randn, relayout
@@ -105,6 +105,6 @@ def test_explain_names_the_tiles_that_run(backend, launches):
         arguments = Case("explained", 70, 20, batch=1, dims=(64, value_dim)).build(backend.device, backend.dtype)
         text = str(headlong.explain(headlong.attention, **arguments))
         headlong.attention(**arguments)
-        assert launches[-1].kernel is sweeps.attention_forward
+        assert launches[-1].kernel is forward.attention_forward
         assert "{} rows × {} keys".format(*launches[-1].constants) in text
         assert ("narrow loads" in text) == narrow

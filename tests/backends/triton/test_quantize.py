@@ -44,7 +44,7 @@ def test_lengths_and_heads_share_their_kernels():
 def test_programs_that_take_several_tiles_on_grids_that_are_split(backend, per, launches, monkeypatch):
     x = randn(2, 3, 70, 144, dtype=backend.dtype, device=backend.device).transpose(1, 2)
     x[-1, -1, -1, -1] = 9
-    small = devices.describe(x.device)._replace(multiprocessors=1)
+    small = devices.describe(x.device)._replace(sms=1)
     monkeypatch.setattr(devices, "describe", lambda device: small)
     monkeypatch.setattr(launch, "MAX_PROGRAMS", 2)
     check_quantize(x, per=per)

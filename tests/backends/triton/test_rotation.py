@@ -58,10 +58,10 @@ def test_a_grid_past_the_limit_is_split(backend, launches, monkeypatch):
 
 @pytest.mark.only_on("triton")
 def test_a_program_sums_the_weights_gradients_over_several_tiles(backend, launches, monkeypatch):
-    arguments = RotateCase("shares", (3, 11), eps=0.0).build(backend.device, backend.dtype)
-    small = devices.describe(arguments["q"].device)._replace(multiprocessors=1)
+    arguments = RotateCase("partials", (3, 11), eps=0.0).build(backend.device, backend.dtype)
+    small = devices.describe(arguments["q"].device)._replace(sms=1)
     monkeypatch.setattr(devices, "describe", lambda device: small)
-    monkeypatch.setattr(rotate_backward, "_PROGRAMS_A_MULTIPROCESSOR", 2)
+    monkeypatch.setattr(rotate_backward, "_PROGRAMS_PER_SM", 2)
     check_rotate_gradients(arguments)
     assert [one.programs for one in launches] == [9 + 5, 2 + 2]
 

@@ -1,4 +1,4 @@
-"""Split-KV: when keys are split, that the pieces add up, and what they cost in workspace and compilations."""
+"""Split-KV: when keys are split, that the splits add up, and what they cost in workspace and compilations."""
 
 import itertools
 import random
@@ -9,14 +9,14 @@ import torch
 pytest.importorskip("triton")
 
 import headlong
-from headlong._backends.triton import launch, paged, splits, sweeps
+from headlong._backends.triton import forward, forward_tiles, launch, paged
 from headlong._ops.paged import describe_paged
 from tests.backends.triton.compile_ahead import DEVICES, by_name, forward_launches
 from tests.inputs import Case, check, poison, randn
 from tests.oracle import assert_paged_matches, assert_same_bits
 from tests.paged_inputs import E4M3, PagedCase, check_paged
 
-SPLIT = ["attention_forward", "merge_pieces"]
+SPLIT = ["attention_forward", "merge_splits"]
 
 
 def names(launches):
@@ -24,15 +24,15 @@ def names(launches):
 
 
 @pytest.fixture
-def small_pieces(monkeypatch):
-    """Every call is split, into up to three pieces of 128 keys or more, which the merge takes two at a time."""
-    monkeypatch.setattr("headlong._backends.triton.forward._MANY_KEYS", 0)
-    monkeypatch.setattr(splits, "choose", lambda *sizes: splits.Pieces(3, 128))
-    monkeypatch.setattr(sweeps, "_MERGE_PIECES", 2)
+def small_splits(monkeypatch):
+    """Give every call up to three KV splits of 128 keys or more, which the merge takes two at a time."""
+    monkeypatch.setattr(forward, "_MANY_KEYS", 0)
+    monkeypatch.setattr(forward_tiles, "choose_splits", lambda *sizes: forward_tiles.SplitLimits(3, 128))
+    monkeypatch.setattr(forward, "_MERGE_SPLITS", 2)
 
 
 def shapes_only(batch, queries, width, packed=False, group=4, **options):
-    """The launches of a call on an H200, with tensors that have no memory."""
+    """Return the launches of a call on an H200, with tensors that have no memory."""
 
     def new(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -67,8 +67,8 @@ def test_explain_names_the_split_that_runs(backend, launches):
     text = str(headlong.explain(headlong.attention, **arguments))
     check(**arguments)
     assert names(launches) == SPLIT
-    assert "merge_pieces" in text
-    assert f"at most {launches[0].programs} pieces" in text
+    assert "merge_splits" in text
+    assert f"at most {launches[0].programs} KV splits" in text
 
 
 RANGES = {"window": (260, 9), "key_start": [0, 290], "key_end": [500, 300], "q_offset": [400, 280], "sinks": (2,)}
@@ -82,16 +82,16 @@ ATTENTION = [
 
 
 @pytest.mark.only_on("triton")
-@pytest.mark.usefixtures("small_pieces")
+@pytest.mark.usefixtures("small_splits")
 @pytest.mark.parametrize("case", ATTENTION, ids=lambda case: case.name)
-def test_attention_in_pieces(backend, case, launches):
+def test_attention_in_splits(backend, case, launches):
     check(**case.build(backend.device, backend.dtype))
     assert names(launches) == SPLIT
 
 
 @pytest.mark.only_on("triton")
-def test_a_split_drops_the_same_weights(backend, launches, request):
-    """With equal scores and whole values every sum is exact, and shows which weights were kept."""
+def test_a_split_drops_the_same_elements(backend, launches, request):
+    """With equal scores and whole values every sum is exact, and shows which elements of P were kept."""
     v = randn(1, 300, 1, 64, device=backend.device).round().to(backend.dtype)
 
     def dropped():
@@ -99,24 +99,26 @@ def test_a_split_drops_the_same_weights(backend, launches, request):
         return headlong.attention(v.new_zeros(1, 2, 2, 64), v, v, dropout_p=0.5, out_dtype=torch.float32)
 
     whole = dropped()
-    request.getfixturevalue("small_pieces")
+    request.getfixturevalue("small_splits")
     assert_same_bits(dropped(), whole)
     assert names(launches) == ["attention_forward", *SPLIT]
 
 
 @pytest.mark.only_on("triton")
-@pytest.mark.usefixtures("small_pieces")
-def test_tiles_take_turns_in_a_small_workspace(backend, launches, monkeypatch):
-    monkeypatch.setattr(splits, "MAX_WORKSPACE", 3 * 3 * 4 * 66 * 4)  # three tiles, of three pieces, of four rows
+@pytest.mark.usefixtures("small_splits")
+def test_tiles_reuse_a_small_workspace(backend, launches, monkeypatch):
+    monkeypatch.setattr(
+        forward_tiles, "MAX_WORKSPACE", 3 * 3 * 4 * 66 * 4
+    )  # three tiles, of three splits, of four rows
     options = {"sinks": (4,), "key_start": [17, 0]}
-    case = PagedCase("turns", [420, 130], 2, options, heads=(4, 2), cache_dtype=E4M3, scales="sequence", q_size=3)
+    case = PagedCase("rounds", [420, 130], 2, options, heads=(4, 2), cache_dtype=E4M3, scales="sequence", q_size=3)
     check_paged(**case.build(backend.device, backend.dtype))
     assert names(launches) == SPLIT * 2
 
 
 @pytest.mark.only_on("triton")
-@pytest.mark.usefixtures("small_pieces")
-def test_a_mixed_batch_takes_a_sweep_for_each_kind(backend, launches):
+@pytest.mark.usefixtures("small_splits")
+def test_a_mixed_batch_takes_a_pass_for_each_kind(backend, launches):
     case = PagedCase("mixed", [200, 140], [1, 9], heads=(1, 1), margins=(1, 0), q_size=3)
     arguments = case.build(backend.device, backend.dtype)
     assert "up to 8 queries" in str(headlong.explain(headlong.paged_attention, **arguments))
@@ -125,9 +127,9 @@ def test_a_mixed_batch_takes_a_sweep_for_each_kind(backend, launches):
 
 
 @pytest.mark.only_on("triton")
-@pytest.mark.usefixtures("small_pieces", "unchecked")
-def test_a_stray_page_in_any_piece_spoils_its_sequence(backend, launches):
-    good = PagedCase("stray", [260] * 4, 1, {"sinks": (1,)}, heads=(1, 1)).build(backend.device, backend.dtype)
+@pytest.mark.usefixtures("small_splits", "unchecked")
+def test_a_page_out_of_range_in_any_split_poisons_its_sequence(backend, launches):
+    good = PagedCase("out_of_range", [260] * 4, 1, {"sinks": (1,)}, heads=(1, 1)).build(backend.device, backend.dtype)
     table = good["block_table"].clone()
     table[0, 7], table[1, 8], table[2, 16] = -1, len(good["k_cache"]), 2**31 - 1
     poison(backend.device)
@@ -144,9 +146,9 @@ def test_the_workspace_is_bounded():
     workspaces = []
     for batch, queries, width, packed, invariant in sizes:
         for one in shapes_only(batch, queries, width, packed, batch_invariant=invariant):
-            if one.kernel is sweeps.attention_forward and (split := one.arguments[-1]).tiles is not None:
-                workspaces.append(sum(view.pointer.nbytes for view in (split.sums, split.tops, split.totals)))
-    assert 0 < max(workspaces) <= splits.MAX_WORKSPACE
+            if one.kernel is forward.attention_forward and (split := one.arguments[-1]).tiles is not None:
+                workspaces.append(sum(view.pointer.nbytes for view in (split.acc, split.row_max, split.row_sum)))
+    assert 0 < max(workspaces) <= forward_tiles.MAX_WORKSPACE
 
 
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])

@@ -1,15 +1,13 @@
-"""The backward pass: the forward pass's tiles again, with each tile's weights rebuilt from the LSE."""
+"""The backward pass: the forward pass's tiles again, with each tile's P recomputed from the LSE."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from headlong._backends.torch.dropout import Dropout
-from headlong._backends.torch.forward import choose_tiles
-from headlong._backends.torch.online_softmax import Tiles, slices
-from headlong._backends.torch.scores import add_biases, capped_scores, score_derivative, tile_of
-from headlong._backends.torch.visibility import Block, Visibility
+from headlong._backends.torch.forward import Tiles, choose_tiles, slices
+from headlong._backends.torch.mask import QTile, Visibility
+from headlong._backends.torch.scores import Dropout, add_biases, capped_scores, score_derivative, tile_of
 from headlong._core import torch_compat
 from headlong._core.calls import COARSE_LSE, BackwardCall, Gradients, Plan
 from headlong._core.limits import lse_dtype
@@ -22,7 +20,7 @@ def decline(call: BackwardCall) -> str | None:
 
 
 def plan(call: BackwardCall) -> Plan:
-    kernel = f"PyTorch matmuls on weights rebuilt from the LSE, in {lse_dtype(call.forward.q.dtype)}"
+    kernel = f"PyTorch matmuls on P recomputed from the LSE, in {lse_dtype(call.forward.q.dtype)}"
     return Plan(kernel, str(choose_tiles(call.forward)))
 
 
@@ -46,9 +44,8 @@ class Backward:
         self.lse = self._batched(call.lse)
         self.dlse = None if call.dlse is None else self._batched(call.dlse)
         self.dk, self.dv = (x.new_zeros(x.shape, dtype=self.dtype) for x in (self.k, self.v))
-        self.dbias = None
-        if forward.score.bias is not None and call.wants_dbias:
-            self.dbias = forward.score.bias.new_zeros(forward.score.bias.shape, dtype=self.dtype)
+        bias = forward.score.bias if call.wants_dbias else None
+        self.dbias = None if bias is None else bias.new_zeros(bias.shape, dtype=self.dtype)
 
     def _batched(self, tensor: Tensor) -> Tensor:
         return tensor[None] if self.call.packed else tensor
@@ -58,9 +55,9 @@ class Backward:
         delta = self._batched(gradients.delta)
         for batch in slices(range(dq.shape[0]), self.tiles.batch):
             for rows in slices(range(dq.shape[2]), self.tiles.rows):
-                for block in self.visibility.blocks(batch, rows):
-                    place = block.batch, slice(None), block.rows
-                    dq[place], delta[place] = self._differentiate(block)
+                for tile in self.visibility.q_tiles(batch, rows):
+                    place = tile.batch, slice(None), tile.rows
+                    dq[place], delta[place] = self._differentiate(tile)
         dk.copy_(self.dk.mul_(self.call.score.scale))
         dv.copy_(self.dv)
         if gradients.dbias is not None and self.dbias is not None:
@@ -70,13 +67,13 @@ class Backward:
             delta.masked_fill_(~spans.inside[:, None], 0)
             dq.masked_fill_(spans.bad[:, None, :, None], math.nan)
 
-    def _differentiate(self, block: Block) -> tuple[Tensor, Tensor]:
-        """The block's dq and row dots. Adds its share to dk, dv and dbias."""
-        call, place = self.call, (block.batch, slice(None), block.rows)
+    def _differentiate(self, tile: QTile) -> tuple[Tensor, Tensor]:
+        """Return the Q tile's dq and delta, and add its terms to dk, dv and dbias."""
+        call, score, place = self.call, self.call.score, (tile.batch, slice(None), tile.rows)
         q, dout = (x[place].to(self.dtype).contiguous() for x in (self.q, self.dout))
         shape = q.shape[:3]
         delta = (dout * self.out[place]).sum(3)
-        # An output's gradient that is not finite is kept out of the matmuls, and spoils its row's weights instead.
+        # An output's gradient that is not finite is kept out of the matmuls, and poisons its row of P instead.
         lse = self.lse[place].masked_fill(~delta.isfinite(), math.nan)[..., None]
         if self.dlse is not None:
             delta -= self.dlse[place]
@@ -87,85 +84,85 @@ class Backward:
             return tensor.view(shape[0], self.k.shape[1], -1, tensor.shape[3])
 
         q, dout = grouped(_finite(q)), grouped(_finite(dout))
-        if 0 < call.score.dropout_p < 1:
-            dout = dout / (1 - call.score.dropout_p)
+        if 0 < score.dropout_p < 1:
+            dout = dout / (1 - score.dropout_p)
         dq = torch.zeros_like(q)
-        gains = self._gains(block, q, self.lse[place][..., None])
+        renorm = self._renorm(tile, q, self.lse[place][..., None])
 
-        for keys in slices(block.keys, self.tiles.keys):
-            k, v = (x[block.batch, :, keys].to(self.dtype) for x in (self.k, self.v))
+        for keys in slices(tile.keys, self.tiles.keys):
+            k, v = (x[tile.batch, :, keys].to(self.dtype) for x in (self.k, self.v))
             scores = capped_scores(call, q, k, shape)
-            derivative = score_derivative(call, scores)
-            weights = self._weights(scores, lse, block, keys)
-            if gains is not None:
-                weights.mul_(gains)
+            derivative = score_derivative(score, scores)
+            p = self._recompute_p(scores, lse, tile, keys)
+            if renorm is not None:
+                p.mul_(renorm)
 
-            dscores = (dout @ v.mT).view(*shape, -1)
-            drops = None if self.dropout is None else self.dropout.dropped(block, keys)
+            ds = (dout @ v.mT).view(*shape, -1)
+            drops = None if self.dropout is None else self.dropout.dropped(tile, keys)
             if drops is not None:
-                dscores.masked_fill_(drops, 0)
-            dscores.sub_(delta[..., None]).mul_(weights)
+                ds.masked_fill_(drops, 0)
+            ds.sub_(delta[..., None]).mul_(p)
             # Filled and not multiplied, since what is hidden may be NaN.
-            if (hidden := self._hidden(block, keys, empty if any_empty else None)) is not None:
-                weights.masked_fill_(hidden, 0)
-                dscores.masked_fill_(hidden, 0)
+            if (hidden := self._hidden(tile, keys, empty if any_empty else None)) is not None:
+                p.masked_fill_(hidden, 0)
+                ds.masked_fill_(hidden, 0)
             if drops is not None:
-                weights.masked_fill_(drops, 0)
+                p.masked_fill_(drops, 0)
 
             if self.dbias is not None:
-                dbias = tile_of(self.dbias, block, keys)
-                dbias += dscores.sum_to_size(dbias.shape)
+                dbias = tile_of(self.dbias, tile, keys)
+                dbias += ds.sum_to_size(dbias.shape)
             if derivative is not None:
-                dscores.mul_(derivative.nan_to_num_(0))
-            self.dv[block.batch, :, keys] += self._sum_over_rows(weights, dout)
-            self.dk[block.batch, :, keys] += self._sum_over_rows(dscores, q)
-            dq += grouped(dscores) @ _finite(k)
-        return dq.mul_(call.score.scale).view(*shape, -1), delta if gains is None else delta * gains[..., 0]
+                ds.mul_(derivative.nan_to_num_(0))
+            self.dv[tile.batch, :, keys] += self._sum_over_rows(p, dout)
+            self.dk[tile.batch, :, keys] += self._sum_over_rows(ds, q)
+            dq += grouped(ds) @ _finite(k)
+        return dq.mul_(score.scale).view(*shape, -1), delta if renorm is None else delta * renorm[..., 0]
 
-    def _sum_over_rows(self, tile: Tensor, rows: Tensor) -> Tensor:
-        """`tileᵀ rows` for each KV head. `rows` has its heads grouped."""
-        batch, heads, count, keys = tile.shape
+    def _sum_over_rows(self, left: Tensor, rows: Tensor) -> Tensor:
+        """Return `leftᵀ rows` for each KV head. `rows` has its heads grouped."""
+        batch, heads, count, keys = left.shape
         kv_heads, columns = rows.shape[1], rows.shape[3]
         if self.call.q.dtype == torch.float32 and heads > kv_heads and batch * heads * keys * columns <= _MOST_SUMS:
             # One sum over all the heads' rows has several times the error, where few keys make its terms large.
-            return torch.unflatten(tile.mT @ rows.view(batch, heads, count, columns), 1, (kv_heads, -1)).sum(2)
-        return tile.view(batch, kv_heads, -1, keys).mT @ rows
+            return torch.unflatten(left.mT @ rows.view(batch, heads, count, columns), 1, (kv_heads, -1)).sum(2)
+        return left.view(batch, kv_heads, -1, keys).mT @ rows
 
-    def _gains(self, block: Block, q: Tensor, lse: Tensor) -> Tensor | None:
-        """As `BackwardCall` defines them, or None if all are 1."""
+    def _renorm(self, tile: QTile, q: Tensor, lse: Tensor) -> Tensor | None:
+        """Return the rows' renormalisation factors, as `BackwardCall` defines them, or None if all are 1."""
         if self.call.score.bias is None and self.call.q.dtype != torch.float32:
             return None
         coarse = (lse.abs() > COARSE_LSE) & lse.isfinite()
         if coarse.is_cpu and not coarse.any():
             return None
-        totals = torch.zeros_like(lse)
-        if self.whole_rows and self.call.score.sinks is not None:
-            totals += (self.call.score.sinks.to(self.dtype)[:, None, None] - lse).clamp_(max=0).exp_()
-        for keys in slices(block.keys, self.tiles.keys):
-            scores = capped_scores(self.call, q, self.k[block.batch, :, keys].to(self.dtype), lse.shape[:3])
-            weights = self._weights(scores, lse, block, keys)
-            if (hidden := self._hidden(block, keys, None)) is not None:
-                weights.masked_fill_(hidden, 0)
-            totals += weights.sum(3, keepdim=True)
-        return torch.where(coarse & (totals > (0 if self.whole_rows else 1)), totals, 1).reciprocal_()
+        row_sum = torch.zeros_like(lse)
+        if self.whole_rows and (sinks := self.call.score.sinks) is not None:
+            row_sum += (sinks.to(self.dtype)[:, None, None] - lse).clamp_(max=0).exp_()
+        for keys in slices(tile.keys, self.tiles.keys):
+            scores = capped_scores(self.call, q, self.k[tile.batch, :, keys].to(self.dtype), lse.shape[:3])
+            p = self._recompute_p(scores, lse, tile, keys)
+            if (hidden := self._hidden(tile, keys, None)) is not None:
+                p.masked_fill_(hidden, 0)
+            row_sum += p.sum(3, keepdim=True)
+        return torch.where(coarse & (row_sum > (0 if self.whole_rows else 1)), row_sum, 1).reciprocal_()
 
-    def _weights(self, scores: Tensor, lse: Tensor, block: Block, keys: slice) -> Tensor:
-        """From capped scores to exp(score - lse), in place. The row's dominant key gets 1, however huge its q·k."""
+    def _recompute_p(self, scores: Tensor, lse: Tensor, tile: QTile, keys: slice) -> Tensor:
+        """Turn capped scores into P = exp(score - lse), in place. A row's dominant key gets 1, however huge its q·k."""
         # Such a score is within rounding of the LSE. So are others where a bias makes the LSE huge.
         size = lse.abs() if self.call.score.bias is None else scores.abs().clamp_(max=lse.abs())
-        add_biases(self.call, scores, self.visibility, block, keys)
+        add_biases(self.call, scores, self.visibility, tile, keys)
         scores.sub_(lse)
         return scores.masked_fill_(scores > size.mul_(-2 * torch.finfo(lse.dtype).eps), 0).exp_()
 
-    def _hidden(self, block: Block, keys: slice, empty: Tensor | None) -> Tensor | None:
-        """True where a weight must be 0, or None if nowhere."""
-        hidden = self.visibility.hidden(block, keys)
-        for more in (empty, None if self.call.mask.dense is None else ~tile_of(self.call.mask.dense, block, keys)):
+    def _hidden(self, tile: QTile, keys: slice, empty: Tensor | None) -> Tensor | None:
+        """Return a mask that is true where P must be 0, or None if nowhere."""
+        hidden = self.visibility.hidden(tile, keys)
+        for more in (empty, None if self.call.mask.dense is None else ~tile_of(self.call.mask.dense, tile, keys)):
             if more is not None:
                 hidden = more if hidden is None else hidden | more
         return hidden
 
 
 def _finite(tensor: Tensor) -> Tensor:
-    """Without NaN or infinity, which a factor of 0 would not hide. Where one matters, it has spoiled the LSE."""
+    """Zero NaN and infinity, which a factor of 0 would not hide. Where one matters, it has poisoned the LSE."""
     return tensor if tensor.is_cpu and math.isfinite(tensor.sum()) else tensor.nan_to_num(0, 0, 0)

@@ -20,17 +20,17 @@ def run(call: MergeCall, out: Tensor, lse: Tensor) -> None:
     dtype = _sum_dtype(call)
     lses = torch.stack(list(call.lses)).to(dtype)
     lses.masked_fill_(lses == math.inf, -math.inf)
-    # A finite floor under the maximum keeps -inf - -inf out of rows where every part is empty.
-    maximum = lses.amax(0).clamp_(min=torch.finfo(dtype).min)
-    weights = (lses - maximum).exp_()
-    total = weights.sum(0)
-    lse.copy_(maximum + total.log())
-    weights /= total.clamp_(min=1)
+    # A finite floor under the max keeps -inf - -inf out of rows where every part is empty.
+    row_max = lses.amax(0).clamp_(min=torch.finfo(dtype).min)
+    p = (lses - row_max).exp_()
+    row_sum = p.sum(0)
+    lse.copy_(row_max + row_sum.log())
+    p /= row_sum.clamp_(min=1)
 
-    sums = torch.zeros_like(out, dtype=dtype)
-    for part, weight, empty in zip(call.outs, weights.mT[..., None], lses.mT[..., None] == -math.inf, strict=True):
-        sums.addcmul_(part.masked_fill(empty, 0), weight)
-    out.copy_(sums)
+    acc = torch.zeros_like(out, dtype=dtype)
+    for part, own_p, empty in zip(call.outs, p.mT[..., None], lses.mT[..., None] == -math.inf, strict=True):
+        acc.addcmul_(part.masked_fill(empty, 0), own_p)
+    out.copy_(acc)
 
 
 def _sum_dtype(call: MergeCall) -> torch.dtype:

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from headlong._backends.torch import forward, invariant
-from headlong._backends.torch.invariant import round_up, take
-from headlong._backends.torch.online_softmax import Forward, Tiles, slices
+from headlong._backends.torch import forward
+from headlong._backends.torch.forward import INVARIANT_TILES, Forward, Tiles, dense_part, round_up, slices, take
 from headlong._core import torch_compat
 from headlong._core.calls import Plan
 from headlong._core.limits import lse_dtype, sum_scale
@@ -26,19 +25,16 @@ def decline(call: Spec) -> str | None:
 def plan(call: Spec) -> Plan:
     q = call.q.new_empty(()).expand(1, call.most_queries, *call.q.shape[-2:])
     tiles = _choose_tiles(call._replace(q=q, kv=_shapes(call, 1)))
-    return Plan(
-        kernel=f"PyTorch matmuls and an online softmax over gathered pages, in {lse_dtype(call.q.dtype)}",
-        tiles=str(tiles),
-    )
+    return Plan(f"PyTorch matmuls and an online softmax over gathered pages, in {lse_dtype(call.q.dtype)}", str(tiles))
 
 
 def run(call: Spec, out: Tensor, lse: Tensor | None) -> None:
     q = call.q.flatten(0, -3)  # [T, H, D]
     tokens, heads, _ = q.shape
-    if call.sequences.cu_seqlens_q is None:
+    if (offsets := call.sequences.cu_seqlens_q) is None:
         offsets = torch.arange(call.batch + 1, device=call.device) * call.q.shape[1]
     else:
-        offsets = call.sequences.cu_seqlens_q.long()
+        offsets = offsets.long()
     bad = _bad_sequences(call, offsets)
     counts, lengths = offsets.diff().clamp(min=0) * ~bad, call.seq_lens * ~bad
 
@@ -49,7 +45,7 @@ def run(call: Spec, out: Tensor, lse: Tensor | None) -> None:
         query = torch.arange(queries, device=call.device)
         row = torch.where(query < counts[group, None], offsets[group, None] + query, tokens)  # [sequences, queries]
         own_q, kv = take(q, (row.clamp(max=tokens - 1),)), _shapes(call, len(row))
-        dense = invariant.dense_part(call, group, own_q, kv, lengths - counts, lengths.clamp(max=kv.capacity))
+        dense = dense_part(call, group, own_q, kv, lengths - counts, lengths.clamp(max=kv.capacity))
         dense = dense._replace(scales=Scales(q=dense.scales.q))  # the tiles are dequantised as they are gathered
         group_out, group_lse = dense.new_outputs()
         assert group_lse is not None
@@ -60,27 +56,27 @@ def run(call: Spec, out: Tensor, lse: Tensor | None) -> None:
     # Each bad sequence counts 1 from its first row up to its last.
     edges = offsets.clamp(0, tokens)
     steps = edges.new_zeros(tokens + 1).index_add_(0, edges[:-1], bad.long()).index_add_(0, edges[1:], -bad.long())
-    spoilt = steps.cumsum(0)[:, None] > 0
-    out.copy_(outs.masked_fill_(spoilt[..., None], math.nan)[:-1].view_as(out))
+    poisoned = steps.cumsum(0)[:, None] > 0
+    out.copy_(outs.masked_fill_(poisoned[..., None], math.nan)[:-1].view_as(out))
     if lse is not None:
-        lse.copy_(lses.masked_fill_(spoilt, math.nan)[:-1].view(out.shape[:-1]).mT)
+        lse.copy_(lses.masked_fill_(poisoned, math.nan)[:-1].view(out.shape[:-1]).mT)
 
 
 def _bad_sequences(call: Spec, offsets: Tensor) -> Tensor:
     outside = (offsets < 0) | (offsets > call.q.shape[:-2].numel())
     bad = outside[:-1] | outside[1:] | (offsets.diff() > call.most_queries)
     bad |= (call.seq_lens < 0) | (call.seq_lens > call.kv.capacity)
-    if call.sequences.key_start is not None:
-        bad |= call.sequences.key_start < 0
+    if (key_start := call.sequences.key_start) is not None:
+        bad |= key_start < 0
     return bad if call.kv.block_table is None else bad | call.invalid_pages(call.kv.block_table).any(1)
 
 
 def _groups(call: Spec, counts: Tensor) -> Iterator[tuple[slice, int]]:
-    """Runs of sequences, each with the number of queries to which they are padded."""
+    """Yield runs of sequences, each with the number of queries to which they are padded."""
     if counts.is_cpu:
         runs = [(len(list(equal)), queries) for queries, equal in itertools.groupby(counts.tolist())]
     else:  # reading the counts would wait for the device
-        runs = [(call.batch, round_up(call.most_queries, invariant.TILES.rows if call.batch_invariant else 1))]
+        runs = [(call.batch, round_up(call.most_queries, INVARIANT_TILES.rows if call.batch_invariant else 1))]
     first = 0
     for sequences, queries in runs:
         if queries:
@@ -91,13 +87,13 @@ def _groups(call: Spec, counts: Tensor) -> Iterator[tuple[slice, int]]:
 
 def _shapes(call: Spec, sequences: int) -> KV:
     """Make dense keys and values that have a shape but no data."""
-    capacity = round_up(call.kv.capacity, invariant.TILES.keys if call.batch_invariant else 1) if call.k.numel() else 0
+    capacity = round_up(call.kv.capacity, INVARIANT_TILES.keys if call.batch_invariant else 1) if call.k.numel() else 0
     k, v = (call.q.new_empty(()).expand(sequences, capacity, *cache.shape[2:]) for cache in (call.k, call.v))
     return KV(k, v)
 
 
 def _choose_tiles(dense: Spec) -> Tiles:
-    return invariant.TILES if dense.batch_invariant else forward.choose_tiles(dense)
+    return INVARIANT_TILES if dense.batch_invariant else forward.choose_tiles(dense)
 
 
 class _PagedForward(Forward):
@@ -107,18 +103,18 @@ class _PagedForward(Forward):
         self.sum_scale = sum_scale(self.dtype)  # the tiles are dequantised, so their values may be of any size
 
     def load(self, batch: slice, keys: slice) -> tuple[Tensor, Tensor]:
-        """Keys that are not live come from some place in the pool, and the forward pass hides them."""
-        call = self.paged
-        pages, page_size = call.k.shape[:2]
+        """Gather a KV tile. Keys that are not live come from anywhere in the pool, and the forward pass hides them."""
+        call, kv = self.paged, self.paged.kv
+        pages, page_size = kv.k.shape[:2]
         batch = slice(self.first + batch.start, self.first + batch.stop)
-        key = torch.arange(keys.start, keys.stop, device=call.device).clamp_(max=call.kv.capacity - 1)
-        if call.kv.block_table is None:
+        key = torch.arange(keys.start, keys.stop, device=call.device).clamp_(max=kv.capacity - 1)
+        if kv.block_table is None:
             page = torch.arange(batch.start, batch.stop, device=call.device)[:, None]
         else:
-            page = call.kv.block_table[batch, key // page_size].long().clamp_(0, pages - 1)
+            page = kv.block_table[batch, key // page_size].long().clamp_(0, pages - 1)
         place = (page, key % page_size)
         k_scale, v_scale = call.scales.k.select(batch), call.scales.v.select(batch)
-        return self._gather(call.k, place, k_scale), self._gather(call.v, place, v_scale)
+        return self._gather(kv.k, place, k_scale), self._gather(kv.v, place, v_scale)
 
     def _gather(self, cache: Tensor, place: tuple[Tensor, Tensor], scale: Scale) -> Tensor:
         # One layout whatever the pool's, since a matmul's bits may depend on it.

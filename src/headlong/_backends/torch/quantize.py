@@ -28,6 +28,6 @@ def run(call: QuantizeCall, data: Tensor, scale: Tensor) -> None:
 
 
 def saturated(values: Tensor, divisor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`values / divisor` within the range of the FP8 `dtype`, but not yet rounded to it. NaN stays NaN."""
+    """Return `values / divisor` within the range of the FP8 `dtype`, but not yet rounded to it. NaN stays NaN."""
     largest = torch.finfo(dtype).max
     return (values.to(lse_dtype(values.dtype)) / divisor).clamp_(-largest, largest)

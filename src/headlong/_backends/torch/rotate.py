@@ -8,7 +8,7 @@ from torch import Tensor
 from headlong._core.calls import Plan, RotateCall, Rotation
 from headlong._core.limits import lse_dtype
 
-Turn = tuple[Tensor, Tensor]  # each token's cos and sin, [..., 1, rotary_dim / 2]
+CosSin = tuple[Tensor, Tensor]  # of each token, [..., 1, rotary_dim / 2]
 
 
 def decline(call: RotateCall) -> str | None:
@@ -21,26 +21,26 @@ def plan(call: RotateCall) -> Plan:
 
 def run(call: RotateCall, q_out: Tensor, k_out: Tensor) -> None:
     rotation = call.rotation
-    turn, stray = token_turns(call)
+    cos_sin, out_of_range = token_cos_sin(call)
     for x, weight, out in ((call.q, rotation.q_weight, q_out), (call.k, rotation.k_weight, k_out)):
-        out.copy_(transform(x, weight, rotation, turn))
-        if stray is not None:
-            out.masked_fill_(stray, math.nan)
+        out.copy_(transform(x, weight, rotation, cos_sin))
+        if out_of_range is not None:
+            out.masked_fill_(out_of_range, math.nan)
 
 
-def token_turns(call: RotateCall) -> tuple[Turn | None, Tensor | None]:
-    """With RoPE, each token's turn, and [..., 1, 1], whether its position is not in the tables."""
+def token_cos_sin(call: RotateCall) -> tuple[CosSin | None, Tensor | None]:
+    """Return, with RoPE, each token's cos and sin, and whether its position is not in the tables, [..., 1, 1]."""
     if call.rotation.cos is None:
         return None, None
     positions = call.rotation.positions
     if positions is None:
         positions = torch.arange(call.q.shape[-3], device=call.device)
-    turn, stray = look_up(call.rotation, positions, call.q.dtype)
-    return turn, stray[..., None, None]
+    cos_sin, out_of_range = look_up(call.rotation, positions, call.q.dtype)
+    return cos_sin, out_of_range[..., None, None]
 
 
-def look_up(rotation: Rotation, positions: Tensor, dtype: torch.dtype) -> tuple[Turn, Tensor]:
-    """The turns for inputs of `dtype`, and which positions are not in the tables."""
+def look_up(rotation: Rotation, positions: Tensor, dtype: torch.dtype) -> tuple[CosSin, Tensor]:
+    """Return cos and sin for inputs of `dtype`, and which positions are not in the tables."""
     assert rotation.cos is not None
     assert rotation.sin is not None
     rows = positions.clamp(0, len(rotation.cos) - 1)
@@ -48,12 +48,12 @@ def look_up(rotation: Rotation, positions: Tensor, dtype: torch.dtype) -> tuple[
     return (cos, sin), rows != positions
 
 
-def transform(x: Tensor, weight: Tensor | None, rotation: Rotation, turn: Turn | None) -> Tensor:
-    """q or k after the norm and RoPE, before it is rounded."""
+def transform(x: Tensor, weight: Tensor | None, rotation: Rotation, cos_sin: CosSin | None) -> Tensor:
+    """Return q or k after the norm and RoPE, before it is rounded."""
     x = widen(x)
     if weight is not None:
-        x = x * inverse_root(x, rotation.eps) * (weight.to(x.dtype) + rotation.weight_offset)
-    return x if turn is None else rotate(x, *turn, rotation.interleaved)
+        x = x * inverse_rms(x, rotation.eps) * (weight.to(x.dtype) + rotation.weight_offset)
+    return x if cos_sin is None else rotate(x, *cos_sin, rotation.interleaved)
 
 
 def widen(x: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ def widen(x: Tensor) -> Tensor:
     return x.to(lse_dtype(x.dtype)).contiguous()
 
 
-def inverse_root(x: Tensor, eps: float) -> Tensor:
+def inverse_rms(x: Tensor, eps: float) -> Tensor:
     return ((x * x).mean(-1, keepdim=True) + eps).rsqrt()
 
 

@@ -24,16 +24,16 @@ def run(call: StepCall, out: Tensor, lse: Tensor | None) -> None:
         return
     sequence, place = call.places()  # [T]
     q, k, v = (tensor.flatten(0, -3) for tensor in (attention.q, call.k, call.v))
-    lengths, turn, placed = attention.seq_lens, None, place >= 0
+    lengths, cos_sin, placed = attention.seq_lens, None, place >= 0
     if rotation.cos is not None:
         positions = place if rotation.positions is None else rotation.positions.flatten()
-        (cos, sin), stray = rotate.look_up(rotation, positions, q.dtype)
-        turn = cos.where(placed[:, None, None], 1), sin.where(placed[:, None, None], 0)
+        (cos, sin), out_of_range = rotate.look_up(rotation, positions, q.dtype)
+        cos_sin = cos.where(placed[:, None, None], 1), sin.where(placed[:, None, None], 0)
         # Attention answers a negative length with NaN.
-        strays = sequence.new_zeros(attention.batch).index_add_(0, sequence, (stray & placed).long())
-        lengths = lengths.where(strays == 0, -1)
-    q = rotate.transform(q, rotation.q_weight, rotation, turn).to(q.dtype)
-    k = rotate.transform(k, rotation.k_weight, rotation, turn).to(k.dtype)
+        misses = sequence.new_zeros(attention.batch).index_add_(0, sequence, (out_of_range & placed).long())
+        lengths = lengths.where(misses == 0, -1)
+    q = rotate.transform(q, rotation.q_weight, rotation, cos_sin).to(q.dtype)
+    k = rotate.transform(k, rotation.k_weight, rotation, cos_sin).to(k.dtype)
 
     if attention.kv.capacity:
         # Each token is stored as a sequence of its own, so that it can take its sequence's scale.
@@ -44,7 +44,7 @@ def run(call: StepCall, out: Tensor, lse: Tensor | None) -> None:
 
 
 def _slots(call: Spec, sequence: Tensor, place: Tensor) -> Tensor:
-    """-1 for a token that is skipped."""
+    """Return each token's slot, or -1 for one that is skipped."""
     pages, page_size = call.k.shape[:2]
     key = place.clamp(0, call.kv.capacity - 1)
     page = sequence if call.kv.block_table is None else call.kv.block_table[sequence, key // page_size].long()

@@ -6,6 +6,7 @@ from torch import Tensor
 from headlong._backends.torch.quantize import saturated
 from headlong._core.calls import Plan, StoreCall
 from headlong._core.limits import FP8_DTYPES, lse_dtype
+from headlong._core.spec import Scale
 
 
 def decline(call: StoreCall) -> str | None:
@@ -29,14 +30,14 @@ def run(call: StoreCall) -> None:
     slots = (slots * kept)[source]
     for tokens, cache, scale in ((call.k, call.cache.k, call.scales.k), (call.v, call.cache.v, call.scales.v)):
         if cache.dtype in FP8_DTYPES:  # PyTorch indexes FP8 only on some devices
-            tokens, cache = _quantize(tokens, cache.dtype, *scale).view(torch.uint8), cache.view(torch.uint8)
+            tokens, cache = _quantize(tokens, cache.dtype, scale).view(torch.uint8), cache.view(torch.uint8)
         tokens = tokens.flatten(0, -3)[source].to(cache.dtype)
         cache[slots // page_size, slots % page_size] = torch.where(kept.any(), tokens, cache[0, 0])
 
 
-def _quantize(tokens: Tensor, dtype: torch.dtype, factor: float, scale: Tensor | None) -> Tensor:
+def _quantize(tokens: Tensor, dtype: torch.dtype, scale: Scale) -> Tensor:
     # A tensor, since on a GPU PyTorch turns division by a number into a product, which rounds twice.
-    divisor = tokens.new_full((1,), factor, dtype=lse_dtype(tokens.dtype))
-    if scale is not None:
-        divisor = divisor * (scale.reshape(1) if scale.numel() == 1 else scale)
+    divisor = tokens.new_full((1,), scale.factor, dtype=lse_dtype(tokens.dtype))
+    if (tensor := scale.tensor) is not None:
+        divisor = divisor * (tensor.reshape(1) if tensor.numel() == 1 else tensor)
     return saturated(tokens, divisor, dtype).to(dtype)

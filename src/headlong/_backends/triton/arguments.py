@@ -40,12 +40,12 @@ def vector(tensor: Tensor | None) -> Vector | None:
 
 
 def row_view(tensor: Tensor) -> View:
-    """A view of [B, S, H, D], or of packed [T, H, D]."""
+    """View [B, S, H, D], or packed [T, H, D]."""
     return _view(tensor, _strides(tensor), tensor.shape[-1])
 
 
 def score_view(tensor: Tensor | None, keys: int) -> View | None:
-    """A view, with keys as its columns, of a tensor that broadcasts to [B, H, Sq, Sk]."""
+    """View a tensor that broadcasts to [B, H, Sq, Sk], with keys as its columns."""
     if tensor is None:
         return None
     batch, head, query, key = _strides(tensor)
@@ -53,13 +53,13 @@ def score_view(tensor: Tensor | None, keys: int) -> View | None:
 
 
 def lse_view(tensor: Tensor) -> View:
-    """A view, with one column, of [B, H, S] or packed [H, T]."""
+    """View [B, H, S] or packed [H, T], with one column."""
     _, batch, head, token = _strides(tensor)
     return View(tensor, batch, token, head, 1, 0)
 
 
 def head_view(tensor: Tensor | None) -> View | None:
-    """A view, with one column, of [H] or [B, H]."""
+    """View [H] or [B, H], with one column."""
     if tensor is None:
         return None
     _, _, batch, head = _strides(tensor)
@@ -67,13 +67,13 @@ def head_view(tensor: Tensor | None) -> View | None:
 
 
 def slot_view(tensor: Tensor) -> View:
-    """A view, with one head and one column, of [S] or [B, S]."""
+    """View [S] or [B, S], with one head and one column."""
     _, _, batch, token = _strides(tensor)
     return View(tensor, batch, token, 0, 1, 0)
 
 
 def scale_view(scale: Scale) -> View | None:
-    """A view, with one column, of an FP8 tensor's scale."""
+    """View an FP8 tensor's scale, with one column."""
     if scale.tensor is None:
         return None
     batch, head = scale.strides()
@@ -81,17 +81,22 @@ def scale_view(scale: Scale) -> View | None:
 
 
 def alike(views: Sequence[View]) -> Sequence[View]:
-    """The views, all aligned or all not, so that their mixtures need no compilations of their own."""
+    """Return the views, all aligned or all not, so that their mixtures need no compilations of their own."""
     return views if all(type(view) is AlignedView for view in views) else [View(*view) for view in views]
 
 
+def tile_width(columns: int) -> int:
+    """Return the width of a tile that holds these columns. `tl.dot` takes no less than 16 on any side."""
+    return max(16, 1 << (columns - 1).bit_length())
+
+
 def note_on_loads(aligned: bool) -> str:
-    """What follows a kernel's name in its plan."""
+    """Return what follows a kernel's name in its plan."""
     return "" if aligned else ", with narrow loads for rows that are not aligned"
 
 
 def _strides(tensor: Tensor) -> list[int]:
-    """Four strides, with 0 for a missing leading dimension and for one that is never stepped along."""
+    """Return four strides, with 0 for a missing leading dimension and for one that is never stepped along."""
     strides = [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
     return [0] * (4 - len(strides)) + strides
 

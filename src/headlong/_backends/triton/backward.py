@@ -9,38 +9,35 @@ from torch import Tensor
 
 from headlong._backends.triton import backward_tiles, devices, forward, launch
 from headlong._backends.triton.arguments import ALIGNMENT, AlignedView, View, head_view, lse_view, row_view, score_view
-from headlong._backends.triton.backward_tiles import Tiles, count_pieces
-from headlong._backends.triton.kernels.backward.bias import Axes, bias_gradients
-from headlong._backends.triton.kernels.backward.key_tiles import KeyGrid, count_key_tiles
-from headlong._backends.triton.kernels.backward.keys import key_gradients
-from headlong._backends.triton.kernels.backward.queries import Outputs, query_gradients
-from headlong._backends.triton.kernels.backward.weights import TERMS
-from headlong._backends.triton.kernels.backward.work import Operands
-from headlong._backends.triton.kernels.dropout import describe_dropout
-from headlong._backends.triton.kernels.scores import describe_scores, score_unit
+from headlong._backends.triton.backward_tiles import Tiles, count_splits
+from headlong._backends.triton.forward_tiles import TALLEST, Shape
+from headlong._backends.triton.kernels.backward.common import STATS, Operands
+from headlong._backends.triton.kernels.backward.dbias import Axes, bias_gradients
+from headlong._backends.triton.kernels.backward.dkdv import KeyGrid, count_key_tiles, key_gradients
+from headlong._backends.triton.kernels.backward.dq import Outputs, query_gradients
+from headlong._backends.triton.kernels.gemm import choose_segment
+from headlong._backends.triton.kernels.scores import describe_dropout, describe_scores, score_unit
 from headlong._backends.triton.kernels.sequences import Batch, Grid, describe_batch, row_tiles
-from headlong._backends.triton.kernels.stretches import choose_stretch
 from headlong._backends.triton.launch import Launch
-from headlong._backends.triton.tiles import TALLEST, Shape
 from headlong._core.calls import BackwardCall, Gradients, Plan
 from headlong._core.spec import Spec
 
-_LEAST_TOTAL = 2.0**-100  # of a row's weights, so that its inverse is finite
+_MIN_ROW_SUM = 2.0**-100  # so that its inverse is finite
 
 
 class Sum(NamedTuple):
     """A gradient, and where a kernel leaves it."""
 
     gradient: Tensor
-    parts: Tensor  # the gradient itself, or else an fp32 workspace with a head for each piece of each of its heads
+    parts: Tensor  # the gradient itself, or else an fp32 workspace with a head for each split of each of its heads
     head_axis: int
 
     @classmethod
-    def start(cls, gradient: Tensor, pieces: int, head_axis: int = -2) -> "Sum":
-        if pieces == 1:
+    def start(cls, gradient: Tensor, splits: int, head_axis: int = -2) -> "Sum":
+        if splits == 1:
             return cls(gradient, gradient, head_axis)
         shape = list(gradient.shape)
-        shape[head_axis] *= pieces
+        shape[head_axis] *= splits
         return cls(gradient, gradient.new_empty(shape, dtype=torch.float32), head_axis)
 
     def finish(self) -> None:
@@ -94,7 +91,7 @@ def prepare(call: BackwardCall, gradients: Gradients, device: devices.Device) ->
 
 
 def _shape(call: Spec, device: devices.Device) -> Shape:
-    """Lengths do not matter: a backward pass seldom has few queries, so all get the same kernels."""
+    """Describe the call without its lengths: a backward pass seldom has few queries, so all get the same kernels."""
     return forward.describe_shape(call, TALLEST, True, device)
 
 
@@ -103,7 +100,7 @@ def _row_tensors(call: BackwardCall) -> dict[str, Tensor]:
 
 
 def _aligned_view(tensor: Tensor) -> View:
-    """Of the tensor, or of a copy padded with zeros. Narrow loads would spill the sums from their registers."""
+    """View the tensor, or a copy padded with zeros. Narrow loads would spill the accumulators from registers."""
     if isinstance(view := row_view(tensor), AlignedView):
         return view
     *leading, columns = tensor.shape
@@ -117,7 +114,7 @@ def _in_words(tiles: Tiles, held: str, step: str) -> str:
     return f"{tiles.held} {held} × {tiles.step} {step}{depth}, {tiles.warps} warps, {tiles.stages} stages"
 
 
-def _tiles(size: int, tile: int) -> int:
+def _cdiv(size: int, tile: int) -> int:
     return -(-size // tile)
 
 
@@ -130,72 +127,72 @@ class _Pass:
         self.shape = _shape(attention, device)
         self.choice = backward_tiles.choose(self.shape, device)
         self.batch = describe_batch(attention)
-        self.modifiers, self.dropout = describe_scores(attention), describe_dropout(attention)
+        self.score, self.dropout = describe_scores(attention), describe_dropout(attention)
         self.scale, self.kv_heads = float(attention.score.scale), attention.k.shape[-2]
         self.arithmetic = score_unit(attention), self.shape.precision
 
         q, k, v, dout, self.out = map(_aligned_view, _row_tensors(call).values())
-        terms = call.lse.new_empty(*call.lse.shape, TERMS.value, dtype=torch.int32).transpose(-3, -2)
-        gains = None if attention.score.bias is None else lse_view(call.lse.new_empty(call.lse.shape))
-        self.operands = Operands(q, k, v, dout, row_view(terms), gains)
+        stats = call.lse.new_empty(*call.lse.shape, STATS.value, dtype=torch.int32).transpose(-3, -2)
+        renorm = None if attention.score.bias is None else lse_view(call.lse.new_empty(call.lse.shape))
+        self.operands = Operands(q, k, v, dout, row_view(stats), renorm)
 
         # The most keys that a query sees, and queries that see a key, but for the width of a tile.
         window = self.batch.window_left + self.batch.window_right + 1
         self.queries_seeing, self.keys_seen = (min(length, window) for length in forward.usual_lengths(attention))
 
     def queries(self) -> Step:
-        call, tiles = self.call, self.choice.queries
+        call, score, tiles = self.call, self.call.forward.score, self.choice.queries
         row_count, repeats = row_tiles(self.batch, tiles.held)
-        grid = Grid(_tiles(self.shape.head_dim, tiles.dims), row_count, self.kv_heads)
+        grid = Grid(_cdiv(self.shape.head_dim, tiles.dims), row_count, self.kv_heads)
         programs = math.prod(grid) * repeats
-        pieces = count_pieces(programs, self.keys_seen // tiles.step, self.device)
-        dq = Sum.start(self.gradients.dq, pieces)
+        splits = count_splits(programs, self.keys_seen // tiles.step, self.device)
+        dq = Sum.start(self.gradients.dq, splits)
         dlse = None if call.dlse is None else lse_view(call.dlse)
-        sinks, least_total = None, None
-        if call.forward.score.bias is not None:
-            sinks, least_total = (head_view(call.forward.score.sinks), _LEAST_TOTAL) if call.whole_rows else (None, 1.0)
-        outputs = Outputs(self.out, lse_view(call.lse), dlse, lse_view(self.gradients.delta), sinks, least_total)
-        arguments = (outputs, row_view(dq.parts), self.scale, grid, pieces)
-        stretch = choose_stretch(self.batch.widest_reach(self.batch.keys) // pieces, tiles.step, call.dout.dtype)
-        constants = (tiles.held, tiles.step, tiles.dims, tiles.values, tiles.depth, tiles.loops, stretch)
-        return self._launch(query_gradients, programs * pieces, self.batch, arguments, constants, tiles), [dq]
+        sinks, min_row_sum = None, None
+        if score.bias is not None:
+            sinks, min_row_sum = (head_view(score.sinks), _MIN_ROW_SUM) if call.whole_rows else (None, 1.0)
+        outputs = Outputs(self.out, lse_view(call.lse), dlse, lse_view(self.gradients.delta), sinks, min_row_sum)
+        arguments = (outputs, row_view(dq.parts), self.scale, grid, splits)
+        segment = choose_segment(self.batch.most_seen(self.batch.keys) // splits, tiles.step, call.dout.dtype)
+        constants = (tiles.held, tiles.step, tiles.dims, tiles.values, tiles.depth, tiles.loops, segment)
+        return self._launch(query_gradients, programs * splits, self.batch, arguments, constants, tiles), [dq]
 
     def keys(self, dk: Tensor | None, dv: Tensor | None) -> Step:
         tiles = self.choice.keys
         widths = ((dk, tiles.dims), (dv, tiles.values))
-        column_tiles = max(_tiles(gradient.shape[-1], width) for gradient, width in widths if gradient is not None)
+        column_tiles = max(_cdiv(gradient.shape[-1], width) for gradient, width in widths if gradient is not None)
         key_count, repeats = count_key_tiles(self.batch, tiles.held)
-        lanes, lane_programs = self.kv_heads * repeats, key_count * column_tiles
-        steps = _tiles(self.queries_seeing, tiles.step) * self.batch.group
-        pieces = count_pieces(lanes * lane_programs, steps, self.device)
-        band = backward_tiles.band(lanes, lane_programs * pieces, self.device)
-        grid = KeyGrid(column_tiles, key_count, self.kv_heads, lanes, band)
-        sums = [None if gradient is None else Sum.start(gradient, pieces) for gradient in (dk, dv)]
-        arguments = (*(one and row_view(one.parts) for one in sums), self.scale, grid, pieces)
-        rows = self.batch.widest_reach(self.batch.queries) * self.batch.group
-        stretch = choose_stretch(rows // pieces, tiles.step, self.call.dout.dtype)
-        constants = (tiles.step, tiles.held, tiles.dims, tiles.values, tiles.depth, tiles.loops, stretch)
-        step = self._launch(key_gradients, lanes * lane_programs * pieces, self.batch, arguments, constants, tiles)
+        pairs, pair_programs = self.kv_heads * repeats, key_count * column_tiles
+        steps = _cdiv(self.queries_seeing, tiles.step) * self.batch.group
+        splits = count_splits(pairs * pair_programs, steps, self.device)
+        swizzle = backward_tiles.choose_swizzle(pairs, pair_programs * splits, self.device)
+        grid = KeyGrid(column_tiles, key_count, self.kv_heads, pairs, swizzle)
+        sums = [None if gradient is None else Sum.start(gradient, splits) for gradient in (dk, dv)]
+        arguments = (*(one and row_view(one.parts) for one in sums), self.scale, grid, splits)
+        rows = self.batch.most_seen(self.batch.queries) * self.batch.group
+        segment = choose_segment(rows // splits, tiles.step, self.call.dout.dtype)
+        constants = (tiles.step, tiles.held, tiles.dims, tiles.values, tiles.depth, tiles.loops, segment)
+        step = self._launch(key_gradients, pairs * pair_programs * splits, self.batch, arguments, constants, tiles)
         return step, [one for one in sums if one]
 
     def bias(self, gradient: Tensor) -> Step:
         batch, tiles = self.batch, self.choice.bias
         gradient = gradient[(None,) * (4 - gradient.dim())]
         sequences, heads, queries, keys = gradient.shape
-        own = Axes(sequences, heads, _tiles(queries, tiles.held))
-        every = Axes(batch.sequences, self.kv_heads * batch.group, _tiles(batch.queries, tiles.held))
+        own = Axes(sequences, heads, _cdiv(queries, tiles.held))
+        every = Axes(batch.sequences, self.kv_heads * batch.group, _cdiv(batch.queries, tiles.held))
         repeats = Axes(*(total // size for total, size in zip(every, own, strict=True)))
-        key_count = _tiles(keys, tiles.step)
+        key_count = _cdiv(keys, tiles.step)
         programs = math.prod(own) * key_count
-        pieces = count_pieces(programs, math.prod(repeats), self.device)
-        dbias = Sum.start(gradient, pieces, head_axis=-3)
-        arguments = (score_view(dbias.parts, keys), queries, batch.group, key_count, own, repeats, pieces)
+        splits = count_splits(programs, math.prod(repeats), self.device)
+        dbias = Sum.start(gradient, splits, head_axis=-3)
+        arguments = (score_view(dbias.parts, keys), queries, batch.group, key_count, own, repeats, splits)
         constants = (tiles.held, tiles.step, tiles.depth)
-        step = self._launch(bias_gradients, programs * pieces, batch._replace(group=1), arguments, constants, tiles)
+        step = self._launch(bias_gradients, programs * splits, batch._replace(group=1), arguments, constants, tiles)
         return step, [dbias]
 
     def _launch(
         self, kernel: Any, programs: int, batch: Batch, own: tuple[Any, ...], constants: tuple[int, ...], tiles: Tiles
     ) -> Launch:
-        arguments = (self.operands, batch, self.modifiers, self.dropout, *own)
+        arguments = (self.operands, batch, self.score, self.dropout, *own)
         return Launch(kernel, programs, arguments, (*constants, *self.arithmetic), tiles.warps, tiles.stages)

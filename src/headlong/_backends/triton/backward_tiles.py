@@ -1,14 +1,15 @@
-"""The backward kernels' tiles, and how finely their sums are cut: pure functions of the call's shape and the device."""
+"""The backward kernels' tiles, and how finely their sums are split: pure functions of a call's shape and the device."""
 
 import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from headlong._backends.triton.arguments import tile_width
 from headlong._backends.triton.devices import Device
-from headlong._backends.triton.tiles import Shape, power_of_two
+from headlong._backends.triton.forward_tiles import Shape
 
 _WAVES = 4  # of programs, which even out their unequal lengths
-_FEWEST_STEPS = 16  # in a piece, to repay its start and its fp32 result
+_FEWEST_STEPS = 16  # in a split, to repay its start and its fp32 result
 
 
 class Tiles(NamedTuple):
@@ -19,64 +20,64 @@ class Tiles(NamedTuple):
     depth: int  # 0 if those are whole rows. Or else the scores' operands stream through, this many columns at a time
     warps: int
     stages: int
-    loops: int = 1  # a second, with no masks, for the inner tiles is faster but takes longer to compile
+    loops: int = 1  # a second, with no masks, for the full tiles is faster but takes longer to compile
 
 
 class Choice(NamedTuple):
     queries: Tiles
     keys: Tiles
     bias: Tiles  # which holds rows, and always streams
-    apart: bool  # whether dk and dv have a launch each, because their sums do not fit in registers together
+    apart: bool  # whether dk and dv have a launch each, because their accumulators do not fit in registers together
 
 
 @functools.cache
 def choose(shape: Shape, device: Device) -> Choice:
-    """For each kernel the fastest tiles, or the first smaller ones that fit the device's shared memory."""
+    """Return for each kernel the fastest tiles, or the first smaller ones that fit the device's shared memory."""
     queries, keys, bias = (_fit(tiles, shape, device) for tiles in _fastest(shape, device))
     return Choice(queries, keys, bias, apart=keys.dims + keys.values > 256)
 
 
 def shared_memory(tiles: Tiles, shape: Shape, device: Device) -> int:
-    """An upper bound on the bytes that Triton allots."""
+    """Return an upper bound on the bytes that Triton allots."""
     row = (tiles.dims + tiles.values) * shape.element_bytes
     scores = tiles.held * tiles.step
     if tiles.depth:
         loads = tiles.stages * (tiles.held + tiles.step) * tiles.depth * shape.element_bytes + tiles.step * row
     else:
-        buffers = tiles.stages + (device.capability // 10 in (10, 11))  # Blackwell's products hold theirs a step longer
+        buffers = tiles.stages + (device.capability // 10 in (10, 11))  # Blackwell's MMAs hold theirs a step longer
         loads = (tiles.held + buffers * tiles.step) * row
     loads += tiles.stages * (scores * shape.score_bytes + tiles.step * 16)
-    # Weights, masks and biases change layout through shared memory. So do the sums, once the loop is done.
-    weights = scores * (4 if shape.score_bytes else shape.element_bytes)
+    # P, masks and biases change layout through shared memory. So do the accumulators, once the loop is done.
+    p = scores * (4 if shape.score_bytes else shape.element_bytes)
     if device.capability == 90 and shape.element_bytes == 2 and not shape.score_bytes:
-        weights = 0  # they go from one product to the next in registers
+        p = 0  # it goes from one GEMM to the next in registers
     barriers = 1024
-    return max(loads + weights, tiles.held * max(tiles.dims, tiles.values) * 4) + barriers
+    return max(loads + p, tiles.held * max(tiles.dims, tiles.values) * 4) + barriers
 
 
-def count_pieces(programs: int, steps: int, device: Device) -> int:
-    """Into how many pieces to cut each sum, for a grid of `programs` whose loops have at most `steps`."""
-    return max(min(_WAVES * device.multiprocessors // programs, steps // _FEWEST_STEPS), 1)
+def count_splits(programs: int, steps: int, device: Device) -> int:
+    """Return how many ways to split each sum, for a grid of `programs` whose loops have at most `steps`."""
+    return max(min(_WAVES * device.sms // programs, steps // _FEWEST_STEPS), 1)
 
 
-def band(lanes: int, programs: int, device: Device) -> int:
-    """How many lanes, each of `programs`, take turns: enough for a few waves, in bands of equal width."""
-    bands = max(lanes * programs // (_WAVES * device.multiprocessors), 1)
-    return -(-lanes // bands)
+def choose_swizzle(pairs: int, programs: int, device: Device) -> int:
+    """Return how many (batch, head) pairs, each of `programs`, to interleave: a few waves' worth, in equal groups."""
+    groups = max(pairs * programs // (_WAVES * device.sms), 1)
+    return -(-pairs // groups)
 
 
 def _fastest(shape: Shape, device: Device) -> tuple[Tiles, Tiles, Tiles]:
-    dims, values = power_of_two(shape.head_dim), power_of_two(shape.value_dim)
+    dims, values = tile_width(shape.head_dim), tile_width(shape.value_dim)
     width = max(dims, values)
     if not shape.tensor_cores:
-        # Each thread holds its rows and columns of both operands in registers, so the products must be shallow.
+        # Each thread holds its rows and columns of both operands in registers, so the GEMMs must be shallow.
         held, depth, warps = (32, min(width, 32), 4) if width <= 64 else (64, 16, 8)
         tiles = Tiles(held, 32, min(dims, 128), min(values, 128), depth, warps, stages=2)
         return tiles, tiles, tiles._replace(dims=0, values=0)
 
     bias = Tiles(64, 64, 0, 0, depth=min(width, 128 // shape.element_bytes), warps=4, stages=2)
     stages = 3 if device.backend == "cuda" else 2
-    # Narrow loads take an address for each score. And only Hopper's products leave the held rows in shared memory.
+    # Narrow loads take an address for each score. And only Hopper's MMAs leave the held rows in shared memory.
     roomy = shape.element_bytes == 2 and shape.aligned and device.capability == 90
     step = 64 if roomy else 32
     if width > (widest := 512 // shape.element_bytes):
@@ -84,7 +85,7 @@ def _fastest(shape: Shape, device: Device) -> tuple[Tiles, Tiles, Tiles]:
         return tiles, tiles, bias
     loops = 2 if shape.element_bytes == 2 and not shape.score_bytes else 1
     if width <= 64:
-        # Several of these blocks share a multiprocessor, so that one's softmax runs under another's products.
+        # Several of these CTAs share an SM, so that one's softmax runs under another's GEMMs.
         tiles = Tiles(64, step, dims, values, 0, warps=4, stages=stages, loops=loops)
         return tiles._replace(step=32), tiles, bias
     if shape.element_bytes == 4:
@@ -98,7 +99,7 @@ def _fit(fastest: Tiles, shape: Shape, device: Device) -> Tiles:
 
 
 def _shrinking(tiles: Tiles) -> Iterator[Tiles]:
-    """Gives up first what costs the least speed."""
+    """Give up first what costs the least speed."""
     yield tiles
     yield (tiles := tiles._replace(step=min(tiles.step, 32)))
     yield (tiles := tiles._replace(held=min(tiles.held, 64), warps=4))

@@ -19,8 +19,8 @@ class Device(NamedTuple):
     backend: str  # "cuda" or "hip"
     architecture: int | str  # such as 90 or "gfx942"
     warp_size: int
-    shared_memory: int  # bytes that one block may use
-    multiprocessors: int
+    shared_memory: int  # bytes that one CTA may use
+    sms: int
 
     @property
     def capability(self) -> int:
@@ -29,9 +29,8 @@ class Device(NamedTuple):
 
 
 def describe(device: torch.device) -> Device:
-    target = targets.assumed.get() or (
-        targets.TARGETS["sm_80"] if INTERPRETED else None
-    )  # the interpreter takes any tiles
+    # The interpreter takes any tiles.
+    target = targets.assumed.get() or (targets.TARGETS["sm_80"] if INTERPRETED else None)
     return _describe_gpu(device) if target is None else of_target(target)
 
 
@@ -50,7 +49,7 @@ def _describe_gpu(device: torch.device) -> Device:
 
 
 def decline(device: torch.device, *tensors: torch.Tensor) -> str | None:
-    """Why no kernel can compute with these tensors on this device, or None."""
+    """Say why no kernel can compute with these tensors on this device, or None."""
     for tensor in tensors:
         if tensor.dtype == torch.float64:
             return "it has no fp64 kernels"
@@ -63,7 +62,7 @@ def decline(device: torch.device, *tensors: torch.Tensor) -> str | None:
 
 @functools.cache
 def _decline_gpu(device: torch.device) -> str | None:
-    """Asks PyTorch, since Triton's driver may not load on a GPU that it does not support."""
+    """Ask PyTorch, since Triton's driver may not load on a GPU that it does not support."""
     gpu = torch.cuda.get_device_properties(device)
     if torch.version.hip is None:
         # Triton uses no tensor cores on older GPUs, and its tiles there outgrow their shared memory.

@@ -1,4 +1,4 @@
-"""Compiles and launches kernels, specialised on the types of their arguments and never on their values.
+"""Compiling and launching kernels, specialised on the types of their arguments and never on their values.
 
 Triton's own launcher compiles again whenever an integer becomes 1, a multiple of 16 or wider than 32 bits, and ignores
 `do_not_specialize` inside a tuple. Here every integer is 64 bits wide, and only an `AlignedView` promises anything.
@@ -18,7 +18,7 @@ from triton.compiler import ASTSource
 from headlong._backends.triton import devices
 from headlong._backends.triton.arguments import ALIGNMENT, AlignedView, Vector, View
 
-# AMD counts a grid's threads in 32 bits, and a block has at most 2^10.
+# AMD counts a grid's threads in 32 bits, and a CTA has at most 2^10.
 MAX_PROGRAMS = 2**22 - 1
 
 _POINTER_TYPES = {
@@ -43,7 +43,7 @@ if devices.INTERPRETED:
 
 
 class Launch(NamedTuple):
-    """The kernel's parameters are `arguments`, the index of the grid's first program, and `constants`."""
+    """A kernel, whose parameters are `arguments`, the index of the grid's first program, and `constants`."""
 
     kernel: Any
     programs: int
@@ -67,17 +67,17 @@ def start(launch: Launch, device: torch.device) -> None:
 
 
 def variant(launch: Launch) -> tuple[Any, ...]:
-    """Equal for launches that share a compiled kernel."""
+    """Return a key that is equal for launches that share a compiled kernel."""
     return launch.kernel, _types(launch.arguments), launch.constants, launch.warps, launch.stages
 
 
 def compile_for(launch: Launch, device: devices.Device) -> Any:
-    """Triton's compiled kernel. This needs no GPU, and the launch's tensors may be anywhere."""
+    """Return Triton's compiled kernel. This needs no GPU, and the launch's tensors may be anywhere."""
     source = _Source()
     types = [source.add(value, (index,)) for index, value in enumerate((*launch.arguments, 0))]
     types += [source.add_constant(value, (index,)) for index, value in enumerate(launch.constants, len(types))]
     signature = dict(zip(launch.kernel.arg_names, types, strict=True))
-    # Fused, `score * scale - maximum` would keep the product's rounding error, which for a huge score overflows the
+    # Fused, `score * scale - row_max` would keep the product's rounding error, which for a huge score overflows the
     # exponential. The kernels say `tl.fma` where they want one.
     options = {"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": False}
     target = GPUTarget(device.backend, device.architecture, device.warp_size)
@@ -90,7 +90,7 @@ def _start_grids(kernel: Any, launch: Launch) -> None:
 
 
 def _types(value: Any) -> Any:
-    """All that `_Source` reads from a value, found quickly."""
+    """Return all that `_Source` reads from a value, found quickly."""
     if isinstance(value, (View, Vector)):
         return type(value), value.pointer.dtype
     if isinstance(value, tuple):
@@ -99,7 +99,7 @@ def _types(value: Any) -> Any:
 
 
 class _Source:
-    """Gives each value's Triton type, and gathers constants and attributes by their paths through the tuples."""
+    """A builder that gives each value's Triton type, and gathers constants and attributes by their tuple paths."""
 
     def __init__(self) -> None:
         self.constants: dict[tuple[int, ...], Any] = {}

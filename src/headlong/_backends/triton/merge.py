@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from headlong._backends.triton import devices, launch
-from headlong._backends.triton.arguments import alike, lse_view, row_view
+from headlong._backends.triton.arguments import alike, lse_view, row_view, tile_width
+from headlong._backends.triton.kernels.memory import Sizes
 from headlong._backends.triton.kernels.merge import SLOTS, Part, Running, merge_parts
-from headlong._backends.triton.kernels.tokens import Sizes
-from headlong._backends.triton.tiles import power_of_two
 from headlong._core.calls import MergeCall, Plan
 
 _TILE = 2048  # elements: two 16-byte loads of each 16-bit part for each thread
@@ -32,13 +31,13 @@ def run(call: MergeCall, out: Tensor, lse: Tensor) -> None:
 
 
 def prepare(call: MergeCall, out: Tensor, lse: Tensor) -> Iterator[launch.Launch]:
-    """One launch for each group of parts. All but the last leave running sums for the next."""
+    """Yield one launch for each group of parts. All but the last leave a running state for the next."""
     rows, columns = _tile(call)
     groups = _groups(call)
     running = None
     if len(groups) > 1:
-        sums = row_view(torch.empty_like(out, dtype=torch.float32))
-        running = Running(sums, lse_view(torch.empty_like(lse)), lse_view(torch.empty_like(lse)))
+        acc = row_view(torch.empty_like(out, dtype=torch.float32))
+        running = Running(acc, lse_view(torch.empty_like(lse)), lse_view(torch.empty_like(lse)))
     result = Part(row_view(out), lse_view(lse))
     sizes = Sizes(lse.numel(), out.shape[-3], out.shape[-2])
     scale = 0.5 ** (len(call.outs) - 1).bit_length()
@@ -52,12 +51,12 @@ def prepare(call: MergeCall, out: Tensor, lse: Tensor) -> Iterator[launch.Launch
 
 
 def _tile(call: MergeCall) -> tuple[int, int]:
-    columns = power_of_two(call.outs[0].shape[-1])
+    columns = tile_width(call.outs[0].shape[-1])
     return _TILE // columns, columns
 
 
 def _groups(call: MergeCall) -> list[list[int]]:
-    """The parts' indices, in groups of one dtype, so that neither their number nor their order needs a compilation."""
+    """Group the parts' indices by dtype, so that neither their number nor their order needs a compilation."""
     by_dtype: dict[torch.dtype, list[int]] = {}
     for index, part in enumerate(call.outs):
         by_dtype.setdefault(part.dtype, []).append(index)

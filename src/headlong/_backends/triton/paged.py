@@ -1,20 +1,18 @@
-"""Attention over a cache: from a call to one or two sweeps of the forward kernel."""
+"""Attention over a cache: from a call to one or two passes of the forward kernel."""
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from headlong._backends.triton import devices, launch, splits, tiles
-from headlong._backends.triton.arguments import AlignedView, alike, row_view, scale_view, slot_view
-from headlong._backends.triton.forward import describe_shape
+from headlong._backends.triton import devices, forward_tiles, launch
+from headlong._backends.triton.arguments import AlignedView, View, alike, row_view, scale_view, slot_view
+from headlong._backends.triton.forward import ForwardPass, describe_shape
+from headlong._backends.triton.forward_tiles import FEW_QUERIES
 from headlong._backends.triton.kernels.formats import raw_view
-from headlong._backends.triton.kernels.pages import Cache
-from headlong._backends.triton.kernels.sequences import ANY_LENGTH, describe_batch
-from headlong._backends.triton.splits import FEW_QUERIES
-from headlong._backends.triton.sweeps import Sweep
+from headlong._backends.triton.kernels.sequences import ANY_LENGTH, Cache, describe_batch
 from headlong._core.calls import Plan
-from headlong._core.spec import Spec
+from headlong._core.spec import KV, Spec
 
 
 def decline(call: Spec) -> str | None:
@@ -23,7 +21,7 @@ def decline(call: Spec) -> str | None:
 
 def plan(call: Spec) -> Plan:
     out = torch.empty((*call.q.shape[:-1], call.v.shape[-1]), dtype=call.out_dtype, device="meta")
-    first, *others = (sweep.plan() for sweep in _sweeps(call, out, devices.describe(call.device)))
+    first, *others = (one.plan() for one in _choose_passes(call, out, devices.describe(call.device)))
     if not others:
         return first
     both = f"for sequences of up to {FEW_QUERIES} queries, {{}}; for the others, {{}}"
@@ -36,42 +34,43 @@ def run(call: Spec, out: Tensor, lse: Tensor | None) -> None:
 
 
 def prepare(call: Spec, out: Tensor, lse: Tensor | None, device: devices.Device) -> Iterator[launch.Launch]:
-    for sweep in _sweeps(call, out, device):
-        yield from sweep.launches(lse)
+    for one in _choose_passes(call, out, device):
+        yield from one.launches(lse)
 
 
-def _sweeps(call: Spec, out: Tensor, device: devices.Device) -> list[Sweep]:
-    """One for all sequences; or, if a packed batch may mix decoding with prefill, one for each kind."""
+def _choose_passes(call: Spec, out: Tensor, device: devices.Device) -> list[ForwardPass]:
+    """Return one pass for all sequences; or, if a packed batch may mix decoding with prefill, one for each kind."""
     batch = describe_batch(call)
     k, v = alike([raw_view(call.k), raw_view(call.v)])
     q, out_view, _ = alike([raw_view(call.q), row_view(out), k])  # an unaligned q need not slow the cache's loads
-    cache = describe_cache(call)
-    longest = call.most_queries
+    cache = describe_cache(call.kv, scale_view(call.scales.k))
+    longest, capacity = call.most_queries, call.kv.capacity
 
-    def sweep(queries: int, fewest: int = 0, most: int = ANY_LENGTH) -> Sweep:
-        """With tiles that suit `queries`, for the sequences that have from `fewest` to `most`."""
+    def make_pass(queries: int, fewest: int = 0, most: int = ANY_LENGTH) -> ForwardPass:
+        """Make a pass with tiles that suit `queries`, for the sequences that have from `fewest` to `most`."""
         few = queries <= FEW_QUERIES
-        rows = tiles.row_class(queries * batch.group)
+        rows = forward_tiles.row_class(queries * batch.group)
         if call.batch_invariant:  # of a sequence's queries, only whether they are few may matter
-            rows = tiles.row_class(batch.group) if few else tiles.TALLEST
+            rows = forward_tiles.row_class(batch.group) if few else forward_tiles.TALLEST
         shape = describe_shape(call, queries, isinstance(k, AlignedView), device)._replace(rows=rows)
         chosen = batch._replace(fewest_queries=fewest, most_queries=most) if call.packed else batch
-        whole = Sweep(call, (q, k, v, out_view), chosen, shape, tiles.choose(shape, device), cache, device)
+        tiles = forward_tiles.choose(shape, device)
+        whole = ForwardPass(call, (q, k, v, out_view), chosen, shape, tiles, cache, device)
         if call.batch_invariant:
-            return whole._replace(pieces=splits.invariant(call.kv.capacity) if few else None)
-        keys = min(call.kv.capacity, batch.window_left + min(longest, most))
-        return whole._replace(pieces=splits.choose(whole.programs(), whole.tiles, keys, device))
+            return whole._replace(splits=forward_tiles.invariant_splits(capacity) if few else None)
+        keys = min(capacity, batch.window_left + min(longest, most))
+        return whole._replace(splits=forward_tiles.choose_splits(whole.programs(), whole.tiles, keys, device))
 
     if not call.packed or longest <= FEW_QUERIES:
-        return [sweep(longest)]
-    return [sweep(1, most=FEW_QUERIES), sweep(longest, fewest=FEW_QUERIES + 1)]
+        return [make_pass(longest)]
+    return [make_pass(1, most=FEW_QUERIES), make_pass(longest, fewest=FEW_QUERIES + 1)]
 
 
-def describe_cache(call: Spec) -> Cache:
-    pages, page_size = call.k.shape[:2]
+def describe_cache(kv: KV, k_scale: View | None) -> Cache:
+    pages, page_size = kv.k.shape[:2]
     return Cache(
-        table=None if call.kv.block_table is None else slot_view(call.kv.block_table),
+        table=None if kv.block_table is None else slot_view(kv.block_table),
         pages=pages,
-        page_size=max(min(page_size, call.kv.capacity), 1),  # which fits 32 bits, and divides, even with no capacity
-        k_scale=scale_view(call.scales.k),
+        page_size=max(min(page_size, kv.capacity), 1),  # which fits 32 bits, and divides, even with no capacity
+        k_scale=k_scale,
     )

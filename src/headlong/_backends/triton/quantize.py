@@ -5,16 +5,15 @@ from torch import Tensor
 
 from headlong._backends.folding import Folded, fold
 from headlong._backends.triton import devices, launch
-from headlong._backends.triton.arguments import AlignedView, View, alike, note_on_loads, row_view
+from headlong._backends.triton.arguments import AlignedView, View, alike, note_on_loads, row_view, tile_width
 from headlong._backends.triton.kernels.formats import fp8_format, raw_view
 from headlong._backends.triton.kernels.quantize import Tiling, find_largest, scale_to_fp8
-from headlong._backends.triton.tiles import power_of_two
 from headlong._core.calls import Plan, QuantizeCall
 
 _TILE = 4096  # elements: one 16-byte store of FP8 for each thread
 _WARPS = 8
 _WIDEST = 128  # columns
-_PROGRAMS_A_MULTIPROCESSOR = 8  # of the first kernel, where each ends with an atomic
+_PROGRAMS_PER_SM = 8  # of the first kernel, where each ends with an atomic
 
 
 def decline(call: QuantizeCall) -> str | None:
@@ -43,11 +42,11 @@ def prepare(call: QuantizeCall, data: Tensor, scale: Tensor, device: devices.Dev
     column_tiles, token_tiles = -(-width // columns), -(-tokens // rows)
     tiles = batch * token_tiles * column_tiles
     tiling = Tiling(heads, tokens, column_tiles, token_tiles, tiles, scale.numel())
-    teams = min(-(-_PROGRAMS_A_MULTIPROCESSOR * device.multiprocessors // heads), tiles)
+    per_head = min(-(-_PROGRAMS_PER_SM * device.sms // heads), tiles)
     shared = x, tiling, scale.new_zeros(scale.numel(), dtype=torch.int32)
     constants = rows, columns, fp8_format(call.dtype, device), torch.finfo(call.dtype).max
     return [
-        launch.Launch(find_largest, heads * teams, (*shared, teams), (rows, columns), _WARPS, stages=1),
+        launch.Launch(find_largest, heads * per_head, (*shared, per_head), (rows, columns), _WARPS, stages=1),
         launch.Launch(scale_to_fp8, heads * tiles, (*shared, data_view, scale), constants, _WARPS, stages=1),
     ]
 
@@ -57,7 +56,7 @@ def _fold(call: QuantizeCall, x: Tensor) -> Folded | None:
 
 
 def _folded(call: QuantizeCall, x: Tensor) -> Tensor:
-    """x as [batch, tokens, heads, columns]."""
+    """View x as [batch, tokens, heads, columns]."""
     folded = _fold(call, x)
     return _folded(call, x.contiguous()) if folded is None else x.as_strided(*folded)
 
@@ -67,5 +66,5 @@ def _views(folded: Tensor, data: Tensor) -> list[View]:
 
 
 def _tile(x: View) -> tuple[int, int]:
-    columns = min(power_of_two(x.columns), _WIDEST)
+    columns = min(tile_width(x.columns), _WIDEST)
     return _TILE // columns, columns

@@ -1,16 +1,14 @@
-"""A step: one launch of `kernels.rotation.step`, and then attention over the cache."""
+"""A step: one launch of `rotate_and_store`, and then attention over the cache."""
 
 from collections.abc import Iterator
 
 from torch import Tensor
 
-from headlong._backends.triton import devices, launch, paged, rotations
-from headlong._backends.triton.arguments import row_view, scale_view
+from headlong._backends.triton import devices, launch, paged, rotate
+from headlong._backends.triton.arguments import row_view, tile_width
+from headlong._backends.triton.kernels.append_kv import describe_move, rotate_and_store
 from headlong._backends.triton.kernels.formats import fp8_format, raw_view
-from headlong._backends.triton.kernels.rotation.step import rotate_and_store
 from headlong._backends.triton.kernels.sequences import describe_batch
-from headlong._backends.triton.kernels.store import Move
-from headlong._backends.triton.tiles import power_of_two
 from headlong._core.calls import Plan, StepCall
 from headlong._core.spec import Spec
 
@@ -34,26 +32,18 @@ def prepare(call: StepCall, out: Tensor, lse: Tensor | None, device: devices.Dev
     given, attention = call.attention, _attention(call)
     q, k, tables, (q_out, v, k_cache, v_cache), tile = _describe(call, attention)
     rotates, checks = attention.q is not given.q, attention.seq_lens is not given.seq_lens
-    cache = paged.describe_cache(given)
-    arguments = (
-        q,
-        k,
-        q_out if rotates else None,
-        Move(k.source, k_cache, float(given.scales.k.factor), cache.k_scale),
-        Move(v, v_cache, float(given.scales.v.factor), scale_view(given.scales.v)),
-        tables,
-        describe_batch(given)._replace(key_start=None),
-        cache,
-        attention.seq_lens if checks else None,
-    )
+    k_move, v_move = describe_move(k.source, k_cache, given.scales.k), describe_move(v, v_cache, given.scales.v)
+    batch, cache = describe_batch(given)._replace(key_start=None), paged.describe_cache(given.kv, k_move.scale)
+    lengths = attention.seq_lens if checks else None
+    arguments = (q, k, q_out if rotates else None, k_move, v_move, tables, batch, cache, lengths)
     programs = k.tiles + (q.tiles if rotates else 0) + (given.batch if checks else 0)
-    formats = power_of_two(call.v.shape[-1]), fp8_format(given.k.dtype, device)
-    yield launch.Launch(rotate_and_store, programs, arguments, (tile, *formats), rotations.WARPS, stages=1)
+    formats = tile_width(call.v.shape[-1]), fp8_format(given.k.dtype, device)
+    yield launch.Launch(rotate_and_store, programs, arguments, (tile, *formats), rotate.WARPS, stages=1)
     yield from paged.prepare(attention, out, lse, device)
 
 
 def _attention(call: StepCall) -> Spec:
-    """With room for the queries and lengths that the first kernel leaves, where those differ from the caller's."""
+    """Return the attention call, with room for the queries and lengths that the first kernel changes."""
     attention, rotation = call.attention, call.rotation
     if rotation.cos is not None:
         attention = attention.with_sequences(key_end=attention.seq_lens.new_empty(attention.batch))
@@ -62,6 +52,6 @@ def _attention(call: StepCall) -> Spec:
     return attention
 
 
-def _describe(call: StepCall, attention: Spec) -> rotations.Described:
+def _describe(call: StepCall, attention: Spec) -> rotate.RotationArguments:
     others = [row_view(attention.q), row_view(call.v), raw_view(attention.k), raw_view(attention.v)]
-    return rotations.describe(call.attention.q, call.k, call.rotation, others)
+    return rotate.describe(call.attention.q, call.k, call.rotation, others)

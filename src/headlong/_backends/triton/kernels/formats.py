@@ -18,7 +18,7 @@ E4M3 = tl.constexpr("e4m3")
 NATIVE_E4M3 = tl.constexpr("e4m3, which the GPU can widen")
 
 TRITON_DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
-FP16_P_SCALE = 2.0**15  # P then spans all of fp16's range, so that small weights keep their digits
+FP16_P_SCALE = 2.0**15  # P then spans all of fp16's range, so that its small elements keep their digits
 
 
 def fp8_format(dtype: torch.dtype, device: Device) -> str | None:
@@ -28,26 +28,26 @@ def fp8_format(dtype: torch.dtype, device: Device) -> str | None:
 
 
 def raw_view(tensor: Tensor) -> View:
-    """A `row_view` of a tensor that may be FP8. A cache's pages are its batch."""
+    """Return a `row_view` of a tensor that may be FP8. A cache's pages are its batch."""
     return row_view(tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor)
 
 
-def product_dtype(q: torch.dtype, k: torch.dtype) -> torch.dtype:
-    """That of Q Kᵀ, which holds the values of both. FP8 queries count as bf16, but FP8 widens faster to fp16."""
+def qk_dtype(q: torch.dtype, k: torch.dtype) -> torch.dtype:
+    """Return the dtype of Q Kᵀ, which holds both. FP8 queries count as bf16, but FP8 widens faster to fp16."""
     if k in FP8_DTYPES:
         return torch.float16 if q in FP8_DTYPES else q
     return k if k == (torch.bfloat16 if q in FP8_DTYPES else q) else torch.float32
 
 
 def p_dtype(q: torch.dtype, v: torch.dtype) -> torch.dtype:
-    """That of P V, which has at least the range of the queries. The interpreter cannot multiply bf16."""
+    """Return the dtype of P V, which has at least the range of the queries. The interpreter cannot multiply bf16."""
     if q in FP8_DTYPES and v in FP8_DTYPES:
         return torch.float32 if INTERPRETED else torch.bfloat16
-    return product_dtype(q, v)
+    return qk_dtype(q, v)
 
 
 def p_scale(q: torch.dtype, v: torch.dtype) -> float:
-    """The power of two by which P, which is at most 1, is multiplied before it is rounded."""
+    """Return the power of two by which P, which is at most 1, is multiplied before it is rounded."""
     if p_dtype(q, v) == torch.float16:
         return FP16_P_SCALE
     return sum_scale(v)
@@ -55,7 +55,7 @@ def p_scale(q: torch.dtype, v: torch.dtype) -> float:
 
 @triton.jit
 def widen(tile: tl.tensor, DTYPE: tl.constexpr, FP8: tl.constexpr) -> tl.tensor:
-    """A tile in a dtype that holds all its values. fp16 and bf16 both hold all of FP8."""
+    """Return a tile in a dtype that holds all its values. fp16 and bf16 both hold all of FP8."""
     if FP8 == NATIVE_E4M3:
         tile = tile.to(tl.float8e4nv, bitcast=True)
     elif FP8 == E5M2:
@@ -70,20 +70,20 @@ def widen(tile: tl.tensor, DTYPE: tl.constexpr, FP8: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _round_off(bits: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """Drops the lowest bits, rounding to nearest and ties to even."""
+    """Drop the lowest bits, rounding to nearest and ties to even."""
     return (bits + ((1 << (COUNT - 1)) - 1) + ((bits >> COUNT) & 1)) >> COUNT
 
 
 @triton.jit
 def narrow_to_bf16(tile: tl.tensor) -> tl.tensor:
-    """fp32 as the nearest bf16. A cast would truncate in the interpreter."""
+    """Round fp32 to the nearest bf16. A cast would truncate in the interpreter."""
     bits = tl.where(tile != tile, 0x7FFF, _round_off(tile.to(tl.uint32, bitcast=True), 16))
     return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
 
 
 @triton.jit
 def narrow_to_fp8(tile: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
-    """fp32 as the bytes of the nearest finite FP8. NaN stays NaN."""
+    """Round fp32 to the nearest finite FP8, as bytes. NaN stays NaN."""
     MANTISSA: tl.constexpr = 2 if FP8 == E5M2 else 3
     BIAS: tl.constexpr = 15 if FP8 == E5M2 else 7
     size = tl.minimum(tl.abs(tile), 57344.0 if FP8 == E5M2 else 448.0)

@@ -27,7 +27,7 @@ class Tiling(NamedTuple):
 def _locate(
     view: View, tiling: Tiling, head: tl.tensor, tile: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The tile's pointers, and which of them are inside the tensor. Columns count in 64 bits, having no limit."""
+    """Return the tile's pointers, and which are inside the tensor. Columns count in 64 bits, having no limit."""
     columns, tile = tile % tiling.column_tiles * COLUMNS + tl.arange(0, COLUMNS), tile // tiling.column_tiles
     tokens, batch = tile % tiling.token_tiles * ROWS + tl.arange(0, ROWS), tile // tiling.token_tiles
     pointers = row_pointers(view, batch, tokens, head)[:, None] + (columns * view.column_stride)[None, :]
@@ -39,20 +39,20 @@ def find_largest(
     x: View,
     tiling: Tiling,
     largest: tl.tensor,
-    teams: tl.tensor,
+    programs_per_head: tl.tensor,
     first_program: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Raises `largest`, from 0, to the fp32 bits of the largest finite sizes. Each head has `teams` programs."""
+    """Raise `largest`, from 0, to the fp32 bits of the largest finite magnitudes."""
     program = first_program + tl.program_id(0).to(tl.int64)
     head, tile = program % tiling.heads, program // tiling.heads
     so_far = tl.zeros([ROWS, COLUMNS], tl.int32)
     while tile < tiling.tiles:
         pointers, inside = _locate(x, tiling, head, tile, ROWS, COLUMNS)
-        sizes = tl.load(pointers, inside, other=0).to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
-        so_far = tl.maximum(so_far, tl.where(sizes < _INFINITY_BITS, sizes, 0))
-        tile += teams
+        magnitudes = tl.load(pointers, inside, other=0).to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+        so_far = tl.maximum(so_far, tl.where(magnitudes < _INFINITY_BITS, magnitudes, 0))
+        tile += programs_per_head
     tl.atomic_max(largest + head % tiling.scales, tl.max(so_far), sem="relaxed")
 
 

@@ -1,4 +1,4 @@
-"""From products of queries and keys to scores: scale, softcap, ALiBi, bias, and the masks.
+"""What happens to each score, in both directions: scale, softcap, ALiBi, bias, the boolean mask, and dropout.
 
 A tile of scores is [ROWS, KEYS], or [KEYS, ROWS] where `KEY_AXIS` is 0.
 """
@@ -10,14 +10,14 @@ import triton
 import triton.language as tl
 
 from headlong._backends.triton.arguments import Value, View, head_view, score_view
+from headlong._backends.triton.kernels.mask import Rows
 from headlong._backends.triton.kernels.memory import load_rows, row_pointers
 from headlong._backends.triton.kernels.sequences import Sequence
 from headlong._backends.triton.kernels.softmax import LOG2_E
-from headlong._backends.triton.kernels.visibility import Rows, within
 from headlong._core.spec import Spec
 
 
-class Modifiers(NamedTuple):
+class Score(NamedTuple):
     scale: Value  # with the factors of q and k, and already divided by the softcap
     softcap: Value
     alibi_slopes: View | None
@@ -26,22 +26,19 @@ class Modifiers(NamedTuple):
     end: None = None
 
 
-def describe_scores(call: Spec) -> Modifiers:
-    scale, softcap, keys = (
-        float(call.score.scale * call.scales.q.factor * call.scales.k.factor),
-        call.score.softcap,
-        call.k.shape[-3],
-    )
+def describe_scores(call: Spec) -> Score:
+    score, scales, keys = call.score, call.scales, call.k.shape[-3]
+    scale, softcap = float(score.scale * scales.q.factor * scales.k.factor), score.softcap
     if softcap is not None:
         # A cap beyond these acts as they do, and it or its inverse would overflow fp32.
         softcap = min(max(float(softcap), 2.0**-100), 2.0**100)
         scale /= softcap
-    bias, mask = score_view(call.score.bias, keys), score_view(call.mask.dense, keys)
-    return Modifiers(scale, softcap, head_view(call.score.alibi_slopes), bias, mask)
+    bias, mask = score_view(score.bias, keys), score_view(call.mask.dense, keys)
+    return Score(scale, softcap, head_view(score.alibi_slopes), bias, mask)
 
 
 def score_unit(call: Spec) -> float:
-    """What the kernels multiply scores by."""
+    """Return what the kernels multiply scores by."""
     # Scores in base 2 save a multiplication each. But that rounds them, which fp32 cannot afford, and would
     # overflow a bias of the lowest finite number.
     return 1.0 if call.q.dtype == torch.float32 or call.score.bias is not None else float(LOG2_E.value)
@@ -49,7 +46,7 @@ def score_unit(call: Spec) -> float:
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
-    """To fp32 accuracy on every target. Near 0 the exponential form cancels, so a fitted polynomial serves there."""
+    """Return tanh to fp32 accuracy on any target. Near 0 the exponential form cancels, so a polynomial serves there."""
     square = x * x
     series = tl.fma(square, -0.00570404252, 0.0206378615)
     series = tl.fma(square, series, -0.0537391565)
@@ -60,11 +57,11 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_slopes(modifiers: Modifiers, sequence: Sequence, rows: Rows) -> tl.tensor:
-    """[ROWS]; zeros without ALiBi."""
+def load_slopes(score: Score, sequence: Sequence, rows: Rows) -> tl.tensor:
+    """Load the rows' ALiBi slopes, or zeros without ALiBi."""
     slopes = tl.zeros(rows.head.shape, tl.float32)
-    if modifiers.alibi_slopes is not None:
-        pointers = row_pointers(modifiers.alibi_slopes, sequence.number, rows.query, rows.head)
+    if score.alibi_slopes is not None:
+        pointers = row_pointers(score.alibi_slopes, sequence.number, rows.query, rows.head)
         slopes = tl.load(pointers, sequence.real, other=0).to(tl.float32)
     return slopes
 
@@ -78,9 +75,9 @@ def _load_per_score(view: View, sequence: Sequence, rows: Rows, keys: tl.tensor,
 
 
 @triton.jit
-def modify(
-    products: tl.tensor,
-    modifiers: Modifiers,
+def compute_scores(
+    qk: tl.tensor,
+    score: Score,
     scale: tl.tensor,
     slopes: tl.tensor,
     sequence: Sequence,
@@ -89,38 +86,69 @@ def modify(
     UNIT: tl.constexpr,
     KEY_AXIS: tl.constexpr = 1,
 ) -> tl.tensor:
-    """The scores times `UNIT`, with -inf where the boolean mask is false. `scale` includes Q's and K's."""
-    if modifiers.softcap is None:
-        scores = products * (scale * UNIT)
-    else:
-        scores = _tanh(products * scale) * (modifiers.softcap * UNIT)
-    if modifiers.alibi_slopes is not None:
+    """Return the scores times `UNIT`, with -inf where the boolean mask is false. `scale` includes Q's and K's."""
+    scores = qk * (scale * UNIT) if score.softcap is None else _tanh(qk * scale) * (score.softcap * UNIT)
+    if score.alibi_slopes is not None:
         distance = tl.abs((tl.expand_dims(rows.position, KEY_AXIS) - tl.expand_dims(keys, 1 - KEY_AXIS)).to(tl.float32))
         scores = tl.fma(distance, tl.expand_dims(slopes * -UNIT, KEY_AXIS), scores)
-    if modifiers.bias is not None:
-        scores += _load_per_score(modifiers.bias, sequence, rows, keys, KEY_AXIS).to(tl.float32) * UNIT
-    if modifiers.mask is not None:
-        scores = tl.where(_load_per_score(modifiers.mask, sequence, rows, keys, KEY_AXIS), scores, float("-inf"))
+    if score.bias is not None:
+        scores += _load_per_score(score.bias, sequence, rows, keys, KEY_AXIS).to(tl.float32) * UNIT
+    if score.mask is not None:
+        scores = tl.where(_load_per_score(score.mask, sequence, rows, keys, KEY_AXIS), scores, float("-inf"))
     return scores
 
 
 @triton.jit
-def plain_scale(modifiers: Modifiers) -> tl.tensor:
+def plain_scale(score: Score) -> tl.tensor:
     """Return the factor on q·k that small scores have."""
-    return modifiers.scale if modifiers.softcap is None else modifiers.scale * modifiers.softcap
+    return score.scale if score.softcap is None else score.scale * score.softcap
 
 
 @triton.jit
-def chain_rule(gradients: tl.tensor, products: tl.tensor, modifiers: Modifiers) -> tl.tensor:
-    """From the gradients of the scores to those of the scaled products."""
-    if modifiers.softcap is not None:
-        capped = _tanh(products * modifiers.scale)  # which the compiler shares with `modify`
+def chain_rule(gradients: tl.tensor, qk: tl.tensor, score: Score) -> tl.tensor:
+    """Turn the gradients of the scores into those of the scaled q·k."""
+    if score.softcap is not None:
+        capped = _tanh(qk * score.scale)  # which the compiler shares with `compute_scores`
         gradients *= tl.fma(-capped, capped, 1.0)
     return gradients
 
 
+class Dropout(NamedTuple):
+    """Which elements of P are kept: a function of the seed, sequence, head, query and key, whatever the tiles.
+
+    Philox gives each row two random words, which key a short hash of each key's index. Philox for every element would
+    cost several times the rest of attention.
+    """
+
+    seed: Value  # None for no dropout
+    threshold: Value  # an element is kept if 31 random bits reach this
+    rescale: Value  # multiplies those that are kept
+
+
+def describe_dropout(call: Spec) -> Dropout:
+    probability = call.score.dropout_p
+    seed = call.score.dropout_seed if probability > 0 else None
+    return Dropout(seed, round(probability * 2**31), 1 / (1 - probability) if probability < 1 else 0.0)
+
+
 @triton.jit
-def hide_unseen(scores: tl.tensor, rows: Rows, first: tl.tensor) -> tl.tensor:
-    """The scores of the keys from `first`, with -inf outside each row's window or its sequence's key range."""
-    seen = within(first, tl.arange(0, scores.shape[1])[None, :], rows.first_key[:, None], rows.end_key[:, None])
-    return tl.where(seen, scores, float("-inf"))
+def row_words(dropout: Dropout, sequence: Sequence, rows: Rows) -> tuple[tl.tensor, tl.tensor]:
+    zero = tl.zeros(rows.query.shape, tl.uint32)
+    first, second = zero, zero
+    if dropout.seed is not None:
+        number = zero + sequence.number.to(tl.uint32)
+        first, second, _, _ = tl.philox(
+            tl.load(dropout.seed), rows.query.to(tl.uint32), rows.head.to(tl.uint32), number, zero
+        )
+    return first, second
+
+
+@triton.jit
+def kept(
+    dropout: Dropout, words: "tuple[tl.tensor, tl.tensor]", keys: tl.tensor, KEY_AXIS: tl.constexpr = 1
+) -> tl.tensor:
+    """Return a boolean for each score. The multipliers are MurmurHash3's (Austin Appleby, public domain)."""
+    bits = (tl.expand_dims(keys.to(tl.uint32), 1 - KEY_AXIS) ^ tl.expand_dims(words[0], KEY_AXIS)) * 0xCC9E2D51
+    bits = ((bits ^ (bits >> 16)) ^ tl.expand_dims(words[1], KEY_AXIS)) * 0x85EBCA6B
+    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
+    return (bits >> 1) >= dropout.threshold.to(tl.uint32)

@@ -1,7 +1,7 @@
-"""Which sequence a program serves, and where its queries and keys lie.
+"""Which sequence a program serves, and where its queries and keys lie: dense, packed or paged.
 
 A *row* is one query of one head. A sequence's rows for one KV head run through the group's heads, then the queries,
-so a tile of rows shares its K and V, and is full even when queries are few.
+so a Q tile shares its K and V, and is full even when queries are few.
 """
 
 from typing import NamedTuple
@@ -9,14 +9,16 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from headlong._backends.triton.arguments import Value, Vector, vector
-from headlong._backends.triton.tiles import TALLEST
+from headlong._backends.triton.arguments import Value, Vector, View, vector
+from headlong._backends.triton.forward_tiles import TALLEST
+from headlong._backends.triton.kernels.memory import row_pointers
 from headlong._core.limits import MAX_LENGTH
 from headlong._core.spec import Spec
 
 ANY_LENGTH = MAX_LENGTH + 1
 
 _MAX_LENGTH = tl.constexpr(MAX_LENGTH)
+_ENTRIES = tl.constexpr(1024)  # of the block table, checked at a time
 
 
 class Batch(NamedTuple):
@@ -32,18 +34,18 @@ class Batch(NamedTuple):
     key_end: Vector | None
     cu_seqlens_q: Vector | None
     cu_seqlens_k: Vector | None
-    # A packed batch over a cache is served in parts, by the number of each sequence's queries. With an upper bound,
-    # its tiles are numbered as a dense batch's are, and the rows outside the offsets are left to another part.
+    # A packed batch over a cache is served in passes, by the number of each sequence's queries. With an upper bound,
+    # its tiles are numbered as a dense batch's are, and the rows outside the offsets are left to another pass.
     fewest_queries: Value = None
     most_queries: Value = None  # or `ANY_LENGTH`
     end: None = None
 
     def longest(self) -> int:
-        """The most queries that a sequence which is served can have."""
+        """Return the most queries that a sequence of this pass can have."""
         return int(min(self.queries, self.most_queries or ANY_LENGTH))
 
-    def widest_reach(self, length: int) -> int:
-        """The most of `length` keys that a tile of queries sees, or likewise of queries that see a tile of keys."""
+    def most_seen(self, length: int) -> int:
+        """Return the most of `length` keys that a Q tile sees, or likewise of queries that see a KV tile."""
         return int(min(length, self.window_left + TALLEST + self.window_right))
 
 
@@ -82,7 +84,7 @@ def describe_batch(call: Spec) -> Batch:
 
 
 def row_tiles(batch: Batch, tile_rows: int) -> tuple[int, int]:
-    """For one KV head, the tiles of a dense sequence and the number of sequences; or all packed tiles, and 1."""
+    """Return one KV head's Q tiles in a dense sequence and the number of sequences; or all packed tiles, and 1."""
     packed = batch.cu_seqlens_q is not None and batch.most_queries in (None, ANY_LENGTH)
     spans = batch.sequences + 2 if packed else 1
     return (batch.longest() * batch.group + spans * (tile_rows - 1)) // tile_rows, 1 if packed else batch.sequences
@@ -102,7 +104,7 @@ def _clamp(value: tl.tensor, limit: tl.tensor) -> tl.tensor:
 def find_packed(
     offsets: Vector, sequences: tl.tensor, tokens: tl.tensor, group: tl.tensor, tile: tl.tensor, height: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The number of a tile's sequence, and the tile's index in it, which may be past its end.
+    """Return the number of a tile's sequence, and the tile's index in it, which may be past its end.
 
     The offsets cut the tokens into `sequences + 2` spans, of which the first and last are outside every sequence and
     get the numbers -1 and `sequences`. Span `s` starts at tile `(its first row + s * (height - 1)) // height`. That
@@ -124,7 +126,7 @@ def find_packed(
 
 @triton.jit
 def load_span(offsets: Vector, number: tl.tensor, sequences: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, ...]:
-    """The first token and the length, both made to fit the tensor, and whether an offset lay outside it."""
+    """Return the first token and the length, both made to fit the tensor, and whether an offset lay outside it."""
     start = _entry(offsets, number, number >= 0)
     end = tl.where(number < sequences, _entry(offsets, number + 1, number < sequences), tokens)
     first = _clamp(start, tokens)
@@ -162,10 +164,10 @@ def load_sequence(batch: Batch, number: tl.tensor) -> Sequence:
         bad = bad | (offset < -_MAX_LENGTH) | (offset > _MAX_LENGTH)
 
     # What is left fits in 32 bits, with room for the sum of a position and a window's side.
-    sound = real & ~bad
-    end = tl.where(sound, end, 0)
+    valid = real & ~bad
+    end = tl.where(valid, end, 0)
     start = _clamp(start, end).to(tl.int32)
-    offset = tl.where(sound, offset, 0).to(tl.int32)
+    offset = tl.where(valid, offset, 0).to(tl.int32)
     return Sequence(
         number, real, real & bad, first_query, first_key, queries.to(tl.int32), start, end.to(tl.int32), offset
     )
@@ -173,7 +175,7 @@ def load_sequence(batch: Batch, number: tl.tensor) -> Sequence:
 
 @triton.jit
 def find_tile(batch: Batch, grid: Grid, index: tl.tensor, height: tl.tensor) -> tuple[Sequence, tl.tensor, tl.tensor]:
-    """The sequence and the KV head of one of the grid's tiles of rows, and its index there, which may be past the end.
+    """Return the sequence and KV head of one of the grid's Q tiles, and its index there, which may be past the end.
 
     Later rows go first, because under a causal mask they take the longest.
     """
@@ -189,8 +191,54 @@ def find_tile(batch: Batch, grid: Grid, index: tl.tensor, height: tl.tensor) -> 
 
 @triton.jit
 def with_keys(sequence: Sequence, start: tl.tensor, end: tl.tensor, bad: tl.tensor) -> Sequence:
-    """The same queries at the same positions, with another range of keys."""
+    """Return the same queries at the same positions, with another range of keys."""
     return Sequence(
         sequence.number, sequence.real, bad, sequence.first_query, sequence.first_key, sequence.queries, start, end,
         sequence.q_offset,
     )  # fmt: skip
+
+
+class Cache(NamedTuple):
+    """The defaults describe plain K and V, and compile to nothing."""
+
+    table: View | None = None  # with entries as its tokens; without one, page b is sequence b
+    pages: Value = None
+    page_size: Value = None
+    k_scale: View | None = None  # K's factor is part of the scores' scale
+    end: None = None
+
+
+@triton.jit
+def _load_pages(table: View, sequence: Sequence, entries: tl.tensor, wanted: "tl.tensor | None") -> tl.tensor:
+    pointers = table.pointer + sequence.number * table.batch_stride + entries.to(tl.int64) * table.token_stride
+    return tl.load(pointers) if wanted is None else tl.load(pointers, wanted, other=0)
+
+
+@triton.jit
+def has_invalid_page(cache: Cache, sequence: Sequence, start: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """Say whether a key in [start, end) has a page outside the pool. `find_keys` takes only keys checked here."""
+    page_size = cache.page_size.to(tl.int32)
+    end = tl.where(start < end, tl.cdiv(end, page_size), 0)
+    outside = tl.zeros([_ENTRIES], tl.int32)
+    for first in range(start // page_size, end, _ENTRIES):
+        entries = first + tl.arange(0, _ENTRIES)
+        pages = _load_pages(cache.table, sequence, entries, entries < end)
+        outside |= ((entries < end) & ((pages < 0) | (pages >= cache.pages))).to(tl.int32)
+    return tl.max(outside) != 0
+
+
+@triton.jit
+def find_keys(
+    cache: Cache, sequence: Sequence, keys: tl.tensor, wanted: "tl.tensor | None"
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return each key's page, and its offset there."""
+    keys, page_size = keys.to(tl.uint32), cache.page_size.to(tl.uint32)
+    entries = keys // page_size
+    return _load_pages(cache.table, sequence, entries, wanted), keys - entries * page_size
+
+
+@triton.jit
+def load_scale(scale: View, sequence: Sequence, head: tl.tensor) -> tl.tensor:
+    """Load an FP8 scale, or 1 for a sequence with no keys, whose scale may hold anything."""
+    pointer = row_pointers(scale, sequence.number, tl.zeros([], tl.int64), head)
+    return tl.load(pointer, sequence.key_start < sequence.key_end, other=1)

@@ -12,11 +12,11 @@ from torch import Tensor
 from headlong._core.limits import MAX_LENGTH
 from headlong._core.spec import Spec
 
-# Computing about this many hidden scores costs as much as dispatching one more block.
-_SCORES_WORTH_A_BLOCK = 2**16
+# Computing about this many hidden scores costs as much as dispatching one more Q tile.
+_SCORES_WORTH_A_TILE = 2**16
 
 
-class Block(NamedTuple):
+class QTile(NamedTuple):
     """Some queries of some sequences, for all heads."""
 
     batch: slice
@@ -47,53 +47,49 @@ class Visibility:
         self._sequence: Tensor | None = None
         self._spans: Spans | None = None
 
-    def blocks(self, batch: slice, rows: slice) -> Iterator[Block]:
-        """Blocks that together hold these queries."""
-        call = self._call
+    def q_tiles(self, batch: slice, rows: slice) -> Iterator[QTile]:
+        """Yield Q tiles that together hold these queries."""
+        call, sequences, q_offset = self._call, self._call.sequences, self._call.sequences.q_offset
         if not self.uniform and call.q.is_cpu:
-            yield from self._measured_blocks(batch, rows)
-        elif (
-            call.packed
-            or call.sequences.q_offsets is not None
-            or (call.sequences.q_offset is None and call.sequences.key_end is not None)
-        ):
-            yield Block(batch, rows, range(self._keys), range(0))
+            yield from self._measured_tiles(batch, rows)
+        elif call.packed or sequences.q_offsets is not None or (q_offset is None and sequences.key_end is not None):
+            yield QTile(batch, rows, range(self._keys), range(0))
         else:
-            offset = self._keys - self._queries if call.sequences.q_offset is None else call.sequences.q_offset
+            offset = self._keys - self._queries if q_offset is None else q_offset
             first, last = rows.start + offset, rows.stop - 1 + offset
             keys = range(max(first - self._left, 0), min(last + self._right + 1, self._keys))
             shared = range(last - self._left, first + self._right + 1) if self.uniform else range(0)
-            yield Block(batch, rows, keys, shared)
+            yield QTile(batch, rows, keys, shared)
 
-    def _measured_blocks(self, batch: slice, rows: slice) -> Iterator[Block]:
+    def _measured_tiles(self, batch: slice, rows: slice) -> Iterator[QTile]:
         start, end = self.spans.start[batch, rows], self.spans.end[batch, rows]
         seen = int((end - start).sum())
         if seen == 0:
-            yield Block(batch, rows, range(0), range(0))
+            yield QTile(batch, rows, range(0), range(0))
             return
         keys = range(int(start.masked_fill(start == end, self._keys).min()), int((end * (start < end)).max()))
         # Queries with far-apart spans, as in packed decoding, would each pay for all the others' keys.
-        if (start.numel() * len(keys) - 2 * seen) * self._call.q.shape[-2] <= _SCORES_WORTH_A_BLOCK:
-            yield Block(batch, rows, keys, range(int(start.max()), int(end.min())))
+        if (start.numel() * len(keys) - 2 * seen) * self._call.q.shape[-2] <= _SCORES_WORTH_A_TILE:
+            yield QTile(batch, rows, keys, range(int(start.max()), int(end.min())))
         elif start.shape[0] > 1:
             for half in _halves(batch):
-                yield from self._measured_blocks(half, rows)
+                yield from self._measured_tiles(half, rows)
         else:
             for half in _halves(rows):
-                yield from self._measured_blocks(batch, half)
+                yield from self._measured_tiles(batch, half)
 
-    def hidden(self, block: Block, keys: slice) -> Tensor | None:
-        """[batch, 1, rows, keys], true where the query does not see the key; None if every query sees them all."""
-        if block.shared.start <= keys.start and keys.stop <= block.shared.stop:
+    def hidden(self, tile: QTile, keys: slice) -> Tensor | None:
+        """Return [batch, 1, rows, keys], true where the query does not see the key; or None if all see all."""
+        if tile.shared.start <= keys.start and keys.stop <= tile.shared.stop:
             return None
         key = torch.arange(keys.start, keys.stop, device=self._call.device)
-        place = (block.batch, None, block.rows, None)
+        place = (tile.batch, None, tile.rows, None)
         return (key < self.spans.start[place]) | (key >= self.spans.end[place])
 
-    def distance(self, block: Block, keys: slice) -> Tensor:
-        """[batch, 1, rows, keys], from each query's position to each key."""
+    def distance(self, tile: QTile, keys: slice) -> Tensor:
+        """Return the distance from each query's position to each key, [batch, 1, rows, keys]."""
         key = torch.arange(keys.start, keys.stop, device=self._call.device)
-        return (self.spans.position[block.batch, None, block.rows, None] - key).abs_()
+        return (self.spans.position[tile.batch, None, tile.rows, None] - key).abs_()
 
     @property
     def sequence(self) -> Tensor:
@@ -109,34 +105,34 @@ class Visibility:
         return self._spans
 
     def _find_sequence(self) -> Tensor:
-        call = self._call
-        if call.sequences.cu_seqlens_q is None:
+        call, offsets = self._call, self._call.sequences.cu_seqlens_q
+        if offsets is None:
             return torch.arange(call.batch, device=call.device)[:, None]
         row = torch.arange(self._queries, device=call.device)[None]
-        return torch.searchsorted(call.sequences.cu_seqlens_q[1:-1].long().contiguous(), row, right=True)
+        return torch.searchsorted(offsets[1:-1].long().contiguous(), row, right=True)
 
     def _find_spans(self) -> Spans:
-        call, sequence = self._call, self.sequence
-        row = torch.arange(self._queries, device=call.device)[None]
-        first_row, row_end, bad_rows = self._extent(call.sequences.cu_seqlens_q, self._queries)
-        first_key, key_end, bad_keys = self._extent(call.sequences.cu_seqlens_k, self._keys)
+        sequences, number = self._call.sequences, self.sequence
+        row = torch.arange(self._queries, device=self._call.device)[None]
+        first_row, row_end, bad_rows = self._extent(sequences.cu_seqlens_q, self._queries)
+        first_key, key_end, bad_keys = self._extent(sequences.cu_seqlens_k, self._keys)
         bad = bad_rows | bad_keys
 
         start, end = first_key, key_end
-        if call.sequences.key_start is not None:
-            skipped = call.sequences.key_start[sequence]
+        if sequences.key_start is not None:
+            skipped = sequences.key_start[number]
             start, bad = first_key + skipped.clamp(0, self._keys), bad | (skipped < 0)
-        if call.sequences.key_end is not None:
-            count = call.sequences.key_end[sequence]
+        if sequences.key_end is not None:
+            count = sequences.key_end[number]
             end, bad = first_key + count, bad | (count < 0) | (count > key_end - first_key)
 
-        if call.sequences.q_offsets is not None:
-            offset = call.sequences.q_offsets[sequence]
+        if sequences.q_offsets is not None:
+            offset = sequences.q_offsets[number]
             first_position, bad = first_key + offset, bad | (offset < -MAX_LENGTH) | (offset > MAX_LENGTH)
+        elif sequences.q_offset is not None:
+            first_position = first_key + sequences.q_offset
         else:
-            first_position = (
-                end - (row_end - first_row) if call.sequences.q_offset is None else first_key + call.sequences.q_offset
-            )
+            first_position = end - (row_end - first_row)
         position = first_position + row - first_row
 
         inside = (first_row <= row) & (row < row_end)
@@ -145,7 +141,7 @@ class Visibility:
         return Spans(position, start, end, inside, bad & inside)
 
     def _extent(self, offsets: Tensor | None, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Where each query's sequence starts and ends among `tokens`, and whether that lies outside them."""
+        """Return where each query's sequence starts and ends among `tokens`, and whether that lies outside them."""
         if offsets is None:
             start = torch.zeros_like(self.sequence)
             return start, start + tokens, start.bool()

@@ -10,7 +10,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from headlong._backends.triton import devices, launch, tiles
+from headlong._backends.triton import devices, forward_tiles, launch
 from tests.backends.triton.compile_ahead import (
     BUDGET,
     DEVICES,
@@ -36,12 +36,14 @@ def test_every_shape_has_tiles_that_fit(target):
         for rows, dim, value_dim, (size, tensor_cores), score_bytes, aligned in itertools.product(
             (16, 64, 128), dims, value_dims, arithmetic, (0, 1, 9), (True, False)
         ):
-            shape = tiles.Shape(rows, dim, value_dim, size, score_bytes, aligned, tensor_cores)
-            assert tiles.shared_memory(tiles.choose(shape, device), shape) <= device.shared_memory, shape
+            shape = forward_tiles.Shape(rows, dim, value_dim, size, score_bytes, aligned, tensor_cores)
+            assert forward_tiles.shared_memory(forward_tiles.choose(shape, device), shape) <= device.shared_memory, (
+                shape
+            )
 
 
 def test_compiled_kernels_fit_every_target():
-    each = {"attention_forward": len(HUNGRIEST) + 1, "merge_pieces": 1, "merge_parts": 1, "store_tokens": 1}
+    each = {"attention_forward": len(HUNGRIEST) + 1, "merge_splits": 1, "merge_parts": 1, "store_tokens": 1}
     for kernels in check_fit(DEVICES):
         assert Counter(kernels) == each
 
@@ -67,7 +69,7 @@ def test_every_kind_of_paged_tile_is_right(backend, case):
 
 def test_fp8_kernels_compile_with_no_fp8_instructions():
     for kernels in check_fit(["sm_86", "gfx942"], "--fp8"):
-        assert kernels == ["attention_forward", "merge_pieces", "find_largest", "scale_to_fp8"]
+        assert kernels == ["attention_forward", "merge_splits", "find_largest", "scale_to_fp8"]
 
 
 @pytest.mark.only_on("triton-gpu")
@@ -77,8 +79,10 @@ def test_every_kind_of_fp8_tile_is_right(backend, case, formats):
 
 
 @pytest.mark.only_on("triton")
-def test_edge_and_inner_tiles_cover_each_key_once(backend, monkeypatch):
-    monkeypatch.setattr(tiles, "choose", lambda shape, device: tiles.Tiles(16, 16, 16, 16, 4, 2, loops=2))
+def test_partial_and_full_tiles_cover_each_key_once(backend, monkeypatch):
+    monkeypatch.setattr(
+        forward_tiles, "choose", lambda shape, device: forward_tiles.Tiles(16, 16, 16, 16, 4, 2, loops=2)
+    )
     between = random.Random(0).randint
     for number in range(12):
         options = {

@@ -1,11 +1,11 @@
-"""Long sums run in stretches: when they do, and that the stretches add up."""
+"""Long sums run in segments: when they do, and that the segments add up."""
 
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
-from headlong._backends.triton import backward, backward_tiles, forward, sweeps, tiles
+from headlong._backends.triton import backward, backward_tiles, forward, forward_tiles
 from headlong._core.limits import MAX_DISTANCE
 from headlong._core.spec import KV, Mask
 from tests.backends.triton.compile_ahead import DEVICES, describe, describe_backward
@@ -14,8 +14,8 @@ from tests.inputs import Case, attend
 from tests.oracle import assert_same_bits
 
 
-def stretch(launch):
-    return launch.constants[launch.kernel.arg_names.index("STRETCH") - len(launch.kernel.arg_names)]
+def segment(launch):
+    return launch.constants[launch.kernel.arg_names.index("SEGMENT") - len(launch.kernel.arg_names)]
 
 
 @pytest.mark.parametrize(
@@ -40,35 +40,37 @@ def test_only_the_kernels_of_long_sums_have_them(dtype, queries, keys, group, wi
         *forward.prepare(call, *call.new_outputs(), DEVICES["sm_90"]),
         *(one for one, _ in backward.prepare(gradients, gradients.new_outputs(), DEVICES["sm_90"])),
     ]
-    assert [stretch(one) > 0 for one in launches] == expected
+    assert [segment(one) > 0 for one in launches] == expected
 
 
-def use_stretches(monkeypatch, steps):
-    monkeypatch.setattr(tiles, "choose", lambda shape, device: tiles.Tiles(16, 16, 16, 16, 4, 2, loops=2))
+def use_segments(monkeypatch, steps):
+    monkeypatch.setattr(
+        forward_tiles, "choose", lambda shape, device: forward_tiles.Tiles(16, 16, 16, 16, 4, 2, loops=2)
+    )
     small = backward_tiles.Tiles(16, 16, 16, 16, depth=0, warps=4, stages=2, loops=2)
     monkeypatch.setattr(backward_tiles, "choose", lambda shape, device: backward_tiles.Choice(*[small] * 3, False))
-    for module in (sweeps, backward):
-        monkeypatch.setattr(module, "choose_stretch", lambda terms, step, dtype: steps)
+    for module in (forward, backward):
+        monkeypatch.setattr(module, "choose_segment", lambda terms, step, dtype: steps)
 
 
 CASE = Case(
-    "stretches", 24, 100, {"causal": True, "key_start": [5]}, batch=1, heads=(2, 1), dims=(16, 16), scores="peaked"
+    "segments", 24, 100, {"causal": True, "key_start": [5]}, batch=1, heads=(2, 1), dims=(16, 16), scores="peaked"
 )
 
 
 @pytest.mark.only_on("triton")
 def test_they_add_up(backend, launches, monkeypatch):
-    use_stretches(monkeypatch, 1)
+    use_segments(monkeypatch, 1)
     check_autograd(CASE.build(backend.device, backend.dtype) | {"return_lse": True})
-    assert [stretch(one) for one in launches] == [1, 1, 1]
+    assert [segment(one) for one in launches] == [1, 1, 1]
 
 
 @pytest.mark.only_on("triton")
 @pytest.mark.slow_to_interpret
-def test_a_sum_within_one_stretch_keeps_its_bits(backend, monkeypatch):
-    """So the capacity of a cache, which decides whether the kernel has stretches, does not matter to them."""
+def test_a_sum_within_one_segment_keeps_its_bits(backend, monkeypatch):
+    """So the capacity of a cache, which decides whether the kernel has segments, does not matter to them."""
     arguments = CASE.build(backend.device, backend.dtype) | {"out_dtype": torch.float32, "return_lse": True}
-    use_stretches(monkeypatch, 0)
+    use_segments(monkeypatch, 0)
     expected = attend(**arguments)
-    use_stretches(monkeypatch, 7)
+    use_segments(monkeypatch, 7)
     assert_same_bits(attend(**arguments), expected)

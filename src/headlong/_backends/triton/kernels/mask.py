@@ -1,4 +1,4 @@
-"""Which keys each row of a tile sees, and so which tiles of keys a program visits and which of them need a mask."""
+"""Which keys each row sees, and so which KV tiles a program visits: full ones, and partial ones that need a mask."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import triton.language as tl
 from headlong._backends.triton.arguments import ALIGNMENT, Value
 from headlong._backends.triton.kernels.sequences import Batch, Sequence
 
-_KEY_ALIGNMENT = tl.constexpr(ALIGNMENT)  # a mask has one byte for each key
+KEY_ALIGNMENT = tl.constexpr(ALIGNMENT)  # a mask has one byte for each key
 
 
 class Rows(NamedTuple):
@@ -22,8 +22,8 @@ class Rows(NamedTuple):
     end_key: Value  # one past the last, and never before the first
 
 
-class Reach(NamedTuple):
-    """The keys that a tile of rows sees. With the roles swapped, the queries that see a tile of keys."""
+class Bounds(NamedTuple):
+    """The keys that a Q tile sees. With the roles swapped, the queries that see a KV tile."""
 
     first_tile: Value  # the key at which tiles start
     start: Value  # some row sees each key in [start, end). The others may hold anything, and must not be loaded
@@ -41,25 +41,25 @@ def _keys_seen(batch: Batch, sequence: Sequence, position: tl.tensor) -> tuple[t
 
 @triton.jit
 def live_keys(batch: Batch, sequence: Sequence) -> tuple[tl.tensor, tl.tensor]:
-    """From the first query's first key to one past the last query's last, within the sequence's key range."""
+    """Return the range from the first query's first key to the last query's last, within the sequence's keys."""
     start = _keys_seen(batch, sequence, sequence.q_offset)[0]
     end = tl.minimum(_keys_seen(batch, sequence, sequence.queries - 1 + sequence.q_offset)[1], sequence.key_end)
     return tl.minimum(start, end), end
 
 
 @triton.jit
-def within(first: tl.tensor, places: tl.tensor, start: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """Whether start <= first + place < end, for places from 0. `end` must not be before `start`."""
-    # Unclamped, the compiler would lift `place - start` out of the loop over keys, at a register for each score.
+def within(first: tl.tensor, in_tile: tl.tensor, start: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """Say whether start <= first + in_tile < end, where `in_tile` >= 0. `end` must not be before `start`."""
+    # Unclamped, the compiler would lift `in_tile - start` out of the loop over keys, at a register for each score.
     start, end = tl.maximum(start - first, 0), tl.maximum(end - first, 0)
-    return (places - start).to(tl.uint32) < (end - start).to(tl.uint32)
+    return (in_tile - start).to(tl.uint32) < (end - start).to(tl.uint32)
 
 
 @triton.jit
 def tile_rows(
     batch: Batch, sequence: Sequence, kv_head: tl.tensor, first_row: tl.tensor, ROWS: tl.constexpr
-) -> tuple[Rows, Reach]:
-    """The rows from `first_row`, which must be live, and the keys that they see."""
+) -> tuple[Rows, Bounds]:
+    """Return the rows from `first_row`, which must be live, and the keys that they see."""
     group = batch.group.to(tl.int32)
     first_query = (first_row // batch.group).to(tl.int32)
     first_head = (first_row % batch.group).to(tl.int32)
@@ -77,24 +77,31 @@ def tile_rows(
     end = tl.where(start < end, end, 0)
     return (
         Rows(live, query, kv_head * batch.group + row % group, position, first_key, end_key),
-        Reach(start // _KEY_ALIGNMENT * _KEY_ALIGNMENT, start, end, shared_start, shared_end),
+        Bounds(start // KEY_ALIGNMENT * KEY_ALIGNMENT, start, end, shared_start, shared_end),
     )
 
 
 @triton.jit
-def count_tiles(reach: Reach, SIZE: tl.constexpr, FIND_INNER: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The edge tiles before the inner ones, the inner ones, and the edge tiles on both sides together."""
-    tiles = tl.maximum(tl.cdiv(reach.end - reach.first_tile, SIZE), 0)
-    leading = tl.cdiv(reach.shared_start - reach.first_tile, SIZE)
-    inner = tl.zeros([], tl.int32)
-    if FIND_INNER:
-        inner = tl.maximum((tl.minimum(reach.shared_end, reach.end) - reach.first_tile) // SIZE - leading, 0)
-    return leading, inner, tiles - inner
+def count_tiles(bounds: Bounds, SIZE: tl.constexpr, FIND_FULL: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Count the partial tiles before the full ones, the full ones, and the partial tiles on both sides together."""
+    tiles = tl.maximum(tl.cdiv(bounds.end - bounds.first_tile, SIZE), 0)
+    leading = tl.cdiv(bounds.shared_start - bounds.first_tile, SIZE)
+    full = tl.zeros([], tl.int32)
+    if FIND_FULL:
+        full = tl.maximum((tl.minimum(bounds.shared_end, bounds.end) - bounds.first_tile) // SIZE - leading, 0)
+    return leading, full, tiles - full
 
 
 @triton.jit
 def tile_start(
-    reach: Reach, leading: tl.tensor, inner: tl.tensor, index: tl.tensor, SIZE: tl.constexpr, EDGE: tl.constexpr
+    bounds: Bounds, leading: tl.tensor, full: tl.tensor, index: tl.tensor, SIZE: tl.constexpr, PARTIAL: tl.constexpr
 ) -> tl.tensor:
-    """Where one of the edge tiles starts, or one of the inner ones. The counts are those of `count_tiles`."""
-    return reach.first_tile + (tl.where(index < leading, index, index + inner) if EDGE else leading + index) * SIZE
+    """Return where one of the partial tiles starts, or one of the full ones. `count_tiles` gives the counts."""
+    return bounds.first_tile + (tl.where(index < leading, index, index + full) if PARTIAL else leading + index) * SIZE
+
+
+@triton.jit
+def apply_mask(scores: tl.tensor, rows: Rows, first: tl.tensor) -> tl.tensor:
+    """Return the scores of the keys from `first`, with -inf outside each row's window or its sequence's key range."""
+    seen = within(first, tl.arange(0, scores.shape[1])[None, :], rows.first_key[:, None], rows.end_key[:, None])
+    return tl.where(seen, scores, float("-inf"))

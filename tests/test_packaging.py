@@ -25,7 +25,7 @@ def test_it_is_small_and_holds_every_source(wheel):
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert packed == {path.relative_to(ROOT / "src").as_posix() for path in files}
-    assert "headlong/_backends/cuda/kernels/forward.cu" in packed
+    assert "headlong/_backends/cuda/kernels/sm90/forward.cu" in packed
 
 
 PROGRAM = """
@@ -39,8 +39,8 @@ torch.cuda.is_available = lambda: False  # the GPU's checks take long, and have 
 assert command.load()(["doctor"]) == 0
 if torch.version.cuda:
     from headlong._backends.cuda import merge
-    from headlong._backends.cuda.runtime.toolchain import compile_kernel
-    assert b"headlong_merge" in compile_kernel(merge.source(torch.float16, 8))
+    from headlong._backends.cuda.jit.compiler import compile_source
+    assert b"headlong_merge" in compile_source(merge.source(torch.float16, 8), "sm_90").cubin
 """
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import headlong
-from headlong._backends.cuda.runtime.rehearsal import rehearsal
+from headlong._backends.cuda.jit.program import dry_run
 from tests.backends import test_rotate_cases, test_step_cases
 from tests.backward_cases import SUMS
 from tests.cases import CASES
@@ -66,7 +66,7 @@ def disagreements(target, cases, device):
 
 @pytest.mark.usefixtures("one_thread")
 def test_cuda_declines_what_is_deselected_and_nothing_else(collected_cases):
-    with rehearsal(), headlong.use_backend("cuda"):
+    with dry_run(), headlong.use_backend("cuda"):
         assert not list(disagreements(Target.named("cuda-gpu"), [*TABLES, *EACH_DTYPE, *collected_cases], "cpu"))
 
 
@@ -80,6 +80,6 @@ def test_triton_declines_what_is_deselected(backend, collected_cases):
 def test_a_disagreement_is_found_either_way(monkeypatch):
     cases = [Case("served", 3), Case("declined", 3, dims=(4, 4))]
     monkeypatch.setattr(Target, "serves", lambda self, case: case.name != "served")
-    with rehearsal(), headlong.use_backend("cuda"):
+    with dry_run(), headlong.use_backend("cuda"):
         found = list(disagreements(Target.named("cuda-gpu"), cases, "cpu"))
     assert ["accepted" in line for line in found] == [True, True, False, False]

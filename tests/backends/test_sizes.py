@@ -82,7 +82,7 @@ def test_decode_at_batch_5000(backend):
 
 def kernels_loaded(backend):
     if backend.name == "cuda":
-        from headlong._backends.cuda.runtime.kernel import loaded
+        from headlong._backends.cuda.jit.program import loaded
 
         return loaded.cache_info().misses
     from headlong._backends.triton import launch

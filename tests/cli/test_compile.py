@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import headlong as hl
-from headlong._backends.cuda import hardware
-from headlong._backends.cuda.runtime import cache, kernel, toolchain
-from headlong._backends.cuda.runtime.rehearsal import rehearsal
+from headlong._backends.cuda.jit import cache, compiler, program
+from headlong._backends.cuda.jit.compiler import Compiled
+from headlong._backends.cuda.jit.program import dry_run
+from headlong._backends.targets import TARGETS
 from headlong._cli.precompile import find_sources
 from headlong._cli.workload import CALLS, Layer
 
@@ -31,7 +32,9 @@ def folder(tmp_path, monkeypatch):
 def compiled(monkeypatch):
     """The sources that NVRTC would have been given."""
     sources = []
-    monkeypatch.setattr(toolchain, "compile_kernel", lambda source: sources.append(source) or b"a cubin")
+    monkeypatch.setattr(
+        compiler, "compile_source", lambda source, _: sources.append(source) or Compiled(b"a cubin", b"", "")
+    )
     return sources
 
 
@@ -88,19 +91,19 @@ def train(layer, draw):
 def test_no_batch_or_length_needs_another_kernel(layer, monkeypatch):
     ahead, refusals = find_sources(layer, list(CALLS))
     assert not refusals
-    monkeypatch.setattr(hardware, "_REHEARSED_MULTIPROCESSORS", 114)
+    monkeypatch.setitem(TARGETS, "sm_90", TARGETS["sm_90"]._replace(sms=114))
     draw = random.Random(0)
-    with rehearsal() as needed, hl.use_backend("cuda"):
+    with dry_run() as needed, hl.use_backend("cuda"):
         for turn in range(80):
             (serve if turn % 5 else train)(layer, draw)
     assert needed <= ahead
     assert len(needed) >= 0.85 * len(ahead)
 
 
-def test_a_rehearsal_ends(command, compiled):
+def test_a_dry_run_ends(command, compiled):
     assert command(*SMALL).status == 0
     x = torch.ones(1, 9, 1, 16, dtype=BF16)
-    with hl.use_backend("cuda"), pytest.raises(ValueError, match="Hopper"):
+    with hl.use_backend("cuda"), pytest.raises(ValueError, match="NVIDIA GPU"):
         hl.attention(x, x, x)
 
 
@@ -109,7 +112,7 @@ def test_fills_the_cache_with_no_gpu(command, folder):
     assert (status, out) == (0, f"Compiled 3 kernels into {folder}, and found 0 there.\n")
     assert err.startswith("3 kernels for heads 2, kv_heads 2, head_dim 64, ")
     for source in find_sources(Layer(2, 2, 64, 64, BF16, BF16, rope="none"), ["forward"])[0]:
-        cubin = cache.cached(source.fingerprint(), pytest.fail)
+        cubin = cache.cached(source.fingerprint("sm_90"), pytest.fail)
         assert cubin.startswith(b"\x7fELF")
         assert f"headlong_{source.stem}".encode() in cubin
     assert command(*SMALL, "--calls", "forward", "--rope", "none").out.startswith("Compiled 0 kernels")
@@ -118,13 +121,13 @@ def test_fills_the_cache_with_no_gpu(command, folder):
 @pytest.mark.only_on("cuda")
 def test_later_calls_on_a_gpu_compile_nothing(backend, command, monkeypatch):
     assert command(*SMALL, "--calls", "paged", "step", "--qk-norm").status == 0
-    kernel.loaded.cache_clear()
-    monkeypatch.setattr(toolchain, "compile_kernel", lambda source: pytest.fail(f"compiled {source.stem}"))
+    program.loaded.cache_clear()
+    monkeypatch.setattr(compiler, "compile_source", lambda source, _: pytest.fail(f"compiled {source.stem}"))
     draw = random.Random(0)
     for _ in range(60):
         serve(Layer(2, 2, 64, 64, BF16, BF16, qk_norm=True), draw, "cuda")
     torch.cuda.synchronize()
-    assert kernel.loaded.cache_info().misses >= 8
+    assert program.loaded.cache_info().misses >= 8
 
 
 @pytest.mark.parametrize(
@@ -172,7 +175,7 @@ def test_refuses_a_cache_that_cannot_be_written(command, compiled, folder):
 
 
 def test_says_when_there_is_no_compiler(command, monkeypatch):
-    monkeypatch.setattr(toolchain, "compiler_fault", lambda: "NVRTC does not work")
+    monkeypatch.setattr(compiler, "compiler_fault", lambda: "NVRTC does not work")
     status, out, err = command(*SMALL, "--calls", "forward")
     assert (status, out) == (1, "")
     assert "NVRTC does not work; see `headlong doctor`" in err

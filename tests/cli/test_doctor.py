@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import headlong
-from headlong._backends.cuda.runtime import compiler, driver, toolchain
+from headlong._backends.cuda.jit import compiler, driver
 from headlong._backends.torch import forward
 from headlong._cli import doctor, self_check
 
@@ -41,11 +41,11 @@ def hopper(gpu, monkeypatch):
     """One on which each check passes, unless it is the `cuda` back end's and there is no compiler."""
 
     def check(backend, device, dtype):
-        if backend == "cuda" and toolchain.compiler_fault():
+        if backend == "cuda" and compiler.compiler_fault():
             raise ValueError("the 'cuda' back end cannot serve this call")
         return 0.001
 
-    monkeypatch.setattr(doctor.hardware, "unsuitable", lambda device: None)
+    monkeypatch.setattr(doctor.registry, "unsuitable", lambda device: None)
     monkeypatch.setattr(driver, "fault", lambda: None)
     monkeypatch.setattr(self_check, "check", check)
 
@@ -57,7 +57,7 @@ def findings(out):
 @pytest.mark.usefixtures("no_gpu")
 def test_a_machine_with_nothing_but_a_cpu_is_healthy(command, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "triton", None)
-    monkeypatch.setattr(toolchain, "compiler_fault", toolchain.compiler_fault.__wrapped__)
+    monkeypatch.setattr(compiler, "compiler_fault", compiler.compiler_fault.__wrapped__)
     monkeypatch.setattr(compiler, "library", compiler.library.__wrapped__)
     monkeypatch.setattr(torch.version, "cuda", None)
     monkeypatch.setattr(driver, "fault", lambda: "the CUDA driver's library cannot be loaded")
@@ -106,7 +106,7 @@ def test_the_check_leaves_room_for_rounding(dtype):
     ],
 )
 def test_each_fault_has_its_remedy(command, monkeypatch, tmp_path, fault, advice):
-    monkeypatch.setattr(toolchain, "compiler_fault", lambda: "NVRTC does not work" if fault == "compiler" else None)
+    monkeypatch.setattr(compiler, "compiler_fault", lambda: "NVRTC does not work" if fault == "compiler" else None)
     if fault == "driver":
         monkeypatch.setattr(driver, "fault", lambda: "the CUDA driver's library cannot be loaded")
     if fault == "triton":
@@ -126,7 +126,7 @@ def test_each_fault_has_its_remedy(command, monkeypatch, tmp_path, fault, advice
 def test_a_gpu_that_is_too_old_for_triton_is_healthy(command, gpu, monkeypatch):
     checked = []
     gpu.name, gpu.major, gpu.minor = "Tesla T4", 7, 5
-    monkeypatch.setattr(doctor.hardware, "unsuitable", lambda device: "it needs a Hopper GPU")
+    monkeypatch.setattr(doctor.registry, "unsuitable", lambda device: "it needs a Hopper GPU")
     monkeypatch.setattr(self_check, "check", lambda backend, device, dtype: checked.append(backend) or 0.001)
     status, out, _ = command("doctor")
     assert (status, checked) == (0, ["torch"])

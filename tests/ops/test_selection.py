@@ -39,7 +39,7 @@ def test_the_cpu_gets_torch_and_is_told_why(function, arguments):
 def test_a_forced_back_end_that_cannot_serve_says_why(function, arguments):
     with headlong.use_backend("cuda"):
         for attempt in (function, lambda *arguments: headlong.explain(function, *arguments)):
-            with pytest.raises(ValueError, match=r"'cuda' back end cannot serve this call: .*Hopper"):
+            with pytest.raises(ValueError, match=r"'cuda' back end cannot serve this call: .*NVIDIA GPU"):
                 attempt(*arguments)
 
 

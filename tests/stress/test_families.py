@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from headlong._backends.cuda.runtime import kernel
-from headlong._backends.cuda.runtime.source import KERNEL_FOLDER
+from headlong._backends.cuda.jit import program
+from headlong._backends.cuda.jit.source import KERNEL_FOLDER
 from headlong._core.spec import Spec
 from headlong._ops import launch_cache
 from tests import gradients
 from tests.stress.families import FAMILIES
 
 
-def fill_what_the_copy_engine_writes(monkeypatch):
+def fill_what_tma_writes(monkeypatch):
     """initcheck does not see its stores, and would report the backward pass's reads of the output and of the sums in
     scratch. So those start as NaN, and the oracle finds any that is used unwritten."""
 
@@ -23,8 +23,8 @@ def fill_what_the_copy_engine_writes(monkeypatch):
         launch_cache.clear()  # which make their own outputs
         return original(**arguments)
 
-    def new_outputs(call, original=Spec.new_outputs):
-        out, lse = original(call)
+    def new_outputs(call, out, original=Spec.new_outputs):
+        out, lse = original(call, out)
         return out.fill_(math.nan), lse
 
     def empty(*shape, original=torch.empty, **options):
@@ -42,13 +42,13 @@ def test_family(backend, family, monkeypatch):
     kernels, calls = FAMILIES[family]
     launched = set()
 
-    def loaded(source, device, original=kernel.loaded):  # the profiler does not work under a sanitizer
+    def loaded(source, *where, original=program.loaded):  # the profiler does not work under a sanitizer
         launched.add(source.stem)
-        return original(source, device)
+        return original(source, *where)
 
-    monkeypatch.setattr(kernel, "loaded", loaded)
+    monkeypatch.setattr(program, "loaded", loaded)
     if "backward" in kernels:
-        fill_what_the_copy_engine_writes(monkeypatch)
+        fill_what_tma_writes(monkeypatch)
     for call in calls:
         call.check(backend)
     assert launched == (kernels if backend.name == "cuda" else set())
@@ -56,7 +56,7 @@ def test_family(backend, family, monkeypatch):
 
 def test_the_script_reaches_every_kernel():
     assert set().union(*(kernels for kernels, _ in FAMILIES.values())) == {
-        path.stem for path in KERNEL_FOLDER.glob("*.cu")
+        path.stem for path in KERNEL_FOLDER.rglob("*.cu")
     }
     script = (Path(__file__).parents[2] / "scripts" / "sanitize").read_text()
     assert set(re.search(r'^families="(.*)"$', script, re.MULTILINE)[1].split()) == FAMILIES.keys()

@@ -138,9 +138,9 @@ def select(operation: str, call: Call) -> Choice:
 def _toolchain_fault(backend: str, call: Call) -> str | None:
     if backend != "cuda" or targets.assumed.get() is not None:
         return None
-    from headlong._backends.cuda.runtime import toolchain
+    from headlong._backends.cuda.jit import compiler
 
-    if (reason := toolchain.evident_fault()) is not None and call.backend is None:
+    if (reason := compiler.evident_fault()) is not None and call.backend is None:
         _warn_once(reason)
     return reason
 

@@ -10,8 +10,8 @@ from importlib.metadata import distributions
 import torch
 
 import headlong
-from headlong._backends.cuda import hardware
-from headlong._backends.cuda.runtime import cache, driver, toolchain
+from headlong._backends.cuda import registry
+from headlong._backends.cuda.jit import cache, compiler, driver
 from headlong._backends.selection import BACKENDS
 from headlong._cli import self_check
 from headlong._cli.common import default_device, first_line
@@ -29,7 +29,7 @@ def run(options: argparse.Namespace) -> int:
     _show("Versions", _versions())
     problems = _examine_gpu()
     device, dtype = default_device()
-    hopper = hardware.unsuitable(device) is None
+    hopper = registry.unsuitable(device) is None
     problems += _examine_compiler(hopper) + _examine_cache(hopper)
     for backend in BACKENDS:
         problems += _examine_backend(backend, device, dtype)
@@ -68,7 +68,7 @@ def _examine_gpu() -> list[str]:
 
 
 def _examine_compiler(needed: bool) -> list[str]:
-    fault = toolchain.compiler_fault()
+    fault = compiler.compiler_fault()
     _show("Compiler", fault or "NVRTC works")
     if fault is None or not needed:
         return []
@@ -94,7 +94,7 @@ def _examine_backend(backend: str, device: torch.device, dtype: torch.dtype) -> 
     if backend != "torch" and device.type != "cuda":
         _show(subject, "not used: it needs a GPU")
         return []
-    if backend == "cuda" and (reason := hardware.unsuitable(device)) is not None:
+    if backend == "cuda" and (reason := registry.unsuitable(device)) is not None:
         _show(subject, f"not used: {reason}")
         return []
     if backend == "cuda" and (fault := driver.fault()) is not None:
@@ -125,7 +125,7 @@ def _examine_backend(backend: str, device: torch.device, dtype: torch.dtype) -> 
 
 
 def _diagnose(backend: str, failure: Exception) -> list[str]:
-    if backend == "cuda" and isinstance(failure, ValueError) and toolchain.compiler_fault() is not None:
+    if backend == "cuda" and isinstance(failure, ValueError) and compiler.compiler_fault() is not None:
         return []  # already reported
     if isinstance(failure, self_check.WrongResultError):
         advice = "Do not use it: choose another with headlong.use_backend, and report this output as a bug."

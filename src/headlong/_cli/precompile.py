@@ -11,12 +11,14 @@ from typing import Any
 import torch
 
 import headlong
-from headlong._backends.cuda.runtime import cache, toolchain
-from headlong._backends.cuda.runtime.rehearsal import rehearsal
-from headlong._backends.cuda.runtime.source import Source
+from headlong._backends.cuda.jit import cache, compiler
+from headlong._backends.cuda.jit.program import dry_run
+from headlong._backends.cuda.jit.source import Source
 from headlong._cli.common import CommandError, complain, first_line, positive_integer
 from headlong._cli.generate import KV_DTYPES
 from headlong._cli.workload import CALLS, Layer
+
+_TARGET = "sm_90"
 
 SUMMARY = "Compile a model's CUDA kernels into the disk cache, ahead of their use. Needs no GPU."
 
@@ -70,7 +72,7 @@ def run(options: argparse.Namespace) -> None:
         raise CommandError(f"cannot compile a kernel: {first_line(error)}; see `headlong doctor`") from error
     finally:
         pool.shutdown(cancel_futures=True)
-    if lost := {source.fingerprint() for source in sources} - {path.stem for path in cache.entries()}:
+    if lost := {source.fingerprint(_TARGET) for source in sources} - {path.stem for path in cache.entries()}:
         raise CommandError(f"{_kernels(len(lost))} could not be written to {cache.cache_folder()}")
     print(f"Compiled {_kernels(compiled)} into {cache.cache_folder()}, and found {len(sources) - compiled} there.")
 
@@ -82,7 +84,7 @@ def _kernels(count: int) -> str:
 def find_sources(layer: Layer, kinds: Sequence[str]) -> tuple[set[Source], list[str]]:
     """The kernels, and the reasons for which the back end declined any call."""
     refusals: dict[str, None] = {}
-    with rehearsal() as sources, headlong.use_backend("cuda"):
+    with dry_run(_TARGET) as sources, headlong.use_backend("cuda"):
         for call in (call for kind in kinds for call in CALLS[kind](layer)):
             try:
                 call()
@@ -93,15 +95,9 @@ def find_sources(layer: Layer, kinds: Sequence[str]) -> tuple[set[Source], list[
 
 def _store(source: Source) -> bool:
     """Whether it had to be compiled."""
-    compiled = False
-
-    def build() -> bytes:
-        nonlocal compiled
-        compiled = True
-        return toolchain.compile_kernel(source)
-
-    cache.cached(source.fingerprint(), build)
-    return compiled
+    before = cache.load(source.fingerprint(_TARGET))
+    compiler.cubin(source, _TARGET)
+    return before is None
 
 
 def _layer(options: argparse.Namespace) -> Layer:

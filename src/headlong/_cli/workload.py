@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import headlong as hl
-from headlong._backends.cuda.launchers.decode_tiles import MAX_QUERIES
+from headlong._backends.cuda.sm90.decode import MAX_QUERIES
 
 Calls = Iterator[Callable[[], object]]
 

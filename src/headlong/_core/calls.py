@@ -15,7 +15,7 @@ from headlong._core.limits import FLOAT_DTYPES, INDEX_DTYPES, MAX_FACTOR, MAX_LE
 from headlong._core.records import QKNorm, Rope
 from headlong._core.spec import KV, Arguments, Scales, Spec, new_lse
 
-# Past this size, an LSE is rounded by more than the softmax's own arithmetic rounds a weight.
+# Past this size, an LSE is rounded by more than the softmax's own arithmetic rounds P.
 COARSE_LSE = 16.0
 
 
@@ -26,23 +26,23 @@ class Gradients(NamedTuple):
     dk: Tensor
     dv: Tensor
     dbias: Tensor | None  # in the bias's own shape and dtype, so summed wherever it is broadcast
-    delta: Tensor  # like the LSE: `dout·out - dlse` times the row's gain, for the gradient of a sink
+    delta: Tensor  # like the LSE: `dout·out - dlse` times the row's factor, for the gradient of a sink
 
 
 class BackwardCall(NamedTuple):
     """The backward pass of `forward`. Shapes, dtypes and devices have been checked, and strides are arbitrary.
 
-    A weight is `exp(score - lse)` times its row's gain, which is 1 unless there is a bias and the LSE is coarse.
-    A bias of -1e9 leaves an LSE no digits for the log of the number of keys, so the gain then makes the row's weights,
-    its sink's among them, add up to 1. Without `whole_rows` they may rightly add up to less, so it is at most 1 there,
-    and the sinks do not count. A back end may use a gain without a bias too.
+    P is `exp(score - lse)` times its row's renormalisation factor, which is 1 unless there is a bias and the LSE is
+    coarse. A bias of -1e9 leaves an LSE no digits for the log of the number of keys, so the factor then makes the row's
+    P, its sink's included, add up to 1. Without `whole_rows` that may rightly be less, so the factor is at most 1
+    there, and the sinks do not count. A back end may renormalise without a bias too.
 
     - A query that sees no key gets a `dq` of 0 and adds nothing to `dk` and `dv`. Its `delta` is still as defined,
       since the gradient of a sink needs it, but is 0 for packed rows outside the offsets.
     - A row whose LSE is +inf, FlashAttention-2's mark of an empty row, is like one whose LSE is -inf.
     - A key that no query sees gets a `dk` and `dv` of 0, whatever k and v hold where `Spec` allows anything.
     - A bad sequence gets a `dq` of NaN, and a `dk` and `dv` of 0 or NaN.
-    - Key offsets that fall may spoil every sequence, also where the one that falls is out of range.
+    - Key offsets that fall may make every sequence NaN, also where the one that falls is out of range.
     """
 
     forward: Spec  # whose `out_dtype` and `return_lse` mean nothing here

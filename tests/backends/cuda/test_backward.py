@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import headlong
-from headlong._backends.cuda.launchers import backward
-from headlong._backends.cuda.launchers.backward_tiles import Slices, choose_passes
+from headlong._backends.cuda.sm90 import backward
+from headlong._backends.cuda.sm90.backward_tiles import Slices, choose_passes
 from tests.backends.cuda.launches import launched
 from tests.gradients import check_backward, directly, upstream
 from tests.inputs import Case, attend, indices
@@ -91,7 +91,7 @@ def test_launches_and_scratch(backend, dim, passes):
 
     gradient_bytes = sum(gradient.nbytes for gradient in run())
     torch.cuda.reset_peak_memory_stats()
-    assert launched(run) == ["headlong_prepare"] + passes * ["headlong_backward"]
+    assert launched(run) == ["headlong_backward_preprocess"] + passes * ["headlong_backward"]
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 3 * gradient_bytes + (4 << 20)
 
 

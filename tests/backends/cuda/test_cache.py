@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from headlong._backends.cuda.runtime import cache
+from headlong._backends.cuda.jit import cache
 
 CONTENT = bytes(range(256)) * 4096
 
@@ -107,7 +107,7 @@ import torch, headlong
 ones = torch.ones(1, 9, 1, 16, dtype=torch.bfloat16, device="cuda")
 with headlong.use_backend("cuda"):
     assert torch.equal(headlong.attention(ones, ones, ones), ones)
-from headlong._backends.cuda.runtime import compiler
+from headlong._backends.cuda.jit import compiler
 print("compiled" if compiler.library.cache_info().currsize else "loaded")
 """
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import headlong
-from headlong._backends.cuda.runtime import compiler
-from headlong._backends.cuda.runtime.rehearsal import rehearsal
-from headlong._backends.cuda.runtime.source import KERNEL_FOLDER
+from headlong._backends.cuda.jit import compiler
+from headlong._backends.cuda.jit.program import dry_run
+from headlong._backends.cuda.jit.source import KERNEL_FOLDER
 from headlong._cli.workload import CALLS, Layer
 
 LAYER = Layer(4, 2, 64, 64, torch.bfloat16, torch.float8_e4m3fn, softcap=True, alibi=True, qk_norm=True)
@@ -19,12 +19,12 @@ LAYER = Layer(4, 2, 64, 64, torch.bfloat16, torch.float8_e4m3fn, softcap=True, a
 @pytest.fixture(scope="module")
 def kernels():
     """One variant of each: the one with the most options on."""
-    with rehearsal() as sources, headlong.use_backend("cuda"):
+    with dry_run() as sources, headlong.use_backend("cuda"):
         for calls in CALLS.values():
             for call in calls(LAYER):
                 call()
         headlong.merge_states([torch.zeros(1, 1, 8)], [torch.zeros(1, 1)])
-    ordered = sorted(sources, key=lambda source: (source.generated[0][1].count("true"), source))
+    ordered = sorted(sources, key=lambda source: (repr(source.constants).count("True"), repr(source)))
     return {source.stem: source for source in ordered}
 
 
@@ -38,8 +38,8 @@ def test_every_kernel_compiles(kernels, age, monkeypatch):
     assert (major.value, minor.value) == (12, 6) if age == "oldest" else major.value >= 13
     monkeypatch.setattr(compiler, "library", lambda: nvrtc)
 
-    assert kernels.keys() == {path.stem for path in KERNEL_FOLDER.glob("*.cu")}
+    assert kernels.keys() == {path.stem for path in KERNEL_FOLDER.rglob("*.cu")}
     for stem, source in kernels.items():
-        cubin, log = compiler.compile_source(source)
+        cubin, _, log = compiler.compile_source(source, "sm_90")
         assert f"headlong_{stem}".encode() in cubin
         assert "C75" not in log, log  # wgmma or setmaxnreg was undone

@@ -62,7 +62,7 @@ def placer(side):
 def test_nothing_beside_a_tensor_is_touched(backend, monkeypatch, side, dim, heads):
     place = placer(side)
     with fenced_page() as q_page, fenced_page() as k_page, fenced_page() as v_page, fenced_page() as out_page:
-        monkeypatch.setattr(Spec, "new_outputs", lambda call: (place(out_page, *call.q.shape), None))
+        monkeypatch.setattr(Spec, "new_outputs", lambda call, _: (place(out_page, *call.q.shape), None))
         for length in (1, 2, 7, 8, 9, 16, 33, 63, 64, 79, 127, 129, 193):
             q = place(q_page, 1, length, heads, dim)
             k, v = (place(page, 1, length, 1, dim) for page in (k_page, v_page))

@@ -7,10 +7,8 @@ import torch
 from torch import bfloat16, float8_e4m3fn, float8_e5m2, float32
 
 import headlong
-from headlong._backends.cuda.hardware import SHARED_BYTES
-from headlong._backends.cuda.launchers import forward
-from headlong._backends.cuda.launchers.forward import Variant
-from headlong._backends.cuda.launchers.forward_tiles import choose_fp8_tiles
+from headlong._backends.cuda.sm90 import SHARED_BYTES, forward
+from headlong._backends.cuda.sm90.forward import Variant, choose_fp8_tiles
 from headlong._core.spec import Spec
 from headlong._ops import launch_cache
 from tests.backends.cuda.launches import launched
@@ -20,15 +18,16 @@ from tests.fp8_inputs import check_fp8
 from tests.fp8_oracle import assert_fp8_matches
 from tests.inputs import indices, randn
 
-PLAIN = Variant(float8_e4m3fn, float8_e4m3fn, bfloat16, packed=False, paged=False, softcap=False, biased=False)
-LOADED = Variant(float8_e5m2, float8_e5m2, float8_e4m3fn, packed=True, paged=False, softcap=True, biased=True)
+PLAIN = Variant(float8_e4m3fn, float8_e4m3fn, bfloat16, packed=False, paged=False, nonlinear=False, biased=False)
+LOADED = Variant(float8_e5m2, float8_e5m2, float8_e4m3fn, packed=True, paged=False, nonlinear=True, biased=True)
 MIXED = PLAIN._replace(input_format=float8_e5m2, output_format=float32, packed=True)
 
 
 @pytest.mark.parametrize(
     ("variant", "dims"), [(PLAIN, (128, 128)), (LOADED, (256, 256)), (MIXED, (256, 128)), (LOADED, (64, 64))], ids=str
 )
-def test_no_spill_and_no_serialised_product(variant, dims):
+@pytest.mark.compiles
+def test_no_spill_and_no_serialised_wgmma(variant, dims):
     compile_cleanly(forward.source(variant, choose_fp8_tiles(*dims)))
 
 
@@ -70,7 +69,7 @@ def test_nothing_beside_a_tensor_is_touched(backend, monkeypatch, side, dim):
 
     torch.cuda.synchronize()  # makes the context
     with fenced_page() as q_page, fenced_page() as k_page, fenced_page() as v_page, fenced_page() as out_page:
-        monkeypatch.setattr(Spec, "new_outputs", lambda call: (place(out_page, call.q.bfloat16()), None))
+        monkeypatch.setattr(Spec, "new_outputs", lambda call, _: (place(out_page, call.q.bfloat16()), None))
         for length in (1, 9, 63, 129, 193):
             q = place(q_page, draw(1, length, 3, dim, seed=0))
             k, v = (place(page, draw(1, length, 1, dim, seed=seed)) for seed, page in enumerate((k_page, v_page), 1))

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import headlong
-from headlong._backends.cuda import hardware
-from headlong._backends.cuda.runtime import counters, driver, kernel, program
+from headlong._backends.cuda import registry
+from headlong._backends.cuda.jit import counters, driver, program
+from headlong._backends.targets import TARGETS
 from headlong._ops import launch_cache
 from tests.inputs import randn
 
@@ -71,28 +72,27 @@ class Driver:
 @pytest.fixture
 def noted(monkeypatch):
     fake, start, empty, scratch = Driver(), program.Program.__init__, torch.empty, torch.empty(2**23, dtype=torch.uint8)
-    for module in (driver, kernel, counters):
+    for module in (driver, program, counters):
         monkeypatch.setattr(module, "library", lambda: fake)
-    monkeypatch.setattr(kernel.cache, "cached", lambda name, build: b"")
+    monkeypatch.setattr(program.compiler, "cubin", lambda source, architecture: b"")
     monkeypatch.setattr(program, "tensor_map", lambda view, address: struct.pack("Q", address))
     monkeypatch.setattr(counters, "_owned", {})
     monkeypatch.setattr(counters, "_graphs", {})
     monkeypatch.setattr(counters, "_spare", defaultdict(list))
-    monkeypatch.setattr(hardware, "_unsuitable", lambda device: None)
-    monkeypatch.setattr(hardware, "_multiprocessors", lambda device: 132)
+    monkeypatch.setattr(registry, "_gpu", lambda device: TARGETS["sm_90"])
     monkeypatch.setattr(program.Program, "__init__", lambda self, device: start(self, torch.device("cpu", 0)))
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     monkeypatch.setattr(program, "current_stream", lambda device: fake.stream)
     monkeypatch.setattr(
         torch, "empty", lambda *sizes, **named: scratch if named.get("dtype") is torch.uint8 else empty(*sizes, **named)
     )
-    monkeypatch.setattr("headlong._backends.cuda.runtime.toolchain.evident_fault", lambda: None)
+    monkeypatch.setattr("headlong._backends.cuda.jit.compiler.evident_fault", lambda: None)
     for module in ("launch_cache", "values"):
         monkeypatch.setattr(f"headlong._ops.{module}.checks_wanted", lambda tensor: False)
 
     def forget():
         launch_cache.clear()
-        for memory in (kernel.loaded, driver._retained_context, driver._device_of_current):
+        for memory in (program.loaded, driver._retained_context, driver._device_of_current):
             memory.cache_clear()
 
     forget()

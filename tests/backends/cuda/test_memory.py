@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import headlong
-from headlong._backends.cuda.runtime import counters
+from headlong._backends.cuda.jit import counters
 from tests.backends.cuda.test_cache import run_python
 from tests.oracle import assert_same_bits
 from tests.paged_inputs import PagedCase, check_paged

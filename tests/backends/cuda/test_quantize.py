@@ -8,7 +8,8 @@ import torch
 from torch import bfloat16, float8_e4m3fn, float8_e5m2, float16, float32
 
 import headlong
-from headlong._backends.cuda import hardware, quantize
+from headlong._backends.cuda import quantize, registry
+from headlong._backends.targets import TARGETS
 from headlong._core.calls import QuantizeCall
 from tests.backends.cuda.launches import launched
 from tests.backends.cuda.test_compilation import compile_cleanly
@@ -39,6 +40,7 @@ def assert_as_on_the_cpu(x, dtype, per):
     [(bfloat16, None), (float32, None), (float16, float8_e4m3fn), (bfloat16, float8_e5m2), (float32, float8_e4m3fn)],
     ids=str,
 )
+@pytest.mark.compiles
 def test_no_spill_and_all_loads_in_flight_at_once(source, data, tmp_path):
     (tmp_path / "kernel.cubin").write_bytes(compile_cleanly(quantize.source(source, data)))
     disassembler = pytest.importorskip("triton").knobs.nvidia.nvdisasm.path
@@ -58,13 +60,13 @@ def test_no_spill_and_all_loads_in_flight_at_once(source, data, tmp_path):
         (torch.zeros(4, 2, 12)[..., 1:9], "16 bytes"),
         (torch.zeros(4, 2, 16)[..., ::2], "not contiguous"),
         (torch.zeros(3, 3, 3, 2, 8)[:2, :2, :2], "four dimensions"),
-        (torch.zeros(1025, 8), "1024 heads"),
+        (torch.zeros(1025, 8), "1024 scales"),
         (torch.zeros(8).expand(2**31 + 1, 1, 8), "tokens"),
         *((layout(torch.empty), None) for layout in LAYOUTS.values()),
     ],
 )
 def test_what_is_declined(x, reason, monkeypatch):
-    monkeypatch.setattr(hardware, "unsuitable", lambda device: None)
+    monkeypatch.setattr(registry, "_gpu", lambda device: TARGETS["sm_90"])
     given = quantize.decline(QuantizeCall(x, float8_e4m3fn, True, None))
     assert given is None if reason is None else reason in given
 

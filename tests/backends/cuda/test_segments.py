@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from headlong._backends.cuda import hardware
+from headlong._backends.cuda import registry
+from headlong._backends.targets import TARGETS
 from headlong._ops import launch_cache
 from tests.gradients import check_backward, directly, upstream
 from tests.inputs import Case, check
@@ -19,7 +20,7 @@ ONE_HEAD = {"batch": 1, "heads": (2, 1)}
 @pytest.fixture
 def one_sm(backend, monkeypatch):
     """With more, a small call's sums would be split among them, and not grow long."""
-    monkeypatch.setattr(hardware, "multiprocessors", lambda device: 1)
+    monkeypatch.setattr(registry, "_gpu", lambda device: TARGETS["sm_90"]._replace(sms=1))
     yield
     launch_cache.clear()
 

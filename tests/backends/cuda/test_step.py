@@ -4,9 +4,9 @@ import pytest
 from torch import bfloat16, float8_e4m3fn, float16, float32
 
 import headlong
-from headlong._backends.cuda import rotate, rotate_backward, step
-from headlong._backends.cuda.launchers import decode, decode_tiles
-from headlong._backends.cuda.launchers.rotation import Variant
+from headlong._backends.cuda import registry, rotate
+from headlong._backends.cuda.rotate import Variant
+from headlong._backends.cuda.sm90 import decode
 from tests.backends.cuda.launches import launched
 from tests.backends.cuda.test_compilation import compile_cleanly
 from tests.step_inputs import RotateCase, StepCase, check_rotate, check_step
@@ -16,12 +16,13 @@ WIDEST = Variant(32, norms=True, ropes=True, interleaved=True, weight_format=flo
 
 
 @pytest.mark.parametrize(("variant", "cache_format"), [(USUAL, bfloat16), (WIDEST, float8_e4m3fn)], ids=str)
+@pytest.mark.compiles
 def test_no_spill(variant, cache_format):
     dim = 16 * variant.rotation_lanes
-    compile_cleanly(rotate.source(bfloat16, variant))
-    compile_cleanly(rotate_backward.source(bfloat16, variant))
-    compile_cleanly(step.source(bfloat16, cache_format, True, variant))
-    tiles = decode_tiles.choose_tiles(dim, dim, cache_format.itemsize, 32, step=True)
+    compile_cleanly(rotate.source(registry.ROTATE.path, variant, bfloat16))
+    compile_cleanly(rotate.source(registry.ROTATE_BACKWARD.path, variant, bfloat16))
+    compile_cleanly(rotate.source(registry.APPEND_KV.path, variant, bfloat16, cache_format=cache_format, packed=True))
+    tiles = decode.choose_tiles(dim, dim, cache_format.itemsize, 32, step=True)
     compile_cleanly(decode.source(bfloat16, cache_format, True, tiles, variant))
 
 
@@ -32,8 +33,8 @@ def test_no_spill(variant, cache_format):
         (StepCase("decode", [5, 9000]), ["decode"]),
         (StepCase("fp8_drafts", [5, 900], 2, cache_dtype=float8_e4m3fn, scales="head"), ["decode"]),
         (StepCase("packed", [5, 900], [1, 2], {"max_seqlen_q": 2}), ["decode"]),
-        (StepCase("prefill", [70, 900], 70), ["admit", "forward"]),
-        (StepCase("mixed", [70, 900], [70, 1]), ["admit", "decode", "forward"]),
+        (StepCase("prefill", [70, 900], 70), ["append_kv", "forward"]),
+        (StepCase("mixed", [70, 900], [70, 1]), ["append_kv", "decode", "forward"]),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )

@@ -26,6 +26,7 @@ from tests.backends.cuda.test_compilation import compile_cleanly
     ],
     ids=str,
 )
+@pytest.mark.compiles
 def test_no_spill_and_no_narrow_access(source, cache, columns, tmp_path):
     (tmp_path / "kernel.cubin").write_bytes(compile_cleanly(store.source(source, cache, columns)))
     disassembler = pytest.importorskip("triton").knobs.nvidia.nvdisasm.path

@@ -6,11 +6,10 @@ import pytest
 import torch
 
 import headlong
-from headlong._backends.cuda.launchers import decode_tiles
-from headlong._backends.cuda.launchers.backward_tiles import Sizes, choose_passes, choose_slices
-from headlong._backends.cuda.launchers.forward_tiles import choose_heads_per_tile, choose_tiles
-from headlong._backends.cuda.launchers.problem import Problem
-from headlong._backends.cuda.runtime.arguments import divisor
+from headlong._backends.cuda.arguments import Problem, divisor
+from headlong._backends.cuda.sm90 import decode
+from headlong._backends.cuda.sm90.backward_tiles import Sizes, choose_passes, choose_slices
+from headlong._backends.cuda.sm90.forward import choose_heads_per_tile, choose_tiles
 from headlong._ops.paged import describe_paged
 
 DIMS = range(8, 257, 8)
@@ -21,11 +20,11 @@ def test_every_pair_of_dims_fits_the_chip():
         tiles = choose_tiles(head_dim, value_dim)
         assert 0 <= tiles.head_dim - head_dim < 16
         assert 0 <= tiles.value_dim - value_dim < 16
-        assert tiles.block_keys >= 64
+        assert tiles.tile_keys >= 64
         assert tiles.shared_bytes <= 227 * 1024
         constants = tiles.constants()
         assert constants["producer_registers"] + tiles.consumers * constants["consumer_registers"] <= 512
-        assert tiles.value_dim // 2 + tiles.block_keys * 3 // 4 <= constants["consumer_registers"] - 28
+        assert tiles.value_dim // 2 + tiles.tile_keys * 3 // 4 <= constants["consumer_registers"] - 28
 
 
 @pytest.mark.parametrize(
@@ -45,10 +44,10 @@ def test_heads_share_a_tile_where_that_saves_tiles(group, tokens, packed_sequenc
 
 
 def test_every_backward_fits_the_chip_and_gives_each_gradient_once():
-    for head_dim, value_dim, softcap in itertools.product(DIMS, DIMS, (False, True)):
-        passes = choose_passes(head_dim, value_dim, softcap)
+    for head_dim, value_dim, nonlinear in itertools.product(DIMS, DIMS, (False, True)):
+        passes = choose_passes(head_dim, value_dim, nonlinear)
         assert sum(shape.wants_dq_dk for shape in passes) == sum(shape.wants_dv for shape in passes) == 1
-        assert passes[0].wants_dq_dk  # whose blocks the scratch is sized for
+        assert passes[0].wants_dq_dk  # whose Q tiles the scratch is sized for
         assert len(passes) == 1 or max(head_dim, value_dim) > 128
         assert all(shape.shared_bytes <= 227 * 1024 and shape.accumulators <= 192 for shape in passes)
 
@@ -64,16 +63,14 @@ def test_every_backward_fits_the_chip_and_gives_each_gradient_once():
         (True, 100, 32768, 8, 4, 0),
     ],
 )
-def test_heads_share_a_backward_ticket(packed, sequences, length, group, width, single_heads):
+def test_heads_share_a_backward_work_tile(packed, sequences, length, group, width, single_heads):
     slices = choose_slices(Sizes(packed, sequences, length, length, 32, group, 128, 128), 132)
     assert (slices.heads_per_slice, sequences * 32 - width * slices.wide_slices) == (width, single_heads)
 
 
-@pytest.mark.parametrize(
-    ("sequences", "queries", "stretches"), [(2, 4096, 6), (1, 65536, 13), (1, 100, 1), (16, 4096, 1)]
-)
-def test_few_keys_fill_the_chip_with_stretches_of_queries(sequences, queries, stretches):
-    assert choose_slices(Sizes(False, sequences, queries, 77, 10, 1, 64, 64), 132).most_stretches == stretches
+@pytest.mark.parametrize(("sequences", "queries", "splits"), [(2, 4096, 6), (1, 65536, 13), (1, 100, 1), (16, 4096, 1)])
+def test_few_keys_fill_the_chip_with_splits_of_queries(sequences, queries, splits):
+    assert choose_slices(Sizes(False, sequences, queries, 77, 10, 1, 64, 64), 132).most_q_splits == splits
 
 
 def test_every_decode_fits_the_chip():
@@ -81,20 +78,20 @@ def test_every_decode_fits_the_chip():
     for head_dim, value_dim, cache_bytes, rows, step in itertools.product(
         dims, dims, (1, 2), (1, 9, 17, 33, 1024), (False, True)
     ):
-        tiles = decode_tiles.choose_tiles(head_dim, value_dim, cache_bytes, rows, step)
+        tiles = decode.choose_tiles(head_dim, value_dim, cache_bytes, rows, step)
         assert tiles.shared_bytes <= 227 * 1024
         assert tiles.row_warps * tiles.key_warps <= tiles.consumer_warps
         assert tiles.rows >= min(rows, 64 if max(head_dim, value_dim) <= 128 else 16)
 
 
-@pytest.mark.parametrize(("slices", "lanes"), [(1, 1), (8, 8), (40, 40), (72, 24), (71, 1), (256, 128)])
-def test_lanes_divide_the_slices_and_fill_the_chip(slices, lanes):
-    assert decode_tiles.choose_lanes(slices, 132) == lanes
+@pytest.mark.parametrize(("slices", "width"), [(1, 1), (8, 8), (40, 40), (72, 24), (71, 1), (256, 128)])
+def test_width_divide_the_slices_and_fill_the_chip(slices, width):
+    assert decode.choose_width(slices, 132) == width
 
 
 def test_division_by_multiplying():
     for value in (*range(1, 300), 2**16 + 1, 2**29 - 1, 2**29):
-        _, multiplier, shift = divisor(value)
+        _, multiplier, shift = divisor(value).values()
         assert multiplier < 2**32
         last = (2**31 - 1) // value * value
         for number in (0, value - 1, value, last - 1, last, 2**31 - 1):
@@ -106,5 +103,5 @@ def test_an_empty_pool_keeps_its_page_size():
     q, pool = torch.zeros(2, 1, 4, 64), torch.zeros(0, 48, 2, 64)
     tables = {"seq_lens": torch.tensor([0, 7]), "block_table": torch.zeros(2, 3, dtype=torch.int32)}
     call = describe_paged(headlong.paged_attention.__kwdefaults__ | {"q": q, "k_cache": pool, "v_cache": pool} | tables)
-    fields = [field for field in Problem.of(call, q, None).fields(1) if isinstance(field, int)]
-    assert (0, *divisor(48)) in zip(fields, fields[1:], fields[2:], fields[3:], strict=False)
+    cache = Problem(call, q, None).fields()["cache"]
+    assert (cache["pages"], cache["page_size"]) == (0, divisor(48))

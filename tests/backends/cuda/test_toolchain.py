@@ -11,10 +11,10 @@ import torch
 
 import headlong
 from headlong._backends import selection
-from headlong._backends.cuda import hardware
-from headlong._backends.cuda.runtime import cache, compiler, driver, kernel, toolchain
-from headlong._backends.cuda.runtime.program import Program
-from headlong._backends.cuda.runtime.rehearsal import rehearsal
+from headlong._backends.cuda import registry
+from headlong._backends.cuda.jit import cache, compiler, driver, program
+from headlong._backends.cuda.jit.program import Program, dry_run
+from headlong._backends.targets import TARGETS
 from tests.backends.cuda.test_cache import run_python
 
 X = torch.ones(1, 9, 1, 16, dtype=torch.float16)
@@ -29,11 +29,10 @@ def hopper(monkeypatch, tmp_path):
     monkeypatch.setenv("HEADLONG_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(selection, "_needs_gpu", lambda device: None)
     monkeypatch.setattr(selection, "_warned", threading.Lock())
-    monkeypatch.setattr(hardware, "_unsuitable", lambda device: None)
-    monkeypatch.setattr(hardware, "_multiprocessors", lambda device: 132)
+    monkeypatch.setattr(registry, "_gpu", lambda device: TARGETS["sm_90"])
     monkeypatch.setattr(driver, "library", lambda: None)
-    monkeypatch.setattr(toolchain, "_failures", {})
-    memories = toolchain.compiler_fault, toolchain._evident_fault, kernel.loaded
+    monkeypatch.setattr(compiler, "_failures", {})
+    memories = compiler.compiler_fault, compiler.evident_fault, program.loaded
     for memory in memories:
         memory.cache_clear()
     yield
@@ -88,10 +87,10 @@ def test_a_forced_call_is_refused(part, words, monkeypatch):
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.filterwarnings("error:Headlong")
 def test_a_kernel_in_the_disk_cache_needs_no_compiler(monkeypatch):
-    with rehearsal() as sources:
+    with dry_run() as sources:
         headlong.attention(X, X, X)
     (source,) = sources
-    cache.cached(source.fingerprint(), lambda: b"a cubin")
+    cache.cached(source.fingerprint("sm_90"), lambda: b"a cubin")
     remove("nvrtc", monkeypatch)
     asked = []
 
@@ -99,35 +98,39 @@ def test_a_kernel_in_the_disk_cache_needs_no_compiler(monkeypatch):
         def __getattr__(self, name):
             return lambda *arguments: asked.append((name, arguments[-1])) or 0
 
-    monkeypatch.setattr(kernel, "library", Driver)
-    for module in (kernel, driver):
+    monkeypatch.setattr(program, "library", Driver)
+    for module in (program, driver):
         monkeypatch.setattr(module, "lasting_set_up", lambda device: torch.no_grad())
     monkeypatch.setattr(Program, "_launch", lambda self, addresses: asked.append("launch"))
     headlong.attention(X, X, X)
     assert (asked[0], asked[-1]) == (("cuModuleLoadData", b"a cubin"), "launch")
-    assert not toolchain.compiler_fault.cache_info().currsize
+    assert not compiler.compiler_fault.cache_info().currsize
 
 
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of PyTorch")
 def test_a_kernel_that_does_not_compile_is_tried_once_and_goes_to_triton(monkeypatch):
-    tried, original = [], compiler.compile_source
-    monkeypatch.setattr("headlong._backends.cuda.runtime.source._kernel_files", lambda: {"forward.cu": "#error fault"})
-    monkeypatch.setattr(compiler, "compile_source", lambda source: tried.append(source.stem) or original(source))
-    with pytest.warns(UserWarning, match=r"could not compile forward\.cu.*fault.*triton") as caught:
+    tried, original = [], compiler._compile
+
+    def compile_wrongly(name, files, architecture):
+        tried.append(name)
+        return original(name, files | {"sm90/forward.cu": "#error fault"}, architecture)
+
+    monkeypatch.setattr(compiler, "_compile", compile_wrongly)
+    with pytest.warns(UserWarning, match=r"could not compile sm90/forward\.cu.*fault.*triton") as caught:
         outputs = [headlong.attention(X, X, X) for _ in range(2)]
     assert all(out.equal(X) for out in outputs)
     assert sum("Headlong" in str(warning.message) for warning in caught) == 1
-    assert tried == ["empty", "forward"]
-    with headlong.use_backend("cuda"), pytest.raises(ValueError, match=r"could not compile forward\.cu"):
+    assert tried == ["empty.cu", "sm90/forward.cu"]
+    with headlong.use_backend("cuda"), pytest.raises(ValueError, match=r"could not compile sm90/forward\.cu"):
         headlong.attention(X, X, X)
 
 
 WITHOUT_BINDINGS = """
 import sys
 sys.modules["cuda"] = None
-from headlong._backends.cuda.runtime import toolchain
-print(toolchain.compiler_fault())
+from headlong._backends.cuda.jit import compiler
+print(compiler.compiler_fault())
 """
 
 
@@ -142,7 +145,7 @@ ones = torch.ones(1, 9, 1, 16, dtype=torch.bfloat16, device="cuda")
 if sys.argv[1] == "fill":
     headlong.attention(ones, ones, ones)
     sys.exit()
-from headlong._backends.cuda.runtime import compiler
+from headlong._backends.cuda.jit import compiler
 def missing():
     raise compiler.CompileError("libnvrtc.so: no such file")
 compiler.library = missing

@@ -1,23 +1,18 @@
-"""The launcher of `kernels/scatter.cu`."""
+"""Storing new keys and values in their slots."""
 
 import functools
-import struct
 
 import torch
 from torch import Tensor
 
-from headlong._backends.cuda import hardware
-from headlong._backends.cuda.alignment import is_aligned
-from headlong._backends.cuda.runtime.arguments import SOURCE_FORMATS
-from headlong._backends.cuda.runtime.program import Field, Program
-from headlong._backends.cuda.runtime.source import Constants, Source
+from headlong._backends.cuda import registry
+from headlong._backends.cuda.arguments import INT_MAX, Fields, is_aligned
+from headlong._backends.cuda.jit.program import Program
+from headlong._backends.cuda.jit.source import Constants, Source
 from headlong._core.calls import Plan, Repeat, StoreCall
-from headlong._core.limits import FP8_DTYPES
 from headlong._core.spec import Scale
 
 _THREADS = 256
-_MAX_BLOCKS = 2**31 - 1  # past this, each thread takes several pieces
-_ARGUMENTS = struct.Struct(2 * "PP 4q 4q Q P2q f0P " + "P 2q q 3Q 3Q")
 
 
 @functools.cache
@@ -30,44 +25,44 @@ def source(source_format: torch.dtype, cache_format: torch.dtype, columns: int) 
         "same_format": cache_format is source_format,
         "columns": columns,
         "threads": _THREADS,
-        "argument_bytes": _ARGUMENTS.size,
     }
-    return Source.of("scatter", constants, _THREADS)
+    return Source.of(registry.SCATTER.path, constants, _THREADS)
 
 
 def decline(call: StoreCall) -> str | None:
-    if (reason := hardware.unsuitable(call.device)) is not None:
-        return reason
-    if call.k.dtype not in SOURCE_FORMATS or call.cache.k.dtype not in SOURCE_FORMATS + FP8_DTYPES:
-        return f"it does not store {call.k.dtype} to {call.cache.k.dtype}"
-    return None
+    return registry.SCATTER.decline(call.k, features={"an fp64 cache": call.cache.k.dtype == torch.float64})
 
 
 def plan(call: StoreCall) -> Plan:
-    return Plan(kernel="headlong_scatter", tiles=f"{_THREADS} threads × {_columns_a_thread(call)} columns")
+    return Plan(kernel=registry.SCATTER.name, tiles=f"{_THREADS} threads × {_columns_a_thread(call)} columns")
 
 
 def run(call: StoreCall) -> Repeat:
     program, columns, slots = Program(call.device), _columns_a_thread(call), call.slots
     pages, page_size, heads, key_width = call.cache.k.shape
-    pieces = max(key_width, call.cache.v.shape[-1]) // columns
-    all_pieces = slots.numel() * heads * pieces
-    fields: tuple[Field, ...] = (
-        *_side(call.k, call.cache.k, call.scales.k),
-        *_side(call.v, call.cache.v, call.scales.v),
-        slots,
-        *(*(0, *slots.stride())[-2:], slots.itemsize),
-        *(slots.shape[-1], heads, pieces),
-        *(all_pieces, page_size, pages * page_size),
+    chunks = max(key_width, call.cache.v.shape[-1]) // columns
+    all_chunks = slots.numel() * heads * chunks
+    program.add(
+        source(call.k.dtype, call.cache.k.dtype, columns),
+        (min(-(-all_chunks // _THREADS), INT_MAX), 1),  # past this, each thread takes several chunks
+        k=_side(call.k, call.cache.k, call.scales.k),
+        v=_side(call.v, call.cache.v, call.scales.v),
+        slots=slots,
+        slot_strides=(0, *slots.stride())[-2:],
+        slot_bytes=slots.itemsize,
+        tokens=slots.shape[-1],
+        heads=heads,
+        chunks=chunks,
+        all_chunks=all_chunks,
+        page_size=page_size,
+        all_slots=pages * page_size,
     )
-    grid = min(-(-all_pieces // _THREADS), _MAX_BLOCKS), 1
-    program.add(source(call.k.dtype, call.cache.k.dtype, columns), grid, _ARGUMENTS, fields)
     return program.run()
 
 
-def _side(new: Tensor, cache: Tensor, scale: Scale) -> tuple[Field, ...]:
-    table = (0, 0, 0) if scale.tensor is None else (scale.tensor, *scale.strides())
-    return new, cache, *(0, *new.stride())[-4:], *cache.stride(), new.shape[-1], *table, scale.factor
+def _side(new: Tensor, cache: Tensor, scale: Scale) -> Fields:
+    strides = dict(source_strides=(0, *new.stride())[-4:], cache_strides=cache.stride(), scale_strides=scale.strides())
+    return dict(source=new, cache=cache, **strides, width=new.shape[-1], scale=scale.tensor, factor=scale.factor)
 
 
 def _columns_a_thread(call: StoreCall) -> int:

@@ -11,7 +11,7 @@ using i64 = long long;
 constexpr u32 ALL_LANES = 0xffffffff;
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 
-// In the order of FLOAT_FORMATS in runtime/arguments.py.
+// In the order of `_FORMATS` in jit/structs.py.
 enum class Format : int { bfloat16, float16, float32, float64, float8_e4m3fn, float8_e5m2 };
 
 DEVICE constexpr bool is_fp8(Format format) { return format >= Format::float8_e4m3fn; }
@@ -85,9 +85,7 @@ DEVICE float widen(u16 bits, Format format) {
 
 // A kernel is launched while the one before it in the stream still runs, which hides the launch and the set-up of its
 // barriers. It must call this before it touches global memory.
-DEVICE void await_earlier_kernels() {
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
-}
+DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
 
 // Brings the first BYTES of the kernel's parameter into the constant cache. Each launch has its own, so otherwise the
 // first use of each line would miss, and in a short call those misses lie on the critical path.

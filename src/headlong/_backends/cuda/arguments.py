@@ -1,0 +1,166 @@
+"""The host's side of `kernels/attention`: tensors that the kernels can read, and a `Spec`'s parts as their structs."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headlong._backends.cuda.jit.program import Scratch
+from headlong._backends.cuda.registry import Kernel
+from headlong._core.limits import MAX_LENGTH
+from headlong._core.spec import Scale, Spec
+
+Fields = dict[str, Any]
+
+INT_MAX = 2**31 - 1
+
+
+def is_aligned(tensor: Tensor) -> bool:
+    """Whether the tensor's rows are contiguous and start on multiples of 16 bytes, as wide loads need."""
+    return tensor.data_ptr() % 16 == 0 and _strides_are_aligned(tensor.shape, tensor.stride(), tensor.itemsize)
+
+
+def readable(tensor: Tensor) -> Tensor:
+    if tensor.numel() == 0:  # no keys: nothing is read, but a tensor map needs a real address
+        return tensor.new_empty([1] * (tensor.dim() - 2) + list(tensor.shape[-2:]))
+    return tensor if is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def copies(**tensors: Tensor) -> tuple[str, ...]:
+    """Describe the copies that `readable` makes."""
+    return tuple(
+        f"{name}, whose rows are not contiguous and 16-byte aligned"
+        for name, tensor in tensors.items()
+        if tensor.numel() and not is_aligned(tensor)
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _strides_are_aligned(shape: tuple[int, ...], strides: tuple[int, ...], element_bytes: int) -> bool:
+    outer = zip(shape[:-1], strides, strict=False)
+    return strides[-1] == 1 and all(size == 1 or stride * element_bytes % 16 == 0 for size, stride in outer)
+
+
+def divisor(value: int) -> Fields:
+    shift = (value - 1).bit_length()
+    return dict(value=value, multiplier=((1 << shift) - value << 32) // value + 1, shift=shift)
+
+
+def index_table(tensor: Tensor | None) -> Fields | None:
+    """Describe the last dimension, whose stride must fit `is_narrow`."""
+    if tensor is None:
+        return None
+    stride = tensor.stride(-1) * tensor.itemsize if tensor.shape[-1] > 1 else 0
+    return dict(data=tensor, stride=stride, wide=tensor.itemsize == 8)
+
+
+def is_narrow(tensor: Tensor | None) -> bool:
+    """Whether an index tensor's neighbouring entries are less than 2 GiB apart."""
+    return tensor is None or tensor.stride(-1) * tensor.itemsize < 2**31 or tensor.shape[-1] <= 1
+
+
+def head_table(tensor: Tensor | None, strides: tuple[int, ...] | None = None) -> Fields | None:
+    """Describe `[heads]` or `[sequences, heads]`, or a tensor with these strides over the two."""
+    if tensor is None:
+        return None
+    sequence, head = strides or (0, *tensor.stride())[-2:]
+    return dict(data=tensor, sequence_stride=sequence, head_stride=head, format=tensor.dtype)
+
+
+def heads(tensor: Tensor) -> Fields:
+    """A packed tensor is a batch of one."""
+    batch, row, head = (stride * tensor.itemsize for stride in (0, *tensor.stride())[-4:-1])
+    return dict(data=tensor, batch_stride=batch, row_stride=row, head_stride=head)
+
+
+def decline(kernel: Kernel, call: Spec, sizes: dict[str, int] | None = None) -> str | None:
+    """Say why an attention kernel cannot serve the call, or return None."""
+    q, sequences = call.q, call.batch * call.packed
+    sizes = {"packed sequences": sequences, "rows": q.numel() // q.shape[-1] + sequences * q.shape[-2], **(sizes or {})}
+    if (reason := kernel.decline(q, call.k, call.v, features=call.features(), sizes=sizes)) is not None:
+        return reason
+    if not all(map(is_narrow, (*call.sequences.index_tensors().values(), call.kv.block_table))):
+        return "it needs index tensors whose entries are less than 2 GiB apart"
+    return None
+
+
+class Problem:
+    """The call's tensors in a form that the kernels can read, and its outputs.
+
+    An empty k or v has a stand-in of one row, so the numbers of pages and keys come from the call itself.
+    """
+
+    def __init__(self, call: Spec, out: Tensor, lse: Tensor | None) -> None:
+        self.call, self.out, self.lse = call, out, lse
+        self.q, self.k, self.v = readable(call.q), readable(call.k), readable(call.v)
+
+    def fields(self, short_queries: int = 0, snapshot: Scratch | None = None) -> Fields:
+        """With a `snapshot`, the kernel reads the index tensors from that: equal rows of int32, one for each."""
+        call = self.call
+        *_, heads, head_dim = self.q.shape
+        return dict(
+            batch=_batch(call, snapshot),
+            mask=dict(left=call.mask.left, right=call.mask.right),
+            cache=_cache(call, self.k, self.v),
+            score=_score(call),
+            out=self.out,
+            lse=self.lse,
+            heads=heads,
+            group=divisor(heads // self.k.shape[-2]),
+            head_dim=head_dim,
+            value_dim=self.v.shape[-1],
+            value_scale=call.scales.v.factor,
+            short_queries=short_queries,
+        )
+
+
+def _batch(call: Spec, snapshot: Scratch | None) -> Fields:
+    fields: Fields = {name: index_table(tensor) for name, tensor in call.sequences.index_tensors().items()}
+    if snapshot is not None:
+        size = snapshot.size // len(fields)
+        for row, (name, table) in enumerate(fields.items()):
+            fields[name] = table and dict(data=Scratch(size, snapshot.start + row * size), stride=4, wide=False)
+    offset = call.sequences.q_offset
+    sizes = dict(sequences=call.batch, query_rows=call.q.shape[-3], key_rows=call.kv.capacity)
+    return dict(**fields, **sizes, q_offset=offset, has_q_offset=offset is not None)
+
+
+def _cache(call: Spec, k: Tensor, v: Tensor) -> Fields:
+    table = call.kv.block_table
+    return dict(
+        keys=_pool(k, call.scales.k),
+        values=_pool(v, call.scales.v),
+        table=index_table(table),
+        table_stride=0 if table is None else table.stride(0) * table.itemsize,
+        pages=min(call.k.shape[0], INT_MAX),
+        page_size=divisor(min(max(call.k.shape[-3], 1), MAX_LENGTH)),
+    )
+
+
+def _pool(tensor: Tensor, scale: Scale) -> Fields:
+    size = tensor.itemsize
+    page, row, head, _ = (0, *tensor.stride())[-4:]
+    strides = dict(page_stride=page * size, row_stride=row * size, head_stride=head * size)
+    return dict(data=tensor, **strides, row_bytes=tensor.shape[-1] * size, scales=scale_table(scale))
+
+
+def scale_table(scale: Scale) -> Fields | None:
+    return None if scale.tensor is None else head_table(scale.tensor, scale.strides())
+
+
+def _score(call: Spec) -> Fields:
+    score = call.score
+    return dict(
+        sinks=head_table(score.sinks),
+        slopes=head_table(score.alibi_slopes),
+        input_scale=0 if score.softcap is None else score.scale * call.scales.k.factor / score.softcap,
+        scale=score_scale(call),
+        nonlinear=score.nonlinear,
+    )
+
+
+def score_scale(call: Spec) -> float:
+    """Return the factor that takes q·k, or the softcap's tanh, to powers of two."""
+    return (call.score.softcap or call.score.scale * call.scales.k.factor) * math.log2(math.e)

@@ -1,0 +1,64 @@
+"""All that goes into one compiled kernel."""
+
+import functools
+import hashlib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+KERNEL_FOLDER = Path(__file__).parent.parent / "kernels"
+
+_GENERATED = ("constants.cuh", "instructions.cuh")
+
+Constants = Mapping[str, int | bool | torch.dtype]
+
+
+class Source(NamedTuple):
+    """The kernel `headlong_<stem>` in `kernels/<path>.cu`, specialised by generated headers."""
+
+    path: str
+    constants: tuple[tuple[str, int | bool | torch.dtype], ...]  # which the kernel reads by their names in capitals
+    threads: int
+    shared_bytes: int
+    instructions: str  # its wgmma wrappers
+
+    @classmethod
+    def of(
+        cls, path: str, constants: Constants, threads: int, shared_bytes: int = 0, instructions: str = ""
+    ) -> "Source":
+        return cls(path, tuple(constants.items()), threads, shared_bytes, instructions)
+
+    @property
+    def stem(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    def files(self) -> dict[str, str]:
+        """Return the kernel's file and all that it includes, by the names that `#include` uses."""
+        literals = ((name.upper(), str(value).lower().replace("torch.", "Format::")) for name, value in self.constants)
+        constants = "".join(f"constexpr auto {name} = {literal};\n" for name, literal in literals)
+        generated = f'#pragma once\n#include "common.cuh"\n{constants}', self.instructions
+        return included(f"{self.path}.cu") | dict(zip(_GENERATED, generated, strict=True))
+
+    def fingerprint(self, architecture: str) -> str:
+        """Name the compiled kernel. PyTorch's CUDA version stands for NVRTC's, which takes long to load and ask."""
+        files = self.files()
+        inputs = "\0".join((*compiler_options(architecture), str(torch.version.cuda), *files, *files.values()))
+        return f"{self.stem}-{hashlib.sha256(inputs.encode()).hexdigest()[:32]}"
+
+
+def compiler_options(architecture: str) -> tuple[str, ...]:
+    """From sm_90 on, the suffix "a" unlocks the instructions that only that architecture has, such as wgmma."""
+    suffix = "a" * (int(architecture.rpartition("_")[2]) >= 90)
+    return f"--gpu-architecture={architecture}{suffix}", "--std=c++17", "--ptxas-options=-v"
+
+
+@functools.cache
+def included(name: str) -> dict[str, str]:
+    files = {name: (KERNEL_FOLDER / name).read_text(encoding="utf-8")}
+    for header in re.findall(r'#include "(.+)"', files[name]):
+        if header not in _GENERATED:
+            files |= included(header)
+    return files

@@ -1,0 +1,113 @@
+"""Tensor maps: the five-dimensional views of tensors through which TMA reads and writes.
+
+Their elements are 16 bits wide. An FP8 tensor goes as pairs of bytes.
+"""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from ctypes import c_uint32, c_uint64, c_void_p
+from typing import NamedTuple
+
+from headlong._backends.cuda.jit.driver import check, library
+
+PANEL_COLUMNS = 64  # as in kernels/ptx/tma.cuh
+
+_BOX_ROWS = 16  # as in kernels/attention/kv.cuh
+_MAP_BYTES, _MAP_ALIGNMENT = 128, 64
+_ELEMENT_BYTES = 2
+_UINT16, _NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_128B, _FILL_WITH_ZEROS = 1, 0, 3, 2, 0
+_EVERY_ELEMENT = (c_uint32 * 5)(1, 1, 1, 1, 1)
+
+
+class Layout(NamedTuple):
+    """A `[batch, rows, heads, columns]` tensor whose columns are contiguous. Strides count elements."""
+
+    batch: int
+    rows: int
+    heads: int
+    columns: int
+    batch_stride: int
+    row_stride: int
+    head_stride: int
+
+    @classmethod
+    def of(cls, shape: Sequence[int], strides: Sequence[int]) -> "Layout":
+        """A packed tensor is a batch of one. The stride of a single entry means nothing, and may be unaligned."""
+        if len(shape) == 3:
+            shape, strides = (1, *shape), (0, *strides)
+        return cls(*shape, *(stride if size > 1 else 0 for size, stride in zip(shape[:3], strides, strict=False)))
+
+    def in_pairs(self) -> "Layout":
+        return Layout(*self[:3], *(count // 2 for count in self[3:]))
+
+
+class View:
+    """A tensor map less its address. `strides` are those of the four outer dimensions, and `start` is the view's
+    first element, counted from the tensor's."""
+
+    def __init__(self, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int], start: int = 0) -> None:
+        self.sizes = (c_uint64 * 5)(*sizes)
+        self.strides = (c_uint64 * 4)(*(stride * _ELEMENT_BYTES for stride in strides))
+        self.box = (c_uint32 * 5)(*box)
+        self.start_bytes = start * _ELEMENT_BYTES
+
+
+@functools.lru_cache(maxsize=256)
+def grouped_rows(layout: Layout, heads: int, tokens: int) -> View:
+    """Coordinates (column, head, row, batch, 0). A tile's rows are `heads` heads of each of `tokens` tokens."""
+    return View(
+        (layout.columns, layout.heads, layout.rows, layout.batch, 1),
+        (layout.head_stride, layout.row_stride, layout.batch_stride, 0),
+        (PANEL_COLUMNS, heads, tokens, 1, 1),
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def bounded_rows(layout: Layout, tile_rows: int) -> View:
+    """A view in which each load says where its rows end, and gets zeros from there on.
+
+    TMA checks each coordinate against its own dimension alone. So rows get two dimensions with the same
+    stride: one a tile long, which the box overruns by as many rows as should be zeros, and one that slides it along
+    the tensor. Their sum counts from a tile before the tensor's start, where no load of a row or more reads. The
+    idea is that of Triton's ragged descriptors; `bounded_rows` in kernels/ptx/tma.cuh gives the coordinates.
+    """
+    return View(
+        (layout.columns, tile_rows, layout.rows + 1, layout.heads, layout.batch),
+        (layout.row_stride, layout.row_stride, layout.head_stride, layout.batch_stride),
+        (PANEL_COLUMNS, tile_rows, 1, 1, 1),
+        start=-tile_rows * layout.row_stride,
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def bounded_groups(rows: int, heads: int, columns: int, tile_heads: int, tokens: int) -> View:
+    """`grouped_rows` for a contiguous output, in which each store says where its tokens end, as in `bounded_rows`."""
+    row_stride = heads * columns
+    return View(
+        (columns, heads, tokens, rows + 1, 1),
+        (columns, row_stride, row_stride, 0),
+        (PANEL_COLUMNS, tile_heads, tokens, 1, 1),
+        start=-tokens * row_stride,
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def page_rows(pool: Layout) -> View:
+    """Coordinates (column, row, head, page, 0)."""
+    return View(
+        (pool.columns, pool.rows, pool.heads, pool.batch, 1),
+        (pool.row_stride, pool.head_stride, pool.batch_stride, 0),
+        (PANEL_COLUMNS, _BOX_ROWS, 1, 1, 1),
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def tensor_map(view: View, address: int) -> bytes:
+    """The map, to be passed to a kernel by value. Needs a current context."""
+    buffer = ctypes.create_string_buffer(_MAP_BYTES + _MAP_ALIGNMENT)
+    aligned = -(-ctypes.addressof(buffer) // _MAP_ALIGNMENT) * _MAP_ALIGNMENT
+    geometry = (c_void_p(address + view.start_bytes), view.sizes, view.strides, view.box, _EVERY_ELEMENT)
+    modes = (_NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_128B, _FILL_WITH_ZEROS)
+    check(library().cuTensorMapEncodeTiled(c_void_p(aligned), _UINT16, 5, *geometry, *modes))
+    return ctypes.string_at(aligned, _MAP_BYTES)

@@ -1,0 +1,206 @@
+// The KV source: where the keys and values are, dense, packed or paged, and how a tile of them reaches shared memory.
+#pragma once
+#include "attention/tables.cuh"
+#include "ptx/convert.cuh"
+#include "ptx/tma.cuh"
+
+struct Slot {
+  int page, row;
+
+  DEVICE bool exists() const { return page >= 0; }
+};
+
+constexpr Slot NO_SLOT{-1, 0};
+
+// Starts copying 16 bytes to shared memory, or zeros. What is read ONCE is the first to leave the L2 cache, which then
+// keeps the tables and partial results.
+template <bool ONCE>
+DEVICE void copy_chunk(u32 to, const char* from, u32 zeros) {
+  if constexpr (ONCE) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3;}" ::"r"(
+            to),
+        "l"(from), "r"(zeros), "l"(policy)
+        : "memory");
+  } else {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(to),
+                 "l"(from), "r"(zeros)
+                 : "memory");
+  }
+}
+
+// Which of two neighbouring places this lane's piece takes in a spread row. Eight lanes then meet no bank twice.
+DEVICE int spread_side() { return lane_index() / 4 % 2; }
+
+// [pages, page_size, kv_heads, columns]. Strides count bytes.
+struct Pool {
+  const char* data;
+  i64 page_stride, row_stride, head_stride;
+  int row_bytes;
+  HeadTable scales;
+
+  DEVICE float scale(int sequence, int head) const { return scales.given() ? scales.at(sequence, head) : 1; }
+
+  // Starts copying a row for each of the first ROWS lanes, into the tile from `first_row` on. Where a lane has no slot,
+  // and past a row's end, the tile gets zeros. With SPREAD = 2 each 16 bytes lie beside room for as many more.
+  template <int ROWS, bool ONCE, int SPREAD = 1, class Tile>
+  DEVICE void gather(Tile& tile, int first_row, Slot slot, int head) const {
+    constexpr int CHUNKS = Tile::PANELS * 8 / SPREAD;
+    const u32 absent = __ballot_sync(ALL_LANES, !slot.exists()) >> lane_index() / 8;
+    const char* own = data + max(slot.page, 0) * page_stride + slot.row * row_stride + head * head_stride;
+    // Eight neighbouring lanes copy one 128-byte line. Any other pattern costs a third of the memory's bandwidth.
+#pragma unroll(ONCE ? 8 : SPREAD == 2 && CHUNKS <= 8 ? 4 : 1)
+    for (int step = 0; step < ROWS; step += 4) {
+      const int row = step + lane_index() / 8;
+      const char* from = reinterpret_cast<const char*>(__shfl_sync(ALL_LANES, reinterpret_cast<u64>(own), row));
+#pragma unroll
+      for (int line = 0; line < CHUNKS; line += 8) {
+        const int chunk = line + lane_index() % 8;
+        if (CHUNKS % 8 != 0 && chunk >= CHUNKS) break;
+        copy_chunk<ONCE>(tile.chunk_address(first_row + row, SPREAD == 1 ? chunk : 2 * chunk + spread_side()),
+                         from + chunk * 16, (chunk * 16 < row_bytes ? absent : ~0u) & 1 << step);
+      }
+    }
+  }
+};
+
+// Waits until at most PENDING of this thread's gathers are under way.
+template <int PENDING>
+DEVICE void pace_gathers() {
+  asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Waits for this thread's share of all that has been gathered.
+DEVICE void wait_gathers() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+struct Cache {
+  Pool keys, values;
+  IndexTable table;  // of the first sequence; without one, page b is sequence b
+  i64 table_stride;  // to the next sequence, in bytes
+  int pages;
+  Divisor page_size;
+
+  DEVICE IndexTable pages_of(int sequence) const {
+    return {table.data + sequence * table_stride, table.stride, table.wide};
+  }
+
+  // Starts to read the page of a key, which must be within the table's capacity.
+  DEVICE IndexTable::Words look_up(int sequence, int key) const {
+    return table.given() ? pages_of(sequence).fetch(page_size.divide(key)) : IndexTable::Words{sequence, 0};
+  }
+
+  // The key's slot, which does not exist if its page is not in the pool.
+  DEVICE Slot slot(IndexTable::Words entry, int key) const {
+    const int page = table.value(entry);
+    return {page < pages ? page : -1, key - page_size.divide(key) * page_size.value};
+  }
+
+  DEVICE Slot locate(int sequence, int key) const { return slot(look_up(sequence, key), key); }
+
+  // Whether the table names a page that is not in the pool for any of these keys. A whole warp calls it.
+  DEVICE bool has_invalid_page(int sequence, int first_key, int end_key) const {
+    if (!table.given() || first_key >= end_key) return false;
+    const int last = page_size.divide(end_key - 1);
+    u32 highest = 0;
+#pragma unroll 2
+    for (int entry = page_size.divide(first_key) + lane_index(); entry <= last; entry += 32) {
+      highest = max(highest, static_cast<u32>(pages_of(sequence)[entry]));
+    }
+    return __any_sync(ALL_LANES, highest >= pages);
+  }
+};
+
+// The keys of one sequence and KV head that a tile is to hold. Its other rows become zeros.
+struct KvTile {
+  int sequence, batch;  // the batch is 0 when the tensors are packed
+  int head;
+  int row, keys;  // the first key's row in k and v, or its place in a cache
+
+  // Its TMA coordinates in dense or packed tensors, for a tile of `tile_rows`.
+  DEVICE int4 box(int tile_rows) const { return bounded_rows(tile_rows, row, keys, head, batch); }
+};
+
+// The rows of one box of a `page_rows` map.
+constexpr int BOX_ROWS = 16;
+
+template <Format FROM, Format TO>
+DEVICE uint4 widen_eight(u32 first, u32 second) {
+  const uint2 early = widen_four<FROM, TO>(first), late = widen_four<FROM, TO>(second);
+  return {early.x, early.y, late.x, late.y};
+}
+
+// Widens FP8 rows, gathered with SPREAD = 2, where they lie. Each lane takes the pieces that it copied itself, and
+// loads one ahead, since wgmma keeps it waiting. It goes down the tile 8 rows at a time, which leaves the swizzle as it
+// is.
+template <Format FROM, Format TO, class Tile>
+DEVICE void widen_tile(Tile& tile) {
+  constexpr int STEPS = Tile::ROWS / 8, STRIDE = 8 * PANEL_ROW_BYTES / sizeof(uint4);
+  const int side = Tile::PANELS > 1 ? spread_side() : 0;  // one panel's rows need only the first four lanes
+#pragma unroll 1
+  for (int chunk = lane_index() % 8; chunk < Tile::COLUMNS / 16; chunk += 8) {
+#pragma unroll 1
+    for (int row = lane_index() / 8; row < 8; row += 4) {
+      const int offset = Tile::chunk_offset(row, 2 * chunk + side);
+      uint4* own = reinterpret_cast<uint4*>(tile.panels[0] + offset);
+      uint4* other = reinterpret_cast<uint4*>(tile.panels[0] + (offset ^ 16));
+      uint4 next = *own;
+#pragma unroll 2
+      for (int step = 0; step < STEPS; step++) {
+        const uint4 bytes = side ? uint4{next.z, next.w, next.x, next.y} : next;
+        if (step + 1 < STEPS) next = own[(step + 1) * STRIDE];
+        own[step * STRIDE] = widen_eight<FROM, TO>(bytes.x, bytes.y);
+        other[step * STRIDE] = widen_eight<FROM, TO>(bytes.z, bytes.w);
+      }
+    }
+  }
+}
+
+// Whole boxes of 16-bit rows go through the copy engine. Anything else is gathered: an edge, small pages, or FP8.
+template <Format CACHE_FORMAT, Format TILE_FORMAT, class Tile, int STAGES>
+DEVICE void load_paged_tile(const Cache& cache, const Pool& pool, const TensorMap& map, KvTile at, Tile& tile,
+                            Pipeline<STAGES>& pipeline, u32 stage) {
+  constexpr bool NARROW = CACHE_FORMAT != TILE_FORMAT;
+  const int lane = lane_index();
+  if (!NARROW && at.keys == Tile::ROWS) {
+    const Slot slot = cache.locate(at.sequence, at.row + min(lane * BOX_ROWS, Tile::ROWS - BOX_ROWS));
+    if (__all_sync(ALL_LANES, slot.exists() && slot.row + BOX_ROWS <= cache.page_size.value)) {
+      Barrier& loaded = pipeline.acquire(stage);
+      if (lane == 0) loaded.expect(sizeof(Tile));
+#pragma unroll
+      for (int box = 0; box < Tile::ROWS / BOX_ROWS; box++) {
+        const int row = __shfl_sync(ALL_LANES, slot.row, box), page = __shfl_sync(ALL_LANES, slot.page, box);
+        if (elect_one()) map.load(tile, loaded, make_int4(row, at.head, page, 0), box * BOX_ROWS);
+      }
+      return;
+    }
+  }
+  const auto locate = [&](int row) { return row < at.keys ? cache.locate(at.sequence, at.row + row) : NO_SLOT; };
+  Slot slot = locate(lane);
+  Barrier& loaded = pipeline.acquire(stage);
+#pragma unroll 1
+  for (int row = 0; row + 32 <= Tile::ROWS; row += 32) {
+    pool.gather<32, false, 1 + NARROW>(tile, row, slot, at.head);
+    slot = locate(row + 32 + lane);
+  }
+  if constexpr (Tile::ROWS % 32 != 0) pool.gather<16, false, 1 + NARROW>(tile, Tile::ROWS - 16, slot, at.head);
+  wait_gathers();
+  if constexpr (NARROW) widen_tile<CACHE_FORMAT, TILE_FORMAT>(tile);
+  fence_async_proxy();
+  __syncwarp();
+  loaded.arrive_as_warp();
+}
+
+// Fills a pipeline's next stage with the keys, or the values, that `pool` and `map` stand for. A whole warp calls it.
+template <bool PAGED, Format CACHE_FORMAT, Format TILE_FORMAT, class Tile, int STAGES>
+DEVICE void load_kv_tile(const Cache& cache, const Pool& pool, const TensorMap& map, KvTile at, Tile (&tiles)[STAGES],
+                         Pipeline<STAGES>& pipeline, u32 stage) {
+  if constexpr (PAGED) {
+    load_paged_tile<CACHE_FORMAT, TILE_FORMAT>(cache, pool, map, at, tiles[stage % STAGES], pipeline, stage);
+  } else {
+    Barrier& loaded = pipeline.acquire(stage);
+    if (elect_one()) map.expect_and_load(tiles[stage % STAGES], loaded, at.box(Tile::ROWS));
+    __syncwarp();
+  }
+}

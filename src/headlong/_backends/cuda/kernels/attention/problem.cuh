@@ -1,0 +1,32 @@
+// A call, as every attention kernel is told it: the parts of `Spec` in _core/spec.py.
+#pragma once
+#include "attention/kv.cuh"
+#include "attention/mask.cuh"
+#include "attention/score.cuh"
+
+// One of the rows that share a KV head.
+struct Place {
+  int token, head;
+};
+
+struct Problem {
+  Batch batch;
+  Mask mask;
+  Cache cache;
+  Score score;
+  void* out;   // contiguous [batch, query_rows, heads, value_dim]; a packed tensor is a batch of one
+  float* lse;  // contiguous [batch, heads, query_rows], or null
+  int heads;
+  Divisor group;
+  int head_dim, value_dim;
+  float value_scale;
+  int short_queries;  // the decode kernel serves the sequences with at most this many, and the forward one the rest
+
+  DEVICE i64 out_index(int batch_index, int row, int head) const {
+    return ((static_cast<i64>(batch_index) * batch.query_rows + row) * heads + head) * value_dim;
+  }
+
+  DEVICE float* lse_at(int batch_index, int row, int head) const {
+    return lse + (static_cast<i64>(batch_index) * heads + head) * batch.query_rows + row;
+  }
+};

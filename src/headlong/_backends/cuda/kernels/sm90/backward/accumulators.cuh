@@ -1,0 +1,113 @@
+// Gradients that several tickets add to: dq across the tiles of keys, and dk and dv across slices and stretches.
+//
+// They leave the registers in pieces, each with a counter of the additions so far. The first ticket copies its piece
+// to scratch memory in fp32, the next ones wait for that and add theirs, and the last waits for all, reads the sum
+// back, adds its own, rounds and stores the gradient. So nothing is zeroed before or converted after. When `ordered`,
+// each waits for all before it, which fixes the bits.
+//
+// The scratch holds the numbers in the order of the threads' registers, one group of rows after another. A piece that
+// ends early sends only the groups that it has.
+#pragma once
+#include "sm90/backward/scheduler.cuh"
+#include "ptx/tma.cuh"
+
+constexpr int HEAD_PANELS = (HEAD_DIM + PANEL_COLUMNS - 1) / PANEL_COLUMNS;
+constexpr int VALUE_PANELS = (VALUE_DIM + PANEL_COLUMNS - 1) / PANEL_COLUMNS;
+
+// A piece of dq is a step's queries, in groups of 8. A piece of dk or dv is a panel of a tile's keys, in groups of 16.
+constexpr int QUERY_GROUP = 8, QUERY_GROUP_FLOATS = QUERY_GROUP * HEAD_PANELS * PANEL_COLUMNS;
+constexpr int KEY_GROUP = 16, KEY_GROUP_FLOATS = KEY_GROUP * PANEL_COLUMNS;
+
+// Scratch for one kind of piece, in lines: one for each head of dq, or for each panel of each KV head.
+struct Accumulator {
+  float* sums;
+  u32* counters;
+  i64 groups, acc_tiles;  // in a line
+  i64 first_sequence;     // of a dense batch: those before it have no sums of this kind
+};
+
+// One ticket's part in a sum.
+struct AccumulatorTile {
+  float* sums;
+  u32* counter;
+  int bytes;
+  int before, increment;  // the count that the earlier tickets add up to, and what this one adds
+  bool last;
+
+  // Waits until the piece may join the sum.
+  DEVICE void await_semaphore(bool ordered) const {
+    const u32 needed = ordered || last ? before : min(before, 1);
+    if (needed == 0) return;
+    u32 count;
+    do {
+      asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+    } while (count < needed);
+  }
+
+  DEVICE void await_semaphore_to_send(bool ordered) const {
+    await_semaphore(ordered);
+    if (before > 0) asm volatile("fence.proxy.async.global;" ::: "memory");
+  }
+
+  // Returns when `staged` may be written again.
+  DEVICE void send(const void* staged) const {
+    const u32 from = shared_address(staged);
+    if (before == 0) {
+      asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(sums), "r"(from), "r"(bytes)
+                   : "memory");
+    } else {
+      asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(sums), "r"(from),
+                   "r"(bytes)
+                   : "memory");
+    }
+    asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+  }
+
+  // The end of a copy implies a fence between the copy engine and this thread.
+  DEVICE void release_semaphore() const {
+    asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+    asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(increment) : "memory");
+  }
+};
+
+// Numbers runs of RUN rows so that no two sequences share one: every earlier sequence counts as padded by a run less
+// one row. `row` counts through the whole batch.
+template <int RUN>
+DEVICE u64 run_number(u64 row, u64 sequence) {
+  return (row + sequence * (RUN - 1)) / RUN;
+}
+
+DEVICE AccumulatorTile dq_tile(const Accumulator& accumulator, const Problem& problem, const WorkTile& work,
+                               const Step& step) {
+  const u32 row = work.batch * problem.batch.query_rows + work.live.query_row + step.first_query;
+  const auto [before, last] =
+      problem.mask.contribution<TILE_KEYS>(work.live, step.first_query, step.queries, work.tile);
+  return {
+      accumulator.sums +
+          (step.head * accumulator.groups + run_number<QUERY_GROUP>(row, work.sequence)) * QUERY_GROUP_FLOATS,
+      accumulator.counters + step.head * accumulator.acc_tiles + run_number<TILE_QUERIES>(row, work.sequence),
+      divide_up(step.queries, QUERY_GROUP) * QUERY_GROUP_FLOATS * 4,
+      before,
+      1,
+      last,
+  };
+}
+
+// The panels of dk are numbered after those of dv. These are the ones that this pass works out.
+constexpr int FIRST_PANEL = WANTS_DV ? 0 : VALUE_PANELS, END_PANEL = VALUE_PANELS + WANTS_DQ_DK * HEAD_PANELS;
+
+DEVICE AccumulatorTile dkv_tile(const Accumulator& accumulator, const Problem& problem, const WorkTile& work,
+                                int panel) {
+  const u64 sequence = work.sequence - accumulator.first_sequence;
+  const u64 row = (PACKED ? 0 : sequence) * problem.batch.key_rows + work.live.key_row + work.first_key();
+  const int line = work.kv_head * (VALUE_PANELS + HEAD_PANELS) + panel;
+  const int heads_before = work.head - work.kv_head * problem.group.value;
+  return {
+      accumulator.sums + (line * accumulator.groups + run_number<KEY_GROUP>(row, sequence)) * KEY_GROUP_FLOATS,
+      accumulator.counters + line * accumulator.acc_tiles + run_number<TILE_KEYS>(row, sequence),
+      divide_up(work.keys, KEY_GROUP) * KEY_GROUP_FLOATS * 4,
+      heads_before * work.q_splits + work.q_split * work.heads,
+      work.heads,
+      heads_before + work.heads == problem.group.value && work.q_split == work.q_splits - 1,
+  };
+}

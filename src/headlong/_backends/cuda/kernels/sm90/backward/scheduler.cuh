@@ -1,0 +1,129 @@
+// Shares a backward pass out among persistent blocks. A ticket stands for one tile of keys and some of the query heads
+// that read it. Its steps go through the blocks of queries that see the tile, last first, and in each block through the
+// heads. Where that leaves too few tickets to fill the chip, several share a tile's blocks, a stretch each.
+//
+// Several tickets add to the same gradient, and take their turns in the tickets' order. So a block waits only for
+// lower tickets, and those have been drawn by blocks that are running: nothing can deadlock, however few of the grid's
+// blocks the GPU runs at once. Going last block first puts the lower tickets ahead at every block of queries.
+#pragma once
+#include "constants.cuh"
+#include "attention/problem.cuh"
+#include "attention/scheduler.cuh"
+#include "attention/promotion.cuh"
+
+constexpr int TILE_KEYS = 128;
+
+// A ticket's steps, or a segment of those: see attention/promotion.cuh.
+struct alignas(16) WorkTile {
+  int steps;  // 0 when the work has run out
+  int keys;   // in the tile
+  int head, heads, kv_head;
+  int sequence, batch;  // the batch is 0 when the tensors are packed
+  int tile;             // tiles and blocks count from the first live key and query
+  QTiles<TILE_QUERIES> q_tiles;
+  int q_split, q_splits;
+  Live live;
+  int steps_left;  // for later segments
+  int resumed;     // whether there were earlier ones
+
+  DEVICE int first_key() const { return tile * TILE_KEYS; }
+  DEVICE KvTile kv_tile() const { return {sequence, batch, kv_head, live.key_row + first_key(), keys}; }
+
+  DEVICE void keep_first_segment() {
+    steps_left = max(steps - segment_tiles() * heads, 0);
+    steps -= steps_left;
+  }
+
+  DEVICE void take_rest() {
+    q_tiles.skip(segment_tiles());
+    steps = steps_left;
+    resumed = true;
+  }
+
+ private:
+  // The heads are rounded up to a power of two, which spares a division.
+  DEVICE int segment_tiles() const { return max(SEGMENT_TERMS / TILE_QUERIES >> 32 - __clz(heads - 1), 1); }
+};
+
+// One block of queries of one head.
+struct Step {
+  int head, first_query, queries;
+
+  DEVICE Step(const WorkTile& work, int index) {
+    const int tiles_done = static_cast<u32>(index) / static_cast<u32>(work.heads);
+    head = work.head + index - tiles_done * work.heads;
+    first_query = work.q_tiles.first_query(tiles_done);
+    queries = min(work.live.queries - first_query, TILE_QUERIES);
+  }
+};
+
+struct Schedule {
+  u32* counter;
+  int work_tiles;
+  int most_tiles;  // as in the forward kernel
+  int heads_per_slice;
+  int wide_slices;  // of a dense batch; each later head is a slice by itself, so that short work comes last
+  int most_q_splits;
+  int section_queries;  // of all heads together, in a section of `place_of_work_tile`
+
+  // A whole warp calls these two.
+  DEVICE int fetch() const {
+    int fetched = 0;
+    if (lane_index() == 0) fetched = atomicAdd(counter, 1);
+    return warp_uniform(fetched);
+  }
+
+  // False for a ticket that stands for no tile.
+  DEVICE bool find(const Problem& problem, int work_tile, WorkTile& work) const {
+    const Batch& batch = problem.batch;
+    work.heads = heads_per_slice;
+    work.q_split = static_cast<u32>(work_tile) % most_q_splits;
+    work_tile = static_cast<u32>(work_tile) / most_q_splits;
+    int2 place;
+    if constexpr (PACKED) {
+      // As in the forward kernel, every earlier sequence counts as padded by a tile less one key.
+      const auto tiles_before = [&](int index) {
+        return (batch.packed_key_start(index) + index * (TILE_KEYS - 1)) / TILE_KEYS;
+      };
+      const int slices = problem.heads / heads_per_slice, tile = work_tile / slices;
+      work.sequence = last_that(0, batch.sequences, [&](int index) { return tiles_before(index) <= tile; });
+      work.batch = 0;
+      work.live = problem.mask.live(batch.sequence<true>(work.sequence));
+      const int tiles = divide_up(work.live.keys, TILE_KEYS);
+      work_tile -= tiles_before(work.sequence) * slices;
+      if (work_tile < 0 || work_tile >= tiles * slices) return false;
+      place = order(work_tile, slices, tiles, work.heads * work.live.queries);
+      work.head = place.x * work.heads;
+    } else {
+      const int tiles = divide_up(batch.key_rows, TILE_KEYS);
+      int slices = wide_slices, heads_before = 0;
+      if (work_tile >= wide_slices * tiles) {
+        work_tile -= wide_slices * tiles;
+        heads_before = wide_slices * heads_per_slice;
+        slices = batch.sequences * problem.heads - heads_before;
+        work.heads = 1;
+      }
+      place = order(work_tile, slices, tiles, work.heads * batch.query_rows);
+      const u32 head = heads_before + place.x * work.heads;
+      work.sequence = work.batch = head / problem.heads;
+      work.head = head - work.sequence * problem.heads;
+      work.live = problem.mask.live(batch.sequence<false>(work.sequence));
+    }
+    work.kv_head = problem.group.divide(work.head);
+    work.tile = place.y;
+    work.keys = min(work.live.keys - work.first_key(), TILE_KEYS);
+    if (work.keys <= 0) return false;
+    const u32 q_tiles = problem.mask.list(work.live, work.first_key(), work.keys, work.q_tiles);
+    const u32 length = (q_tiles + most_q_splits - 1) / most_q_splits;
+    work.q_splits = (q_tiles + length - 1) / length;
+    work.q_tiles.skip(work.q_split * length);
+    work.steps = min(q_tiles - work.q_split * length, length) * work.heads;
+    work.resumed = false;
+    return work.q_split < work.q_splits;
+  }
+
+ private:
+  DEVICE int2 order(u32 work_tile, u32 slices, u32 tiles, u32 rows_of_slice) const {
+    return place_of_work_tile(work_tile, slices, tiles, min(max(section_queries / rows_of_slice, 1u), slices));
+  }
+};

@@ -1,0 +1,81 @@
+// The arithmetic between the backward kernel's products, on a thread's share of 64 keys × TILE_QUERIES queries.
+#pragma once
+#include "sm90/backward/layout.cuh"
+#include "ptx/store.cuh"
+
+constexpr int SCORES = TILE_QUERIES / 2;
+
+class Softmax {
+ public:
+  // The tile has `keys`, and this thread's are `own_key` and the eighth after it.
+  DEVICE Softmax(const Problem& problem, const QueryStats& stats, int own_key, const int& keys)
+      : problem(problem), stats(stats), own_key(own_key), keys(keys) {}
+
+  // Takes the scores through the score function, and their gradients back through it.
+  DEVICE void apply_function(float (&scores)[SCORES], float (&gradients)[SCORES]) const {
+#pragma unroll
+    for (int index = 0; index < SCORES; index++) {
+      scores[index] = Score::function(scores[index] * problem.score.input_scale);
+      if (WANTS_DQ_DK) gradients[index] *= Score::derivative(scores[index]);
+    }
+  }
+
+  // Turns the scores into weights. The usual case is one run of code, in which the steps can interleave.
+  DEVICE void weigh(float (&scores)[SCORES], TileKind kind) const {
+    if (__builtin_expect(kind == TileKind::full, true)) {
+      scale_scores(scores);
+      exponentiate(scores);
+    } else {
+      scale_scores(scores);
+      if (kind == TileKind::exact) subtract_lse(scores);
+      mask(scores);
+      exponentiate(scores);
+    }
+  }
+
+ private:
+  const Problem& problem;
+  const QueryStats& stats;
+  const int own_key;
+  const int& keys;
+
+  static DEVICE void exponentiate(float (&scores)[SCORES]) {
+#pragma unroll
+    for (float& score : scores) score = fast_exp2(score);
+  }
+
+  // At the column of this thread's index'th score. Eight scores share one load.
+  DEVICE float lse_of(int index) const {
+    const float4 four = reinterpret_cast<const float4*>(stats.lse)[index / 8 * 4 + lane_index() % 4];
+    return index % 8 < 4 ? (index % 2 ? four.y : four.x) : (index % 2 ? four.w : four.z);
+  }
+
+  // To powers of two, with the bias. NONLINEAR scores lose their LSE here, since the product could not take it.
+  DEVICE void scale_scores(float (&scores)[SCORES]) const {
+    const float distance = BIASED ? stats.key_place + own_key - lane_index() % 4 * 2 : 0;
+#pragma unroll
+    for (int index = 0; index < SCORES; index++) {
+      scores[index] = scores[index] * problem.score.scale - (NONLINEAR ? lse_of(index) : 0);
+      if (BIASED)
+        scores[index] = stats.bias.add(scores[index], distance + (8 * row_half(index) - column_offset(index)));
+    }
+  }
+
+  // A score within the LSE's own rounding error of it is taken to have all the weight. Otherwise that error alone
+  // could make the weight 0 or infinite.
+  DEVICE void subtract_lse(float (&scores)[SCORES]) const {
+#pragma unroll
+    for (int index = 0; index < SCORES; index++) {
+      const float lse = lse_of(index), exponent = NONLINEAR ? scores[index] : scores[index] - lse;
+      scores[index] = exponent > -0x1p-22f * fabsf(lse) ? 0 : exponent;
+    }
+  }
+
+  DEVICE void mask(float (&scores)[SCORES]) const {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const int key = own_key + 8 * half;
+      problem.mask.apply_transposed(scores, half, stats.key_place + key, key < keys);
+    }
+  }
+};

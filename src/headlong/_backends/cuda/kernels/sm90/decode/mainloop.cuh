@@ -1,0 +1,230 @@
+// One warp's attention over its 16 keys of each stage of one piece. The softmax is that of sm90/forward/softmax.cuh,
+// with its references as lazy, but on scores that are already scaled: there are too few of them for that to cost
+// anything.
+//
+// Under bf16 queries, FP8 values widen to fp16, so the weights must be fp16 too, although they need bf16's range: a key
+// with a small value may lead the others by any amount. They use all of fp16's range, which is 18 nats below the
+// largest. A visit with a weight outside it widens its values to bf16 instead, which takes four times as long.
+#pragma once
+#include "sm90/decode/layout.cuh"
+#include "attention/promotion.cuh"
+#include "attention/softmax.cuh"
+
+class Attention {
+ public:
+  // A score that moves the reference gets the weight 2^TOP, and none gets more than 2^LIMIT.
+  static constexpr bool NARROW_P = INPUT_FORMAT != Mma::FORMAT;
+  static constexpr float TOP = NARROW_P ? 10 : p_exponent(INPUT_FORMAT, CACHE_FORMAT),
+                         LIMIT = NARROW_P ? 15.9f : TOP + 8;
+
+  static constexpr int FRAGMENT_SUMS = VALUE_DIM / 4 + 4;  // the output, and two rows' references and sums
+  using Outer = OuterSums<FRAGMENTS * FRAGMENT_SUMS>;
+
+  DEVICE Attention(const Arguments& arguments, Shared& shared, const KvSplit& split, const Rows& rows, int first_row)
+      : problem(arguments.problem), end_key(split.end_key) {
+    const Sequence& sequence = split.sequence;
+    plain = problem.mask.full_keys(sequence, end_key);
+    if (problem.score.nonlinear || problem.score.biased()) plain.make_all_partial(end_key);
+    const float key_scale = problem.cache.keys.scale(split.index, rows.kv_head);
+#pragma unroll
+    for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
+      // A lane loads one row of queries, and learns about the two rows of its scores from the lanes that load those.
+      // Rows past the last repeat it.
+      const int row = first_row + 8 * fragment + lane_index() / 4;
+      const Place place = rows.place(problem, min(row, rows.count - 1));
+      const u16* query = STEP ? shared.query(max(min(row, rows.count - 1), 0)) : query_at(arguments, split, place);
+      const Bias bias = problem.score.biased() ? problem.score.bias(split.index, place.head) : Bias{};
+      const float scale = Mma::load_queries(queries[fragment], query, problem.head_dim) *
+                          (key_scale * (problem.score.nonlinear ? problem.score.input_scale : problem.score.scale));
+#pragma unroll
+      for (int side = 0; side < 2; side++) {
+        const int owner = (lane_index() % 4 * 2 + side) * 4;
+        states[fragment][side] = {{NO_MAX, 0},
+                                  __shfl_sync(ALL_LANES, scale, owner),
+                                  bias.of_lane(owner),
+                                  sequence.query_offset + __shfl_sync(ALL_LANES, place.token, owner)};
+      }
+    }
+  }
+
+  // Takes and releases COUNT stages from `item` on. In the first, the 16 rows from `row` on hold the keys from `key`
+  // on.
+  template <int COUNT>
+  DEVICE void visit(Shared& shared, u32 stage, int row, int key) {
+    float scores[COUNT][FRAGMENTS][4] = {};
+#pragma unroll
+    for (int buffer = 0; buffer < COUNT; buffer++) {
+      Mma::score(scores[buffer], shared.stages[(stage + buffer) % STAGES].keys, row, queries);
+    }
+    // Rounded here, and not fused into the subtraction of a reference that is one of these products.
+    for_each(scores, [](float& score, State& state, int) { score = __fmul_rn(score, state.scale); });
+    if (__builtin_expect(plain.is_partial(key, (COUNT - 1) * STAGE_KEYS + UNIT_KEYS), false)) {
+      adjust(scores, key);
+    }
+
+    float largest = -infinity();
+    for_each(scores, [&](float& score, State& state, int) {
+      const float exponent = score - state.softmax.row_max;
+      largest = fmaxf(largest, NARROW_P ? fabsf(exponent) : exponent);
+    });
+    if (__builtin_expect(__any_sync(ALL_LANES, largest > LIMIT), false)) {
+      raise_row_max(scores);
+      if (NARROW_P && any_underflows(scores)) return accumulate<INPUT_FORMAT>(scores, shared, stage, row);
+    }
+    accumulate<Mma::FORMAT>(scores, shared, stage, row);
+  }
+
+  // Moves the output and the sums to `outer`, which then also holds their references.
+  DEVICE void promote(Outer& outer) {
+#pragma unroll
+    for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
+      SoftmaxState &first = states[fragment][0].softmax, &second = states[fragment][1].softmax;
+      outer.store_rows(fragment * FRAGMENT_SUMS, {first.row_max, second.row_max}, {first.sum, second.sum});
+      first.sum = second.sum = 0;
+#pragma unroll
+      for (int step = 0; step < VALUE_DIM / 16; step++) {
+        outer.store(fragment * FRAGMENT_SUMS + 4 + 4 * step, output[fragment][step]);
+#pragma unroll
+        for (float& value : output[fragment][step]) value = 0;
+      }
+    }
+  }
+
+  // Adds back what `promote` moved.
+  DEVICE void add_promoted(const Outer& outer) {
+#pragma unroll
+    for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
+      SoftmaxState &first = states[fragment][0].softmax, &second = states[fragment][1].softmax;
+      const auto [first_max, second_max, first_sum, second_sum] = outer.load(fragment * FRAGMENT_SUMS);
+      const float even = fast_exp2(first_max - first.row_max);
+      const float odd = fast_exp2(second_max - second.row_max);
+      first.sum = fmaf(first_sum, even, first.sum);
+      second.sum = fmaf(second_sum, odd, second.sum);
+#pragma unroll
+      for (int step = 0; step < VALUE_DIM / 16; step++) {
+        outer.add_to(output[fragment][step], fragment * FRAGMENT_SUMS + 4 + 4 * step, {even, odd, even, odd});
+      }
+    }
+  }
+
+  // The NaN reaches the output and the LSE through every merge.
+  DEVICE void poison() {
+#pragma unroll
+    for (auto& sides : states) sides[0].softmax.sum = sides[1].softmax.sum = not_a_number();
+  }
+
+  DEVICE void hand_over(int fragment, float (&outputs)[8][VALUE_DIM + 4], SoftmaxState (&softmaxes)[8]) const {
+#pragma unroll
+    for (int side = 0; side < 2; side++) {
+      const int row = lane_index() % 4 * 2 + side;
+      SoftmaxState softmax = states[fragment][side].softmax;
+#pragma unroll
+      for (int distance = 4; distance < 32; distance *= 2)
+        softmax.sum += __shfl_xor_sync(ALL_LANES, softmax.sum, distance);
+      if (lane_index() < 4) softmaxes[row] = softmax;
+#pragma unroll
+      for (int step = 0; step < VALUE_DIM / 16; step++) {
+        Mma::store_columns(outputs[row] + 16 * step, output[fragment][step][side], output[fragment][step][2 + side]);
+      }
+    }
+  }
+
+ private:
+  struct State {
+    SoftmaxState softmax;  // the sum is this lane's share
+    float scale;
+    Bias bias;
+    int position;
+  };
+
+  const Problem& problem;
+  int end_key;
+  FullRun plain;  // the keys whose scores need only their scale
+  u32 queries[FRAGMENTS][HEAD_DIM / 16][2];
+  float output[FRAGMENTS][VALUE_DIM / 16][4] = {};
+  State states[FRAGMENTS][2];
+
+  // Gives `function` each score, its row's state, and how far its key is from the first.
+  template <int COUNT, class Function>
+  DEVICE void for_each(float (&scores)[COUNT][FRAGMENTS][4], Function function) {
+#pragma unroll
+    for (int index = 0; index < COUNT * FRAGMENTS * 4; index++) {
+      const int buffer = index / (FRAGMENTS * 4), fragment = index / 4 % FRAGMENTS;
+      function(scores[buffer][fragment][index % 4], states[fragment][index % 2],
+               buffer * STAGE_KEYS + lane_index() / 4 + index / 2 % 2 * 8);
+    }
+  }
+
+  // Whether any of the warp's exponents lies between -LIMIT and -128, below which a weight is 0 in any format, as a
+  // hidden key's is. Negative floats order as their bits do, and the addition wraps the lowest: one instruction a
+  // score.
+  template <int COUNT>
+  DEVICE bool any_underflows(float (&scores)[COUNT][FRAGMENTS][4]) {
+    const auto rank = [](float exponent) { return __float_as_uint(exponent) - __float_as_uint(-128.0f); };
+    u32 lowest = 0;
+    for_each(scores,
+             [&](float& score, State& state, int) { lowest = max(lowest, rank(score - state.softmax.row_max)); });
+    return __any_sync(ALL_LANES, lowest > rank(-LIMIT));
+  }
+
+  // Turns the scores into weights of this format, and adds their values to the output.
+  template <Format FORMAT, int COUNT>
+  DEVICE void accumulate(float (&scores)[COUNT][FRAGMENTS][4], Shared& shared, u32 stage, int row) {
+    for_each(scores, [](float& score, State& state, int) { score = fast_exp2(score - state.softmax.row_max); });
+#pragma unroll
+    for (int buffer = 0; buffer < COUNT; buffer++) {
+      u32 p[FRAGMENTS][2];
+#pragma unroll
+      for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
+        const float (&own)[4] = scores[buffer][fragment];
+        Mma::transpose<FORMAT>(p[fragment], own);
+        states[fragment][0].softmax.sum += own[0] + own[2];
+        states[fragment][1].softmax.sum += own[1] + own[3];
+      }
+      Mma::accumulate<FORMAT>(output, shared.stages[(stage + buffer) % STAGES].values, row, p);
+    }
+    // Here, ptxas moves these up to the last load.
+#pragma unroll
+    for (int buffer = 0; buffer < COUNT; buffer++) shared.pipeline.release(stage + buffer);
+  }
+
+  template <int COUNT>
+  DEVICE void adjust(float (&scores)[COUNT][FRAGMENTS][4], int first_key) {
+    if (problem.score.nonlinear) {
+      for_each(scores,
+               [&](float& score, State&, int) { score = __fmul_rn(Score::function(score), problem.score.scale); });
+    }
+    if (problem.score.biased()) {
+      for_each(scores, [&](float& score, State& state, int ahead) {
+        score = state.bias.add(score, state.position - first_key - ahead);
+      });
+    }
+    for_each(scores, [&](float& score, State& state, int ahead) {
+      if (problem.mask.hides(state.position, first_key + ahead, end_key)) score = -infinity();
+    });
+  }
+
+  template <int COUNT>
+  DEVICE void raise_row_max(const float (&scores)[COUNT][FRAGMENTS][4]) {
+#pragma unroll
+    for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
+#pragma unroll
+      for (int side = 0; side < 2; side++) {
+        SoftmaxState& softmax = states[fragment][side].softmax;
+        float top = -infinity();
+#pragma unroll
+        for (const auto& buffer : scores) top = fmaxf(top, fmaxf(buffer[fragment][side], buffer[fragment][2 + side]));
+#pragma unroll
+        for (int distance = 4; distance < 32; distance *= 2)
+          top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, distance));
+        // Rounded toward the score, so that even a huge one gets a weight between 1 and 2^TOP.
+        const float moved = TOP > 0 ? __fadd_ru(top, -TOP) : __fadd_rd(top, -TOP);
+        const float row_max = top - softmax.row_max > LIMIT ? moved : softmax.row_max;
+        const float correction = fast_exp2(softmax.row_max - row_max);
+        softmax = {row_max, __fmul_rn(softmax.sum, correction)};
+#pragma unroll
+        for (auto& numbers : output[fragment]) numbers[side] *= correction, numbers[2 + side] *= correction;
+      }
+    }
+  }
+};

@@ -1,0 +1,99 @@
+// Results over some of a row's keys, and how they come together: first in a block, then across blocks.
+#pragma once
+#include "constants.cuh"
+
+// The reference of a row that has seen no key. It is finite, so that differences with it are never NaN.
+constexpr float NO_MAX = -3.402823466e38f;
+
+struct SoftmaxState {
+  float row_max, sum;  // the weights are 2^(score - reference)
+};
+
+// Some quads of one row, not yet normalised. A quad is four neighbouring columns.
+template <int QUADS>
+struct Partial {
+  float4 values[QUADS]{};
+  SoftmaxState softmax{NO_MAX, 0};
+
+  // The order of the sums is fixed, and so are the bits.
+  template <int COUNT>
+  DEVICE void absorb(const Partial (&parts)[COUNT]) {
+    float row_max = softmax.row_max;
+#pragma unroll
+    for (const Partial& part : parts) row_max = fmaxf(row_max, part.softmax.row_max);
+    Partial merged{{}, {row_max, 0}};
+    merged.add(*this);
+#pragma unroll
+    for (const Partial& part : parts) merged.add(part);
+    *this = merged;
+  }
+
+ private:
+  DEVICE void add(const Partial& part) {
+    const float factor = fast_exp2(part.softmax.row_max - softmax.row_max);
+    softmax.sum = fmaf(factor, part.softmax.sum, softmax.sum);
+#pragma unroll
+    for (int quad = 0; quad < QUADS; quad++) {
+      const float4 more = part.values[quad], sums = values[quad];
+      values[quad] = {fmaf(factor, more.x, sums.x), fmaf(factor, more.y, sums.y), fmaf(factor, more.z, sums.z),
+                      fmaf(factor, more.w, sums.w)};
+    }
+  }
+};
+
+constexpr int FAN_IN = 16;  // the most partial results in one merge
+
+// Counts the CTAs that have arrived at each merge. If the lengths change under a launch, its CTAs disagree on how many
+// should, and leave some counts unfinished. So launches alternate between two banks, and each clears the other one.
+struct MergeCounters {
+  static constexpr int SET = divide_up(MAX_CTAS, FAN_IN) + 1;  // one for each group of a slice, then one for the groups
+  static constexpr int BANK = 2 * MAX_CTAS * SET, LAUNCH = 256;
+  static_assert(MAX_CTAS <= LAUNCH && MOST_FIXED_SPLITS <= MAX_CTAS);
+
+  u32 started;  // the CTAs of each launch add up to LAUNCH, whatever their number
+  u32 banks[2 * BANK];
+
+  // One warp of each CTA calls this once, while the first keys are on their way.
+  DEVICE void choose_bank(u32& chosen) {
+    const u32 ctas = gridDim.x * gridDim.y, cta = blockIdx.y * gridDim.x + blockIdx.x;
+    u32 bank = 0;
+    if (lane_index() == 0) chosen = bank = atomicAdd(&started, cta == 0 ? LAUNCH + 1 - ctas : 1) / LAUNCH % 2;
+    u32* other = banks + (warp_uniform(bank) ^ 1) * BANK;
+#pragma unroll 1
+    for (u32 index = 32 * cta + lane_index(); index < BANK; index += 32 * ctas) __stcg(other + index, 0);
+    __syncwarp();
+  }
+};
+static_assert(sizeof(MergeCounters) <= COUNTER_BYTES);
+
+// Scratch in global memory, through which blocks hand their partial results on. A slot holds one tile of rows.
+struct Workspace {
+  float4* values;     // [slots, rows, VALUE_DIM / 4]
+  float2* softmaxes;  // [slots, rows]
+  MergeCounters* counters;
+  int rows;
+  int slots_per_set;  // 1 where a worker has one piece of a slice, which then runs on into the next sets' spare slots
+};
+
+// The first THREADS threads of a block, which own named barrier 1.
+template <int THREADS>
+struct NamedBarrier {
+  static DEVICE void sync() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
+
+  // Counts `own` members in, with all that this team has written. True in the block that makes the count `members`,
+  // which then sees what the others wrote, and which leaves the counter at zero. No block ever waits for another.
+  static DEVICE bool arrives_last(u32* counter, u32 own, u32 members) {
+    sync();
+    u32 earlier = members;
+    if (threadIdx.x == 0) {
+      asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(counter), "r"(own) : "memory");
+      if (earlier + own == members) __stcg(counter, 0);
+    }
+    u32 last;
+    asm volatile("{.reg .pred p; setp.eq.u32 p, %1, %2; bar.red.or.pred p, 1, %3, p; selp.u32 %0, 1, 0, p;}"
+                 : "=r"(last)
+                 : "r"(earlier), "r"(members - own), "n"(THREADS)
+                 : "memory");
+    return last;
+  }
+};

@@ -1,0 +1,260 @@
+// The attention forward pass for Hopper: one persistent block a multiprocessor, with a role for each warp.
+//
+//   warp 0       draws tickets, describes each tile as `WorkTile`, and loads its queries
+//   warps 1, 2   load the tile's keys and values, last block first
+//   warp 3       stores the tile's output
+//   warps 4...   CONSUMERS warpgroups of 64 rows each: scores, softmax, output
+//
+// sm90/forward.py sets the constants in capitals that are not defined here.
+#include "sm90/forward/consumer.cuh"
+#include "sm90/forward/softmax.cuh"
+
+struct Arguments {
+  TensorMap q, k, v, out;
+  Problem problem;
+  Schedule schedule;
+};
+
+constexpr bool WIDE_OUTPUT = OUTPUT_FORMAT == Format::float32;
+static_assert(!QUANTISED || (PAGED && BIASED), "a cache's scale may be zero or negative");
+
+using QueryTile = SharedTile<64 * CONSUMERS, HEAD_DIM>;
+using OutputTile = SharedTile<64 * CONSUMERS, VALUE_DIM>;
+using KeyTile = SharedTile<TILE_KEYS, HEAD_DIM>;
+using ValueTile = SharedTile<TILE_KEYS, VALUE_DIM>;
+
+struct Shared {
+  union {  // a warp's output takes the place of its own queries
+    QueryTile queries;
+    OutputTile output;
+  } rows[Q_STAGES];
+  KeyTile keys[KV_STAGES];
+  ValueTile values[KV_STAGES];
+  WorkTile work[WORK_STAGES];
+  Visits visits[WORK_STAGES][CONSUMERS];
+  Pipeline<WORK_STAGES, true> work_pipeline;  // an item a tile: warp 0 to all the others
+  Pipeline<Q_STAGES> q_pipeline;       // an item a tile: warp 0 fills it, the consumers use it, and warp 3 frees it
+  Barrier finished[Q_STAGES];          // in step with `q_pipeline`: the consumers to warp 3
+  Pipeline<KV_STAGES> key_pipeline;    // an item a block: warp 1 to the consumers
+  Pipeline<KV_STAGES> value_pipeline;  // an item a block: warp 2 to the consumers
+  Barrier work_wanted;                 // a phase a tile: warp 1 to warp 0
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// One warp runs this for the keys, and one for the values, so that neither waits for the other's buffers.
+template <bool KEYS, class Tile>
+DEVICE void load_kv_tiles(const Arguments& arguments, Shared& shared, Tile (&tiles)[KV_STAGES],
+                          Pipeline<KV_STAGES>& pipeline) {
+  const Cache& cache = arguments.problem.cache;
+  const TensorMap& map = KEYS ? arguments.k : arguments.v;
+  WorkTile work;
+  for (u32 tile = 0, stage = 0; take_work(shared, tile, work); tile++) {
+    if (KEYS && work.kv.count == 0) shared.work_wanted.arrive_as_warp();
+#pragma unroll 1
+    for (int kv_tile = work.kv.count - 1; kv_tile >= 0; kv_tile--, stage++) {
+      if (KEYS && kv_tile == min(work.kv.count - 1, KV_TILES_LEFT_AT_FETCH)) shared.work_wanted.arrive_as_warp();
+      load_kv_tile<PAGED, CACHE_FORMAT, INPUT_FORMAT>(cache, KEYS ? cache.keys : cache.values, map,
+                                                      work.kv_tile(kv_tile), tiles, pipeline, stage);
+    }
+  }
+}
+
+DEVICE void store_tiles(const Arguments& arguments, Shared& shared) {
+  WorkTile work;
+  for (u32 tile = 0; take_work(shared, tile, work); tile++) {
+    const int row = work.batch * arguments.problem.batch.query_rows + work.query_row;
+    const int4 at = bounded_groups(arguments.schedule.tokens_per_tile, row, work.tokens, work.head);
+    shared.finished[tile % Q_STAGES].wait(shared.q_pipeline.parity(tile));
+    if (!WIDE_OUTPUT && lane_index() == 0 && work.kv.is_last_segment()) {
+      arguments.out.store(shared.rows[tile % Q_STAGES].output, at);
+    }
+    __syncwarp();
+    shared.q_pipeline.release(tile);
+  }
+}
+
+// One warpgroup's 64 rows. The softmax of each block is taken while the weights of the block before are multiplied by
+// their values, and while the other warpgroups' products run.
+class Consumer : ConsumerBase<Shared> {
+ public:
+  DEVICE Consumer(const Arguments& arguments, Shared& shared, int warpgroup)
+      : ConsumerBase(arguments.problem, arguments.schedule, shared, warpgroup) {}
+
+  DEVICE void run() {
+    Outer outer;
+    // The work ends the loop. Without a bound too, ptxas takes this for a spin loop, and gives up its uniform
+    // registers.
+    for (; tile < schedule.most_tiles; tile++) {
+      shared.work_pipeline.wait(tile);
+      if (warp_uniform(work().tokens) == 0) return;
+      const Visits visits = shared.visits[tile % WORK_STAGES][warpgroup].uniform();
+      if constexpr (BIASED) load_biases();
+#pragma unroll 1
+      for (int kv_tile = warp_uniform(work().kv.count) - 1; kv_tile > visits.last; kv_tile--) skip_kv_tile();
+      shared.q_pipeline.wait(tile);
+      if (visits.last >= 0) {
+        open_tile<WIDTH_STEP>(visits);
+        forget(output);
+#pragma unroll 1
+        for (int kv_tile = visits.last - 1; kv_tile >= 0; kv_tile--) advance(kv_tile, visits.full.is_partial(kv_tile));
+        start_output();
+        finish_output();
+      } else {
+        softmax.clear();
+#pragma unroll
+        for (float& value : output) value = 0;
+      }
+      if (__builtin_expect(warp_uniform(work().kv.is_one_of_many()), false)) {
+        if (warp_uniform(work().kv.resumed)) softmax.add_promoted(output, outer, softmax_scale());
+        softmax.promote(output, outer);
+      }
+      close_tile();
+    }
+  }
+
+ private:
+  static constexpr int SHIFT = p_exponent(INPUT_FORMAT, CACHE_FORMAT);
+  using Outer = OuterSums<VALUE_DIM / 2 + 4>;
+
+  bool has_output;       // whether `output` holds any of this tile yet
+  u32 p[TILE_KEYS / 4];  // of the block `item`
+  float output[VALUE_DIM / 2];
+  Softmax<SHIFT> softmax;
+
+  // The first block holds the diagonal or the last keys, so it is cut to the narrowest width that covers them.
+  template <int WIDTH>
+  DEVICE void open_tile(const Visits& visits) {
+    if constexpr (WIDTH < TILE_KEYS) {
+      if (visits.last_keys > WIDTH) return open_tile<WIDTH + WIDTH_STEP>(visits);
+    }
+    float scores[(WIDTH < TILE_KEYS ? WIDTH : TILE_KEYS) / 2];
+    start_scores(scores, stage);
+    finish_scores<0>(scores, stage);
+    adjust_scores(scores, visits.last, WIDTH < TILE_KEYS || visits.full.is_partial(visits.last));
+    softmax.start(scores, softmax_scale());
+    softmax.collect<INPUT_FORMAT>(scores, p);
+    has_output = false;
+  }
+
+  DEVICE void advance(int kv_tile, bool masked) {
+    float scores[TILE_KEYS / 2];
+    start_scores(scores, stage + 1);
+    start_output();
+    finish_scores<1>(scores, stage + 1);
+    adjust_scores(scores, kv_tile, masked);
+    softmax.proceed(scores, softmax_scale());
+    // The values have long arrived. This second wait is a branch, without which ptxas would hoist the wait for the
+    // product above the exponentials, and so undo the overlap.
+    shared.value_pipeline.wait(stage);
+    finish_output();
+    softmax.collect<INPUT_FORMAT>(scores, p);
+    softmax.rescale(output);
+    has_output = true;
+  }
+
+  // What this stores for a segment, the next one stores over.
+  DEVICE void close_tile() {
+    float factors[2];
+    RowSum rows[2] = {softmax.close(0, softmax_scale()), softmax.close(1, softmax_scale())};
+    close_rows(rows, factors);
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      factors[half] *= power_of_two(-SHIFT);
+      if (QUANTISED && rows[half].total != 0) factors[half] *= work().value_scale;
+    }
+    store_output(factors);
+    shared.finished[tile % Q_STAGES].arrive();
+    shared.work_pipeline.release(tile);
+  }
+
+  // ---- Scores: queries · keysᵀ.
+
+  template <int SIZE>
+  DEVICE void start_scores(float (&scores)[SIZE], u32 index) {
+    shared.key_pipeline.wait(index);
+    gemm_ss(scores, Operand(shared.rows[tile % Q_STAGES].queries, warpgroup * 64),
+            Operand(shared.keys[index % KV_STAGES]));
+  }
+
+  template <int PENDING, int SIZE>
+  DEVICE void finish_scores(float (&scores)[SIZE], u32 index) {
+    wgmma_wait<PENDING>();
+    fence_operand(scores);
+    shared.key_pipeline.release(index);
+  }
+
+  // BIASED scores are scaled before the bias joins them. That also serves a scale that is zero or negative.
+  DEVICE float softmax_scale() const { return BIASED ? 1 : problem.score.scale; }
+
+  template <int SIZE>
+  DEVICE void adjust_scores(float (&scores)[SIZE], int kv_tile, bool masked) {
+    const float key_scale = QUANTISED ? work().key_scale : 1;
+    apply_score(scores, kv_tile, {key_scale, key_scale});
+    if (masked) mask(scores, kv_tile);
+  }
+
+  // ---- Output: weights · values.
+
+  DEVICE void start_output() {
+    shared.value_pipeline.wait(stage);
+    gemm_rs(output, p, Operand(shared.values[stage % KV_STAGES]), has_output);
+  }
+
+  DEVICE void finish_output() {
+    wgmma_wait<0>();
+    fence_operand(output);
+    fence_operand(p);
+    shared.value_pipeline.release(stage++);
+  }
+
+  DEVICE void store_output(const float (&factors)[2]) {
+    if constexpr (WIDE_OUTPUT) {
+#pragma unroll
+      for (int half = 0; half < 2; half++) {
+        const Place own = place(half);
+        const i64 start = problem.out_index(work().batch, work().query_row + own.token, work().head + own.head);
+        store_wide_row(static_cast<float*>(problem.out) + start, own.token < work().tokens ? problem.value_dim : 0,
+                       output, half, factors[half]);
+      }
+    } else {
+      stage_rows<OUTPUT_FORMAT>(shared.rows[tile % Q_STAGES].output, first_row(), output, factors);
+    }
+  }
+};
+
+extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS),
+                                        1) void headlong_forward(const __grid_constant__ Arguments arguments) {
+  extern __shared__ __align__(1024) char shared_bytes[];
+  Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+  const int warp = warp_uniform(threadIdx.x / 32);
+  if (threadIdx.x == 0) {
+    shared.work_pipeline.initialise(CONSUMER_WARPS + 3, CONSUMERS);
+    shared.q_pipeline.initialise(1);
+    for (Barrier& barrier : shared.finished) barrier.initialise(32 * CONSUMER_WARPS);
+    shared.key_pipeline.initialise(CONSUMER_WARPS);
+    shared.value_pipeline.initialise(CONSUMER_WARPS);
+    shared.work_wanted.initialise(1);
+  } else if (threadIdx.x == 32) {
+    arguments.q.prefetch_map();
+    arguments.k.prefetch_map();
+    arguments.v.prefetch_map();
+    arguments.out.prefetch_map();
+  }
+  finish_set_up();
+
+  if (warp < 4) {
+    setmaxnreg_dec<PRODUCER_REGISTERS>();
+    if (warp == 0) {
+      schedule_tiles<true>(arguments, shared);
+    } else if (warp == 1) {
+      load_kv_tiles<true>(arguments, shared, shared.keys, shared.key_pipeline);
+    } else if (warp == 2) {
+      load_kv_tiles<false>(arguments, shared, shared.values, shared.value_pipeline);
+    } else {
+      store_tiles(arguments, shared);
+    }
+  } else {
+    setmaxnreg_inc<CONSUMER_REGISTERS>();
+    Consumer(arguments, shared, warp / 4 - 1).run();
+  }
+}

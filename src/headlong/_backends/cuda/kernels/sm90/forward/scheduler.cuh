@@ -1,0 +1,192 @@
+// Shares the tiles of queries out among persistent blocks, on the device, with no plan from the host.
+//
+// A tile's rows are `heads_per_tile` query heads of one KV head for each of `tokens_per_tile` tokens, so all of them
+// read the same keys. Tiles are numbered by tickets, which blocks draw from a counter as they run out of work.
+#pragma once
+#include "constants.cuh"
+#include "attention/problem.cuh"
+#include "attention/promotion.cuh"
+#include "attention/scheduler.cuh"
+
+constexpr int CONSUMER_WARPS = 4 * CONSUMERS, WORK_STAGES = 4;
+constexpr bool QUANTISED = is_fp8(CACHE_FORMAT);
+
+// A ticket drawn late goes to a block that really is about to be free, which evens out the finish. This many blocks
+// of keys, and those in the ring, leave time to find the next tile and load its queries.
+constexpr int KV_TILES_LEFT_AT_FETCH = 3;
+
+// One Q tile, and the KV tiles that it visits or a segment of those.
+struct alignas(16) WorkTile {
+  int batch;            // in all tensors but a cache; 0 when they are packed
+  int query_row, head;  // in q: the tile's first token and head
+  int tokens;           // 0 when the work has run out
+  int kv_head;
+  KvTiles<TILE_KEYS> kv;
+  int sequence;
+  Validity validity;
+  float key_scale, value_scale;  // of an FP8 cache
+
+  DEVICE KvTile kv_tile(int tile) const { return {sequence, batch, kv_head, kv.row_of(tile), kv.keys_of(tile)}; }
+};
+
+struct Schedule {
+  u32* counter;  // zero before and after each launch
+  int work_tiles;
+  int most_tiles;  // more than any block has; a constant would not do for the consumers' loop
+  int heads_per_tile, tokens_per_tile;
+  int slices;              // of heads, one tile wide: heads / heads_per_tile
+  int slices_per_kv_head;  // group / heads_per_tile
+  int cached_keys;         // how many rows of K and V stay in the L2 cache together
+  int row_to_token;        // 2^16 / heads_per_tile, rounded up: divides a row's index by multiplying
+
+  // Counts from the tile's first token and head.
+  DEVICE Place place(int row) const {
+    const int token = row * row_to_token >> 16;
+    return {token, row - token * heads_per_tile};
+  }
+
+  // Block b starts with ticket b. Every ticket leads to one draw, so the last draw wraps the counter back to zero.
+  DEVICE int fetch() const {
+    if (work_tiles == gridDim.x) return work_tiles;
+    int fetched = 0;
+    if (lane_index() == 0) fetched = gridDim.x + atomicInc(counter, work_tiles - 1);
+    return warp_uniform(fetched);
+  }
+};
+
+// Turns tickets into work. A whole warp calls it.
+struct Scheduler {
+  const Schedule& schedule;
+  const Problem& problem;
+  const Batch& batch = problem.batch;
+
+  // False for a ticket that stands for no tile.
+  DEVICE bool find(int work_tile, WorkTile& work) const {
+    Sequence sequence;
+    int2 place;
+    if constexpr (PACKED) {
+      work.sequence = packed_sequence(work_tile / schedule.slices);
+      work.batch = 0;
+      sequence = batch.sequence<true>(work.sequence);
+      const int tiles = divide_up(sequence.queries, schedule.tokens_per_tile);
+      work_tile -= tiles_before(work.sequence) / schedule.tokens_per_tile * schedule.slices;
+      if (work_tile < 0 || work_tile >= tiles * schedule.slices) return false;
+      if (PAGED && sequence.validity != Validity::outside && sequence.queries <= problem.short_queries) return false;
+      place = order(work_tile, schedule.slices, tiles, sequence.key_end);
+    } else {
+      const int tiles = divide_up(batch.query_rows, schedule.tokens_per_tile);
+      place = order(work_tile, batch.sequences * schedule.slices, tiles, batch.key_rows);
+      work.sequence = work.batch = place.x / schedule.slices;
+      place.x -= work.sequence * schedule.slices;
+      sequence = batch.sequence<false>(work.sequence);
+    }
+    work.head = place.x * schedule.heads_per_tile;
+    work.kv_head = place.x / schedule.slices_per_kv_head;
+    if (PAGED && sequence.validity == Validity::valid) {
+      // Pages that this tile does not visit count too, so that one bad page spoils the whole sequence.
+      if (problem.cache.has_invalid_page(work.sequence, problem.mask.first_live_key(sequence), sequence.key_end)) {
+        sequence = sequence.without_keys(Validity::bad);
+      }
+    }
+    fill(sequence, sequence.queries - place.y * schedule.tokens_per_tile, work);
+    return true;
+  }
+
+  // Some of the rows, or all, may lie past the tile's tokens.
+  DEVICE Visits visits(const WorkTile& work, int first_row, int last_row) const {
+    return problem.mask.visits(work.kv, schedule.place(first_row).token,
+                               min(schedule.place(last_row).token, work.tokens - 1));
+  }
+
+ private:
+  // Ticket -> (slice, tile from the end), in sections whose K and V fit the L2 cache.
+  DEVICE int2 order(u32 work_tile, u32 slices, u32 tiles, int keys) const {
+    const u32 kv_heads = max(schedule.cached_keys / max(keys, 1), 1);
+    const u32 section = min(static_cast<u64>(kv_heads) * schedule.slices_per_kv_head, static_cast<u64>(slices));
+    return place_of_work_tile(work_tile, slices, tiles, section);
+  }
+
+  // Counts every packed sequence before `index` as padded by a tile less one token. Divided by `tokens_per_tile`, that
+  // numbers the tiles of all sequences with no scan of their lengths, and with at most one spare number a sequence.
+  DEVICE int tiles_before(int index) const {
+    return batch.packed_start(index) + (index + 1) * (schedule.tokens_per_tile - 1);
+  }
+
+  // The last sequence whose tiles start at or before `tile`.
+  DEVICE int packed_sequence(int tile) const {
+    const int limit = (tile + 1) * schedule.tokens_per_tile;
+    return last_that(-1, batch.sequences + 2, [&](int index) { return tiles_before(index) < limit; });
+  }
+
+  // Tiles count back from the last token, so the one that is not full is the one that a causal mask makes cheapest.
+  DEVICE void fill(const Sequence& sequence, int end_token, WorkTile& work) const {
+    const int first_token = max(end_token - schedule.tokens_per_tile, 0);
+    work.validity = sequence.validity;
+    work.query_row = sequence.first_query + first_token;
+    work.tokens = end_token - first_token;
+    problem.mask.list(sequence, first_token, work.tokens, work.kv);
+  }
+};
+
+// Describes the block's tile'th work and loads its queries. Returns when the next is wanted.
+template <class Arguments, class Shared>
+DEVICE void hand_out(const Arguments& arguments, Shared& shared, const Scheduler& scheduler, const WorkTile& work,
+                     u32 tile) {
+  using QueryTile = decltype(shared.rows[0].queries);
+  const Schedule& schedule = arguments.schedule;
+  const int lane = lane_index();
+  Barrier& described = shared.work_pipeline.acquire(tile);
+  if (lane < CONSUMERS) shared.visits[tile % WORK_STAGES][lane] = scheduler.visits(work, 64 * lane, 64 * lane + 63);
+  if (lane == 0) {
+    WorkTile& stored = shared.work[tile % WORK_STAGES] = work;
+    if (QUANTISED && work.validity == Validity::valid) {
+      const Problem& problem = arguments.problem;
+      stored.key_scale = problem.cache.keys.scale(work.sequence, work.kv_head);
+      stored.value_scale = problem.value_scale * problem.cache.values.scale(work.sequence, work.kv_head);
+    }
+  }
+  if (lane < CONSUMERS) described.arrive();
+  if (lane == 0) {
+    const int4 at = make_int4(work.head, work.query_row, work.batch, 0);
+    if (Q_STAGES == 1 && tile > 0) arguments.q.template prefetch<QueryTile>(at);
+    Barrier& loaded = shared.q_pipeline.acquire(tile);
+    loaded.expect(schedule.heads_per_tile * schedule.tokens_per_tile * QueryTile::PANELS * PANEL_ROW_BYTES);
+    arguments.q.load(shared.rows[tile % Q_STAGES].queries, loaded, at);
+    shared.work_wanted.wait(tile % 2);
+  }
+  __syncwarp();
+}
+
+// If SEGMENTED, a tile with very many keys becomes several works in a row, as attention/promotion.cuh explains. Cut
+// here, they cost the consumers' loop no register.
+template <bool SEGMENTED, class Arguments, class Shared>
+DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared) {
+  const Schedule& schedule = arguments.schedule;
+  const Scheduler scheduler{schedule, arguments.problem};
+  const int lane = lane_index();
+  u32 tile = 0;
+  for (int work_tile = blockIdx.x; work_tile < schedule.work_tiles; work_tile = schedule.fetch()) {
+    WorkTile work;
+    if (!scheduler.find(work_tile, work)) continue;
+#pragma unroll 1
+    for (;; work.kv.take_rest()) {
+      work.kv.keep_first(divide_up(SEGMENTED ? SEGMENT_TERMS : MAX_LENGTH, TILE_KEYS));
+      hand_out(arguments, shared, scheduler, work, tile);
+      const WorkTile& stored = shared.work[tile++ % WORK_STAGES];
+      if (!SEGMENTED || __builtin_expect(stored.kv.is_last_segment(), true)) break;
+      work = stored;
+    }
+  }
+  Barrier& described = shared.work_pipeline.acquire(tile);
+  if (lane == 0) shared.work[tile % WORK_STAGES].tokens = 0;
+  if (lane < CONSUMERS) described.arrive();
+}
+
+// False when the work has run out.
+template <class Shared>
+DEVICE bool take_work(Shared& shared, u32 tile, WorkTile& work) {
+  shared.work_pipeline.wait(tile);
+  work = shared.work[tile % WORK_STAGES];
+  shared.work_pipeline.release(tile);
+  return work.tokens > 0;
+}

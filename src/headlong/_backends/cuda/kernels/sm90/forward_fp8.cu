@@ -1,0 +1,260 @@
+// The attention forward pass on the FP8 tensor cores: one persistent block a multiprocessor, as in forward.cu.
+//
+//   warp 0       draws tickets, describes each tile as `WorkTile`, and loads its queries
+//   warps 1...3  transpose the values, since an FP8 product reads both operands along the dimension that it sums
+//   warp 3       also loads the tile's keys and values, last block first
+//   warps 4...   CONSUMERS warpgroups of 64 rows each: scores, softmax, output
+//
+// These tensor cores keep only 14 bits of a sum. So they never add up more than one block of keys: each block has
+// weights of its own scale and a product of its own, which then joins the output in fp32.
+//
+// sm90/forward.py sets the constants in capitals that are not defined here. Tiles count columns in pairs of bytes.
+#include "sm90/forward/fp8_softmax.cuh"
+#include "sm90/forward/consumer.cuh"
+#include "sm90/forward/fp8_values.cuh"
+
+struct Arguments {
+  TensorMap q, k, v;
+  Problem problem;
+  Schedule schedule;
+  HeadTable query_scales, output_scales;
+  float query_factor, output_factor;
+};
+
+constexpr int TRANSPOSING_WARPS = 3, PARTS = VALUE_DIM / PART_COLUMNS;
+
+using KeyTile = SharedTile<TILE_KEYS, HEAD_DIM / 2>;
+using ArrivedTile = SharedTile<TILE_KEYS, VALUE_DIM / 2>;
+using ValueTile = SharedTile<VALUE_DIM, TILE_KEYS / 2>;
+
+struct Shared {
+  struct {
+    SharedTile<64 * CONSUMERS, HEAD_DIM / 2> queries;
+  } rows[Q_STAGES];
+  KeyTile keys[KV_STAGES];
+  ArrivedTile arrived[ARRIVAL_STAGES];
+  ValueTile values[KV_STAGES];
+  WorkTile work[WORK_STAGES];
+  Visits visits[WORK_STAGES][CONSUMERS];
+  Pipeline<WORK_STAGES, true> work_pipeline;  // an item a tile: warp 0 to all the others
+  Pipeline<Q_STAGES> q_pipeline;              // an item a tile: warp 0 to the consumers
+  Pipeline<KV_STAGES> key_pipeline;           // an item a block: warp 3 to the consumers
+  Pipeline<ARRIVAL_STAGES> arrival_pipeline;  // an item a block: warp 3 to warps 1 to 3
+  Pipeline<KV_STAGES> value_pipeline;         // an item a block: warps 1 to 3 to the consumers
+  Barrier work_wanted;                        // a phase a tile: warp 3 to warp 0
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// Each of these warps slows the consumer warps that share its scheduler, and the slowest sets the pace. So the loader
+// takes a share of the transposing too, a block behind its loads.
+DEVICE void feed_kv_tiles(const Arguments& arguments, Shared& shared, int warp) {
+  const bool loads = warp == TRANSPOSING_WARPS - 1;  // its share is the smallest
+  const Transposer<TRANSPOSING_WARPS, ValueTile, ArrivedTile> transpose(warp);
+  for (u32 tile = 0, stage = 0; tile < arguments.schedule.work_tiles; tile++) {  // bounded for the reason in forward.cu
+    shared.work_pipeline.wait(tile);
+    const WorkTile& work = shared.work[tile % WORK_STAGES];
+    if (warp_uniform(work.tokens) == 0) return;
+    const int kv_tiles = warp_uniform(work.kv.count);
+    if (loads && kv_tiles == 0) shared.work_wanted.arrive_as_warp();
+    // One more turn loads nothing. The next tile may wait for the consumers, so no block may wait for the next tile.
+#pragma unroll 1
+    for (int kv_tile = kv_tiles - 1; kv_tile >= -1; kv_tile--) {
+      if (loads && kv_tile >= 0) {
+        if (kv_tile == min(kv_tiles - 1, KV_TILES_LEFT_AT_FETCH)) shared.work_wanted.arrive_as_warp();
+        const KvTile at = work.kv_tile(kv_tile);
+        const u32 next = stage + (kv_tile < kv_tiles - 1);
+        const Cache& cache = arguments.problem.cache;
+        constexpr Format FP8 = CACHE_FORMAT;
+        load_kv_tile<PAGED, FP8, FP8>(cache, cache.values, arguments.v, at, shared.arrived, shared.arrival_pipeline,
+                                      next);
+        load_kv_tile<PAGED, FP8, FP8>(cache, cache.keys, arguments.k, at, shared.keys, shared.key_pipeline, next);
+      }
+      if (kv_tile == kv_tiles - 1) continue;
+      shared.arrival_pipeline.wait(stage);
+      Barrier& transposed = shared.value_pipeline.acquire(stage);
+      transpose(shared.values[stage % KV_STAGES], shared.arrived[stage % ARRIVAL_STAGES]);
+      fence_async_proxy_as_warp();
+      transposed.arrive_as_warp();
+      shared.arrival_pipeline.release(stage++);
+    }
+    shared.work_pipeline.release(tile);
+  }
+}
+
+// One warpgroup's 64 rows. A block's scores and its product take turns in the same registers, so a warpgroup does one
+// thing at a time, and its softmax runs under the other warpgroups' products.
+class Consumer : ConsumerBase<Shared> {
+ public:
+  DEVICE Consumer(const Arguments& arguments, Shared& shared, int warpgroup)
+      : ConsumerBase(arguments.problem, arguments.schedule, shared, warpgroup), arguments(arguments) {}
+
+  DEVICE void run() {
+    for (; tile < schedule.work_tiles; tile++) {  // bounded for the reason in forward.cu
+      shared.work_pipeline.wait(tile);
+      if (warp_uniform(work().tokens) == 0) return;
+      const Visits visits = shared.visits[tile % WORK_STAGES][warpgroup].uniform();
+      open_tile();
+#pragma unroll 1
+      for (int kv_tile = warp_uniform(work().kv.count) - 1; kv_tile > visits.last; kv_tile--) skip_kv_tile();
+      shared.q_pipeline.wait(tile);
+      if (visits.last < 0) shared.q_pipeline.release(tile);
+      int kv_tile = visits.last;
+      // The first block holds the diagonal or the last keys, and often needs only half its width.
+      if (kv_tile >= 0 && visits.last_keys <= TILE_KEYS / 2) visit<TILE_KEYS / 2>(kv_tile--, true);
+#pragma unroll 1
+      for (; kv_tile >= 0; kv_tile--) visit<TILE_KEYS>(kv_tile, visits.full.is_partial(kv_tile));
+      close_tile();
+    }
+  }
+
+ private:
+  static constexpr bool SCALED_EARLY = NONLINEAR || BIASED;  // by `apply_score`, and not by the softmax
+
+  const Arguments& arguments;
+  float output[VALUE_DIM / 2];
+  Fp8Softmax softmax;
+  float scales[2];    // of each row's q·k; unless SCALED_EARLY, they take it to powers of two
+  bool flipped;       // whether a row of this warp has a negative one
+  bool keys_arrived;  // whether the keys of block `item` were already there during the product before
+
+  DEVICE float head_scale(const HeadTable& table, int half) const {
+    const bool given = table.given() && work().validity == Validity::valid;
+    return given ? table.at(work().sequence, work().head + place(half).head) : 1;
+  }
+
+  DEVICE void open_tile() {
+    if constexpr (BIASED) load_biases();
+    const float common = work().validity == Validity::valid ? arguments.query_factor * work().key_scale : 1;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      scales[half] = common * head_scale(arguments.query_scales, half);
+      if constexpr (!SCALED_EARLY) {
+        scales[half] *= problem.score.scale;
+        if (fabsf(scales[half]) < Fp8Softmax::SMALLEST_SCALE) scales[half] = Fp8Softmax::SMALLEST_SCALE;
+      }
+    }
+    fence_operand(scales);  // or they are kept both with and without the lower limit
+    flipped = !SCALED_EARLY && __any_sync(ALL_LANES, scales[0] < 0 || scales[1] < 0);
+    keys_arrived = false;
+    softmax.clear();
+#pragma unroll
+    for (float& value : output) value = 0;
+  }
+
+  template <int WIDTH>
+  DEVICE void visit(int kv_tile, bool masked) {
+    float scores[WIDTH / 2];
+    const bool unusual = masked | flipped | kv_tile == 0;
+    if (__builtin_expect(!keys_arrived, false)) shared.key_pipeline.wait(stage);
+    gemm_ss(scores, Operand(shared.rows[tile % Q_STAGES].queries, warpgroup * 64),
+            Operand(shared.keys[stage % KV_STAGES]));
+    wgmma_wait<0>();
+    fence_operand(scores);
+    shared.key_pipeline.release(stage);
+
+    apply_score(scores, kv_tile, scales);
+    if (__builtin_expect(unusual, false)) {
+      if (kv_tile == 0) shared.q_pipeline.release(tile);
+      if (flipped) {
+#pragma unroll
+        for (int index = 0; index < WIDTH / 2; index++) scores[index] *= copysignf(1, scales[row_half(index)]);
+      }
+      if (masked) mask(scores, kv_tile);
+    }
+    u32 p[WIDTH / 8];
+    softmax.weigh(scores, {softmax_scale(0), softmax_scale(1)}, output, [&](int step, const u32(&operand)[4]) {
+      shared.value_pipeline.wait(stage);
+      mma_in_bf16(output, operand, shared.values[stage % KV_STAGES], step);
+    });
+    round_p(scores, p);
+    add_product(p);
+  }
+
+  DEVICE float softmax_scale(int half) const {
+    return BIASED ? 1 : NONLINEAR ? problem.score.scale : fabsf(scales[half]);
+  }
+
+  // Output += weights · values, PART_COLUMNS at a time. One part is added while the next is multiplied.
+  template <int WORDS>
+  DEVICE void add_product(u32 (&p)[WORDS]) {
+    float products[PARTS_AT_ONCE][PART_COLUMNS / 2];
+    const Operand values(shared.values[stage % KV_STAGES]);
+    shared.value_pipeline.wait(stage);
+    fence_operand(p);
+#pragma unroll
+    for (int part = 0; part < PARTS_AT_ONCE; part++) {
+      gemm_fp8_rs<false>(products[part], p, values.from_row(part * PART_COLUMNS));
+    }
+#pragma unroll
+    for (int part = 0; part < PARTS; part++) {
+      if (part == PARTS - PARTS_AT_ONCE) keys_arrived = shared.key_pipeline.holds(stage + 1);
+      wgmma_wait_at_most<PARTS_AT_ONCE - 1>(PARTS - 1 - part);
+      float (&product)[PART_COLUMNS / 2] = products[part % PARTS_AT_ONCE];
+      fence_operand(product);
+      if (part == PARTS - 1) {
+        fence_operand(p);
+        shared.value_pipeline.release(stage++);
+      }
+#pragma unroll
+      for (int index = 0; index < PART_COLUMNS / 2; index++) {
+        float& sum = output[part * PART_COLUMNS / 2 + index];
+        sum = fmaf(product[index], softmax.factors[row_half(index)], sum);
+      }
+      // The old product is never kept. If ptxas knew that, it would start this one early in new registers, and spill.
+      const int next = part + PARTS_AT_ONCE;
+      const bool never = schedule.work_tiles < 0;
+      if (next < PARTS) gemm_fp8_rs<true>(product, p, values.from_row(next * PART_COLUMNS), never);
+    }
+  }
+
+  DEVICE void close_tile() {
+    float factors[2];
+    RowSum rows[2] = {softmax.close(0), softmax.close(1)};
+    close_rows(rows, factors);
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      float scale = work().value_scale;
+      if (is_fp8(OUTPUT_FORMAT)) {
+        scale = __fdividef(scale, arguments.output_factor * head_scale(arguments.output_scales, half));
+      }
+      if (rows[half].total == 0) scale = 1;  // the row is 0 or NaN, whatever the scales hold
+      const Place own = place(half);
+      const i64 start = problem.out_index(work().batch, work().query_row + own.token, work().head + own.head);
+      store_untangled_row<OUTPUT_FORMAT>(problem.out, start, own.token < work().tokens ? problem.value_dim : 0, output,
+                                         half, factors[half], scale);
+    }
+    shared.work_pipeline.release(tile);
+  }
+};
+
+extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS),
+                                        1) void headlong_forward_fp8(const __grid_constant__ Arguments arguments) {
+  extern __shared__ __align__(1024) char shared_bytes[];
+  Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+  const int warp = warp_uniform(threadIdx.x / 32);
+  if (threadIdx.x == 0) {
+    shared.work_pipeline.initialise(CONSUMER_WARPS + TRANSPOSING_WARPS, CONSUMERS);
+    shared.q_pipeline.initialise(CONSUMER_WARPS);
+    shared.key_pipeline.initialise(CONSUMER_WARPS);
+    shared.arrival_pipeline.initialise(TRANSPOSING_WARPS);
+    shared.value_pipeline.initialise(CONSUMER_WARPS, TRANSPOSING_WARPS);
+    shared.work_wanted.initialise(1);
+  } else if (threadIdx.x == 32) {
+    arguments.q.prefetch_map();
+    arguments.k.prefetch_map();
+    arguments.v.prefetch_map();
+  }
+  finish_set_up();
+
+  if (warp < 4) {
+    setmaxnreg_dec<PRODUCER_REGISTERS>();
+    if (warp == 0) {
+      schedule_tiles<false>(arguments, shared);
+    } else {
+      feed_kv_tiles(arguments, shared, warp - 1);
+    }
+  } else {
+    setmaxnreg_inc<CONSUMER_REGISTERS>();
+    Consumer(arguments, shared, warp / 4 - 1).run();
+  }
+}

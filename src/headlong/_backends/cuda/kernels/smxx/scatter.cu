@@ -1,0 +1,136 @@
+// Writes new keys and values to their slots in a cache. A thread takes COLUMNS neighbouring columns of one head of one
+// token, from K and from V: 16 bytes of the narrower format where every tensor allows that, and otherwise 1.
+#include "constants.cuh"
+#include "ptx/convert.cuh"
+
+// Packed tokens are a batch of one.
+struct Side {
+  const char* source;
+  char* cache;
+  i64 source_strides[4];  // batch, token, head, column
+  i64 cache_strides[4];   // page, offset, head, column
+  u64 width;
+  const float* scale;    // or none
+  i64 scale_strides[2];  // batch, head
+  float factor;
+};
+
+struct Arguments {
+  Side k, v;
+  const void* slots;
+  i64 slot_strides[2];  // batch, token
+  i64 slot_bytes;
+  u64 tokens, heads, chunks;  // of a sequence, of a token, and of the wider side's head
+  u64 all_chunks, page_size, all_slots;
+};
+
+struct Place {
+  u64 outer, inner, head, column;  // (batch, token) in a source, and (page, offset) in a cache
+
+  DEVICE i64 index(const i64 (&strides)[4]) const {
+    return outer * strides[0] + inner * strides[1] + head * strides[2] + column * (COLUMNS == 1 ? strides[3] : 1);
+  }
+};
+
+// COLUMNS elements, held as words. Given an array of elements, the compiler would store them one by one.
+template <int BYTES>
+struct Chunk {
+  static constexpr int WORDS = (COLUMNS * BYTES + 3) / 4;
+  u32 words[WORDS];
+
+  DEVICE void load(const char* address) {
+    if constexpr (COLUMNS == 1) {
+      words[0] = BYTES == 4 ? *reinterpret_cast<const u32*>(address) : *reinterpret_cast<const u16*>(address);
+    } else {
+#pragma unroll
+      for (int word = 0; word < WORDS; word += 4) {
+        const uint4 four = *reinterpret_cast<const uint4*>(address + 4 * word);
+        words[word] = four.x, words[word + 1] = four.y, words[word + 2] = four.z, words[word + 3] = four.w;
+      }
+    }
+  }
+
+  DEVICE void store(char* address) const {
+    if constexpr (COLUMNS > 1) {
+#pragma unroll
+      for (int word = 0; word < WORDS; word += 4) {
+        const uint4 four = {words[word], words[word + 1], words[word + 2], words[word + 3]};
+        *reinterpret_cast<uint4*>(address + 4 * word) = four;
+      }
+    } else if constexpr (BYTES == 4) {
+      *reinterpret_cast<u32*>(address) = words[0];
+    } else if constexpr (BYTES == 2) {
+      *reinterpret_cast<u16*>(address) = words[0];
+    } else {
+      *address = words[0];
+    }
+  }
+};
+
+struct Loaded {
+  Chunk<SOURCE_BYTES> chunk;
+  float scale;  // of an FP8 cache
+};
+
+// A thread past the narrower side's width loads its last piece again, since a branch would hold up the loads after it.
+DEVICE Loaded load(const Side& side, Place from) {
+  from.column = min(from.column, side.width - COLUMNS);
+  Loaded loaded;
+  loaded.chunk.load(side.source + from.index(side.source_strides) * SOURCE_BYTES);
+  const i64 scale_index = from.outer * side.scale_strides[0] + from.head * side.scale_strides[1];
+  loaded.scale = CACHE_BYTES == 1 && side.scale != nullptr ? side.scale[scale_index] : 1;
+  return loaded;
+}
+
+DEVICE Chunk<CACHE_BYTES> convert(const Chunk<SOURCE_BYTES>& source, float divisor) {
+  float values[COLUMNS];
+#pragma unroll
+  for (int column = 0; column < COLUMNS; column++) {
+    const u32 word = source.words[column * SOURCE_BYTES / 4];
+    values[column] = SOURCE_BYTES == 4 ? __uint_as_float(word) : widen(word >> column % 2 * 16, SOURCE_FORMAT);
+  }
+  if constexpr (CACHE_BYTES == 1) divide(values, divisor);
+
+  Chunk<CACHE_BYTES> chunk = {};
+#pragma unroll
+  for (int column = 0; column < COLUMNS; column++) {
+    const int byte = column * CACHE_BYTES;
+    if constexpr (CACHE_BYTES == 4) {
+      chunk.words[column] = __float_as_uint(values[column]);
+    } else if (column % 2 == 0) {
+      chunk.words[byte / 4] |= narrow_pair<CACHE_FORMAT>(values[column], values[(column + 1) % COLUMNS])
+                               << byte % 4 * 8;
+    }
+  }
+  return chunk;
+}
+
+DEVICE void store(const Side& side, const Place& to, const Loaded& loaded) {
+  if (to.column >= side.width) return;
+  char* address = side.cache + to.index(side.cache_strides) * CACHE_BYTES;
+  if constexpr (SAME_FORMAT) {
+    loaded.chunk.store(address);
+  } else {
+    convert(loaded.chunk, side.factor * loaded.scale).store(address);
+  }
+}
+
+extern "C" __global__ __launch_bounds__(THREADS) void headlong_scatter(const __grid_constant__ Arguments arguments) {
+  pdl_wait();
+  const u64 step = static_cast<u64>(gridDim.x) * THREADS;
+  for (u64 index = static_cast<u64>(blockIdx.x) * THREADS + threadIdx.x; index < arguments.all_chunks; index += step) {
+    const u64 row = index / arguments.chunks, column = index % arguments.chunks * COLUMNS;
+    const u64 token = row / arguments.heads, head = row % arguments.heads;
+    const Place from = {token / arguments.tokens, token % arguments.tokens, head, column};
+
+    const i64 slot_index = from.outer * arguments.slot_strides[0] + from.inner * arguments.slot_strides[1];
+    const u64 slot = arguments.slot_bytes == 4 ? static_cast<const int*>(arguments.slots)[slot_index]
+                                               : static_cast<const i64*>(arguments.slots)[slot_index];
+    if (slot >= arguments.all_slots) continue;  // unsigned, so negative slots too
+
+    const Loaded k = load(arguments.k, from), v = load(arguments.v, from);
+    const Place to = {slot / arguments.page_size, slot % arguments.page_size, head, column};
+    store(arguments.k, to, k);
+    store(arguments.v, to, v);
+  }
+}

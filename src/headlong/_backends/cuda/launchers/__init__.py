@@ -1,1 +1,0 @@
-"""From a checked call to the launches of the attention kernels, which `forward` and `paged` choose among."""

@@ -1,0 +1,118 @@
+"""What each kernel serves. Declining, `explain` and the table in docs/support.md all read this."""
+
+import functools
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from headlong._backends.targets import Target, assumed
+from headlong._core.checks import dtype_names
+from headlong._core.limits import FP8_DTYPES
+
+
+class Kernel(NamedTuple):
+    path: str  # in `kernels`, without ".cu"
+    summary: str
+    dtypes: tuple[torch.dtype, ...]  # of the queries, or of the first input
+    features: tuple[str, ...] = ()  # as `Spec.features` names them. A call that uses any other is declined
+    max_head_dim: int | None = None  # with one, rows must also be whole 16-byte chunks
+    limits: Mapping[str, int] = {}
+    architectures: tuple[str, ...] = ("sm_90",)
+
+    @property
+    def name(self) -> str:
+        return f"headlong_{self.path.rpartition('/')[2]}"
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.summary})"
+
+    def decline(
+        self, x: Tensor, *rows: Tensor, features: Mapping[str, bool] = {}, sizes: Mapping[str, int] = {}
+    ) -> str | None:
+        """Say why it cannot serve a call on `x`, or return None. `rows` have the head dims, and `sizes` the limits'."""
+        if isinstance(gpu := assumed.get() or _gpu(x.device), str):
+            return gpu
+        if gpu.architecture not in self.architectures:
+            return f"{self.name} runs on {', '.join(self.architectures)}, and the GPU is an {gpu.architecture}"
+        if x.dtype not in self.dtypes:
+            return f"{self.name} serves {dtype_names(self.dtypes)}, not {x.dtype}"
+        if lacking := [name for name, used in features.items() if used and name not in self.features]:
+            return f"{self.name} does not serve {' or '.join(lacking)}"
+        for tensor in rows:
+            dim, multiple = tensor.shape[-1], 16 // tensor.itemsize
+            if dim % multiple or dim > (self.max_head_dim or dim):
+                dims = f"head dims that are multiples of {multiple} up to {self.max_head_dim}"
+                return f"{self.name} serves {dims}, not {dim}"
+        for name, size in sizes.items():
+            if size > self.limits[name]:
+                return f"{self.name} serves at most {self.limits[name]} {name}, not {size}"
+        return None
+
+
+_HALF = (torch.bfloat16, torch.float16)
+_FLOAT = (*_HALF, torch.float32)
+_ATTENTION = ("packed", "windows", "softcap", "ALiBi", "sinks")
+_CACHE = (*_ATTENTION, "paged", "FP8 cache")
+
+# The kernels count these in 32 bits. A row is one head of one token, and each packed sequence pads the rows by a token.
+_ROWS = {"rows": 2**30}
+_BATCH = {**_ROWS, "packed sequences": 2**22}
+
+FORWARD = Kernel("sm90/forward", "persistent, TMA and wgmma", _HALF, _CACHE, 256, _BATCH)
+FORWARD_FP8 = Kernel(
+    "sm90/forward_fp8", "persistent, TMA and wgmma", FP8_DTYPES, (*_ATTENTION, "FP8 keys", "FP8 output"), 256, _BATCH
+)
+DECODE = Kernel(
+    "sm90/decode",
+    "split keys, merged in the kernel",
+    _HALF,
+    _CACHE,
+    512,
+    # More queries fill the forward kernel's tiles well enough.
+    {**_BATCH, "queries a sequence": 8, "16-key units": 2**30},
+)
+BACKWARD = Kernel("sm90/backward", "persistent, TMA and wgmma", _HALF, _ATTENTION, 256, {**_BATCH, "work tiles": 2**30})
+BACKWARD_PREPROCESS = Kernel("sm90/backward_preprocess", "delta, and the gradients of unseen rows", _HALF)
+# A lane of these three holds 16 columns.
+APPEND_KV = Kernel("smxx/append_kv", "norm, RoPE and store", _HALF, max_head_dim=512, limits=_ROWS)
+ROTATE = Kernel("smxx/rotate", "norm and RoPE", _HALF, max_head_dim=512, limits=_ROWS)
+ROTATE_BACKWARD = ROTATE._replace(path="smxx/rotate_backward", summary="their gradients")
+SCATTER = Kernel("smxx/scatter", "a store to a cache", _FLOAT)
+MERGE = Kernel("smxx/merge", "a merge of partial results", _FLOAT, limits={"parts": 32})  # which fit 4 KB of arguments
+QUANTIZE = Kernel(
+    "smxx/quantize",
+    "once for the scales, and once for the data",
+    _FLOAT,
+    # Each scale takes a counter, and a word of shared memory. The others are counted in 32 bits.
+    limits={"scales": 1024, "tokens": 2**31, "bytes a token": 2**24},
+)
+
+KERNELS = tuple(value for value in tuple(globals().values()) if isinstance(value, Kernel))
+
+
+def target(device: torch.device) -> Target:
+    """Return the GPU that an accepted call's tensors are on, or are assumed to be."""
+    gpu = assumed.get() or _gpu(device)
+    assert isinstance(gpu, Target)
+    return gpu
+
+
+def unsuitable(device: torch.device) -> str | None:
+    """Say why no kernel can run on this device, or return None."""
+    if isinstance(gpu := _gpu(device), str):
+        return gpu
+    known = sorted({architecture for kernel in KERNELS for architecture in kernel.architectures})
+    return None if gpu.architecture in known else f"it runs on {', '.join(known)}, and the GPU is an {gpu.architecture}"
+
+
+@functools.cache
+def _gpu(device: torch.device) -> Target | str:
+    if device.type != "cuda" or torch.version.hip:
+        return f"it needs an NVIDIA GPU, and the tensors are on {'an AMD GPU' if device.type == 'cuda' else device}"
+    if sys.platform != "linux":
+        return "it needs Linux"
+    gpu: Any = torch.cuda.get_device_properties(device)
+    return Target(f"sm_{gpu.major}{gpu.minor}", gpu.shared_memory_per_block_optin, gpu.multi_processor_count)

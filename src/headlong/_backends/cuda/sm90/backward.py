@@ -1,0 +1,181 @@
+"""The launcher of the backward kernel, and of the one that comes before it."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from headlong._backends.cuda import registry
+from headlong._backends.cuda.arguments import INT_MAX, Fields, Problem, heads, readable
+from headlong._backends.cuda.jit import tensor_maps
+from headlong._backends.cuda.jit.program import Mapped, Program, Scratch
+from headlong._backends.cuda.jit.source import Constants, Source
+from headlong._backends.cuda.jit.tensor_maps import PANEL_COLUMNS, Layout
+from headlong._backends.cuda.jit.wgmma import wgmma_header
+from headlong._backends.cuda.sm90 import round_up
+from headlong._backends.cuda.sm90.backward_tiles import TILE_KEYS, Pass, Sizes, choose_passes, choose_slices
+from headlong._core.calls import BackwardCall, Gradients, Plan
+from headlong._core.spec import Spec
+
+_THREADS = 384
+_QUERY_GROUP, _KEY_GROUP = 8, 16  # as in kernels/sm90/backward/accumulators.cuh
+_SCHEDULER_COUNTERS = 2  # one for each pass
+
+# Of the preprocessing kernel.
+_PREPROCESS_THREADS, _CTA_TOKENS, _CTA_HEADS, _MAX_GRID_HEIGHT = 128, 16, 8, 65535
+
+# Below this an LSE divided by the scale may overflow, and a negative scale would undo the term of an empty row.
+_SMALLEST_SCALE = 1e-20
+
+
+class Variant(NamedTuple):
+    """All about a call that needs a kernel of its own."""
+
+    input_format: torch.dtype
+    gradient_format: torch.dtype
+    packed: bool
+    nonlinear: bool
+    biased: bool
+
+
+class _Accumulator(NamedTuple):
+    """The sizes of an `Accumulator` in global memory. One for sums of a single term has no lines."""
+
+    groups: int
+    tiles: int
+    counters: int
+    floats: int
+
+    @classmethod
+    def of(cls, lines: int, rows: int, sequences: int, group: int, tile: int, columns: int) -> "_Accumulator":
+        groups, tiles = ((rows + sequences * (run - 1)) // run for run in (group, tile))
+        # The last tile is read whole, however few its rows.
+        return cls(groups, tiles, lines * tiles, lines and (lines * groups * group + tile) * columns)
+
+    def fields(self, sums: Scratch, counters: Scratch, first_sequence: int = 0) -> Fields:
+        return dict(
+            sums=sums, counters=counters, groups=self.groups, acc_tiles=self.tiles, first_sequence=first_sequence
+        )
+
+
+@functools.cache
+def source(variant: Variant, shape: Pass) -> Source:
+    constants = variant._asdict() | shape._asdict() | {"shared_bytes": shape.shared_bytes}
+    instructions = wgmma_header(shape.widths, variant.input_format)
+    return Source.of(registry.BACKWARD.path, constants, _THREADS, shape.shared_bytes, instructions)
+
+
+@functools.cache
+def preprocess_source(variant: Variant, output_format: torch.dtype) -> Source:
+    constants: Constants = {
+        **dict(zip(variant._fields[:3], variant, strict=False)),  # the score does not matter
+        "output_format": output_format,
+        "threads": _PREPROCESS_THREADS,
+        "tokens": _CTA_TOKENS,
+        "scheduler_counters": _SCHEDULER_COUNTERS,
+        "max_work_tiles": registry.BACKWARD.limits["work tiles"],
+    }
+    return Source.of(registry.BACKWARD_PREPROCESS.path, constants, _PREPROCESS_THREADS)
+
+
+def plan(call: Spec) -> Plan:
+    first, *others = choose_passes(call.q.shape[-1], call.v.shape[-1], call.score.nonlinear)
+    slices = choose_slices(_sizes(call), registry.target(call.device).sms)
+    return Plan(
+        kernel=f"{registry.BACKWARD} at head dims {first.head_dim}/{first.value_dim}"
+        f"{', with a second launch for dv' if others else ''}, after {registry.BACKWARD_PREPROCESS.name}",
+        tiles=f"{TILE_KEYS} keys × {first.tile_queries} queries, for {slices.heads_per_slice} heads in turn",
+    )
+
+
+def kv_tiles(call: Spec) -> int:
+    """Count those of one head in the whole batch; packed ones as `Schedule::find` counts them."""
+    keys = call.k.shape[-3]
+    return (keys + call.batch * (TILE_KEYS - 1)) // TILE_KEYS if call.packed else call.batch * -(-keys // TILE_KEYS)
+
+
+def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
+    forward, score, sizes = call.forward, call.forward.score, _sizes(call.forward)
+    problem, dout = Problem(forward, readable(call.out), call.lse.contiguous()), readable(call.dout)
+    passes = choose_passes(sizes.head_dim, sizes.value_dim, score.nonlinear)
+    slices = choose_slices(sizes, program.target.sms)
+    single_heads = sizes.sequences * sizes.heads - slices.wide_slices * slices.heads_per_slice
+    work_tiles = kv_tiles(forward) * (slices.wide_slices + single_heads) // sizes.sequences * slices.most_q_splits
+
+    # A sequence whose every group of heads is one work tile for each KV tile needs no accumulator for dk and dv.
+    whole = slices.heads_per_slice == sizes.group and slices.most_q_splits == 1
+    first_split = slices.wide_slices * slices.heads_per_slice // sizes.heads if whole else 0
+    dq, dkv = _dq_accumulator(sizes, passes[0]), _dkv_accumulator(sizes, sizes.sequences - first_split)
+    counters = Scratch(4 * (_SCHEDULER_COUNTERS + dq.counters + dkv.counters))
+    dq_counters = Scratch(4 * dq.counters, 4 * _SCHEDULER_COUNTERS)
+    dkv_counters = Scratch(4 * dkv.counters, dq_counters.start + dq_counters.size)
+    indices = forward.sequences.index_tensors().values()
+    snapshot = counters.then(4 * len(indices) * (sizes.sequences + 1) * any(tensor is not None for tensor in indices))
+    dq_sums = snapshot.then(4 * dq.floats)
+    dkv_sums = dq_sums.then(4 * dkv.floats)
+    variant = Variant(forward.q.dtype, call.grad_dtype, forward.packed, score.nonlinear, score.alibi_slopes is not None)
+
+    batch = 1 if forward.packed else forward.batch
+    query_ctas, key_ctas = (-(-batch * tensor.shape[-3] // _CTA_TOKENS) for tensor in (problem.q, problem.k))
+    program.add(
+        preprocess_source(variant, problem.out.dtype),
+        (query_ctas + key_ctas, min(-(-sizes.heads // _CTA_HEADS), _MAX_GRID_HEIGHT)),
+        problem=problem.fields(),
+        out=heads(problem.out),
+        dout=heads(dout),
+        dlse=None if call.dlse is None else call.dlse.contiguous(),
+        delta=gradients.delta,
+        dq=gradients.dq,
+        dk=gradients.dk,
+        dv=gradients.dv,
+        counters=counters,
+        counter_count=counters.size // 4,
+        snapshot=snapshot,
+        query_ctas=query_ctas,
+        dense_batch=batch,
+    )
+    for index, shape in enumerate(passes):
+        by_query, by_key = dict(q=problem.q, dout=dout, dq=gradients.dq), dict(k=problem.k, v=problem.v)
+        by_key |= dict(dk=gradients.dk, dv=gradients.dv)
+        program.add(
+            source(variant, shape),
+            (min(work_tiles, program.target.sms), 1),
+            **{name: _map(tensor, shape.tile_queries) for name, tensor in by_query.items()},
+            **{name: _map(tensor, TILE_KEYS) for name, tensor in by_key.items()},
+            problem=problem.fields(snapshot=snapshot),
+            schedule=dict(counter=Scratch(4, 4 * index), work_tiles=work_tiles, most_tiles=INT_MAX, **slices._asdict()),
+            dq_accumulator=dq.fields(dq_sums, dq_counters),
+            dkv_accumulator=dkv.fields(dkv_sums, dkv_counters, first_split),
+            delta=gradients.delta,
+            wide_dq=gradients.dq,
+            wide_dk=gradients.dk,
+            wide_dv=gradients.dv,
+            scale=score.scale,
+            inverse_scale=1 / score.scale if score.scale >= _SMALLEST_SCALE else 0,
+            ordered=call.deterministic,
+        )
+
+
+def _sizes(call: Spec) -> Sizes:
+    *_, queries, heads, head_dim = call.q.shape
+    *_, keys, kv_heads, value_dim = call.v.shape
+    return Sizes(call.packed, call.batch, queries, keys, heads, heads // kv_heads, head_dim, value_dim)
+
+
+def _dq_accumulator(sizes: Sizes, shape: Pass) -> _Accumulator:
+    lines, rows = sizes.heads if sizes.keys > TILE_KEYS else 0, sizes.queries * (1 if sizes.packed else sizes.sequences)
+    columns = round_up(sizes.head_dim, PANEL_COLUMNS)
+    return _Accumulator.of(lines, rows, sizes.sequences, _QUERY_GROUP, shape.tile_queries, columns)
+
+
+def _dkv_accumulator(sizes: Sizes, sequences: int) -> _Accumulator:
+    panels = sum(-(-dim // PANEL_COLUMNS) for dim in (sizes.head_dim, sizes.value_dim))
+    lines, rows = sequences and sizes.heads // sizes.group * panels, sizes.keys * (1 if sizes.packed else sequences)
+    return _Accumulator.of(lines, rows, sequences, _KEY_GROUP, TILE_KEYS, PANEL_COLUMNS)
+
+
+def _map(tensor: Tensor, tile_rows: int) -> Mapped | None:
+    if tensor.dtype == torch.float32:
+        return None
+    return Mapped(tensor_maps.bounded_rows(Layout.of(tensor.shape, tensor.stride()), tile_rows), tensor)

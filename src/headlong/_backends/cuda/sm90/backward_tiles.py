@@ -1,0 +1,121 @@
+"""The backward kernel's tile shapes and slices of heads: pure functions of a call's sizes, tuned once on an H200."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from headlong._backends.cuda.jit.tensor_maps import PANEL_COLUMNS
+from headlong._backends.cuda.sm90 import L2_BYTES, SHARED_BYTES, round_up
+
+TILE_KEYS = 128  # as in kernels/sm90/backward/scheduler.cuh
+
+_QUERY_BYTES = 2 * (16 + 4)  # two stages of terms and statistics
+_BOOKKEEPING_BYTES = 512  # barriers and descriptions
+
+
+class Pass(NamedTuple):
+    """One launch. The fields are constants of `kernels/sm90/backward.cu`."""
+
+    head_dim: int  # padded with zeros to whole steps of an MMA
+    value_dim: int
+    wants_dq_dk: bool
+    wants_dv: bool
+    tile_queries: int
+    store_buffers: int
+    dout_stages: int
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The N of each of the kernel's GEMMs."""
+        return self.tile_queries, self._own_queries, self.head_dim, self.value_dim
+
+    @property
+    def shared_bytes(self) -> int:
+        key_row, value_row = (2 * round_up(dim, PANEL_COLUMNS) for dim in (self.head_dim, self.value_dim))
+        queries = self.tile_queries
+        tiles = TILE_KEYS * key_row + queries * (2 * key_row + self.dout_stages * value_row)
+        buffer = 4 * TILE_KEYS * PANEL_COLUMNS
+        if self.wants_dq_dk:  # the values, two stages of dS, and dq in fp32
+            tiles += TILE_KEYS * (value_row + 4 * queries)
+            buffer = max(buffer, 2 * queries * key_row)
+        return round_up(tiles + self.store_buffers * buffer + queries * _QUERY_BYTES + _BOOKKEEPING_BYTES, 1024)
+
+    @property
+    def accumulators(self) -> int:
+        """The most registers that a thread's accumulators hold at once."""
+        scores, sums = self.tile_queries // 2, (self.wants_dq_dk * self.head_dim + self.wants_dv * self.value_dim) // 2
+        if not self.wants_dq_dk:
+            return sums + scores * 3 // 2
+        dq = -(-self.head_dim // (2 * PANEL_COLUMNS)) * self._own_queries // 2
+        return sums + max(2 * scores, dq + (1 + self.wants_dv) * scores // 2)
+
+    @property
+    def _own_queries(self) -> int:
+        return self.tile_queries // 2 if self.head_dim <= PANEL_COLUMNS else self.tile_queries
+
+
+@functools.cache
+def choose_passes(head_dim: int, value_dim: int, nonlinear: bool) -> tuple[Pass, ...]:
+    """Return one pass if dk and dv fit the registers together, and otherwise two. A tall Q tile is worth most, then a
+    second store buffer, then a second stage of dout."""
+    dims = round_up(head_dim, 16), round_up(value_dim, 16)
+
+    def fits(shape: Pass) -> bool:
+        # Of a consumer's 232 registers. The arithmetic on a tall Q tile needs more beside them, unless it is plain.
+        plain = shape.tile_queries <= 64 or (max(dims) <= PANEL_COLUMNS and not nonlinear)
+        return shape.shared_bytes <= SHARED_BYTES and shape.accumulators <= (192 if plain else 160)
+
+    def fitting(wants_dq_dk: bool, wants_dv: bool, heights: tuple[int, ...]) -> Iterator[Pass]:
+        # dv holds its dout to the end of a step, so it needs the second stage.
+        shapes = itertools.product(heights, (2, 1), (2,) if wants_dv else (2, 1))
+        return filter(fits, (Pass(*dims, wants_dq_dk, wants_dv, *shape) for shape in shapes))
+
+    # With 32 queries a GEMM waits for shared memory so long that a second pass costs less.
+    if together := next(fitting(True, True, (128, 96, 64)), None):
+        return (together,)
+    return next(fitting(True, False, (64, 32))), next(fitting(False, True, (128, 96, 64)))
+
+
+class Sizes(NamedTuple):
+    """`queries` and `keys` are those of one dense sequence, or of all packed ones."""
+
+    packed: bool
+    sequences: int
+    queries: int
+    keys: int
+    heads: int
+    group: int
+    head_dim: int
+    value_dim: int
+
+
+class Slices(NamedTuple):
+    """How query heads are shared among work tiles: the fields of `Schedule` in kernels/sm90/backward/scheduler.cuh."""
+
+    heads_per_slice: int
+    wide_slices: int
+    most_q_splits: int
+    section_queries: int
+
+
+@functools.lru_cache(maxsize=256)
+def choose_slices(sizes: Sizes, sms: int) -> Slices:
+    """A wide slice spares loads of K and V, and sums of dk and dv. But its q, dout and sums of dq must stay in the L2
+    cache from one tile to the next, and the work tiles must be many enough to end together."""
+    packed, sequences, queries, keys, heads, group, head_dim, value_dim = sizes
+    cached_queries = L2_BYTES // (6 * head_dim + 2 * value_dim)
+    if packed:  # as if all had one length, between the mean and the longest that there may be
+        queries, keys, sequences = (round(count / math.sqrt(sequences)) or 1 for count in (queries, keys, sequences))
+    tiles = -(-keys // TILE_KEYS)
+    # Neighbouring tiles run close enough behind each other for two heads at any length.
+    cached_heads = max(cached_queries // queries, 2)
+    most = min(cached_heads, sequences * heads * tiles // (2 * sms), group)
+    width = max(count for count in range(1, max(most, 1) + 1) if group % count == 0)
+    # Single heads at the end fill the time that the last wide work tiles take.
+    split = 0 if packed or width == 1 else min(3 * sms // (4 * tiles), sequences * heads // (2 * width))
+    # Each split of the queries adds a term to dk and dv, which may have to wait for the one before.
+    q_splits = max(min(sms // (sequences * heads * tiles), math.isqrt(queries // 64)), 1)
+    # Sections are larger than the cache, since that puts more time between a tile and the next, which may wait for it.
+    return Slices(width, sizes.sequences * heads // width - split, q_splits, 2 * cached_queries)

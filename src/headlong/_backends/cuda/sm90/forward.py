@@ -1,0 +1,242 @@
+"""The launcher of both forward kernels. Its tile shapes are pure functions of a call's sizes, tuned once on Hopper."""
+
+import functools
+import itertools
+from typing import NamedTuple
+
+import torch
+
+from headlong._backends.cuda import registry
+from headlong._backends.cuda.arguments import INT_MAX, Fields, Problem, scale_table, score_scale
+from headlong._backends.cuda.jit import tensor_maps
+from headlong._backends.cuda.jit.program import Counters, Mapped, Program
+from headlong._backends.cuda.jit.source import Source
+from headlong._backends.cuda.jit.tensor_maps import PANEL_COLUMNS, Layout
+from headlong._backends.cuda.jit.wgmma import fp8_wgmma_header, wgmma_header
+from headlong._backends.cuda.sm90 import L2_BYTES, SHARED_BYTES, round_up
+from headlong._core.calls import Plan
+from headlong._core.limits import FP8_DTYPES, MAX_LENGTH
+from headlong._core.spec import Spec
+
+_SMALLEST_SCALE = 1e-30
+_WIDTH_STEP = 32  # between the widths that a Q tile's first KV tile may have; 16 loses more in code size than it saves
+_BOOKKEEPING_BYTES = 1024  # barriers and tile descriptions
+
+# (consumers, keys a KV tile) up to each value dim. A thread holds value_dim / 2 + 3 * keys / 4 registers of output,
+# S and P. Three consumers may hold 128, and are used wherever that leaves a tile of 64 keys: with two, the
+# tensor cores wait for the softmax. The widest outputs keep them busy by themselves.
+_SHAPES = {64: (3, 128), 96: (3, 96), 128: (3, 80), 160: (3, 64), 192: (2, 96), 256: (2, 64)}
+
+
+class Tiles(NamedTuple):
+    """The fields are constants of `kernels/sm90/forward.cu`."""
+
+    head_dim: int  # padded with zeros to whole steps of an MMA
+    value_dim: int
+    consumers: int  # warpgroups, of 64 rows each
+    tile_keys: int
+    q_stages: int
+    kv_stages: int
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.consumers
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The N of each of the kernel's GEMMs."""
+        return (*range(_WIDTH_STEP, self.tile_keys, _WIDTH_STEP), self.tile_keys, self.value_dim)
+
+    @property
+    def shared_bytes(self) -> int:
+        key_columns, value_columns = round_up(self.head_dim, PANEL_COLUMNS), round_up(self.value_dim, PANEL_COLUMNS)
+        q_elements = self.q_stages * self.rows * max(key_columns, value_columns)
+        kv_elements = self.kv_stages * self.tile_keys * (key_columns + value_columns)
+        return 2 * (q_elements + kv_elements) + _BOOKKEEPING_BYTES
+
+    def constants(self) -> dict[str, int]:
+        return _constants(self) | {"width_step": _WIDTH_STEP}
+
+
+class Fp8Tiles(NamedTuple):
+    """The fields are constants of `kernels/sm90/forward_fp8.cu`."""
+
+    head_dim: int
+    value_dim: int
+    consumers: int
+    tile_keys: int
+    q_stages: int
+    kv_stages: int
+    arrival_stages: int  # of values that are yet to be transposed
+    part_columns: int  # of the output, in one GEMM
+    parts_at_once: int
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.consumers
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The N of each of the kernel's GEMMs."""
+        return self.tile_keys // 2, self.tile_keys, self.part_columns
+
+    @property
+    def shared_bytes(self) -> int:
+        key_row, value_row, transposed_row = (round_up(size, 128) for size in (*self[:2], self.tile_keys))
+        return (
+            (self.q_stages * self.rows + self.kv_stages * self.tile_keys) * key_row
+            + self.arrival_stages * self.tile_keys * value_row
+            + self.kv_stages * self.value_dim * transposed_row
+            + _BOOKKEEPING_BYTES
+        )
+
+    def constants(self) -> dict[str, int]:
+        return _constants(self)
+
+
+def _constants(tiles: Tiles | Fp8Tiles) -> dict[str, int]:
+    # The warpgroups share 512 registers a thread, less what rounding at launch leaves out.
+    producer, consumer = (40, 232) if tiles.consumers == 2 else (32, 160)
+    return tiles._asdict() | {
+        "producer_registers": producer,
+        "consumer_registers": consumer,
+        "shared_bytes": tiles.shared_bytes,
+    }
+
+
+@functools.cache
+def choose_tiles(head_dim: int, value_dim: int) -> Tiles:
+    """Return the best shape that fits shared memory. A second stage of Q is worth most, then a wide KV tile, then a
+    third stage of K and V."""
+    dims = round_up(head_dim, 16), round_up(value_dim, 16)
+    consumers, most_keys = next(shape for limit, shape in _SHAPES.items() if value_dim <= limit)
+    candidates = (
+        Tiles(*dims, consumers, keys, q_stages, kv_stages)
+        for q_stages, keys, kv_stages in itertools.product((2, 1), range(most_keys, 63, -16), (3, 2))
+    )
+    return next(tiles for tiles in candidates if tiles.shared_bytes <= SHARED_BYTES)
+
+
+@functools.cache
+def choose_fp8_tiles(head_dim: int, value_dim: int) -> Fp8Tiles:
+    """A thread holds value_dim / 2 registers of output, and 64 of scores or of two parts' results."""
+    dims = round_up(head_dim, 32), round_up(value_dim, 64)
+    candidates = (
+        Fp8Tiles(*dims, 3 if value_dim <= 128 else 2, 128, q_stages, kv_stages, 2, 64, min(dims[1] // 64, 2))
+        for q_stages, kv_stages in itertools.product((2, 1), (3, 2))
+    )
+    return next(tiles for tiles in candidates if tiles.shared_bytes <= SHARED_BYTES)
+
+
+@functools.lru_cache(maxsize=256)
+def choose_heads_per_tile(group: int, rows: int, tokens: int, packed_sequences: int) -> int:
+    """Choose how many of a KV head's `group` query heads share a tile of `rows`: that of the fewest tiles.
+
+    `tokens` is the length of one dense sequence, or of all packed ones. Among equals the most heads win: the tile then
+    spans the fewest tokens, so the least of its work lies beyond a causal mask or a window.
+    """
+
+    def tiles(heads: int) -> float:
+        tokens_per_tile = rows // heads
+        if packed_sequences:  # on average each ends half a tile early, but none takes less than one
+            return max(tokens / tokens_per_tile + packed_sequences / 2, packed_sequences) / heads
+        return -(-tokens // tokens_per_tile) / heads
+
+    return min((heads for heads in range(min(group, rows), 0, -1) if group % heads == 0), key=tiles)
+
+
+class Variant(NamedTuple):
+    """All about a call that needs a kernel of its own."""
+
+    input_format: torch.dtype
+    cache_format: torch.dtype
+    output_format: torch.dtype
+    packed: bool
+    paged: bool
+    nonlinear: bool
+    biased: bool  # with a bias, or a scale that the softmax cannot take as it is
+
+
+@functools.cache
+def source(variant: Variant, tiles: Tiles | Fp8Tiles) -> Source:
+    if isinstance(tiles, Fp8Tiles):
+        kernel, instructions = registry.FORWARD_FP8, fp8_wgmma_header(tiles.widths, *variant[:2])
+    else:
+        kernel, instructions = registry.FORWARD, wgmma_header(tiles.widths, variant.input_format)
+    constants = variant._asdict() | tiles.constants()
+    return Source.of(kernel.path, constants, 128 * (1 + tiles.consumers), tiles.shared_bytes, instructions)
+
+
+def kernel(call: Spec) -> registry.Kernel:
+    return registry.FORWARD_FP8 if call.q.dtype in FP8_DTYPES else registry.FORWARD
+
+
+def plan(call: Spec) -> Plan:
+    tiles, together = _shape(call)
+    return Plan(
+        kernel=f"{kernel(call)} at head dims {tiles.head_dim}/{tiles.value_dim}",
+        tiles=f"{tiles.rows} rows ({tiles.rows // together} tokens × {together} heads) × {tiles.tile_keys} keys",
+    )
+
+
+def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
+    """Packed sequences in a cache that have at most `short_queries` are left to the decode kernel."""
+    call, scales = problem.call, problem.call.scales
+    tiles, heads_per_tile = _shape(call)
+    paged, batch, fp8 = call.kv.paged, call.batch, isinstance(tiles, Fp8Tiles)
+    widened = not fp8 and problem.k.dtype != problem.q.dtype
+    biased = call.score.alibi_slopes is not None or widened or (not fp8 and score_scale(call) < _SMALLEST_SCALE)
+    variant = Variant(
+        problem.q.dtype, problem.k.dtype, call.out_dtype, call.packed, paged, call.score.nonlinear, biased
+    )
+
+    layouts = (Layout.of(tensor.shape, tensor.stride()) for tensor in (problem.q, problem.k, problem.v))
+    q, k, v = (layout.in_pairs() if fp8 else layout for layout in layouts)
+    tokens_per_tile, slices = tiles.rows // heads_per_tile, q.heads // heads_per_tile
+    if call.packed:  # as `tiles_before` in kernels/sm90/forward/scheduler.cuh counts them
+        work_tiles = slices * ((q.rows + (batch + 2) * (tokens_per_tile - 1)) // tokens_per_tile)
+    else:
+        work_tiles = slices * batch * -(-q.rows // tokens_per_tile)
+    ctas = min(work_tiles, program.target.sms)
+
+    def kv_map(layout: Layout, tensor: torch.Tensor) -> Mapped | None:
+        view = tensor_maps.page_rows(layout) if paged else tensor_maps.bounded_rows(layout, tiles.tile_keys)
+        return None if widened else Mapped(view, tensor)  # such keys are gathered
+
+    own: Fields
+    if fp8:
+        own = dict(query_scales=scale_table(scales.q), output_scales=scale_table(scales.out))
+        own |= dict(query_factor=scales.q.factor, output_factor=scales.out.factor)
+    else:
+        view = tensor_maps.bounded_groups(q.batch * q.rows, q.heads, v.columns, heads_per_tile, tokens_per_tile)
+        own = dict(out=Mapped(view, problem.out))
+    program.add(
+        source(variant, tiles),
+        (ctas, 1),
+        q=Mapped(tensor_maps.grouped_rows(q, heads_per_tile, tokens_per_tile), problem.q),
+        k=kv_map(k, problem.k),
+        v=kv_map(v, problem.v),
+        problem=problem.fields(short_queries),
+        schedule=dict(
+            counter=Counters() if work_tiles > ctas else None,
+            work_tiles=work_tiles,
+            most_tiles=INT_MAX,
+            heads_per_tile=heads_per_tile,
+            tokens_per_tile=tokens_per_tile,
+            slices=slices,
+            slices_per_kv_head=slices // k.heads,
+            cached_keys=L2_BYTES // (2 * (k.columns + v.columns)),
+            row_to_token=-(-(1 << 16) // heads_per_tile),
+        ),
+        **own,
+    )
+
+
+def _shape(call: Spec) -> tuple[Tiles | Fp8Tiles, int]:
+    """Return the tiles, and how many heads share one."""
+    *_, tokens, heads, head_dim = call.q.shape
+    choose = choose_fp8_tiles if call.q.dtype in FP8_DTYPES else choose_tiles
+    tiles, sequences = choose(head_dim, call.v.shape[-1]), call.batch * call.packed
+    if call.batch_invariant:  # a tile's tokens decide where its KV tiles start
+        tokens, sequences = MAX_LENGTH, 0
+    return tiles, choose_heads_per_tile(heads // call.k.shape[-2], tiles.rows, tokens, sequences)

@@ -31,17 +31,18 @@ def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype], device
     if value.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {value.dtype}; it must be {dtype_names(dtypes)}")
     # Dynamo traces no sparse tensor, and bans `layout` in the backward pass of an `autograd.Function`.
-    if value.is_nested or (not torch.compiler.is_compiling() and value.layout is not torch.strided):
+    if value.is_nested or ((eager := not torch.compiler.is_compiling()) and value.layout is not torch.strided):
         raise TypeError(f"{name} is a sparse or nested tensor; it must be an ordinary, strided one")
     if device is not None and value.device != device:
         raise ValueError(f"{name} is on {value.device}; it must be on {device}, with the other tensors")
-    check_allocated(name, value)
+    if eager:  # otherwise, when the op runs
+        check_allocated(name, value)
     return value
 
 
 def check_allocated(name: str, tensor: Tensor) -> None:
     """FSDP frees a tensor by resizing its storage to 0. A kernel that read it would take the CUDA context down."""
-    if torch.compiler.is_compiling() or type(tensor) not in PLAIN_TYPES:  # checked again when the op runs
+    if type(tensor) not in PLAIN_TYPES:  # checked again when the op runs
         return
     try:
         freed = tensor.untyped_storage().nbytes() == 0
@@ -56,6 +57,8 @@ def check_allocated(name: str, tensor: Tensor) -> None:
 
 def check_all_allocated(values: Mapping[str, Any]) -> None:
     """For tensors, and lists of them, that reach a back end some time after the call was checked."""
+    if torch.compiler.is_compiling():
+        return
     for name, value in values.items():
         if isinstance(value, Tensor):
             check_allocated(name, value)

@@ -7,6 +7,7 @@ the values inside index tensors. `flatten` makes any such record the arguments o
 
 import functools
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any, NamedTuple, get_type_hints
 
 import torch
@@ -81,10 +82,8 @@ class Sequences(NamedTuple):
         return q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
 
     def index_tensors(self) -> dict[str, Tensor | None]:
-        return {name: getattr(self, name) for name in _INDEX_TENSORS}
-
-
-_INDEX_TENSORS = ("cu_seqlens_q", "cu_seqlens_k", "key_start", "key_end", "q_offsets")
+        offsets = {"cu_seqlens_q": self.cu_seqlens_q, "cu_seqlens_k": self.cu_seqlens_k}
+        return {**offsets, "key_start": self.key_start, "key_end": self.key_end, "q_offsets": self.q_offsets}
 
 
 def _key_offsets(value: object, cu_seqlens_q: Tensor, q: Tensor, k: Tensor) -> Tensor:
@@ -293,8 +292,13 @@ class Score(NamedTuple):
         return self.softcap is not None
 
     def features(self) -> dict[str, bool]:
-        given = {"softcap": self.softcap, "ALiBi": self.alibi_slopes, "bias": self.bias, "sinks": self.sinks}
-        return {name: value is not None for name, value in given.items()} | {"dropout": self.dropout_p > 0}
+        biases = {"ALiBi": self.alibi_slopes is not None, "bias": self.bias is not None}
+        return {
+            "softcap": self.softcap is not None,
+            **biases,
+            "sinks": self.sinks is not None,
+            "dropout": self.dropout_p > 0,
+        }
 
 
 class Scale(NamedTuple):
@@ -415,7 +419,7 @@ class Spec(NamedTuple):
             own["FP8 cache" if self.kv.paged else "FP8 keys"] = True
         elif self.k.dtype != self.q.dtype:
             own["a cache in another dtype"] = True
-        return own | self.mask.features() | self.score.features()
+        return {**own, **self.mask.features(), **self.score.features()}
 
     def with_sequences(self, **changes: Any) -> "Spec":
         return self._replace(sequences=self.sequences._replace(**changes))
@@ -450,16 +454,18 @@ def flatten(record: tuple[Any, ...]) -> list[Any]:
     """List the fields of a record and of the records inside it, depth first."""
     values: list[Any] = []
     for value in record:
-        if isinstance(value, tuple):
-            values += flatten(value)
-        else:
+        if not isinstance(value, tuple):
             values.append(value)
+        else:  # no loop over the fields of the parts that have none inside, which would cost each call microseconds
+            values += value if isinstance(value, (KV, Sequences, Mask, Score, Scale)) else flatten(value)
     return values
 
 
 def unflatten(kind: Any, values: Iterator[Any]) -> Any:
     """Build a record of the class `kind` from the next of the values that `flatten` gave."""
-    return tuple.__new__(kind, [next(values) if part is None else unflatten(part, values) for part in _parts(kind)])
+    if not any(parts := _parts(kind)):
+        return tuple.__new__(kind, islice(values, len(parts)))
+    return tuple.__new__(kind, [next(values) if part is None else unflatten(part, values) for part in parts])
 
 
 @functools.cache

@@ -10,10 +10,10 @@ from headlong._core import checks
 from headlong._core.calls import BackwardCall
 from headlong._core.limits import FLOAT_DTYPES, FP8_DTYPES, lse_dtype
 from headlong._core.records import Quantized, check_data
-from headlong._core.spec import KV, NO_SCALES, Arguments, Mask, Scale, Scales, Score, Sequences, Spec, Window
-from headlong._ops import dtypes, forward
-from headlong._ops.backward import backward_of, differentiate
+from headlong._core.spec import KV, NO_SCALES, Arguments, Mask, Scale, Scales, Score, Sequences, Spec, Window, flatten
+from headlong._ops import backward, dtypes, forward
 from headlong._ops.launch_cache import execute
+from headlong._ops.library import needs_dispatcher
 from headlong._ops.signatures import implemented_by
 
 
@@ -126,9 +126,10 @@ def varlen_attention(
 
 def _backward(arguments: Arguments) -> tuple[Tensor, ...]:
     with torch.no_grad():
-        call, dtype = describe_backward(arguments), arguments["grad_dtype"]
-        gradients = differentiate(call)[:3]
-        return gradients if dtype is None or dtype == call.grad_dtype else tuple(each.to(dtype) for each in gradients)
+        mode = {"deterministic_mode": torch.are_deterministic_algorithms_enabled()}  # joins the signature
+        dq, dk, dv, _, _ = execute({**arguments, **mode}, _backward_in_full)
+        dtype = arguments["grad_dtype"]
+        return (dq, dk, dv) if dtype is None or dtype == dq.dtype else (dq.to(dtype), dk.to(dtype), dv.to(dtype))
 
 
 @implemented_by(_backward)
@@ -183,6 +184,13 @@ def _in_full(arguments: Arguments) -> tuple[Any, ...]:
         with torch.no_grad():  # scales may be parameters
             return forward.attend(call)
     return forward.attend(call)
+
+
+def _backward_in_full(arguments: Arguments) -> tuple[Any, ...]:
+    values = flatten(call := describe_backward(arguments))
+    if needs_dispatcher(values, gradients=(call.dout, call.dlse)):
+        return *backward.backward_op(*values), None
+    return backward.run(call)
 
 
 def describe_attention(arguments: Arguments, cast: dtypes.Cast = dtypes.cast) -> Spec:
@@ -270,4 +278,5 @@ def describe_backward(arguments: Arguments, cast: dtypes.Cast = dtypes.cast) -> 
     grad_dtype = q.dtype
     if arguments["grad_dtype"] is not None:
         grad_dtype = dtypes.out_dtype(arguments["grad_dtype"], q.dtype, "grad_dtype")
-    return backward_of(call, out, lse, dout, dlse, dtypes.working_dtype(grad_dtype, q.dtype), False, False, cast)
+    results = backward.cast_for_backward(q.dtype, out, lse, dout, dlse, cast)
+    return BackwardCall(call, *results, dtypes.working_dtype(grad_dtype, q.dtype), wants_dbias=False, whole_rows=False)

@@ -1,6 +1,7 @@
 """The way from a backward pass, public or autograd's, to a back end."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,42 +10,35 @@ from torch import Tensor
 from headlong._backends.selection import select
 from headlong._backends.torch.mask import Visibility
 from headlong._core.calls import BackwardCall, Gradients
-from headlong._core.spec import Spec, flatten
 from headlong._ops import dtypes, launch_cache
 from headlong._ops.library import define_backward_op, needs_dispatcher
 from headlong._ops.values import check_values
 
 
-def backward_of(
-    forward: Spec,
-    out: Tensor,
-    lse: Tensor,
-    dout: Tensor,
-    dlse: Tensor | None,
-    grad_dtype: torch.dtype,
-    wants_dbias: bool,
-    whole_rows: bool = True,
-    cast: dtypes.Cast = dtypes.cast,
-) -> BackwardCall:
-    dtype = forward.q.dtype
+def cast_for_backward(
+    dtype: torch.dtype, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, cast: dtypes.Cast = dtypes.cast
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Return the four in the dtypes that a `BackwardCall` has for queries of `dtype`."""
     if out.dtype != dtype:
         out = cast(out, lse.dtype)
     if dout.dtype != dtype:
         dout = cast(dout, dtype)
     if dlse is not None and dlse.dtype != lse.dtype:
         dlse = cast(dlse, lse.dtype)
-    return BackwardCall(forward, out, lse, dout, dlse, grad_dtype, wants_dbias, whole_rows)
+    return out, lse, dout, dlse
 
 
-def differentiate(call: BackwardCall) -> Gradients:
-    values = flatten(call)
-    if not needs_dispatcher(values, gradients=(call.dout, call.dlse)):
+def differentiate(forward: Sequence[Any], results: Sequence[Any], wants_dbias: bool, whole_rows: bool) -> Gradients:
+    """Take a flattened `Spec`, and `out`, `lse`, `dout` and `dlse`. Building the records would only cost host time."""
+    dtype = forward[0].dtype
+    values = [*forward, *cast_for_backward(dtype, *results), dtype, wants_dbias, whole_rows]
+    if not needs_dispatcher(values, gradients=results[2:]):
         return Gradients(*_run_or_repeat(values))
-    dq, dk, dv, dbias, delta = _op(*values)
-    return Gradients(dq, dk, dv, dbias if call.wants_dbias else None, delta)
+    dq, dk, dv, dbias, delta = backward_op(*values)
+    return Gradients(dq, dk, dv, dbias if wants_dbias else None, delta)
 
 
-def _run(call: BackwardCall) -> tuple[Any, ...]:
+def run(call: BackwardCall) -> tuple[Any, ...]:
     backend = select("backward", call)
     check_values(call.forward)
     gradients = call.new_outputs()
@@ -67,11 +61,11 @@ def _fill_without_scores(call: BackwardCall, gradients: Gradients) -> None:
         gradients.dq.masked_fill_(bad[0] if call.forward.packed else bad, math.nan)
 
 
-_cached = launch_cache.for_op(BackwardCall, _run)
+_cached = launch_cache.for_op(BackwardCall, run)
 
 
 def _run_or_repeat(values: Any) -> Any:
     return _cached([*values, torch.are_deterministic_algorithms_enabled()])
 
 
-_op = define_backward_op("attention_backward", BackwardCall, _run_or_repeat, 5, "headlong's attention")
+backward_op = define_backward_op("attention_backward", BackwardCall, _run_or_repeat, 5, "headlong's attention")

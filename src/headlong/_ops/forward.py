@@ -13,16 +13,18 @@ from torch import Tensor
 
 from headlong._backends.selection import select
 from headlong._core import torch_compat
-from headlong._core.spec import Spec, flatten, leaves, unflatten
+from headlong._core.limits import FP8_DTYPES
+from headlong._core.spec import Spec, flatten, leaves
 from headlong._ops import dtypes, launch_cache
-from headlong._ops.backward import backward_of, differentiate
-from headlong._ops.library import define_op, needs_dispatcher, with_gradients
+from headlong._ops.backward import differentiate
+from headlong._ops.library import SIMPLE_TYPES, define_op, needs_dispatcher, with_gradients
 from headlong._ops.seeds import draw_seed
 from headlong._ops.values import check_values
 
 # Places among the op's arguments.
-*_DIFFERENTIABLE, _SEED = map(
-    list(leaves(Spec)).index, ("q", "kv.k", "kv.v", "score.bias", "score.sinks", "score.dropout_seed")
+*_DIFFERENTIABLE, _SEED, _OUT_DTYPE, _RETURN_LSE = map(
+    list(leaves(Spec)).index,
+    ("q", "kv.k", "kv.v", "score.bias", "score.sinks", "score.dropout_seed", "out_dtype", "return_lse"),
 )
 
 
@@ -30,21 +32,23 @@ def attend(call: Spec) -> tuple[Any, ...]:
     """Return the output, the LSE and a `Repeat`."""
     if call.score.dropout_p > 0:
         call = call._replace(score=call.score._replace(dropout_seed=draw_seed(call.device)))
+    values = flatten(call)
     inputs = call.q, call.kv.k, call.kv.v, call.score.bias, call.score.sinks
-    trains = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
+    trains = torch.is_grad_enabled() and (
+        call.q.requires_grad or any(x is not None and x.requires_grad for x in inputs)
+    )
     # `torch.jit.trace` requires the same graph with gradients and without.
     if not trains or (not torch.compiler.is_compiling() and torch_compat.is_jit_tracing()):
-        values = flatten(call)
         return (*forward_op(*values), None) if needs_dispatcher(values) else run(call)
 
-    values = flatten(_for_training(call))
+    _ready_for_training(values)
     out, lse = forward_op(*values) if needs_dispatcher(values, False) else _Attention.apply(values, *inputs)
     return out if out.dtype == call.out_dtype else out.to(call.out_dtype), lse, None
 
 
-def _for_training(call: Spec) -> Spec:
+def _ready_for_training(values: list[Any]) -> None:
     """The backward pass needs the LSE, and an output that is no coarser than the inputs."""
-    return call._replace(return_lse=True, out_dtype=dtypes.working_dtype(call.out_dtype, call.q.dtype))
+    values[_RETURN_LSE], values[_OUT_DTYPE] = True, dtypes.working_dtype(values[_OUT_DTYPE], values[0].dtype)
 
 
 def run(call: Spec, out: Tensor | None = None) -> tuple[Any, ...]:
@@ -60,11 +64,12 @@ _run_or_repeat = launch_cache.for_op(Spec, run)
 def _save(context: Any, values: Sequence[Any], out: Tensor, lse: Tensor | None) -> None:
     """Every tensor goes through autograd, so that it notices changes to them, and checkpointing can drop them."""
     context.set_materialize_grads(False)
-    context.places = [place for place, value in enumerate(values) if value is not None and isinstance(value, Tensor)]
-    context.values = kept = list(values)
-    context.save_for_backward(out, lse, *[kept[place] for place in context.places])
-    for place in context.places:
-        kept[place] = None
+    kept, tensors = list(values), {}
+    for place, value in enumerate(values):
+        if value is not None and type(value) not in SIMPLE_TYPES and isinstance(value, Tensor):  # the last is slow
+            kept[place], tensors[place] = None, value
+    context.values, context.places = kept, tuple(tensors)
+    context.save_for_backward(out, lse, *tensors.values())
 
 
 def _gradients(
@@ -75,24 +80,22 @@ def _gradients(
     values = list(context.values)
     for place, tensor in zip(context.places, tensors, strict=True):
         values[place] = tensor
-    call = unflatten(Spec, iter(values))
-    sinks = call.score.sinks
-    if call.uses_fp8:  # in a graph that was traced for inference
+    q, k, _, bias, sinks = [values[place] for place in _DIFFERENTIABLE]
+    if k.dtype in FP8_DTYPES or out.dtype in FP8_DTYPES:  # in a graph that was traced for inference
         raise NotImplementedError("attention that reads or writes FP8 has no gradients")
-    if not call.return_lse or out.dtype != dtypes.working_dtype(out.dtype, call.q.dtype):
+    if not values[_RETURN_LSE] or out.dtype != dtypes.working_dtype(out.dtype, q.dtype):
         # A graph that was traced for inference is being trained.
-        out, lse = forward_op(*flatten(_for_training(call)))
-        dlse = dlse if call.return_lse else None
+        dlse = dlse if values[_RETURN_LSE] else None
+        _ready_for_training(values)
+        out, lse = forward_op(*values)
     if dout is None:
-        dout = torch.zeros_like(out, dtype=call.q.dtype)
+        dout = torch.zeros_like(out, dtype=q.dtype)
     # For a bias that all of a row's keys share, a sum over them would cancel and leave only the rounding of `out`.
-    bias = call.score.bias if wants_dbias else None
-    row_bias = bias if bias is not None and (bias.dim() == 0 or bias.shape[-1] == 1) else None
-    wants_dbias = wants_dbias and row_bias is None
-    dq, dk, dv, dbias, delta = differentiate(backward_of(call, out, lse, dout, dlse, call.q.dtype, wants_dbias))
+    row_bias = bias if wants_dbias and bias is not None and (bias.dim() == 0 or bias.shape[-1] == 1) else None
+    dq, dk, dv, dbias, delta = differentiate(values, (out, lse, dout, dlse), wants_dbias and row_bias is None, True)
     dsinks = None
     if sinks is not None and wants_dsinks:
-        dsinks = _of_sinks(sinks, lse, delta).sum(1 if call.packed else (0, 2)).to(sinks.dtype)
+        dsinks = _of_sinks(sinks, lse, delta).sum(1 if q.dim() == 3 else (0, 2)).to(sinks.dtype)
     if row_bias is not None:
         # The gradients of a row's scores, its sink among them, add up to dlse.
         rows = torch.zeros_like(lse) if dlse is None else dlse.masked_fill(lse == -math.inf, 0)

@@ -6,7 +6,7 @@ from torch import Tensor
 from headlong._backends.selection import select
 from headlong._core.spec import Arguments, Spec, flatten
 from headlong._ops.attention import attention, describe_attention
-from headlong._ops.backward import backward_of, differentiate
+from headlong._ops.backward import differentiate
 from headlong._ops.forward import forward_op
 from headlong._ops.paged import describe_paged, paged_attention
 from headlong._ops.seeds import draw_seed as draw_seed
@@ -42,8 +42,8 @@ def seeded_backward(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, options: Arguments, rng_state: Tensor
 ) -> tuple[Tensor, ...]:
     """Return dq, dk and dv. `options` may have `dlse`. In a ring, `out` and `lse` span more keys than k."""
-    call = _seeded(q, k, v, options, rng_state)
-    return differentiate(backward_of(call, out, lse, dout, options.get("dlse"), call.q.dtype, False, False))[:3]
+    forward = flatten(_seeded(q, k, v, options, rng_state))
+    return differentiate(forward, (out, lse, dout, options.get("dlse")), wants_dbias=False, whole_rows=False)[:3]
 
 
 def _seeded(q: Tensor, k: Tensor, v: Tensor, options: Arguments, rng_state: Tensor) -> Spec:

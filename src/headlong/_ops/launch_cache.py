@@ -88,8 +88,8 @@ def execute(arguments: Any, in_full: Callable[[Any], Sequence[Any]], accesses: A
 
     *outputs, repeat = in_full(arguments)
     if repeat is not None:
-        written, read = ([data_of(x) for name in names if (x := arguments[name]) is not None] for names in accesses)
-        _remember(key, tensors, outputs, repeat, written, read)
+        written, read = [[data_of(x) for name in names if (x := arguments[name]) is not None] for names in accesses]
+        _remember(key, tensors, addresses, outputs, repeat, written, read)
     return tuple(outputs)
 
 
@@ -153,6 +153,7 @@ def _survey(values: Any, signature: list[object], tensors: list[Tensor], address
 def _remember(
     key: tuple[object, ...],
     inputs: Sequence[Tensor],
+    addresses: Sequence[int],
     outputs: Sequence[Tensor | None],
     repeat: Repeat,
     written: Sequence[Tensor],
@@ -160,28 +161,27 @@ def _remember(
 ) -> None:
     places: dict[int, int] = {}
     firsts = [places.setdefault(id(tensor), place) for place, tensor in enumerate((*inputs, *outputs))]
-    if not all(id(tensor) in places for tensor in repeat.tensors):  # a copy, or a cast
+    if None in (launched := [places.get(id(tensor)) for tensor in repeat.tensors]):  # a copy, or a cast
         return
-
-    def pair(one: Tensor, other: Tensor) -> tuple[int, int, int]:
-        return places[id(one)], places[id(other)], other.data_ptr() - one.data_ptr()
 
     # The launches cannot tell apart arguments that were one tensor.
     tied = [(first, place, 0) for place, first in enumerate(firsts[: len(inputs)]) if first != place]
     if any(overlap(*both) for both in combinations(written, 2)):  # allowed only since the tokens and scales overlap too
-        tied += [pair(*both) for both in combinations(inputs, 2) if overlap(*both)]
+        pairs = [(places[id(one)], places[id(other)]) for one, other in combinations(inputs, 2) if overlap(one, other)]
+        tied += [(one, other, addresses[other] - addresses[one]) for one, other in pairs]
+    spans = [(places[id(tensor)], extent(tensor)) for tensor in (*written, *read)] if written else []
     apart = [
-        (*pair(one, other), -extent(other), extent(one))
-        for index, one in enumerate(written)
-        for other in (*written[index + 1 :], *read)
+        (one, other, addresses[other] - addresses[one], -other_bytes, one_bytes)
+        for index, (one, one_bytes) in enumerate(spans[: len(written)])
+        for other, other_bytes in spans[index + 1 :]
     ]
     if len(_entries) >= _MOST_SIGNATURES:
         _entries.clear()
     _entries[key] = _Entry(
-        tuple(None if output is None else _maker(output, inputs[0]) for output in outputs),
+        tuple([None if output is None else _maker(output, inputs[0]) for output in outputs]),
         tuple(tied),
         tuple(apart),
-        itemgetter(*[places[id(tensor)] for tensor in repeat.tensors]),
+        itemgetter(*launched),
         repeat.launch,
     )
 

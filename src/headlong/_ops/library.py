@@ -172,4 +172,4 @@ def needs_dispatcher(
             or (with_autograd and tensor.requires_grad and torch.is_grad_enabled())
         ):
             return True
-    return any(gradient is not None and torch_compat.is_legacy_batched(gradient) for gradient in gradients)
+    return bool(gradients) and any(each is not None and torch_compat.is_legacy_batched(each) for each in gradients)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from headlong._backends.cuda.jit.program import Scratch
+from headlong._backends.cuda.jit.structs import FORMATS
 from headlong._backends.cuda.registry import Kernel
 from headlong._core.limits import MAX_LENGTH
 from headlong._core.spec import Scale, Spec
@@ -43,6 +44,7 @@ def _strides_are_aligned(shape: tuple[int, ...], strides: tuple[int, ...], eleme
     return strides[-1] == 1 and all(size == 1 or stride * element_bytes % 16 == 0 for size, stride in outer)
 
 
+@functools.lru_cache(maxsize=1024)
 def divisor(value: int) -> Fields:
     shift = (value - 1).bit_length()
     return dict(value=value, multiplier=((1 << shift) - value << 32) // value + 1, shift=shift)
@@ -66,13 +68,13 @@ def head_table(tensor: Tensor | None, strides: tuple[int, ...] | None = None) ->
     if tensor is None:
         return None
     sequence, head = strides or (0, *tensor.stride())[-2:]
-    return dict(data=tensor, sequence_stride=sequence, head_stride=head, format=tensor.dtype)
+    return dict(data=tensor, sequence_stride=sequence, head_stride=head, format=FORMATS[tensor.dtype])
 
 
 def heads(tensor: Tensor) -> Fields:
     """A packed tensor is a batch of one."""
-    batch, row, head = (stride * tensor.itemsize for stride in (0, *tensor.stride())[-4:-1])
-    return dict(data=tensor, batch_stride=batch, row_stride=row, head_stride=head)
+    (batch, row, head, _), size = (0, *tensor.stride())[-4:], tensor.itemsize
+    return dict(data=tensor, batch_stride=batch * size, row_stride=row * size, head_stride=head * size)
 
 
 def decline(kernel: Kernel, call: Spec, sizes: dict[str, int] | None = None) -> str | None:
@@ -81,8 +83,9 @@ def decline(kernel: Kernel, call: Spec, sizes: dict[str, int] | None = None) -> 
     sizes = {"packed sequences": sequences, "rows": q.numel() // q.shape[-1] + sequences * q.shape[-2], **(sizes or {})}
     if (reason := kernel.decline(q, call.k, call.v, features=call.features(), sizes=sizes)) is not None:
         return reason
-    if not all(map(is_narrow, (*call.sequences.index_tensors().values(), call.kv.block_table))):
-        return "it needs index tensors whose entries are less than 2 GiB apart"
+    for tensor in (*call.sequences.index_tensors().values(), call.kv.block_table):
+        if tensor is not None and not is_narrow(tensor):
+            return "it needs index tensors whose entries are less than 2 GiB apart"
     return None
 
 
@@ -94,16 +97,20 @@ class Problem:
 
     def __init__(self, call: Spec, out: Tensor, lse: Tensor | None) -> None:
         self.call, self.out, self.lse = call, out, lse
-        self.q, self.k, self.v = readable(call.q), readable(call.k), readable(call.v)
+        k, v, paged, _ = call.kv  # a cache that is not aligned has been declined
+        self.q, (self.k, self.v) = readable(call.q), (k, v) if paged and k.numel() else (readable(k), readable(v))
 
-    def fields(self, short_queries: int = 0, snapshot: Scratch | None = None) -> Fields:
-        """With a `snapshot`, the kernel reads the index tensors from that: equal rows of int32, one for each."""
+    def fields(self, short_queries: int = 0, snapshot: Scratch | None = None, pools: bool = True) -> Fields:
+        """With a `snapshot`, the kernel reads the index tensors from that: equal rows of int32, one for each.
+
+        One that reads unscaled keys and values through tensor maps alone needs no `pools`.
+        """
         call = self.call
         *_, heads, head_dim = self.q.shape
         return dict(
             batch=_batch(call, snapshot),
             mask=dict(left=call.mask.left, right=call.mask.right),
-            cache=_cache(call, self.k, self.v),
+            cache=_cache(call, self.k, self.v) if pools else None,
             score=_score(call),
             out=self.out,
             lse=self.lse,
@@ -117,14 +124,15 @@ class Problem:
 
 
 def _batch(call: Spec, snapshot: Scratch | None) -> Fields:
-    fields: Fields = {name: index_table(tensor) for name, tensor in call.sequences.index_tensors().items()}
+    fields: Fields = {name: None if x is None else index_table(x) for name, x in call.sequences.index_tensors().items()}
     if snapshot is not None:
         size = snapshot.size // len(fields)
         for row, (name, table) in enumerate(fields.items()):
             fields[name] = table and dict(data=Scratch(size, snapshot.start + row * size), stride=4, wide=False)
     offset = call.sequences.q_offset
-    sizes = dict(sequences=call.batch, query_rows=call.q.shape[-3], key_rows=call.kv.capacity)
-    return dict(**fields, **sizes, q_offset=offset, has_q_offset=offset is not None)
+    fields.update(sequences=call.batch, query_rows=call.q.shape[-3], key_rows=call.kv.capacity)
+    fields.update(q_offset=offset or 0, has_q_offset=offset is not None)
+    return fields
 
 
 def _cache(call: Spec, k: Tensor, v: Tensor) -> Fields:
@@ -142,8 +150,9 @@ def _cache(call: Spec, k: Tensor, v: Tensor) -> Fields:
 def _pool(tensor: Tensor, scale: Scale) -> Fields:
     size = tensor.itemsize
     page, row, head, _ = (0, *tensor.stride())[-4:]
-    strides = dict(page_stride=page * size, row_stride=row * size, head_stride=head * size)
-    return dict(data=tensor, **strides, row_bytes=tensor.shape[-1] * size, scales=scale_table(scale))
+    fields = dict(data=tensor, row_bytes=tensor.shape[-1] * size, scales=scale_table(scale))
+    fields.update(page_stride=page * size, row_stride=row * size, head_stride=head * size)
+    return fields
 
 
 def scale_table(scale: Scale) -> Fields | None:

@@ -9,6 +9,7 @@ from headlong._backends.cuda import registry
 from headlong._backends.cuda.arguments import is_aligned
 from headlong._backends.cuda.jit.program import Program
 from headlong._backends.cuda.jit.source import Source
+from headlong._backends.cuda.jit.structs import FORMATS
 from headlong._core.calls import MergeCall, Plan, Repeat
 
 _THREADS = 256
@@ -40,7 +41,13 @@ def run(call: MergeCall, out: Tensor, lse: Tensor) -> Repeat:
             out=out, lse=lse, batch=batch, tokens=tokens, heads=heads, chunks=width // columns, count=len(call.outs)
         ),
         parts=[
-            dict(out=x, lse=y, out_strides=no_batch + x.stride(), lse_strides=no_batch + y.stride(), format=x.dtype)
+            dict(
+                out=x,
+                lse=y,
+                out_strides=no_batch + x.stride(),
+                lse_strides=no_batch + y.stride(),
+                format=FORMATS[x.dtype],
+            )
             for x, y in zip(call.outs, call.lses, strict=True)
         ],
     )

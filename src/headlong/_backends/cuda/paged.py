@@ -59,7 +59,6 @@ def choose_kernels(call: Spec, step: bool = False) -> _Kernels:
     The decode kernel takes on a `step` only where it serves every sequence.
     """
     most = max(call.most_queries, 1)
-    one_tile = decode.choose_shape(call, None)
-    if most <= (one_tile.queries if call.batch_invariant else decode.MAX_QUERIES):
+    if most <= (decode.choose_shape(call, None).queries if call.batch_invariant else decode.MAX_QUERIES):
         return _Kernels(decode.choose_shape(call, most, step), forward=False)
-    return _Kernels(one_tile if call.packed else None, forward=True)
+    return _Kernels(decode.choose_shape(call, None) if call.packed else None, forward=True)

@@ -53,28 +53,29 @@ def test_the_architecture_is_an_argument_and_a_dump_holds_the_sources_and_the_co
 
 def packed(kind, **values):
     buffer, addresses = bytearray(kind.size), []
-    structs.pack(kind, values, buffer, 0, addresses)
+    kind.pack(values, buffer, 0, addresses)
     return bytes(buffer), addresses
 
 
 def test_fields_go_by_name_and_all_must_be_named():
     mask = structs.arguments_of(FORWARD).members["problem"][1].members["mask"][1]
     assert packed(mask, right=2, left=1) == (struct.pack("2i", 1, 2), [])
+    with pytest.raises(KeyError, match="right"):
+        packed(mask, left=1, rihgt=2)
     for wrong in ({"left": 1}, {"left": 1, "right": 2, "middle": 3}):
         with pytest.raises(TypeError, match=re.escape("Mask has the fields ['left', 'right']")):
             packed(mask, **wrong)
 
 
-def test_arrays_formats_and_addresses():
+def test_arrays_and_addresses():
     part, tensor = structs.arguments_of(MERGE).members["parts"][1].members[0][1], torch.zeros(1)
-    content, addresses = packed(part, out=None, lse=tensor, out_strides=(1, 2), lse_strides=None, format=torch.float32)
-    assert content == struct.pack("2Q 4q 3q i4x", 0, 0, 1, 2, 0, 0, 0, 0, 0, 2)
+    content, addresses = packed(part, out=None, lse=tensor, out_strides=(1, 2, 3, 4), lse_strides=None, format=2)
+    assert content == struct.pack("2Q 4q 3q i4x", 0, 0, 1, 2, 3, 4, 0, 0, 0, 2)
     assert addresses == [(8, tensor)]
 
 
 def test_a_layout_that_is_not_the_compilers_does_not_compile(monkeypatch):
     kind = structs.arguments_of(MERGE)
-    swapped = kind._replace(members=kind.members | {"out": kind.members["lse"], "lse": kind.members["out"]})
-    monkeypatch.setattr(structs, "arguments_of", lambda source: swapped)
+    monkeypatch.setattr(kind, "members", kind.members | {"out": kind.members["lse"], "lse": kind.members["out"]})
     with pytest.raises(RuntimeError, match="static assertion failed"):
         compile_or_skip(MERGE)

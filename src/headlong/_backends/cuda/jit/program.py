@@ -100,13 +100,14 @@ class Program:
         self._counts, self._scratch_bytes = False, 0
 
     def add(self, source: Source, grid: tuple[int, int], /, **arguments: Any) -> None:
-        """Load the kernel, and pack its `Arguments` as `structs.pack` does. A tensor stands for its address."""
+        """Load the kernel, and pack its `Arguments` as `structs.Type.pack` does. A tensor stands for its address."""
         if (wanted := _wanted.get()) is not None:
             wanted.add(source)
         function = loaded(source, self.target.architecture, self._index) if wanted is None else c_void_p()
         kind = structs.arguments_of(source)
-        launch, addresses = _Launch(function, source, grid, bytearray(kind.size)), list[tuple[int, Any]]()
-        structs.pack(kind, arguments, launch.arguments, 0, addresses)
+        launch = _Launch(function, source, grid, bytearray(kind.size))
+        addresses: list[tuple[int, Any]] = []
+        kind.pack(arguments, launch.arguments, 0, addresses)
         for offset, field in addresses:
             if type(field) is Counters:
                 launch.gaps.append((offset, _COUNTERS, 4 * field.start))

@@ -7,64 +7,73 @@ offset that is worked out here.
 import functools
 import re
 import struct
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from operator import itemgetter
+from typing import Any
 
 import torch
 
 from headlong._backends.cuda.jit.source import Source, included
 
-_FORMATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)  # the first of `Format` in kernels/common.cuh
-_NUMBERS = frozenset((int, float, bool))
+FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.float64: 3}  # `Format` in kernels/common.cuh
 
 
-class Type(NamedTuple):
-    name: str
-    size: int
-    alignment: int
-    code: str = ""  # `struct`'s, for a number or an address
-    members: dict[Any, tuple[int, "Type"]] | None = None  # offsets and types, by name or, in an array, by index
+class Type:
+    """A number, which has a `struct` code; an address or a tensor map; or a struct or array, which has members."""
+
+    def __init__(self, name: str, size: int = 0, code: str = "", members: Mapping[Any, "Type"] = {}) -> None:
+        self.name, self.code = name, code
+        self.alignment: int = max([member.alignment for member in members.values()] or [min(size, 64)])
+        self.members: dict[Any, tuple[int, Type]] = {}  # with their offsets, by name or by index
+        codes = "="
+        for key, member in members.items():
+            padding = -size % member.alignment
+            self.members[key] = size + padding, member
+            size += padding + member.size
+            codes += f"{padding}x{member.code or f'{member.size}x'}"
+        self.size: int = size + -size % self.alignment
+        # One call writes all the numbers, and zeros between them.
+        numbers = [key for key, member in members.items() if member.code]
+        self._numbers = itemgetter(*numbers) if len(numbers) > 1 else lambda value: [value[key] for key in numbers]
+        self._pack_numbers = struct.Struct(codes).pack_into
+        self._others = [(key, *self.members[key]) for key, member in members.items() if not member.code]
+
+    def pack(self, value: Any, buffer: bytearray, start: int, addresses: list[tuple[int, Any]]) -> None:
+        """Write a dict that names every field of a struct, or a sequence of an array's elements, at `start`.
+
+        A struct or an address that is None, and the structs that a sequence leaves out, are zeros. What stands for an
+        address is not written, but added to `addresses` with its offset.
+        """
+        others = self._others
+        if len(value) != len(self.members):
+            if type(value) is dict or len(value) > len(others):
+                raise TypeError(f"{self.name} has the fields {list(self.members)}, and was given {list(value)}")
+            others = others[: len(value)]
+        self._pack_numbers(buffer, start, *self._numbers(value))
+        for name, offset, member in others:
+            if (item := value[name]) is None:
+                continue
+            if member.members:
+                member.pack(item, buffer, start + offset, addresses)
+            else:
+                addresses.append((start + offset, item))
 
 
-_POINTER = Type("pointer", 8, 8, "Q")
-_SIMPLE = {
-    **{name: Type(name, 4, 4, code) for name, code in (("int", "i"), ("u32", "I"), ("float", "f"), ("Format", "i"))},
-    **{name: Type(name, 8, 8, code) for name, code in (("i64", "q"), ("u64", "Q"))},
-    "TensorMap": Type("TensorMap", 128, 64),
-}
+_POINTER = Type("pointer", 8)
+_CODES = {"int": "i", "u32": "I", "i64": "q", "u64": "Q", "float": "f", "Format": "i"}
+_SIMPLE = {name: Type(name, struct.calcsize(code), code) for name, code in _CODES.items()}
+_SIMPLE["TensorMap"] = Type("TensorMap", 128)  # aligned to 64 bytes
 
 
 def arguments_of(source: Source) -> Type:
     return _read(source.path, "Arguments")
 
 
-def pack(kind: Type, value: Any, buffer: bytearray, start: int, addresses: list[tuple[int, Any]]) -> None:
-    """Write a dict that names every field of a struct, or a sequence of an array's first elements, at `start`.
-
-    None leaves zeros. What stands for an address is not written, but added to `addresses` with its offset.
-    """
-    assert kind.members is not None
-    if type(value) is dict and value.keys() != kind.members.keys():
-        raise TypeError(f"{kind.name} has the fields {list(kind.members)}, and was given {list(value)}")
-    for name, item in value.items() if type(value) is dict else enumerate(value):
-        offset, member = kind.members[name]
-        if type(item) in _NUMBERS:
-            struct.pack_into(member.code, buffer, start + offset, item)
-        elif item is None:
-            continue
-        elif member.members is not None:
-            pack(member, item, buffer, start + offset, addresses)
-        elif type(item) is torch.dtype:
-            struct.pack_into(member.code, buffer, start + offset, _FORMATS.index(item))
-        else:
-            addresses.append((start + offset, item))
-
-
 def assertions(kind: Type) -> Iterator[str]:
     """Yield C++ that fails to compile unless the layout is the compiler's."""
-    if kind.members is not None and 0 in kind.members:
+    if 0 in kind.members:
         yield from assertions(kind.members[0][1])
-    elif kind.members is not None:
+    elif kind.members:
         yield f"static_assert(sizeof({kind.name}) == {kind.size});"
         for name, (offset, member) in kind.members.items():
             yield f"static_assert(__INTADDR__(&(({kind.name}*)0)->{name}) == {offset});"  # NVRTC has no offsetof
@@ -82,19 +91,10 @@ def _read(path: str, name: str) -> Type:
     for base, declarators in re.findall(r"(\w+)([^;]+);", body):
         for star, field, count in re.findall(r"(\*?)\s*(\w+)(?:\[(\d+)\])?", declarators):
             kind = _POINTER if star else _read(path, base)
-            members[field] = _laid_out(f"{base}[]", dict.fromkeys(range(int(count)), kind)) if count else kind
-    return _laid_out(name, members)
+            members[field] = Type(f"{base}[]", members=dict.fromkeys(range(int(count)), kind)) if count else kind
+    return Type(name, members=members)
 
 
 @functools.cache
 def _text(path: str) -> str:
     return "\n".join(included(f"{path}.cu").values())
-
-
-def _laid_out(name: str, kinds: dict[Any, Type]) -> Type:
-    members, end, alignment = {}, 0, max(kind.alignment for kind in kinds.values())
-    for key, kind in kinds.items():
-        end += -end % kind.alignment
-        members[key] = end, kind
-        end += kind.size
-    return Type(name, end + -end % alignment, alignment, members=members)

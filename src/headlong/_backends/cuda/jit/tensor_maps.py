@@ -32,6 +32,7 @@ class Layout(NamedTuple):
     head_stride: int
 
     @classmethod
+    @functools.lru_cache(maxsize=256)
     def of(cls, shape: Sequence[int], strides: Sequence[int]) -> "Layout":
         """A packed tensor is a batch of one. The stride of a single entry means nothing, and may be unaligned."""
         if len(shape) == 3:

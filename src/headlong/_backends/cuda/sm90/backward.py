@@ -121,7 +121,7 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
     program.add(
         preprocess_source(variant, problem.out.dtype),
         (query_ctas + key_ctas, min(-(-sizes.heads // _CTA_HEADS), _MAX_GRID_HEIGHT)),
-        problem=problem.fields(),
+        problem=problem.fields(pools=False),
         out=heads(problem.out),
         dout=heads(dout),
         dlse=None if call.dlse is None else call.dlse.contiguous(),
@@ -143,7 +143,7 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
             (min(work_tiles, program.target.sms), 1),
             **{name: _map(tensor, shape.tile_queries) for name, tensor in by_query.items()},
             **{name: _map(tensor, TILE_KEYS) for name, tensor in by_key.items()},
-            problem=problem.fields(snapshot=snapshot),
+            problem=problem.fields(snapshot=snapshot, pools=False),
             schedule=dict(counter=Scratch(4, 4 * index), work_tiles=work_tiles, most_tiles=INT_MAX, **slices._asdict()),
             dq_accumulator=dq.fields(dq_sums, dq_counters),
             dkv_accumulator=dkv.fields(dkv_sums, dkv_counters, first_split),

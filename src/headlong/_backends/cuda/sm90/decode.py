@@ -10,6 +10,7 @@ from headlong._backends.cuda.arguments import Problem, divisor
 from headlong._backends.cuda.jit.counters import COUNTERS, DECODE_START
 from headlong._backends.cuda.jit.program import Counters, Program, Scratch
 from headlong._backends.cuda.jit.source import Source
+from headlong._backends.cuda.jit.structs import FORMATS
 from headlong._backends.cuda.sm90 import SHARED_BYTES, round_up
 from headlong._core.calls import Plan, StepCall
 from headlong._core.spec import Spec
@@ -153,10 +154,14 @@ def choose_shape(call: Spec, queries: int | None, step: bool = False) -> Shape:
 
     With `batch_invariant` the tiles follow from the heads and dims alone.
     """
-    *_, heads, head_dim = call.q.shape
-    group = heads // call.k.shape[-2]
-    rows = max(group, _WARP_ROWS) if queries is None or call.batch_invariant else group * queries
-    tiles = choose_tiles(head_dim, call.v.shape[-1], call.k.itemsize, rows, step)
+    (*_, heads, head_dim), (*_, kv_heads, value_dim) = call.q.shape, call.kv.v.shape
+    return _shape(head_dim, value_dim, call.kv.v.itemsize, heads // kv_heads, queries, call.batch_invariant, step)
+
+
+@functools.lru_cache(maxsize=256)
+def _shape(head_dim: int, value_dim: int, size: int, group: int, queries: int | None, fixed: bool, step: bool) -> Shape:
+    rows = max(group, _WARP_ROWS) if queries is None or fixed else group * queries
+    tiles = choose_tiles(head_dim, value_dim, size, rows, step)
     if queries is None:
         queries = min(max(tiles.rows // group, 1), MAX_QUERIES)
     return Shape(tiles, queries, -(-group * queries // tiles.rows))
@@ -212,7 +217,7 @@ def add(program: Program, problem: Problem, shape: Shape, alone: bool, step: Ste
         q_batch_stride=batch_stride,
         q_row_stride=row_stride,
         q_head_stride=head_stride,
-        output_format=call.out_dtype,
+        output_format=FORMATS[call.out_dtype],
         new_tokens=step and rotate.new_tokens(step),
     )
 
@@ -231,6 +236,7 @@ def _most_fixed_splits(tiles: Tiles) -> int:
     return 64 if tiles.rows * tiles.value_dim <= 16 * 128 else 32
 
 
+@functools.cache
 def _set_up_units(tiles: Tiles) -> int:
     """Return what starting and ending a split costs. With many rows, that is mostly their queries and their merge."""
     plain = max(_SET_UP_BYTES // tiles.unit_bytes, tiles.rows * 3 // 4)

@@ -216,7 +216,7 @@ def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
         q=Mapped(tensor_maps.grouped_rows(q, heads_per_tile, tokens_per_tile), problem.q),
         k=kv_map(k, problem.k),
         v=kv_map(v, problem.v),
-        problem=problem.fields(short_queries),
+        problem=problem.fields(short_queries, pools=paged or fp8),
         schedule=dict(
             counter=Counters() if work_tiles > ctas else None,
             work_tiles=work_tiles,

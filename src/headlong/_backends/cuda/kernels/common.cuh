@@ -11,7 +11,7 @@ using i64 = long long;
 constexpr u32 ALL_LANES = 0xffffffff;
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 
-// In the order of `_FORMATS` in jit/structs.py.
+// In the order of `FORMATS` in jit/structs.py.
 enum class Format : int { bfloat16, float16, float32, float64, float8_e4m3fn, float8_e5m2 };
 
 DEVICE constexpr bool is_fp8(Format format) { return format >= Format::float8_e4m3fn; }
@@ -40,7 +40,7 @@ DEVICE float not_a_number() { return __int_as_float(0x7fffffff); }
 // Whether an LSE is that of a row with no keys: -inf here, and +inf in FlashAttention-2.
 DEVICE bool is_empty(float lse) { return fabsf(lse) == infinity(); }
 
-// Volatile, so that it stays where it is written: under a product, not after the wait for it.
+// Volatile, so that it stays where it is written: under a GEMM, not after the wait for it.
 DEVICE float fast_exp2(float x) {
   asm volatile("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -83,12 +83,12 @@ DEVICE float widen(u16 bits, Format format) {
   return value;
 }
 
-// A kernel is launched while the one before it in the stream still runs, which hides the launch and the set-up of its
-// barriers. It must call this before it touches global memory.
+// Programmatic dependent launch (PDL): a kernel starts while the one before it in the stream still runs, which hides
+// the launch and the set-up of its barriers. It must call this before it touches global memory.
 DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
 
 // Brings the first BYTES of the kernel's parameter into the constant cache. Each launch has its own, so otherwise the
-// first use of each line would miss, and in a short call those misses lie on the critical path.
+// first use of each cache line would miss, and in a short call those misses lie on the critical path.
 template <int BYTES>
 DEVICE void prefetch_parameters(const void* parameter) {
   u32 mixed = 0;

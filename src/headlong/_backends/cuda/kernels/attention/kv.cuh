@@ -31,7 +31,7 @@ DEVICE void copy_chunk(u32 to, const char* from, u32 zeros) {
   }
 }
 
-// Which of two neighbouring places this lane's piece takes in a spread row. Eight lanes then meet no bank twice.
+// Which of two neighbouring positions this lane's chunk takes in a spread row, so that eight lanes share no bank.
 DEVICE int spread_side() { return lane_index() / 4 % 2; }
 
 // [pages, page_size, kv_heads, columns]. Strides count bytes.
@@ -72,7 +72,7 @@ DEVICE void pace_gathers() {
   asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// Waits for this thread's share of all that has been gathered.
+// Waits for all of this thread's gathers.
 DEVICE void wait_gathers() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 struct Cache {
@@ -116,7 +116,7 @@ struct Cache {
 struct KvTile {
   int sequence, batch;  // the batch is 0 when the tensors are packed
   int head;
-  int row, keys;  // the first key's row in k and v, or its place in a cache
+  int row, keys;  // the first key's row in k and v, or its index in a cached sequence
 
   // Its TMA coordinates in dense or packed tensors, for a tile of `tile_rows`.
   DEVICE int4 box(int tile_rows) const { return bounded_rows(tile_rows, row, keys, head, batch); }
@@ -131,9 +131,8 @@ DEVICE uint4 widen_eight(u32 first, u32 second) {
   return {early.x, early.y, late.x, late.y};
 }
 
-// Widens FP8 rows, gathered with SPREAD = 2, where they lie. Each lane takes the pieces that it copied itself, and
-// loads one ahead, since wgmma keeps it waiting. It goes down the tile 8 rows at a time, which leaves the swizzle as it
-// is.
+// Widens FP8 rows, gathered with SPREAD = 2, where they lie. Each lane takes the chunks that it copied itself, and
+// loads one ahead, since wgmma keeps it waiting. It goes down the tile 8 rows at a time, the swizzle's period.
 template <Format FROM, Format TO, class Tile>
 DEVICE void widen_tile(Tile& tile) {
   constexpr int STEPS = Tile::ROWS / 8, STRIDE = 8 * PANEL_ROW_BYTES / sizeof(uint4);
@@ -157,7 +156,7 @@ DEVICE void widen_tile(Tile& tile) {
   }
 }
 
-// Whole boxes of 16-bit rows go through the copy engine. Anything else is gathered: an edge, small pages, or FP8.
+// Whole boxes of 16-bit rows go through TMA. Anything else is gathered: an edge, small pages, or FP8.
 template <Format CACHE_FORMAT, Format TILE_FORMAT, class Tile, int STAGES>
 DEVICE void load_paged_tile(const Cache& cache, const Pool& pool, const TensorMap& map, KvTile at, Tile& tile,
                             Pipeline<STAGES>& pipeline, u32 stage) {

@@ -4,7 +4,7 @@
 #pragma once
 #include "attention/sequences.cuh"
 
-// The tiles, or in the decode kernel the keys, that a group of queries sees whole.
+// The tiles, or in the decode kernel the keys, that need no masking for a group of queries.
 struct FullRun {
   int start, end;
 
@@ -52,8 +52,8 @@ struct alignas(16) Visits {
   }
 };
 
-// The rows of a sequence that a backward pass reads, cut into tiles from the first on. Each such tile is visited at
-// least once. The other rows may hold anything, and backward_preprocess.cu writes their gradients.
+// The rows of a sequence that the backward pass reads, cut into tiles from the first on. Each such tile is visited at
+// least once. The other rows may hold anything, and sm90/backward_preprocess.cu writes their gradients.
 struct Live {
   int query_row = 0, queries = 0;  // in q; with no queries there are no keys either
   int key_row = 0, keys = 0;       // in k and v
@@ -69,7 +69,7 @@ struct QTiles {
   DEVICE void skip(int visits) { last -= visits; }
 };
 
-// A KV tile's place among those that add to one tile of dQ, in the order of their numbers.
+// A KV tile's rank among those that add to one tile of dQ, in the order of their numbers.
 struct Contribution {
   int before;
   bool last;
@@ -82,8 +82,7 @@ struct Mask {
 
   // ---- The forward kernels. Tokens count from the Q tile's first.
 
-  // The keys start exactly where the first token's window does, so nothing before it is ever read. `keep_first`
-  // follows.
+  // The keys start exactly where the first token's window does, so nothing before it is read. `keep_first` follows.
   template <int TILE>
   DEVICE void list(const Sequence& sequence, int first_token, int tokens, KvTiles<TILE>& tiles) const {
     const int first = sequence.query_offset + first_token;
@@ -164,10 +163,11 @@ struct Mask {
             end_key(position + queries - 1, live.keys) <= kv_tile * TILE + TILE};
   }
 
-  // `apply` for a row that is a key. The query in column `place` sits at its position.
+  // `apply` for a row that is a key. The query in column `diagonal` sits at its position.
   template <int SIZE>
-  DEVICE void apply_transposed(float (&scores)[SIZE], int half, int place, bool exists) const {
-    keep_columns(scores, half, transposed().first_key(place, 0), exists ? transposed().end_key(place, 2 * SIZE) : 0);
+  DEVICE void apply_transposed(float (&scores)[SIZE], int half, int diagonal, bool exists) const {
+    keep_columns(scores, half, transposed().first_key(diagonal, 0),
+                 exists ? transposed().end_key(diagonal, 2 * SIZE) : 0);
   }
 
  private:
@@ -175,7 +175,7 @@ struct Mask {
   DEVICE int first_key(int position, int start) const { return max(max(position, left) - left, start); }
   DEVICE int end_key(int position, int end) const { return min(position + 1, end - right) + right; }
 
-  // The same window from a key's side: it gives the queries that see a key, from the key's place among the queries.
+  // The same window from a key's side: it gives the queries that see a key, from the key's position among the queries.
   DEVICE Mask transposed() const { return {right, left}; }
 
   // How many of this thread's columns of an accumulator row come before `column`.

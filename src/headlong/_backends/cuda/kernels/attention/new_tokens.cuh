@@ -44,24 +44,24 @@ class Destination {
   }
 };
 
-// One token of one sequence whose health is good.
+// One token of a valid sequence.
 struct Token {
   int sequence, batch, row;  // the batch is 0 when the tensors are packed
-  int place;                 // in the cache; a token with a negative one is neither turned nor stored
+  int key_index;             // in the cached sequence; if negative, the token gets no RoPE and is not stored
 
-  DEVICE int position(const Rotation& rotation) const { return rotation.position(batch, row, place); }
+  DEVICE int position(const Rotation& rotation) const { return rotation.position(batch, row, key_index); }
   DEVICE bool is_out_of_range(const Rotation& rotation) const {
-    return place >= 0 && !rotation.holds(position(rotation));
+    return key_index >= 0 && !rotation.in_tables(position(rotation));
   }
 
-  // A squad calls each of these. All its loads come before their first use, so that they share one round trip.
+  // A lane group calls each of these. All its loads come before their first use, so that they share one round trip.
   DEVICE void store_key(const Problem& problem, const NewTokens& tokens, int kv_head, char* copy = nullptr) const {
     const Cache& cache = problem.cache;
     const Columns columns(tokens.rotation);
-    const IndexTable::Words entry = cache.look_up(sequence, place);
+    const IndexTable::Words entry = cache.look_up(sequence, key_index);
     const Vec8Pair key = columns.load(tokens.k.at(batch, row, kv_head));
     const Vec8Pair rotated = Rotator(tokens.rotation, columns, true, position(tokens.rotation)).apply(key);
-    const Destination destination(cache.keys, tokens.k_factor, sequence, cache.slot(entry, place), kv_head, copy);
+    const Destination destination(cache.keys, tokens.k_factor, sequence, cache.slot(entry, key_index), kv_head, copy);
 #pragma unroll 1
     for (int side = 0; side < 2; side++) {
       if (side ? columns.exists[1] : columns.exists[0]) {
@@ -72,12 +72,13 @@ struct Token {
 
   DEVICE void store_value(const Problem& problem, const NewTokens& tokens, int kv_head, char* copy = nullptr) const {
     const Cache& cache = problem.cache;
-    const IndexTable::Words entry = cache.look_up(sequence, place);
+    const IndexTable::Words entry = cache.look_up(sequence, key_index);
     const uint4* values = tokens.v.at(batch, row, kv_head);
     const int lane = threadIdx.x % ROTATION_LANES, last = problem.value_dim / 8 - 1;
     const auto load = [&](int index) { return values[min(index, last)]; };
     uint4 vec8 = load(lane), next = load(lane + ROTATION_LANES);
-    const Destination destination(cache.values, problem.value_scale, sequence, cache.slot(entry, place), kv_head, copy);
+    const Destination destination(cache.values, problem.value_scale, sequence, cache.slot(entry, key_index), kv_head,
+                                  copy);
 #pragma unroll 1
     for (int index = lane; index <= last; index += ROTATION_LANES) {
       destination.store(index, vec8);

@@ -1,7 +1,7 @@
-// QK-norm and RoPE of one head, by a squad of ROTATION_LANES neighbouring lanes.
+// QK-norm and RoPE of one head, by a lane group: ROTATION_LANES neighbouring lanes.
 //
-// A lane holds two octets, of eight columns each. Where they are rotated they lie half the rotary dim apart, so under
-// either pairing a lane has both numbers of eight pairs. sm90/rotation.py sets the constants in capitals.
+// A lane holds two vec8s, of eight columns each. Where they are rotated they lie half the rotary dim apart, so under
+// either pairing a lane has both numbers of eight pairs. rotate.py sets the constants in capitals.
 #pragma once
 #include "constants.cuh"
 #include "attention/tables.cuh"
@@ -21,7 +21,7 @@ struct Rotation {
     return IndexTable{positions.data + batch * positions_stride, positions.stride, positions.wide}[row];
   }
 
-  DEVICE bool holds(int position) const { return !ROPES || static_cast<u32>(position) < max_positions; }
+  DEVICE bool in_tables(int position) const { return !ROPES || static_cast<u32>(position) < max_positions; }
 };
 
 template <Format FORMAT>
@@ -40,7 +40,7 @@ DEVICE uint4 round_vec8(const float* from) {
   return {pair(0), pair(1), pair(2), pair(3)};
 }
 
-// The index'th four numbers of a row of weights or of a table.
+// The index'th four numbers of the norm weights, or of a row of cos or sin.
 template <Format FORMAT>
 DEVICE void load_four(float* to, const char* row, int index) {
   if constexpr (FORMAT == Format::float32) {
@@ -60,7 +60,7 @@ struct Vec8Pair {
   static DEVICE Vec8Pair round(const float (&values)[16]) { return {{round_vec8(values), round_vec8(values + 8)}}; }
 };
 
-// Which octets are this lane's. It loads the head's last in place of one that does not exist, so no load is a branch.
+// Which vec8s are this lane's. It loads the head's last in place of one that does not exist, so no load is a branch.
 struct Columns {
   int vec8[2];
   bool exists[2], rotated;
@@ -85,12 +85,12 @@ struct Columns {
   }
 };
 
-// The weights and angles for the heads of q, or those of k, of one token.
+// The norm weights and RoPE angles for the heads of q, or those of k, of one token.
 class Rotator {
  public:
-  // A position that is not in the tables makes the heads NaN, unless they are not to be `turned` at all.
-  DEVICE Rotator(const Rotation& rotation, const Columns& columns, bool keys, int position, bool turned = true)
-      : rotation(rotation), columns(columns), turns(turned && (columns.rotated || !rotation.holds(position))) {
+  // A position that is not in the tables makes the heads NaN, unless `with_rope` is false.
+  DEVICE Rotator(const Rotation& rotation, const Columns& columns, bool keys, int position, bool with_rope = true)
+      : rotation(rotation), columns(columns), rotates(with_rope && (columns.rotated || !rotation.in_tables(position))) {
     if constexpr (NORMS) {
 #pragma unroll
       for (int four = 0; four < 4; four++) {
@@ -99,7 +99,7 @@ class Rotator {
       }
     }
     if constexpr (ROPES) {
-      const i64 row = rotation.holds(position) ? position : 0;
+      const i64 row = rotation.in_tables(position) ? position : 0;
 #pragma unroll
       for (int four = 0; four < 2; four++) {
         const int index = !columns.rotated ? 0 : INTERLEAVED ? columns.vec8[four] : 2 * columns.vec8[0] + four;
@@ -107,7 +107,7 @@ class Rotator {
         load_four<TABLE_FORMAT>(sin + 4 * four, rotation.sin + row * rotation.sin_stride, index);
       }
 #pragma unroll
-      for (float& value : cos) value = rotation.holds(position) ? value : not_a_number();
+      for (float& value : cos) value = rotation.in_tables(position) ? value : not_a_number();
     }
     if constexpr (NORMS) {
 #pragma unroll
@@ -119,22 +119,22 @@ class Rotator {
     float values[16];
     head.widen(values);
     if constexpr (NORMS) {
-      const float scale = inverse_size(values);
+      const float scale = inverse_rms(values);
 #pragma unroll
       for (int index = 0; index < 16; index++) values[index] = values[index] * scale * weights[index];
     }
-    turn(values, 1);
+    rope(values, 1);
     return Vec8Pair::round(values);
   }
 
-  // From the gradient of a head's result to that of the head. Adds the head's part to the weights' gradients.
+  // Returns the gradient of a head from that of its result. Adds the head's part to the norm weights' gradients.
   DEVICE Vec8Pair differentiate(const Vec8Pair& head, const Vec8Pair& gradient, float (&weight_gradients)[16]) const {
     float values[16], gradients[16];
     gradient.widen(gradients);
-    turn(gradients, -1);
+    rope(gradients, -1);
     if constexpr (NORMS) {
       head.widen(values);
-      const float scale = inverse_size(values);
+      const float scale = inverse_rms(values);
 #pragma unroll
       for (int index = 0; index < 16; index++) {
         values[index] *= scale;
@@ -151,7 +151,7 @@ class Rotator {
  private:
   const Rotation& rotation;
   const Columns& columns;
-  const bool turns;
+  const bool rotates;
   float weights[16], cos[8], sin[8];
 
   DEVICE float mean_product(const float (&first)[16], const float (&second)[16]) const {
@@ -165,19 +165,19 @@ class Rotator {
     return sum * fast_reciprocal(8 * rotation.vec8s);
   }
 
-  DEVICE float inverse_size(const float (&values)[16]) const {
+  DEVICE float inverse_rms(const float (&values)[16]) const {
     return rsqrtf(mean_product(values, values) + rotation.eps);
   }
 
-  // With a branch on `turns`, ptxas would move the loads of the sines into it, a round trip after the others.
-  DEVICE void turn(float (&values)[16], float direction) const {
+  // With a branch on `rotates`, ptxas would move the loads of the sines into it, a round trip after the others.
+  DEVICE void rope(float (&values)[16], float direction) const {
     if constexpr (ROPES) {
 #pragma unroll
       for (int pair = 0; pair < 8; pair++) {
         float &first = values[INTERLEAVED ? 2 * pair : pair], &second = values[INTERLEAVED ? 2 * pair + 1 : pair + 8];
-        const float turned = first * cos[pair] - second * (direction * sin[pair]);
-        second = turns ? second * cos[pair] + first * (direction * sin[pair]) : second;
-        first = turns ? turned : first;
+        const float new_first = first * cos[pair] - second * (direction * sin[pair]);
+        second = rotates ? second * cos[pair] + first * (direction * sin[pair]) : second;
+        first = rotates ? new_first : first;
       }
     }
   }

@@ -4,7 +4,7 @@
 #include "attention/mask.cuh"
 #include "attention/score.cuh"
 
-// One of the rows that share a KV head.
+// The token and query head of one of the rows that share a KV head.
 struct Place {
   int token, head;
 };

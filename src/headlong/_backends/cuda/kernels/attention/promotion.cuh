@@ -15,7 +15,7 @@ class OuterSums {
  public:
   static_assert(SIZE % 4 == 0);
 
-  // Of the four sums from `index` on. In PTX, since the compiler would move a plain array into registers.
+  // Loads the four sums from `index` on. In PTX, since the compiler would move a plain array into registers.
   DEVICE float4 load(int index) const {
     float4 sums;
     asm volatile("ld.local.v4.f32 {%0, %1, %2, %3}, [%4];"
@@ -29,8 +29,8 @@ class OuterSums {
                  "f"(sums.w));
   }
 
-  // Stores two rows' references and sums. Adding zero makes copies: otherwise the four would have to lie side by side
-  // in the registers all through the loop, which costs ptxas its best schedule.
+  // Stores two rows' running maxima and sums. Adding zero makes copies: otherwise the four would have to lie side by
+  // side in the registers all through the loop, which costs ptxas its best schedule.
   DEVICE void store_rows(int index, float2 row_maxima, float2 sums) {
     store(index, make_float4(row_maxima.x + 0.0f, row_maxima.y + 0.0f, sums.x + 0.0f, sums.y + 0.0f));
   }

@@ -1,12 +1,12 @@
-// How persistent kernels number their tiles, so that a block finds its work from a ticket with no plan from the host.
+// How persistent kernels number their work tiles, so that a CTA finds its work from an index, with no host-side plan.
 #pragma once
 #include "common.cuh"
 
-// Ticket -> (slice, tile), where a slice is some heads of one sequence. Slices go in sections, chosen so that what a
-// section reads fits the L2 cache. Within a section every slice's tile 0 goes first. The kernels number the tiles so
-// that a causal mask makes those the longest, and the short ones then even out the finish. For the same reason it is
-// the first section that takes the remainder.
-DEVICE int2 place_of_work_tile(u32 work_tile, u32 slices, u32 tiles, u32 section) {
+// Work tile index -> (slice, tile), where a slice is some heads of one sequence. Slices go in sections, chosen so that
+// what a section reads fits the L2 cache. Within a section every slice's tile 0 goes first. The kernels number the
+// tiles so that a causal mask makes those the longest, and the short ones then even out the finish. For the same reason
+// it is the first section that takes the remainder.
+DEVICE int2 work_tile_coordinates(u32 work_tile, u32 slices, u32 tiles, u32 section) {
   const u32 remainder = slices % section;
   u32 first = 0, width = remainder;
   if (work_tile >= remainder * tiles) {
@@ -17,8 +17,8 @@ DEVICE int2 place_of_work_tile(u32 work_tile, u32 slices, u32 tiles, u32 section
   return make_int2(first + within % width, within / width);
 }
 
-// The last of `count` numbers from `first` on for which `holds`, which is true up to some number and false after it.
-// It is taken to hold for `first`. A whole warp searches, and each lane tries one place.
+// The last of `count` numbers from `first` on for which `holds`, which is true up to some number and false after it. It
+// is taken to hold for `first`. A whole warp searches, and each lane tries one candidate.
 template <class Test>
 DEVICE int last_that(int first, int count, Test holds) {
   int found = first;

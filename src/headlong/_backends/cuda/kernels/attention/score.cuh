@@ -1,7 +1,7 @@
 // The score policy: what happens to q·k on its way into the softmax, for every kernel and in both directions.
 //
-// A score is `scale * function(input_scale * q·k) + bias`, in powers of two. Without NONLINEAR there is no function,
-// and the kernels fold `scale` into their exponentials. The function is the softcap's tanh, and the bias is ALiBi's.
+// A score is `scale * function(input_scale * q·k) + bias`, in base 2. Without NONLINEAR there is no function, and the
+// kernels fold `scale` into their exponentials. The function is the softcap's tanh, and the bias is ALiBi's.
 #pragma once
 #include "attention/tables.cuh"
 

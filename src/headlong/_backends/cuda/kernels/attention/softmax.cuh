@@ -2,16 +2,16 @@
 #pragma once
 #include "common.cuh"
 
-// Weights that are at most 2^8 are multiplied by 2^p_exponent before they are rounded. In fp16 that puts the most
-// of the format's range under them. bf16 values have fp32's range, so their sum, which is not yet normalised, needs
-// room above them: 10^36 then stays finite in a row of any likely length, and 10^-32 clear of fp32's subnormals.
-DEVICE constexpr int p_exponent(Format weights, Format values) {
-  return weights == Format::float16 ? 7 : values == Format::bfloat16 ? -16 : 0;
+// P, which is at most 2^8, is multiplied by 2^p_exponent before it is rounded. In fp16 that puts most of the format's
+// range under it. bf16 values have fp32's range, so O, which is not yet normalised, needs room above them: 10^36 then
+// stays finite in a row of any likely length, and 10^-32 clear of fp32's subnormals.
+DEVICE constexpr int p_exponent(Format p_format, Format v_format) {
+  return p_format == Format::float16 ? 7 : v_format == Format::bfloat16 ? -16 : 0;
 }
 
 DEVICE constexpr float power_of_two(int exponent) { return exponent < 0 ? 1.0f / (1 << -exponent) : 1 << exponent; }
 
-// The next two are of one of a thread's two wgmma accumulator rows.
+// The next two functions take one of a thread's two wgmma accumulator rows.
 
 // The larger of 0 and this lane's scores. Floats that are not negative order as their bits do, and Hopper has a
 // maximum of three integers but not of three floats, so this takes half the instructions of the exact one.
@@ -27,27 +27,24 @@ DEVICE float upper_bound(const float (&scores)[SIZE], int half) {
 
 template <int SIZE>
 DEVICE float row_maximum(const float (&scores)[SIZE], int half) {
-  float top = fmaxf(scores[2 * half], scores[2 * half + 1]);
+  float maximum = fmaxf(scores[2 * half], scores[2 * half + 1]);
 #pragma unroll
   for (int index = 4 + 2 * half; index < SIZE; index += 4) {
-    top = fmaxf(top, fmaxf(scores[index], scores[index + 1]));
+    maximum = fmaxf(maximum, fmaxf(scores[index], scores[index + 1]));
   }
-  top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 1));
-  return fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2));
+  maximum = fmaxf(maximum, __shfl_xor_sync(ALL_LANES, maximum, 1));
+  return fmaxf(maximum, __shfl_xor_sync(ALL_LANES, maximum, 2));
 }
 
 struct RowSum {
-  float exponent, total;  // the weights add up to total * 2^exponent
-  float lse, factor;      // the factor normalises the output
+  float exponent, sum;  // the row of P adds up to sum * 2^exponent
+  float lse, factor;    // the factor normalises the output
 
-  DEVICE RowSum(float exponent, float total)
-      : exponent(exponent),
-        total(total),
-        lse(exponent + fast_log2(total)),
-        factor(total == 0 ? 0 : fast_reciprocal(total)) {}
+  DEVICE RowSum(float exponent, float sum)
+      : exponent(exponent), sum(sum), lse(exponent + fast_log2(sum)), factor(sum == 0 ? 0 : fast_reciprocal(sum)) {}
 
   DEVICE void add_sink(float sink) {
-    factor = total == 0 ? 0 : fast_reciprocal(total + fast_exp2(sink - exponent));
-    lse = total == 0 ? sink : fmaxf(lse, sink) + fast_log2(1 + fast_exp2(-fabsf(lse - sink)));
+    factor = sum == 0 ? 0 : fast_reciprocal(sum + fast_exp2(sink - exponent));
+    lse = sum == 0 ? sink : fmaxf(lse, sink) + fast_log2(1 + fast_exp2(-fabsf(lse - sink)));
   }
 };

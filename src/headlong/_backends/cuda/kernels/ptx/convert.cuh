@@ -2,9 +2,9 @@
 #pragma once
 #include "common.cuh"
 
-// Gives the FP8 numbers that a true division gives. A bare product with the reciprocal now and then does not, and a
-// division for each element costs more time than the memory does. One correction by the exact remainder rounds the
-// product as a division would (Markstein's method), provided that no step overflows.
+// Gives the FP8 numbers that a true division gives. Multiplying by the reciprocal now and then does not, and a division
+// for each element costs more time than the memory does. One correction by the exact remainder rounds the quotient as a
+// division would (Markstein's method), provided that no step overflows.
 template <int COUNT>
 DEVICE void divide(float (&values)[COUNT], float divisor) {
   if (COUNT > 1 && divisor >= 0x1p-60f && divisor <= 0x1p60f) {

@@ -1,4 +1,4 @@
-// Barriers in shared memory, and the rings of buffers that they guard.
+// mbarriers, and the producer-consumer pipelines that are built on them.
 #pragma once
 #include "common.cuh"
 
@@ -20,20 +20,20 @@ struct Barrier {
                  : "memory");
   }
 
-  // Arrives, and holds the phase open until the copy engine has delivered `bytes` more.
+  // Arrives, and holds the phase open until TMA has delivered `bytes` more.
   DEVICE void expect(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
   }
 
-  // Arrives once all that this thread has gathered is there. That orders none of its other writes. Without `noinc` no
-  // arrival would be needed for it, but compute-sanitizer's synccheck then hangs.
+  // Arrives once all this thread's cp.async gathers have landed. That orders none of its other writes. Without `noinc`
+  // no arrival would be needed for it, but compute-sanitizer's synccheck then hangs.
   DEVICE void arrive_after_gathers() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
   // Whether `wait` would return at once. If so, this orders what follows as `wait` does.
-  DEVICE bool is_over(u32 parity) {
+  DEVICE bool test_wait(u32 parity) {
     u32 over;
     asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
                  : "=r"(over)
@@ -52,11 +52,10 @@ struct Barrier {
   }
 };
 
-// The barriers of STAGES buffers that some warps or threads fill and others read. Items are numbered from 0 for the
-// life of the block, and item n lives in buffer `stage(n)`.
+// The barriers of STAGES buffers. A `stage` counts up from 0 for the CTA's life, and lives in buffer `index(stage)`.
 //
-// Each reader is a whole warp. With EVERY_LANE all its lanes arrive, and not one for them all. That orders no more, but
-// compute-sanitizer's racecheck follows only a thread's own arrivals.
+// Each consumer is a whole warp. With EVERY_LANE all its lanes arrive, and not one for them all. That orders no more,
+// but compute-sanitizer's racecheck follows only a thread's own arrivals.
 template <int STAGES, bool EVERY_LANE = false>
 struct Pipeline {
   Barrier full[STAGES], empty[STAGES];
@@ -64,26 +63,26 @@ struct Pipeline {
   static DEVICE u32 index(u32 stage) { return stage % STAGES; }
   static DEVICE u32 parity(u32 stage) { return stage / STAGES % 2; }
 
-  DEVICE void initialise(int readers, int fillers = 1) {
+  DEVICE void initialise(int consumers, int producers = 1) {
     for (int stage = 0; stage < STAGES; stage++) {
-      full[stage].initialise(fillers);
-      empty[stage].initialise(EVERY_LANE ? 32 * readers : readers);
+      full[stage].initialise(producers);
+      empty[stage].initialise(EVERY_LANE ? 32 * consumers : consumers);
     }
   }
 
-  // The filling side: waits until the item's buffer is free, and gives the barrier to arrive on when it is filled.
+  // The producer's side: waits until the stage's buffer is free, and returns the barrier to arrive on when it is full.
   DEVICE Barrier& acquire(u32 stage) {
     empty[index(stage)].wait(parity(stage) ^ 1);
     return full[index(stage)];
   }
 
-  // The reading side. Each reader releases an item once.
+  // The consumers' side. Each releases a stage once.
   DEVICE void wait(u32 stage) { full[index(stage)].wait(parity(stage)); }
-  DEVICE bool holds(u32 stage) { return full[index(stage)].is_over(parity(stage)); }
+  DEVICE bool is_full(u32 stage) { return full[index(stage)].test_wait(parity(stage)); }
   DEVICE void release(u32 stage) { EVERY_LANE ? empty[index(stage)].arrive() : empty[index(stage)].arrive_as_warp(); }
 };
 
-// Makes this thread's writes to shared memory, new barriers among them, visible to the copy engine and to wgmma.
+// Makes this thread's writes to shared memory, new barriers among them, visible to TMA and to wgmma.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Likewise for a whole warp, before one lane arrives for it.
@@ -99,7 +98,7 @@ DEVICE void finish_set_up() {
   pdl_wait();
 }
 
-// A warpgroup's share of the block's registers, a thread. All its warps must call these together.
+// Set a warpgroup's registers per thread. All its warps must call these together.
 template <int REGISTERS>
 DEVICE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));

@@ -1,4 +1,4 @@
-// Takes a warp's 16 accumulator rows out of its registers.
+// Moves a warp's 16 accumulator rows from its registers to global or shared memory.
 #pragma once
 #include "ptx/wgmma.cuh"
 
@@ -17,7 +17,7 @@ DEVICE void store_if(bool active, float* to, float first, float second) {
 // Stores `factor` times one of this thread's rows in fp32, where four lanes fill a 32-byte sector as they are.
 // `columns` is a multiple of 8, and 0 for a row that does not exist.
 template <int SIZE>
-DEVICE void store_wide_row(float* row, int columns, const float (&values)[SIZE], int half, float factor) {
+DEVICE void store_fp32_row(float* row, int columns, const float (&values)[SIZE], int half, float factor) {
   row += lane_index() % 4 * 2;
 #pragma unroll
   for (int index = 2 * half; index < SIZE; index += 4) {
@@ -26,7 +26,7 @@ DEVICE void store_wide_row(float* row, int columns, const float (&values)[SIZE],
   }
 }
 
-// Rounds the rows, each times its factor, into a tile from `first_row` on, ready for the copy engine.
+// Rounds the rows, each times its factor, into a tile from `first_row` on, ready for a TMA store.
 template <Format FORMAT, class Tile>
 DEVICE void stage_rows(Tile& tile, int first_row, const float (&values)[Tile::COLUMNS / 2], const float (&factors)[2]) {
   const int lane = lane_index();
@@ -46,14 +46,14 @@ DEVICE void stage_rows(Tile& tile, int first_row, const float (&values)[Tile::CO
   fence_async_proxy();
 }
 
-// Rounds an accumulator into the first operand of a product.
+// Rounds an accumulator into the A operand of a GEMM.
 template <Format FORMAT, int PAIRS>
 DEVICE void round_pairs(const float (&values)[2 * PAIRS], u32 (&pairs)[PAIRS]) {
 #pragma unroll
   for (int pair = 0; pair < PAIRS; pair++) pairs[pair] = pack_pair<FORMAT>(values[2 * pair], values[2 * pair + 1]);
 }
 
-// Writes the warp's 16 rounded rows as a tile's columns from `first_column` on. The caller publishes them.
+// Writes the warp's 16 rounded rows as a tile's columns from `first_column` on. The caller fences the async proxy.
 template <class Tile, int PAIRS>
 DEVICE void stage_transposed(Tile& tile, int first_row, int first_column, const u32 (&pairs)[PAIRS]) {
   const int lane = lane_index();

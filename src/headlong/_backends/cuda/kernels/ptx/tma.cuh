@@ -1,9 +1,9 @@
-// Tiles of 16-bit numbers in shared memory, and the copy engine (TMA) that fills and empties them.
+// Tiles of 16-bit numbers in shared memory, and their TMA loads and stores.
 #pragma once
 #include "ptx/pipeline.cuh"
 
-// A tile is cut into panels 64 columns wide. A panel's rows are 128 bytes, and the 16-byte pieces of row r are
-// permuted by an exclusive or with r % 8: the "128-byte swizzle" that both the copy engine and wgmma know.
+// A tile is cut into panels 64 columns wide. A panel's rows are 128 bytes, and the 16-byte chunks of row r are permuted
+// by an exclusive or with r % 8: the "128-byte swizzle" that both TMA and wgmma know.
 constexpr int PANEL_COLUMNS = 64, PANEL_ROW_BYTES = 128;
 
 template <int ROWS_, int COLUMNS_>
@@ -14,7 +14,7 @@ struct alignas(1024) SharedTile {
 
   char panels[PANELS][PANEL_BYTES];
 
-  // A row's pieces of 16 bytes, counted across the panels.
+  // A row's chunks of 16 bytes, counted across the panels.
   static DEVICE int chunk_offset(u32 row, u32 index) {
     return index / 8 * PANEL_BYTES + row * PANEL_ROW_BYTES + (index % 8 ^ row % 8) * 16;
   }
@@ -22,7 +22,7 @@ struct alignas(1024) SharedTile {
   DEVICE uint4& chunk(int row, int index) { return *reinterpret_cast<uint4*>(panels[0] + chunk_offset(row, index)); }
   DEVICE u32 chunk_address(int row, int index) const { return shared_address(this) + chunk_offset(row, index); }
 
-  // From the address of a row's piece 0 to that of any other, or from piece 1 an even number further on.
+  // From the address of a row's chunk 0 to that of any other, or from chunk 1 an even number further on.
   static DEVICE u32 along(u32 address, u32 chunks) { return (address ^ chunks % 8 * 16) + chunks / 8 * PANEL_BYTES; }
 };
 
@@ -80,8 +80,8 @@ struct alignas(64) TensorMap {
 };
 
 // The coordinates, in a `bounded_rows` map, of a tile whose first `count` rows come from `row` on and whose other rows
-// are zeros. Those rows may belong to another sequence and hold NaN, which a weight of zero would not silence.
-// `count` must not be 0: a box wholly outside a view touches the view's base address, which here is before the tensor.
+// are zeros. Those rows may belong to another sequence and hold NaN, which P = 0 would not silence. `count` must not be
+// 0: a box wholly outside a view touches the view's base address, which here is before the tensor.
 DEVICE int4 bounded_rows(int tile_rows, int row, int count, int head, int batch) {
   return make_int4(tile_rows - count, row + count, head, batch);
 }

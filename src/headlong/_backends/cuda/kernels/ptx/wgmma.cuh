@@ -1,21 +1,20 @@
-// Asynchronous matrix products on the tensor cores (wgmma), 64 rows a warpgroup.
+// Asynchronous GEMMs on the tensor cores (wgmma), 64 rows a warpgroup.
 //
-// Of a 64 × N accumulator a thread holds N / 2 numbers: number i is in row `16 * warp + lane / 4 + 8 * row_half(i)`
-// and column `2 * (lane % 4) + column_offset(i)`. Rounded in pairs, they are the first operand of a later product.
+// Of a 64 × N accumulator a thread holds N / 2 numbers: number i is in row `16 * warp + lane / 4 + 8 * row_half(i)` and
+// column `2 * (lane % 4) + column_offset(i)`. Rounded in pairs, they are the A operand of a later GEMM.
 #pragma once
 #include "ptx/tma.cuh"
 
 DEVICE constexpr int row_half(int index) { return index / 2 % 2; }
 DEVICE constexpr int column_offset(int index) { return index / 4 * 8 + index % 2; }
 
-// One instruction, 64 × N × 32 bytes. It names each of its registers, so jit/wgmma.py writes the shapes in
-// use.
+// One instruction, 64 × N × 32 bytes. It names each of its registers, so jit/wgmma.py writes the shapes in use.
 template <int N>
 struct Wgmma;
 #include "instructions.cuh"
 
-// Stops the compiler from moving reads or writes of these registers across this point, which it would do because
-// it does not know that a product uses them until it has been waited for.
+// Stops the compiler from moving reads or writes of these registers across this point, which it would do because it
+// does not know that a wgmma uses them until it has been waited for.
 template <int N>
 DEVICE void fence_operand(float (&registers)[N]) {
 #pragma unroll
@@ -38,7 +37,7 @@ DEVICE void forget(float (&registers)[N]) {
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Waits until all but the latest PENDING products have finished.
+// Waits until all but the latest PENDING committed groups have finished.
 template <int PENDING>
 DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
@@ -53,7 +52,7 @@ DEVICE void wgmma_wait_at_most(int pending) {
   wgmma_wait<MOST>();
 }
 
-// How wgmma finds an operand in a SharedTile. Addresses and distances count in units of 16 bytes.
+// The wgmma descriptors of an operand in a SharedTile. Addresses and distances count in units of 16 bytes.
 template <class Tile>
 struct Operand {
   u32 low;  // the address, and the distance between panels
@@ -77,8 +76,8 @@ struct Operand {
   DEVICE u64 rows(int step, int panel = 0) const { return at(step * 16 * PANEL_ROW_BYTES + panel * Tile::PANEL_BYTES); }
 };
 
-// An operand that the compiler cannot tell from any other. In a loop of many products it would otherwise keep their
-// shared descriptors at hand, run out of uniform registers, and spill.
+// An operand that the compiler cannot tell from any other. In a loop of many GEMMs it would otherwise keep their shared
+// descriptors at hand, run out of uniform registers, and spill.
 template <class Tile>
 DEVICE Operand<Tile> fresh_operand(const Tile& tile, int first_row = 0) {
   Operand operand(tile, first_row);
@@ -96,7 +95,7 @@ DEVICE void issue_gemm_ss(float (&result)[SIZE], Operand<Left> left, Operand<Rig
   }
 }
 
-// Starts that product.
+// Starts that GEMM.
 template <int SIZE, class Left, class Right>
 DEVICE void gemm_ss(float (&result)[SIZE], Operand<Left> left, Operand<Right> right) {
   wgmma_fence();

@@ -1,21 +1,20 @@
-// The attention backward pass for Hopper: one persistent block a multiprocessor, with a role for each warp. A block
-// holds a tile of keys, sums their dk and dv in registers, and sends dq out step by step.
+// The attention backward pass for Hopper: one persistent CTA per SM, with specialised warps. A CTA holds a KV tile,
+// accumulates its dK and dV in registers, and sends dQ out at each step, which is a Q tile of one head.
 //
-//   warp 0       draws tickets, describes each as `WorkTile`, and loads its keys and values
-//   warp 1       loads each step's queries, dout and notes
-//   warps 2, 3   carry pieces of the gradients to global memory
+//   warp 0       fetches work tiles, publishes each as a `WorkTile`, and loads its K and V
+//   warp 1       loads each step's Q, dO, LSE and delta
+//   warps 2, 3   the store warps, which take accumulator tiles of the gradients to global memory
 //   warps 4...   two consumer warpgroups of 64 keys each
 //
-// Heads too wide for both dk and dv to fit the registers take two launches: WANTS_DQ_DK, and WANTS_DV.
+// Heads too wide for both dK and dV to fit the registers take two launches: WANTS_DQ_DK, and WANTS_DV.
 #include "sm90/backward/epilogue.cuh"
 #include "sm90/backward/softmax.cuh"
 
-// Scores are worked out transposed, a key a row, so that the weights and the scores' gradients stay in registers for
-// dv and dk. Only dq needs both warpgroups' gradients, through shared memory. It runs a step late, so that neither
-// warpgroup waits for the other.
+// S is computed transposed, a key a row, so that P and dS stay in registers for dV and dK. Only dQ needs both
+// warpgroups' dS, through shared memory. It runs a step late, so that neither warpgroup waits for the other.
 //
-// Shared memory is the bottleneck. A product with both operands there takes all its time, and holds up every other
-// access, barriers included. So the arithmetic between the products makes none, and the stores go under dv and dk.
+// Shared memory is the bottleneck. A GEMM with both operands there takes all its bandwidth, and holds up every other
+// access, barriers included. So the arithmetic between the GEMMs makes none, and the stores overlap dV and dK.
 class Consumer {
  public:
   DEVICE Consumer(const Arguments& arguments, Shared& shared, int warpgroup)
@@ -24,22 +23,22 @@ class Consumer {
   DEVICE void run() {
     Outer outer;
     // As in the forward kernel, the bound is there to keep ptxas's uniform registers.
-    for (; count < arguments.schedule.most_tiles; count++) {
-      const int steps = warp_uniform(await_work(shared, count).steps);
+    for (; tile < arguments.schedule.most_tiles; tile++) {
+      const int steps = warp_uniform(wait_for_work(shared, tile).steps);
       if (steps == 0) return;
-      shared.key_pipeline.wait(count);
-      if constexpr (WANTS_DQ_DK) shared.value_pipeline.wait(count);
+      shared.key_pipeline.wait(tile);
+      if constexpr (WANTS_DQ_DK) shared.value_pipeline.wait(tile);
       forget(dk);
       forget(dv);
       advance<true>();
 #pragma unroll 1
       for (int step = 1; step < steps; step++) advance<false>();
-      close_tile(promote(outer));
+      finish_tile(promote(outer));
     }
   }
 
  private:
-  // Normalised weights are mostly tiny, so dv takes them in the upper part of fp16's range.
+  // The normalised P is mostly tiny, so dV takes it in the upper part of fp16's range.
   static constexpr float P_SCALE = INPUT_FORMAT == Format::float16 ? 0x1p14f : 1;
   static constexpr int DK_SUMS = WANTS_DQ_DK * HEAD_DIM / 2;
   using Outer = OuterSums<DK_SUMS + WANTS_DV * VALUE_DIM / 2>;
@@ -49,11 +48,11 @@ class Consumer {
   const int warpgroup;
   Epilogue epilogue;
 
-  u32 count = 0;  // of tickets
-  u32 stage = 0;  // of steps
+  u32 tile = 0;   // counts this CTA's work tiles
+  u32 stage = 0;  // counts its steps
   float dk[HEAD_DIM / 2], dv[VALUE_DIM / 2];
 
-  // A step's accumulators, and the first operands that they are rounded to.
+  // A step's accumulators, and the A operands that they are rounded to.
   using Scores = float[SCORES];
   using Rounded = u32[SCORES / 2];
 
@@ -61,11 +60,11 @@ class Consumer {
   DEVICE void advance() {
     shared.query_pipeline.wait(stage);
     const TileKind kind = TileKind(warp_uniform(int(shared.stats[stage % 2].kind[warpgroup])));
-    Scores scores, gradients;
-    Rounded p, rounded_gradients;
-    start_scores(scores, gradients);
-    finish_p(scores, gradients, kind);
-    if constexpr (WANTS_DQ_DK) finish_gradients(scores, gradients, rounded_gradients);
+    Scores scores, ds;
+    Rounded p, rounded_ds;
+    start_scores(scores, ds);
+    finish_p(scores, ds, kind);
+    if constexpr (WANTS_DQ_DK) finish_ds(scores, ds, rounded_ds);
     if constexpr (WANTS_DV) {
       if constexpr (P_SCALE != 1) {
 #pragma unroll
@@ -74,80 +73,80 @@ class Consumer {
       round_pairs<INPUT_FORMAT>(scores, p);
       fence_operand(p);
     }
-    add_to_sums<FIRST>(p, rounded_gradients);
+    accumulate<FIRST>(p, rounded_ds);
     shared.query_pipeline.release(stage++);
   }
 
   DEVICE Operand<QueryTile> queries() const { return fresh_operand(shared.queries[stage % 2]); }
   DEVICE Operand<DoutTile> dout() const { return fresh_operand(shared.douts[stage % DOUT_STAGES]); }
 
-  // The scores less the LSE, and the weights' gradients less dout·out.
-  DEVICE void start_scores(Scores& scores, Scores& gradients) {
+  // Starts S - LSE, and in `ds` dP - delta.
+  DEVICE void start_scores(Scores& scores, Scores& ds) {
     const Terms& terms = shared.terms[stage % 2];
-    u32 pickers[2][4];
-    Terms::make_picker(pickers[0], 0);
-    Terms::make_picker(pickers[1], 1);
+    u32 selectors[2][4];
+    Terms::make_selector(selectors[0], 0);
+    Terms::make_selector(selectors[1], 1);
     wgmma_fence();
     issue_gemm_ss(scores, fresh_operand(shared.keys, 64 * warpgroup), queries());
-    if constexpr (!NONLINEAR) terms.issue(scores, pickers[0]);
+    if constexpr (!NONLINEAR) terms.issue(scores, selectors[0]);
     wgmma_commit();
     if constexpr (WANTS_DQ_DK) {
       if constexpr (DOUT_STAGES == 1) shared.dout_pipeline.wait(stage);
       wgmma_fence();
-      issue_gemm_ss(gradients, fresh_operand(shared.values, 64 * warpgroup), dout());
-      terms.issue(gradients, pickers[1]);
+      issue_gemm_ss(ds, fresh_operand(shared.values, 64 * warpgroup), dout());
+      terms.issue(ds, selectors[1]);
       wgmma_commit();
     }
   }
 
-  DEVICE void finish_p(Scores& scores, Scores& gradients, TileKind kind) {
+  DEVICE void finish_p(Scores& scores, Scores& ds, TileKind kind) {
     const Softmax softmax(arguments.problem, shared.stats[stage % 2], first_key() + lane_index() / 4,
-                          shared.work[count % WORK_STAGES].keys);
+                          shared.work[tile % WORK_STAGES].keys);
     wgmma_wait<WANTS_DQ_DK && !NONLINEAR>();
     fence_operand(scores);
     if constexpr (NONLINEAR) {
-      if constexpr (WANTS_DQ_DK) fence_operand(gradients);
-      softmax.apply_function(scores, gradients);
+      if constexpr (WANTS_DQ_DK) fence_operand(ds);
+      softmax.apply_function(scores, ds);
     }
-    softmax.weigh(scores, kind);
+    softmax.compute_p(scores, kind);
   }
 
-  // From the weights' gradients to the scaled scores'.
-  DEVICE void finish_gradients(const Scores& p, Scores& gradients, Rounded& rounded) {
+  // dS = P * (dP - delta), where dS is the gradient of the scaled scores.
+  DEVICE void finish_ds(const Scores& p, Scores& ds, Rounded& rounded) {
     wgmma_wait<0>();
-    fence_operand(gradients);
+    fence_operand(ds);
     if constexpr (DOUT_STAGES == 1) shared.dout_pipeline.release(stage);
 #pragma unroll
-    for (int index = 0; index < SCORES; index++) gradients[index] *= p[index];
-    round_pairs<INPUT_FORMAT>(gradients, rounded);
+    for (int index = 0; index < SCORES; index++) ds[index] *= p[index];
+    round_pairs<INPUT_FORMAT>(ds, rounded);
     fence_operand(rounded);
   }
 
-  // The last step's dq, and this step's dv and dk.
+  // The previous step's dQ, and this step's dV and dK.
   template <bool FIRST>
-  DEVICE void add_to_sums(Rounded& p, Rounded& gradients) {
-    QueryGradient dq;
+  DEVICE void accumulate(Rounded& p, Rounded& ds) {
+    DqFragment dq;
     if constexpr (WANTS_DQ_DK && !FIRST) start_dq(dq);
     if constexpr (WANTS_DV) gemm_rs(dv, p, dout(), !FIRST);
     if constexpr (WANTS_DQ_DK) {
-      gemm_rs(dk, gradients, queries(), !FIRST);
-      stage_transposed(shared.score_gradients[stage % 2], 0, first_key(), gradients);
+      gemm_rs(dk, ds, queries(), !FIRST);
+      stage_transposed(shared.ds[stage % 2], 0, first_key(), ds);
       if constexpr (!FIRST) {
         finish_dq<1 + WANTS_DV>(dq);
-        epilogue.stage_queries(dq);
+        epilogue.stage_dq(dq);
       }
       fence_async_proxy_as_warp();
-      shared.score_gradients_stored.arrive_as_warp();
-      if constexpr (!FIRST) epilogue.hand_over();
+      shared.ds_stored.arrive_as_warp();
+      if constexpr (!FIRST) epilogue.submit();
     }
     wgmma_wait<0>();
     if constexpr (WANTS_DV) fence_operand(dv), fence_operand(p);
-    if constexpr (WANTS_DQ_DK) fence_operand(dk), fence_operand(gradients);
+    if constexpr (WANTS_DQ_DK) fence_operand(dk), fence_operand(ds);
   }
 
-  // Adds any earlier segments to dk and dv. True if more follow, for which it keeps the sums.
+  // Adds any earlier segments to dK and dV. True if more follow, for which it keeps the sums.
   DEVICE bool promote(Outer& outer) {
-    const WorkTile& work = shared.work[count % WORK_STAGES];
+    const WorkTile& work = shared.work[tile % WORK_STAGES];
     if (__builtin_expect(warp_uniform(work.resumed), false)) {
       if constexpr (WANTS_DQ_DK) outer.add_to(dk, 0);
       if constexpr (WANTS_DV) outer.add_to(dv, DK_SUMS);
@@ -158,49 +157,49 @@ class Consumer {
     return true;
   }
 
-  DEVICE void close_tile(bool more_follow) {
-    shared.work_pipeline.release(count);
+  DEVICE void finish_tile(bool more_follow) {
+    shared.work_pipeline.release(tile);
     if constexpr (WANTS_DQ_DK) {
-      QueryGradient dq;
+      DqFragment dq;
       start_dq(dq);
-      shared.value_pipeline.release(count);
+      shared.value_pipeline.release(tile);
       finish_dq<0>(dq);
-      shared.key_pipeline.release(count);
-      epilogue.stage_queries(dq);
+      shared.key_pipeline.release(tile);
+      epilogue.stage_dq(dq);
       fence_async_proxy_as_warp();
-      epilogue.hand_over();
+      epilogue.submit();
     } else {
-      shared.key_pipeline.release(count);
+      shared.key_pipeline.release(tile);
     }
     if (more_follow) return;
-    if constexpr (WANTS_DV) epilogue.store_keys(dv, arguments.problem.value_dim, 1 / P_SCALE);
-    if constexpr (WANTS_DQ_DK) epilogue.store_keys(dk, arguments.problem.head_dim, arguments.scale);
+    if constexpr (WANTS_DV) epilogue.stage_dkv(dv, arguments.problem.value_dim, 1 / P_SCALE);
+    if constexpr (WANTS_DQ_DK) epilogue.stage_dkv(dk, arguments.problem.head_dim, arguments.scale);
   }
 
-  // This warp's, in the tile.
+  // This warp's first key in the tile.
   DEVICE int first_key() const { return (warp_uniform(threadIdx.x / 32) - 4) * 16; }
 
-  // The last step's dqᵀ = keysᵀ · gradients. The wait also frees the other buffer of gradients for this step's, since
-  // each warp arrives only after its product on that one.
-  DEVICE void start_dq(QueryGradient& dq) {
-    shared.score_gradients_stored.wait((stage - 1) % 2);
-    const auto gradients = fresh_operand(shared.score_gradients[(stage - 1) % 2], first_own_query(warpgroup));
+  // Starts the previous step's dQᵀ = Kᵀ·dSᵀ. The wait also frees the other buffer of dS for this step's, since each
+  // warp arrives only after its GEMM on that one.
+  DEVICE void start_dq(DqFragment& dq) {
+    shared.ds_stored.wait((stage - 1) % 2);
+    const auto ds = fresh_operand(shared.ds[(stage - 1) % 2], first_own_query(warpgroup));
     const auto keys = fresh_operand(shared.keys, first_own_panel(warpgroup) * TILE_KEYS);
-    using Product = Wgmma<OWN_QUERIES>;
+    using Mma = Wgmma<OWN_QUERIES>;
     wgmma_fence();
 #pragma unroll
     for (int panel = 0; panel < OWN_PANELS; panel++) {
-      Product::start<false, true>(dq[panel], keys.rows(0, panel), gradients.columns(0));
+      Mma::start<false, true>(dq[panel], keys.rows(0, panel), ds.columns(0));
 #pragma unroll
       for (int step = 1; step < TILE_KEYS / 16; step++) {
-        Product::add<false, true>(dq[panel], keys.rows(step, panel), gradients.columns(step), true);
+        Mma::add<false, true>(dq[panel], keys.rows(step, panel), ds.columns(step), true);
       }
     }
     wgmma_commit();
   }
 
   template <int PENDING>
-  static DEVICE void finish_dq(QueryGradient& dq) {
+  static DEVICE void finish_dq(DqFragment& dq) {
     wgmma_wait<PENDING>();
 #pragma unroll
     for (auto& panel : dq) fence_operand(panel);
@@ -216,9 +215,9 @@ extern "C" __global__ __launch_bounds__(384, 1) void headlong_backward(const __g
     shared.work_wanted.initialise(1);
     shared.key_pipeline.initialise(CONSUMER_WARPS);
     shared.value_pipeline.initialise(CONSUMER_WARPS);
-    shared.query_pipeline.initialise(CONSUMER_WARPS, DOUT_STAGES + 32);  // q, perhaps dout, and each lane's notes
+    shared.query_pipeline.initialise(CONSUMER_WARPS, DOUT_STAGES + 32);  // Q, perhaps dO, and each lane's statistics
     shared.dout_pipeline.initialise(CONSUMER_WARPS);
-    shared.score_gradients_stored.initialise(CONSUMER_WARPS);
+    shared.ds_stored.initialise(CONSUMER_WARPS);
     for (Barrier& barrier : shared.arguments_ready) barrier.initialise(1);
     for (Barrier& barrier : shared.staged) barrier.initialise(32 * CONSUMER_WARPS);
     shared.buffer_free.initialise(1);

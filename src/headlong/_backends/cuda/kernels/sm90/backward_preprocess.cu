@@ -1,6 +1,6 @@
-// All that comes before the backward kernel: each row's dout·out, the gradients of the rows that it will not visit,
-// its counters and its copy of the index tensors. Eight lanes take one token, of q in the first blocks and of k and v
-// in the others.
+// All that comes before the backward kernel: each row's delta = dO·O, the gradients of the rows that it will not visit,
+// its counters and semaphores, and its snapshot of the index tensors. Eight lanes take one token, of q in the first
+// CTAs and of k and v in the others.
 #include "constants.cuh"
 #include "attention/problem.cuh"
 
@@ -10,7 +10,7 @@ struct Arguments {
   const float* dlse;  // like the LSE, or null
   float* delta;
   uint4 *dq, *dk, *dv;
-  u32* counters;  // the first SCHEDULER_COUNTERS deal out tickets
+  u32* counters;  // the first SCHEDULER_COUNTERS are the tile schedulers'
   i64 counter_count;
   int* snapshot;  // [5, sequences + 1], if there are any index tensors
   int query_ctas;
@@ -18,10 +18,10 @@ struct Arguments {
 };
 
 constexpr int LANES = THREADS / TOKENS, HEADS_AT_ONCE = 4;
-constexpr bool WIDE_OUTPUT = OUTPUT_FORMAT == Format::float32;
+constexpr bool FP32_OUTPUT = OUTPUT_FORMAT == Format::float32;
 constexpr int GRADIENTS_IN_16_BYTES = GRADIENT_FORMAT == Format::float32 ? 4 : 8;
 
-// The token's lanes in all blocks of the grid's second dimension share its row of a gradient.
+// The token's lanes in all CTAs of the grid's second dimension share its row of a gradient.
 DEVICE void fill_token(uint4* gradient, i64 token, int heads, int columns, u32 bits) {
   const i64 chunks = static_cast<i64>(heads) * columns / GRADIENTS_IN_16_BYTES;
   for (i64 chunk = blockIdx.y * LANES + threadIdx.x % LANES; chunk < chunks; chunk += gridDim.y * LANES) {
@@ -29,15 +29,15 @@ DEVICE void fill_token(uint4* gradient, i64 token, int heads, int columns, u32 b
   }
 }
 
-// Of the index'th eight columns.
+// dO·O over the index'th vec8.
 DEVICE float partial_dot(const uint4* out, const uint4* dout, int index) {
   const uint4 gradients = __ldg(dout + index);
-  const uint4 outputs[2] = {__ldg(out + (WIDE_OUTPUT ? 2 * index : index)),
-                            WIDE_OUTPUT ? __ldg(out + 2 * index + 1) : uint4{}};
+  const uint4 outputs[2] = {__ldg(out + (FP32_OUTPUT ? 2 * index : index)),
+                            FP32_OUTPUT ? __ldg(out + 2 * index + 1) : uint4{}};
   float sum = 0;
 #pragma unroll
   for (int column = 0; column < 8; column++) {
-    const float output = WIDE_OUTPUT ? reinterpret_cast<const float*>(outputs)[column]
+    const float output = FP32_OUTPUT ? reinterpret_cast<const float*>(outputs)[column]
                                      : widen(reinterpret_cast<const u16*>(outputs)[column], OUTPUT_FORMAT);
     sum = fmaf(output, widen(reinterpret_cast<const u16*>(&gradients)[column], INPUT_FORMAT), sum);
   }
@@ -77,9 +77,9 @@ DEVICE void prepare_query(const Arguments& arguments, i64 token) {
       if (lane == index) own = sums[index];
     }
     if (lane < min(HEADS_AT_ONCE, problem.heads - first)) {
-      const i64 place = problem.lse_at(batch_index, row, first + lane) - problem.lse;
-      if (arguments.dlse != nullptr) own -= arguments.dlse[place];
-      arguments.delta[place] = sequence.validity == Validity::outside ? 0 : own;
+      const i64 offset = problem.lse_at(batch_index, row, first + lane) - problem.lse;
+      if (arguments.dlse != nullptr) own -= arguments.dlse[offset];
+      arguments.delta[offset] = sequence.validity == Validity::outside ? 0 : own;
     }
   }
 }
@@ -118,9 +118,9 @@ DEVICE Batch take_snapshot(const Arguments& arguments) {
   return batch;
 }
 
-// Under falling key offsets some tiles would have no ticket, and others would wait for them for ever. So none is dealt,
-// and NaN stands in for the gradients. Falling query offsets only make shared counters overshoot, which holds up no
-// one.
+// If the key offsets fall, some KV tiles would have no work tile, and others would wait for them for ever. So the
+// scheduler starts exhausted, and the gradients are NaN. Falling query offsets only make shared semaphores overshoot,
+// which holds up no one.
 DEVICE void start_scheduler(const Arguments& arguments) {
   const Batch batch = take_snapshot(arguments);
   bool falls = false;

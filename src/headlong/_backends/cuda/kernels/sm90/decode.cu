@@ -1,16 +1,16 @@
-// Attention for a few queries over many keys, at the memory's bandwidth: one launch, one block a multiprocessor.
+// Attention for a few queries over many keys, at the memory's bandwidth: one launch, one CTA per SM.
 //
 //   warps 0...    CONSUMER_WARPS of them. Of each stage of keys, KEY_WARPS take 16 each; ROW_WARPS such sets take
-//                 different rows. At the end of a piece all of them merge the results.
-//   the last 4    LOADERS of them gather keys and values into a ring of stages, and run on into the next piece during
-//                 a merge. The first also works out the pieces.
+//                 different rows. At the end of a KV split all of them merge the results.
+//   the last 4    LOADERS of them gather keys and values into a pipeline, and run on into the next KV split during
+//                 a merge. The first also works out the splits.
 //
 // In a STEP the consumers first normalise and rotate the queries and new keys, and store those and the new values.
 #include "sm90/decode/epilogue.cuh"
 #include "sm90/decode/append_kv.cuh"
 
-// One loader's rows of each stage of a piece. A multiprocessor's loads return in order, so a page looked up when it is
-// needed would wait for all the gathers before it, and empty the queue. Pages are looked up LOOK_AHEAD stages early.
+// One loader's rows of each stage of a KV split. An SM's loads return in order, so a page looked up when it is needed
+// would wait for all the gathers before it, and empty the queue. Pages are looked up LOOK_AHEAD stages early.
 DEVICE void load_split(const Arguments& arguments, Shared& shared, u32 number, int loader, u32& stage) {
   KvSplit& split = shared.splits[number % SPLIT_STAGES];
   const Cache& cache = arguments.problem.cache;
@@ -43,7 +43,7 @@ DEVICE void load_split(const Arguments& arguments, Shared& shared, u32 number, i
       }
       loaded.arrive_after_gathers();
       __syncwarp();
-      loaded.arrive_as_warp();  // for `strays`
+      loaded.arrive_as_warp();  // orders the write to `out_of_range`
       stage++, key += STAGE_KEYS;
       if (key - first_row >= end_key) return;
     }
@@ -85,15 +85,14 @@ DEVICE void consume_split(const Arguments& arguments, Shared& shared, u32 number
   }
   const int row_warp = warp / KEY_WARPS, key_warp = warp % KEY_WARPS, first_row = key_warp * UNIT_KEYS;
   Attention attention(arguments, shared, split, rows, row_warp * WARP_ROWS);
-  MergePlace& place_in_merge = shared.merge_places[number % SPLIT_STAGES];
-  if (warp == CONSUMER_WARPS - 1)
-    place_in_merge = MergePlace(split, arguments.stream_k, arguments.workspace, shared.bank);
+  MergeInfo& merge_info = shared.merge_infos[number % SPLIT_STAGES];
+  if (warp == CONSUMER_WARPS - 1) merge_info = MergeInfo(split, arguments.stream_k, arguments.workspace, shared.bank);
   if (row_warp < ROW_WARPS) {
     const int end_key = warp_uniform(split.end_key),
               own_end = row_warp * WARP_ROWS < warp_uniform(rows.count) ? end_key : 0;
     int key = warp_uniform(split.first_key) + first_row;
     const int first_new = STEP && rows.count > 0 ? warp_uniform(split.sequence.query_offset) : end_key;
-    const auto await_stages = [&](int count) {
+    const auto wait_for_stages = [&](int count) {
       for (int ahead = 0; ahead < count; ahead++) shared.pipeline.wait(stage + ahead);
       const int first = key - first_row - first_new;
       if (STEP && __builtin_expect(first + count * STAGE_KEYS > 0, false)) {
@@ -108,13 +107,13 @@ DEVICE void consume_split(const Arguments& arguments, Shared& shared, u32 number
       const int stop = min(key - first_row + SEGMENT_KEYS, end_key), own_stop = min(own_end, stop);
 #pragma unroll 1
       for (; PAIRS && key + STAGE_KEYS < own_stop; key += 2 * STAGE_KEYS) {
-        await_stages(2);
+        wait_for_stages(2);
         attention.visit<2>(shared, stage, first_row, key);
         stage += 2;
       }
 #pragma unroll 1
       for (; key - first_row < stop; key += STAGE_KEYS) {
-        await_stages(1);
+        wait_for_stages(1);
         key < own_stop ? attention.visit<1>(shared, stage, first_row, key) : shared.pipeline.release(stage);
         stage++;
       }
@@ -128,11 +127,11 @@ DEVICE void consume_split(const Arguments& arguments, Shared& shared, u32 number
   if (rows.count <= 0) return;
   Merge merge(arguments, split, rows);
   merge.across_warps(shared, attention, row_warp, key_warp);
-  if (merge.across_ctas(place_in_merge)) merge.store();
+  if (merge.across_ctas(merge_info)) merge.store();
 }
 
 DEVICE void consume_splits(const Arguments& arguments, Shared& shared, int warp) {
-  // The pieces end the loop. Without a bound too, ptxas takes this for a spin loop, and gives up its uniform registers.
+  // The splits end the loop. Without a bound too, ptxas takes this for a spin loop, and gives up its uniform registers.
   for (u32 number = 0, stage = 0; number < 1u << 31; number++) {
     shared.split_pipeline.wait(number);
     if (warp_uniform(shared.splits[number % SPLIT_STAGES].index) < 0) return;

@@ -1,9 +1,9 @@
-// The attention forward pass for Hopper: one persistent block a multiprocessor, with a role for each warp.
+// The attention forward pass for Hopper: one persistent CTA per SM, with specialised warps.
 //
-//   warp 0       draws tickets, describes each tile as `WorkTile`, and loads its queries
-//   warps 1, 2   load the tile's keys and values, last block first
-//   warp 3       stores the tile's output
-//   warps 4...   CONSUMERS warpgroups of 64 rows each: scores, softmax, output
+//   warp 0       fetches work tiles, publishes each as a `WorkTile`, and loads its Q tile
+//   warps 1, 2   load its K and V tiles, last first
+//   warp 3       stores its output by TMA
+//   warps 4...   CONSUMERS warpgroups of 64 rows each: S = Q·Kᵀ, softmax, O += P·V
 //
 // sm90/forward.py sets the constants in capitals that are not defined here.
 #include "sm90/forward/consumer.cuh"
@@ -15,7 +15,7 @@ struct Arguments {
   Schedule schedule;
 };
 
-constexpr bool WIDE_OUTPUT = OUTPUT_FORMAT == Format::float32;
+constexpr bool FP32_OUTPUT = OUTPUT_FORMAT == Format::float32;
 static_assert(!QUANTISED || (PAGED && BIASED), "a cache's scale may be zero or negative");
 
 using QueryTile = SharedTile<64 * CONSUMERS, HEAD_DIM>;
@@ -32,12 +32,12 @@ struct Shared {
   ValueTile values[KV_STAGES];
   WorkTile work[WORK_STAGES];
   Visits visits[WORK_STAGES][CONSUMERS];
-  Pipeline<WORK_STAGES, true> work_pipeline;  // an item a tile: warp 0 to all the others
-  Pipeline<Q_STAGES> q_pipeline;       // an item a tile: warp 0 fills it, the consumers use it, and warp 3 frees it
+  Pipeline<WORK_STAGES, true> work_pipeline;  // a stage per Q tile: warp 0 to all the others
+  Pipeline<Q_STAGES> q_pipeline;       // a stage per Q tile: warp 0 fills, the consumers use, and warp 3 frees it
   Barrier finished[Q_STAGES];          // in step with `q_pipeline`: the consumers to warp 3
-  Pipeline<KV_STAGES> key_pipeline;    // an item a block: warp 1 to the consumers
-  Pipeline<KV_STAGES> value_pipeline;  // an item a block: warp 2 to the consumers
-  Barrier work_wanted;                 // a phase a tile: warp 1 to warp 0
+  Pipeline<KV_STAGES> key_pipeline;    // a stage per KV tile: warp 1 to the consumers
+  Pipeline<KV_STAGES> value_pipeline;  // a stage per KV tile: warp 2 to the consumers
+  Barrier work_wanted;                 // a phase per Q tile: warp 1 to warp 0
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -65,7 +65,7 @@ DEVICE void store_tiles(const Arguments& arguments, Shared& shared) {
     const int row = work.batch * arguments.problem.batch.query_rows + work.query_row;
     const int4 at = bounded_groups(arguments.schedule.tokens_per_tile, row, work.tokens, work.head);
     shared.finished[tile % Q_STAGES].wait(shared.q_pipeline.parity(tile));
-    if (!WIDE_OUTPUT && lane_index() == 0 && work.kv.is_last_segment()) {
+    if (!FP32_OUTPUT && lane_index() == 0 && work.kv.is_last_segment()) {
       arguments.out.store(shared.rows[tile % Q_STAGES].output, at);
     }
     __syncwarp();
@@ -73,8 +73,7 @@ DEVICE void store_tiles(const Arguments& arguments, Shared& shared) {
   }
 }
 
-// One warpgroup's 64 rows. The softmax of each block is taken while the weights of the block before are multiplied by
-// their values, and while the other warpgroups' products run.
+// One warpgroup's 64 rows. Each KV tile's softmax overlaps the P·V of the tile before, and the other warpgroups' GEMMs.
 class Consumer : ConsumerBase<Shared> {
  public:
   DEVICE Consumer(const Arguments& arguments, Shared& shared, int warpgroup)
@@ -82,8 +81,7 @@ class Consumer : ConsumerBase<Shared> {
 
   DEVICE void run() {
     Outer outer;
-    // The work ends the loop. Without a bound too, ptxas takes this for a spin loop, and gives up its uniform
-    // registers.
+    // The work ends the loop. Without a bound too, ptxas takes this for a spin loop, and gives up uniform registers.
     for (; tile < schedule.most_tiles; tile++) {
       shared.work_pipeline.wait(tile);
       if (warp_uniform(work().tokens) == 0) return;
@@ -93,7 +91,7 @@ class Consumer : ConsumerBase<Shared> {
       for (int kv_tile = warp_uniform(work().kv.count) - 1; kv_tile > visits.last; kv_tile--) skip_kv_tile();
       shared.q_pipeline.wait(tile);
       if (visits.last >= 0) {
-        open_tile<WIDTH_STEP>(visits);
+        start_tile<WIDTH_STEP>(visits);
         forget(output);
 #pragma unroll 1
         for (int kv_tile = visits.last - 1; kv_tile >= 0; kv_tile--) advance(kv_tile, visits.full.is_partial(kv_tile));
@@ -108,7 +106,7 @@ class Consumer : ConsumerBase<Shared> {
         if (warp_uniform(work().kv.resumed)) softmax.add_promoted(output, outer, softmax_scale());
         softmax.promote(output, outer);
       }
-      close_tile();
+      finish_tile();
     }
   }
 
@@ -117,22 +115,22 @@ class Consumer : ConsumerBase<Shared> {
   using Outer = OuterSums<VALUE_DIM / 2 + 4>;
 
   bool has_output;       // whether `output` holds any of this tile yet
-  u32 p[TILE_KEYS / 4];  // of the block `item`
+  u32 p[TILE_KEYS / 4];  // of the KV tile in `stage`
   float output[VALUE_DIM / 2];
   Softmax<SHIFT> softmax;
 
-  // The first block holds the diagonal or the last keys, so it is cut to the narrowest width that covers them.
+  // The first KV tile holds the diagonal or the last keys, so it is cut to the narrowest width that covers them.
   template <int WIDTH>
-  DEVICE void open_tile(const Visits& visits) {
+  DEVICE void start_tile(const Visits& visits) {
     if constexpr (WIDTH < TILE_KEYS) {
-      if (visits.last_keys > WIDTH) return open_tile<WIDTH + WIDTH_STEP>(visits);
+      if (visits.last_keys > WIDTH) return start_tile<WIDTH + WIDTH_STEP>(visits);
     }
     float scores[(WIDTH < TILE_KEYS ? WIDTH : TILE_KEYS) / 2];
     start_scores(scores, stage);
     finish_scores<0>(scores, stage);
     adjust_scores(scores, visits.last, WIDTH < TILE_KEYS || visits.full.is_partial(visits.last));
     softmax.start(scores, softmax_scale());
-    softmax.collect<INPUT_FORMAT>(scores, p);
+    softmax.sum_and_round<INPUT_FORMAT>(scores, p);
     has_output = false;
   }
 
@@ -142,32 +140,32 @@ class Consumer : ConsumerBase<Shared> {
     start_output();
     finish_scores<1>(scores, stage + 1);
     adjust_scores(scores, kv_tile, masked);
-    softmax.proceed(scores, softmax_scale());
-    // The values have long arrived. This second wait is a branch, without which ptxas would hoist the wait for the
-    // product above the exponentials, and so undo the overlap.
+    softmax.update(scores, softmax_scale());
+    // The values have long arrived. This second wait is a branch, without which ptxas would hoist the wait for P·V
+    // above the exponentials, and so undo the overlap.
     shared.value_pipeline.wait(stage);
     finish_output();
-    softmax.collect<INPUT_FORMAT>(scores, p);
+    softmax.sum_and_round<INPUT_FORMAT>(scores, p);
     softmax.rescale(output);
     has_output = true;
   }
 
-  // What this stores for a segment, the next one stores over.
-  DEVICE void close_tile() {
+  // The epilogue. What it stores for one segment, the next overwrites.
+  DEVICE void finish_tile() {
     float factors[2];
-    RowSum rows[2] = {softmax.close(0, softmax_scale()), softmax.close(1, softmax_scale())};
-    close_rows(rows, factors);
+    RowSum rows[2] = {softmax.finalise(0, softmax_scale()), softmax.finalise(1, softmax_scale())};
+    finalise_rows(rows, factors);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       factors[half] *= power_of_two(-SHIFT);
-      if (QUANTISED && rows[half].total != 0) factors[half] *= work().value_scale;
+      if (QUANTISED && rows[half].sum != 0) factors[half] *= work().value_scale;
     }
     store_output(factors);
     shared.finished[tile % Q_STAGES].arrive();
     shared.work_pipeline.release(tile);
   }
 
-  // ---- Scores: queries · keysᵀ.
+  // ---- S = Q·Kᵀ.
 
   template <int SIZE>
   DEVICE void start_scores(float (&scores)[SIZE], u32 index) {
@@ -193,7 +191,7 @@ class Consumer : ConsumerBase<Shared> {
     if (masked) mask(scores, kv_tile);
   }
 
-  // ---- Output: weights · values.
+  // ---- O += P·V.
 
   DEVICE void start_output() {
     shared.value_pipeline.wait(stage);
@@ -208,12 +206,12 @@ class Consumer : ConsumerBase<Shared> {
   }
 
   DEVICE void store_output(const float (&factors)[2]) {
-    if constexpr (WIDE_OUTPUT) {
+    if constexpr (FP32_OUTPUT) {
 #pragma unroll
       for (int half = 0; half < 2; half++) {
         const Place own = place(half);
         const i64 start = problem.out_index(work().batch, work().query_row + own.token, work().head + own.head);
-        store_wide_row(static_cast<float*>(problem.out) + start, own.token < work().tokens ? problem.value_dim : 0,
+        store_fp32_row(static_cast<float*>(problem.out) + start, own.token < work().tokens ? problem.value_dim : 0,
                        output, half, factors[half]);
       }
     } else {

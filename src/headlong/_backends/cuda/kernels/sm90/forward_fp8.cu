@@ -1,12 +1,12 @@
-// The attention forward pass on the FP8 tensor cores: one persistent block a multiprocessor, as in forward.cu.
+// The attention forward pass on the FP8 tensor cores: one persistent CTA per SM, as in forward.cu.
 //
-//   warp 0       draws tickets, describes each tile as `WorkTile`, and loads its queries
-//   warps 1...3  transpose the values, since an FP8 product reads both operands along the dimension that it sums
-//   warp 3       also loads the tile's keys and values, last block first
-//   warps 4...   CONSUMERS warpgroups of 64 rows each: scores, softmax, output
+//   warp 0       fetches work tiles, publishes each as a `WorkTile`, and loads its Q tile
+//   warps 1...3  transpose V, since an FP8 wgmma needs both operands K-major
+//   warp 3       also loads its K and V tiles, last first
+//   warps 4...   CONSUMERS warpgroups of 64 rows each: S = Q·Kᵀ, softmax, O += P·V
 //
-// These tensor cores keep only 14 bits of a sum. So they never add up more than one block of keys: each block has
-// weights of its own scale and a product of its own, which then joins the output in fp32.
+// These tensor cores keep only 14 bits of a sum. So they never add up more than one KV tile: each has its own scale for
+// P and its own P·V, which then joins the output in fp32.
 //
 // sm90/forward.py sets the constants in capitals that are not defined here. Tiles count columns in pairs of bytes.
 #include "sm90/forward/fp8_softmax.cuh"
@@ -36,19 +36,19 @@ struct Shared {
   ValueTile values[KV_STAGES];
   WorkTile work[WORK_STAGES];
   Visits visits[WORK_STAGES][CONSUMERS];
-  Pipeline<WORK_STAGES, true> work_pipeline;  // an item a tile: warp 0 to all the others
-  Pipeline<Q_STAGES> q_pipeline;              // an item a tile: warp 0 to the consumers
-  Pipeline<KV_STAGES> key_pipeline;           // an item a block: warp 3 to the consumers
-  Pipeline<ARRIVAL_STAGES> arrival_pipeline;  // an item a block: warp 3 to warps 1 to 3
-  Pipeline<KV_STAGES> value_pipeline;         // an item a block: warps 1 to 3 to the consumers
-  Barrier work_wanted;                        // a phase a tile: warp 3 to warp 0
+  Pipeline<WORK_STAGES, true> work_pipeline;  // a stage per Q tile: warp 0 to all the others
+  Pipeline<Q_STAGES> q_pipeline;              // a stage per Q tile: warp 0 to the consumers
+  Pipeline<KV_STAGES> key_pipeline;           // a stage per KV tile: warp 3 to the consumers
+  Pipeline<ARRIVAL_STAGES> arrival_pipeline;  // a stage per KV tile: warp 3 to warps 1 to 3
+  Pipeline<KV_STAGES> value_pipeline;         // a stage per KV tile: warps 1 to 3 to the consumers
+  Barrier work_wanted;                        // a phase per Q tile: warp 3 to warp 0
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// Each of these warps slows the consumer warps that share its scheduler, and the slowest sets the pace. So the loader
-// takes a share of the transposing too, a block behind its loads.
+// Each of these warps slows the consumer warps that share its warp scheduler, and the slowest sets the pace. So the
+// loader does part of the transposing too, one KV tile behind its loads.
 DEVICE void feed_kv_tiles(const Arguments& arguments, Shared& shared, int warp) {
-  const bool loads = warp == TRANSPOSING_WARPS - 1;  // its share is the smallest
+  const bool loads = warp == TRANSPOSING_WARPS - 1;  // its part is the smallest
   const Transposer<TRANSPOSING_WARPS, ValueTile, ArrivedTile> transpose(warp);
   for (u32 tile = 0, stage = 0; tile < arguments.schedule.work_tiles; tile++) {  // bounded for the reason in forward.cu
     shared.work_pipeline.wait(tile);
@@ -56,7 +56,7 @@ DEVICE void feed_kv_tiles(const Arguments& arguments, Shared& shared, int warp) 
     if (warp_uniform(work.tokens) == 0) return;
     const int kv_tiles = warp_uniform(work.kv.count);
     if (loads && kv_tiles == 0) shared.work_wanted.arrive_as_warp();
-    // One more turn loads nothing. The next tile may wait for the consumers, so no block may wait for the next tile.
+    // One more iteration loads nothing. The next Q tile may wait for the consumers, so no KV tile may wait for it.
 #pragma unroll 1
     for (int kv_tile = kv_tiles - 1; kv_tile >= -1; kv_tile--) {
       if (loads && kv_tile >= 0) {
@@ -81,8 +81,8 @@ DEVICE void feed_kv_tiles(const Arguments& arguments, Shared& shared, int warp) 
   }
 }
 
-// One warpgroup's 64 rows. A block's scores and its product take turns in the same registers, so a warpgroup does one
-// thing at a time, and its softmax runs under the other warpgroups' products.
+// One warpgroup's 64 rows. A KV tile's S and its P·V use the same registers in turn, so a warpgroup does one thing at a
+// time, and its softmax overlaps the other warpgroups' GEMMs.
 class Consumer : ConsumerBase<Shared> {
  public:
   DEVICE Consumer(const Arguments& arguments, Shared& shared, int warpgroup)
@@ -93,17 +93,17 @@ class Consumer : ConsumerBase<Shared> {
       shared.work_pipeline.wait(tile);
       if (warp_uniform(work().tokens) == 0) return;
       const Visits visits = shared.visits[tile % WORK_STAGES][warpgroup].uniform();
-      open_tile();
+      start_tile();
 #pragma unroll 1
       for (int kv_tile = warp_uniform(work().kv.count) - 1; kv_tile > visits.last; kv_tile--) skip_kv_tile();
       shared.q_pipeline.wait(tile);
       if (visits.last < 0) shared.q_pipeline.release(tile);
       int kv_tile = visits.last;
-      // The first block holds the diagonal or the last keys, and often needs only half its width.
+      // The first KV tile holds the diagonal or the last keys, and often needs only half its width.
       if (kv_tile >= 0 && visits.last_keys <= TILE_KEYS / 2) visit<TILE_KEYS / 2>(kv_tile--, true);
 #pragma unroll 1
       for (; kv_tile >= 0; kv_tile--) visit<TILE_KEYS>(kv_tile, visits.full.is_partial(kv_tile));
-      close_tile();
+      finish_tile();
     }
   }
 
@@ -113,16 +113,16 @@ class Consumer : ConsumerBase<Shared> {
   const Arguments& arguments;
   float output[VALUE_DIM / 2];
   Fp8Softmax softmax;
-  float scales[2];    // of each row's q·k; unless SCALED_EARLY, they take it to powers of two
+  float scales[2];    // of each row's q·k; unless SCALED_EARLY, they take it to base 2
   bool flipped;       // whether a row of this warp has a negative one
-  bool keys_arrived;  // whether the keys of block `item` were already there during the product before
+  bool keys_arrived;  // whether the K tile of `stage` had already arrived during the P·V before
 
   DEVICE float head_scale(const HeadTable& table, int half) const {
     const bool given = table.given() && work().validity == Validity::valid;
     return given ? table.at(work().sequence, work().head + place(half).head) : 1;
   }
 
-  DEVICE void open_tile() {
+  DEVICE void start_tile() {
     if constexpr (BIASED) load_biases();
     const float common = work().validity == Validity::valid ? arguments.query_factor * work().key_scale : 1;
 #pragma unroll
@@ -162,35 +162,35 @@ class Consumer : ConsumerBase<Shared> {
       if (masked) mask(scores, kv_tile);
     }
     u32 p[WIDTH / 8];
-    softmax.weigh(scores, {softmax_scale(0), softmax_scale(1)}, output, [&](int step, const u32(&operand)[4]) {
+    softmax.compute_p(scores, {softmax_scale(0), softmax_scale(1)}, output, [&](int step, const u32(&operand)[4]) {
       shared.value_pipeline.wait(stage);
       mma_in_bf16(output, operand, shared.values[stage % KV_STAGES], step);
     });
     round_p(scores, p);
-    add_product(p);
+    accumulate_pv(p);
   }
 
   DEVICE float softmax_scale(int half) const {
     return BIASED ? 1 : NONLINEAR ? problem.score.scale : fabsf(scales[half]);
   }
 
-  // Output += weights · values, PART_COLUMNS at a time. One part is added while the next is multiplied.
+  // O += P·V, PART_COLUMNS at a time. One part is added while the next is multiplied.
   template <int WORDS>
-  DEVICE void add_product(u32 (&p)[WORDS]) {
-    float products[PARTS_AT_ONCE][PART_COLUMNS / 2];
+  DEVICE void accumulate_pv(u32 (&p)[WORDS]) {
+    float partials[PARTS_AT_ONCE][PART_COLUMNS / 2];
     const Operand values(shared.values[stage % KV_STAGES]);
     shared.value_pipeline.wait(stage);
     fence_operand(p);
 #pragma unroll
     for (int part = 0; part < PARTS_AT_ONCE; part++) {
-      gemm_fp8_rs<false>(products[part], p, values.from_row(part * PART_COLUMNS));
+      gemm_fp8_rs<false>(partials[part], p, values.from_row(part * PART_COLUMNS));
     }
 #pragma unroll
     for (int part = 0; part < PARTS; part++) {
-      if (part == PARTS - PARTS_AT_ONCE) keys_arrived = shared.key_pipeline.holds(stage + 1);
+      if (part == PARTS - PARTS_AT_ONCE) keys_arrived = shared.key_pipeline.is_full(stage + 1);
       wgmma_wait_at_most<PARTS_AT_ONCE - 1>(PARTS - 1 - part);
-      float (&product)[PART_COLUMNS / 2] = products[part % PARTS_AT_ONCE];
-      fence_operand(product);
+      float (&partial)[PART_COLUMNS / 2] = partials[part % PARTS_AT_ONCE];
+      fence_operand(partial);
       if (part == PARTS - 1) {
         fence_operand(p);
         shared.value_pipeline.release(stage++);
@@ -198,30 +198,30 @@ class Consumer : ConsumerBase<Shared> {
 #pragma unroll
       for (int index = 0; index < PART_COLUMNS / 2; index++) {
         float& sum = output[part * PART_COLUMNS / 2 + index];
-        sum = fmaf(product[index], softmax.factors[row_half(index)], sum);
+        sum = fmaf(partial[index], softmax.factors[row_half(index)], sum);
       }
-      // The old product is never kept. If ptxas knew that, it would start this one early in new registers, and spill.
+      // The old result is never kept. If ptxas knew that, it would start this one early in new registers, and spill.
       const int next = part + PARTS_AT_ONCE;
       const bool never = schedule.work_tiles < 0;
-      if (next < PARTS) gemm_fp8_rs<true>(product, p, values.from_row(next * PART_COLUMNS), never);
+      if (next < PARTS) gemm_fp8_rs<true>(partial, p, values.from_row(next * PART_COLUMNS), never);
     }
   }
 
-  DEVICE void close_tile() {
+  DEVICE void finish_tile() {
     float factors[2];
-    RowSum rows[2] = {softmax.close(0), softmax.close(1)};
-    close_rows(rows, factors);
+    RowSum rows[2] = {softmax.finalise(0), softmax.finalise(1)};
+    finalise_rows(rows, factors);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       float scale = work().value_scale;
       if (is_fp8(OUTPUT_FORMAT)) {
         scale = __fdividef(scale, arguments.output_factor * head_scale(arguments.output_scales, half));
       }
-      if (rows[half].total == 0) scale = 1;  // the row is 0 or NaN, whatever the scales hold
+      if (rows[half].sum == 0) scale = 1;  // the row is 0 or NaN, whatever the scales hold
       const Place own = place(half);
       const i64 start = problem.out_index(work().batch, work().query_row + own.token, work().head + own.head);
-      store_untangled_row<OUTPUT_FORMAT>(problem.out, start, own.token < work().tokens ? problem.value_dim : 0, output,
-                                         half, factors[half], scale);
+      store_unpermuted_row<OUTPUT_FORMAT>(problem.out, start, own.token < work().tokens ? problem.value_dim : 0, output,
+                                          half, factors[half], scale);
     }
     shared.work_pipeline.release(tile);
   }

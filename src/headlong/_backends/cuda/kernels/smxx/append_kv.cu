@@ -1,8 +1,7 @@
 // The first launch of an attention step with many tokens: norm and RoPE of q and k, and the store of k and v.
 //
-// In the first blocks a squad takes a bundle of one token's query heads, or one head of its key or value. In the others
-// a warp takes a sequence, and gives the attention kernels its length, or one that makes it bad if a position is out of
-// range.
+// In the first CTAs a lane group takes one token's group of query heads, or one head of its key or value. In the others
+// a warp takes a sequence, and gives the attention kernels its length, or an invalid one if a position is out of range.
 #include "attention/new_tokens.cuh"
 #include "smxx/head_groups.cuh"
 
@@ -27,13 +26,13 @@ DEVICE void append_heads(const Arguments& arguments) {
   const int index = PACKED ? packed_sequence(batch.cu_seqlens_q, batch.sequences, head_group.row) : head_group.batch;
   const Sequence sequence = batch.sequence<PACKED>(index);
   const int own = head_group.row - sequence.first_query;
-  const bool placed = sequence.validity == Validity::valid && own >= 0 && own < sequence.queries;
-  const Token token{index, head_group.batch, head_group.row, placed ? sequence.query_offset + own : -1};
+  const bool valid = sequence.validity == Validity::valid && own >= 0 && own < sequence.queries;
+  const Token token{index, head_group.batch, head_group.row, valid ? sequence.query_offset + own : -1};
   if (job < head_groups) {
-    head_group.rotate(rotation, arguments.q, arguments.q_out, false, token.position(rotation), token.place >= 0);
-  } else if (token.place >= 0 && job < head_groups + kv_heads) {
+    head_group.rotate(rotation, arguments.q, arguments.q_out, false, token.position(rotation), token.key_index >= 0);
+  } else if (token.key_index >= 0 && job < head_groups + kv_heads) {
     token.store_key(problem, arguments.new_tokens, job - head_groups);
-  } else if (token.place >= 0) {
+  } else if (token.key_index >= 0) {
     token.store_value(problem, arguments.new_tokens, job - head_groups - kv_heads);
   }
 }

@@ -1,10 +1,10 @@
-// How the kernels that rotate whole tensors deal heads out to squads.
+// How the kernels that rotate whole tensors assign heads to lane groups.
 #pragma once
 #include "attention/norm_rope.cuh"
 
-constexpr int LANE_GROUPS = THREADS / ROTATION_LANES;  // in a block
+constexpr int LANE_GROUPS = THREADS / ROTATION_LANES;  // in a CTA
 
-// Up to HEADS_AT_ONCE neighbouring heads of one token. They share their weights and angles, and their loads overlap.
+// Up to HEADS_AT_ONCE neighbouring heads of one token. They share norm weights and angles, and their loads overlap.
 struct HeadGroup {
   i64 token;  // through the whole batch
   int batch, row, first_head, heads;
@@ -31,11 +31,11 @@ struct HeadGroup {
   }
 
   DEVICE void rotate(const Rotation& rotation, const Heads& from, uint4* to, bool keys, int position,
-                     bool turned = true) const {
+                     bool with_rope = true) const {
     const Columns columns(rotation);
     Vec8Pair vec8s[HEADS_AT_ONCE];
     load(vec8s, columns, from);
-    const Rotator rotator(rotation, columns, keys, position, turned);
+    const Rotator rotator(rotation, columns, keys, position, with_rope);
 #pragma unroll
     for (int index = 0; index < HEADS_AT_ONCE; index++) {
       const Vec8Pair rotated = rotator.apply(vec8s[index]);
@@ -44,5 +44,5 @@ struct HeadGroup {
   }
 };
 
-// Of the whole grid's first dimension. The launchers keep their number below 2^32.
+// This thread's lane group along the grid's first dimension. The launchers keep their number below 2^32.
 DEVICE u32 lane_group_index() { return blockIdx.x * LANE_GROUPS + threadIdx.x / ROTATION_LANES; }

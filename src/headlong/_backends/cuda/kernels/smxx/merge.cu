@@ -13,7 +13,7 @@ struct Part {
 };
 
 struct Arguments {
-  void* out;   // contiguous [batch, tokens, heads, pieces * COLUMNS]
+  void* out;   // contiguous [batch, tokens, heads, chunks * COLUMNS]
   float* lse;  // contiguous [batch, heads, tokens]
   u64 batch, tokens, heads, chunks;
   int count;
@@ -27,14 +27,14 @@ struct alignas(COLUMNS == 1 ? sizeof(Element) : 16) Chunk {
 };
 
 template <class Element>
-DEVICE void add_chunk(float (&sums)[COLUMNS], const Part& part, i64 index, float weight) {
+DEVICE void add_chunk(float (&sums)[COLUMNS], const Part& part, i64 index, float factor) {
   const auto chunk = *reinterpret_cast<const Chunk<Element>*>(static_cast<const Element*>(part.out) + index);
 #pragma unroll
   for (int column = 0; column < COLUMNS; column++) {
     if constexpr (sizeof(Element) == 2) {
-      sums[column] += weight * widen(chunk.elements[column], part.format);
+      sums[column] += factor * widen(chunk.elements[column], part.format);
     } else {
-      sums[column] += weight * chunk.elements[column];
+      sums[column] += factor * chunk.elements[column];
     }
   }
 }
@@ -64,31 +64,31 @@ extern "C" __global__ __launch_bounds__(THREADS) void headlong_merge(const __gri
     return part.lse[batch * part.lse_strides[0] + head * part.lse_strides[1] + token * part.lse_strides[2]];
   };
 
-  float top = -infinity();
+  float row_max = -infinity();
   for (int number = 0; number < arguments.count; number++) {
-    if (const float lse = lse_of(arguments.parts[number]); !is_empty(lse)) top = fmaxf(top, lse);
+    if (const float lse = lse_of(arguments.parts[number]); !is_empty(lse)) row_max = fmaxf(row_max, lse);
   }
-  float total = 0;
+  float row_sum = 0;
   for (int number = 0; number < arguments.count; number++) {
-    if (const float lse = lse_of(arguments.parts[number]); !is_empty(lse)) total += expf(lse - top);
+    if (const float lse = lse_of(arguments.parts[number]); !is_empty(lse)) row_sum += expf(lse - row_max);
   }
 
-  // The weights are normalised first, so that parts near the top of their range do not overflow the sums.
+  // The factors are normalised first, so that parts near the top of their range do not overflow the sums.
   float sums[COLUMNS] = {};
   for (int number = 0; number < arguments.count; number++) {
     const Part& part = arguments.parts[number];
     const float lse = lse_of(part);
     if (is_empty(lse)) continue;  // its output may hold anything
-    const float weight = expf(lse - top) * __frcp_rn(total);
+    const float factor = expf(lse - row_max) * __frcp_rn(row_sum);
     const i64* strides = part.out_strides;
     const i64 start = batch * strides[0] + token * strides[1] + head * strides[2] + column * strides[3];
     if (part.format == Format::float32) {
-      add_chunk<float>(sums, part, start, weight);
+      add_chunk<float>(sums, part, start, factor);
     } else {
-      add_chunk<u16>(sums, part, start, weight);
+      add_chunk<u16>(sums, part, start, factor);
     }
   }
 
   store_chunk<OUTPUT_FORMAT>(arguments.out, index, sums);
-  if (column == 0) arguments.lse[(batch * arguments.heads + head) * arguments.tokens + token] = top + logf(total);
+  if (column == 0) arguments.lse[(batch * arguments.heads + head) * arguments.tokens + token] = row_max + logf(row_sum);
 }

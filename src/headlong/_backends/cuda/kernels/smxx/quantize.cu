@@ -1,18 +1,18 @@
 // Takes a tensor to FP8 in two launches. The first finds each scale, and the second, with CONVERTS, divides by it.
 //
-// A thread keeps to one 16-byte piece of one head, so it needs one maximum, or one scale. It loads that piece from a
+// A thread keeps to one 16-byte chunk of one head, so it needs one maximum, or one scale. It loads that chunk from a
 // run of neighbouring tokens at a time.
 #include "constants.cuh"
 #include "ptx/convert.cuh"
 
-constexpr int COLUMNS = 16 / SOURCE_BYTES;  // of a piece
+constexpr int COLUMNS = 16 / SOURCE_BYTES;  // of a chunk
 
 struct Arguments {
   const uint4* source;
   void* data;  // contiguous
   float* scales;
-  u32* counters;   // the blocks that have finished, then the bits of each scale's largest size
-  i64 strides[3];  // in pieces: batch, token, head
+  u32* counters;   // the CTAs that have finished, then the bits of each scale's amax
+  i64 strides[3];  // in chunks: batch, token, head
   u32 batch, tokens, heads, chunks;
   u32 scale_count;  // 1 or `heads`
   float format_largest, least_scale;
@@ -32,21 +32,21 @@ struct Run {
   static DEVICE u32 count(u32 tokens) { return (tokens + RUN - 1) / RUN; }
 };
 
-// A thread's work. The grid is cut into teams, each as wide as a token, and those take runs in turn.
+// A thread's work. The grid is cut into thread groups, each as wide as a token, and those take runs in turn.
 struct ThreadWork {
   u32 token_chunks, chunk, scale_index;
-  u32 runs, first_run, teams;
+  u32 runs, first_run, groups;
   const uint4* source;
 
   DEVICE explicit ThreadWork(const Arguments& arguments) {
     const u32 thread = blockIdx.x * THREADS + threadIdx.x;
     token_chunks = arguments.heads * arguments.chunks;
     chunk = thread % token_chunks;
-    const u32 head = chunk / arguments.chunks, team = thread / token_chunks;
+    const u32 head = chunk / arguments.chunks, group = thread / token_chunks;
     scale_index = min(head, arguments.scale_count - 1);
     runs = arguments.batch * Run::count(arguments.tokens);
-    teams = gridDim.x * THREADS / token_chunks;
-    first_run = team < teams ? team : runs;
+    groups = gridDim.x * THREADS / token_chunks;
+    first_run = group < groups ? group : runs;
     source = arguments.source + head * arguments.strides[2] + chunk % arguments.chunks;
   }
 
@@ -54,18 +54,18 @@ struct ThreadWork {
 #pragma unroll
     for (int step = 0; step < RUN; step++) {
       const uint4* address = source + run.sequence * arguments.strides[0] + run.tokens[step] * arguments.strides[1];
-      const uint4 four =
-          CONVERTS ? __ldcs(address) : __ldcg(address);  // what is read for the last time leaves L2 first
+      // What is read for the last time leaves L2 first.
+      const uint4 four = CONVERTS ? __ldcs(address) : __ldcg(address);
       words[4 * step] = four.x, words[4 * step + 1] = four.y, words[4 * step + 2] = four.z,
                 words[4 * step + 3] = four.w;
     }
   }
 };
 
-// The largest finite size so far, for each number of a word. Sizes are ordered as their bits are. With one added to the
-// exponent, those of infinity and NaN reach the sign bit, and so lose to all others.
-struct Largest {
-  static constexpr u32 SIZE = SOURCE_BYTES == 4 ? 0x7fffffff : 0x7fff7fff;
+// The largest finite magnitude so far, for each number of a word. Magnitudes are ordered as their bits are. With one
+// added to the exponent, those of infinity and NaN reach the sign bit, and so lose to all others.
+struct Amax {
+  static constexpr u32 MAGNITUDE = SOURCE_BYTES == 4 ? 0x7fffffff : 0x7fff7fff;
   static constexpr u32 ONE = SOURCE_BYTES == 4                   ? 0x00800000
                              : SOURCE_FORMAT == Format::bfloat16 ? 0x00800080
                                                                  : 0x04000400;
@@ -73,9 +73,9 @@ struct Largest {
 
   DEVICE void add(u32 word) {
     if constexpr (SOURCE_BYTES == 4) {
-      asm("max.s32 %0, %0, %1;" : "+r"(raised) : "r"((word & SIZE) + ONE));
+      asm("max.s32 %0, %0, %1;" : "+r"(raised) : "r"((word & MAGNITUDE) + ONE));
     } else {
-      asm("max.s16x2 %0, %0, %1;" : "+r"(raised) : "r"((word & SIZE) + ONE));
+      asm("max.s16x2 %0, %0, %1;" : "+r"(raised) : "r"((word & MAGNITUDE) + ONE));
     }
   }
 
@@ -86,33 +86,33 @@ struct Largest {
 };
 
 DEVICE void find_scales(const Arguments& arguments, const ThreadWork& work) {
-  __shared__ u32 block_sizes[MAX_SCALES];
+  __shared__ u32 cta_amax[MAX_SCALES];
 #pragma unroll 1
-  for (u32 index = threadIdx.x; index < arguments.scale_count; index += THREADS) block_sizes[index] = 0;
+  for (u32 index = threadIdx.x; index < arguments.scale_count; index += THREADS) cta_amax[index] = 0;
   __syncthreads();
   pdl_wait();
 
-  Largest largest;
+  Amax thread_amax;
 #pragma unroll 1
-  for (u32 run = work.first_run; run < work.runs; run += work.teams) {
+  for (u32 run = work.first_run; run < work.runs; run += work.groups) {
     u32 words[4 * RUN];
     work.load(arguments, Run(arguments, run), words);
 #pragma unroll
-    for (const u32 word : words) largest.add(word);
+    for (const u32 word : words) thread_amax.add(word);
   }
 
-  // From threads to the warp, the block and the grid, since atomics on one address take turns.
-  const u32 mates = __match_any_sync(ALL_LANES, work.scale_index);
-  const u32 warp_size = __reduce_max_sync(mates, largest.fp32_bits());
-  if (lane_index() == __ffs(mates) - 1) atomicMax(&block_sizes[work.scale_index], warp_size);
+  // From threads to the warp, the CTA and the grid, since atomics on one address are serialised.
+  const u32 peers = __match_any_sync(ALL_LANES, work.scale_index);
+  const u32 warp_amax = __reduce_max_sync(peers, thread_amax.fp32_bits());
+  if (lane_index() == __ffs(peers) - 1) atomicMax(&cta_amax[work.scale_index], warp_amax);
   __syncthreads();
-  u32* sizes = arguments.counters + 32;  // on another cache line than the count
+  u32* grid_amax = arguments.counters + 32;  // on another cache line than the count
 #pragma unroll 1
   for (u32 index = threadIdx.x; index < arguments.scale_count; index += THREADS) {
-    if (block_sizes[index] != 0) atomicMax(&sizes[index], block_sizes[index]);
+    if (cta_amax[index] != 0) atomicMax(&grid_amax[index], cta_amax[index]);
   }
 
-  // The last block to finish writes the scales, and leaves the counters at zero.
+  // The last CTA to finish writes the scales, and leaves the counters at zero.
   __syncthreads();
   bool last = false;
   if (threadIdx.x == 0) {
@@ -123,8 +123,8 @@ DEVICE void find_scales(const Arguments& arguments, const ThreadWork& work) {
   if (!__syncthreads_or(last)) return;
 #pragma unroll 1
   for (u32 index = threadIdx.x; index < arguments.scale_count; index += THREADS) {
-    const float size = __uint_as_float(atomicExch(&sizes[index], 0));
-    arguments.scales[index] = size == 0 ? 1 : fmaxf(__fdiv_rn(size, arguments.format_largest), arguments.least_scale);
+    const float amax = __uint_as_float(atomicExch(&grid_amax[index], 0));
+    arguments.scales[index] = amax == 0 ? 1 : fmaxf(__fdiv_rn(amax, arguments.format_largest), arguments.least_scale);
   }
 }
 
@@ -137,8 +137,8 @@ DEVICE void convert(const Arguments& arguments, const ThreadWork& work) {
   pdl_wait();
   const float scale = __ldcg(arguments.scales + work.scale_index);
 #pragma unroll 1
-  for (u32 turn = work.first_run; turn < work.runs; turn += work.teams) {
-    const Run run(arguments, work.runs - 1 - turn);
+  for (u32 number = work.first_run; number < work.runs; number += work.groups) {
+    const Run run(arguments, work.runs - 1 - number);
     u32 words[4 * RUN];
     work.load(arguments, run, words);
 

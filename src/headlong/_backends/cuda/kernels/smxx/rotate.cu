@@ -1,4 +1,4 @@
-// QK-norm and RoPE of q and k, at the memory's bandwidth: a squad for each bundle of heads.
+// QK-norm and RoPE of q and k, at the memory's bandwidth: a lane group for each head group.
 #include "smxx/head_groups.cuh"
 
 struct Arguments {

@@ -1,5 +1,5 @@
-// The gradients of QK-norm and RoPE. The grid's first row takes q and its second k. Each block sums the weight's
-// gradient over its own bundles in a fixed order, and the host's side adds the blocks up.
+// The gradients of QK-norm and RoPE. The grid's first row takes q and its second k. Each CTA sums the norm weight's
+// gradient over its own head groups in a fixed order, and the launcher adds up the CTAs' sums.
 #include "smxx/head_groups.cuh"
 
 struct Side {
@@ -11,7 +11,7 @@ struct Side {
 struct Arguments {
   Rotation rotation;
   Side sides[2];
-  float* weight_sums;  // [2, blocks, head dim]
+  float* weight_sums;  // [2, CTAs, head dim]
   int tokens, rows;
 };
 

@@ -72,7 +72,7 @@ struct Loaded {
   float scale;  // of an FP8 cache
 };
 
-// A thread past the narrower side's width loads its last piece again, since a branch would hold up the loads after it.
+// A thread past the narrower side's width loads its last chunk again, since a branch would hold up the loads after it.
 DEVICE Loaded load(const Side& side, Place from) {
   from.column = min(from.column, side.width - COLUMNS);
   Loaded loaded;

@@ -1,11 +1,11 @@
-// Gradients that several tickets add to: dq across the tiles of keys, and dk and dv across slices and stretches.
+// Gradients that several work tiles add to: dQ across KV tiles, and dK and dV across slices of heads and Q splits.
 //
-// They leave the registers in pieces, each with a counter of the additions so far. The first ticket copies its piece
-// to scratch memory in fp32, the next ones wait for that and add theirs, and the last waits for all, reads the sum
-// back, adds its own, rounds and stores the gradient. So nothing is zeroed before or converted after. When `ordered`,
-// each waits for all before it, which fixes the bits.
+// They leave the registers in accumulator tiles, each with a semaphore that counts the additions so far. The first CTA
+// stores its tile to scratch in fp32, the next ones wait for that and reduce-add theirs by TMA, and the last waits for
+// all, reads the sum back, adds its own, rounds and stores the gradient. So nothing is zeroed before or converted
+// after. When `ordered`, each waits for all before it, which makes the result deterministic.
 //
-// The scratch holds the numbers in the order of the threads' registers, one group of rows after another. A piece that
+// The scratch holds the numbers in the order of the threads' registers, one group of rows after another. A tile that
 // ends early sends only the groups that it has.
 #pragma once
 #include "sm90/backward/scheduler.cuh"
@@ -14,28 +14,28 @@
 constexpr int HEAD_PANELS = (HEAD_DIM + PANEL_COLUMNS - 1) / PANEL_COLUMNS;
 constexpr int VALUE_PANELS = (VALUE_DIM + PANEL_COLUMNS - 1) / PANEL_COLUMNS;
 
-// A piece of dq is a step's queries, in groups of 8. A piece of dk or dv is a panel of a tile's keys, in groups of 16.
+// An accumulator tile is a step's dQ, in groups of 8 queries, or a panel of a KV tile's dK or dV, in groups of 16 keys.
 constexpr int QUERY_GROUP = 8, QUERY_GROUP_FLOATS = QUERY_GROUP * HEAD_PANELS * PANEL_COLUMNS;
 constexpr int KEY_GROUP = 16, KEY_GROUP_FLOATS = KEY_GROUP * PANEL_COLUMNS;
 
-// Scratch for one kind of piece, in lines: one for each head of dq, or for each panel of each KV head.
+// The scratch of dQ, with a plane for each head, or of dK and dV, with a plane for each panel of each KV head.
 struct Accumulator {
   float* sums;
   u32* counters;
-  i64 groups, acc_tiles;  // in a line
+  i64 groups, acc_tiles;  // in a plane
   i64 first_sequence;     // of a dense batch: those before it have no sums of this kind
 };
 
-// One ticket's part in a sum.
+// One work tile's contribution to an accumulator tile.
 struct AccumulatorTile {
   float* sums;
   u32* counter;
   int bytes;
-  int before, increment;  // the count that the earlier tickets add up to, and what this one adds
+  int before, increment;  // the count that the earlier work tiles add up to, and what this one adds
   bool last;
 
-  // Waits until the piece may join the sum.
-  DEVICE void await_semaphore(bool ordered) const {
+  // Waits until this contribution may join the sum.
+  DEVICE void wait_for_semaphore(bool ordered) const {
     const u32 needed = ordered || last ? before : min(before, 1);
     if (needed == 0) return;
     u32 count;
@@ -44,8 +44,8 @@ struct AccumulatorTile {
     } while (count < needed);
   }
 
-  DEVICE void await_semaphore_to_send(bool ordered) const {
-    await_semaphore(ordered);
+  DEVICE void wait_to_send(bool ordered) const {
+    wait_for_semaphore(ordered);
     if (before > 0) asm volatile("fence.proxy.async.global;" ::: "memory");
   }
 
@@ -63,7 +63,7 @@ struct AccumulatorTile {
     asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
   }
 
-  // The end of a copy implies a fence between the copy engine and this thread.
+  // The completion of a bulk copy implies a proxy fence between TMA and this thread.
   DEVICE void release_semaphore() const {
     asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
     asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(increment) : "memory");
@@ -93,18 +93,18 @@ DEVICE AccumulatorTile dq_tile(const Accumulator& accumulator, const Problem& pr
   };
 }
 
-// The panels of dk are numbered after those of dv. These are the ones that this pass works out.
+// The panels of dK are numbered after those of dV. These are the ones that this pass works out.
 constexpr int FIRST_PANEL = WANTS_DV ? 0 : VALUE_PANELS, END_PANEL = VALUE_PANELS + WANTS_DQ_DK * HEAD_PANELS;
 
 DEVICE AccumulatorTile dkv_tile(const Accumulator& accumulator, const Problem& problem, const WorkTile& work,
                                 int panel) {
   const u64 sequence = work.sequence - accumulator.first_sequence;
   const u64 row = (PACKED ? 0 : sequence) * problem.batch.key_rows + work.live.key_row + work.first_key();
-  const int line = work.kv_head * (VALUE_PANELS + HEAD_PANELS) + panel;
+  const int plane = work.kv_head * (VALUE_PANELS + HEAD_PANELS) + panel;
   const int heads_before = work.head - work.kv_head * problem.group.value;
   return {
-      accumulator.sums + (line * accumulator.groups + run_number<KEY_GROUP>(row, sequence)) * KEY_GROUP_FLOATS,
-      accumulator.counters + line * accumulator.acc_tiles + run_number<TILE_KEYS>(row, sequence),
+      accumulator.sums + (plane * accumulator.groups + run_number<KEY_GROUP>(row, sequence)) * KEY_GROUP_FLOATS,
+      accumulator.counters + plane * accumulator.acc_tiles + run_number<TILE_KEYS>(row, sequence),
       divide_up(work.keys, KEY_GROUP) * KEY_GROUP_FLOATS * 4,
       heads_before * work.q_splits + work.q_split * work.heads,
       work.heads,

@@ -17,42 +17,42 @@ struct Arguments {
 };
 
 constexpr int CONSUMER_WARPS = 8, STORE_WARPS = 2, WORK_STAGES = 2;
-constexpr bool WIDE_GRADIENTS = GRADIENT_FORMAT == Format::float32;
+constexpr bool FP32_GRADIENTS = GRADIENT_FORMAT == Format::float32;
 
 using KeyTile = SharedTile<TILE_KEYS, HEAD_DIM>;
 using ValueTile = SharedTile<TILE_KEYS, VALUE_DIM>;
 using QueryTile = SharedTile<TILE_QUERIES, HEAD_DIM>;
 using DoutTile = SharedTile<TILE_QUERIES, VALUE_DIM>;
-using ScoreGradientTile = SharedTile<TILE_QUERIES, TILE_KEYS>;
+using DsTile = SharedTile<TILE_QUERIES, TILE_KEYS>;
 using KeyPanel = SharedTile<TILE_KEYS, PANEL_COLUMNS>;
 
-// Adds a number to each column of an accumulator, as one more step of its product.
+// Adds a number to each column of an accumulator, as one more MMA of its GEMM.
 //
-// A thread has a quarter of all the columns, so loading their numbers would take as much of shared memory's time as a
-// whole product. And wgmma has first call on shared memory, so the loads would wait until the tensor cores stood idle.
+// A thread has a quarter of all the columns, so loading their numbers would take as much shared memory bandwidth as a
+// whole GEMM. And wgmma has first call on shared memory, so the loads would wait until the tensor cores stood idle.
 //
 // Two numbers for each column. Each is three bf16 terms, which add up to it, and a zero.
 template <int COLUMNS>
 struct alignas(128) ColumnTerms {
   uint4 columns[COLUMNS];
 
-  // The caller publishes them. A number that is not finite spoils both.
+  // The caller fences the async proxy. A number that is not finite poisons both with NaN.
   DEVICE void set(int column, float first, float second) {
     const uint2 one = split(first), two = split(second);
     columns[column] = make_uint4(one.x, one.y, two.x, two.y);
   }
 
-  // A first operand of ones that picks out the first or the second number. Make it before `wgmma_fence`.
-  static DEVICE void make_picker(u32 (&picker)[4], int number) {
-    picker[0] = picker[1] = lane_index() % 4 / 2 == number ? 0x3f803f80 : 0;
-    picker[2] = picker[3] = 0;
-    fence_operand(picker);
+  // An A operand of ones that selects the first or the second number. Make it before `wgmma_fence`.
+  static DEVICE void make_selector(u32 (&selector)[4], int number) {
+    selector[0] = selector[1] = lane_index() % 4 / 2 == number ? 0x3f803f80 : 0;
+    selector[2] = selector[3] = 0;
+    fence_operand(selector);
   }
 
-  // The descriptor has no swizzle, 128 bytes between groups of 8 columns, and the step's second half on its first.
-  DEVICE void issue(float (&result)[COLUMNS / 2], const u32 (&picker)[4]) const {
+  // The descriptor has no swizzle, 128 bytes between groups of 8 columns, and the MMA's second half of K on its first.
+  DEVICE void issue(float (&result)[COLUMNS / 2], const u32 (&selector)[4]) const {
     const u64 descriptor = u64{128 / 16} << 32 | (shared_address(this) & 0x3ffff) / 16;
-    Wgmma<COLUMNS>::template add_bfloat16<false>(result, picker, descriptor, true);
+    Wgmma<COLUMNS>::template add_bfloat16<false>(result, selector, descriptor, true);
   }
 
  private:
@@ -64,35 +64,35 @@ struct alignas(128) ColumnTerms {
   }
 };
 
-// Each query's -lse / scale, for the scores, and -dout·out, for the weights' gradients.
+// Each query's -LSE / scale, to add to S, and -delta, to add to dP.
 using Terms = ColumnTerms<TILE_QUERIES>;
 
-// How a step's scores become weights. Under `exact`, or NONLINEAR, the LSE is in the notes and not in the terms.
+// How a step's S becomes P. Under `exact`, or NONLINEAR, the LSE is in `QueryStats` and not in `Terms`.
 enum class TileKind : int { full, partial, exact };
 
 // What else the consumers need to know of a step's queries.
 struct alignas(16) QueryStats {
-  float lse[TILE_QUERIES];  // to base two, by `place_of_query`
+  float lse[TILE_QUERIES];  // to base two, by `lse_index`
   TileKind kind[2];         // for each warpgroup
-  int key_place;            // the query that sits at the position of the tile's first key
+  int diagonal;             // the query that sits at the position of the tile's first key
   Bias bias;                // of the step's head
 
   // Four neighbours are one thread's columns out of 16.
-  static DEVICE int place_of_query(int query) { return query & ~14 | (query & 6) << 1 | (query & 8) >> 2; }
+  static DEVICE int lse_index(int query) { return query & ~14 | (query & 6) << 1 | (query & 8) >> 2; }
 };
 
-// A courier's word to the consumers on how to hand over a piece.
+// What a store warp tells the consumers about the next accumulator tile.
 struct alignas(16) EpilogueArguments {
   const float4* earlier;  // the sums to add first, or null
   int last;
   int rows;
-  float* wide;  // the piece's first row in an fp32 gradient
+  float* fp32_row;  // the tile's first row in an fp32 gradient
 };
 
-// A piece on its way out: fp32 sums, or a rounded gradient.
+// An accumulator tile on its way out: fp32 sums, or a rounded gradient.
 union StoreBuffer {
-  float4 query_sums[WANTS_DQ_DK ? TILE_QUERIES / QUERY_GROUP * QUERY_GROUP_FLOATS / 4 : 1];
-  float4 key_sums[TILE_KEYS / KEY_GROUP * KEY_GROUP_FLOATS / 4];
+  float4 dq_sums[WANTS_DQ_DK ? TILE_QUERIES / QUERY_GROUP * QUERY_GROUP_FLOATS / 4 : 1];
+  float4 dkv_sums[TILE_KEYS / KEY_GROUP * KEY_GROUP_FLOATS / 4];
   SharedTile<WANTS_DQ_DK ? TILE_QUERIES : 8, HEAD_DIM> dq;
   KeyPanel panel;
 };
@@ -106,18 +106,18 @@ struct Shared {
   QueryStats stats[2];
   WorkTile work[WORK_STAGES];
   EpilogueArguments epilogue_arguments[STORE_WARPS];
-  Pipeline<WORK_STAGES, true> work_pipeline;  // an item a ticket: warp 0 to all the others
-  Barrier work_wanted;                        // a phase a ticket: warp 1 to warp 0
-  Pipeline<1> key_pipeline, value_pipeline;   // an item a ticket: warp 0 to the consumers
-  Pipeline<2, true> query_pipeline;           // an item a step, with its dout, terms and notes: warp 1 to the consumers
-  Pipeline<1> dout_pipeline;       // likewise for a dout with one buffer, which is free again half way through a step
-  Barrier score_gradients_stored;  // a phase a step: each consumer warp to all
-  Barrier arguments_ready[STORE_WARPS];  // a phase for each of its pieces: a courier to the consumers
-  Barrier staged[STORE_WARPS];           // and back
-  Barrier buffer_free;                   // a phase a piece: a courier to the other, when they share one slot
+  Pipeline<WORK_STAGES, true> work_pipeline;  // a stage per work tile: warp 0 to all the others
+  Barrier work_wanted;                        // a phase per work tile: warp 1 to warp 0
+  Pipeline<1> key_pipeline, value_pipeline;   // a stage per work tile: warp 0 to the consumers
+  Pipeline<2, true> query_pipeline;           // a stage per step, with dO, `terms` and `stats`: warp 1 to the consumers
+  Pipeline<1> dout_pipeline;                  // likewise for a single-buffered dO, which is free again mid-step
+  Barrier ds_stored;                          // a phase per step: each consumer warp to all
+  Barrier arguments_ready[STORE_WARPS];       // a phase per accumulator tile: its store warp to the consumers
+  Barrier staged[STORE_WARPS];                // and back
+  Barrier buffer_free;                        // a phase per accumulator tile: between store warps sharing a buffer
 
-  // These come last because a pass for dv alone uses neither, and has no memory for them.
+  // These come last because a pass for dV alone uses neither, and has no memory for them.
   ValueTile values;
-  ScoreGradientTile score_gradients[2];
+  DsTile ds[2];
 };
-static_assert(sizeof(Shared) - !WANTS_DQ_DK * (sizeof(ValueTile) + 2 * sizeof(ScoreGradientTile)) <= SHARED_BYTES);
+static_assert(sizeof(Shared) - !WANTS_DQ_DK * (sizeof(ValueTile) + 2 * sizeof(DsTile)) <= SHARED_BYTES);

@@ -1,10 +1,10 @@
-// Shares a backward pass out among persistent blocks. A ticket stands for one tile of keys and some of the query heads
-// that read it. Its steps go through the blocks of queries that see the tile, last first, and in each block through the
-// heads. Where that leaves too few tickets to fill the chip, several share a tile's blocks, a stretch each.
+// The backward kernel's dynamic persistent tile scheduler. A work tile is one KV tile and some of the query heads that
+// read it. Its steps go through the Q tiles that see the KV tile, last first, and in each Q tile through the heads.
+// Where that leaves too few work tiles to fill the GPU, the Q tiles are split among several.
 //
-// Several tickets add to the same gradient, and take their turns in the tickets' order. So a block waits only for
-// lower tickets, and those have been drawn by blocks that are running: nothing can deadlock, however few of the grid's
-// blocks the GPU runs at once. Going last block first puts the lower tickets ahead at every block of queries.
+// Several work tiles add to the same gradient, under a semaphore, in the order of their indices. So a CTA waits only
+// for lower work tiles, and those have been fetched by CTAs that are running: nothing can deadlock, however few of the
+// grid's CTAs are resident at once. Going last Q tile first puts the lower work tiles ahead at every Q tile.
 #pragma once
 #include "constants.cuh"
 #include "attention/problem.cuh"
@@ -13,13 +13,13 @@
 
 constexpr int TILE_KEYS = 128;
 
-// A ticket's steps, or a segment of those: see attention/promotion.cuh.
+// A work tile's steps, or a segment of those: see attention/promotion.cuh.
 struct alignas(16) WorkTile {
   int steps;  // 0 when the work has run out
-  int keys;   // in the tile
+  int keys;   // in the KV tile
   int head, heads, kv_head;
   int sequence, batch;  // the batch is 0 when the tensors are packed
-  int tile;             // tiles and blocks count from the first live key and query
+  int tile;             // of K and V; KV and Q tiles count from the first live key and query
   QTiles<TILE_QUERIES> q_tiles;
   int q_split, q_splits;
   Live live;
@@ -45,7 +45,7 @@ struct alignas(16) WorkTile {
   DEVICE int segment_tiles() const { return max(SEGMENT_TERMS / TILE_QUERIES >> 32 - __clz(heads - 1), 1); }
 };
 
-// One block of queries of one head.
+// One Q tile of one head.
 struct Step {
   int head, first_query, queries;
 
@@ -64,7 +64,7 @@ struct Schedule {
   int heads_per_slice;
   int wide_slices;  // of a dense batch; each later head is a slice by itself, so that short work comes last
   int most_q_splits;
-  int section_queries;  // of all heads together, in a section of `place_of_work_tile`
+  int section_queries;  // of all heads together, in a section of `work_tile_coordinates`
 
   // A whole warp calls these two.
   DEVICE int fetch() const {
@@ -73,7 +73,7 @@ struct Schedule {
     return warp_uniform(fetched);
   }
 
-  // False for a ticket that stands for no tile.
+  // False for an index that stands for no tile.
   DEVICE bool find(const Problem& problem, int work_tile, WorkTile& work) const {
     const Batch& batch = problem.batch;
     work.heads = heads_per_slice;
@@ -124,6 +124,6 @@ struct Schedule {
 
  private:
   DEVICE int2 order(u32 work_tile, u32 slices, u32 tiles, u32 rows_of_slice) const {
-    return place_of_work_tile(work_tile, slices, tiles, min(max(section_queries / rows_of_slice, 1u), slices));
+    return work_tile_coordinates(work_tile, slices, tiles, min(max(section_queries / rows_of_slice, 1u), slices));
   }
 };

@@ -1,4 +1,4 @@
-// The arithmetic between the backward kernel's products, on a thread's share of 64 keys × TILE_QUERIES queries.
+// The arithmetic between the backward kernel's GEMMs, on a thread's fragment of 64 keys × TILE_QUERIES queries.
 #pragma once
 #include "sm90/backward/layout.cuh"
 #include "ptx/store.cuh"
@@ -11,17 +11,17 @@ class Softmax {
   DEVICE Softmax(const Problem& problem, const QueryStats& stats, int own_key, const int& keys)
       : problem(problem), stats(stats), own_key(own_key), keys(keys) {}
 
-  // Takes the scores through the score function, and their gradients back through it.
-  DEVICE void apply_function(float (&scores)[SCORES], float (&gradients)[SCORES]) const {
+  // Takes S through the score function, and multiplies dP - delta by its derivative.
+  DEVICE void apply_function(float (&scores)[SCORES], float (&ds)[SCORES]) const {
 #pragma unroll
     for (int index = 0; index < SCORES; index++) {
       scores[index] = Score::function(scores[index] * problem.score.input_scale);
-      if (WANTS_DQ_DK) gradients[index] *= Score::derivative(scores[index]);
+      if (WANTS_DQ_DK) ds[index] *= Score::derivative(scores[index]);
     }
   }
 
-  // Turns the scores into weights. The usual case is one run of code, in which the steps can interleave.
-  DEVICE void weigh(float (&scores)[SCORES], TileKind kind) const {
+  // Turns S into P. The usual case is one basic block, in which the instructions can interleave.
+  DEVICE void compute_p(float (&scores)[SCORES], TileKind kind) const {
     if (__builtin_expect(kind == TileKind::full, true)) {
       scale_scores(scores);
       exponentiate(scores);
@@ -50,9 +50,9 @@ class Softmax {
     return index % 8 < 4 ? (index % 2 ? four.y : four.x) : (index % 2 ? four.w : four.z);
   }
 
-  // To powers of two, with the bias. NONLINEAR scores lose their LSE here, since the product could not take it.
+  // Scales to base 2, with the bias. NONLINEAR scores lose their LSE here, since the GEMM could not take it.
   DEVICE void scale_scores(float (&scores)[SCORES]) const {
-    const float distance = BIASED ? stats.key_place + own_key - lane_index() % 4 * 2 : 0;
+    const float distance = BIASED ? stats.diagonal + own_key - lane_index() % 4 * 2 : 0;
 #pragma unroll
     for (int index = 0; index < SCORES; index++) {
       scores[index] = scores[index] * problem.score.scale - (NONLINEAR ? lse_of(index) : 0);
@@ -61,8 +61,7 @@ class Softmax {
     }
   }
 
-  // A score within the LSE's own rounding error of it is taken to have all the weight. Otherwise that error alone
-  // could make the weight 0 or infinite.
+  // A score within the LSE's own rounding error of it gets P = 1, or that error alone could make P 0 or infinite.
   DEVICE void subtract_lse(float (&scores)[SCORES]) const {
 #pragma unroll
     for (int index = 0; index < SCORES; index++) {
@@ -75,7 +74,7 @@ class Softmax {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       const int key = own_key + 8 * half;
-      problem.mask.apply_transposed(scores, half, stats.key_place + key, key < keys);
+      problem.mask.apply_transposed(scores, half, stats.diagonal + key, key < keys);
     }
   }
 };

@@ -1,12 +1,12 @@
-// What the decode kernel's consumers do for a piece of an attention step: norm, RoPE and store.
+// What the decode kernel's consumers do for a KV split of an attention step: norm, RoPE and store.
 //
-// A block stores the new keys that its own piece holds, and keeps a copy. Its loaders gather whatever those slots held,
-// and the consumers put the copy in its place. So no block waits for another, and no load for a store. The slices of
-// one KV head all store the same bytes.
+// A CTA stores the new keys that its own split holds, and keeps a copy. Its loaders gather whatever those slots held,
+// and the consumers put the copy in its place. So no CTA waits for another, and no load for a store. The slices of one
+// KV head all store the same bytes.
 #pragma once
 #include "sm90/decode/layout.cuh"
 
-// Leaves the piece's queries and new tokens in `shared`, and marks the piece if one of its positions is out of range.
+// Leaves the split's queries and new tokens in `shared`, and marks the split if one of its positions is out of range.
 DEVICE void append_kv(const Arguments& arguments, Shared& shared, KvSplit& split, const Rows& rows) {
   const Problem& problem = arguments.problem;
   const Rotation& rotation = arguments.new_tokens.rotation;
@@ -20,12 +20,12 @@ DEVICE void append_kv(const Arguments& arguments, Shared& shared, KvSplit& split
   const auto load_query = [&](int row) {
     return columns.load(reinterpret_cast<const uint4*>(query_at(arguments, split, rows.place(problem, row))));
   };
-  Vec8Pair query =
-      load_query(min(lane_group, rows.count - 1));  // here, so that it shares the round trip of a store's loads
-  NamedBarrier<CONSUMER_THREADS>::sync();           // the last piece's merge is done with the buffer
+  // Loaded here, so that it shares the round trip of a store's loads.
+  Vec8Pair query = load_query(min(lane_group, rows.count - 1));
+  NamedBarrier<CONSUMER_THREADS>::sync();  // the previous split's merge is done with the buffer
 
-  // Keys go to the last squads and values to those a quarter earlier, which seldom have a query too, so that each
-  // warp has one short job. The first piece also has the tokens before it.
+  // Keys go to the last lane groups and values to those a quarter earlier, which seldom have a query too, so that each
+  // warp has one short job. The first split also has the tokens before it.
   const int first = max(split.first_unit == 0 ? 0 : split.first_key, sequence.query_offset) - sequence.query_offset;
   const int end = split.end_key - sequence.query_offset;
 #pragma unroll 1
@@ -41,10 +41,10 @@ DEVICE void append_kv(const Arguments& arguments, Shared& shared, KvSplit& split
   for (int row = lane_group; row < rows.count; row += LANE_GROUPS) {
     if (TILE_ROWS > LANE_GROUPS && row != lane_group) query = load_query(row);
     const Token own = token(rows.place(problem, row).token);
-    const Rotator rotator(rotation, columns, false, own.position(rotation), own.place >= 0);
+    const Rotator rotator(rotation, columns, false, own.position(rotation), own.key_index >= 0);
     columns.store(reinterpret_cast<uint4*>(shared.query(row)), rotator.apply(query));
-    if (TILE_ROWS <= LANE_GROUPS)
-      break;  // before a real loop, ptxas waits for the query and only then loads the angles
+    // Before a real loop, ptxas waits for the query and only then loads the angles.
+    if (TILE_ROWS <= LANE_GROUPS) break;
   }
   const int checked = threadIdx.x - CONSUMER_THREADS / 2;
   if (checked >= 0 && checked < sequence.queries && token(checked).is_out_of_range(rotation))
@@ -62,8 +62,8 @@ DEVICE void copy_row(Tile& tile, int row, const char* from, int bytes) {
   }
 }
 
-// Puts the new tokens into the stages from `item` on, which have arrived. Their rows are for the tokens from `first` up
-// to `end`, where older ones count as negative. All the warps that take keys meet at barrier 2 for each such stage.
+// Puts the new tokens into the stages from `stage` on, which have arrived. Their rows are for the tokens from `first`
+// up to `end`, where older ones count as negative. The warps that take keys sync on barrier 2 for each such stage.
 DEVICE void insert_new_rows(const Problem& problem, Shared& shared, u32 stage, int first, int end) {
   constexpr int WARPS = ROW_WARPS * KEY_WARPS;
 #pragma unroll 1

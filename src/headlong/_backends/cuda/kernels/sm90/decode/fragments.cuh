@@ -1,8 +1,8 @@
-// One warp's products (mma.sync) between 16 cached keys and a few rows of queries.
+// One warp's MMAs (mma.sync) between 16 cached keys and a few rows of queries.
 //
-// The keys take the instruction's long side and the rows its short one, 8 to a fragment, so little is wasted on a small
-// group. Hence scores are keys × rows, and the output is columns × rows. In both, a thread's four numbers of a fragment
-// are in rows `2 * (lane % 4) + i % 2`; in the scores they are for keys `lane / 4 + 8 * (i / 2)`.
+// The keys take the instruction's M dimension and the rows its N, 8 to a fragment, so little is wasted on a small
+// group. Hence S is keys × rows, and the output is columns × rows. In both, a thread's four numbers of a fragment are
+// in rows `2 * (lane % 4) + i % 2`; in S they are for keys `lane / 4 + 8 * (i / 2)`.
 #pragma once
 #include "attention/kv.cuh"
 #include "ptx/mma.cuh"
@@ -78,7 +78,7 @@ struct Fragments {
     }
   }
 
-  // Rounds a fragment of weights, and turns it into the second operand of `accumulate`.
+  // Rounds a fragment of P, and transposes it into the B operand of `accumulate`.
   template <Format P_FORMAT>
   static DEVICE void transpose(u32 (&operand)[2], const float (&p)[4]) {
 #pragma unroll
@@ -89,7 +89,7 @@ struct Fragments {
     }
   }
 
-  // output += the 16 values from `first_key` on, transposed, · weights.
+  // output += the 16 values from `first_key` on, transposed, · P.
   template <Format P_FORMAT, int COUNT, int STEPS, class Tile>
   static DEVICE void accumulate(float (&output)[COUNT][STEPS][4], const Tile& values, int first_key,
                                 const u32 (&p)[COUNT][2]) {

@@ -10,7 +10,7 @@
 struct Arguments {
   Problem problem;
   StreamK stream_k;
-  Divisor row_tiles;  // slices a KV head
+  Divisor row_tiles;  // slices per KV head
   Workspace workspace;
   const u16* q;
   i64 q_batch_stride, q_row_stride, q_head_stride;
@@ -24,7 +24,7 @@ constexpr int CONSUMER_THREADS = 32 * CONSUMER_WARPS, WARP_ROWS = 8 * FRAGMENTS,
 constexpr int STAGE_KEYS = KEY_WARPS * UNIT_KEYS, LOADERS = KEY_WARPS < 4 ? KEY_WARPS : 4;
 constexpr int LOADER_KEYS = STAGE_KEYS / LOADERS, SPLIT_STAGES = 4, LOOK_AHEAD = 2;
 
-// Two stages at a time give a warp two independent chains of products, where the ring can spare them.
+// Two stages at a time give a warp two independent chains of MMAs, where the pipeline can spare them.
 constexpr bool PAIRS = STAGES >= 6 && CONSUMER_WARPS == 8;
 
 constexpr int QUERY_STRIDE = HEAD_DIM + 8 * (1 + Mma::NARROW);  // padded like the outputs
@@ -41,13 +41,12 @@ struct Shared {
   alignas(16) float outputs[OUTPUT_SETS][KEY_WARPS][8][VALUE_DIM + 4];
   SoftmaxState softmaxes[ROW_WARPS][KEY_WARPS][8];
   KvSplit splits[SPLIT_STAGES];
-  MergePlace merge_places[SPLIT_STAGES];  // of the same pieces: the last consumer warp to the others, across `Merge`'s
-                                          // meetings
-  u32 bank;                               // of `MergeCounters`: the last consumer warp's own
-  Pipeline<SPLIT_STAGES, true> split_pipeline;  // an item a piece: the first loader to all the loaders and consumers
-  Pipeline<STAGES, true> pipeline;              // an item a stage: the loaders to the warps that take keys
+  MergeInfo merge_infos[SPLIT_STAGES];  // one per split: the last consumer warp to the others, by `Merge`'s barriers
+  u32 bank;                             // of `MergeCounters`: the last consumer warp's own
+  Pipeline<SPLIT_STAGES, true> split_pipeline;  // a stage per split: the first loader to all loaders and consumers
+  Pipeline<STAGES, true> pipeline;              // `stages`: the loaders to the warps that take keys
 
-  // In a STEP, a piece's rotated queries and its new tokens pass through `outputs` before its results do.
+  // In a STEP, a KV split's rotated queries and its new tokens pass through `outputs` before its results do.
   DEVICE u16* query(int row) { return reinterpret_cast<u16*>(outputs) + row * QUERY_STRIDE; }
   DEVICE char* new_key(int token) { return reinterpret_cast<char*>(query(TILE_ROWS)) + token * TOKEN_BYTES; }
   DEVICE char* new_value(int token) { return new_key(token) + KEY_BYTES; }

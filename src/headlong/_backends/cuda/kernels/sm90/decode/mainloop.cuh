@@ -1,10 +1,9 @@
-// One warp's attention over its 16 keys of each stage of one piece. The softmax is that of sm90/forward/softmax.cuh,
-// with its references as lazy, but on scores that are already scaled: there are too few of them for that to cost
-// anything.
+// One warp's attention over its 16 keys of each stage of a KV split. The softmax is that of sm90/forward/softmax.cuh,
+// with a running max as lazy, but on scores that are already scaled: there are too few for that to cost anything.
 //
-// Under bf16 queries, FP8 values widen to fp16, so the weights must be fp16 too, although they need bf16's range: a key
-// with a small value may lead the others by any amount. They use all of fp16's range, which is 18 nats below the
-// largest. A visit with a weight outside it widens its values to bf16 instead, which takes four times as long.
+// Under bf16 queries, FP8 values widen to fp16, so P must be fp16 too, although it needs bf16's range: a key with a
+// small value may lead the others by any amount. P uses all of fp16's range, which is 18 nats below the largest score.
+// A visit with a P outside it widens its values to bf16 instead, which takes four times as long.
 #pragma once
 #include "sm90/decode/layout.cuh"
 #include "attention/promotion.cuh"
@@ -12,12 +11,12 @@
 
 class Attention {
  public:
-  // A score that moves the reference gets the weight 2^TOP, and none gets more than 2^LIMIT.
+  // A score that raises the running max gets P = 2^SHIFT, and none gets more than 2^LIMIT.
   static constexpr bool NARROW_P = INPUT_FORMAT != Mma::FORMAT;
-  static constexpr float TOP = NARROW_P ? 10 : p_exponent(INPUT_FORMAT, CACHE_FORMAT),
-                         LIMIT = NARROW_P ? 15.9f : TOP + 8;
+  static constexpr float SHIFT = NARROW_P ? 10 : p_exponent(INPUT_FORMAT, CACHE_FORMAT),
+                         LIMIT = NARROW_P ? 15.9f : SHIFT + 8;
 
-  static constexpr int FRAGMENT_SUMS = VALUE_DIM / 4 + 4;  // the output, and two rows' references and sums
+  static constexpr int FRAGMENT_SUMS = VALUE_DIM / 4 + 4;  // the output, and two rows' running maxima and sums
   using Outer = OuterSums<FRAGMENTS * FRAGMENT_SUMS>;
 
   DEVICE Attention(const Arguments& arguments, Shared& shared, const KvSplit& split, const Rows& rows, int first_row)
@@ -47,8 +46,7 @@ class Attention {
     }
   }
 
-  // Takes and releases COUNT stages from `item` on. In the first, the 16 rows from `row` on hold the keys from `key`
-  // on.
+  // Takes and releases COUNT stages from `stage` on. In the first, the 16 rows at `row` hold the keys from `key` on.
   template <int COUNT>
   DEVICE void visit(Shared& shared, u32 stage, int row, int key) {
     float scores[COUNT][FRAGMENTS][4] = {};
@@ -56,7 +54,7 @@ class Attention {
     for (int buffer = 0; buffer < COUNT; buffer++) {
       Mma::score(scores[buffer], shared.stages[(stage + buffer) % STAGES].keys, row, queries);
     }
-    // Rounded here, and not fused into the subtraction of a reference that is one of these products.
+    // Rounded here, and not fused into the subtraction of a running max that is one of these very scores.
     for_each(scores, [](float& score, State& state, int) { score = __fmul_rn(score, state.scale); });
     if (__builtin_expect(plain.is_partial(key, (COUNT - 1) * STAGE_KEYS + UNIT_KEYS), false)) {
       adjust(scores, key);
@@ -74,7 +72,7 @@ class Attention {
     accumulate<Mma::FORMAT>(scores, shared, stage, row);
   }
 
-  // Moves the output and the sums to `outer`, which then also holds their references.
+  // Moves the output and the sums to `outer`, which then also holds their running maxima.
   DEVICE void promote(Outer& outer) {
 #pragma unroll
     for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
@@ -113,7 +111,7 @@ class Attention {
     for (auto& sides : states) sides[0].softmax.sum = sides[1].softmax.sum = not_a_number();
   }
 
-  DEVICE void hand_over(int fragment, float (&outputs)[8][VALUE_DIM + 4], SoftmaxState (&softmaxes)[8]) const {
+  DEVICE void store_fragment(int fragment, float (&outputs)[8][VALUE_DIM + 4], SoftmaxState (&softmaxes)[8]) const {
 #pragma unroll
     for (int side = 0; side < 2; side++) {
       const int row = lane_index() % 4 * 2 + side;
@@ -131,7 +129,7 @@ class Attention {
 
  private:
   struct State {
-    SoftmaxState softmax;  // the sum is this lane's share
+    SoftmaxState softmax;  // the sum is this lane's part
     float scale;
     Bias bias;
     int position;
@@ -155,9 +153,8 @@ class Attention {
     }
   }
 
-  // Whether any of the warp's exponents lies between -LIMIT and -128, below which a weight is 0 in any format, as a
-  // hidden key's is. Negative floats order as their bits do, and the addition wraps the lowest: one instruction a
-  // score.
+  // Whether any of the warp's exponents lies between -LIMIT and -128, below which P is 0 in any format, as for a masked
+  // key. Negative floats order as their bits do, and the addition wraps the lowest: one instruction a score.
   template <int COUNT>
   DEVICE bool any_underflows(float (&scores)[COUNT][FRAGMENTS][4]) {
     const auto rank = [](float exponent) { return __float_as_uint(exponent) - __float_as_uint(-128.0f); };
@@ -167,7 +164,7 @@ class Attention {
     return __any_sync(ALL_LANES, lowest > rank(-LIMIT));
   }
 
-  // Turns the scores into weights of this format, and adds their values to the output.
+  // Turns S into P in this format, and adds P·V to the output.
   template <Format FORMAT, int COUNT>
   DEVICE void accumulate(float (&scores)[COUNT][FRAGMENTS][4], Shared& shared, u32 stage, int row) {
     for_each(scores, [](float& score, State& state, int) { score = fast_exp2(score - state.softmax.row_max); });
@@ -211,15 +208,16 @@ class Attention {
 #pragma unroll
       for (int side = 0; side < 2; side++) {
         SoftmaxState& softmax = states[fragment][side].softmax;
-        float top = -infinity();
+        float tile_max = -infinity();
 #pragma unroll
-        for (const auto& buffer : scores) top = fmaxf(top, fmaxf(buffer[fragment][side], buffer[fragment][2 + side]));
+        for (const auto& buffer : scores)
+          tile_max = fmaxf(tile_max, fmaxf(buffer[fragment][side], buffer[fragment][2 + side]));
 #pragma unroll
         for (int distance = 4; distance < 32; distance *= 2)
-          top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, distance));
-        // Rounded toward the score, so that even a huge one gets a weight between 1 and 2^TOP.
-        const float moved = TOP > 0 ? __fadd_ru(top, -TOP) : __fadd_rd(top, -TOP);
-        const float row_max = top - softmax.row_max > LIMIT ? moved : softmax.row_max;
+          tile_max = fmaxf(tile_max, __shfl_xor_sync(ALL_LANES, tile_max, distance));
+        // Rounded toward the score, so that even a huge one gets a P between 1 and 2^SHIFT.
+        const float raised = SHIFT > 0 ? __fadd_ru(tile_max, -SHIFT) : __fadd_rd(tile_max, -SHIFT);
+        const float row_max = tile_max - softmax.row_max > LIMIT ? raised : softmax.row_max;
         const float correction = fast_exp2(softmax.row_max - row_max);
         softmax = {row_max, __fmul_rn(softmax.sum, correction)};
 #pragma unroll

@@ -1,23 +1,23 @@
-// Results over some of a row's keys, and how they come together: first in a block, then across blocks.
+// Results over some of a row's keys, and how they come together: first in a CTA, then across CTAs.
 #pragma once
 #include "constants.cuh"
 
-// The reference of a row that has seen no key. It is finite, so that differences with it are never NaN.
+// The running max of a row that has seen no key. It is finite, so that differences with it are never NaN.
 constexpr float NO_MAX = -3.402823466e38f;
 
 struct SoftmaxState {
-  float row_max, sum;  // the weights are 2^(score - reference)
+  float row_max, sum;  // P = 2^(S - row_max)
 };
 
-// Some quads of one row, not yet normalised. A quad is four neighbouring columns.
-template <int QUADS>
+// Some vec4s of one row, not yet normalised. A vec4 is four neighbouring columns.
+template <int VEC4S>
 struct Partial {
-  float4 values[QUADS]{};
+  float4 values[VEC4S]{};
   SoftmaxState softmax{NO_MAX, 0};
 
   // The order of the sums is fixed, and so are the bits.
   template <int COUNT>
-  DEVICE void absorb(const Partial (&parts)[COUNT]) {
+  DEVICE void merge(const Partial (&parts)[COUNT]) {
     float row_max = softmax.row_max;
 #pragma unroll
     for (const Partial& part : parts) row_max = fmaxf(row_max, part.softmax.row_max);
@@ -33,9 +33,9 @@ struct Partial {
     const float factor = fast_exp2(part.softmax.row_max - softmax.row_max);
     softmax.sum = fmaf(factor, part.softmax.sum, softmax.sum);
 #pragma unroll
-    for (int quad = 0; quad < QUADS; quad++) {
-      const float4 more = part.values[quad], sums = values[quad];
-      values[quad] = {fmaf(factor, more.x, sums.x), fmaf(factor, more.y, sums.y), fmaf(factor, more.z, sums.z),
+    for (int vec4 = 0; vec4 < VEC4S; vec4++) {
+      const float4 more = part.values[vec4], sums = values[vec4];
+      values[vec4] = {fmaf(factor, more.x, sums.x), fmaf(factor, more.y, sums.y), fmaf(factor, more.z, sums.z),
                       fmaf(factor, more.w, sums.w)};
     }
   }
@@ -66,22 +66,22 @@ struct MergeCounters {
 };
 static_assert(sizeof(MergeCounters) <= COUNTER_BYTES);
 
-// Scratch in global memory, through which blocks hand their partial results on. A slot holds one tile of rows.
+// Scratch in global memory, through which CTAs exchange their partial results. A slot holds one tile of rows.
 struct Workspace {
   float4* values;     // [slots, rows, VALUE_DIM / 4]
   float2* softmaxes;  // [slots, rows]
   MergeCounters* counters;
   int rows;
-  int slots_per_set;  // 1 where a worker has one piece of a slice, which then runs on into the next sets' spare slots
+  int slots_per_set;  // 1 where a worker has one split of a slice, which then runs on into the next sets' spare slots
 };
 
-// The first THREADS threads of a block, which own named barrier 1.
+// The first THREADS threads of a CTA, which own named barrier 1.
 template <int THREADS>
 struct NamedBarrier {
   static DEVICE void sync() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
 
-  // Counts `own` members in, with all that this team has written. True in the block that makes the count `members`,
-  // which then sees what the others wrote, and which leaves the counter at zero. No block ever waits for another.
+  // Adds `own` arrivals, and releases all that these threads have written. True in the CTA that brings the count to
+  // `members`, which then sees what the others wrote, and leaves the counter at zero. No CTA ever waits for another.
   static DEVICE bool arrives_last(u32* counter, u32 own, u32 members) {
     sync();
     u32 earlier = members;

@@ -1,8 +1,8 @@
-// Shares the keys of a decode batch out among a fixed grid, on the device, with no plan from the host.
+// The decode kernel's stream-K scheduler. It runs on the device, for a fixed grid, with no host-side plan.
 //
-// A slice is one tile of the query rows of one KV head. The grid is `lanes` slices wide, so that blocks which run side
-// by side read the same pages at the same time, and the other slices follow in `rounds`. All rounds of all sequences
-// lie end to end on one line, measured in granules of keys. Each row of the grid, a worker, takes an equal share of it.
+// A slice is one Q tile of one KV head. The grid is `width` slices wide, so that CTAs which run side by side read the
+// same pages at the same time, and the other slices follow in `rounds`. The keys of all rounds of all sequences are
+// linearised, in 16-key units. Each row of the grid is a stream-K worker, and takes an equal range of those units.
 #pragma once
 #include "constants.cuh"
 #include "attention/problem.cuh"
@@ -13,19 +13,19 @@ constexpr int UNIT_KEYS = 16;
 struct StreamK {
   int width, rounds;
   Divisor workers;
-  int min_range;     // below which a cut costs more than it saves
-  int set_up_cost;   // of starting and ending a slice; it lies on the line after the slice's keys
-  int fixed_splits;  // whether merge_places depend on a sequence's own length alone
+  int min_range;     // of units; below it a split costs more than it saves
+  int set_up_cost;   // of starting and ending a slice; in units, which follow the slice's keys
+  int fixed_splits;  // whether the KV splits depend on a sequence's own length alone
   int alone;         // whether no forward kernel runs beside this one
 };
 
-// Some keys of one slice of one sequence, for one block.
+// Some keys of one slice of one sequence, for one CTA.
 struct alignas(16) KvSplit {
-  int index, slice;  // the index is -1 when the share has run out
+  int index, slice;  // the index is -1 when the CTA's range has run out
   int first_key, end_key;
   Sequence sequence;
   int out_of_range;   // set while its keys are gathered, if one of their pages is not in the pool
-  int offset, units;  // of the whole slice, on the line
+  int offset, units;  // of the whole slice, in the linearised KV
   int first_unit, range_size;
 };
 
@@ -33,17 +33,16 @@ DEVICE int fixed_split_units(int units) {
   return max(divide_up(units, MOST_FIXED_SPLITS), LEAST_FIXED_KEYS / UNIT_KEYS);
 }
 
-// A piece's place among those of its slice. A slice's slots and counters are those of its first worker, which has two
-// sets: one for the single slice that runs on into later workers, and one for those that it does all by itself, one
-// after another.
-struct MergePlace {
+// A KV split's rank among those of its slice. A slice uses the slots and counters of its first worker, which has two
+// sets: one for the single slice that runs on into later workers, and one for those that it does alone, in turn.
+struct MergeInfo {
   int number, count;
   int first_slot, first_counter;
-  int own_first, own_last;  // the numbers of those that are this block's
+  int own_first, own_last;  // the numbers of those that are this CTA's
 
-  MergePlace() = default;
+  MergeInfo() = default;
 
-  DEVICE MergePlace(const KvSplit& split, const StreamK& stream_k, const Workspace& workspace, u32 bank) {
+  DEVICE MergeInfo(const KvSplit& split, const StreamK& stream_k, const Workspace& workspace, u32 bank) {
     const int first_worker = u32(split.offset) / split.range_size;
     if (stream_k.fixed_splits) {
       const u32 step = fixed_split_units(split.units);
@@ -63,29 +62,29 @@ struct MergePlace {
   }
 };
 
-// One block's pieces. One warp works them out, with a lane for each of 32 neighbouring sequences.
+// One CTA's KV splits. One warp works them out, with a lane for each of 32 neighbouring sequences.
 class StreamKRange {
  public:
   DEVICE StreamKRange(const Problem& problem, const StreamK& stream_k) : problem(problem), stream_k(stream_k) {}
 
-  // Writes the next piece to shared memory. True in the lane that wrote it.
+  // Writes the next split to shared memory. True in the lane that wrote it.
   DEVICE bool next(KvSplit& split) {
     if (size == 0) find_start();
     for (;;) {
-      if (spent) {
+      if (exhausted) {
         first_index += 32;
-        if (first_index >= problem.batch.sequences || (size > 0 && laid >= (blockIdx.y + 1) * size)) {
+        if (first_index >= problem.batch.sequences || (size > 0 && scanned >= (blockIdx.y + 1) * size)) {
           if (lane_index() == 0) split.index = -1;
           return lane_index() == 0;
         }
         extent = first_index + lane_index() < problem.batch.sequences ? measure(first_index + lane_index()) : Extent{};
-        start = lay_out(extent.cost * stream_k.rounds);
-        spent = false;
+        start = scan(extent.cost * stream_k.rounds);
+        exhausted = false;
       }
-      // This lane's first piece from the cursor on, if it has one.
+      // This lane's first split from the cursor on, if it has one.
       const u32 passed = max(cursor - start, 0);
       int round = stream_k.rounds > 1 ? passed / max(extent.cost, 1) : 0, low = passed - round * extent.cost, step = 0;
-      if (stream_k.fixed_splits) {  // such a piece goes whole to the worker in whose share it starts
+      if (stream_k.fixed_splits) {  // such a split goes whole to the worker in whose range it starts
         step = fixed_split_units(extent.units);
         low = u32(low + step - 1) / step * step;
       }
@@ -109,7 +108,7 @@ class StreamKRange {
         cursor = __shfl_sync(ALL_LANES, offset + high, owner);
         return lane_index() == owner;
       }
-      spent = true;
+      exhausted = true;
     }
   }
 
@@ -117,20 +116,20 @@ class StreamKRange {
   struct Extent {
     Sequence sequence;
     int first_key, end_key;
-    int units;  // at least 1, so that some block writes the output of a sequence with no keys
+    int units;  // at least 1, so that some CTA writes the output of a sequence with no keys
     int cost;   // of a round; 0 for a sequence that is not this kernel's
   };
 
   const Problem& problem;
   const StreamK& stream_k;
-  int size = 0, cursor = 0;  // of the share, and its first granule that is not yet in a piece
+  int size = 0, cursor = 0;  // of the range, and its first unit that is not yet in a split
   int first_index = 0;       // lane 0's sequence
-  int laid = 0;              // where the sequences that are not yet laid out start
-  bool spent = true;         // whether the lanes' sequences hold no more pieces
+  int scanned = 0;           // where the sequences that are not yet scanned start
+  bool exhausted = true;     // whether the lanes' sequences hold no more splits
   Extent extent{};           // this lane's sequence
   int start = 0;             // and where it starts
 
-  // Narrows down where the share starts: at each step the lanes add up a 32nd each of the sequences still in question.
+  // Narrows down where the range starts: at each step the lanes add up a 32nd each of the sequences still in question.
   DEVICE void find_start() {
     const int lane = lane_index();
 #pragma unroll 1
@@ -141,8 +140,8 @@ class StreamKRange {
       for (int ahead = lane * stride; ahead < min((lane + 1) * stride, count); ahead++) {
         cost += measure(first_index + ahead).cost * stream_k.rounds;
       }
-      const int own_start = lay_out(cost), passed = __popc(__ballot_sync(ALL_LANES, own_start <= cursor)) - 1;
-      laid = __shfl_sync(ALL_LANES, own_start, passed);
+      const int own_start = scan(cost), passed = __popc(__ballot_sync(ALL_LANES, own_start <= cursor)) - 1;
+      scanned = __shfl_sync(ALL_LANES, own_start, passed);
       first_index += passed * stride;
       count = min(stride, count - passed * stride);
     }
@@ -160,18 +159,18 @@ class StreamKRange {
     return {sequence, first, end, units, served ? units + stream_k.set_up_cost : 0};
   }
 
-  // Lays the lanes' costs end to end, and says where this lane's starts. The first call sees the whole line.
-  DEVICE int lay_out(int cost) {
+  // Scans the lanes' costs, and returns where this lane's starts. The first call sees the whole linearised KV.
+  DEVICE int scan(int cost) {
     int through = cost;
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
       const int before = __shfl_up_sync(ALL_LANES, through, distance);
       if (lane_index() >= distance) through += before;
     }
-    const int own_start = laid + through - cost;
-    laid += __reduce_add_sync(ALL_LANES, cost);
+    const int own_start = scanned + through - cost;
+    scanned += __reduce_add_sync(ALL_LANES, cost);
     if (size == 0) {
-      size = max(stream_k.workers.divide(max(laid - stream_k.set_up_cost, 0) + stream_k.workers.value - 1),
+      size = max(stream_k.workers.divide(max(scanned - stream_k.set_up_cost, 0) + stream_k.workers.value - 1),
                  stream_k.min_range);
       cursor = blockIdx.y * size;
     }

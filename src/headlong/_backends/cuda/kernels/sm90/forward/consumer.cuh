@@ -12,13 +12,13 @@ struct ConsumerBase {
   const int warpgroup;
 
   u32 tile = 0;
-  u32 stage = 0;  // in the rings of keys and values
+  u32 stage = 0;  // in the K and V pipelines
   Bias biases[2];
 
   DEVICE ConsumerBase(const Problem& problem, const Schedule& schedule, Shared& shared, int warpgroup)
       : problem(problem), schedule(schedule), shared(shared), warpgroup(warpgroup) {}
 
-  // The tile's description stays in shared memory, to spare registers.
+  // The `WorkTile` stays in shared memory, to spare registers.
   DEVICE const WorkTile& work() const { return shared.work[tile % WORK_STAGES]; }
 
   DEVICE int first_row() const { return (threadIdx.x / 32 - 4) * 16; }
@@ -26,7 +26,7 @@ struct ConsumerBase {
   // Which of the tile's tokens and heads one of this thread's two rows is.
   DEVICE Place place(int half) const { return schedule.place(first_row() + half * 8 + lane_index() / 4); }
 
-  // A block that only other warpgroups see.
+  // Passes over a KV tile that only other warpgroups see.
   DEVICE void skip_kv_tile() {
     shared.key_pipeline.wait(stage);
     shared.key_pipeline.release(stage);
@@ -42,7 +42,7 @@ struct ConsumerBase {
     }
   }
 
-  // `scales` multiply each row's q·k. BIASED scores come out in powers of two, and others still need a scale.
+  // `scales` multiply each row's q·k. BIASED scores come out in base 2, and others still need a scale.
   template <int SIZE>
   DEVICE void apply_score(float (&scores)[SIZE], int kv_tile, const float (&scales)[2]) const {
     if constexpr (NONLINEAR) {
@@ -70,7 +70,7 @@ struct ConsumerBase {
   }
 
   // Works out what normalises each row, and stores the LSE. Each step treats both rows, so their latencies overlap.
-  DEVICE void close_rows(RowSum (&rows)[2], float (&factors)[2]) {
+  DEVICE void finalise_rows(RowSum (&rows)[2], float (&factors)[2]) {
     const Validity validity = work().validity;
     if (__builtin_expect(problem.score.has_sinks() && validity == Validity::valid, false)) {
 #pragma unroll

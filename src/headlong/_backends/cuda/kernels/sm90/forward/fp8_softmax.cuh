@@ -1,57 +1,57 @@
-// The softmax of a thread's two accumulator rows, for weights that are to be rounded to E4M3.
+// The softmax of a thread's two accumulator rows, for a P that is to be rounded to E4M3.
 //
-// Each block of keys is weighed against its own largest score, which gets exactly 2^TOP. So the key that matters most
-// is not rounded, none clips, and a block far below the row's maximum keeps all of the format's range. A factor in fp32
-// then takes the block to the row's reference, which is lazy as in sm90/forward/softmax.cuh.
+// Each KV tile's P is relative to the row's largest score in that tile, which gets exactly 2^SHIFT. So the key that
+// matters most is not rounded, none clips, and a tile far below the running max keeps all of the format's range. A
+// factor in fp32 then takes the tile to the running max, which is updated lazily as in sm90/forward/softmax.cuh.
 //
-// Behind an attention sink, most of a block's weights would underflow in E4M3. If the sink's value is near 0, those
-// are the whole result. So such a row's weights are rounded to bf16 instead, for that block.
+// Behind an attention sink, most of a tile's P would underflow in E4M3. If the sink's value is near 0, those entries
+// are the whole result. So such a row of P is rounded to bf16 instead, for that tile.
 #pragma once
 #include "attention/softmax.cuh"
 #include "ptx/wgmma.cuh"
 
 class Fp8Softmax {
  public:
-  static constexpr float TOP = 8, HEADROOM = 16;
-  static constexpr float FAINT = -3;               // E4M3 is subnormal from 2^-6 down
+  static constexpr float SHIFT = 8, HEADROOM = 16;
+  static constexpr float TINY = -3;                // a P below 2^TINY is tiny: E4M3 is subnormal from 2^-6 down
   static constexpr float LARGE_EXPONENT = 1024;    // as in sm90/forward/softmax.cuh
-  static constexpr float SMALLEST_SCALE = 1e-30f;  // gives equal weights as 0 does, and keeps a masked score at -inf
+  static constexpr float SMALLEST_SCALE = 1e-30f;  // gives a uniform P as 0 does, and keeps a masked score at -inf
 
-  float factors[2];  // of the latest block's weights
+  float factors[2];  // from the latest KV tile's P to the running max
 
   DEVICE void clear() {
-    row_max[0] = row_max[1] = -3e38f;  // finite, so that a block with no visible key gets the factor 0
-    sum[0] = sum[1] = 0;
+    row_max[0] = row_max[1] = -3e38f;  // finite, so that a KV tile with no visible key gets the factor 0
+    row_sum[0] = row_sum[1] = 0;
   }
 
-  // Turns scores into weights, for positive scales. `output` holds all earlier blocks, and follows the reference.
-  // `add_in_bf16(step, p)` must add to it the step'th 16 values times p, the first operand of an mma.sync.
+  // Turns S into P, for positive scales. `output` holds all earlier KV tiles, and is rescaled with the running max.
+  // `add_in_bf16(step, p)` must add to it the step'th 16 values times p, the A operand of an mma.sync.
   template <int SIZE, int OUTPUTS, class Add>
-  DEVICE void weigh(float (&scores)[SIZE], const float (&scales)[2], float (&output)[OUTPUTS], Add add_in_bf16) {
-    float tops[2], exponents[2], shifts[2], depths[2];
-    bool usual = true, reaches[2];  // whether one of this lane's keys is sure to get a weight that is not faint
+  DEVICE void compute_p(float (&scores)[SIZE], const float (&scales)[2], float (&output)[OUTPUTS], Add add_in_bf16) {
+    float tile_max[2], exponents[2], shifts[2], depths[2];
+    bool usual = true, has_large[2];  // whether one of this lane's keys is sure to get a P that is not tiny
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       const float own = upper_bound(scores, half);
-      tops[half] = quad_maximum(own);
-      exponents[half] = __fmul_rn(tops[half], scales[half]);
-      shifts[half] = TOP - exponents[half];
+      tile_max[half] = quad_maximum(own);
+      exponents[half] = __fmul_rn(tile_max[half], scales[half]);
+      shifts[half] = SHIFT - exponents[half];
       depths[half] = exponents[half] - row_max[half];
-      reaches[half] = own > 0 && fmaf(own, scales[half], shifts[half]) >= FAINT;
-      usual &= reaches[half] && exponents[half] < fminf(row_max[half] + HEADROOM, LARGE_EXPONENT);
+      has_large[half] = own > 0 && fmaf(own, scales[half], shifts[half]) >= TINY;
+      usual &= has_large[half] && exponents[half] < fminf(row_max[half] + HEADROOM, LARGE_EXPONENT);
     }
     if (__builtin_expect(!__all_sync(ALL_LANES, usual), false)) {
-      if (__any_sync(ALL_LANES, tops[0] == 0 || tops[1] == 0)) {
+      if (__any_sync(ALL_LANES, tile_max[0] == 0 || tile_max[1] == 0)) {
 #pragma unroll
-        for (int half = 0; half < 2; half++) tops[half] = row_maximum(scores, half);
+        for (int half = 0; half < 2; half++) tile_max[half] = row_maximum(scores, half);
       }
 #pragma unroll
-      for (int half = 0; half < 2; half++) exponents[half] = __fmul_rn(tops[half], scales[half]);
-      settle_shifts(scores, tops, exponents, shifts);
+      for (int half = 0; half < 2; half++) exponents[half] = __fmul_rn(tile_max[half], scales[half]);
+      choose_shifts(scores, tile_max, exponents, shifts);
       raise_row_max(exponents, output);
       depths[0] = exponents[0] - row_max[0], depths[1] = exponents[1] - row_max[1];
-      if (!__all_sync(ALL_LANES, reaches[0] && reaches[1])) {
-        divert_faint_rows(scores, scales, depths, shifts, reaches, add_in_bf16);
+      if (!__all_sync(ALL_LANES, has_large[0] && has_large[1])) {
+        divert_tiny_rows(scores, scales, depths, shifts, has_large, add_in_bf16);
       }
     }
 #pragma unroll
@@ -65,17 +65,17 @@ class Fp8Softmax {
     for (int index = 4; index < SIZE; index++) sums[index % 4] += scores[index];
 #pragma unroll
     for (int half = 0; half < 2; half++)
-      sum[half] = fmaf(sums[2 * half] + sums[2 * half + 1], factors[half], sum[half]);
+      row_sum[half] = fmaf(sums[2 * half] + sums[2 * half + 1], factors[half], row_sum[half]);
   }
 
-  DEVICE RowSum close(int half) const {
-    const float pair = sum[half] + __shfl_xor_sync(ALL_LANES, sum[half], 1);
-    return {row_max[half] - TOP, pair + __shfl_xor_sync(ALL_LANES, pair, 2)};
+  DEVICE RowSum finalise(int half) const {
+    const float pair = row_sum[half] + __shfl_xor_sync(ALL_LANES, row_sum[half], 1);
+    return {row_max[half] - SHIFT, pair + __shfl_xor_sync(ALL_LANES, pair, 2)};
   }
 
  private:
-  float row_max[2];  // in powers of two; the same in the four lanes of a row
-  float sum[2];      // this lane's share of the weights so far
+  float row_max[2];  // in base 2; the same in the four lanes of a row
+  float row_sum[2];  // this lane's part of the running sum
 
   // Over the four lanes of a row, for numbers that are not negative.
   static DEVICE float quad_maximum(float value) {
@@ -84,29 +84,29 @@ class Fp8Softmax {
     return __int_as_float(max(max(own, other(1)), max(other(2), other(3))));
   }
 
-  // Adds in bf16 each row of which at least half the visible keys are faint, and masks it for the E4M3 GEMM. Only a row
-  // with a lane that does not reach is looked at, whatever brought its warp here, so no row depends on its neighbours.
+  // Adds in bf16 each row with a tiny P for at least half its visible keys, and masks it for the E4M3 GEMM. Only a row
+  // with a lane that lacks `has_large` is tested, whatever brought its warp here, so no row depends on its neighbours.
   template <int SIZE, class Add>
-  DEVICE void divert_faint_rows(const float (&scores)[SIZE], const float (&scales)[2], const float (&depths)[2],
-                                float (&shifts)[2], const bool (&reaches)[2], Add add_in_bf16) {
+  DEVICE void divert_tiny_rows(const float (&scores)[SIZE], const float (&scales)[2], const float (&depths)[2],
+                               float (&shifts)[2], const bool (&has_large)[2], Add add_in_bf16) {
     bool diverted[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const float faint = __fdividef(FAINT - shifts[half], scales[half]);
-      int surplus = 0;  // of faint keys over the other visible ones
+      const float tiny = __fdividef(TINY - shifts[half], scales[half]);
+      int surplus = 0;  // of keys with a tiny P over the other visible ones
 #pragma unroll
       for (int index = 0; index < SIZE; index++) {
-        if (row_half(index) == half) surplus += scores[index] >= faint ? -1 : scores[index] > -infinity();
+        if (row_half(index) == half) surplus += scores[index] >= tiny ? -1 : scores[index] > -infinity();
       }
       surplus += __shfl_xor_sync(ALL_LANES, surplus, 1);
       surplus += __shfl_xor_sync(ALL_LANES, surplus, 2);
-      const bool suspect = quad_maximum(!reaches[half]) > 0;
+      const bool suspect = quad_maximum(!has_large[half]) > 0;
       diverted[half] = suspect && surplus >= 0 && depths[half] > -126;
     }
     if (!__any_sync(ALL_LANES, diverted[0] || diverted[1])) return;
 #pragma unroll 1  // unrolled, it would double the kernel's size
     for (int step = 0; step < SIZE / 8; step++) {
-      const auto weight = [&](int at) {
+      const auto p_at = [&](int at) {
         float score = scores[at];
 #pragma unroll
         for (int later = 1; later < SIZE / 8; later++) score = step == later ? scores[8 * later + at] : score;
@@ -116,8 +116,8 @@ class Fp8Softmax {
       u32 operand[4];
 #pragma unroll
       for (int word = 0; word < 4; word++) {
-        const float first = weight(2 * word), second = weight(2 * word + 1);
-        sum[word % 2] += first + second;
+        const float first = p_at(2 * word), second = p_at(2 * word + 1);
+        row_sum[word % 2] += first + second;
         operand[word] = pack_pair<Format::bfloat16>(first, second);
       }
       add_in_bf16(step, operand);
@@ -128,14 +128,14 @@ class Fp8Softmax {
 
   // What to add to each scaled score.
   template <int SIZE>
-  static DEVICE void settle_shifts(float (&scores)[SIZE], const float (&tops)[2], const float (&exponents)[2],
+  static DEVICE void choose_shifts(float (&scores)[SIZE], const float (&tile_max)[2], const float (&exponents)[2],
                                    float (&shifts)[2]) {
     float large[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       const bool small = fabsf(exponents[half]) < LARGE_EXPONENT;
-      shifts[half] = small ? TOP - exponents[half] : TOP;
-      large[half] = small || tops[half] == -infinity() ? 0 : tops[half];
+      shifts[half] = small ? SHIFT - exponents[half] : SHIFT;
+      large[half] = small || tile_max[half] == -infinity() ? 0 : tile_max[half];
     }
     if (__builtin_expect(__any_sync(ALL_LANES, large[0] != 0 || large[1] != 0), false)) {
 #pragma unroll
@@ -152,8 +152,8 @@ class Fp8Softmax {
       const bool moves = exponents[half] >= row_max[half] + HEADROOM;
       corrections[half] = moves ? fast_exp2(row_max[half] - exponents[half]) : 1;
       row_max[half] = moves ? exponents[half] : row_max[half];
-      any |= moves && sum[half] != 0;
-      sum[half] *= corrections[half];
+      any |= moves && row_sum[half] != 0;
+      row_sum[half] *= corrections[half];
     }
     if (__any_sync(ALL_LANES, any)) {
 #pragma unroll

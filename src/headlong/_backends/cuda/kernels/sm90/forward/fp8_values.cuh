@@ -1,6 +1,6 @@
-// The second product of the FP8 forward pass, whose operands no lane exchanges with another.
+// P·V in the FP8 forward kernel, with no shuffle of either operand between lanes.
 //
-// A lane's scores are the keys 2t, 2t + 1, 8 + 2t and 9 + 2t of each 16, where t = lane % 4, and the product takes them
+// A lane's scores are the keys 2t, 2t + 1, 8 + 2t and 9 + 2t of each 16, where t = lane % 4, and the GEMM takes them
 // for its keys 4t to 4t + 3. So the transposed values have their keys in that order. Their rows are the even columns of
 // each 16 and then the odd ones, which keeps the stores free of bank conflicts, and leaves a lane with the output's
 // columns 4t to 4t + 3.
@@ -10,7 +10,7 @@
 #include "ptx/convert.cuh"
 #include "ptx/store.cuh"
 
-// From [keys, columns] bytes to [columns, keys]. WARPS warps take turns at the pieces of 16 columns.
+// From [keys, columns] bytes to [columns, keys]. WARPS warps take the chunks of 16 columns in turn.
 template <int WARPS, class To, class From>
 class Transposer {
  public:
@@ -18,22 +18,22 @@ class Transposer {
       : warp(warp),
         source_offset(From::chunk_offset(lane_index(), 0)),
         target_offset(To::chunk_offset(16 * warp + lane_index() % 16, lane_index() / 16)) {
-    asm volatile("" : "+r"(source_offset), "+r"(target_offset));  // or they are worked out again for each piece
+    asm volatile("" : "+r"(source_offset), "+r"(target_offset));  // or they are worked out again for each chunk
   }
 
   DEVICE void operator()(To& to, const From& from) const {
     constexpr int CHUNKS = To::ROWS / 16, GROUPS = From::ROWS / 32;
     const u32 sources = shared_address(&from) + source_offset, targets = shared_address(&to) + target_offset;
 #pragma unroll
-    for (int turn = 0; turn < CHUNKS; turn += WARPS) {
-      if (turn + WARPS > CHUNKS && turn + warp >= CHUNKS) break;
+    for (int chunk = 0; chunk < CHUNKS; chunk += WARPS) {
+      if (chunk + WARPS > CHUNKS && chunk + warp >= CHUNKS) break;
       u32 words[AHEAD][4];  // each is two columns of two keys
 #pragma unroll
       for (int group = -AHEAD; group < GROUPS; group++) {
         u32(&own)[4] = words[(group + AHEAD) % AHEAD];
-        if (group >= 0) store(To::along(targets, 2 * group) + 16 * turn * PANEL_ROW_BYTES, own);
+        if (group >= 0) store(To::along(targets, 2 * group) + 16 * chunk * PANEL_ROW_BYTES, own);
         const int next = group + AHEAD;
-        if (next < GROUPS) ldmatrix<true>(own, From::along(sources, turn + warp) + 32 * next * PANEL_ROW_BYTES);
+        if (next < GROUPS) ldmatrix<true>(own, From::along(sources, chunk + warp) + 32 * next * PANEL_ROW_BYTES);
       }
     }
   }
@@ -58,7 +58,7 @@ DEVICE u32 narrow_four(float first, float second, float third, float fourth) {
   return narrow_pair<FORMAT>(first, second) | narrow_pair<FORMAT>(third, fourth) << 16;
 }
 
-// Rounds an accumulator into the first operand of an FP8 product.
+// Rounds an accumulator into the A operand of an FP8 GEMM.
 template <int WORDS>
 DEVICE void round_p(const float (&p)[4 * WORDS], u32 (&words)[WORDS]) {
 #pragma unroll
@@ -81,7 +81,7 @@ DEVICE void gemm_fp8_rs(float (&result)[SIZE], const u32 (&left)[WORDS], Operand
 }
 
 // result += left · the step'th 16 keys of `values`, by this warp alone, with `left` in bf16. A lane's four keys are
-// also those of mma.sync's second operand.
+// also those of mma.sync's B operand.
 template <int SIZE, class Tile>
 DEVICE void mma_in_bf16(float (&result)[SIZE], const u32 (&left)[4], const Tile& values, int step) {
   u32 lane;  // read afresh, or the main loop would carry this rare path's addresses
@@ -102,8 +102,8 @@ DEVICE void mma_in_bf16(float (&result)[SIZE], const u32 (&left)[4], const Tile&
 // Stores one of this thread's rows, from element `start` of `out` on. `columns` is a multiple of 16, and
 // 0 for a row that does not exist. The stores are predicated for the reason in ptx/store.cuh.
 template <Format FORMAT, int SIZE>
-DEVICE void store_untangled_row(void* out, i64 start, int columns, const float (&values)[SIZE], int half, float factor,
-                                float scale) {
+DEVICE void store_unpermuted_row(void* out, i64 start, int columns, const float (&values)[SIZE], int half, float factor,
+                                 float scale) {
   constexpr int BYTES = FORMAT == Format::float32 ? 4 : is_fp8(FORMAT) ? 1 : 2;
   char* row = static_cast<char*>(out) + (start + lane_index() % 4 * 4) * BYTES;
 #pragma unroll

@@ -1,7 +1,7 @@
-// Shares the tiles of queries out among persistent blocks, on the device, with no plan from the host.
+// The forward kernels' dynamic persistent tile scheduler. It runs on the device, with no host-side plan.
 //
-// A tile's rows are `heads_per_tile` query heads of one KV head for each of `tokens_per_tile` tokens, so all of them
-// read the same keys. Tiles are numbered by tickets, which blocks draw from a counter as they run out of work.
+// A Q tile's rows are `heads_per_tile` query heads of one KV head for each of `tokens_per_tile` tokens, so all of them
+// read the same keys. CTAs fetch work tile indices from an atomic counter as they run out of work.
 #pragma once
 #include "constants.cuh"
 #include "attention/problem.cuh"
@@ -11,8 +11,8 @@
 constexpr int CONSUMER_WARPS = 4 * CONSUMERS, WORK_STAGES = 4;
 constexpr bool QUANTISED = is_fp8(CACHE_FORMAT);
 
-// A ticket drawn late goes to a block that really is about to be free, which evens out the finish. This many blocks
-// of keys, and those in the ring, leave time to find the next tile and load its queries.
+// A work tile fetched late goes to a CTA that really is about to be free, which evens out the finish. This many KV
+// tiles, and those in the pipeline, leave time to find the next Q tile and load it.
 constexpr int KV_TILES_LEFT_AT_FETCH = 3;
 
 // One Q tile, and the KV tiles that it visits or a segment of those.
@@ -32,7 +32,7 @@ struct alignas(16) WorkTile {
 struct Schedule {
   u32* counter;  // zero before and after each launch
   int work_tiles;
-  int most_tiles;  // more than any block has; a constant would not do for the consumers' loop
+  int most_tiles;  // more than any CTA gets; a constant would not do for the consumers' loop
   int heads_per_tile, tokens_per_tile;
   int slices;              // of heads, one tile wide: heads / heads_per_tile
   int slices_per_kv_head;  // group / heads_per_tile
@@ -45,7 +45,7 @@ struct Schedule {
     return {token, row - token * heads_per_tile};
   }
 
-  // Block b starts with ticket b. Every ticket leads to one draw, so the last draw wraps the counter back to zero.
+  // CTA b starts with work tile b. Every work tile leads to one fetch, so the last fetch wraps the counter to zero.
   DEVICE int fetch() const {
     if (work_tiles == gridDim.x) return work_tiles;
     int fetched = 0;
@@ -54,13 +54,13 @@ struct Schedule {
   }
 };
 
-// Turns tickets into work. A whole warp calls it.
+// Turns an index into a `WorkTile`. A whole warp calls it.
 struct Scheduler {
   const Schedule& schedule;
   const Problem& problem;
   const Batch& batch = problem.batch;
 
-  // False for a ticket that stands for no tile.
+  // False for an index that stands for no tile.
   DEVICE bool find(int work_tile, WorkTile& work) const {
     Sequence sequence;
     int2 place;
@@ -83,7 +83,7 @@ struct Scheduler {
     work.head = place.x * schedule.heads_per_tile;
     work.kv_head = place.x / schedule.slices_per_kv_head;
     if (PAGED && sequence.validity == Validity::valid) {
-      // Pages that this tile does not visit count too, so that one bad page spoils the whole sequence.
+      // Pages that this tile does not visit count too, so that one bad page poisons the whole sequence with NaN.
       if (problem.cache.has_invalid_page(work.sequence, problem.mask.first_live_key(sequence), sequence.key_end)) {
         sequence = sequence.without_keys(Validity::bad);
       }
@@ -99,11 +99,11 @@ struct Scheduler {
   }
 
  private:
-  // Ticket -> (slice, tile from the end), in sections whose K and V fit the L2 cache.
+  // Work tile index -> (slice, Q tile from the end), in sections whose K and V fit the L2 cache.
   DEVICE int2 order(u32 work_tile, u32 slices, u32 tiles, int keys) const {
     const u32 kv_heads = max(schedule.cached_keys / max(keys, 1), 1);
     const u32 section = min(static_cast<u64>(kv_heads) * schedule.slices_per_kv_head, static_cast<u64>(slices));
-    return place_of_work_tile(work_tile, slices, tiles, section);
+    return work_tile_coordinates(work_tile, slices, tiles, section);
   }
 
   // Counts every packed sequence before `index` as padded by a tile less one token. Divided by `tokens_per_tile`, that
@@ -128,14 +128,14 @@ struct Scheduler {
   }
 };
 
-// Describes the block's tile'th work and loads its queries. Returns when the next is wanted.
+// Publishes the CTA's tile'th `WorkTile` to the other warps and loads its Q tile. Returns when the next is wanted.
 template <class Arguments, class Shared>
-DEVICE void hand_out(const Arguments& arguments, Shared& shared, const Scheduler& scheduler, const WorkTile& work,
-                     u32 tile) {
+DEVICE void publish_work(const Arguments& arguments, Shared& shared, const Scheduler& scheduler, const WorkTile& work,
+                         u32 tile) {
   using QueryTile = decltype(shared.rows[0].queries);
   const Schedule& schedule = arguments.schedule;
   const int lane = lane_index();
-  Barrier& described = shared.work_pipeline.acquire(tile);
+  Barrier& published = shared.work_pipeline.acquire(tile);
   if (lane < CONSUMERS) shared.visits[tile % WORK_STAGES][lane] = scheduler.visits(work, 64 * lane, 64 * lane + 63);
   if (lane == 0) {
     WorkTile& stored = shared.work[tile % WORK_STAGES] = work;
@@ -145,7 +145,7 @@ DEVICE void hand_out(const Arguments& arguments, Shared& shared, const Scheduler
       stored.value_scale = problem.value_scale * problem.cache.values.scale(work.sequence, work.kv_head);
     }
   }
-  if (lane < CONSUMERS) described.arrive();
+  if (lane < CONSUMERS) published.arrive();
   if (lane == 0) {
     const int4 at = make_int4(work.head, work.query_row, work.batch, 0);
     if (Q_STAGES == 1 && tile > 0) arguments.q.template prefetch<QueryTile>(at);
@@ -157,8 +157,8 @@ DEVICE void hand_out(const Arguments& arguments, Shared& shared, const Scheduler
   __syncwarp();
 }
 
-// If SEGMENTED, a tile with very many keys becomes several works in a row, as attention/promotion.cuh explains. Cut
-// here, they cost the consumers' loop no register.
+// If SEGMENTED, a Q tile with very many keys becomes one `WorkTile` for each segment, as attention/promotion.cuh
+// explains. Cut here, they cost the consumers' loop no register.
 template <bool SEGMENTED, class Arguments, class Shared>
 DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared) {
   const Schedule& schedule = arguments.schedule;
@@ -171,15 +171,15 @@ DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared) {
 #pragma unroll 1
     for (;; work.kv.take_rest()) {
       work.kv.keep_first(divide_up(SEGMENTED ? SEGMENT_TERMS : MAX_LENGTH, TILE_KEYS));
-      hand_out(arguments, shared, scheduler, work, tile);
+      publish_work(arguments, shared, scheduler, work, tile);
       const WorkTile& stored = shared.work[tile++ % WORK_STAGES];
       if (!SEGMENTED || __builtin_expect(stored.kv.is_last_segment(), true)) break;
       work = stored;
     }
   }
-  Barrier& described = shared.work_pipeline.acquire(tile);
+  Barrier& published = shared.work_pipeline.acquire(tile);
   if (lane == 0) shared.work[tile % WORK_STAGES].tokens = 0;
-  if (lane < CONSUMERS) described.arrive();
+  if (lane < CONSUMERS) published.arrive();
 }
 
 // False when the work has run out.

@@ -1,10 +1,9 @@
-// The online softmax of a thread's two accumulator rows, one block of keys at a time.
+// The online softmax of a thread's two accumulator rows, one KV tile at a time.
 //
-// A weight is 2^((score - reference) * scale), for a positive scale. The reference need not be the row's maximum,
-// only close to it, so it stays put until a score outgrows it by 2^HEADROOM (the idea is FlashAttention-4's). Most
-// blocks then need no exact maximum, no exchange between lanes and no rescaling of the output. Each row decides for
-// itself, so its bits never depend on its neighbours. All weights are then multiplied by 2^SHIFT: see
-// attention/softmax.cuh.
+// P = 2^((S - row_max) * scale), for a positive scale. The running max need only be close to the true one, so it stays
+// put until a score outgrows it by 2^HEADROOM (FlashAttention-4's conditional rescaling). Most KV tiles then need no
+// exact maximum, no shuffle and no rescaling of the output. Each row decides for itself, so its bits never depend on
+// its neighbours. P is then multiplied by 2^SHIFT: see attention/softmax.cuh.
 #pragma once
 #include "attention/promotion.cuh"
 #include "attention/softmax.cuh"
@@ -15,32 +14,32 @@ class Softmax {
  public:
   static constexpr float HEADROOM = 8;  // as `p_exponent` assumes
 
-  // score * scale - reference * scale is one instruction, but inherits the rounding error of the second product.
-  // Past this size that error would show, and at last overflow the exponential, so the subtraction goes first.
+  // score * scale - row_max * scale is one instruction, but inherits the rounding error of the second term. Past this
+  // size that error would show, and at last overflow the exponential, so the subtraction goes first.
   static constexpr float LARGE_EXPONENT = 1024;
 
   // For rows that have no scores at all.
   DEVICE void clear() {
     row_max[0] = row_max[1] = -infinity();
-    sum[0] = sum[1] = 0;
+    row_sum[0] = row_sum[1] = 0;
   }
 
-  // Turns the scores of new rows into weights.
+  // Turns the first KV tile's S into P.
   template <int SIZE>
   DEVICE void start(float (&scores)[SIZE], float scale) {
     float exponent[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       row_max[half] = row_maximum(scores, half);
-      sum[half] = -0.0f;  // the zero that adding to folds away
+      row_sum[half] = -0.0f;  // the zero that adding to folds away
     }
-    settle_exponents(scores, exponent, scale);
-    weigh(scores, exponent, scale);
+    choose_exponents(scores, exponent, scale);
+    compute_p(scores, exponent, scale);
   }
 
-  // Turns a later block's scores into weights. `rescale` must follow, once the output has all earlier blocks in it.
+  // Turns a later KV tile's S into P. `rescale` must follow, once the output has all earlier tiles in it.
   template <int SIZE>
-  DEVICE void proceed(float (&scores)[SIZE], float scale) {
+  DEVICE void update(float (&scores)[SIZE], float scale) {
     float exponent[2];
     bool steady = true;
 #pragma unroll
@@ -49,23 +48,23 @@ class Softmax {
       steady &= fmaf(upper_bound(scores, half), scale, -exponent[half]) <= HEADROOM;
       steady &= fabsf(exponent[half]) < LARGE_EXPONENT;
     }
-    moved = false;
+    needs_rescale = false;
     if (__builtin_expect(!__all_sync(ALL_LANES, steady), false)) {
       raise_row_max(scores, scale);
-      settle_exponents(scores, exponent, scale);
+      choose_exponents(scores, exponent, scale);
     }
-    weigh(scores, exponent, scale);
+    compute_p(scores, exponent, scale);
   }
 
-  // Adds the weights to the sums, and rounds them into the first operand of a product, padded with zeros. This is a
-  // step of its own because beside the exponentials ptxas puts each addition so close behind one that it stalls.
+  // Adds P to the row sums, and rounds it into the A operand of P·V, padded with zeros. This is a step of its own
+  // because beside the exponentials ptxas puts each addition so close behind one that it stalls.
   template <Format FORMAT, int SIZE, int PAIRS>
-  DEVICE void collect(const float (&p)[SIZE], u32 (&operand)[PAIRS]) {
-    float tile_sum[2] = {-0.0f, -0.0f};  // one by one, small weights would vanish in a long row's sum
+  DEVICE void sum_and_round(const float (&p)[SIZE], u32 (&operand)[PAIRS]) {
+    float tile_sum[2] = {-0.0f, -0.0f};  // one by one, small terms would vanish in a long row's sum
 #pragma unroll
     for (int index = 0; index < SIZE; index++) tile_sum[row_half(index)] += p[index];
-    sum[0] += tile_sum[0];
-    sum[1] += tile_sum[1];
+    row_sum[0] += tile_sum[0];
+    row_sum[1] += tile_sum[1];
 #pragma unroll
     for (int pair = 0; pair < PAIRS; pair++) {
       operand[pair] = 2 * pair < SIZE ? pack_pair<FORMAT>(p[2 * pair], p[2 * pair + 1]) : 0;
@@ -74,23 +73,23 @@ class Softmax {
 
   template <int SIZE>
   DEVICE void rescale(float (&output)[SIZE]) const {
-    if (__builtin_expect(moved, false)) {
+    if (__builtin_expect(needs_rescale, false)) {
 #pragma unroll
       for (int index = 0; index < SIZE; index++) output[index] *= correction[row_half(index)];
     }
   }
 
-  // The total is that of the weights without their shift.
-  DEVICE RowSum close(int half, float scale) const {
-    const float pair = sum[half] + __shfl_xor_sync(ALL_LANES, sum[half], 1);
+  // The sum is that of P without its shift.
+  DEVICE RowSum finalise(int half, float scale) const {
+    const float pair = row_sum[half] + __shfl_xor_sync(ALL_LANES, row_sum[half], 1);
     return {row_max[half] * scale, (pair + __shfl_xor_sync(ALL_LANES, pair, 2)) * power_of_two(-SHIFT)};
   }
 
-  // Keeps a segment's output, references and sums for the next.
+  // Keeps a segment's output, running maxima and row sums for the next.
   template <int SIZE>
   DEVICE void promote(const float (&output)[SIZE], OuterSums<SIZE + 4>& outer) const {
     outer.store(0, output);
-    outer.store_rows(SIZE, {row_max[0], row_max[1]}, {sum[0], sum[1]});
+    outer.store_rows(SIZE, {row_max[0], row_max[1]}, {row_sum[0], row_sum[1]});
   }
 
   // Merges the earlier segments into this one.
@@ -101,26 +100,26 @@ class Softmax {
     float factors[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const float top = fmaxf(row_maxima[half], row_max[half]);
-      const auto to_top = [&](float own) { return fast_exp2(own == top ? 0 : (own - top) * scale); };
-      factors[half] = to_top(row_maxima[half]);
-      correction[half] = to_top(row_max[half]);
-      row_max[half] = top;
-      sum[half] = fmaf(sums[half], factors[half], sum[half] * correction[half]);
+      const float new_max = fmaxf(row_maxima[half], row_max[half]);
+      const auto correction_of = [&](float own) { return fast_exp2(own == new_max ? 0 : (own - new_max) * scale); };
+      factors[half] = correction_of(row_maxima[half]);
+      correction[half] = correction_of(row_max[half]);
+      row_max[half] = new_max;
+      row_sum[half] = fmaf(sums[half], factors[half], row_sum[half] * correction[half]);
     }
-    moved = true;
+    needs_rescale = true;
     rescale(output);
     outer.add_to(output, 0, {factors[0], factors[0], factors[1], factors[1]});
   }
 
  private:
   float row_max[2];  // the same in the four lanes of a row; -inf until the row sees a key
-  float sum[2];      // this lane's share of the weights so far
+  float row_sum[2];  // this lane's part of the running sum
   float correction[2];
-  bool moved;  // whether any row of this warp needs its output multiplied by `correction`
+  bool needs_rescale;  // whether any row of this warp needs its output multiplied by `correction`
 
   template <int SIZE>
-  static DEVICE void weigh(float (&scores)[SIZE], const float (&exponent)[2], float scale) {
+  static DEVICE void compute_p(float (&scores)[SIZE], const float (&exponent)[2], float scale) {
 #pragma unroll
     for (int index = 0; index < SIZE; index++) {
       const float own = exponent[row_half(index)];
@@ -133,28 +132,28 @@ class Softmax {
     bool any = false;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const float top = row_maximum(scores, half);
-      // The very test that found the row unsteady, so that a row moves or not whichever row brought the warp here.
+      const float new_max = row_maximum(scores, half);
+      // The very test that found the row unsteady, so that no row's max depends on which row brought the warp here.
       const float old = row_max[half] * scale;
-      const float growth = fabsf(old) < LARGE_EXPONENT ? fmaf(top, scale, -old) : (top - row_max[half]) * scale;
+      const float growth = fabsf(old) < LARGE_EXPONENT ? fmaf(new_max, scale, -old) : (new_max - row_max[half]) * scale;
       const bool moves = growth > HEADROOM;
-      correction[half] = moves ? fast_exp2((row_max[half] - top) * scale) : 1;
-      row_max[half] = moves ? top : row_max[half];
-      sum[half] *= correction[half];
+      correction[half] = moves ? fast_exp2((row_max[half] - new_max) * scale) : 1;
+      row_max[half] = moves ? new_max : row_max[half];
+      row_sum[half] *= correction[half];
       any |= moves;
     }
-    moved = __any_sync(ALL_LANES, any);
+    needs_rescale = __any_sync(ALL_LANES, any);
   }
 
   // What to subtract from each scaled score.
   template <int SIZE>
-  DEVICE void settle_exponents(float (&scores)[SIZE], float (&exponent)[2], float scale) const {
+  DEVICE void choose_exponents(float (&scores)[SIZE], float (&exponent)[2], float scale) const {
     float large[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const float product = row_max[half] * scale;
-      const bool small = fabsf(product) < LARGE_EXPONENT;
-      exponent[half] = small ? product : 0;
+      const float scaled_max = row_max[half] * scale;
+      const bool small = fabsf(scaled_max) < LARGE_EXPONENT;
+      exponent[half] = small ? scaled_max : 0;
       large[half] = small || row_max[half] == -infinity() ? 0 : row_max[half];
     }
     if (__builtin_expect(__any_sync(ALL_LANES, large[0] != 0 || large[1] != 0), false)) {

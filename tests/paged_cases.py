@@ -134,7 +134,7 @@ DIMS = [
     PagedCase("dim_256_chunk", [140], 70, {"window": 90}, heads=(2, 1), dims=(256, 256)),
 ]
 
-# Long sequences, which a GPU splits into many pieces, and more short ones than it has multiprocessors.
+# Long sequences, which a GPU cuts into many KV splits, and more short ones than it has SMs.
 WIDE = {"dims": (128, 128), "large": True}
 LARGE = [
     PagedCase("long_1_kv_head", [40000], heads=(4, 1), q_size=3, **WIDE),

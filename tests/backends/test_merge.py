@@ -82,7 +82,7 @@ def test_empty_parts(backend):
         assert_same_bits(merge([out, ignored], [lse, nothing])[0], out)
 
 
-def test_a_spoiled_sequence_stays_nan(backend):
+def test_a_poisoned_sequence_stays_nan(backend):
     outs, lses = parts(backend, 2, (2, 5, 3, 64))
     clean_out, clean_lse = merge(outs, lses)
     outs[1][0] = lses[1][0] = math.nan

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import headlong
-from tests.backends.test_graphs import capture
+from tests.backends.forward.test_graphs import capture
 from tests.fp8_inputs import E4M3, E5M2, assert_same_results
 from tests.inputs import poison, randn, relayout
 from tests.oracle import assert_same_bits
@@ -86,7 +86,7 @@ def test_some_back_end_takes_any_tensor(device):
     x = randn(3, 3, 3, 3, 3, 7, device=device)
     for view in (x[:2, :2, :2, :2, :2, ::2], x.permute(5, 3, 1, 0, 2, 4), x.double()):
         check_quantize(view)
-    for _ in range(2):  # the second call may take a shortcut
+    for _ in range(2):  # the second call may come from the launch cache
         for view in (x[0, 0, 0, 0, 0, 0], x[0, 0, 0]):
             check_quantize(view, per="tensor")
     assert_quantized(headlong.quantize(torch._neg_view(x)), -x)

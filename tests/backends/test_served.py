@@ -7,7 +7,8 @@ import torch
 
 import headlong
 from headlong._backends.cuda.jit.program import dry_run
-from tests.backends import test_rotate_cases, test_step_cases
+from tests.backends import test_rotate as test_rotate_cases
+from tests.backends.step import test_cases as test_step_cases
 from tests.backward_cases import SUMS
 from tests.cases import CASES
 from tests.fp8_cases import FP8_CASES

@@ -66,7 +66,7 @@ def tensors_in(value):
 
 @pytest.fixture(autouse=True)
 def kernels(request, monkeypatch):
-    """The torch back end, made to need addresses as a kernel does, on a CPU that poses as a GPU for the shortcuts."""
+    """The torch back end, made to need addresses as a kernel does, on a CPU that poses as a GPU."""
     if {"backend", "fresh_compiler"} & set(request.fixturenames):
         yield
         return
@@ -120,7 +120,7 @@ def test_a_tensor_that_is_freed_before_the_backward_pass_is_refused(name):
     function, *tensors = CALLS[name]
     arguments = [with_offset(x) for x in tensors]
     loss = tensors_in(function(arguments[0].requires_grad_(), *arguments[1:]))[0].sum()
-    loss.backward(retain_graph=True)  # leaves a shortcut behind
+    loss.backward(retain_graph=True)  # fills the launch cache
     free(arguments[2])
     with pytest.raises(ValueError, match="but no memory"):
         loss.backward()
@@ -159,7 +159,7 @@ def test_the_zero_gradient_that_autograd_makes(backend, through):
     """That of `sgn` is a ZeroTensor."""
     q, k, v = (randn(1, 20, 2, 64, seed=seed, dtype=backend.dtype, device=backend.device) for seed in range(3))
     rope, inputs = headlong.Rope.build(64, 20, device=backend.device), (q.requires_grad_(), k.requires_grad_())
-    for last in (torch.square, torch.sgn):  # the first leaves shortcuts behind
+    for last in (torch.square, torch.sgn):  # the first fills the launch cache
         if through == "rope":
             results = headlong.qk_norm_rope(q, k, rope=rope)
         else:

@@ -1,4 +1,4 @@
-"""Shortcuts while training, with a CPU that poses as a GPU and a back end that notes the addresses of each repeat."""
+"""Repeats while training, with a CPU that poses as a GPU and a back end that notes the addresses of each."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Shortcuts of steps and RoPE, with a CPU that poses as a GPU and a back end that notes each repeat's addresses."""
+"""Repeats of steps and RoPE, with a CPU that poses as a GPU and a back end that notes each repeat's addresses."""
 
 import dataclasses
 

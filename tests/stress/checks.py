@@ -7,8 +7,8 @@ from functools import partial
 import torch
 
 import headlong
-from tests.backends.test_backward_dropout import kept
-from tests.backends.test_fp8_caches import quantized
+from tests.backends.backward.test_dropout import kept
+from tests.backends.forward.test_fp8_caches import quantized
 from tests.backends.test_quantize import assert_quantized
 from tests.fp8_inputs import FP8Case
 from tests.fp8_oracle import assert_fp8_matches, assert_fp8_paged_matches

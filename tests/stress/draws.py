@@ -11,8 +11,9 @@ from dataclasses import replace
 
 import torch
 
-from tests.backends import test_drawn_calls, test_paged_drawn_calls
-from tests.backends.test_step_drawn_calls import draw_rotate, draw_rotation
+from tests.backends.forward import test_drawn_calls
+from tests.backends.paged import test_drawn_calls as test_paged_drawn_calls
+from tests.backends.step.test_drawn_calls import draw_rotate, draw_rotation
 from tests.fp8_inputs import E4M3, E5M2, FP8Case
 from tests.step_inputs import StepCase
 from tests.stress.checks import Attention, Backward, Fp8, Merge, Paged, Quantize, Rotate, Step, Store
@@ -330,5 +331,5 @@ def _dropout(dice):
 
 
 def _large(dice):
-    """Now and then, more tiles than a GPU has multiprocessors."""
+    """Now and then, more tiles than a GPU has SMs."""
     return dice.between(1, 30) == 1 and dice.target.id in ("cuda-gpu", "triton-gpu")

@@ -1,7 +1,7 @@
 """Random garbage in every index tensor. Run it under memcheck too, with PYTORCH_NO_CUDA_MEMORY_CACHING=1.
 
-In every other round the caches lie between guards, which show a stray write with no sanitizer. In the rest they end
-where their allocations do, so that memcheck sees a stray read.
+In every other round the caches lie between guards, which show an out-of-range write with no sanitizer. In the rest
+they end where their allocations do, so that memcheck sees an out-of-range read.
 """
 
 import math
@@ -13,10 +13,13 @@ import pytest
 import torch
 
 import headlong
-from tests.backends import test_backward_bad_values, test_bad_values, test_paged_bad_values, test_step_bad_values
-from tests.backends.test_drawn_calls import draw_case
-from tests.backends.test_fp8_cases import draw_fp8_case
-from tests.backends.test_step_drawn_calls import draw_rotate, draw_step
+from tests.backends.backward import test_bad_values as test_backward_bad_values
+from tests.backends.forward import test_bad_values
+from tests.backends.forward.test_drawn_calls import draw_case
+from tests.backends.forward.test_fp8_cases import draw_fp8_case
+from tests.backends.paged import test_bad_values as test_paged_bad_values
+from tests.backends.step import test_bad_values as test_step_bad_values
+from tests.backends.step.test_drawn_calls import draw_rotate, draw_step
 from tests.gradients import directly, upstream
 from tests.inputs import attend
 from tests.oracle import assert_gradients_match, assert_same_bits, data_and_scale
@@ -76,7 +79,7 @@ class Garbage(random.Random):
         values += [near + 2**32, near - 2**32, near + 2**31]
         return self.choice([value for value in values if info.min <= value <= info.max and not low <= value <= high])
 
-    def spoil(self, arguments, ranges, victims):
+    def poison(self, arguments, ranges, victims):
         """Copies of the tensors in `ranges`. Each victim's entries in one of them lie outside that one's range."""
         changes = {name: arguments[name].clone() for name in ranges}
         for victim in victims:
@@ -124,8 +127,8 @@ def rows_of(victims, case, lengths, device):
     return torch.tensor([False] * case.margins[0] + owned + [False] * case.margins[1], dtype=torch.bool, device=device)
 
 
-def spoil_ranges(garbage, case, backend):
-    """The call's good arguments, the changes that spoil some sequences, and which those are."""
+def poison_ranges(garbage, case, backend):
+    """The call's good arguments, the changes that poison some sequences, and which those are."""
     offsets = [garbage.randint(-70, 150) for _ in range(case.batch)]
     options = case.options | {"q_offset": offsets, "return_lse": True, "deterministic": True}
     good = replace(case, options=options).build(backend.device, backend.dtype)
@@ -135,24 +138,24 @@ def spoil_ranges(garbage, case, backend):
         "q_offset": lambda b: (-(2**29), 2**29),
     }
     victims = garbage.victims(range(case.batch))
-    return good, garbage.spoil(good, ranges, victims), victims
+    return good, garbage.poison(good, ranges, victims), victims
 
 
-def spoil_cache(garbage, case, good):
-    """The changes that spoil some sequences that have a key to see, and which those are."""
+def poison_cache(garbage, case, good):
+    """The changes that poison some sequences that have a key to see, and which those are."""
     pages, capacity = data_and_scale(good["k_cache"])[0].shape[:2]
     ranges = {"key_start": lambda b: (0, 2**63)}
     if "block_table" in good:
         capacity *= good["block_table"].shape[1]
         ranges["block_table"] = lambda b: (0, pages - 1)
-    # Just past the capacity, a step's first tokens would still have slots. Those are the sequence's own to spoil.
+    # Just past the capacity, a step's first tokens would still have slots. Those are the sequence's own to poison.
     new_tokens = good["q"].shape[-3] if "k" in good else 0
     ranges["seq_lens"] = lambda b: (0, capacity + new_tokens)
     if "positions" in good and not case.packed:
         ranges["positions"] = lambda b: (0, len(good["rope"].cos) - 1)
     seeing = [b for b in sorted(set(case._live_keys()[0].tolist())) if case.options["key_start"][b] < case.lengths[b]]
     victims = garbage.victims(seeing)
-    return garbage.spoil(good, ranges, victims), victims
+    return garbage.poison(good, ranges, victims), victims
 
 
 def cache_cases(garbage, packed, cache_dtype):
@@ -167,7 +170,7 @@ def cache_cases(garbage, packed, cache_dtype):
 @pytest.mark.parametrize("drawer", [draw_case, draw_fp8_case], ids=["16_bits", "fp8"])
 def test_attention(backend, garbage, drawer, packed):
     for case, _ in garbage.cases(drawer, lambda case: case.packed == packed):
-        good, changes, victims = spoil_ranges(garbage, case, backend)
+        good, changes, victims = poison_ranges(garbage, case, backend)
         clean, before = attend(**good), Memory(good)
         bad = rows_of(victims, case, case.queries, backend.device)
         test_bad_values.assert_only_these_are_nan(bad, attend(**good | changes), clean)
@@ -183,16 +186,16 @@ def test_backward(backend, garbage, packed):
     for case, _ in garbage.cases(
         draw_case, lambda case: case.packed == packed and (sum(case.keys) if packed else case.keys)
     ):
-        good, changes, victims = spoil_ranges(garbage, case, backend)
+        good, changes, victims = poison_ranges(garbage, case, backend)
         dout, _ = upstream(good)
         clean, before = directly(good, dout), Memory(good | {"dout": dout})
         bad = [rows_of(victims, case, lengths, backend.device) for lengths in (case.queries, case.keys)]
-        spoilt, right = directly(good | changes, dout), clean
+        poisoned, right = directly(good | changes, dout), clean
         if backend.name == "torch":  # its tiles follow the whole batch's ranges, so the others may round differently
             rows = dict(zip("qkv", (*bad, bad[1]), strict=True))
-            right = {name: spoilt[name].index_put((rows[name],), clean[name][rows[name]]) for name in rows}
+            right = {name: poisoned[name].index_put((rows[name],), clean[name][rows[name]]) for name in rows}
             assert_gradients_match(right, dout, **good)
-        test_backward_bad_values.assert_only_these_are_spoiled(*bad, spoilt, right)
+        test_backward_bad_values.assert_only_these_are_poisoned(*bad, poisoned, right)
         for _ in range(SCRAMBLES):
             directly(good | garbage.scramble(good), dout, deterministic=garbage.random() < 0.5)
         before.assert_unchanged()
@@ -206,11 +209,11 @@ def test_paged_attention(backend, garbage, cache_dtype, packed):
         case = PagedCase(**{name: getattr(step, name) for name in PagedCase.__dataclass_fields__} | {"layout": "fused"})
         good = case.build(backend.device, backend.dtype)
         good = with_guards(good) if guarded else good
-        before, (changes, victims) = Memory(good), spoil_cache(garbage, case, good)
+        before, (changes, victims) = Memory(good), poison_cache(garbage, case, good)
         for _ in range(SCRAMBLES):
             bound = {"max_seqlen_q": garbage.choice([None, 1, 2, 9])} if packed else {}
             headlong.paged_attention(**good | garbage.scramble(good), **bound, return_lse=True)
-        test_paged_bad_values.assert_spoils(rows_of(victims, case, case.queries, backend.device), good, changes)
+        test_paged_bad_values.assert_poisons(rows_of(victims, case, case.queries, backend.device), good, changes)
         before.assert_unchanged()
 
 
@@ -218,10 +221,10 @@ def test_paged_attention(backend, garbage, cache_dtype, packed):
 @each_cache
 def test_attention_step(backend, garbage, cache_dtype, packed):
     for case, guarded in cache_cases(garbage, packed, cache_dtype):
-        good = case.build(backend.device, backend.dtype) | {"sinks": None}  # `assert_spoils` takes none
+        good = case.build(backend.device, backend.dtype) | {"sinks": None}  # `assert_poisons` takes none
         good = with_guards(good) if guarded else good
-        changes, victims = spoil_cache(garbage, case, good)
-        test_step_bad_values.assert_spoils(victims, good, changes)
+        changes, victims = poison_cache(garbage, case, good)
+        test_step_bad_values.assert_poisons(victims, good, changes)
 
         pages, page_size = data_and_scale(good["k_cache"])[0].shape[:2]
         slot = torch.arange(pages * page_size, device=backend.device)
@@ -249,7 +252,7 @@ def test_store_kv(backend, garbage, cache_dtype):
         good = with_guards(good) if number % 2 else good
         room = math.prod(good["k_cache"].shape[:2])
         victims = garbage.victims(range(len(good["slots"])))
-        arguments = good | garbage.spoil(good, {"slots": lambda _, room=room: (0, room - 1)}, victims)
+        arguments = good | garbage.poison(good, {"slots": lambda _, room=room: (0, room - 1)}, victims)
         before, slots = Memory(arguments), arguments["slots"].long()
         check_store(**arguments)
         slots = slots[(slots >= 0) & (slots < room)]
@@ -261,10 +264,10 @@ def test_qk_norm_rope(backend, garbage):
         good = case.build(backend.device, backend.dtype)
         victims = garbage.victims(range(case.tokens[0]))
         last = len(good["rope"].cos) - 1
-        changes = garbage.spoil(good, {"positions": lambda _, last=last: (0, last)}, victims)
+        changes = garbage.poison(good, {"positions": lambda _, last=last: (0, last)}, victims)
         douts, before = check_rotate(**good), Memory(good)
-        clean, spoilt = (rotation_gradients(arguments, douts) for arguments in (good, good | changes))
-        assert all(out[victims].isnan().all() for out in spoilt[0])
+        clean, poisoned = (rotation_gradients(arguments, douts) for arguments in (good, good | changes))
+        assert all(out[victims].isnan().all() for out in poisoned[0])
         others = [index for index in range(case.tokens[0]) if index not in victims]
-        assert_same_bits(*([x[others] for x in (*result, *gradients[:2])] for result, gradients in (spoilt, clean)))
+        assert_same_bits(*([x[others] for x in (*result, *gradients[:2])] for result, gradients in (poisoned, clean)))
         before.assert_unchanged()

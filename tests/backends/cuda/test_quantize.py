@@ -77,7 +77,7 @@ def test_what_is_declined(x, reason, monkeypatch):
 def test_each_layout(backend, layout, per):
     torch.manual_seed(0)
     x = LAYOUTS[layout](lambda *shape: torch.randn(shape, device=backend.device, dtype=bfloat16))
-    for _ in range(2):  # sizes that the first call left in the counters would spoil the second
+    for _ in range(2):  # sizes that the first call left in the counters would poison the second
         assert_as_on_the_cpu(x, float8_e4m3fn, per)
         x.mul_(0.3)
 

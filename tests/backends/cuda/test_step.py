@@ -48,7 +48,7 @@ def test_launches(backend, case, kernels):
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("dims", [(24, 32), (72, 80, 120, 128)], ids=str)
 def test_every_rotary_dim(backend, dims, interleaved):
-    """Each moves the columns among the lanes, and an odd number of octets leaves one lane half empty."""
+    """Each moves the columns among the lanes, and an odd number of vec8s leaves one lane half empty."""
     for dim in dims:
         for rotary_dim in range(16, dim + 1, 16):
             case = RotateCase("lanes", dim=dim, rotary_dim=rotary_dim, interleaved=interleaved)

@@ -8,7 +8,7 @@ import torch
 
 from headlong.integrations import flash_attn as fa2
 from headlong.integrations import flash_attn_3 as fa3
-from tests.backends.test_graphs import capture
+from tests.backends.forward.test_graphs import capture
 from tests.integrations.flash_reference import E4M3, Draw, assert_accurate, assert_lse, attend, turn
 from tests.oracle import bits, unit_in_last_place
 

@@ -79,12 +79,12 @@ BACKWARD_PREPROCESS = Kernel("sm90/backward_preprocess", "delta, and the gradien
 # A lane of these three holds 16 columns.
 APPEND_KV = Kernel("smxx/append_kv", "norm, RoPE and store", _HALF, max_head_dim=512, limits=_ROWS)
 ROTATE = Kernel("smxx/rotate", "norm and RoPE", _HALF, max_head_dim=512, limits=_ROWS)
-ROTATE_BACKWARD = ROTATE._replace(path="smxx/rotate_backward", summary="their gradients")
+ROTATE_BACKWARD = ROTATE._replace(path="smxx/rotate_backward", summary="the gradients of norm and RoPE")
 SCATTER = Kernel("smxx/scatter", "a store to a cache", _FLOAT)
 MERGE = Kernel("smxx/merge", "a merge of partial results", _FLOAT, limits={"parts": 32})  # which fit 4 KB of arguments
 QUANTIZE = Kernel(
     "smxx/quantize",
-    "once for the scales, and once for the data",
+    "one launch for the scales, and one for the data",
     _FLOAT,
     # Each scale takes a counter, and a word of shared memory. The others are counted in 32 bits.
     limits={"scales": 1024, "tokens": 2**31, "bytes a token": 2**24},

@@ -1,0 +1,62 @@
+"""A repeated call skips the checks and the planning, and must still be the call that it is."""
+
+import pytest
+import torch
+
+import headlong
+from tests.inputs import check, indices, randn, relayout
+from tests.oracle import assert_matches
+
+pytestmark = pytest.mark.only_on("cuda")
+
+
+def draw(seed, length=70):
+    return randn(2, length, 2, 64, dtype=torch.bfloat16, device="cuda", seed=seed)
+
+
+def test_a_repeat_is_not_described_again_and_reads_its_own_tensors(backend, monkeypatch):
+    check(draw(0), draw(1), draw(2), causal=True, key_end=indices([70, 9], "cuda"))
+    monkeypatch.setattr("headlong._ops.attention.describe_attention", None)
+    check(draw(3), draw(4), draw(5), causal=True, key_end=indices([33, 70], "cuda"))
+    assert backend.runs == ["forward"] * 2
+
+
+def test_arguments_that_were_one_tensor_may_part(backend):
+    x, y = draw(0), draw(1)
+    for tensors in ((x, x, x), (y, y, y), (x, y, y), (x, x, y), (y, x, y), (x, x, x)):
+        check(*tensors)
+
+
+def test_each_part_of_the_signature_counts(backend):
+    q, k, v = draw(0), draw(1), draw(2)
+    for _ in range(2):
+        for options in ({}, {"causal": True}, {"scale": 0.5}, {"window": 5}, {"window": (5, 1)}, {"window": (1, 5)}):
+            check(q, k, v, **options)
+        for layout in ("transposed", "unaligned", "padded"):
+            check(q, relayout(k, layout), v)
+        check(q, k[:, :69], v[:, :69])
+        check(*(tensor.view(torch.float16) for tensor in (q, k, v)))
+        assert_matches(headlong.attention(q, k, v), q, k, v)
+        assert_matches(headlong.attention(q, k, torch._neg_view(v)), q, k, -v)
+        with torch.autocast("cuda", torch.float16):
+            assert headlong.attention(q, k, v).dtype == torch.float16
+
+
+def test_a_repeat_is_refused_what_the_first_call_would_be(backend, monkeypatch):
+    q, end = draw(0), indices([70, 71], "cuda")
+    monkeypatch.delenv("HEADLONG_CHECK", raising=False)
+    headlong.attention(q, q, q, causal=True, key_end=end)
+    with pytest.raises(TypeError, match="causal has type int"):
+        headlong.attention(q, q, q, causal=1, key_end=end)
+    with pytest.raises(ValueError, match="key_end is on cpu"):
+        headlong.attention(q, q, q, causal=True, key_end=end.cpu())
+    monkeypatch.setenv("HEADLONG_CHECK", "1")
+    with pytest.raises(ValueError, match=r"key_end\[1\] is 71"):
+        headlong.attention(q, q, q, causal=True, key_end=end)
+
+
+def test_autograd_sees_a_repeat(backend):
+    q = draw(0).requires_grad_()
+    with torch.no_grad():
+        headlong.attention(q, q, q)
+    assert headlong.attention(q, q, q).grad_fn is not None

@@ -34,10 +34,10 @@ class Operation(Protocol):
     """One module of one back end, such as `cuda.forward`."""
 
     def decline(self, call: Any) -> str | None:
-        """Why this back end cannot serve the call, or None if it can."""
+        """Say why this back end cannot serve the call, or return None."""
 
     def plan(self, call: Any) -> Plan:
-        """How an accepted call would run. Compiles and launches nothing."""
+        """Say how an accepted call would run, and compile and launch nothing."""
 
     def run(self, call: Any, *outputs: Tensor | Gradients | None) -> Repeat | None:
         """Fill `call.new_outputs()`, which are not empty. The LSE is None if the caller does not want it.
@@ -159,7 +159,7 @@ def _warn_once(reason: str) -> None:
 
 @functools.cache
 def _load(backend: str, operation: str) -> Operation | str:
-    """The module, or why it is missing. Triton comes only with some builds of PyTorch."""
+    """Return the module, or why it is missing. Triton comes only with some builds of PyTorch."""
     try:
         return cast(Operation, importlib.import_module(f"headlong._backends.{backend}.{operation}"))
     except ModuleNotFoundError as error:

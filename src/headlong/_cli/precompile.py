@@ -82,7 +82,7 @@ def _kernels(count: int) -> str:
 
 
 def find_sources(layer: Layer, kinds: Sequence[str]) -> tuple[set[Source], list[str]]:
-    """The kernels, and the reasons for which the back end declined any call."""
+    """Return the kernels, and the reasons for which the back end declined any call."""
     refusals: dict[str, None] = {}
     with dry_run(_TARGET) as sources, headlong.use_backend("cuda"):
         for call in (call for kind in kinds for call in CALLS[kind](layer)):
@@ -94,7 +94,7 @@ def find_sources(layer: Layer, kinds: Sequence[str]) -> tuple[set[Source], list[
 
 
 def _store(source: Source) -> bool:
-    """Whether it had to be compiled."""
+    """Put the kernel in the cache, and say whether it had to be compiled."""
     before = cache.load(source.fingerprint(_TARGET))
     compiler.cubin(source, _TARGET)
     return before is None

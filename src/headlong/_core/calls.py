@@ -171,7 +171,7 @@ class RotateCall(NamedTuple):
         return self.q.device
 
     def new_outputs(self) -> tuple[Tensor, Tensor]:
-        """Contiguous and uninitialised."""
+        """Allocate the contiguous q and k."""
         return self.q.new_empty(*self.q.shape), self.k.new_empty(*self.k.shape)
 
 
@@ -191,7 +191,7 @@ class RotateBackwardCall(NamedTuple):
         return self.forward.backend
 
     def new_outputs(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-        """The gradients of q and k and, under a norm, of its two weights; contiguous and uninitialised."""
+        """Allocate the contiguous gradients of q and k and, under a norm, of its two weights."""
         q_weight, k_weight = (None if one is None else one.new_empty(one.shape) for one in self.forward.rotation[:2])
         return *self.forward.new_outputs(), q_weight, k_weight
 
@@ -234,7 +234,7 @@ class StepCall(NamedTuple):
         return self.attention.new_outputs()
 
     def places(self) -> tuple[Tensor, Tensor]:
-        """Each token's sequence, and its place or a negative number; flat, in int64. There must be a sequence."""
+        """Return each token's sequence, and its place or a negative number, in int64. There must be a sequence."""
         q, offsets, lengths = self.attention.q, self.attention.sequences.cu_seqlens_q, self.attention.seq_lens
         token = torch.arange(q.shape[:-2].numel(), device=self.device)
         if offsets is None:
@@ -257,7 +257,7 @@ class MergeCall(NamedTuple):
         return self.outs[0].device
 
     def new_outputs(self) -> tuple[Tensor, Tensor]:
-        """The contiguous, uninitialised output, in a dtype that holds every part's, and LSE."""
+        """Allocate the contiguous output, in a dtype that holds every part's, and LSE."""
         out, lse = self.outs[0], self.lses[0]
         dtype = reduce(torch.promote_types, [part.dtype for part in self.outs])
         return out.new_empty(out.shape, dtype=dtype), lse.new_empty(lse.shape)
@@ -280,7 +280,7 @@ class QuantizeCall(NamedTuple):
         return self.x.device
 
     def new_outputs(self) -> tuple[Tensor, Tensor]:
-        """The contiguous, uninitialised data, and the scale: `[heads, 1]`, or one value with no dimensions."""
+        """Allocate the contiguous data, and the scale: `[heads, 1]`, or one value with no dimensions."""
         x = self.x
         scale = x.new_empty((x.shape[-2], 1) if self.per_head else (), dtype=torch.float32)
         return x.new_empty(x.shape, dtype=self.dtype), scale

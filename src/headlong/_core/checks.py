@@ -56,7 +56,7 @@ def check_allocated(name: str, tensor: Tensor) -> None:
 
 
 def check_all_allocated(values: Mapping[str, Any]) -> None:
-    """For tensors, and lists of them, that reach a back end some time after the call was checked."""
+    """Check tensors, and lists of them, that reach a back end some time after the call was checked."""
     if torch.compiler.is_compiling():
         return
     for name, value in values.items():
@@ -67,7 +67,7 @@ def check_all_allocated(values: Mapping[str, Any]) -> None:
 
 
 def check_shape(name: str, tensor: Tensor, meaning: str, *shapes: tuple[int, ...]) -> None:
-    """The tensor has one of `shapes`, which `meaning` spells out."""
+    """Check that the tensor has one of `shapes`, which `meaning` spells out."""
     for shape in shapes:
         if tensor.dim() == len(shape) and tensor.shape == shape:
             return
@@ -92,7 +92,7 @@ def check_flag(name: str, value: object) -> bool:
 
 
 def _unboxed(value: Any) -> Any:
-    """A NumPy scalar as Python's own, whose comparisons do not round. `torch.compile` shows one as an array."""
+    """Make a NumPy scalar Python's own, whose comparisons do not round. `torch.compile` shows one as an array."""
     if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.ndim == 0):
         return value.item()
     return value
@@ -115,7 +115,7 @@ def check_integer(name: str, value: Any, wanted: str) -> int:
 
 
 def refuse_gradient(name: str, calls: str = "calls on a cache") -> None:
-    """For a tensor with `requires_grad`, in a call that is for inference."""
+    """Refuse a tensor with `requires_grad`, in a call that is for inference."""
     if torch.is_grad_enabled():
         raise ValueError(f"{name} needs a gradient, and {calls} record none; detach it, or call under torch.no_grad()")
 

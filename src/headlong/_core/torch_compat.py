@@ -18,7 +18,7 @@ from torch.autograd import forward_ad
 
 @functools.cache
 def find(name: str) -> Any:
-    """The object that `module:attribute` names, imported now, or None."""
+    """Return the object that `module:attribute` names, imported now, or None."""
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError):
@@ -49,7 +49,7 @@ def may_have_tangents() -> bool:
 
 
 def is_watched() -> bool:
-    """Whether a compiler, a mode or a transform is at work."""
+    """Say whether a compiler, a mode or a transform is at work."""
     return bool(
         torch.compiler.is_compiling()
         or getattr(forward_ad, "_current_level", 0) >= 0
@@ -92,13 +92,13 @@ def borrow(key: str) -> Any:
 
 
 def in_func_gradient() -> bool:
-    """Whether `torch.func.grad` or one of its kin is at work. If that is unknown, PyTorch refuses the op there."""
+    """Say whether `torch.func.grad` or one of its kin is at work. If that is unknown, PyTorch refuses the op there."""
     stack, grad = find("torch._C._functorch:get_interpreter_stack"), find("torch._C._functorch:TransformType.Grad")
     return bool(stack) and any(level.key() == grad for level in stack() or ())
 
 
 def in_transform() -> bool:
-    """`transforms_active`, where a guess could give dropout's backward pass another seed."""
+    """Ask `transforms_active`, where a guess could give dropout's backward pass another seed."""
     return bool(require("torch._C:_are_functorch_transforms_active", "dropout's gradients under a mode")())
 
 
@@ -120,7 +120,7 @@ def share_storage(first: Tensor, second: Tensor) -> bool:
 
 
 def traced_base(tensor: Tensor) -> Any:
-    """For a tensor that is being functionalised, the one that it is a view of, or itself. Otherwise None."""
+    """Return the base of a tensor that is being functionalised, which may be itself; or for any other, None."""
     functional = "torch._subclasses.functional_tensor:FunctionalTensor"
     if type(tensor) is Tensor or not isinstance(tensor, require(functional, _WRITES)):
         return None
@@ -129,7 +129,7 @@ def traced_base(tensor: Tensor) -> Any:
 
 
 def owns_its_writes(base: Any) -> bool:
-    """False for a `traced_base` that is itself a hidden view, as `detach` makes."""
+    """Return false for a `traced_base` that is itself a hidden view, as `detach` makes."""
     return bool(require("torch:_is_functional_tensor_base", _WRITES)(base.elem))
 
 
@@ -156,7 +156,7 @@ def partitioner_config() -> Any:
 
 
 def memory_budget(node: Any) -> float:
-    """Of a traced node, which may lie in a region that has its own."""
+    """Return the budget of a traced node, which may lie in a region that has its own."""
     budget = partitioner_config().activation_memory_budget
     return float(node.meta.get("custom", {}).get("_region_activation_memory_budget", budget))
 
@@ -175,30 +175,30 @@ def modes_disabled() -> AbstractContextManager[Any]:
 
 
 def is_exporting() -> bool:
-    """Or tracing for TorchScript. PyTorch 2.11's Dynamo takes the public function to be true under `compile` too."""
+    """A TorchScript trace counts. PyTorch 2.11's Dynamo takes the public function to be true under `compile` too."""
     exporting = getattr(torch.compiler, "_is_exporting_flag", True) and torch.compiler.is_exporting()
     return exporting or (not torch.compiler.is_compiling() and is_jit_tracing())
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
-    """The only check that needs no wait for the device. Its GPU kernels refuse a longer message."""
+    """Check with no wait for the device, as nothing public can. Its GPU kernels refuse a longer message."""
     require("torch:_assert_async", "a refusal in a graph capture or an export")(condition, message[:249])
 
 
 def compile_time_hook() -> Any:
-    """A function that calls its argument inside Dynamo, as that traces the caller; or None."""
+    """Return a function that calls its argument inside Dynamo, as that traces the caller; or None."""
     return find("torch._dynamo.comptime:comptime")
 
 
 def traced_closure(context: Any, name: str) -> tuple[Any, Sequence[Any]]:
-    """In that hook: the code and the cells' contents of the function in the local `name`, which Dynamo cannot trace."""
+    """In that hook, return the code and closure of the function in the local `name`, which Dynamo cannot trace."""
     frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     function = frame.symbolic_locals[name]
     return function.get_code(), [frame.output.side_effects.load_cell(cell) for cell in function.closure.items]
 
 
 def set_traced_locals(context: Any, **values: Any) -> None:
-    """In that hook. Each value is a constant, or a list from `traced_closure`."""
+    """In that hook, set locals to constants, or to lists from `traced_closure`."""
     variables = find("torch._dynamo:variables")
     context._i_will_not_complain_if_bc_breaks_InstructionTranslator().symbolic_locals.update({
         name: variables.TupleVariable(value) if isinstance(value, list) else variables.ConstantVariable.create(value)

@@ -85,7 +85,7 @@ def cast_tokens(
 
 
 def _keep_columns(keys: Tensor, values: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """`values`, as a view of `keys` if v is one of k. Also an op, since Dynamo cannot ask what shares memory."""
+    """Return `values`, as a view of `keys` if v is one of k. It is also an op: Dynamo cannot ask what aliases."""
     column = _first_column(v, k) if has_address(k) and has_address(v) else traced_column(v, k)
     return values if column is None else keys.narrow(-1, column, v.shape[-1])
 

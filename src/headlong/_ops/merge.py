@@ -71,7 +71,7 @@ def _run(call: MergeCall) -> tuple[Any, ...]:
 
 
 def _halves(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """The parts' outputs, and their LSEs."""
+    """Return the parts' outputs, and their LSEs."""
     return list(tensors[: len(tensors) // 2]), list(tensors[len(tensors) // 2 :])
 
 

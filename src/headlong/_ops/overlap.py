@@ -22,19 +22,19 @@ class _Layout(NamedTuple):
 
 
 def has_address(tensor: Tensor) -> bool:
-    """Whether `data_ptr` says where the tensor's elements are. Not for a compiler to trace."""
+    """Say whether `data_ptr` says where the tensor's elements are. Not for a compiler to trace."""
     return type(tensor) in PLAIN_TYPES and not (
         tensor.is_meta or torch_compat.is_zero_tensor(tensor) or torch_compat.is_func_wrapper(tensor)
     )
 
 
 def extent(tensor: Tensor) -> int:
-    """The bytes from the tensor's first to its last."""
+    """Count the bytes from the tensor's first to its last."""
     return tensor.nbytes if tensor.is_contiguous() else _extent(tensor.shape, tensor.stride(), tensor.itemsize)
 
 
 def overlap(first: Tensor, second: Tensor) -> bool:
-    """Whether a byte belongs to both. Interleaved views, such as those of `unbind`, do not overlap."""
+    """Say whether a byte belongs to both. Interleaved views, such as those of `unbind`, do not overlap."""
     distance = second.data_ptr() - first.data_ptr()
     if abs(distance) >= extent(first if distance >= 0 else second):
         return False
@@ -42,7 +42,7 @@ def overlap(first: Tensor, second: Tensor) -> bool:
 
 
 def views_overlap(first: Tensor, second: Tensor) -> bool:
-    """`overlap` for tensors that have no addresses. Symbolic sizes and offsets of one storage's views get guards."""
+    """Test `overlap` with no addresses. Symbolic sizes and offsets of one storage's views get guards."""
     if not torch_compat.share_storage(first, second):
         return False
     distance = int(second.storage_offset() * second.itemsize - first.storage_offset() * first.itemsize)
@@ -50,12 +50,12 @@ def views_overlap(first: Tensor, second: Tensor) -> bool:
 
 
 def overlaps_itself(tensor: Tensor) -> bool:
-    """Whether two of its elements share memory."""
+    """Say whether two of its elements share memory."""
     return not tensor.is_contiguous() and _overlaps_itself(tensor.shape, tensor.stride())
 
 
 def first_column(part: Tensor, whole: Tensor, distance: int) -> int | None:
-    """`start` if `part`, which lies `distance` bytes on, is `whole[..., start:end]`. Their other sizes are equal."""
+    """Return `start` if `part`, `distance` bytes on, is `whole[..., start:end]`. Their other sizes are equal."""
     step = whole.stride(-1) * whole.itemsize
     if part.dtype != whole.dtype or part.is_neg() != whole.is_neg() or step == 0:
         return None

@@ -96,14 +96,14 @@ def deliver(outcome: Sequence[Any], out: Tensor | None, cache: KV) -> Sequence[A
 
 
 def _fill_traced(out: Tensor, result: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
-    """An op, since Dynamo cannot ask which tensors share memory. AOTAutograd traces through it."""
+    """Fill `out` as an op, since Dynamo cannot ask which tensors share memory. AOTAutograd traces through it."""
     refuse_shared_input("out", out)
     collisions.check_traced_out(out, k_cache, v_cache)
     out.copy_(result)
 
 
 def writes_directly(call: Spec, out: Tensor) -> bool:
-    """Whether a kernel can write to the caller's `out`."""
+    """Say whether a kernel can write to the caller's `out`."""
     return out.is_contiguous() and out.data_ptr() % 16 == 0 and not overlap(out, call.q)
 
 

@@ -10,7 +10,7 @@ from headlong._core import torch_compat
 
 
 def draw_seed(device: torch.device) -> Tensor:
-    """int64 `[1]`. Drawn on the device, so each replay of a CUDA graph gets a new one and attention stays pure."""
+    """Draw int64 `[1]` on the device, so each replay of a CUDA graph gets a new one and attention stays pure."""
     seed: Tensor = _op(device) if torch.compiler.is_compiling() else _draw(device)
     return seed
 

@@ -88,7 +88,7 @@ def _in_full(arguments: Arguments) -> Sequence[Any]:
 
 
 def writes_directly(call: StepCall, out: Tensor) -> bool:
-    """Whether a kernel can write to the caller's `out`."""
+    """Say whether a kernel can write to the caller's `out`."""
     return paged.writes_directly(call.attention, out) and not (overlap(out, call.k) or overlap(out, call.v))
 
 

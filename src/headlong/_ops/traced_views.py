@@ -10,7 +10,7 @@ from headlong._ops.overlap import first_column
 
 
 def base_and_place(name: str, tensor: Tensor) -> tuple[Tensor, list[int]]:
-    """For a view that is being traced, its base, and its offset in that, sizes and strides. Otherwise no place."""
+    """Return a traced view's base, and its offset in that, sizes and strides. Another tensor gets no place."""
     if (base := torch_compat.traced_base(tensor)) is None:
         return tensor, []
     if base.dtype != tensor.dtype or not torch_compat.owns_its_writes(base):
@@ -30,7 +30,7 @@ def view_at(base: Tensor, place: list[int]) -> Tensor:
 
 
 def traced_column(part: Tensor, whole: Tensor) -> int | None:
-    """`first_column` for views that the traced function takes itself. No guard holds two inputs to one storage."""
+    """Find `first_column` for views that the traced function takes. No guard holds two inputs to one storage."""
     if (base := torch_compat.traced_base(part)) is None or base is not torch_compat.traced_base(whole):
         return None
     distance: Any = (part.storage_offset() - whole.storage_offset()) * whole.itemsize  # may be symbolic

@@ -84,7 +84,7 @@ def check_step_values(call: StepCall) -> None:
 
 
 def _check_new_slots(call: StepCall, table: Tensor) -> None:
-    """The slot of a new token is no other new token's, and holds no other key that a query sees."""
+    """Check that a new token's slot is no other new token's, and holds no other key that a query sees."""
     pages, page_size = call.attention.k.shape[:2]
     sequence, place = call.places()  # [T]
     entry = place.clamp(min=0) // page_size
@@ -105,7 +105,7 @@ def _check_new_slots(call: StepCall, table: Tensor) -> None:
 
 
 def _repeated(slots: Tensor) -> Tensor:
-    """True for each slot that is named more than once and is not negative."""
+    """Mark each slot that is named more than once and is not negative."""
     _, inverse, counts = slots.unique(return_inverse=True, return_counts=True)
     return cast(Tensor, (counts[inverse] > 1) & (slots >= 0))
 

@@ -19,7 +19,7 @@ INT_MAX = 2**31 - 1
 
 
 def is_aligned(tensor: Tensor) -> bool:
-    """Whether the tensor's rows are contiguous and start on multiples of 16 bytes, as wide loads need."""
+    """Say whether the tensor's rows are contiguous and start on multiples of 16 bytes, as wide loads need."""
     return tensor.data_ptr() % 16 == 0 and _strides_are_aligned(tensor.shape, tensor.stride(), tensor.itemsize)
 
 
@@ -55,11 +55,11 @@ def index_table(tensor: Tensor | None) -> Fields | None:
     if tensor is None:
         return None
     stride = tensor.stride(-1) * tensor.itemsize if tensor.shape[-1] > 1 else 0
-    return dict(data=tensor, stride=stride, wide=tensor.itemsize == 8)
+    return dict(data=tensor, stride=stride, is_int64=tensor.itemsize == 8)
 
 
 def is_narrow(tensor: Tensor | None) -> bool:
-    """Whether an index tensor's neighbouring entries are less than 2 GiB apart."""
+    """Say whether an index tensor's neighbouring entries are less than 2 GiB apart."""
     return tensor is None or tensor.stride(-1) * tensor.itemsize < 2**31 or tensor.shape[-1] <= 1
 
 
@@ -128,7 +128,7 @@ def _batch(call: Spec, snapshot: Scratch | None) -> Fields:
     if snapshot is not None:
         size = snapshot.size // len(fields)
         for row, (name, table) in enumerate(fields.items()):
-            fields[name] = table and dict(data=Scratch(size, snapshot.start + row * size), stride=4, wide=False)
+            fields[name] = table and dict(data=Scratch(size, snapshot.start + row * size), stride=4, is_int64=False)
     offset = call.sequences.q_offset
     fields.update(sequences=call.batch, query_rows=call.q.shape[-3], key_rows=call.kv.capacity)
     fields.update(q_offset=offset or 0, has_q_offset=offset is not None)

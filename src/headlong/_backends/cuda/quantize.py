@@ -20,7 +20,7 @@ _MAX_GRID = 2**22  # the kernel counts its threads in 32 bits
 
 @functools.cache
 def source(source_format: torch.dtype, data_format: torch.dtype | None) -> Source:
-    """With no `data_format`, the kernel that finds the scales."""
+    """With no `data_format`, the kernel finds the scales."""
     constants: Constants = {
         "source_format": source_format,
         "source_bytes": source_format.itemsize,

@@ -70,7 +70,7 @@ def test_heads_share_a_backward_work_tile(packed, sequences, length, group, widt
 
 @pytest.mark.parametrize(("sequences", "queries", "splits"), [(2, 4096, 6), (1, 65536, 13), (1, 100, 1), (16, 4096, 1)])
 def test_few_keys_fill_the_chip_with_splits_of_queries(sequences, queries, splits):
-    assert choose_slices(Sizes(False, sequences, queries, 77, 10, 1, 64, 64), 132).most_q_splits == splits
+    assert choose_slices(Sizes(False, sequences, queries, 77, 10, 1, 64, 64), 132).max_q_splits == splits
 
 
 def test_every_decode_fits_the_chip():

@@ -19,7 +19,7 @@ def cache_folder() -> Path:
 
 
 def entries() -> list[Path]:
-    """Of every version of Headlong that has used the folder."""
+    """List the entries of every version of Headlong that has used the folder."""
     try:
         return [path for path in cache_folder().iterdir() if path.suffix == ".kernel"]
     except OSError:
@@ -27,7 +27,7 @@ def entries() -> list[Path]:
 
 
 def unwritable() -> str | None:
-    """Why no entry can be stored, or None. Makes the folder."""
+    """Make the folder, and say why no entry can be stored, or return None."""
     try:
         cache_folder().mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=cache_folder()).close()

@@ -49,7 +49,7 @@ def counters_address(device: int, context: int, stream: int) -> int:
 
 
 def _capture(stream: int) -> tuple[int, c_void_p | None]:
-    """The capture's number, unique in the process, and its graph; or -1 and None."""
+    """Return the capture's number, unique in the process, and its graph; or -1 and None."""
     if stream == 0:  # the default stream cannot be captured
         return -1, None
     capturing, number, graph = c_int(), c_uint64(), c_void_p()
@@ -66,7 +66,7 @@ def _libc() -> ctypes.CDLL:
 
 
 def _watch(graph: c_void_p) -> c_void_p:
-    """A semaphore that is posted once the graph and all its copies and executables are gone, and have ended.
+    """Make a semaphore that is posted once the graph and all its copies and executables are gone, and have ended.
 
     The driver runs a user object's destructor on a thread of its own, perhaps after Python has shut down. So neither
     the destructor nor the semaphore's memory may be Python's.
@@ -81,7 +81,7 @@ def _watch(graph: c_void_p) -> c_void_p:
 
 
 def _reclaim() -> None:
-    """Takes back the sets of the graphs that are gone."""
+    """Take back the sets of the graphs that are gone."""
     for owner, semaphore in list(_graphs.items()):
         if _libc().sem_trywait(semaphore) == 0:
             _libc().free(_graphs.pop(owner))

@@ -24,7 +24,7 @@ def library() -> ctypes.CDLL:
 
 
 def fault() -> str | None:
-    """Why the driver cannot be called, or None."""
+    """Say why the driver cannot be called, or return None."""
     try:
         library()
     except OSError as error:
@@ -41,7 +41,7 @@ def check(status: int) -> None:
 
 
 def fetch(function: Any, *arguments: object) -> c_void_p:
-    """Calls a function whose first parameter receives a handle."""
+    """Call a function whose first parameter receives a handle."""
     handle = c_void_p()
     check(function(byref(handle), *arguments))
     return handle
@@ -62,8 +62,8 @@ def _device_of_current(context: int) -> int:
 
 
 def current_context(device: int) -> int | None:
-    """The thread's own context, which may be a green one with a share of the chip. None if that is on another device,
-    or if the thread is new and has none."""
+    """Return the thread's own context, which may be a green one with a share of the chip. It is None if that is on
+    another device, or if the thread is new and has none."""
     handle = c_void_p()
     if status := library().cuCtxGetCurrent(byref(handle)):
         check(status)
@@ -73,7 +73,7 @@ def current_context(device: int) -> int | None:
 
 @contextlib.contextmanager
 def primary_context(device: int) -> Iterator[int]:
-    """Makes it current."""
+    """Make the device's primary context current."""
     context = _retained_context(device)
     check(library().cuCtxPushCurrent_v2(context))
     try:
@@ -84,7 +84,7 @@ def primary_context(device: int) -> Iterator[int]:
 
 @contextlib.contextmanager
 def lasting_set_up(device: int) -> Iterator[None]:
-    """For what is made once and kept: it belongs to the primary context, and to no graph that is being captured."""
+    """What is made inside belongs to the primary context, and to no graph that is being captured."""
     mode = c_int(_CAPTURE_MODE_RELAXED)
     with primary_context(device):
         check(library().cuThreadExchangeStreamCaptureMode(byref(mode)))
@@ -95,7 +95,7 @@ def lasting_set_up(device: int) -> Iterator[None]:
 
 
 def allocate(device: int, function: Any, *arguments: object) -> c_void_p:
-    """`fetch`, for something lasting that takes device memory. Memory that PyTorch only caches counts as free, except
+    """Fetch something lasting that takes device memory. Memory that PyTorch only caches counts as free, except
     during a graph capture, in which PyTorch cannot release it."""
     try:
         with lasting_set_up(device):

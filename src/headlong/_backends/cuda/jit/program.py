@@ -64,7 +64,7 @@ class Scratch(NamedTuple):
     start: int = 0
 
     def then(self, size: int) -> "Scratch":
-        """The bytes after these, from a whole cache line on."""
+        """Return the bytes after these, from a whole cache line on."""
         return Scratch(size, -(-(self.start + self.size) // 128) * 128)
 
 

@@ -56,7 +56,7 @@ class View:
 
 @functools.lru_cache(maxsize=256)
 def grouped_rows(layout: Layout, heads: int, tokens: int) -> View:
-    """Coordinates (column, head, row, batch, 0). A tile's rows are `heads` heads of each of `tokens` tokens."""
+    """View by (column, head, row, batch, 0). A tile's rows are `heads` heads of each of `tokens` tokens."""
     return View(
         (layout.columns, layout.heads, layout.rows, layout.batch, 1),
         (layout.head_stride, layout.row_stride, layout.batch_stride, 0),
@@ -66,7 +66,7 @@ def grouped_rows(layout: Layout, heads: int, tokens: int) -> View:
 
 @functools.lru_cache(maxsize=256)
 def bounded_rows(layout: Layout, tile_rows: int) -> View:
-    """A view in which each load says where its rows end, and gets zeros from there on.
+    """Make a view in which each load says where its rows end, and gets zeros from there on.
 
     TMA checks each coordinate against its own dimension alone. So rows get two dimensions with the same
     stride: one a tile long, which the box overruns by as many rows as should be zeros, and one that slides it along
@@ -83,7 +83,7 @@ def bounded_rows(layout: Layout, tile_rows: int) -> View:
 
 @functools.lru_cache(maxsize=256)
 def bounded_groups(rows: int, heads: int, columns: int, tile_heads: int, tokens: int) -> View:
-    """`grouped_rows` for a contiguous output, in which each store says where its tokens end, as in `bounded_rows`."""
+    """Make `grouped_rows` for a contiguous output, with stores that end their tokens as in `bounded_rows`."""
     row_stride = heads * columns
     return View(
         (columns, heads, tokens, rows + 1, 1),
@@ -95,7 +95,7 @@ def bounded_groups(rows: int, heads: int, columns: int, tile_heads: int, tokens:
 
 @functools.lru_cache(maxsize=256)
 def page_rows(pool: Layout) -> View:
-    """Coordinates (column, row, head, page, 0)."""
+    """View by (column, row, head, page, 0)."""
     return View(
         (pool.columns, pool.rows, pool.heads, pool.batch, 1),
         (pool.row_stride, pool.head_stride, pool.batch_stride, 0),
@@ -105,7 +105,7 @@ def page_rows(pool: Layout) -> View:
 
 @functools.lru_cache(maxsize=1024)
 def tensor_map(view: View, address: int) -> bytes:
-    """The map, to be passed to a kernel by value. Needs a current context."""
+    """Encode the map, to be passed to a kernel by value. Needs a current context."""
     buffer = ctypes.create_string_buffer(_MAP_BYTES + _MAP_ALIGNMENT)
     aligned = -(-ctypes.addressof(buffer) // _MAP_ALIGNMENT) * _MAP_ALIGNMENT
     geometry = (c_void_p(address + view.start_bytes), view.sizes, view.strides, view.box, _EVERY_ELEMENT)

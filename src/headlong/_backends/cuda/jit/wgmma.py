@@ -14,7 +14,7 @@ _Overload = tuple[str, torch.dtype, torch.dtype, bool]
 
 
 def wgmma_header(widths: Iterable[int], dtype: torch.dtype) -> str:
-    """`Wgmma<N>` for each of `widths`.
+    """Write `Wgmma<N>` for each of `widths`.
 
     `add` adds to the result, if told to keep it. `start` only writes it, so its registers are free until then. Each
     takes its first operand either in shared memory or in registers. `add_bfloat16` is `add` whatever `dtype` is.
@@ -24,7 +24,7 @@ def wgmma_header(widths: Iterable[int], dtype: torch.dtype) -> str:
 
 
 def fp8_wgmma_header(widths: Iterable[int], queries: torch.dtype, keys: torch.dtype) -> str:
-    """Likewise. A first operand in shared memory is the queries, and one in registers is P in E4M3."""
+    """Write them for FP8. A first operand in shared memory is Q, and one in registers is P in E4M3."""
     lefts = ((queries, False), (torch.float8_e4m3fn, True))
     return _header(widths, [(name, left, keys, held) for name in ("start", "add") for left, held in lefts])
 

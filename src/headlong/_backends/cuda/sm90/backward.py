@@ -101,10 +101,10 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
     passes = choose_passes(sizes.head_dim, sizes.value_dim, score.nonlinear)
     slices = choose_slices(sizes, program.target.sms)
     single_heads = sizes.sequences * sizes.heads - slices.wide_slices * slices.heads_per_slice
-    work_tiles = kv_tiles(forward) * (slices.wide_slices + single_heads) // sizes.sequences * slices.most_q_splits
+    work_tiles = kv_tiles(forward) * (slices.wide_slices + single_heads) // sizes.sequences * slices.max_q_splits
 
     # A sequence whose every group of heads is one work tile for each KV tile needs no accumulator for dk and dv.
-    whole = slices.heads_per_slice == sizes.group and slices.most_q_splits == 1
+    whole = slices.heads_per_slice == sizes.group and slices.max_q_splits == 1
     first_split = slices.wide_slices * slices.heads_per_slice // sizes.heads if whole else 0
     dq, dkv = _dq_accumulator(sizes, passes[0]), _dkv_accumulator(sizes, sizes.sequences - first_split)
     counters = Scratch(4 * (_SCHEDULER_COUNTERS + dq.counters + dkv.counters))
@@ -144,16 +144,16 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
             **{name: _map(tensor, shape.tile_queries) for name, tensor in by_query.items()},
             **{name: _map(tensor, TILE_KEYS) for name, tensor in by_key.items()},
             problem=problem.fields(snapshot=snapshot, pools=False),
-            schedule=dict(counter=Scratch(4, 4 * index), work_tiles=work_tiles, most_tiles=INT_MAX, **slices._asdict()),
+            schedule=dict(counter=Scratch(4, 4 * index), work_tiles=work_tiles, max_tiles=INT_MAX, **slices._asdict()),
             dq_accumulator=dq.fields(dq_sums, dq_counters),
             dkv_accumulator=dkv.fields(dkv_sums, dkv_counters, first_split),
             delta=gradients.delta,
-            wide_dq=gradients.dq,
-            wide_dk=gradients.dk,
-            wide_dv=gradients.dv,
+            fp32_dq=gradients.dq,
+            fp32_dk=gradients.dk,
+            fp32_dv=gradients.dv,
             scale=score.scale,
             inverse_scale=1 / score.scale if score.scale >= _SMALLEST_SCALE else 0,
-            ordered=call.deterministic,
+            deterministic=call.deterministic,
         )
 
 

@@ -96,7 +96,7 @@ class Slices(NamedTuple):
 
     heads_per_slice: int
     wide_slices: int
-    most_q_splits: int
+    max_q_splits: int
     section_queries: int
 
 

@@ -141,7 +141,7 @@ def source(
             "max_ctas": _MAX_CTAS,
             "counter_bytes": 4 * (COUNTERS - DECODE_START),
             "gathers_ahead": tiles.gathers_ahead,
-            "most_fixed_splits": _most_fixed_splits(tiles),
+            "max_fixed_splits": _max_fixed_splits(tiles),
             "least_fixed_keys": _LEAST_FIXED_KEYS,
             "shared_bytes": tiles.shared_bytes,
         }
@@ -186,7 +186,7 @@ def add(program: Program, problem: Problem, shape: Shape, alone: bool, step: Ste
     call, q, tiles = problem.call, problem.q, shape.tiles
     width, workers, rounds = _grid(call, shape)
     invariant = call.batch_invariant
-    slots_per_set = min(call.kv.capacity // _LEAST_FIXED_KEYS + 1, _most_fixed_splits(tiles)) if invariant else 1
+    slots_per_set = min(call.kv.capacity // _LEAST_FIXED_KEYS + 1, _max_fixed_splits(tiles)) if invariant else 1
     rows = min(q.shape[-2] // call.k.shape[-2] * shape.queries, tiles.rows)
     all_rows = width * workers * 2 * slots_per_set * rows
     partials = Scratch(all_rows * tiles.value_dim * 4)
@@ -230,7 +230,7 @@ def _grid(call: Spec, shape: Shape) -> tuple[int, int, int]:
     return width, sms // width, slices // width
 
 
-def _most_fixed_splits(tiles: Tiles) -> int:
+def _max_fixed_splits(tiles: Tiles) -> int:
     """With 8 KV heads, 64 make the longest sequence's splits a quarter of a stream-K range. Tall tiles get fewer,
     since each split takes a tile of scratch in every CTA."""
     return 64 if tiles.rows * tiles.value_dim <= 16 * 128 else 32

@@ -67,7 +67,7 @@ class Fp8Tiles(NamedTuple):
     tile_keys: int
     q_stages: int
     kv_stages: int
-    arrival_stages: int  # of values that are yet to be transposed
+    v_load_stages: int  # of values that are yet to be transposed
     part_columns: int  # of the output, in one GEMM
     parts_at_once: int
 
@@ -85,7 +85,7 @@ class Fp8Tiles(NamedTuple):
         key_row, value_row, transposed_row = (round_up(size, 128) for size in (*self[:2], self.tile_keys))
         return (
             (self.q_stages * self.rows + self.kv_stages * self.tile_keys) * key_row
-            + self.arrival_stages * self.tile_keys * value_row
+            + self.v_load_stages * self.tile_keys * value_row
             + self.kv_stages * self.value_dim * transposed_row
             + _BOOKKEEPING_BYTES
         )
@@ -220,7 +220,7 @@ def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
         schedule=dict(
             counter=Counters() if work_tiles > ctas else None,
             work_tiles=work_tiles,
-            most_tiles=INT_MAX,
+            max_tiles=INT_MAX,
             heads_per_tile=heads_per_tile,
             tokens_per_tile=tokens_per_tile,
             slices=slices,

@@ -83,7 +83,7 @@ struct Cache {
   Divisor page_size;
 
   DEVICE IndexTable pages_of(int sequence) const {
-    return {table.data + sequence * table_stride, table.stride, table.wide};
+    return {table.data + sequence * table_stride, table.stride, table.is_int64};
   }
 
   // Starts to read the page of a key, which must be within the table's capacity.

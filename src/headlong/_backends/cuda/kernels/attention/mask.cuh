@@ -28,8 +28,8 @@ struct KvTiles {
   DEVICE bool is_last_segment() const { return keys_left == 0; }
   DEVICE int is_one_of_many() const { return resumed | keys_left; }
 
-  DEVICE void keep_first(int most_tiles) {
-    keys_left = max(keys - most_tiles * TILE, 0);
+  DEVICE void keep_first(int max_tiles) {
+    keys_left = max(keys - max_tiles * TILE, 0);
     keys -= keys_left;
     count = divide_up(keys, TILE);
   }

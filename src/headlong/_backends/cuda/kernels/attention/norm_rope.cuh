@@ -18,7 +18,7 @@ struct Rotation {
 
   DEVICE int position(int batch, int row, int otherwise) const {
     if (!ROPES || !positions.given()) return otherwise;
-    return IndexTable{positions.data + batch * positions_stride, positions.stride, positions.wide}[row];
+    return IndexTable{positions.data + batch * positions_stride, positions.stride, positions.is_int64}[row];
   }
 
   DEVICE bool in_tables(int position) const { return !ROPES || static_cast<u32>(position) < max_positions; }

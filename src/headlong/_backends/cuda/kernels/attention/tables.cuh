@@ -15,7 +15,7 @@ struct Divisor {
 struct IndexTable {
   const char* data;
   int stride;  // in bytes
-  int wide;
+  int is_int64;
 
   DEVICE bool given() const { return data != nullptr; }
 
@@ -26,12 +26,12 @@ struct IndexTable {
 
   DEVICE Words fetch(int index) const {
     const int* words = reinterpret_cast<const int*>(data + static_cast<i64>(index) * stride);
-    return {words[0], words[wide]};
+    return {words[0], words[is_int64]};
   }
 
   // Saturates, so that a huge value stays out of range.
   DEVICE int value(Words words) const {
-    return wide && words.high != words.low >> 31 ? words.high >> 31 ^ 0x7fffffff : words.low;
+    return is_int64 && words.high != words.low >> 31 ? words.high >> 31 ^ 0x7fffffff : words.low;
   }
 
   DEVICE int operator[](int index) const { return value(fetch(index)); }

@@ -23,7 +23,7 @@ class Consumer {
   DEVICE void run() {
     Outer outer;
     // As in the forward kernel, the bound is there to keep ptxas's uniform registers.
-    for (; tile < arguments.schedule.most_tiles; tile++) {
+    for (; tile < arguments.schedule.max_tiles; tile++) {
       const int steps = warp_uniform(wait_for_work(shared, tile).steps);
       if (steps == 0) return;
       shared.key_pipeline.wait(tile);

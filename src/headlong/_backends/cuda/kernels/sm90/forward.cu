@@ -82,7 +82,7 @@ class Consumer : ConsumerBase<Shared> {
   DEVICE void run() {
     Outer outer;
     // The work ends the loop. Without a bound too, ptxas takes this for a spin loop, and gives up uniform registers.
-    for (; tile < schedule.most_tiles; tile++) {
+    for (; tile < schedule.max_tiles; tile++) {
       shared.work_pipeline.wait(tile);
       if (warp_uniform(work().tokens) == 0) return;
       const Visits visits = shared.visits[tile % WORK_STAGES][warpgroup].uniform();

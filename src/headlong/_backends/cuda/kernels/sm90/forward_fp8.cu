@@ -32,14 +32,14 @@ struct Shared {
     SharedTile<64 * CONSUMERS, HEAD_DIM / 2> queries;
   } rows[Q_STAGES];
   KeyTile keys[KV_STAGES];
-  ArrivedTile arrived[ARRIVAL_STAGES];
+  ArrivedTile arrived[V_LOAD_STAGES];
   ValueTile values[KV_STAGES];
   WorkTile work[WORK_STAGES];
   Visits visits[WORK_STAGES][CONSUMERS];
   Pipeline<WORK_STAGES, true> work_pipeline;  // a stage per Q tile: warp 0 to all the others
   Pipeline<Q_STAGES> q_pipeline;              // a stage per Q tile: warp 0 to the consumers
   Pipeline<KV_STAGES> key_pipeline;           // a stage per KV tile: warp 3 to the consumers
-  Pipeline<ARRIVAL_STAGES> arrival_pipeline;  // a stage per KV tile: warp 3 to warps 1 to 3
+  Pipeline<V_LOAD_STAGES> arrival_pipeline;   // a stage per KV tile: warp 3 to warps 1 to 3
   Pipeline<KV_STAGES> value_pipeline;         // a stage per KV tile: warps 1 to 3 to the consumers
   Barrier work_wanted;                        // a phase per Q tile: warp 3 to warp 0
 };
@@ -72,7 +72,7 @@ DEVICE void feed_kv_tiles(const Arguments& arguments, Shared& shared, int warp) 
       if (kv_tile == kv_tiles - 1) continue;
       shared.arrival_pipeline.wait(stage);
       Barrier& transposed = shared.value_pipeline.acquire(stage);
-      transpose(shared.values[stage % KV_STAGES], shared.arrived[stage % ARRIVAL_STAGES]);
+      transpose(shared.values[stage % KV_STAGES], shared.arrived[stage % V_LOAD_STAGES]);
       fence_async_proxy_as_warp();
       transposed.arrive_as_warp();
       shared.arrival_pipeline.release(stage++);

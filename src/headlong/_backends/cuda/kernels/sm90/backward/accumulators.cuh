@@ -3,7 +3,7 @@
 // They leave the registers in accumulator tiles, each with a semaphore that counts the additions so far. The first CTA
 // stores its tile to scratch in fp32, the next ones wait for that and reduce-add theirs by TMA, and the last waits for
 // all, reads the sum back, adds its own, rounds and stores the gradient. So nothing is zeroed before or converted
-// after. When `ordered`, each waits for all before it, which makes the result deterministic.
+// after. When `deterministic`, each waits for all before it, which makes the result deterministic.
 //
 // The scratch holds the numbers in the order of the threads' registers, one group of rows after another. A tile that
 // ends early sends only the groups that it has.
@@ -35,8 +35,8 @@ struct AccumulatorTile {
   bool last;
 
   // Waits until this contribution may join the sum.
-  DEVICE void wait_for_semaphore(bool ordered) const {
-    const u32 needed = ordered || last ? before : min(before, 1);
+  DEVICE void wait_for_semaphore(bool deterministic) const {
+    const u32 needed = deterministic || last ? before : min(before, 1);
     if (needed == 0) return;
     u32 count;
     do {
@@ -44,8 +44,8 @@ struct AccumulatorTile {
     } while (count < needed);
   }
 
-  DEVICE void wait_to_send(bool ordered) const {
-    wait_for_semaphore(ordered);
+  DEVICE void wait_to_send(bool deterministic) const {
+    wait_for_semaphore(deterministic);
     if (before > 0) asm volatile("fence.proxy.async.global;" ::: "memory");
   }
 

@@ -165,11 +165,11 @@ struct StoreDescriptor {
   DEVICE float* first_fp32_row(const Arguments& arguments, i64 batch) const {
     const Problem& problem = arguments.problem;
     if (WANTS_DQ_DK && panel < 0) {
-      return arguments.wide_dq + ((batch * problem.batch.query_rows + row) * problem.heads + head) * problem.head_dim;
+      return arguments.fp32_dq + ((batch * problem.batch.query_rows + row) * problem.heads + head) * problem.head_dim;
     }
     const i64 head_row = (batch * problem.batch.key_rows + row) * problem.group.divide(problem.heads) + head;
-    return panel < VALUE_PANELS ? arguments.wide_dv + head_row * problem.value_dim
-                                : arguments.wide_dk + head_row * problem.head_dim;
+    return panel < VALUE_PANELS ? arguments.fp32_dv + head_row * problem.value_dim
+                                : arguments.fp32_dk + head_row * problem.head_dim;
   }
 };
 
@@ -186,7 +186,7 @@ DEVICE void store_tile(const Arguments& arguments, Shared& shared, const StoreDe
         acc_tile.last && acc_tile.before > 0 ? reinterpret_cast<const float4*>(acc_tile.sums) : nullptr, acc_tile.last,
         descriptor.rows, FP32_GRADIENTS ? descriptor.first_fp32_row(arguments, batch) : nullptr};
     shared.arguments_ready[self].arrive();
-    if (!acc_tile.last) acc_tile.wait_to_send(arguments.ordered);
+    if (!acc_tile.last) acc_tile.wait_to_send(arguments.deterministic);
   }
   __syncwarp();
   shared.staged[self].wait(number / STORE_WARPS % 2);

@@ -10,10 +10,10 @@ struct Arguments {
   Schedule schedule;
   Accumulator dq_accumulator, dkv_accumulator;
   const float* delta;                  // like the LSE
-  float *wide_dq, *wide_dk, *wide_dv;  // fp32 gradients go straight from the registers, with no map
+  float *fp32_dq, *fp32_dk, *fp32_dv;  // fp32 gradients go straight from the registers, with no map
   float scale;
   float inverse_scale;  // 0 for a scale that the terms cannot take
-  int ordered;
+  int deterministic;
 };
 
 constexpr int CONSUMER_WARPS = 8, STORE_WARPS = 2, WORK_STAGES = 2;

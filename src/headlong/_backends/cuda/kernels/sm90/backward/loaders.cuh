@@ -22,7 +22,8 @@ DEVICE void publish_work(const Arguments& arguments, Shared& shared, const WorkT
     shared.work_wanted.wait(tile % 2);
     // A CTA that must wait for the semaphore of dK and dV is not about to be free.
     if (stored.steps_left == 0) {
-      dkv_tile(arguments.dkv_accumulator, arguments.problem, stored, FIRST_PANEL).wait_for_semaphore(arguments.ordered);
+      dkv_tile(arguments.dkv_accumulator, arguments.problem, stored, FIRST_PANEL)
+          .wait_for_semaphore(arguments.deterministic);
     }
   }
   __syncwarp();

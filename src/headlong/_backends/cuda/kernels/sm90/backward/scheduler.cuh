@@ -60,10 +60,10 @@ struct Step {
 struct Schedule {
   u32* counter;
   int work_tiles;
-  int most_tiles;  // as in the forward kernel
+  int max_tiles;  // as in the forward kernel
   int heads_per_slice;
   int wide_slices;  // of a dense batch; each later head is a slice by itself, so that short work comes last
-  int most_q_splits;
+  int max_q_splits;
   int section_queries;  // of all heads together, in a section of `work_tile_coordinates`
 
   // A whole warp calls these two.
@@ -77,8 +77,8 @@ struct Schedule {
   DEVICE bool find(const Problem& problem, int work_tile, WorkTile& work) const {
     const Batch& batch = problem.batch;
     work.heads = heads_per_slice;
-    work.q_split = static_cast<u32>(work_tile) % most_q_splits;
-    work_tile = static_cast<u32>(work_tile) / most_q_splits;
+    work.q_split = static_cast<u32>(work_tile) % max_q_splits;
+    work_tile = static_cast<u32>(work_tile) / max_q_splits;
     int2 place;
     if constexpr (PACKED) {
       // As in the forward kernel, every earlier sequence counts as padded by a tile less one key.
@@ -114,7 +114,7 @@ struct Schedule {
     work.keys = min(work.live.keys - work.first_key(), TILE_KEYS);
     if (work.keys <= 0) return false;
     const u32 q_tiles = problem.mask.list(work.live, work.first_key(), work.keys, work.q_tiles);
-    const u32 length = (q_tiles + most_q_splits - 1) / most_q_splits;
+    const u32 length = (q_tiles + max_q_splits - 1) / max_q_splits;
     work.q_splits = (q_tiles + length - 1) / length;
     work.q_tiles.skip(work.q_split * length);
     work.steps = min(q_tiles - work.q_split * length, length) * work.heads;

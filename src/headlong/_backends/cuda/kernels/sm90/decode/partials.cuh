@@ -48,7 +48,7 @@ constexpr int FAN_IN = 16;  // the most partial results in one merge
 struct MergeCounters {
   static constexpr int SET = divide_up(MAX_CTAS, FAN_IN) + 1;  // one for each group of a slice, then one for the groups
   static constexpr int BANK = 2 * MAX_CTAS * SET, LAUNCH = 256;
-  static_assert(MAX_CTAS <= LAUNCH && MOST_FIXED_SPLITS <= MAX_CTAS);
+  static_assert(MAX_CTAS <= LAUNCH && MAX_FIXED_SPLITS <= MAX_CTAS);
 
   u32 started;  // the CTAs of each launch add up to LAUNCH, whatever their number
   u32 banks[2 * BANK];

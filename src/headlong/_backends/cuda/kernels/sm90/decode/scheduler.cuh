@@ -30,7 +30,7 @@ struct alignas(16) KvSplit {
 };
 
 DEVICE int fixed_split_units(int units) {
-  return max(divide_up(units, MOST_FIXED_SPLITS), LEAST_FIXED_KEYS / UNIT_KEYS);
+  return max(divide_up(units, MAX_FIXED_SPLITS), LEAST_FIXED_KEYS / UNIT_KEYS);
 }
 
 // A KV split's rank among those of its slice. A slice uses the slots and counters of its first worker, which has two

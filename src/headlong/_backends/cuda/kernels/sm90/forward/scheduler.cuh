@@ -32,7 +32,7 @@ struct alignas(16) WorkTile {
 struct Schedule {
   u32* counter;  // zero before and after each launch
   int work_tiles;
-  int most_tiles;  // more than any CTA gets; a constant would not do for the consumers' loop
+  int max_tiles;  // more than any CTA gets; a constant would not do for the consumers' loop
   int heads_per_tile, tokens_per_tile;
   int slices;              // of heads, one tile wide: heads / heads_per_tile
   int slices_per_kv_head;  // group / heads_per_tile

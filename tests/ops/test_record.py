@@ -84,6 +84,19 @@ def test_a_compiled_function_is_recorded_as_it_runs_and_not_as_it_is_traced():
     assert [call.function for call in calls] == ["attention", "attention_backward"] * 2
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_block_inside_a_compiled_function():
+    def function(x):
+        headlong.quantize(x)
+        with headlong.record() as calls:
+            x = headlong.attention(x, x, x)
+        return headlong.quantize(x), calls
+
+    compiled = torch.compile(function, backend="eager")
+    for _ in range(2):
+        assert [call.function for call in compiled(draw())[1]] == ["attention"]
+
+
 def test_blocks_nest_see_other_threads_and_end_with_an_error():
     x = draw()
     with headlong.record() as outer:
@@ -115,5 +128,5 @@ def test_an_unknown_target_is_refused(target):
     x = draw()
     with pytest.raises(ValueError, match=r"target is .*; it must be None or one of 'sm_80'"):
         headlong.explain(headlong.attention, x, x, x, target=target)
-    with pytest.raises(ValueError, match="target is"), headlong.record(target):
-        pass
+    with pytest.raises(ValueError, match="target is"):
+        headlong.record(target)

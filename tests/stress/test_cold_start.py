@@ -32,7 +32,7 @@ def test_cold_start(backend, tmp_path):
 
     if backend.name == "cuda":  # each kernel once, and no draft
         entries = sorted(path.name.partition("-")[0] + path.suffix for path in (tmp_path / "cuda").iterdir())
-        kernels = ["backward", "decode", "forward", "backward_preprocess", "quantize", "quantize", "scatter"]
+        kernels = ["backward", "backward_preprocess", "decode", "forward", "quantize", "quantize", "scatter"]
         assert entries == [f"{kernel}.kernel" for kernel in kernels]
     elif backend.name == "triton":
         assert any((tmp_path / "triton").rglob("attention_forward.json"))

@@ -178,9 +178,9 @@ class RotateCall(NamedTuple):
 class RotateBackwardCall(NamedTuple):
     """Its results are the same on every run."""
 
-    forward: RotateCall
     dq: Tensor  # the gradients of the forward call's outputs, in their shapes and dtype
     dk: Tensor
+    forward: RotateCall
 
     @property
     def device(self) -> torch.device:

@@ -81,6 +81,9 @@ class Sequences(NamedTuple):
     def batch(self, q: Tensor) -> int:
         return q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
 
+    def features(self) -> dict[str, bool]:
+        return {"packed": self.cu_seqlens_q is not None}
+
     def index_tensors(self) -> dict[str, Tensor | None]:
         offsets = {"cu_seqlens_q": self.cu_seqlens_q, "cu_seqlens_k": self.cu_seqlens_k}
         return {**offsets, "key_start": self.key_start, "key_end": self.key_end, "q_offsets": self.q_offsets}
@@ -181,6 +184,11 @@ class KV(NamedTuple):
                 f"q has {queries} tokens and k_cache has room for {self.capacity} in a sequence; "
                 f"the limit for each is {MAX_LENGTH}"
             )
+
+    def features(self, q: Tensor) -> dict[str, bool]:
+        if self.k.dtype in FP8_DTYPES:
+            return {"paged": self.paged, "FP8 cache" if self.paged else "FP8 keys": True}
+        return {"paged": self.paged, "a cache in another dtype": self.k.dtype != q.dtype}
 
     @property
     def capacity(self) -> int:
@@ -414,12 +422,8 @@ class Spec(NamedTuple):
 
     def features(self) -> dict[str, bool]:
         """Say which features the call uses, by the names under which a kernel declares them."""
-        own = {"packed": self.packed, "paged": self.kv.paged, "FP8 output": self.out_dtype in FP8_DTYPES}
-        if self.k.dtype in FP8_DTYPES:
-            own["FP8 cache" if self.kv.paged else "FP8 keys"] = True
-        elif self.k.dtype != self.q.dtype:
-            own["a cache in another dtype"] = True
-        return {**own, **self.mask.features(), **self.score.features()}
+        parts = {**self.sequences.features(), **self.kv.features(self.q), **self.mask.features()}
+        return {**parts, **self.score.features(), "FP8 output": self.out_dtype in FP8_DTYPES}
 
     def with_sequences(self, **changes: Any) -> "Spec":
         return self._replace(sequences=self.sequences._replace(**changes))
@@ -457,7 +461,7 @@ def flatten(record: tuple[Any, ...]) -> list[Any]:
         if not isinstance(value, tuple):
             values.append(value)
         else:  # no loop over the fields of the parts that have none inside, which would cost each call microseconds
-            values += value if isinstance(value, (KV, Sequences, Mask, Score, Scale)) else flatten(value)
+            values.extend(value if isinstance(value, (KV, Sequences, Mask, Score, Scale)) else flatten(value))
     return values
 
 

@@ -196,8 +196,8 @@ def _backward_in_full(arguments: Arguments) -> tuple[Any, ...]:
 def describe_attention(arguments: Arguments, cast: dtypes.Cast = dtypes.cast) -> Spec:
     """Check the arguments of either function, and cast q, k and v if autocast asks for it."""
     q = check_data("q", arguments["q"])
-    k, v, _, _ = kv = KV.checked(arguments, q, packed="cu_seqlens_q" in arguments)
-    dtype = dtypes.autocast_dtype(q)
+    kv = KV.checked(arguments, q, packed="cu_seqlens_q" in arguments)
+    k, v, dtype = kv.k, kv.v, dtypes.autocast_dtype(q)
     mixed = not dtype is q.dtype is k.dtype is v.dtype
     if mixed:
         _check_dtypes(q, k, v)

@@ -1,10 +1,9 @@
 """`explain` and `record`: how one call would run, and how all those of a block did."""
 
-import contextlib
 import inspect
 import io
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -118,28 +117,38 @@ def explain(function: Callable[..., Any], /, *args: Any, target: str | None = No
         return _explanation(name, selection.select(operation, call), call, copies)
 
 
-@contextlib.contextmanager
-def record(target: str | None = None) -> Iterator[Recording]:
-    """Yield a list that gains an entry, like `explain`'s, for each call that runs inside the block.
+class record:
+    """`with record() as calls:` gives a list that gains an entry, like `explain`'s, for each call that runs inside.
 
     It sees every thread, and so backward passes, and calls from integrations and compiled functions. The replay of a
     CUDA graph makes no call. With a `target` such as "sm_90", the entries answer for a GPU of that architecture, while
     the calls run where their tensors are.
     """
-    gpu, calls = targets.named(target), Recording()
 
-    def observe(choice: selection.Choice, call: Any) -> None:
+    def __init__(self, target: str | None = None) -> None:
+        self._gpu, self._calls = targets.named(target), Recording()
+
+    def __enter__(self) -> Recording:
+        _now(selection.observers.append, self._observe)
+        return self._calls
+
+    def __exit__(self, *exception: object) -> None:
+        _now(selection.observers.remove, self._observe)
+
+    def _observe(self, choice: selection.Choice, call: Any) -> None:
         name = "varlen_attention" if choice.operation == "forward" and call.packed else _NAMES[choice.operation]
-        with targets.assuming(gpu):
-            if gpu is not None:
+        with targets.assuming(self._gpu):
+            if self._gpu is not None:
                 choice = selection.Choice(choice.operation, call, (call.backend, *selection.BACKENDS), {})
-            calls.append(_explanation(name, choice, call))
+            self._calls.append(_explanation(name, choice, call))
 
-    selection.observers.append(observe)
-    try:
-        yield calls
-    finally:
-        selection.observers.remove(observe)
+
+def _now(change: Callable[[Any], None], observer: Any) -> None:
+    """Break a graph that is being traced, which would put off the change until after its calls had run."""
+    if torch.compiler.is_compiling():
+        torch.compiler.disable(lambda: change(observer))()
+    else:
+        change(observer)
 
 
 def _explanation(name: str, choice: selection.Choice, call: Any, copies: Sequence[str] = ()) -> Explanation:

@@ -54,7 +54,11 @@ def _all_tensors(first: Tensor, *others: Tensor | None) -> tuple[Tensor, ...]:
 
 
 def define_backward_op(name: str, record: Any, run: Run, outputs: int, subject: str) -> Any:
-    """Define an op that gives the gradients of `subject` and has no derivative itself."""
+    """Define an op that gives the gradients of `subject` and has no derivative itself.
+
+    PyTorch's disk cache knows a graph by its forward ops alone. So if this op's arguments change and those of its
+    forward op do not, give that one a new name.
+    """
 
     def refuse(context: Any, *gradients: Tensor) -> None:
         raise NotImplementedError(f"{subject} has no second derivative; its gradients cannot be differentiated")

@@ -138,7 +138,7 @@ def _gradients(context: Any, dq: Tensor, dk: Tensor) -> Sequence[Tensor | None]:
     eps, weight_offset, interleaved, backend = context.settings
     rotation = Rotation(q_weight, k_weight, eps, weight_offset, cos, sin, interleaved, positions)
     call = RotateCall(dq, dk, rotation, backend) if q is None else RotateCall(q, k, rotation, backend)
-    values = flatten(RotateBackwardCall(call, dq, dk))
+    values = flatten(RotateBackwardCall(dq, dk, call))
     if not needs_dispatcher(values, gradients=(dq, dk)):
         return _run_or_repeat_backward(values)
     gradients = tuple(_backward_op(*values))

@@ -23,9 +23,13 @@ def implemented_by(implementation: Callable[[Arguments], Any]) -> Callable[[Func
         arguments = ", ".join(f"{name!r}: {name}" for name in parameters)
         source = f"def {declared.__name__}{bare}: return implementation({{{arguments}}})"
         scope: dict[str, Any] = {"implementation": implementation}
-        exec(compile(source, f"<headlong.{declared.__name__}>", "exec"), scope)
+        exec(source, scope)
         function = scope[declared.__name__]
         function.__defaults__, function.__kwdefaults__ = declared.__defaults__, declared.__kwdefaults__
-        return functools.update_wrapper(function, declared)
+        # Tracebacks and `inspect` show the declaration, but nothing leads to its empty body.
+        place = {"co_filename": declared.__code__.co_filename, "co_firstlineno": declared.__code__.co_firstlineno}
+        function.__code__ = function.__code__.replace(**place)
+        del functools.update_wrapper(function, declared).__wrapped__
+        return function
 
     return decorate

@@ -21,7 +21,7 @@ def checks_wanted(tensor: Tensor) -> bool:
 
 def check_values(call: Spec) -> None:
     """Raise `ValueError` for a bad index, on the CPU or with HEADLONG_CHECK=1."""
-    cu_seqlens_q, cu_seqlens_k, most, start, end, _, q_offsets = call.sequences
+    cu_seqlens_q, cu_seqlens_k, start, end, q_offsets = call.sequences.index_tensors().values()
     out_scale, table = call.scales.out.tensor, call.kv.block_table
     if cu_seqlens_q is start is end is q_offsets is out_scale is None or not checks_wanted(call.q):
         return
@@ -31,7 +31,7 @@ def check_values(call: Spec) -> None:
     capacity: Tensor | int = call.kv.capacity
     if cu_seqlens_q is not None:
         _check_offsets("cu_seqlens_q", cu_seqlens_q, "q", call.q.shape[0])
-        if most is not None:
+        if (most := call.sequences.max_seqlen_q) is not None:
             wanted = f"at most max_seqlen_q, here {most}, past the offset before it"
             _refuse("cu_seqlens_q", cu_seqlens_q, cu_seqlens_q.diff(prepend=cu_seqlens_q[:1]) > most, wanted)
     if cu_seqlens_k is not None:

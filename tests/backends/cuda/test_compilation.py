@@ -31,11 +31,12 @@ def compile_or_skip(source):
     return compiler.compile_source(source, "sm_90")
 
 
-def outer_sums(source):
+def local_floats(source):
     """How many floats a thread keeps in local memory on purpose."""
     known = defaultdict(int, {name.upper(): value for name, value in source.constants})
     return {
         "forward": known["VALUE_DIM"] // 2 + 4,
+        "forward_fp8": known["TILE_KEYS"] // 2,
         "decode": known["FRAGMENTS"] * (known["VALUE_DIM"] // 4 + 4),
         "backward": (known["WANTS_DQ_DK"] * known["HEAD_DIM"] + known["WANTS_DV"] * known["VALUE_DIM"]) // 2,
     }.get(source.stem, 0)
@@ -43,7 +44,7 @@ def outer_sums(source):
 
 def compile_cleanly(source):
     compiled = compile_or_skip(source)
-    assert f" {4 * outer_sums(source)} bytes stack frame, 0 bytes spill stores" in compiled.log
+    assert f" {4 * local_floats(source)} bytes stack frame, 0 bytes spill stores" in compiled.log
     assert not re.search(r"warning|C75\d\d", compiled.log), compiled.log  # C75xx: wgmma or setmaxnreg was undone
     return compiled.cubin
 

@@ -81,7 +81,8 @@ def test_nothing_beside_a_gradient_is_touched(backend, monkeypatch, side, dim, h
         pages = [stack.enter_context(fenced_page()) for _ in range(7)]
 
         def new_outputs(call):
-            gradients = (place(page, *like.shape) for page, like in zip(pages[4:], call.forward[:3], strict=True))
+            inputs = call.forward.q, call.forward.k, call.forward.v
+            gradients = (place(page, *like.shape) for page, like in zip(pages[4:], inputs, strict=True))
             return Gradients(*gradients, None, torch.empty_like(call.lse))
 
         monkeypatch.setattr(BackwardCall, "new_outputs", new_outputs)

@@ -225,7 +225,7 @@ def rotation_launches(case, device, norm=True, rope=True, interleaved=False, pos
     outs = call.new_outputs()
     return [
         rotate.prepare(call, *outs),
-        rotate_backward.prepare(RotateBackwardCall(call, *outs), *outs, device)[0],
+        rotate_backward.prepare(RotateBackwardCall(*outs, call), *outs, device)[0],
         next(step.prepare(StepCall(attention, k, v, rotation), *attention.new_outputs(), device)),
     ]
 

@@ -97,7 +97,7 @@ class Problem:
 
     def __init__(self, call: Spec, out: Tensor, lse: Tensor | None) -> None:
         self.call, self.out, self.lse = call, out, lse
-        k, v, paged, _ = call.kv  # a cache that is not aligned has been declined
+        k, v, paged = call.kv.k, call.kv.v, call.kv.paged  # a cache that is not aligned has been declined
         self.q, (self.k, self.v) = readable(call.q), (k, v) if paged and k.numel() else (readable(k), readable(v))
 
     def fields(self, short_queries: int = 0, snapshot: Scratch | None = None, pools: bool = True) -> Fields:

@@ -24,7 +24,9 @@ MIXED = PLAIN._replace(input_format=float8_e5m2, output_format=float32, packed=T
 
 
 @pytest.mark.parametrize(
-    ("variant", "dims"), [(PLAIN, (128, 128)), (LOADED, (256, 256)), (MIXED, (256, 128)), (LOADED, (64, 64))], ids=str
+    ("variant", "dims"),
+    [(PLAIN, (128, 128)), (PLAIN, (256, 256)), (LOADED, (256, 256)), (MIXED, (256, 128)), (LOADED, (64, 64))],
+    ids=str,
 )
 @pytest.mark.compiles
 def test_no_spill_and_no_serialised_wgmma(variant, dims):

@@ -133,7 +133,6 @@ class Consumer : ConsumerBase<Shared> {
         if (fabsf(scales[half]) < Fp8Softmax::SMALLEST_SCALE) scales[half] = Fp8Softmax::SMALLEST_SCALE;
       }
     }
-    fence_operand(scales);  // or they are kept both with and without the lower limit
     flipped = !SCALED_EARLY && __any_sync(ALL_LANES, scales[0] < 0 || scales[1] < 0);
     keys_arrived = false;
     softmax.clear();

@@ -7,6 +7,7 @@
 // Behind an attention sink, most of a tile's P would underflow in E4M3. If the sink's value is near 0, those entries
 // are the whole result. So such a row of P is rounded to bf16 instead, for that tile.
 #pragma once
+#include "attention/promotion.cuh"
 #include "attention/softmax.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -28,19 +29,21 @@ class Fp8Softmax {
   // `add_in_bf16(step, p)` must add to it the step'th 16 values times p, the A operand of an mma.sync.
   template <int SIZE, int OUTPUTS, class Add>
   DEVICE void compute_p(float (&scores)[SIZE], const float (&scales)[2], float (&output)[OUTPUTS], Add add_in_bf16) {
-    float tile_max[2], exponents[2], shifts[2], depths[2];
-    bool usual = true, has_large[2];  // whether one of this lane's keys is sure to get a P that is not tiny
+    float tile_max[2], exponents[2], shifts[2];
+    float reach[2];  // if the tile's max is below this, one of this lane's keys gets a P that is not tiny
+    bool usual = true;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       const float own = upper_bound(scores, half);
       tile_max[half] = quad_maximum(own);
+      reach[half] = own > 0 ? fmaf(own, scales[half], SHIFT - TINY) : -infinity();
       exponents[half] = __fmul_rn(tile_max[half], scales[half]);
       shifts[half] = SHIFT - exponents[half];
-      depths[half] = exponents[half] - row_max[half];
-      has_large[half] = own > 0 && fmaf(own, scales[half], shifts[half]) >= TINY;
-      usual &= has_large[half] && exponents[half] < fminf(row_max[half] + HEADROOM, LARGE_EXPONENT);
+      // All but the comparison runs under the shuffles.
+      usual &= exponents[half] < fminf(fminf(row_max[half] + HEADROOM, LARGE_EXPONENT), reach[half]);
     }
     if (__builtin_expect(!__all_sync(ALL_LANES, usual), false)) {
+      const bool has_large[2] = {exponents[0] < reach[0], exponents[1] < reach[1]};
       if (__any_sync(ALL_LANES, tile_max[0] == 0 || tile_max[1] == 0)) {
 #pragma unroll
         for (int half = 0; half < 2; half++) tile_max[half] = row_maximum(scores, half);
@@ -49,13 +52,13 @@ class Fp8Softmax {
       for (int half = 0; half < 2; half++) exponents[half] = __fmul_rn(tile_max[half], scales[half]);
       choose_shifts(scores, tile_max, exponents, shifts);
       raise_row_max(exponents, output);
-      depths[0] = exponents[0] - row_max[0], depths[1] = exponents[1] - row_max[1];
       if (!__all_sync(ALL_LANES, has_large[0] && has_large[1])) {
+        const float depths[2] = {exponents[0] - row_max[0], exponents[1] - row_max[1]};
         divert_tiny_rows(scores, scales, depths, shifts, has_large, add_in_bf16);
       }
     }
 #pragma unroll
-    for (int half = 0; half < 2; half++) factors[half] = fast_exp2(depths[half]);
+    for (int half = 0; half < 2; half++) factors[half] = fast_exp2(exponents[half] - row_max[half]);
 #pragma unroll
     for (int index = 0; index < SIZE; index++) {
       scores[index] = fast_exp2(fmaf(scores[index], scales[row_half(index)], shifts[row_half(index)]));
@@ -66,6 +69,8 @@ class Fp8Softmax {
 #pragma unroll
     for (int half = 0; half < 2; half++)
       row_sum[half] = fmaf(sums[2 * half] + sums[2 * half + 1], factors[half], row_sum[half]);
+    // The sums' sign is +. With half a tile, ptxas would otherwise leave them until the next GEMM runs, and spill.
+    if constexpr (SIZE < 64) scores[0] = copysignf(scores[0], row_sum[0] + row_sum[1]);
   }
 
   DEVICE RowSum finalise(int half) const {
@@ -87,7 +92,7 @@ class Fp8Softmax {
   // Adds in bf16 each row with a tiny P for at least half its visible keys, and masks it for the E4M3 GEMM. Only a row
   // with a lane that lacks `has_large` is tested, whatever brought its warp here, so no row depends on its neighbours.
   template <int SIZE, class Add>
-  DEVICE void divert_tiny_rows(const float (&scores)[SIZE], const float (&scales)[2], const float (&depths)[2],
+  DEVICE void divert_tiny_rows(float (&scores)[SIZE], const float (&scales)[2], const float (&depths)[2],
                                float (&shifts)[2], const bool (&has_large)[2], Add add_in_bf16) {
     bool diverted[2];
 #pragma unroll
@@ -104,14 +109,16 @@ class Fp8Softmax {
       diverted[half] = suspect && surplus >= 0 && depths[half] > -126;
     }
     if (!__any_sync(ALL_LANES, diverted[0] || diverted[1])) return;
-#pragma unroll 1  // unrolled, it would double the kernel's size
+    // Through local memory, the loop can stay rolled, and takes none of the main loop's registers.
+    OuterSums<SIZE> saved;
+    saved.store(0, scores);
+#pragma unroll 1
     for (int step = 0; step < SIZE / 8; step++) {
+      const float4 early = saved.load(8 * step), late = saved.load(8 * step + 4);
+      const float own[8] = {early.x, early.y, early.z, early.w, late.x, late.y, late.z, late.w};
       const auto p_at = [&](int at) {
-        float score = scores[at];
-#pragma unroll
-        for (int later = 1; later < SIZE / 8; later++) score = step == later ? scores[8 * later + at] : score;
         const int half = row_half(at);
-        return diverted[half] ? fast_exp2(fmaf(score, scales[half], shifts[half]) + depths[half]) : 0;
+        return diverted[half] ? fast_exp2(fmaf(own[at], scales[half], shifts[half]) + depths[half]) : 0;
       };
       u32 operand[4];
 #pragma unroll
@@ -122,6 +129,9 @@ class Fp8Softmax {
       }
       add_in_bf16(step, operand);
     }
+#pragma unroll
+    for (float& score : scores) score = 0;
+    saved.add_to(scores, 0);
 #pragma unroll
     for (int half = 0; half < 2; half++) shifts[half] = diverted[half] ? -infinity() : shifts[half];
   }

@@ -135,14 +135,17 @@ def select(operation: str, call: Call) -> Choice:
     return Choice(operation, call, BACKENDS, {})
 
 
+@functools.cache
+def _compiler() -> Any:
+    return importlib.import_module("headlong._backends.cuda.jit.compiler")
+
+
 def _toolchain_fault(backend: str, call: Call) -> str | None:
     if backend != "cuda" or targets.assumed.get() is not None:
         return None
-    from headlong._backends.cuda.jit import compiler
-
-    if (reason := compiler.evident_fault()) is not None and call.backend is None:
+    if (reason := _compiler().evident_fault()) is not None and call.backend is None:
         _warn_once(reason)
-    return reason
+    return cast(str | None, reason)
 
 
 _warned = threading.Lock()  # never released

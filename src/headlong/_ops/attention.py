@@ -178,17 +178,19 @@ def attention_backward(
     """
 
 
-def _in_full(arguments: Arguments) -> tuple[Any, ...]:
+def _in_full(arguments: Arguments, plain: bool) -> tuple[Any, ...]:
     call = describe_attention(arguments)
+    if plain and call.score.dropout_p == 0:
+        return forward.run(call)
     if call.uses_fp8:
         with torch.no_grad():  # scales may be parameters
             return forward.attend(call)
     return forward.attend(call)
 
 
-def _backward_in_full(arguments: Arguments) -> tuple[Any, ...]:
-    values = flatten(call := describe_backward(arguments))
-    if needs_dispatcher(values, gradients=(call.dout, call.dlse)):
+def _backward_in_full(arguments: Arguments, plain: bool) -> tuple[Any, ...]:
+    call = describe_backward(arguments)
+    if not plain and needs_dispatcher(values := flatten(call), gradients=(call.dout, call.dlse)):
         return *backward.backward_op(*values), None
     return backward.run(call)
 

@@ -54,25 +54,26 @@ def clear() -> None:
     _entries.clear()
 
 
-def execute(arguments: Any, in_full: Callable[[Any], Sequence[Any]], accesses: Accesses = _NO_WRITES) -> Any:
-    """Return the outputs of `in_full(arguments)`, which gives them and then a `Repeat` or None.
+def execute(arguments: Any, in_full: Callable[[Any, bool], Sequence[Any]], accesses: Accesses = _NO_WRITES) -> Any:
+    """Return the outputs of `in_full(arguments, plain)`, which gives them and then a `Repeat` or None.
 
-    `arguments` is a dict or a sequence. Only a call whose first argument is on a GPU is repeated.
+    `arguments` is a dict or a sequence. Only a call whose first argument is on a GPU is repeated. `plain` is true if
+    the call is known not to need the dispatcher, and its tensors to have memory.
     """
     if is_watched() or observers:
-        return in_full(arguments)[:-1]
+        return in_full(arguments, False)[:-1]
     values, recording = arguments.values() if type(arguments) is dict else arguments, torch.is_grad_enabled()
     if type(first := next(iter(values))) not in PLAIN_TYPES:
         first = first[0] if type(first) in (list, tuple) and first else data_of(first)
     if type(first) not in PLAIN_TYPES or not first.is_cuda or (recording and first.requires_grad):
-        return in_full(arguments)[:-1]
+        return in_full(arguments, False)[:-1]
 
     autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
     signature: list[object] = [in_full, forced_backend(), recording, autocast]
     tensors: list[Tensor] = []
     addresses: list[int] = []
     if not _survey(values, signature, tensors, addresses) or (len(tensors) > 3 and checks_wanted(first)):
-        return in_full(arguments)[:-1]
+        return in_full(arguments, False)[:-1]
 
     key = tuple(signature)
     if (entry := _entries.get(key)) is not None:
@@ -86,9 +87,11 @@ def execute(arguments: Any, in_full: Callable[[Any], Sequence[Any]], accesses: A
             launch(pick(addresses))
             return tuple(outputs)
 
-    *outputs, repeat = in_full(arguments)
+    plain = not [tensor for tensor in tensors if tensor.is_neg() or (recording and tensor.requires_grad)]
+    *outputs, repeat = in_full(arguments, plain)
     if repeat is not None:
-        written, read = [[data_of(x) for name in names if (x := arguments[name]) is not None] for names in accesses]
+        written = [data_of(x) for name in accesses.written if (x := arguments[name]) is not None]
+        read = [data_of(x) for name in accesses.read if (x := arguments[name]) is not None] if written else []
         _remember(key, tensors, addresses, outputs, repeat, written, read)
     return tuple(outputs)
 
@@ -109,8 +112,9 @@ def for_op(record: Any, run: Callable[[Any], Sequence[Any]], accesses: Accesses 
     names = list(leaves(record))
     by_index = Accesses(*(tuple(map(names.index, each)) for each in accesses))
 
-    def in_full(values: Sequence[Any]) -> Sequence[Any]:
-        check_all_allocated(dict(zip(names, values, strict=False)))
+    def in_full(values: Sequence[Any], plain: bool) -> Sequence[Any]:
+        if not plain:
+            check_all_allocated(dict(zip(names, values, strict=False)))
         return run(unflatten(record, iter(values)))
 
     return lambda values: execute(values, in_full, by_index)
@@ -166,10 +170,11 @@ def _remember(
 
     # The launches cannot tell apart arguments that were one tensor.
     tied = [(first, place, 0) for place, first in enumerate(firsts[: len(inputs)]) if first != place]
-    if any(overlap(*both) for both in combinations(written, 2)):  # allowed only since the tokens and scales overlap too
+    # Caches may overlap only since the tokens and scales do too.
+    if len(written) > 1 and any(overlap(*both) for both in combinations(written, 2)):
         pairs = [(places[id(one)], places[id(other)]) for one, other in combinations(inputs, 2) if overlap(one, other)]
         tied += [(one, other, addresses[other] - addresses[one]) for one, other in pairs]
-    spans = [(places[id(tensor)], extent(tensor)) for tensor in (*written, *read)] if written else []
+    spans = [(places[id(tensor)], extent(tensor)) for tensor in (*written, *read)]
     apart = [
         (one, other, addresses[other] - addresses[one], -other_bytes, one_bytes)
         for index, (one, one_bytes) in enumerate(spans[: len(written)])

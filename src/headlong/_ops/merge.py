@@ -33,10 +33,10 @@ def merge_states(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor
     """
 
 
-def _in_full(arguments: Arguments) -> tuple[Any, ...]:
+def _in_full(arguments: Arguments, plain: bool) -> tuple[Any, ...]:
     call = describe_merge(arguments)
     tensors = *call.outs, *call.lses
-    return (*_flat_op(*tensors, call.backend), None) if needs_dispatcher(tensors) else _run(call)
+    return (*_flat_op(*tensors, call.backend), None) if not plain and needs_dispatcher(tensors) else _run(call)
 
 
 def describe_merge(arguments: Arguments) -> MergeCall:

@@ -47,22 +47,22 @@ def qk_norm_rope(
     """
 
 
-def _in_full(arguments: Arguments) -> tuple[Any, ...]:
+def _in_full(arguments: Arguments, plain: bool) -> tuple[Any, ...]:
     call = describe_rotate(arguments)
     q, k = data_of(arguments["q"]), data_of(arguments["k"])
     if q.dtype in FP8_DTYPES or k.dtype in FP8_DTYPES:
         dtype = dtypes.default_out_dtype(dtypes.autocast_dtype(k if q.dtype in FP8_DTYPES else q))
-        q, k, _ = _rotate(call, arguments)
+        q, k, _ = _rotate(call, arguments, plain)
         return q.to(dtype), k.to(dtype), None
-    return _rotate(call, arguments)
+    return _rotate(call, arguments, plain)
 
 
-def _rotate(call: RotateCall, arguments: Arguments) -> tuple[Any, ...]:
+def _rotate(call: RotateCall, arguments: Arguments, plain: bool) -> tuple[Any, ...]:
     q, k, rotation, _ = call
     if rotation.q_weight is None and rotation.cos is None:
         return q, k, None
     inputs = q, k, rotation.q_weight, rotation.k_weight
-    if needs_dispatcher(values := flatten(call), with_autograd=False):
+    if not plain and needs_dispatcher(values := flatten(call), with_autograd=False):
         return *_op(*values), None
     if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs):
         return *_Rotate.apply(call, *inputs), None

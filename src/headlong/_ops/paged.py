@@ -10,7 +10,7 @@ from headlong._backends.selection import forced_backend
 from headlong._core import checks
 from headlong._core.limits import FP8_DTYPES
 from headlong._core.records import Quantized, check_data
-from headlong._core.spec import KV, Arguments, Mask, Scale, Scales, Score, Sequences, Spec, Window, flatten
+from headlong._core.spec import KV, NO_SCALES, Arguments, Mask, Scale, Scales, Score, Sequences, Spec, Window, flatten
 from headlong._ops import collisions, dtypes, forward
 from headlong._ops.launch_cache import Accesses, execute
 from headlong._ops.library import needs_dispatcher
@@ -72,10 +72,9 @@ def paged_attention(
     """
 
 
-def _in_full(arguments: Arguments) -> Sequence[Any]:
+def _in_full(arguments: Arguments, plain: bool) -> Sequence[Any]:
     call, out = describe_paged(arguments), arguments["out"]
-    values = flatten(call)
-    if needs_dispatcher([*values, out]):
+    if not plain and needs_dispatcher([*(values := flatten(call)), out]):
         with torch.no_grad():  # sinks and scales may be parameters
             return deliver((*forward.paged_op(*values), None), out, call.kv)
     return deliver(forward.run(call, out if out is not None and writes_directly(call, out) else None), out, call.kv)
@@ -123,7 +122,9 @@ def describe_paged(arguments: Arguments, cast: dtypes.Cast = dtypes.cast) -> Spe
     batch = sequences.batch(q)
     kv.check_read_by(q, batch)
     mask, score = Mask.checked(arguments, q, kv.k), Score.checked(arguments, q, kv.k, batch)
-    scales = Scales(*[Scale.of(name, arguments, batch) for name in ("q", "k_cache", "v_cache")])
+    scales = NO_SCALES
+    if q.itemsize == 1 or kv.k.itemsize == 1:
+        scales = Scales(*[Scale.of(name, arguments, batch) for name in ("q", "k_cache", "v_cache")])
 
     batch_invariant = checks.check_flag("batch_invariant", arguments["batch_invariant"])
     return_lse = checks.check_flag("return_lse", arguments["return_lse"])

@@ -34,9 +34,9 @@ def quantize(
     """
 
 
-def _in_full(arguments: Arguments) -> tuple[Any, ...]:
+def _in_full(arguments: Arguments, plain: bool) -> tuple[Any, ...]:
     call = describe_quantize(arguments)
-    return (*_op(*call), None) if needs_dispatcher(call) else _run(call)
+    return (*_op(*call), None) if not plain and needs_dispatcher(call) else _run(call)
 
 
 def describe_quantize(arguments: Arguments) -> QuantizeCall:

@@ -76,10 +76,9 @@ def attention_step(
     """
 
 
-def _in_full(arguments: Arguments) -> Sequence[Any]:
+def _in_full(arguments: Arguments, plain: bool) -> Sequence[Any]:
     call, out = describe_step(arguments), arguments["out"]
-    values = flatten(call)
-    if needs_dispatcher([*values, out]):
+    if not plain and needs_dispatcher([*(values := flatten(call)), out]):
         with torch.no_grad():  # weights, sinks and scales may be parameters
             return paged.deliver((*_op(*values), None), out, call.cache)
     result, lse, repeat = _run(call, out if out is not None and writes_directly(call, out) else None)

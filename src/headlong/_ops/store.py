@@ -44,9 +44,9 @@ def store_kv(
     """
 
 
-def _in_full(arguments: Arguments) -> tuple[Repeat | None]:
+def _in_full(arguments: Arguments, plain: bool) -> tuple[Repeat | None]:
     call = describe_store(arguments)
-    if not needs_dispatcher(values := flatten(call)):
+    if plain or not needs_dispatcher(values := flatten(call)):
         return _run(call)
     with torch.no_grad():  # scales may be parameters
         _op(*values)

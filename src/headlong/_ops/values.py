@@ -21,11 +21,10 @@ def checks_wanted(tensor: Tensor) -> bool:
 
 def check_values(call: Spec) -> None:
     """Raise `ValueError` for a bad index, on the CPU or with HEADLONG_CHECK=1."""
+    if not checks_wanted(call.q):
+        return
     cu_seqlens_q, cu_seqlens_k, start, end, q_offsets = call.sequences.index_tensors().values()
     out_scale, table = call.scales.out.tensor, call.kv.block_table
-    if cu_seqlens_q is start is end is q_offsets is out_scale is None or not checks_wanted(call.q):
-        return
-
     if out_scale is not None:
         _check_divisor("out_scale", out_scale)
     capacity: Tensor | int = call.kv.capacity

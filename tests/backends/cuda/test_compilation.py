@@ -1,5 +1,6 @@
 """Each family of kernel compiles to the code that it is meant to. NVRTC needs no GPU for that."""
 
+import json
 import re
 import subprocess
 from collections import defaultdict
@@ -33,7 +34,8 @@ def compile_or_skip(source):
 
 def local_floats(source):
     """How many floats a thread keeps in local memory on purpose."""
-    known = defaultdict(int, {name.upper(): value for name, value in source.constants})
+    constants = re.findall(r"auto (\w+) = (\d+|true|false);", source.constants)
+    known = defaultdict(int, {name: json.loads(value) for name, value in constants})
     return {
         "forward": known["VALUE_DIM"] // 2 + 4,
         "forward_fp8": known["TILE_KEYS"] // 2,

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -54,8 +55,8 @@ def index_table(tensor: Tensor | None) -> Fields | None:
     """Describe the last dimension, whose stride must fit `is_narrow`."""
     if tensor is None:
         return None
-    stride = tensor.stride(-1) * tensor.itemsize if tensor.shape[-1] > 1 else 0
-    return dict(data=tensor, stride=stride, is_int64=tensor.itemsize == 8)
+    size = tensor.itemsize
+    return {"data": tensor, "stride": tensor.stride(-1) * size * (tensor.shape[-1] > 1), "is_int64": size == 8}
 
 
 def is_narrow(tensor: Tensor | None) -> bool:
@@ -77,13 +78,14 @@ def heads(tensor: Tensor) -> Fields:
     return dict(data=tensor, batch_stride=batch * size, row_stride=row * size, head_stride=head * size)
 
 
-def decline(kernel: Kernel, call: Spec, sizes: dict[str, int] | None = None) -> str | None:
+def decline(kernel: Kernel, call: Spec, sizes: Mapping[str, int] = {}) -> str | None:
     """Say why an attention kernel cannot serve the call, or return None."""
-    q, sequences = call.q, call.batch * call.packed
-    sizes = {"packed sequences": sequences, "rows": q.numel() // q.shape[-1] + sequences * q.shape[-2], **(sizes or {})}
-    if (reason := kernel.decline(q, call.k, call.v, features=call.features(), sizes=sizes)) is not None:
+    q, kv, sequences = call.q, call.kv, call.batch if call.packed else 0
+    *_, heads, head_dim = q.shape
+    sizes = {"packed sequences": sequences, "rows": q.numel() // head_dim + sequences * heads, **sizes}
+    if (reason := kernel.decline(q, kv.k, kv.v, features=call.features(), sizes=sizes)) is not None:
         return reason
-    for tensor in (*call.sequences.index_tensors().values(), call.kv.block_table):
+    for tensor in (*call.sequences.index_tensors().values(), kv.block_table):
         if tensor is not None and not is_narrow(tensor):
             return "it needs index tensors whose entries are less than 2 GiB apart"
     return None
@@ -148,11 +150,15 @@ def _cache(call: Spec, k: Tensor, v: Tensor) -> Fields:
 
 
 def _pool(tensor: Tensor, scale: Scale) -> Fields:
-    size = tensor.itemsize
-    page, row, head, _ = (0, *tensor.stride())[-4:]
-    fields = dict(data=tensor, row_bytes=tensor.shape[-1] * size, scales=scale_table(scale))
-    fields.update(page_stride=page * size, row_stride=row * size, head_stride=head * size)
-    return fields
+    (page, row, head, _), size = (0, *tensor.stride())[-4:], tensor.itemsize
+    return dict(
+        data=tensor,
+        page_stride=page * size,
+        row_stride=row * size,
+        head_stride=head * size,
+        row_bytes=tensor.shape[-1] * size,
+        scales=scale_table(scale),
+    )
 
 
 def scale_table(scale: Scale) -> Fields | None:

@@ -17,7 +17,7 @@ def decline(call: Spec) -> str | None:
 
 def plan(call: Spec) -> Plan:
     shape = _decode_shape(call)
-    return (forward.plan(call) if shape is None else decode.plan(call, shape))._replace(
+    return (forward.plan(call) if shape is None else decode.plan(shape))._replace(
         copies=arguments.copies(q=call.q, k=call.k, v=call.v)
     )
 

@@ -30,7 +30,7 @@ def decline(call: Spec, step: bool = False) -> str | None:
 
 def plan(call: Spec, step: bool = False) -> Plan:
     shape, prefills = choose_kernels(call, step)
-    plans = [*([] if shape is None else [decode.plan(call, shape)]), *([forward.plan(call)] if prefills else [])]
+    plans = [*([] if shape is None else [decode.plan(shape)]), *([forward.plan(call)] if prefills else [])]
     return Plan(
         kernel=", then ".join(part.kernel for part in plans),
         tiles="; ".join(part.tiles for part in plans),

@@ -24,7 +24,7 @@ def kernels():
             for call in calls(LAYER):
                 call()
         headlong.merge_states([torch.zeros(1, 1, 8)], [torch.zeros(1, 1)])
-    ordered = sorted(sources, key=lambda source: (repr(source.constants).count("True"), repr(source)))
+    ordered = sorted(sources, key=lambda source: (source.constants.count("true"), source))
     return {source.stem: source for source in ordered}
 
 

@@ -16,7 +16,7 @@ MERGE, FORWARD = merge.source(torch.float16, 8), forward.source(PLAIN, forward.c
 
 def test_a_failed_compilation_shows_the_compilers_words():
     with pytest.raises(RuntimeError, match=r"(?s)could not compile smxx/merge\.cu.*\"COLUMNS\" is undefined"):
-        compile_or_skip(MERGE._replace(constants=()))
+        compile_or_skip(MERGE._replace(constants=""))
 
 
 def test_the_name_in_the_cache_follows_what_the_kernel_includes_and_nothing_else(monkeypatch):

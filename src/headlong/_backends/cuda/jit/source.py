@@ -20,7 +20,7 @@ class Source(NamedTuple):
     """The kernel `headlong_<stem>` in `kernels/<path>.cu`, specialised by generated headers."""
 
     path: str
-    constants: tuple[tuple[str, int | bool | torch.dtype], ...]  # which the kernel reads by their names in capitals
+    constants: str  # their definitions
     threads: int
     shared_bytes: int
     instructions: str  # its wgmma wrappers
@@ -29,7 +29,17 @@ class Source(NamedTuple):
     def of(
         cls, path: str, constants: Constants, threads: int, shared_bytes: int = 0, instructions: str = ""
     ) -> "Source":
-        return cls(path, tuple(constants.items()), threads, shared_bytes, instructions)
+        """The kernel reads `constants` by their names in capitals."""
+        literals = (
+            (name.upper(), str(value).lower().replace("torch.", "Format::")) for name, value in constants.items()
+        )
+        return cls(
+            path,
+            "".join(f"constexpr auto {name} = {text};\n" for name, text in literals),
+            threads,
+            shared_bytes,
+            instructions,
+        )
 
     @property
     def stem(self) -> str:
@@ -37,9 +47,7 @@ class Source(NamedTuple):
 
     def files(self) -> dict[str, str]:
         """Return the kernel's file and all that it includes, by the names that `#include` uses."""
-        literals = ((name.upper(), str(value).lower().replace("torch.", "Format::")) for name, value in self.constants)
-        constants = "".join(f"constexpr auto {name} = {literal};\n" for name, literal in literals)
-        generated = f'#pragma once\n#include "common.cuh"\n{constants}', self.instructions
+        generated = f'#pragma once\n#include "common.cuh"\n{self.constants}', self.instructions
         return included(f"{self.path}.cu") | dict(zip(_GENERATED, generated, strict=True))
 
     def fingerprint(self, architecture: str) -> str:

@@ -109,7 +109,6 @@ def choose_tiles(head_dim: int, value_dim: int, cache_bytes: int, rows: int, ste
     return next(tiles for tiles in candidates if tiles.shared_bytes <= SHARED_BYTES)
 
 
-@functools.cache
 def choose_width(slices: int, sms: int) -> int:
     """Choose how many slices run side by side: the most that leave no more than a tenth of the chip idle."""
     return next(width for width in range(min(slices, sms), 0, -1) if slices % width == 0 and sms % width <= sms // 10)
@@ -119,6 +118,10 @@ class Shape(NamedTuple):
     tiles: Tiles
     queries: int  # the most that a sequence of this kernel's has
     row_tiles: int  # a KV head
+    rows: int  # that a tile has at most
+    width: int  # of the grid
+    workers: int
+    rounds: int  # that the slices take
 
 
 @functools.cache
@@ -155,39 +158,42 @@ def choose_shape(call: Spec, queries: int | None, step: bool = False) -> Shape:
     With `batch_invariant` the tiles follow from the heads and dims alone.
     """
     (*_, heads, head_dim), (*_, kv_heads, value_dim) = call.q.shape, call.kv.v.shape
-    return _shape(head_dim, value_dim, call.kv.v.itemsize, heads // kv_heads, queries, call.batch_invariant, step)
+    sizes = heads // kv_heads, kv_heads, registry.target(call.q.device).sms
+    return _shape((head_dim, value_dim, call.kv.v.itemsize), *sizes, queries, call.batch_invariant, step)
 
 
 @functools.lru_cache(maxsize=256)
-def _shape(head_dim: int, value_dim: int, size: int, group: int, queries: int | None, fixed: bool, step: bool) -> Shape:
+def _shape(
+    row: tuple[int, int, int], group: int, kv_heads: int, sms: int, queries: int | None, fixed: bool, step: bool
+) -> Shape:
     rows = max(group, _WARP_ROWS) if queries is None or fixed else group * queries
-    tiles = choose_tiles(head_dim, value_dim, size, rows, step)
+    tiles = choose_tiles(*row, rows, step)
     if queries is None:
         queries = min(max(tiles.rows // group, 1), MAX_QUERIES)
-    return Shape(tiles, queries, -(-group * queries // tiles.rows))
+    row_tiles, sms = -(-group * queries // tiles.rows), min(sms, _MAX_CTAS)
+    width = choose_width(slices := kv_heads * row_tiles, sms)
+    return Shape(tiles, queries, row_tiles, min(group * queries, tiles.rows), width, sms // width, slices // width)
 
 
 def sizes(call: Spec, shape: Shape) -> dict[str, int]:
     """Return the sizes that the registry limits. The linearised KV counts the sequences at their longest."""
     units = call.kv.capacity // UNIT_KEYS + 1 + _set_up_units(shape.tiles)
-    return {"queries a sequence": shape.queries, "16-key units": call.batch * _grid(call, shape)[2] * units}
+    return {"queries a sequence": shape.queries, "16-key units": call.batch * shape.rounds * units}
 
 
-def plan(call: Spec, shape: Shape) -> Plan:
-    tiles, (width, workers, _) = shape.tiles, _grid(call, shape)
+def plan(shape: Shape) -> Plan:
+    tiles = shape.tiles
     return Plan(
         kernel=f"{registry.DECODE} at head dims {tiles.head_dim}/{tiles.value_dim}",
-        tiles=f"{tiles.rows} rows × {tiles.stage_keys} keys, in {width} × {workers} CTAs",
+        tiles=f"{tiles.rows} rows × {tiles.stage_keys} keys, in {shape.width} × {shape.workers} CTAs",
     )
 
 
 def add(program: Program, problem: Problem, shape: Shape, alone: bool, step: StepCall | None = None) -> None:
     """If not `alone`, the longer sequences and the rows outside the offsets are left to the forward kernel."""
-    call, q, tiles = problem.call, problem.q, shape.tiles
-    width, workers, rounds = _grid(call, shape)
-    invariant = call.batch_invariant
+    call, q, invariant = problem.call, problem.q, problem.call.batch_invariant
+    tiles, _, _, rows, width, workers, rounds = shape
     slots_per_set = min(call.kv.capacity // _LEAST_FIXED_KEYS + 1, _max_fixed_splits(tiles)) if invariant else 1
-    rows = min(q.shape[-2] // call.k.shape[-2] * shape.queries, tiles.rows)
     all_rows = width * workers * 2 * slots_per_set * rows
     partials = Scratch(all_rows * tiles.value_dim * 4)
     batch_stride, row_stride, head_stride, _ = (0, *q.stride())[-4:]
@@ -220,14 +226,6 @@ def add(program: Program, problem: Problem, shape: Shape, alone: bool, step: Ste
         output_format=FORMATS[call.out_dtype],
         new_tokens=step and rotate.new_tokens(step),
     )
-
-
-def _grid(call: Spec, shape: Shape) -> tuple[int, int, int]:
-    """Return the grid's width, its workers, and the rounds that the slices take."""
-    slices = call.k.shape[-2] * shape.row_tiles
-    sms = min(registry.target(call.device).sms, _MAX_CTAS)
-    width = choose_width(slices, sms)
-    return width, sms // width, slices // width
 
 
 def _max_fixed_splits(tiles: Tiles) -> int:

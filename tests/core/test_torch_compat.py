@@ -1,5 +1,6 @@
 """Private PyTorch is used in one module, and the loss of it costs features and not the package."""
 
+import inspect
 import os
 import re
 import subprocess
@@ -10,7 +11,7 @@ import headlong
 from headlong._core import torch_compat
 
 ROOT = Path(headlong.__file__).parent
-NAMES = sorted(set(re.findall(r'"(torch[\w.]*:[\w.]+)"', Path(torch_compat.__file__).read_text(encoding="utf-8"))))
+NAMES = sorted(set(re.findall(r'"(torch[\w.]*:[\w.]*)"', Path(torch_compat.__file__).read_text(encoding="utf-8"))))
 
 # PyTorch needs these names itself, so they are hidden where Headlong looks them up.
 PROGRAM = """
@@ -53,6 +54,11 @@ def test_this_pytorch_has_every_name():
     assert len(NAMES) > 20
     missing = {name for name in NAMES if torch_compat.find(name) is None}
     assert missing <= {"torch._C:_cuda_getCurrentRawStream"}  # which only a CUDA build has
+
+
+def test_no_name_counts_on_an_earlier_import():
+    """A submodule is an attribute of its package only once something has imported it."""
+    assert not [name for name in NAMES if inspect.ismodule(torch_compat.find(name)) and not name.endswith(":")]
 
 
 def test_eager_attention_needs_none_of_them():

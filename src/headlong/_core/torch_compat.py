@@ -18,7 +18,7 @@ from torch.autograd import forward_ad
 
 @functools.cache
 def find(name: str) -> Any:
-    """Return the object that `module:attribute` names, imported now, or None."""
+    """Return the object that `module:attribute` or `module:` names, imported now, or None."""
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError):
@@ -152,7 +152,7 @@ def check_graph_inputs(tensor: Tensor, check: Callable[[list[Tensor]], None]) ->
 
 def partitioner_config() -> Any:
     """PyTorch's own docs set `activation_memory_budget` here."""
-    return require("torch._functorch:config", "dropout in a compiled graph")
+    return require("torch._functorch.config:", "dropout in a compiled graph")
 
 
 def memory_budget(node: Any) -> float:
@@ -199,7 +199,7 @@ def traced_closure(context: Any, name: str) -> tuple[Any, Sequence[Any]]:
 
 def set_traced_locals(context: Any, **values: Any) -> None:
     """In that hook, set locals to constants, or to lists from `traced_closure`."""
-    variables = find("torch._dynamo:variables")
+    variables = find("torch._dynamo.variables:")
     context._i_will_not_complain_if_bc_breaks_InstructionTranslator().symbolic_locals.update({
         name: variables.TupleVariable(value) if isinstance(value, list) else variables.ConstantVariable.create(value)
         for name, value in values.items()

@@ -43,13 +43,21 @@ class Fp8Softmax {
       usual &= exponents[half] < fminf(fminf(row_max[half] + HEADROOM, LARGE_EXPONENT), reach[half]);
     }
     if (__builtin_expect(!__all_sync(ALL_LANES, usual), false)) {
-      const bool has_large[2] = {exponents[0] < reach[0], exponents[1] < reach[1]};
-      if (__any_sync(ALL_LANES, tile_max[0] == 0 || tile_max[1] == 0)) {
+      if (__any_sync(ALL_LANES, reach[0] == -infinity() || reach[1] == -infinity())) {
 #pragma unroll
-        for (int half = 0; half < 2; half++) tile_max[half] = row_maximum(scores, half);
+        for (int half = 0; half < 2; half++) {
+          const float own = negative_maximum(scores, half);
+          if (reach[half] == -infinity()) reach[half] = fmaf(own, scales[half], SHIFT - TINY);
+          const float pair = fmaxf(own, __shfl_xor_sync(ALL_LANES, own, 1));
+          const float all = fmaxf(pair, __shfl_xor_sync(ALL_LANES, pair, 2));
+          if (tile_max[half] == 0) tile_max[half] = all;
+          exponents[half] = __fmul_rn(tile_max[half], scales[half]);
+        }
       }
-#pragma unroll
-      for (int half = 0; half < 2; half++) exponents[half] = __fmul_rn(tile_max[half], scales[half]);
+      const auto needs_no_test = [&](int half) {
+        return exponents[half] < reach[half] || tile_max[half] == -infinity();
+      };
+      const bool has_large[2] = {needs_no_test(0), needs_no_test(1)};
       choose_shifts(scores, tile_max, exponents, shifts);
       raise_row_max(exponents, output);
       if (!__all_sync(ALL_LANES, has_large[0] && has_large[1])) {
@@ -87,6 +95,17 @@ class Fp8Softmax {
     const int own = __float_as_int(value);
     const auto other = [&](int distance) { return __shfl_xor_sync(ALL_LANES, own, distance); };
     return __int_as_float(max(max(own, other(1)), max(other(2), other(3))));
+  }
+
+  // The largest of this lane's scores in a row, if none is positive. Such floats order against their bits.
+  template <int SIZE>
+  static DEVICE float negative_maximum(const float (&scores)[SIZE], int half) {
+    u32 lowest = ~0u;
+#pragma unroll
+    for (int index = 2 * half; index < SIZE; index += 4) {
+      lowest = min(lowest, min(__float_as_uint(scores[index]), __float_as_uint(scores[index + 1])));
+    }
+    return __uint_as_float(lowest);
   }
 
   // Adds in bf16 each row with a tiny P for at least half its visible keys, and masks it for the E4M3 GEMM. Only a row

@@ -84,7 +84,8 @@ class BackwardCall(NamedTuple):
 class StoreCall(NamedTuple):
     """Token t goes to slot `page * page_size + offset`, unless that is not in the pool.
 
-    A store to FP8 divides by the scale, rounds to nearest and saturates. NaN stays NaN.
+    A store to FP8 divides by the scale, rounds to nearest and saturates. NaN stays NaN. It first sets a dynamic
+    scale. Caches with those share no memory with each other or with their scales.
     """
 
     k: Tensor  # [B, S, Hkv, D], or [T, Hkv, D]
@@ -200,9 +201,9 @@ class StepCall(NamedTuple):
     """Rotates `attention.q` and `k`, stores `k` and `v` as a `StoreCall` would, and attends.
 
     Token i of a sequence with n tokens has the place `seq_lens[b] - n + i` in the cache, which is also its default
-    position. A token with a negative place (so any of a padding row) or outside the offsets is not stored, and its
-    position, k and v do not matter; with a negative place its query is normalised but not rotated. A scale for each
-    sequence goes with the token's sequence.
+    position; under `Mask.draft` that is its query's position there. A token with a negative place (so any of a padding
+    row) or outside the offsets is not stored, and its position, k and v do not matter; with a negative place its query
+    is normalised but not rotated. A scale for each sequence goes with the token's sequence.
 
     - A sequence is also *bad* if the position of a token with a place is not in the tables. Its output and LSE are NaN.
     - A bad sequence's own new slots may or may not be written, with any values. A token whose page is not in the pool,

@@ -14,6 +14,9 @@ MAX_DISTANCE = 2 * MAX_LENGTH
 # `scale`, `softcap` and their ratio then fit the kernels' fp32.
 MAX_FACTOR = 1e18
 
+# The most new tokens of a sequence under `draft_mask`. A query's row of it then fits one 64-bit word.
+MAX_DRAFTS = 64
+
 # The least scale that `quantize` gives: the smallest normal fp32 number.
 MIN_SCALE = 2.0**-126
 

@@ -18,14 +18,19 @@ class Quantized:
         data: `[..., heads, head_dim]`, in `torch.float8_e4m3fn` or `torch.float8_e5m2`.
         scale: A number, or an fp32 tensor of one value, of shape `[heads, 1]`, or of shape `[B, 1, heads, 1]`, where
             `B` counts sequences.
+        dynamic: For a cache alone. The scale is then fp32 `[pages, page_size, heads, 1]`, and a store sets it for each
+            token and head from that row's largest size, so nothing clips.
     """
 
     data: Tensor
     scale: float | Tensor
+    dynamic: bool = False  # which a record that was saved without it reads from the class
 
     def dequantize(self) -> Tensor:
         """`data * scale`, in fp32. A scale for each sequence needs data of shape `[B, length, heads, head_dim]`."""
         data, scale = self.data, self.scale
+        if self.dynamic:
+            return data.float() * check_dynamic_scale("scale", scale, data)
         if not isinstance(scale, Tensor):
             return data.float() * scale
         scale = scale.float()
@@ -42,6 +47,14 @@ class Quantized:
 
 def data_of(value: Tensor | Quantized) -> Tensor:
     return value.data if isinstance(value, Quantized) else value
+
+
+def check_dynamic_scale(name: str, scale: object, data: Tensor) -> Tensor:
+    if not isinstance(scale, Tensor):
+        raise checks.wrong_type(name, scale, "an fp32 tensor, since it is dynamic")
+    checks.check_tensor(name, scale, (torch.float32,), data.device)
+    checks.check_shape(name, scale, "one value for each token and head, since it is dynamic", (*data.shape[:-1], 1))
+    return scale
 
 
 def check_data(name: str, value: object, device: torch.device | None = None) -> Tensor:

@@ -19,13 +19,14 @@ from headlong._core.limits import (
     FP8_DTYPES,
     INDEX_DTYPES,
     MAX_DISTANCE,
+    MAX_DRAFTS,
     MAX_FACTOR,
     MAX_HEAD_DIM,
     MAX_LENGTH,
     MAX_VALUE_DIM,
     lse_dtype,
 )
-from headlong._core.records import Quantized, check_data
+from headlong._core.records import Quantized, check_data, check_dynamic_scale
 
 Arguments = Mapping[str, Any]
 Window = int | tuple[int | None, int | None] | None
@@ -39,13 +40,14 @@ class Sequences(NamedTuple):
     - A sequence is *bad* if one of its offsets lies outside its packed tensor, `key_start` is negative, `key_end` is
       negative or past the sequence's keys or capacity, or `q_offsets` is beyond `MAX_LENGTH` either way. Its output and
       LSE are NaN, and no other sequence is harmed.
-    - A sequence with more than `max_seqlen_q` queries is either right or bad.
+    - A sequence with more than `max_seqlen_q` queries is either right or bad. With more than a packed `Mask.draft` has
+      columns, it is bad.
     - Falling offsets give undefined values, but no access outside a tensor.
     """
 
     cu_seqlens_q: Tensor | None = None  # [B + 1]
     cu_seqlens_k: Tensor | None = None  # given with `cu_seqlens_q`, unless the keys are paged
-    max_seqlen_q: int | None = None  # only for packed queries over a cache
+    max_seqlen_q: int | None = None  # only for packed queries over a cache; at most the columns of a `Mask.draft`
     key_start: Tensor | None = None  # [B]
     key_end: Tensor | None = None  # [B]; a cache's `seq_lens`
     q_offset: int | None = None  # at most one of these two; with neither, the last query sits on the last key
@@ -64,6 +66,8 @@ class Sequences(NamedTuple):
                 cu_seqlens_k = _key_offsets(arguments.get("cu_seqlens_k"), cu_seqlens_q, q, kv.k)
         if (max_seqlen_q := arguments.get("max_seqlen_q")) is not None:
             max_seqlen_q = _query_bound(max_seqlen_q, cu_seqlens_q is not None)
+        if (draft := arguments.get("draft_mask")) is not None:
+            max_seqlen_q = _check_draft(draft, q, max_seqlen_q)
         if (key_start := arguments["key_start"]) is not None:
             checks.check_per_sequence("key_start", key_start, batch, device)
         name = "seq_lens" if kv.paged else "key_end"
@@ -108,6 +112,25 @@ def _query_bound(value: object, packed: bool) -> int:
     if bound < 0:
         raise ValueError(f"max_seqlen_q is {bound}; it must be at least 0, or None for no bound")
     return min(max(bound, 1), MAX_LENGTH)  # kernels size their grids by it
+
+
+def _check_draft(value: object, q: Tensor, max_seqlen_q: int | None) -> int | None:
+    """Check `draft_mask`, and return the bound on a packed sequence's queries."""
+    draft = checks.check_tensor("draft_mask", value, (torch.bool,), q.device)
+    if q.dim() == 4:
+        checks.check_shape("draft_mask", draft, "[batch, queries, queries]", (*q.shape[:2], q.shape[1]))
+    elif draft.dim() != 2 or draft.shape[0] != q.shape[0] or (draft.shape[1] == 0 and q.shape[0] != 0):
+        raise ValueError(
+            f"draft_mask has shape {list(draft.shape)}; with cu_seqlens_q it must be [tokens, max_seqlen_q], with "
+            f"{q.shape[0]} tokens and at least 1 column"
+        )
+    if (width := draft.shape[-1]) > MAX_DRAFTS:
+        raise ValueError(f"draft_mask has shape {list(draft.shape)}; a tree may have at most {MAX_DRAFTS} new tokens")
+    if q.dim() == 4:
+        return None
+    if max_seqlen_q is not None and max_seqlen_q > max(width, 1):
+        raise ValueError(f"max_seqlen_q is {max_seqlen_q}; it must be at most {width}, the columns of draft_mask")
+    return max(width, 1) if max_seqlen_q is None else max_seqlen_q
 
 
 class KV(NamedTuple):
@@ -219,21 +242,31 @@ def _check_heads(heads: int, kv_heads: int, head_dim: int, value_dim: int, k: st
 
 
 class Mask(NamedTuple):
-    """Which of its sequence's keys a query at position p sees: those from p - left to p + right that `dense` keeps."""
+    """Which of its sequence's keys a query at position p sees: those from p - left to p + right that `dense` keeps.
+
+    With `draft`, let base be the sequence's length less its queries. Query i's *set* is itself and each j < i that its
+    row marks; the diagonal and what lies above it are not read. Of the keys from base on, it sees only base + j for j
+    in its set. For windows and ALiBi its position is base + |set| - 1, and that key's is base + the rank of j in the set.
+    `key_start`, and whether a key exists, go by base + j.
+    """
 
     left: int = MAX_DISTANCE  # which is unbounded
     right: int = MAX_DISTANCE  # 0 for causal attention
     dense: Tensor | None = None  # boolean, broadcasts to [B, H, Sq, Sk]
+    draft: Tensor | None = None  # boolean [B, Sq, Sq], or packed [Tq, W]; only over a cache, and with a `right` of 0
 
     @classmethod
     def checked(cls, arguments: Arguments, q: Tensor, k: Tensor) -> "Mask":
+        """`Sequences.checked` has checked `draft_mask`, which bounds the queries."""
         left, right = (MAX_DISTANCE, MAX_DISTANCE) if arguments["window"] is None else _window(arguments["window"])
         if (dense := arguments.get("mask")) is not None:
             _check_per_score("mask", dense, (torch.bool,), q, k)
-        return cls(left, 0 if checks.check_flag("causal", arguments["causal"]) else right, dense)
+        causal, draft = checks.check_flag("causal", arguments["causal"]), arguments.get("draft_mask")
+        return cls(left, 0 if causal or draft is not None else right, dense, draft)
 
     def features(self) -> dict[str, bool]:
-        return {"windows": min(self.left, self.right) < MAX_DISTANCE, "mask": self.dense is not None}
+        windows = min(self.left, self.right) < MAX_DISTANCE
+        return {"windows": windows, "mask": self.dense is not None, "draft trees": self.draft is not None}
 
 
 def _window(window: object) -> tuple[int, int]:
@@ -310,10 +343,15 @@ class Score(NamedTuple):
 
 
 class Scale(NamedTuple):
-    """FP8 data stands for `data * factor * tensor`. Other data has the defaults."""
+    """FP8 data stands for `data * factor * tensor`. Other data has the defaults.
+
+    Both caches have `dynamic` scales, or neither has. A store sets such a scale as `QuantizeCall` says, from the row
+    that it would otherwise store. Those of keys that are not live may hold anything.
+    """
 
     factor: float = 1.0
     tensor: Tensor | None = None  # fp32: one value, [heads, 1] or [B, 1, heads, 1]
+    dynamic: bool = False  # the tensor is a cache's [pages, page_size, heads, 1] instead, and the factor is 1
 
     @classmethod
     def checked(cls, name: str, scale: object, batch: int | None, heads: int, device: torch.device) -> "Scale":
@@ -334,6 +372,10 @@ class Scale(NamedTuple):
         """Check the scale of the argument `name`, whose data has been checked."""
         if not isinstance(value := arguments[name], Quantized):
             return _UNIT
+        if value.dynamic is not False and checks.check_flag(f"{name}.dynamic", value.dynamic):
+            if name not in ("k_cache", "v_cache"):
+                raise ValueError(f"{name}.dynamic is True; only a cache may have dynamic scales, so dequantize it")
+            return cls(1.0, check_dynamic_scale(f"{name}.scale", value.scale, value.data), True)
         return cls.checked(f"{name}.scale", value.scale, batch, value.data.shape[-2], value.data.device)
 
     def check_divisor(self, name: str) -> None:
@@ -341,14 +383,14 @@ class Scale(NamedTuple):
             raise ValueError(f"{name} is {self.factor}; a store divides by it, so it must not be 0 or nearly 0")
 
     def strides(self) -> tuple[int, int]:
-        """Return how far the tensor moves from one sequence, and from one head, to the next."""
+        """Return how far a tensor that is not dynamic moves from one sequence, and from one head, to the next."""
         if self.tensor is None or self.tensor.numel() == 1:
             return 0, 0
         return self.tensor.stride(0) if self.tensor.dim() == 4 else 0, self.tensor.stride(-2)
 
     def select(self, sequences: slice | Tensor) -> "Scale":
         """Return the scale of a batch of these sequences."""
-        if self.tensor is None or self.tensor.dim() != 4 or len(self.tensor) == 1:
+        if self.tensor is None or self.dynamic or self.tensor.dim() != 4 or len(self.tensor) == 1:
             return self
         return Scale(self.factor, self.tensor[sequences])
 
@@ -363,6 +405,17 @@ class Scales(NamedTuple):
     k: Scale = _UNIT
     v: Scale = _UNIT
     out: Scale = _UNIT  # an FP8 output is divided by it, rounded to nearest and saturated
+
+    @classmethod
+    def of_caches(cls, arguments: Arguments, batch: int | None, q: Scale = _UNIT) -> "Scales":
+        k, v = Scale.of("k_cache", arguments, batch), Scale.of("v_cache", arguments, batch)
+        if k.dynamic != v.dynamic:
+            dynamic, other = ("k_cache", "v_cache") if k.dynamic else ("v_cache", "k_cache")
+            raise ValueError(f"{dynamic} has dynamic scales and {other} has not; both must have them, or neither")
+        return cls(q, k, v)
+
+    def features(self) -> dict[str, bool]:
+        return {"dynamic scales": self.k.dynamic}
 
 
 NO_SCALES = Scales()
@@ -423,7 +476,7 @@ class Spec(NamedTuple):
     def features(self) -> dict[str, bool]:
         """Say which features the call uses, by the names under which a kernel declares them."""
         parts = {**self.sequences.features(), **self.kv.features(self.q), **self.mask.features()}
-        return {**parts, **self.score.features(), "FP8 output": self.out_dtype in FP8_DTYPES}
+        return {**parts, **self.score.features(), **self.scales.features(), "FP8 output": self.out_dtype in FP8_DTYPES}
 
     def with_sequences(self, **changes: Any) -> "Spec":
         return self._replace(sequences=self.sequences._replace(**changes))

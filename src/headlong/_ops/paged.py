@@ -45,6 +45,7 @@ def paged_attention(
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     key_start: Tensor | None = None,
+    draft_mask: Tensor | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
@@ -63,6 +64,9 @@ def paged_attention(
         block_table: `[B, max_pages]`; each sequence's pages, in order. Without one, page `b` is sequence `b`.
         cu_seqlens_q: `[B + 1]`; sequence `b` has the queries from `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`.
         max_seqlen_q: A bound on the queries of one packed sequence, which can save a launch.
+        draft_mask: Boolean `[B, Sq, Sq]`, or packed `[T, max_seqlen_q]`, for a tree of up to 64 drafts. Row `i` marks
+            query `i` and its ancestors, which come before it. The query gets what it would if those were the only new
+            tokens, whatever `causal` is.
         batch_invariant: Make a sequence's bits independent of the rest of the batch, of its pages and of the capacity.
         out: Receives the output, and is returned. Its dtype is the default for `out_dtype`. It may overlap q, but
             not a cache.
@@ -124,7 +128,7 @@ def describe_paged(arguments: Arguments, cast: dtypes.Cast = dtypes.cast) -> Spe
     mask, score = Mask.checked(arguments, q, kv.k), Score.checked(arguments, q, kv.k, batch)
     scales = NO_SCALES
     if q.itemsize == 1 or kv.k.itemsize == 1:
-        scales = Scales(*[Scale.of(name, arguments, batch) for name in ("q", "k_cache", "v_cache")])
+        scales = Scales.of_caches(arguments, batch, Scale.of("q", arguments, batch))
 
     batch_invariant = checks.check_flag("batch_invariant", arguments["batch_invariant"])
     return_lse = checks.check_flag("return_lse", arguments["return_lse"])

@@ -51,6 +51,7 @@ def attention_step(
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     key_start: Tensor | None = None,
+    draft_mask: Tensor | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
@@ -69,7 +70,8 @@ def attention_step(
         seq_lens: `[B]`; each sequence's keys, the new tokens included. 0 marks a padding row, which stores nothing.
         norm: None for no norm.
         rope: None for no rotation.
-        positions: Each token's row of the tables; broadcasts to `[B, Sq]` or `[T]`. Its place in the cache by default.
+        positions: Each token's row of the tables; broadcasts to `[B, Sq]` or `[T]`. By default its place in the cache,
+            or with `draft_mask` the place that it would have right after its ancestors.
 
     Returns:
         As `paged_attention` does.

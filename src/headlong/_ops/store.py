@@ -8,7 +8,7 @@ from headlong._core import checks
 from headlong._core.calls import Repeat, StoreCall
 from headlong._core.limits import FP8_DTYPES, INDEX_DTYPES, MAX_HEAD_DIM, MAX_VALUE_DIM
 from headlong._core.records import Quantized, check_data
-from headlong._core.spec import KV, Arguments, Scale, Scales, flatten
+from headlong._core.spec import KV, Arguments, Scales, flatten
 from headlong._ops import collisions, dtypes
 from headlong._ops.launch_cache import Accesses, execute, for_op
 from headlong._ops.library import define_mutating_op, needs_dispatcher
@@ -73,7 +73,7 @@ def describe_store(arguments: Arguments, cast: dtypes.Cast = dtypes.cast) -> Sto
 
     batch = tokens[0] if len(tokens) == 2 else None
     cache = KV.checked_caches(arguments, device)
-    scales = Scales(k=Scale.of("k_cache", arguments, batch), v=Scale.of("v_cache", arguments, batch))
+    scales = Scales.of_caches(arguments, batch)
     _, _, heads, head_dim = cache.k.shape
     value_dim = cache.v.shape[3]
     if heads < 1 or not 1 <= head_dim <= MAX_HEAD_DIM or not 1 <= value_dim <= MAX_VALUE_DIM:

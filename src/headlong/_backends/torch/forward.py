@@ -80,7 +80,7 @@ class Forward:
 
         A query sees only its own sequence and KV head, so the scales of k and v can go with it too.
         """
-        factor, scale = part
+        factor, scale = part.factor, part.tensor
         product = self.q.new_full((1,), factor, dtype=self.dtype)
         if scale is None or scale.numel() == 1:
             return product if scale is None else product * scale.reshape(1)

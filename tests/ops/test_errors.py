@@ -272,7 +272,7 @@ def test_the_other_functions_have_the_dense_one_s_keywords():
         return [(one.name, one.default) for one in parameters if one.kind is one.KEYWORD_ONLY]
 
     dense = [pair for pair in keywords(headlong.attention) if pair[0] not in ("mask", "bias")]
-    assert keywords(headlong.varlen_attention) == dense
+    assert [pair for pair in keywords(headlong.varlen_attention) if pair[0] != "out"] == dense
     of_results = "batch_invariant", "out_dtype", "out_scale", "return_lse"
     inputs = [pair for pair in keywords(headlong.attention) if pair[0] not in of_results]
     assert keywords(headlong.attention_backward)[4:] == inputs

@@ -1,5 +1,6 @@
 """`attention`, `varlen_attention` and `attention_backward`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,15 +12,22 @@ from headlong._core.calls import BackwardCall
 from headlong._core.limits import FLOAT_DTYPES, FP8_DTYPES, lse_dtype
 from headlong._core.records import Quantized, check_data
 from headlong._core.spec import KV, NO_SCALES, Arguments, Mask, Scale, Scales, Score, Sequences, Spec, Window, flatten
-from headlong._ops import backward, dtypes, forward
-from headlong._ops.launch_cache import execute
+from headlong._ops import backward, collisions, dtypes, forward
+from headlong._ops.launch_cache import Accesses, execute
 from headlong._ops.library import needs_dispatcher
+from headlong._ops.out import check_out, deliver, writes_directly
 from headlong._ops.signatures import implemented_by
+
+_ACCESSES = Accesses(written=("out",), read=("q", "k", "v"))
 
 
 def _attention(arguments: Arguments) -> Any:
-    out, lse = execute(arguments, _in_full)
-    if arguments["out_dtype"] is not None and out.dtype in FP8_DTYPES:
+    if (given := arguments.get("out")) is None:
+        out, lse = execute(arguments, _in_full)
+    else:
+        out, lse = given, execute(arguments, _into_out, _ACCESSES)[1]
+        collisions.mark_written(out)
+    if (out is given or arguments["out_dtype"] is not None) and out.dtype in FP8_DTYPES:
         out = Quantized(out, 1.0 if arguments["out_scale"] is None else arguments["out_scale"])
     return (out, lse) if arguments["return_lse"] else out
 
@@ -103,6 +111,7 @@ def varlen_attention(
     key_end: Tensor | None = None,
     deterministic: bool | None = None,
     batch_invariant: bool = False,
+    out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     out_scale: float | Tensor | None = None,
     return_lse: bool = False,
@@ -118,6 +127,8 @@ def varlen_attention(
         v: `[Tk, Hkv, Dv]`.
         cu_seqlens_q: `[B + 1]`; sequence `b` has the queries from `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`.
         cu_seqlens_k: Likewise for the keys. If `Tk` is `Tq`, it defaults to `cu_seqlens_q`.
+        out: Receives the output, and is returned; in FP8, as the data of a `Quantized`. Its dtype is the default for
+            `out_dtype`. It may overlap q, k and v. With it, a call that would record a gradient is refused.
 
     Returns:
         The output `[Tq, H, Dv]`, or with `return_lse` the pair `(out, lse)`, where the LSE is `[H, Tq]`.
@@ -188,6 +199,16 @@ def _in_full(arguments: Arguments, plain: bool) -> tuple[Any, ...]:
     return forward.attend(call)
 
 
+def _into_out(arguments: Arguments, plain: bool) -> Sequence[Any]:
+    call, out = describe_attention(arguments), arguments["out"]
+    if call.score.dropout_p > 0:
+        call = forward.with_seed(call)
+    if not plain and needs_dispatcher([*(values := flatten(call)), out]):
+        with torch.no_grad():  # scales may be parameters
+            return deliver((*forward.forward_op(*values), None), out, call.kv)
+    return deliver(forward.run(call, out if writes_directly(call, out) else None), out, call.kv)
+
+
 def _backward_in_full(arguments: Arguments, plain: bool) -> tuple[Any, ...]:
     call = describe_backward(arguments)
     if not plain and needs_dispatcher(values := flatten(call), gradients=(call.dout, call.dlse)):
@@ -215,10 +236,14 @@ def describe_attention(arguments: Arguments, cast: dtypes.Cast = dtypes.cast) ->
         deterministic = checks.check_flag("deterministic", deterministic)
     if (batch_invariant := arguments["batch_invariant"]) is not False:
         batch_invariant = checks.check_flag("batch_invariant", batch_invariant)
-    if (out_dtype := arguments["out_dtype"]) is None:
-        out_dtype = dtypes.default_out_dtype(dtype)
-    else:
+    if (out_dtype := arguments["out_dtype"]) is not None:
         out_dtype = dtypes.out_dtype(out_dtype, dtype, fp8=True)
+    if (out := arguments.get("out")) is not None:
+        allowed = dtypes.out_dtypes(dtype) + (() if dtype == torch.float64 else FP8_DTYPES)
+        out_dtype = check_out(out, allowed if out_dtype is None else (out_dtype,), q, kv).dtype
+        checks.refuse_gradients({"q": q, "k": k, "v": v, "sinks": score.sinks, "out": out}, "calls with out")
+    elif out_dtype is None:
+        out_dtype = dtypes.default_out_dtype(dtype)
     if arguments["out_scale"] is not None and out_dtype not in FP8_DTYPES:
         raise ValueError(f"out_scale is given; it scales FP8 output, so for {out_dtype} output it must be None")
     return_lse = checks.check_flag("return_lse", arguments["return_lse"])
@@ -251,6 +276,7 @@ def _check_dtypes(q: Tensor, k: Tensor, v: Tensor) -> None:
 def describe_backward(arguments: Arguments, cast: dtypes.Cast = dtypes.cast) -> BackwardCall:
     """Check the arguments, and cast those that the back ends take in another dtype."""
     given = {**arguments, "batch_invariant": False, "out_dtype": None, "out_scale": None, "return_lse": True}
+    del given["out"]  # here an input
     for name in "qkv":
         if (dtype := check_data(name, arguments[name]).dtype) in FP8_DTYPES:
             raise TypeError(f"{name} has dtype {dtype}; FP8 is for inference, so dequantize it to take gradients")

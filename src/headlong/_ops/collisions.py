@@ -57,11 +57,12 @@ def check_caches(call: StoreCall | StepCall) -> None:
             )
 
 
-def check_out(out: Tensor, cache: KV) -> None:
+def check_out(out: Tensor, kv: KV) -> None:
     """Under a compiler, `check_traced_out` does this."""
-    if not torch.compiler.is_compiling() and has_address(out) and has_address(cache.k) and has_address(cache.v):
+    if not torch.compiler.is_compiling() and has_address(out):
         _check_elements("out", out)
-        _check_apart(out, cache.k, cache.v, overlap)
+        if kv.paged and has_address(kv.k) and has_address(kv.v):
+            _check_apart(out, kv.k, kv.v, overlap)
 
 
 def check_traced_out(out: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:

@@ -24,6 +24,7 @@ from headlong._ops.attention import (
 )
 from headlong._ops.merge import describe_merge, merge_states
 from headlong._ops.norm_rope import describe_rotate, qk_norm_rope
+from headlong._ops.out import writes_directly
 from headlong._ops.overlap import has_address, overlap
 from headlong._ops.quantize import describe_quantize, quantize
 from headlong._ops.store import describe_store, store_kv
@@ -42,7 +43,6 @@ _FUNCTIONS: dict[Callable[..., Any], tuple[str, Callable[..., Any], str]] = {
 }
 _NAMES = {entry[0]: function.__name__ for function, entry in reversed(_FUNCTIONS.items())}
 _NAMES["rotate_backward"] = "qk_norm_rope_backward"
-_WRITES_DIRECTLY: dict[str, Callable[..., bool]] = {"paged": paged.writes_directly, "step": step.writes_directly}
 _NO_PAIRS = Plan("none, since no query meets a key", "none")
 
 
@@ -110,8 +110,8 @@ def explain(function: Callable[..., Any], /, *args: Any, target: str | None = No
             copies.append(f"{each}, cast to {tensor.dtype}")
     if operation in ("store", "step"):
         copies += _check_writes(call)
-    writes_directly = _WRITES_DIRECTLY.get(operation)
-    if writes_directly is not None and (out := arguments["out"]) is not None and not writes_directly(call, out):
+    out = None if operation == "backward" else arguments.get("out")
+    if out is not None and not (step.step_writes_directly if operation == "step" else writes_directly)(call, out):
         copies.append("out, through a temporary, since it is not contiguous, is misaligned or overlaps an input")
     with targets.assuming(gpu):
         return _explanation(name, selection.select(operation, call), call, copies)

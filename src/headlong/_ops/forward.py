@@ -31,7 +31,7 @@ from headlong._ops.values import check_values
 def attend(call: Spec) -> tuple[Any, ...]:
     """Return the output, the LSE and a `Repeat`."""
     if call.score.dropout_p > 0:
-        call = call._replace(score=call.score._replace(dropout_seed=draw_seed(call.device)))
+        call = with_seed(call)
     values = flatten(call)
     inputs = call.q, call.kv.k, call.kv.v, call.score.bias, call.score.sinks
     trains = torch.is_grad_enabled() and (
@@ -44,6 +44,10 @@ def attend(call: Spec) -> tuple[Any, ...]:
     _ready_for_training(values)
     out, lse = forward_op(*values) if needs_dispatcher(values, False) else _Attention.apply(values, *inputs)
     return out if out.dtype == call.out_dtype else out.to(call.out_dtype), lse, None
+
+
+def with_seed(call: Spec) -> Spec:
+    return call._replace(score=call.score._replace(dropout_seed=draw_seed(call.device)))
 
 
 def _ready_for_training(values: list[Any]) -> None:

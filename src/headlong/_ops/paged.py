@@ -14,9 +14,8 @@ from headlong._core.spec import KV, NO_SCALES, Arguments, Mask, Scale, Scales, S
 from headlong._ops import collisions, dtypes, forward
 from headlong._ops.launch_cache import Accesses, execute
 from headlong._ops.library import needs_dispatcher
-from headlong._ops.overlap import overlap
+from headlong._ops.out import check_out, deliver, writes_directly
 from headlong._ops.signatures import implemented_by
-from headlong._ops.traced_views import refuse_shared_input
 
 _ACCESSES = Accesses(written=("out",), read=("q", "k_cache", "v_cache"))
 
@@ -84,32 +83,6 @@ def _in_full(arguments: Arguments, plain: bool) -> Sequence[Any]:
     return deliver(forward.run(call, out if out is not None and writes_directly(call, out) else None), out, call.kv)
 
 
-def deliver(outcome: Sequence[Any], out: Tensor | None, cache: KV) -> Sequence[Any]:
-    """See that the caller's `out` is filled, and then put None in its place, so that a repeat allocates none."""
-    result, lse, repeat = outcome
-    if out is None:
-        return outcome
-    if result is out:
-        return None, lse, repeat
-    if torch.compiler.is_compiling():
-        _fill_op(out, result, cache.k, cache.v)
-    else:
-        out.copy_(result)
-    return None, lse, None
-
-
-def _fill_traced(out: Tensor, result: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
-    """Fill `out` as an op, since Dynamo cannot ask which tensors share memory. AOTAutograd traces through it."""
-    refuse_shared_input("out", out)
-    collisions.check_traced_out(out, k_cache, v_cache)
-    out.copy_(result)
-
-
-def writes_directly(call: Spec, out: Tensor) -> bool:
-    """Say whether a kernel can write to the caller's `out`."""
-    return out.is_contiguous() and out.data_ptr() % 16 == 0 and not overlap(out, call.q)
-
-
 def describe_paged(arguments: Arguments, cast: dtypes.Cast = dtypes.cast) -> Spec:
     """Check the arguments, and cast q if autocast asks for it."""
     q = check_data("q", arguments["q"])
@@ -137,17 +110,9 @@ def describe_paged(arguments: Arguments, cast: dtypes.Cast = dtypes.cast) -> Spe
         raise TypeError(f"k_cache has dtype torch.float64; under {dtype} queries it must have 32 bits or fewer")
     out_dtype = None if arguments["out_dtype"] is None else dtypes.out_dtype(arguments["out_dtype"], dtype)
     if (out := arguments["out"]) is not None:
-        checks.check_tensor("out", out, dtypes.out_dtypes(dtype) if out_dtype is None else (out_dtype,), device)
-        checks.check_shape("out", out, "q's, with the head dim of v_cache", (*q_shape[:-1], kv.v.shape[3]))
-        checks.check_writable("out", out)
+        check_out(out, dtypes.out_dtypes(dtype) if out_dtype is None else (out_dtype,), q, kv)
         if out.requires_grad:
             checks.refuse_gradient("out")
-        collisions.check_out(out, kv)
         out_dtype = out.dtype
     q, out_dtype = q if dtype is q.dtype else cast(q, dtype), out_dtype or dtypes.default_out_dtype(dtype)
     return Spec(q, kv, sequences, mask, score, scales, out_dtype, return_lse, forced_backend(), batch_invariant)
-
-
-torch.library.define("headlong::_fill_out", "(Tensor(a!) out, Tensor result, Tensor k_cache, Tensor v_cache) -> ()")
-torch.library.impl("headlong::_fill_out", "CompositeImplicitAutograd", _fill_traced)
-_fill_op = torch.ops.headlong._fill_out.default

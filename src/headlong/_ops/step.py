@@ -15,6 +15,7 @@ from headlong._core.spec import Arguments, Scale, Window, flatten
 from headlong._ops import collisions, dtypes, paged
 from headlong._ops.launch_cache import Accesses, execute, for_op, through_view
 from headlong._ops.library import define_mutating_op, needs_dispatcher
+from headlong._ops.out import deliver, writes_directly
 from headlong._ops.overlap import overlap
 from headlong._ops.signatures import implemented_by
 from headlong._ops.values import check_step_values
@@ -82,15 +83,15 @@ def _in_full(arguments: Arguments, plain: bool) -> Sequence[Any]:
     call, out = describe_step(arguments), arguments["out"]
     if not plain and needs_dispatcher([*(values := flatten(call)), out]):
         with torch.no_grad():  # weights, sinks and scales may be parameters
-            return paged.deliver((*_op(*values), None), out, call.cache)
-    result, lse, repeat = _run(call, out if out is not None and writes_directly(call, out) else None)
+            return deliver((*_op(*values), None), out, call.cache)
+    result, lse, repeat = _run(call, out if out is not None and step_writes_directly(call, out) else None)
     repeat = through_view(repeat, call.rotation.positions, arguments["positions"])
-    return paged.deliver((result, lse, repeat), out, call.cache)
+    return deliver((result, lse, repeat), out, call.cache)
 
 
-def writes_directly(call: StepCall, out: Tensor) -> bool:
+def step_writes_directly(call: StepCall, out: Tensor) -> bool:
     """Say whether a kernel can write to the caller's `out`."""
-    return paged.writes_directly(call.attention, out) and not (overlap(out, call.k) or overlap(out, call.v))
+    return writes_directly(call.attention, out) and not (overlap(out, call.k) or overlap(out, call.v))
 
 
 def describe_step(arguments: Arguments, cast: dtypes.Cast = dtypes.cast) -> StepCall:

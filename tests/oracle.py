@@ -254,14 +254,37 @@ def _last_rounding(exact, dtype):
 def stored(cache, tokens, slots):
     """What the cache's tensor should hold after `store_kv`, in fp64 on the CPU."""
     data, scale = data_and_scale(cache)
-    tokens, slots = tokens.cpu(), slots.cpu().long()
+    tokens = tokens.cpu()
     if data.dtype.itemsize == 1:
         largest = torch.finfo(data.dtype).max
+        scale = row_scales(tokens, data.dtype) if is_dynamic(cache) else scale
         tokens = (tokens.float() / scale.cpu().float()).clamp(-largest, largest)
-    expected = contents(cache).flatten(0, 1)
+    return _with_rows(contents(cache), tokens.to(data.dtype), slots)
+
+
+def stored_scales(cache, tokens, slots):
+    """What the cache's scale should hold after `store_kv`, likewise."""
+    data, scale = data_and_scale(cache)
+    scale = scale.cpu().clone(memory_format=torch.contiguous_format)
+    return _with_rows(scale, row_scales(tokens.cpu(), data.dtype), slots) if is_dynamic(cache) else scale
+
+
+def _with_rows(pool, rows, slots):
+    expected, slots = pool.flatten(0, 1), slots.cpu().long()
     kept = (slots >= 0) & (slots < len(expected))
-    expected[slots[kept]] = tokens.to(data.dtype).double()[kept]
-    return expected.view(data.shape)
+    expected[slots[kept]] = rows.double()[kept]
+    return expected.view(pool.shape)
+
+
+def row_scales(rows, format):
+    """The dynamic scale of each row, in fp32."""
+    largest = torch.where(rows.isfinite(), rows.double().abs(), 0).amax(-1, keepdim=True)
+    ratio = (largest / torch.finfo(format).max).clamp(2**-126, torch.finfo(torch.float32).max)
+    return torch.where(largest == 0, 1, ratio).float()
+
+
+def is_dynamic(cache):
+    return not torch.is_tensor(cache) and cache.dynamic
 
 
 def contents(cache):
@@ -365,6 +388,8 @@ def _paged(dtype, q, k_cache, v_cache, seq_lens, block_table, options):
                 own[name] = own[name][batch]
         k, v = (_gather(cache, block_table, batch, max(lengths[batch])) for cache in (k_cache, v_cache))
         span = slice(offsets[batch.start], offsets[batch.stop])
+        if "draft_mask" in own:
+            own["draft_mask"] = own["draft_mask"].flatten(0, -2)[span, :queries].reshape(len(members), queries, queries)
         if "score_error" in own:
             by_row = own["score_error"].mT.expand(q.shape[:-1]).flatten(0, -2)
             own["score_error"] = by_row[span].unflatten(0, (len(members), queries)).mT
@@ -384,6 +409,8 @@ def _gather(cache, block_table, batch, length):
     else:
         page = block_table[batch].long()[:, key // max(data.shape[1], 1)] % max(data.shape[0], 1)
     values = bits(data)[page, key % max(data.shape[1], 1)].view(data.dtype).double()
+    if is_dynamic(cache):
+        return values * scale[page, key % max(data.shape[1], 1)]
     return values * (scale[batch] if scale.dim() == 4 and scale.numel() > 1 else scale)
 
 
@@ -445,9 +472,20 @@ def _visible(q, k, options):
     offset = per_sequence(options["q_offset"]) if "q_offset" in options else end - q.shape[1]
     p = torch.arange(q.shape[1], device=q.device)[:, None] + offset
     j = torch.arange(k.shape[1], device=q.device)
+    visible = (start <= j) & (j < end)
+    if "draft_mask" in options:
+        # Each query's sequence is the old keys, its ancestors and itself. So drop the others, and count again.
+        base, kept = offset, torch.ones(len(q), 1, q.shape[1], k.shape[1], dtype=torch.bool, device=q.device)
+        marks = options["draft_mask"].tril() | torch.eye(q.shape[1], dtype=torch.bool, device=q.device)
+        dropped = torch.zeros_like(kept, dtype=torch.int64)
+        for token in range(q.shape[1]):
+            unmarked = ~marks[:, None, :, token, None]
+            kept &= ~(unmarked & (j == base + token))
+            dropped += unmarked & (j > base + token)
+        visible, p, j = visible & kept, base + marks.sum(2)[:, None, :, None] - 1, j - dropped
     distance = (p - j).abs()
 
-    visible = ((start <= j) & (j < end)).expand(distance.shape)
+    visible = visible.expand(distance.shape)
     if options.get("causal"):
         visible = visible & (j <= p)
     window = options.get("window", (None, None))

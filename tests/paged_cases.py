@@ -134,6 +134,77 @@ DIMS = [
     PagedCase("dim_256_chunk", [140], 70, {"window": 90}, heads=(2, 1), dims=(256, 256)),
 ]
 
+# `attention_step` runs the cases of these two functions too.
+FOREST = {"lengths": [140, 33, 200, 0, 9, 75], "queries": [1, 33, 64, 2, 0, 4], "heads": (4, 1)}
+DYNAMIC = {"cache_dtype": E4M3, "scales": "dynamic"}
+
+
+def tree_cases(Case):
+    placed = {"positions": "token"} if hasattr(Case, "positions") else {}  # the default ones would be negative
+    small = {"heads": (4, 1), "tree": "random"}
+    deep = {"heads": (4, 1), "tree": "deep"}
+    return [
+        *(Case(f"tree_of_{count}", [count, 67, 0, 131], count, **small) for count in (1, 4, 8, 9, 33, 64)),
+        *(Case(f"tree_{shape}", PAIR, 8, heads=(4, 1), tree=shape) for shape in ("chain", "flat")),
+        Case("tree_deep_64", [64, 160], 64, **deep, page_size=1),
+        Case("tree_group_7", PAIR, 5, heads=(14, 2), tree="deep", indices="strided"),
+        Case("tree_group_1", PAIR, 26, heads=(3, 3), tree="deep", page_size=None),
+        Case("tree_not_causal", PAIR, 8, {"causal": False, "window": (None, 3)}, **small),
+        Case("tree_past_the_keys", [2, 0, 5, 1], 8, {"window": 2}, **deep, **placed),
+        Case("tree_window_1", PAIR, 8, {"window": 1}, **deep),
+        Case("tree_window_in_the_tree", PAIR, 8, {"window": 3}, **deep, page_size=3),
+        Case("tree_window_64_tokens", [64, 300], 64, {"window": 9}, **deep),
+        Case("tree_window_flat", [330, 128 + 64 + 69], 64, {"window": 70}, heads=(4, 1), tree="flat"),
+        Case("tree_key_start", [150, 150, 150, 40], 8, {"key_start": [1, 142, 145, 40]}, **deep),
+        Case("tree_alibi", PAIR, 8, {"alibi_slopes": (4,), "scale": 0.0}, **small),
+        Case("tree_alibi_64_tokens", [64, 150], 64, {"alibi_slopes": (2, 4), "window": 20}, **deep),
+        Case("tree_packed", **FOREST, tree="deep", margins=(3, 70), indices="strided"),
+        Case("tree_packed_drafts", RAGGED, [1, 0, 2, 8, 5], {"sinks": (4,)}, **small, margins=(2, 9)),
+        Case("tree_packed_wider_than_needed", PAIR, [3, 6], **small, tree_width=40),
+        Case("tree_packed_with_bound", PAIR, [3, 6], {"max_seqlen_q": 6}, **small, tree_width=64),
+        Case("tree_no_queries", PAIR, 0, **small),
+        Case("tree_no_sequences", [], [], **small, margins=(2, 3)),
+        Case("tree_batch_invariant", **FOREST, options={"batch_invariant": True}, tree="random"),
+        Case("tree_every_option", **FOREST, options=EVERY_OPTION | {"window": 12}, tree="deep", **DYNAMIC,
+             dtype=float16, margins=(1, 1), page_size=3, narrow=True),
+        Case("tree_float32", PAIR, 8, {"alibi_slopes": (4,), "window": 4}, **deep, dtype=float32),
+        Case("tree_across_splits", [1028, 2050], 8, {"batch_invariant": True}, **deep),
+        Case("tree_dim_128_e4m3", [70, 300], 26, dims=(128, 128), tree="deep", cache_dtype=E4M3, scales="head"),
+        Case("tree_long", [8195, 8, 4099], 8, tree="deep", dims=(128, 128), large=True),
+        Case("tree_long_64_tokens", [8200, 64, 4130], 64, {"window": 3000}, tree="deep", dims=(128, 128), large=True),
+    ]
+
+
+def dynamic_cases(Case):
+    # With a window of 2, a row of small values is not lost among large ones, which its tile also holds.
+    apart = {"options": {"window": 2, "out_dtype": float32}, "spread": 40, "heads": (4, 1), **DYNAMIC}
+    return [
+        Case("dynamic", RAGGED, **DYNAMIC),
+        Case("dynamic_e5m2", RAGGED, 2, cache_dtype=E5M2, scales="dynamic", page_size=3),
+        Case("dynamic_page_1", PAIR, 4, {"softcap": 5.0}, **DYNAMIC, page_size=1, pool="halves"),
+        Case("dynamic_contiguous", RAGGED, 2, **DYNAMIC, page_size=None, pool="head_major"),
+        *(Case(f"dynamic_{pool}", PAIR, **DYNAMIC, pool=pool) for pool in ("heads_first", "unlike", "padded")),
+        Case("dynamic_one_slot", [1], heads=(4, 1), **DYNAMIC, page_size=None, spare=0),
+        Case("dynamic_no_slots", [0, 0], **DYNAMIC, page_size=None, spare=0),
+        Case("dynamic_negative", PAIR, 2, {"sinks": (8,)}, **DYNAMIC, sign=-1),
+        Case("dynamic_key_start_and_window", [200, 200], 2, {"key_start": [170, 7], "window": 50}, **DYNAMIC),
+        Case("dynamic_chunk", [70, 261], 70, heads=(4, 1), **DYNAMIC),
+        Case("dynamic_mixed", **MIXED, **DYNAMIC, margins=(1, 2), page_size=48),
+        Case("dynamic_batch_invariant", [1100, 0, 17], 2, {"batch_invariant": True}, **DYNAMIC),
+        Case("dynamic_float32", PAIR, 2, dtype=float32, **DYNAMIC),
+        Case("dynamic_far_apart", PAIR, 8, **apart),
+        Case("dynamic_far_apart_float16", PAIR, 8, **apart, dtype=float16),
+        Case("dynamic_far_apart_chunk", [70, 150], 70, **apart, dtype=float16),
+        Case("dynamic_dim_128", PAIR, dims=(128, 128), **DYNAMIC),
+        Case("dynamic_dim_192_128", PAIR, dims=(192, 128), **DYNAMIC),
+        Case("dynamic_dim_256_chunk", [140], 70, heads=(2, 1), dims=(256, 256), **DYNAMIC),
+        Case("dynamic_dim_512", [70, 19], heads=(16, 1), dims=(512, 512), **DYNAMIC),
+        Case("dynamic_dim_35_21", PAIR, 2, dims=(35, 21), **DYNAMIC),
+        Case("dynamic_long", [20001, 3], 2, **DYNAMIC, spread=12, dims=(128, 128), large=True),
+        Case("dynamic_large_mixed", [3000, 1900, 5], [1, 900, 5], **DYNAMIC, dims=(128, 128), large=True),
+    ]
+
+
 # Long sequences, which a GPU cuts into many KV splits, and more short ones than it has SMs.
 WIDE = {"dims": (128, 128), "large": True}
 LARGE = [
@@ -160,4 +231,6 @@ LARGE = [
 ]
 # fmt: on
 
-PAGED_CASES = PAGES + QUERIES + PACKED + OPTIONS + DTYPES + DIMS + LARGE
+PAGED_CASES = (
+    PAGES + QUERIES + PACKED + OPTIONS + DTYPES + DIMS + LARGE + tree_cases(PagedCase) + dynamic_cases(PagedCase)
+)

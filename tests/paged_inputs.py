@@ -9,7 +9,7 @@ import torch
 
 import headlong
 from tests.inputs import build_options, poison, relayout
-from tests.oracle import assert_paged_matches, bits, contents, stored
+from tests.oracle import assert_paged_matches, bits, contents, data_and_scale, stored, stored_scales
 from tests.targets import FP8
 
 E4M3, E5M2 = FP8
@@ -25,10 +25,11 @@ def check_paged(**arguments):
 
 
 def check_store(k, v, k_cache, v_cache, slots, store=headlong.store_kv):
-    """Store, and compare every slot of both caches with the oracle's."""
-    expected = stored(k_cache, k, slots), stored(v_cache, v, slots)
+    """Store, and compare every slot and scale of both caches with the oracle's."""
+    expected = [(stored(cache, x, slots), stored_scales(cache, x, slots)) for cache, x in ((k_cache, k), (v_cache, v))]
     assert store(k, v, k_cache, v_cache, slots) is None
-    torch.testing.assert_close((contents(k_cache), contents(v_cache)), expected, rtol=0, atol=0, equal_nan=True)
+    found = [(contents(cache), data_and_scale(cache)[1].cpu()) for cache in (k_cache, v_cache)]
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def new_pools(pages, page_size, heads, dims, dtype, device, layout="token_major"):
@@ -57,10 +58,36 @@ def new_pools(pages, page_size, heads, dims, dtype, device, layout="token_major"
     return tuple(make[own](dim) for own, dim in zip(layouts, dims, strict=True))
 
 
+def with_dynamic_scales(pools, layout="token_major"):
+    """The pools as `Quantized`, with dynamic scales that hold NaN, in one of `new_pools`'s layouts."""
+    scales = new_pools(*pools[0].shape[:3], (1, 1), torch.float32, pools[0].device, layout)
+    return tuple(headlong.Quantized(pool, scale, dynamic=True) for pool, scale in zip(pools, scales, strict=True))
+
+
+def draw_trees(counts, width, generator, shape="random"):
+    """The rows of `draft_mask` for sequences with these numbers of queries. The columns past those hold garbage.
+
+    A token's parent is any earlier token or none ("random"), one of the last few ("deep"), the one before it ("chain"),
+    or none ("flat").
+    """
+    rows, first = torch.rand(sum(counts), width, generator=generator) < 0.5, 0
+    for count in counts:
+        tree = torch.eye(count, dtype=torch.bool)
+        for token, chance in enumerate(torch.rand(count, generator=generator).tolist()):
+            back = int(chance * {"random": token + 1, "deep": 3}.get(shape, 0))
+            if shape != "flat" and back < token:
+                tree[token] |= tree[token - 1 - back]
+        rows[first : first + count, :count] = tree
+        first += count
+    return rows
+
+
 def with_scales(pools, kind, batch, generator, sign=1):
     """The pools as `Quantized`, with scales near 1/4 and 1/2; for the kind None, as they are."""
     if kind is None:
         return pools
+    if kind == "dynamic":
+        return with_dynamic_scales(pools)
     if kind == "number":
         return tuple(headlong.Quantized(pool, sign * scale) for pool, scale in zip(pools, (0.25, 0.5), strict=True))
     heads = pools[0].shape[2]
@@ -90,9 +117,12 @@ class PagedCase:
     dims: tuple[int, int] = (64, 64)
     dtype: torch.dtype | None = None  # q's; the back end's usual one by default
     cache_dtype: torch.dtype | None = None  # q's by default
-    scales: str | tuple[str, str] | None = None  # "number"; or "one", "head" or "sequence", for both or for each
+    scales: str | tuple[str, str] | None = None  # "number", "dynamic"; or "one", "head", "sequence", for both or each
     sign: int = 1  # of the scales
-    pool: str = "token_major"  # one of `new_pools`'s layouts
+    spread: int = 2  # the powers of two by which the rows under dynamic scales differ
+    tree: str | None = None  # one of `draw_trees`'s shapes; strided as `indices` says
+    tree_width: int | None = None  # of a packed `draft_mask`; the most queries by default
+    pool: str = "token_major"  # one of `new_pools`'s layouts, which dynamic scales have too
     layout: str = "contiguous"  # q's; one of `relayout`'s
     q_size: float = 1.0  # multiplies q
     indices: str = "int32"  # or "int64", "strided"
@@ -125,17 +155,40 @@ class PagedCase:
             page = table[sequence, key // page_size]
         pools = new_pools(pages, page_size, self.heads[1], self.dims, self.cache_dtype or dtype, device, self.pool)
         source = torch.Generator(device).manual_seed(seed) if self.large else generator
+        place = page.to(device), (key % max(page_size, 1)).to(device)
         for pool in pools:
             values = torch.randn(len(key), *pool.shape[2:], generator=source, device=source.device)
             values = (values if self.scales is None else 4 * values).to(pool.dtype)
-            bits(pool)[page.to(device), (key % max(page_size, 1)).to(device)] = bits(values).to(device)
+            bits(pool)[place] = bits(values).to(device)
 
-        k_cache, v_cache = with_scales(pools, self.scales, batch, generator, self.sign)
+        if self.scales == "dynamic":
+            k_cache, v_cache = with_dynamic_scales(pools, "token_major" if self.pool == "v_in_k" else self.pool)
+            for cache in (k_cache, v_cache):
+                cache.scale[place] = (self.sign / 2 * self._row_sizes(len(key), generator)).to(device)
+        else:
+            k_cache, v_cache = with_scales(pools, self.scales, batch, generator, self.sign)
         arguments = {"q": relayout(q.to(device, dtype), self.layout), "k_cache": k_cache, "v_cache": v_cache}
         if self.page_size is not None:
             table = table.to(device, torch.int64 if self.indices == "int64" else torch.int32)
             arguments["block_table"] = table.T.contiguous().T if self.indices == "strided" else table
+        if self.tree is not None:
+            arguments["draft_mask"] = self._draft_mask(generator).to(device)
         return arguments | build_options(self, options, generator, device, dtype)
+
+    @property
+    def width(self):
+        """The columns of `draft_mask`."""
+        return (self.tree_width or max([1, *self.queries])) if self.packed else self.queries
+
+    def _draft_mask(self, generator):
+        counts = self.queries if self.packed else [self.queries] * len(self.lengths)
+        before, after = (torch.rand(rows, self.width, generator=generator) < 0.5 for rows in self.margins)
+        mask = draw_trees(counts, self.width, generator, self.tree)
+        mask = torch.cat([before, mask, after]) if self.packed else mask.view(len(counts), self.width, self.width)
+        return mask.mT.contiguous().mT if self.indices == "strided" else mask
+
+    def _row_sizes(self, tokens, generator):
+        return 2 ** (-self.spread * torch.rand(tokens, self.heads[1], 1, generator=generator))
 
     def _live_keys(self):
         """The sequence and the index of every key that may matter."""

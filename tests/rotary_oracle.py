@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from tests.oracle import assert_paged_matches, bits, data_and_scale
+from tests.oracle import assert_paged_matches, bits, data_and_scale, is_dynamic, row_scales
 
 
 def rotated(x, weight, positions, norm, rope):
@@ -92,7 +92,10 @@ def placed_tokens(q, k_cache, seq_lens, block_table=None, cu_seqlens_q=None, **o
 def assert_step_matches(result, q, k, v, k_cache, v_cache, norm=None, rope=None, positions=None, **options):
     """The new tokens' slots hold what they should, and `result` is attention over the cache as it now is."""
     tokens = placed_tokens(q, k_cache, **options)
-    positions = tokens.place if positions is None else positions.expand(q.shape[:-2]).flatten()[tokens.row]
+    if positions is None:
+        positions = _default_positions(q, tokens, **options)
+    else:
+        positions = positions.expand(q.shape[:-2]).flatten()[tokens.row]
     (rows, q_weight), (keys, k_weight) = _sides(q.flatten(0, -3), k.flatten(0, -3)[tokens.row], norm)
     epsilon = 0 if norm is None and rope is None else _epsilon(q)
 
@@ -107,6 +110,8 @@ def assert_step_matches(result, q, k, v, k_cache, v_cache, norm=None, rope=None,
     low, high = _roundings(exact, 8 * epsilon * terms, q.dtype)
     steps = (high.double() - low.double()).sum(-1) if q.dtype.itemsize == 2 else epsilon * terms.norm(dim=-1)
     data, scale = data_and_scale(k_cache)
+    if is_dynamic(k_cache):  # the scales of unused slots hold anything
+        data, scale = data.float() * scale, torch.ones(())
     largest_key = (
         data.float().nan_to_num(0, 0, 0).abs().max() * scale.abs().max() if data.numel() and scale.numel() else 0
     )
@@ -115,10 +120,25 @@ def assert_step_matches(result, q, k, v, k_cache, v_cache, norm=None, rope=None,
     assert_paged_matches(result, exact.to(q.dtype).view(q.shape), k_cache, v_cache, **options, score_error=score_error)
 
 
+def _default_positions(q, tokens, cu_seqlens_q=None, draft_mask=None, **others):
+    """A token's place, less the earlier new tokens that are not its ancestors."""
+    if draft_mask is None:
+        return tokens.place
+    query = tokens.row - (tokens.sequence * q.shape[1] if cu_seqlens_q is None else cu_seqlens_q[tokens.sequence])
+    rows = draft_mask.flatten(0, -2)[tokens.row].tolist()
+    others = [row[:index].count(False) for row, index in zip(rows, query.tolist(), strict=True)]
+    return tokens.place - torch.tensor(others, dtype=torch.int64, device=q.device)
+
+
 def _assert_stored(name, cache, tokens, *ends):
     data, scale = data_and_scale(cache)
-    if data.dtype.itemsize == 1:
+    if is_dynamic(cache):
+        scale, (one, other) = scale[tokens.page, tokens.offset], (end.abs() for end in ends)
+        bounds = (row_scales(sizes, data.dtype) for sizes in (one.minimum(other), one.maximum(other)))
+        _assert_between(f"the new scales of {name}", scale, *bounds)
+    elif data.dtype.itemsize == 1:
         scale = scale[tokens.sequence, 0] if scale.dim() == 4 and scale.numel() > 1 else scale.reshape(-1, 1)
+    if data.dtype.itemsize == 1:
         largest = torch.finfo(data.dtype).max
         ends = [(end.float() / scale.float()).clamp(-largest, largest) for end in ends]
     one, other = (end.to(data.dtype).double() for end in ends)

@@ -9,7 +9,7 @@ import torch
 
 import headlong
 from tests.inputs import poison, randn, relayout
-from tests.oracle import bits, data_and_scale
+from tests.oracle import bits, data_and_scale, is_dynamic
 from tests.paged_inputs import PagedCase
 from tests.rotary_oracle import assert_rotated, assert_rotation_gradients, assert_step_matches, placed_tokens
 
@@ -69,12 +69,15 @@ class Memory:
             parts = vars(value) if dataclasses.is_dataclass(value) else {"data": value}
             self.tensors |= {(name, field): part for field, part in parts.items() if torch.is_tensor(part)}
         self.tensors.pop(("out", "data"), None)
+        self.written = [(name, "data") for name in ("k_cache", "v_cache")]
+        if "k_cache" in arguments and is_dynamic(arguments["k_cache"]):
+            self.written += [(name, "scale") for name in ("k_cache", "v_cache")]
         self.copies = {_address(tensor): _storage(tensor).clone() for tensor in self.tensors.values()}
 
     def assert_unchanged(self, tokens=None):
         """But for the slots of `tokens`."""
-        for name in () if tokens is None or not len(tokens.page) else ("k_cache", "v_cache"):
-            now = bits(self.tensors[name, "data"])
+        for key in () if tokens is None or not len(tokens.page) else self.written:
+            now = bits(self.tensors[key])
             copy = self.copies[_address(now)].view(now.dtype).as_strided(now.shape, now.stride(), now.storage_offset())
             copy[tokens.page, tokens.offset] = now[tokens.page, tokens.offset]
         for (name, field), tensor in self.tensors.items():
@@ -183,7 +186,11 @@ class StepCase(Rotating, PagedCase):
             data = data_and_scale(arguments[name])[0]
             bits(data)[tokens.page, tokens.offset] = 255 if data.itemsize == 1 else -1
             rows = q.new_full((q.shape[:-2].numel(), self.heads[1], dim), math.nan)
-            rows[tokens.row] = (self.kv_size * torch.randn(len(tokens.row), *rows.shape[1:], generator=generator)).to(q)
+            values = self.kv_size * torch.randn(len(tokens.row), *rows.shape[1:], generator=generator)
+            if self.scales == "dynamic":
+                arguments[name].scale[tokens.page, tokens.offset] = math.nan
+                values *= self._row_sizes(len(values), generator)
+            rows[tokens.row] = values.to(q)
             if (start := arguments.get("key_start")) is not None:
                 rows[tokens.row[tokens.place < start[tokens.sequence]], 0] = math.nan
             new.append(rows.unflatten(0, q.shape[:-2]))

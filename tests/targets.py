@@ -67,6 +67,7 @@ class Target:
 
     def _cuda_serves_paged(self, case):
         queries = case.options.get("max_seqlen_q", math.inf) if case.packed else case.queries
+        queries = queries if case.tree is None else min(queries, case.width)
         multiple = 16 if case.cache_dtype in FP8 else 8
         widest = 512 if queries <= 8 and not case.options.get("batch_invariant") else 256
         return (

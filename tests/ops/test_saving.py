@@ -13,8 +13,26 @@ def test_saved_records_open_with_the_safe_loader():
     quantized, norm, rope = torch.load(SAVED, weights_only=True)
     assert list(map(type, (quantized, norm, rope))) == [headlong.Quantized, headlong.QKNorm, headlong.Rope]
     assert (quantized.data.dtype, quantized.dequantize().tolist()) == (torch.float8_e4m3fn, [[0.5, -1]])
+    assert quantized.dynamic is False
     assert (norm.q_weight.tolist(), norm.k_weight.tolist(), norm.eps, norm.weight_offset) == ([1, -2], [-1, 2], 1e-5, 1)
     assert (rope.cos.tolist(), rope.sin.tolist(), rope.interleaved) == ([[1, -2]], [[-1, 2]], True)
+
+
+def test_a_record_from_before_dynamic_scales_is_a_cache_like_any_other(fresh_compiler):
+    def attend(q, cache):
+        return headlong.paged_attention(q, cache, cache, torch.tensor([1]))
+
+    old = torch.load(SAVED)[0]
+    assert "dynamic" not in vars(old)
+    vars(old)["data"] = old.data[None, None]
+    for function in (attend, torch.compile(attend, fullgraph=True, backend="aot_eager")):
+        assert function(torch.ones(1, 1, 1, 2), old).flatten().tolist() == [0.5, -1]
+
+
+def test_dynamic_scales_are_saved(tmp_path):
+    data = torch.tensor([1.0, 2]).view(1, 2, 1, 1)
+    torch.save(headlong.Quantized(data.to(torch.float8_e4m3fn), 3 * data, dynamic=True), tmp_path / "cache.pt")
+    assert torch.load(tmp_path / "cache.pt", weights_only=True).dequantize().flatten().tolist() == [3, 12]
 
 
 def test_a_saved_record_names_no_private_module(tmp_path):

@@ -13,7 +13,7 @@ from torch import Tensor
 from headlong._core import checks
 from headlong._core.limits import FLOAT_DTYPES, INDEX_DTYPES, MAX_FACTOR, MAX_LENGTH
 from headlong._core.records import QKNorm, Rope
-from headlong._core.spec import KV, Arguments, Scales, Spec, new_lse
+from headlong._core.spec import KV, Arguments, Scales, Spec, ancestors, new_lse
 
 # Past this size, an LSE is rounded by more than the softmax's own arithmetic rounds P.
 COARSE_LSE = 16.0
@@ -236,14 +236,18 @@ class StepCall(NamedTuple):
 
     def places(self) -> tuple[Tensor, Tensor]:
         """Return each token's sequence, and its place or a negative number, in int64. There must be a sequence."""
-        q, offsets, lengths = self.attention.q, self.attention.sequences.cu_seqlens_q, self.attention.seq_lens
-        token = torch.arange(q.shape[:-2].numel(), device=self.device)
-        if offsets is None:
-            offsets = torch.arange(len(lengths) + 1, device=self.device) * q.shape[1]
-        offsets = offsets.long().contiguous()
-        sequence = torch.searchsorted(offsets[1:-1], token, right=True)
-        start, end, length = offsets[sequence], offsets[sequence + 1], lengths[sequence].long()
-        return sequence, torch.where((start <= token) & (token < end) & (length > 0), length - (end - token), -1)
+        sequence, query, queries = self.attention.query_places()
+        length = self.attention.seq_lens[sequence].long()
+        return sequence, torch.where((query >= 0) & (query < queries) & (length > 0), length - queries + query, -1)
+
+    def positions(self, places: Tensor) -> Tensor:
+        """Return each token's row of the RoPE tables, [T], which means nothing if it has no place."""
+        if self.rotation.positions is not None:
+            return self.rotation.positions.flatten()
+        if (draft := self.attention.mask.draft) is None:
+            return places
+        query = self.attention.query_places()[1]
+        return places - query + ancestors(draft.flatten(0, -2), query).sum(1)
 
 
 class MergeCall(NamedTuple):

@@ -1,6 +1,8 @@
 """The records that users pass and save: `Quantized`, `QKNorm` and `Rope`."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,6 +49,17 @@ class Quantized:
 
 def data_of(value: Tensor | Quantized) -> Tensor:
     return value.data if isinstance(value, Quantized) else value
+
+
+def stored_parts(values: Iterable[Tensor | Quantized | None]) -> list[Tensor]:
+    """List the tensors that a store to these would write: their data, and any dynamic scale."""
+    parts: list[Any] = []
+    for value in values:
+        if isinstance(value, Quantized):
+            parts += (value.data, value.scale) if value.dynamic else (value.data,)
+        elif value is not None:
+            parts.append(value)
+    return parts
 
 
 def check_dynamic_scale(name: str, scale: object, data: Tensor) -> Tensor:

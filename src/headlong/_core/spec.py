@@ -246,8 +246,8 @@ class Mask(NamedTuple):
 
     With `draft`, let base be the sequence's length less its queries. Query i's *set* is itself and each j < i that its
     row marks; the diagonal and what lies above it are not read. Of the keys from base on, it sees only base + j for j
-    in its set. For windows and ALiBi its position is base + |set| - 1, and that key's is base + the rank of j in the set.
-    `key_start`, and whether a key exists, go by base + j.
+    in its set. For windows and ALiBi its position is base + |set| - 1, and that key's is base + the rank of j in the
+    set. `key_start`, and whether a key exists, go by base + j.
     """
 
     left: int = MAX_DISTANCE  # which is unbounded
@@ -267,6 +267,11 @@ class Mask(NamedTuple):
     def features(self) -> dict[str, bool]:
         windows = min(self.left, self.right) < MAX_DISTANCE
         return {"windows": windows, "mask": self.dense is not None, "draft trees": self.draft is not None}
+
+
+def ancestors(draft: Tensor, query: Tensor) -> Tensor:
+    """Keep the marks that count in rows of a `Mask.draft`: those before the index of each row's `query`."""
+    return draft & (torch.arange(draft.shape[-1], device=draft.device) < query[..., None])
 
 
 def _window(window: object) -> tuple[int, int]:
@@ -414,6 +419,11 @@ class Scales(NamedTuple):
             raise ValueError(f"{dynamic} has dynamic scales and {other} has not; both must have them, or neither")
         return cls(q, k, v)
 
+    def of_tokens(self) -> tuple[Tensor, ...]:
+        """Return the dynamic scales of k and v, or nothing."""
+        k, v = self.k.tensor, self.v.tensor
+        return (k, v) if self.k.dynamic and k is not None and v is not None else ()
+
     def features(self) -> dict[str, bool]:
         return {"dynamic scales": self.k.dynamic}
 
@@ -493,6 +503,18 @@ class Spec(NamedTuple):
         queries = self.q.shape[1] if offsets is None else offsets.diff()
         start = (torch.zeros_like(end) if key_start is None else key_start).maximum(end - queries - self.mask.left)
         return start, end * ((start < end) & (queries > 0))
+
+    def query_places(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each query's sequence, its index there and the sequence's queries, [T] each, in int64.
+
+        A row outside the offsets gets the nearest sequence, of which there must be one.
+        """
+        token, offsets = torch.arange(self.q.shape[:-2].numel(), device=self.device), self.sequences.cu_seqlens_q
+        if offsets is None:
+            offsets = torch.arange(self.batch + 1, device=self.device) * self.q.shape[1]
+        offsets = offsets.long().contiguous()
+        sequence = torch.searchsorted(offsets[1:-1], token, right=True)
+        return sequence, token - offsets[sequence], offsets[sequence + 1] - offsets[sequence]
 
     def invalid_pages(self, table: Tensor) -> Tensor:
         """Mark each entry of the call's block table that holds a live key and is not a page of the pool."""

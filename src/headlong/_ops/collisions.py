@@ -1,6 +1,7 @@
 """A call's writes: to memory that cannot take them, that the call also reads, or that it writes a second time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import combinations
 
 import torch
 from torch import Tensor
@@ -8,20 +9,30 @@ from torch.autograd.graph import increment_version
 
 from headlong._core import checks
 from headlong._core.calls import StepCall, StoreCall
-from headlong._core.records import Quantized, data_of
+from headlong._core.records import Quantized, data_of, stored_parts
 from headlong._core.spec import KV, Scales
 from headlong._ops.dtypes import Cast
 from headlong._ops.overlap import first_column, has_address, overlap, overlaps_itself, views_overlap
 from headlong._ops.traced_views import traced_column
 
+PART_NAMES = ("k_cache", "v_cache", "k_cache.scale", "v_cache.scale")
+
+
+def cache_parts(cache: KV, scales: Scales) -> tuple[Tensor, ...]:
+    """Return what a store writes, in the order of `PART_NAMES`: the caches, and their scales if those are dynamic."""
+    return (cache.k, cache.v, *scales.of_tokens()) if cache.paged else ()
+
 
 def check_storable(cache: KV, scales: Scales) -> None:
-    for name, tensor, scale in (("k_cache", cache.k, scales.k), ("v_cache", cache.v, scales.v)):
+    for name, tensor in zip(PART_NAMES, cache_parts(cache, scales), strict=False):
         checks.check_writable(name, tensor)
         if not torch.compiler.is_compiling() and tensor.is_neg():
             raise ValueError(
                 f"{name} is a negated view, whose memory holds its values' negatives; pass an ordinary tensor"
             )
+        if tensor.requires_grad:
+            checks.refuse_gradient(name)
+    for name, scale in (("k_cache", scales.k), ("v_cache", scales.v)):
         if scale.factor != 1:
             scale.check_divisor(f"{name}.scale")
 
@@ -29,7 +40,7 @@ def check_storable(cache: KV, scales: Scales) -> None:
 def mark_written(*tensors: Tensor | Quantized | None) -> None:
     """Let autograd notice that a kernel has changed them. The launch cache only launches, so this follows it."""
     if not torch.compiler.is_compiling():
-        increment_version([data_of(tensor) for tensor in tensors if tensor is not None])
+        increment_version(stored_parts(tensors))
 
 
 def check_caches(call: StoreCall | StepCall) -> None:
@@ -37,6 +48,8 @@ def check_caches(call: StoreCall | StepCall) -> None:
     k_cache, v_cache, (_, k_scale, v_scale, _) = call.cache.k, call.cache.v, call.scales
     _check_elements("k_cache", k_cache)
     _check_elements("v_cache", v_cache)
+    if k_scale.dynamic:
+        _check_dynamic(cache_parts(call.cache, call.scales))
     if not overlap(k_cache, v_cache):
         return
 
@@ -57,21 +70,36 @@ def check_caches(call: StoreCall | StepCall) -> None:
             )
 
 
-def check_out(out: Tensor, kv: KV) -> None:
-    """Under a compiler, `check_traced_out` does this."""
+def _check_dynamic(parts: Sequence[Tensor]) -> None:
+    """A row of V would get another scale than the row of K that it lies in, so not even MLA's caches may overlap."""
+    named = list(zip(PART_NAMES, parts, strict=True))
+    for name, scale in named[2:]:
+        _check_elements(name, scale)
+    for (name, one), (other_name, other) in combinations(named, 2):
+        if overlap(one, other):
+            raise ValueError(
+                f"{name} and {other_name} overlap; for a store with dynamic scales, each must have its own memory"
+            )
+
+
+def check_out(out: Tensor, parts: Sequence[Tensor]) -> None:
+    """Check `out` beside the `cache_parts`. Under a compiler, `check_traced_out` does this."""
     if not torch.compiler.is_compiling() and has_address(out):
         _check_elements("out", out)
-        if kv.paged and has_address(kv.k) and has_address(kv.v):
-            _check_apart(out, kv.k, kv.v, overlap)
+        if all(map(has_address, parts)):
+            _check_apart(out, parts, overlap)
 
 
-def check_traced_out(out: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
-    _check_apart(out, k_cache, v_cache, views_overlap)
+def check_traced_out(out: Tensor, parts: Sequence[Tensor]) -> None:
+    _check_apart(out, parts, views_overlap)
 
 
-def apart_from(tokens: Tensor, cache: KV) -> Tensor:
+def apart_from(tokens: Tensor, parts: Sequence[Tensor]) -> Tensor:
     """Tokens that lie in a cache, as when a page is copied, may lie in the slots that are written. They are copied."""
-    return tokens.clone() if overlap(tokens, cache.k) or overlap(tokens, cache.v) else tokens
+    for part in parts:
+        if overlap(tokens, part):
+            return tokens.clone()
+    return tokens
 
 
 def cast_tokens(
@@ -98,9 +126,9 @@ def _check_elements(name: str, tensor: Tensor) -> None:
         )
 
 
-def _check_apart(out: Tensor, k_cache: Tensor, v_cache: Tensor, collide: Callable[[Tensor, Tensor], bool]) -> None:
-    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
-        if collide(out, cache):
+def _check_apart(out: Tensor, parts: Sequence[Tensor], collide: Callable[[Tensor, Tensor], bool]) -> None:
+    for name, part in zip(PART_NAMES, parts, strict=False):
+        if collide(out, part):
             raise ValueError(f"out overlaps {name}, which the output would overwrite; give it its own memory")
 
 

@@ -167,7 +167,7 @@ def _explanation(name: str, choice: selection.Choice, call: Any, copies: Sequenc
 
 def _check_writes(call: StoreCall | StepCall) -> list[str]:
     """Refuse caches that collide, and list the tokens that are copied because they lie in one."""
-    caches = call.cache.k, call.cache.v
+    caches = collisions.cache_parts(call.cache, call.scales)
     tokens = ({"q": call.attention.q} if isinstance(call, StepCall) else {}) | {"k": call.k, "v": call.v}
     if not all(map(has_address, (*caches, *tokens.values()))):
         return []

@@ -16,7 +16,7 @@ from torch import Tensor
 from headlong._backends.selection import forced_backend, observers
 from headlong._core.calls import Repeat
 from headlong._core.checks import PLAIN_TYPES, check_all_allocated
-from headlong._core.records import QKNorm, Quantized, Rope, data_of
+from headlong._core.records import QKNorm, Quantized, Rope, data_of, stored_parts
 from headlong._core.spec import leaves, unflatten
 from headlong._core.torch_compat import is_watched
 from headlong._ops.library import SIMPLE_TYPES, Run
@@ -90,8 +90,8 @@ def execute(arguments: Any, in_full: Callable[[Any, bool], Sequence[Any]], acces
     plain = not [tensor for tensor in tensors if tensor.is_neg() or (recording and tensor.requires_grad)]
     *outputs, repeat = in_full(arguments, plain)
     if repeat is not None:
-        written = [data_of(x) for name in accesses.written if (x := arguments[name]) is not None]
-        read = [data_of(x) for name in accesses.read if (x := arguments[name]) is not None] if written else []
+        written = stored_parts([arguments[name] for name in accesses.written])
+        read = stored_parts([arguments[name] for name in accesses.read]) if written else []
         _remember(key, tensors, addresses, outputs, repeat, written, read)
     return tuple(outputs)
 

@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 from headlong._core import torch_compat
 from headlong._core.checks import PLAIN_TYPES
 from headlong._core.spec import leaves, unflatten
+from headlong._ops.collisions import PART_NAMES
 from headlong._ops.traced_views import base_and_place, refuse_shared_input, traced_column, view_at
 
 _SCHEMA_TYPES: dict[Any, str] = {
@@ -89,20 +90,23 @@ def with_func_gradients(op: Any, setup_context: Callable[..., None], backward: C
     return call
 
 
-def define_mutating_op(name: str, record: Any, run: Run, cache: str, has_outputs: bool) -> Any:
-    """Define `torch.ops.headlong.<name>`, which stores the record's `k` and `v` in its field named `cache`.
+def define_mutating_op(name: str, record: Any, run: Run, written: tuple[str, ...], has_outputs: bool) -> Any:
+    """Define `torch.ops.headlong.<name>`, which stores the record's `k` and `v` in its fields named `written`.
+
+    Those are the caches, and then any dynamic scales. Other scales may be shared or expanded, so they must not count as
+    written, and the two kinds take an op each.
 
     Where a compiled function takes a view and a custom op writes to it, PyTorch (2.11 to 2.14) rebuilds the view at the
     wrong offset if that is symbolic or the base has an offset itself. So this op is traced as a second one, which is
     given each view's base and its place there, and rebuilds the view when it runs. Values that are some of the keys'
     columns go the same way: an MLA cache needs them to stay a view, and Inductor may give them a buffer of their own.
     """
-    written = f"{cache}.k", f"{cache}.v"
-    k_cache, v_cache, k, v = map(list(leaves(record)).index, (*written, "k", "v"))
+    *targets, k, v = map(list(leaves(record)).index, (*written, "k", "v"))
+    count = len(leaves(record))
 
     def split(*arguments: Any) -> Any:
         values, places, columns = list(arguments), [], []
-        for label, index in (("k_cache", k_cache), ("v_cache", v_cache)):
+        for label, index in zip(PART_NAMES, targets, strict=False):
             refuse_shared_input(label, values[index])
             values[index], place = base_and_place(label, values[index])
             places.append(place)
@@ -111,8 +115,8 @@ def define_mutating_op(name: str, record: Any, run: Run, cache: str, has_outputs
         return in_bases(*values, *places, columns)
 
     def with_views(*arguments: Any) -> list[Any]:
-        *values, k_place, v_place, columns = arguments
-        for index, place in ((k_cache, k_place), (v_cache, v_place)):
+        values, (*places, columns) = list(arguments[:count]), arguments[count:]
+        for index, place in zip(targets, places, strict=True):
             if place:
                 values[index] = view_at(values[index], place)
         if columns:
@@ -124,7 +128,8 @@ def define_mutating_op(name: str, record: Any, run: Run, cache: str, has_outputs
         return _all_tensors(*outputs) if has_outputs else None
 
     parameters, results = _parameters(record, written), "(Tensor, Tensor)" if has_outputs else "()"
-    schema = f"({parameters}, SymInt[] k_place, SymInt[] v_place, SymInt[] v_columns) -> {results}"
+    places = "".join(f"SymInt[] {_identifier(each)}_place, " for each in written)
+    schema = f"({parameters}, {places}SymInt[] v_columns) -> {results}"
     in_bases = torch.library.custom_op(
         f"headlong::_{name}_in_bases", join, mutates_args=list(map(_identifier, written)), schema=schema
     )
@@ -141,7 +146,7 @@ def define_mutating_op(name: str, record: Any, run: Run, cache: str, has_outputs
 
 def _parameters(record: Any, written: tuple[str, ...] = ()) -> str:
     return ", ".join(
-        f"{_SCHEMA_TYPES[kind]}{f'({_identifier(name)}!)' if name in written else ''} {_identifier(name)}"
+        f"{f'Tensor({_identifier(name)}!)' if name in written else _SCHEMA_TYPES[kind]} {_identifier(name)}"
         for name, kind in leaves(record).items()
     )
 

@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 
 from headlong._core import checks
-from headlong._core.spec import KV, Spec
+from headlong._core.spec import KV, NO_SCALES, Scales, Spec
 from headlong._ops import collisions
 from headlong._ops.overlap import overlap
 from headlong._ops.traced_views import refuse_shared_input
 
 
-def check_out(value: object, dtypes: Sequence[torch.dtype], q: Tensor, kv: KV) -> Tensor:
+def check_out(value: object, dtypes: Sequence[torch.dtype], q: Tensor, kv: KV, scales: Scales = NO_SCALES) -> Tensor:
     out = checks.check_tensor("out", value, dtypes, q.device)
     meaning = f"q's, with the head dim of {'v_cache' if kv.paged else 'v'}"
     checks.check_shape("out", out, meaning, (*q.shape[:-1], kv.v.shape[-1]))
     checks.check_writable("out", out)
-    collisions.check_out(out, kv)
+    collisions.check_out(out, collisions.cache_parts(kv, scales))
     return out
 
 
@@ -29,7 +29,7 @@ def writes_directly(call: Spec, out: Tensor) -> bool:
     return call.kv.paged or not (overlap(out, call.k) or overlap(out, call.v))
 
 
-def deliver(outcome: Sequence[Any], out: Tensor | None, kv: KV) -> Sequence[Any]:
+def deliver(outcome: Sequence[Any], out: Tensor | None, kv: KV, scales: Scales = NO_SCALES) -> Sequence[Any]:
     """See that the caller's `out` is filled, and then put None in its place, so that a repeat allocates none."""
     result, lse, repeat = outcome
     if out is None:
@@ -37,20 +37,19 @@ def deliver(outcome: Sequence[Any], out: Tensor | None, kv: KV) -> Sequence[Any]
     if result is out:
         return None, lse, repeat
     if torch.compiler.is_compiling():
-        _fill_op(out, result, *((kv.k, kv.v) if kv.paged else (None, None)))
+        _fill_op(out, result, list(collisions.cache_parts(kv, scales)))
     else:
         out.copy_(result)
     return None, lse, None
 
 
-def _fill_traced(out: Tensor, result: Tensor, k_cache: Tensor | None, v_cache: Tensor | None) -> None:
+def _fill_traced(out: Tensor, result: Tensor, cache_parts: list[Tensor]) -> None:
     """Fill `out` as an op, since Dynamo cannot ask which tensors share memory. AOTAutograd traces through it."""
     refuse_shared_input("out", out)
-    if k_cache is not None and v_cache is not None:
-        collisions.check_traced_out(out, k_cache, v_cache)
+    collisions.check_traced_out(out, cache_parts)
     out.copy_(result)
 
 
-torch.library.define("headlong::_fill_out", "(Tensor(a!) out, Tensor result, Tensor? k_cache, Tensor? v_cache) -> ()")
+torch.library.define("headlong::_fill_out", "(Tensor(a!) out, Tensor result, Tensor[] cache_parts) -> ()")
 torch.library.impl("headlong::_fill_out", "CompositeImplicitAutograd", _fill_traced)
 _fill_op = torch.ops.headlong._fill_out.default

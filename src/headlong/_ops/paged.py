@@ -79,7 +79,7 @@ def _in_full(arguments: Arguments, plain: bool) -> Sequence[Any]:
     call, out = describe_paged(arguments), arguments["out"]
     if not plain and needs_dispatcher([*(values := flatten(call)), out]):
         with torch.no_grad():  # sinks and scales may be parameters
-            return deliver((*forward.paged_op(*values), None), out, call.kv)
+            return deliver((*forward.paged_op(*values), None), out, call.kv, call.scales)
     return deliver(forward.run(call, out if out is not None and writes_directly(call, out) else None), out, call.kv)
 
 
@@ -110,7 +110,7 @@ def describe_paged(arguments: Arguments, cast: dtypes.Cast = dtypes.cast) -> Spe
         raise TypeError(f"k_cache has dtype torch.float64; under {dtype} queries it must have 32 bits or fewer")
     out_dtype = None if arguments["out_dtype"] is None else dtypes.out_dtype(arguments["out_dtype"], dtype)
     if (out := arguments["out"]) is not None:
-        check_out(out, dtypes.out_dtypes(dtype) if out_dtype is None else (out_dtype,), q, kv)
+        check_out(out, dtypes.out_dtypes(dtype) if out_dtype is None else (out_dtype,), q, kv, scales)
         if out.requires_grad:
             checks.refuse_gradient("out")
         out_dtype = out.dtype

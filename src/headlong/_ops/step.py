@@ -83,7 +83,8 @@ def _in_full(arguments: Arguments, plain: bool) -> Sequence[Any]:
     call, out = describe_step(arguments), arguments["out"]
     if not plain and needs_dispatcher([*(values := flatten(call)), out]):
         with torch.no_grad():  # weights, sinks and scales may be parameters
-            return deliver((*_op(*values), None), out, call.cache)
+            op = _dynamic_op if call.scales.k.dynamic else _op
+            return deliver((*op(*values), None), out, call.cache, call.scales)
     result, lse, repeat = _run(call, out if out is not None and step_writes_directly(call, out) else None)
     repeat = through_view(repeat, call.rotation.positions, arguments["positions"])
     return deliver((result, lse, repeat), out, call.cache)
@@ -125,13 +126,18 @@ def _run(call: StepCall, out: Tensor | None = None) -> tuple[Any, ...]:
     backend = select("step", call)
     collisions.check_caches(call)
     check_step_values(call)
-    attention = call.attention
-    q, k, v = (collisions.apart_from(tokens, attention.kv) for tokens in (attention.q, call.k, call.v))
+    attention, parts = call.attention, collisions.cache_parts(call.cache, call.scales)
+    q, k, v = (collisions.apart_from(tokens, parts) for tokens in (attention.q, call.k, call.v))
     if q is not attention.q or k is not call.k or v is not call.v:
         call = StepCall(attention._replace(q=q), k, v, call.rotation)
     out, lse = attention.new_outputs(out)
     return out, lse, backend.run(call, out, lse) if out.numel() else None
 
 
-_OP_ACCESSES = Accesses(written=("attention.kv.k", "attention.kv.v"), read=("attention.q", "k", "v"))
-_op = define_mutating_op("attention_step", StepCall, for_op(StepCall, _run, _OP_ACCESSES), "attention.kv", True)
+def _define_op(name: str, *written: str) -> Any:
+    run = for_op(StepCall, _run, Accesses(written, read=("attention.q", "k", "v")))
+    return define_mutating_op(name, StepCall, run, written, has_outputs=True)
+
+
+_CACHES, _SCALES = ("attention.kv.k", "attention.kv.v"), ("attention.scales.k.tensor", "attention.scales.v.tensor")
+_op, _dynamic_op = _define_op("attention_step", *_CACHES), _define_op("attention_step_dynamic", *_CACHES, *_SCALES)

@@ -1,5 +1,7 @@
 """`store_kv`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -33,6 +35,8 @@ def store_kv(
 ) -> None:
     """Write new keys and values into a cache, in the cache's dtype. A store to FP8 divides by the scale and saturates.
 
+    It first sets a dynamic scale, from the row's largest finite size. Caches with such scales must not overlap.
+
     Args:
         k: `[B, S, Hkv, D]` or packed `[T, Hkv, D]`. If k or v is FP8, both are first copied to fp32.
         v: Likewise, with `Dv`.
@@ -49,7 +53,7 @@ def _in_full(arguments: Arguments, plain: bool) -> tuple[Repeat | None]:
     if plain or not needs_dispatcher(values := flatten(call)):
         return _run(call)
     with torch.no_grad():  # scales may be parameters
-        _op(*values)
+        (_dynamic_op if call.scales.k.dynamic else _op)(*values)
     return (None,)
 
 
@@ -99,11 +103,17 @@ def _run(call: StoreCall) -> tuple[Repeat | None]:
     backend = select("store", call)
     collisions.check_caches(call)
     check_store_values(call)
-    k, v = (collisions.apart_from(tokens, call.cache) for tokens in (call.k, call.v))
+    parts = collisions.cache_parts(call.cache, call.scales)
+    k, v = (collisions.apart_from(tokens, parts) for tokens in (call.k, call.v))
     if k is not call.k or v is not call.v:
         call = call._replace(k=k, v=v)
     return (backend.run(call) if call.slots.numel() else None,)
 
 
-_OP_ACCESSES = Accesses(written=("cache.k", "cache.v"), read=("k", "v"))
-_op = define_mutating_op("store_kv", StoreCall, for_op(StoreCall, _run, _OP_ACCESSES), "cache", False)
+def _define_op(name: str, *written: str) -> Any:
+    run = for_op(StoreCall, _run, Accesses(written, read=("k", "v")))
+    return define_mutating_op(name, StoreCall, run, written, has_outputs=False)
+
+
+_op = _define_op("store_kv", "cache.k", "cache.v")
+_dynamic_op = _define_op("store_kv_dynamic", "cache.k", "cache.v", "scales.k.tensor", "scales.v.tensor")

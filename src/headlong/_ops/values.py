@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headlong._core.calls import RotateCall, StepCall, StoreCall
 from headlong._core.limits import MAX_LENGTH
-from headlong._core.spec import Scales, Spec
+from headlong._core.spec import Scales, Spec, ancestors
 
 
 def checks_wanted(tensor: Tensor) -> bool:
@@ -48,6 +48,25 @@ def check_values(call: Spec) -> None:
     if table is not None:
         wanted = f"one of the cache's {call.k.shape[0]} pages, since a query reads it"
         _refuse("block_table", table, call.invalid_pages(table), wanted)
+    if call.mask.draft is not None and call.batch and call.q.numel():
+        _check_trees(call, call.mask.draft)
+
+
+def _check_trees(call: Spec, draft: Tensor) -> None:
+    """Padding rows, rows outside the offsets and columns past a sequence's queries may hold anything."""
+    sequence, query, queries = call.query_places()  # [T]
+    rows, column = draft.flatten(0, -2), torch.arange(draft.shape[-1], device=call.device)
+    used = (column < queries[:, None]) & ((query >= 0) & (query < queries) & (call.seq_lens[sequence] > 0))[:, None]
+    itself, earlier = column == query[:, None], ancestors(rows, query)
+
+    def refuse(bad: Tensor, wanted: str) -> None:
+        _refuse("draft_mask", draft, (bad & used).view(draft.shape), wanted)
+
+    refuse(itself & ~rows, "True, since a query sees itself")
+    refuse((column > query[:, None]) & rows, "False, since a token's ancestors come before it")
+    parent = torch.where(earlier, column, -1).amax(1)
+    inherited = rows[(torch.arange(len(rows), device=call.device) - query + parent).clamp(0, len(rows) - 1)]
+    refuse((column < parent[:, None]) & (rows != inherited), "as in the row of the token's last ancestor")
 
 
 def check_store_values(call: StoreCall) -> None:
@@ -76,6 +95,12 @@ def check_step_values(call: StepCall) -> None:
         return
     if positions is not None:
         _check_positions(positions.where(call.places()[1].view(positions.shape) >= 0, 0), len(cos))
+    elif paged.mask.draft is not None:
+        sequence, place = call.places()
+        positions = call.positions(place).where(place >= 0, 0)
+        bad = torch.zeros_like(paged.seq_lens, dtype=torch.bool)
+        bad[sequence[(positions < 0) | (positions >= len(cos))]] = True
+        _refuse("seq_lens", paged.seq_lens, bad, f"such that each draft's position is one of the {len(cos)} in rope")
     else:
         queries = paged.q.shape[1] if (offsets := paged.sequences.cu_seqlens_q) is None else offsets.diff()
         wanted = f"at most {len(cos)}, the positions in rope"
@@ -114,9 +139,9 @@ def _check_positions(positions: Tensor, count: int) -> None:
 
 
 def _check_divisors(scales: Scales) -> None:
-    for name, scale in (("k_cache.scale", scales.k.tensor), ("v_cache.scale", scales.v.tensor)):
-        if scale is not None:
-            _check_divisor(name, scale)
+    for name, scale in (("k_cache.scale", scales.k), ("v_cache.scale", scales.v)):
+        if scale.tensor is not None and not scale.dynamic:
+            _check_divisor(name, scale.tensor)
 
 
 def _check_divisor(name: str, scale: Tensor) -> None:
@@ -131,4 +156,5 @@ def _check_offsets(name: str, offsets: Tensor, owner: str, tokens: int) -> None:
 def _refuse(name: str, values: Tensor, bad: Tensor, wanted: str) -> None:
     if bad.any():
         index = bad.nonzero()[0].tolist()
-        raise ValueError(f"{name}{index} is {int(values[tuple(index)])}; it must be {wanted}")
+        kind = bool if values.dtype == torch.bool else int
+        raise ValueError(f"{name}{index} is {kind(values[tuple(index)])}; it must be {wanted}")

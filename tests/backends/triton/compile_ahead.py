@@ -1,6 +1,6 @@
 """Compile kernels for GPUs that need not be present, and print what each uses as a line of JSON.
 
-    python -m tests.backends.triton.compile_ahead sm_86 gfx942 [--backward | --rotation | --fp8 | --long] [--all]
+    python -m tests.backends.triton.compile_ahead sm_86 gfx942 [--backward | --rotation | --fp8 | --long | --trees] [--all]
 
 It is a program because Triton cannot compile in a process that has its interpreter on.
 """
@@ -141,6 +141,19 @@ def every_fp8_kind():
     yield Case("fp8_output_dim_256", 130, 656, dims=(256, 256)), (None, None, E4M3)
 
 
+def every_tree_kind():
+    """Yield cases with a tree, dynamic scales or both. The first has all that they add to the kernels."""
+    options = {"alibi_slopes": (8,), "max_seqlen_q": 2}
+    dynamic, tree = {"cache_dtype": E4M3, "scales": "dynamic"}, {"tree": "random"}
+    yield PagedCase("tree_dynamic_fp16", [70, 9], [2, 1], options, dtype=torch.float16, **dynamic, **tree)
+    for dim, queries in itertools.product([(128, 128), (256, 256), (576, 512)], (1, 8, 64)):
+        for name, fields in (("tree", tree), ("dynamic", dynamic)):
+            yield PagedCase(f"{name}_dim_{dim[0]}_{queries}_queries", [1500, 70], queries, dims=dim, **fields)
+    yield PagedCase("tree_dynamic_packed", [1500, 70], [64, 1], options | {"max_seqlen_q": 64}, **dynamic, **tree)
+    yield PagedCase("tree_dynamic_long", [70000], 20, page_size=None, dtype=torch.float16, **dynamic, **tree)
+    yield PagedCase("tree_dynamic_fp32", [1500, 70], 20, dims=(128, 128), dtype=torch.float32, **dynamic, **tree)
+
+
 def in_fp8(arguments, formats):
     """Quantise the arguments, with a scale for each head."""
     q_format, cache_format, out_format = formats
@@ -193,9 +206,10 @@ def paged_launches(case, device, q_format=None):
     return list(paged.prepare(call, *call.new_outputs(), device))
 
 
-def store_launch(device):
+def store_launch(device, dynamic=False):
     tokens = torch.zeros(3, 2, 128, dtype=torch.bfloat16)
-    cache = headlong.Quantized(torch.zeros(4, 16, 2, 128, dtype=E4M3), torch.ones(2, 1))
+    scale = torch.ones(4, 16, 2, 1) if dynamic else torch.ones(2, 1)
+    cache = headlong.Quantized(torch.zeros(4, 16, 2, 128, dtype=E4M3), scale, dynamic)
     arguments = {"k": tokens, "v": tokens, "k_cache": cache, "v_cache": cache, "slots": torch.arange(3)}
     return store.prepare(describe_store(arguments), device)
 
@@ -284,6 +298,14 @@ def report_long(target, everything):
         report(target, f"long_dim_{dim}", *launches)
 
 
+def report_trees(target, everything):
+    device = TARGETS[target]
+    for number, case in enumerate(itertools.islice(every_tree_kind(), None if everything else 1)):
+        first = rotation_launches(case, device, positions=False)[2:] if number < 3 else []
+        report(target, case.name, *first, *paged_launches(case, device))
+    report(target, "store", store_launch(device, dynamic=True))
+
+
 def check_fit(targets, *flags):
     """Run this program, check that each kernel fits its target, and return the kernels' names for each target."""
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -305,6 +327,7 @@ if __name__ == "__main__":
         ("--rotation", report_rotation, "likewise for those of QK-norm, RoPE and the step"),
         ("--fp8", report_fp8, "likewise for FP8 queries and outputs, and quantising"),
         ("--long", report_long, "likewise for those of both passes whose sums run in segments"),
+        ("--trees", report_trees, "likewise for trees of drafts and dynamic scales"),
     ):
         parser.add_argument(flag, dest="family", action="store_const", const=family, default=report_forward, help=words)
     parser.add_argument("--all", action="store_true", help="every kind of tile, and not only the widest")

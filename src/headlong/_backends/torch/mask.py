@@ -1,6 +1,7 @@
 """Which keys each query sees. Causal masks, windows, key ranges and packing all come to one span of keys a query.
 
-A packed call is treated as a batch of one long sequence, in which a query's span stays within its own keys.
+A packed call is treated as a batch of one long sequence, in which a query's span stays within its own keys. A tree
+of drafts then hides some of the new tokens in a span; it comes only in the dense calls that `paged` makes.
 """
 
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from headlong._core.limits import MAX_LENGTH
-from headlong._core.spec import Spec
+from headlong._core.spec import Spec, ancestors
 
 # Computing about this many hidden scores costs as much as dispatching one more Q tile.
 _SCORES_WORTH_A_TILE = 2**16
@@ -35,6 +36,31 @@ class Spans(NamedTuple):
     bad: Tensor  # and that sequence is bad
 
 
+class Tree(NamedTuple):
+    """What each query makes of its sequence's new tokens."""
+
+    base: Tensor  # [B, 1]: the first new token's key
+    depth: Tensor  # [B, Sq]
+    distance: Tensor  # [B, Sq, W]: from the query, along its branch; negative for a token that it does not see
+
+    @classmethod
+    def of(cls, call: Spec) -> "Tree | None":
+        if (draft := call.mask.draft) is None or (base := call.sequences.q_offsets) is None:
+            return None
+        query = torch.arange(draft.shape[1], device=call.device)
+        earlier = ancestors(draft, query)
+        depth = earlier.sum(2)
+        members = earlier | (torch.arange(draft.shape[2], device=call.device) == query[:, None])
+        distance = depth[..., None] + 1 - members.cumsum(2)
+        return cls(base[:, None], depth, distance.where(members & (distance <= call.mask.left), -1))
+
+    def look_up(self, tile: QTile, key: Tensor, otherwise: Tensor | int) -> Tensor:
+        """Return the distance to each of these keys that is a new token, [batch, 1, rows, keys]."""
+        own, token = self.distance[tile.batch, None, tile.rows], (key - self.base[tile.batch])[:, None, None]
+        found = own.gather(3, token.clamp(0, own.shape[3] - 1).expand(*own.shape[:3], -1))
+        return found.where(token >= 0, otherwise)
+
+
 class Visibility:
     """Index tensors are read only on the CPU. Elsewhere that would wait for the device, so fewer tiles are skipped."""
 
@@ -43,6 +69,7 @@ class Visibility:
         self._queries, self._keys = call.q.shape[-3], call.k.shape[-3]
         self._left, self._right = call.mask.left, call.mask.right
         self.uniform = all(tensor is None for tensor in call.sequences.index_tensors().values())
+        self._tree = Tree.of(call)
         # Not `cached_property`, whose lock before Python 3.12 all instances share, and a forked child may find held.
         self._sequence: Tensor | None = None
         self._spans: Spans | None = None
@@ -70,6 +97,7 @@ class Visibility:
         keys = range(int(start.masked_fill(start == end, self._keys).min()), int((end * (start < end)).max()))
         # Queries with far-apart spans, as in packed decoding, would each pay for all the others' keys.
         if (start.numel() * len(keys) - 2 * seen) * self._call.q.shape[-2] <= _SCORES_WORTH_A_TILE:
+            end = end if self._tree is None else end.minimum(self._tree.base[batch])
             yield QTile(batch, rows, keys, range(int(start.max()), int(end.min())))
         elif start.shape[0] > 1:
             for half in _halves(batch):
@@ -84,12 +112,14 @@ class Visibility:
             return None
         key = torch.arange(keys.start, keys.stop, device=self._call.device)
         place = (tile.batch, None, tile.rows, None)
-        return (key < self.spans.start[place]) | (key >= self.spans.end[place])
+        outside = (key < self.spans.start[place]) | (key >= self.spans.end[place])
+        return outside if self._tree is None else outside | (self._tree.look_up(tile, key, 0) < 0)
 
     def distance(self, tile: QTile, keys: slice) -> Tensor:
         """Return the distance from each query's position to each key, [batch, 1, rows, keys]."""
         key = torch.arange(keys.start, keys.stop, device=self._call.device)
-        return (self.spans.position[tile.batch, None, tile.rows, None] - key).abs_()
+        distance = (self.spans.position[tile.batch, None, tile.rows, None] - key).abs_()
+        return distance if self._tree is None else self._tree.look_up(tile, key, distance)
 
     @property
     def sequence(self) -> Tensor:
@@ -136,7 +166,11 @@ class Visibility:
         position = first_position + row - first_row
 
         inside = (first_row <= row) & (row < row_end)
-        start, end = start.maximum(position - self._left), end.minimum(position + self._right + 1)
+        first, end = position - self._left, end.minimum(position + self._right + 1)
+        if self._tree is not None:
+            position = first_position + self._tree.depth
+            first = first_position.minimum(position - self._left)
+        start = start.maximum(first)
         end = torch.where(inside & ~bad, end.maximum(start), start)
         return Spans(position, start, end, inside, bad & inside)
 

@@ -44,9 +44,12 @@ def run(call: Spec, out: Tensor, lse: Tensor | None) -> None:
     for group, queries in _groups(call, counts):
         query = torch.arange(queries, device=call.device)
         row = torch.where(query < counts[group, None], offsets[group, None] + query, tokens)  # [sequences, queries]
-        own_q, kv = take(q, (row.clamp(max=tokens - 1),)), _shapes(call, len(row))
+        source = (row.clamp(max=tokens - 1),)
+        own_q, kv = take(q, source), _shapes(call, len(row))
         dense = dense_part(call, group, own_q, kv, lengths - counts, lengths.clamp(max=kv.capacity))
         dense = dense._replace(scales=Scales(q=dense.scales.q))  # the tiles are dequantised as they are gathered
+        if call.mask.draft is not None:
+            dense = dense._replace(mask=dense.mask._replace(draft=call.mask.draft.flatten(0, -2)[source]))
         group_out, group_lse = dense.new_outputs()
         assert group_lse is not None
         with torch_compat.autocast_disabled(call.device):
@@ -121,6 +124,8 @@ class _PagedForward(Forward):
         tile = take(cache, place).to(self.dtype).contiguous()  # [batch, keys, KV heads, ...]
         if scale.factor != 1:
             tile *= scale.factor
-        if scale.tensor is not None:
+        if scale.dynamic and scale.tensor is not None:
+            tile *= scale.tensor[place]
+        elif scale.tensor is not None:
             tile *= scale.tensor.reshape(1) if scale.tensor.numel() == 1 else scale.tensor
         return tile.transpose(1, 2)

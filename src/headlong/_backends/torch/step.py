@@ -26,8 +26,7 @@ def run(call: StepCall, out: Tensor, lse: Tensor | None) -> None:
     q, k, v = (tensor.flatten(0, -3) for tensor in (attention.q, call.k, call.v))
     lengths, cos_sin, placed = attention.seq_lens, None, place >= 0
     if rotation.cos is not None:
-        positions = place if rotation.positions is None else rotation.positions.flatten()
-        (cos, sin), out_of_range = rotate.look_up(rotation, positions, q.dtype)
+        (cos, sin), out_of_range = rotate.look_up(rotation, call.positions(place), q.dtype)
         cos_sin = cos.where(placed[:, None, None], 1), sin.where(placed[:, None, None], 0)
         # Attention answers a negative length with NaN.
         misses = sequence.new_zeros(attention.batch).index_add_(0, sequence, (out_of_range & placed).long())

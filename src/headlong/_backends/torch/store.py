@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from headlong._backends.torch.quantize import saturated
+from headlong._backends.torch.quantize import find_scale, saturated
 from headlong._core.calls import Plan, StoreCall
 from headlong._core.limits import FP8_DTYPES, lse_dtype
 from headlong._core.spec import Scale
@@ -28,11 +28,18 @@ def run(call: StoreCall) -> None:
     # none, every token writes back what slot 0 holds.
     source = torch.where(kept, torch.arange(len(slots), device=call.device), kept.byte().argmax())
     slots = (slots * kept)[source]
-    for tokens, cache, scale in ((call.k, call.cache.k, call.scales.k), (call.v, call.cache.v, call.scales.v)):
-        if cache.dtype in FP8_DTYPES:  # PyTorch indexes FP8 only on some devices
-            tokens, cache = _quantize(tokens, cache.dtype, scale).view(torch.uint8), cache.view(torch.uint8)
+
+    def put(tokens: Tensor, cache: Tensor) -> None:
         tokens = tokens.flatten(0, -3)[source].to(cache.dtype)
         cache[slots // page_size, slots % page_size] = torch.where(kept.any(), tokens, cache[0, 0])
+
+    for tokens, cache, scale in ((call.k, call.cache.k, call.scales.k), (call.v, call.cache.v, call.scales.v)):
+        if scale.dynamic and scale.tensor is not None:
+            put(found := find_scale(tokens, (-1,), cache.dtype), scale.tensor)
+            scale = Scale(1.0, found)
+        if cache.dtype in FP8_DTYPES:  # PyTorch indexes FP8 only on some devices
+            tokens, cache = _quantize(tokens, cache.dtype, scale).view(torch.uint8), cache.view(torch.uint8)
+        put(tokens, cache)
 
 
 def _quantize(tokens: Tensor, dtype: torch.dtype, scale: Scale) -> Tensor:

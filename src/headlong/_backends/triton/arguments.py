@@ -73,11 +73,27 @@ def slot_view(tensor: Tensor) -> View:
 
 
 def scale_view(scale: Scale) -> View | None:
-    """View an FP8 tensor's scale, with one column."""
-    if scale.tensor is None:
+    """View an FP8 tensor's scale, with one column, unless it is dynamic."""
+    if scale.tensor is None or scale.dynamic:
         return None
     batch, head = scale.strides()
     return View(scale.tensor, batch, 0, head, 1, 0)
+
+
+def dynamic_scale_view(scale: Scale) -> View | None:
+    """View a cache's dynamic scales as the cache is viewed, with one column."""
+    if scale.tensor is None or not scale.dynamic:
+        return None
+    page, token, head, _ = _strides(scale.tensor)
+    return View(scale.tensor, page, token, head, 1, 0)
+
+
+def draft_view(tensor: Tensor | None) -> View | None:
+    """View [B, S, S] or packed [T, W], with one head."""
+    if tensor is None:
+        return None
+    _, batch, token, column = _strides(tensor)
+    return View(tensor, batch, token, 0, tensor.shape[-1], column)
 
 
 def alike(views: Sequence[View]) -> Sequence[View]:

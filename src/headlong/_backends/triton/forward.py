@@ -31,6 +31,7 @@ from headlong._backends.triton.kernels.softmax import Results
 from headlong._backends.triton.kernels.split_kv import SplitKV, merge_splits
 from headlong._backends.triton.launch import Launch
 from headlong._core.calls import Plan
+from headlong._core.limits import sum_scale
 from headlong._core.spec import Spec
 
 # A program of the merge loads at most this many splits, and this many partial sums, at a time.
@@ -81,8 +82,10 @@ class ForwardPass(NamedTuple):
         inputs = Inputs(q, k, v, scale_view(scales.q))
         divisors = None if out_fp8 is None else float(scales.out.factor), scale_view(scales.out)
         dropout, unit, scale = describe_dropout(call), score_unit(call), p_scale(call.q.dtype, call.v.dtype)
-        # Scores in natural units need all their digits, which a shift would cost them.
-        scale, shift = (scale, 0) if unit == 1 else (1.0, round(math.log2(scale)))
+        if scales.v.dynamic:  # the values may be of any size
+            scale, shift = sum_scale(torch.float32), 0
+        else:  # scores in natural units need all their digits, which a shift would cost them
+            scale, shift = (scale, 0) if unit == 1 else (1.0, round(math.log2(scale)))
         factors = dropout.rescale * scales.v.factor / scale, scale_view(scales.v)
         results = Results(out, None if lse is None else lse_view(lse), head_view(call.score.sinks), *factors, *divisors)
         grid, tile_count = self.grid()

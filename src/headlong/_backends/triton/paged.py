@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from headlong._backends.triton import devices, forward_tiles, launch
-from headlong._backends.triton.arguments import AlignedView, View, alike, row_view, scale_view, slot_view
+from headlong._backends.triton.arguments import AlignedView, alike, dynamic_scale_view, row_view, scale_view, slot_view
 from headlong._backends.triton.forward import ForwardPass, describe_shape
 from headlong._backends.triton.forward_tiles import FEW_QUERIES
 from headlong._backends.triton.kernels.formats import raw_view
 from headlong._backends.triton.kernels.sequences import ANY_LENGTH, Cache, describe_batch
 from headlong._core.calls import Plan
-from headlong._core.spec import KV, Spec
+from headlong._core.spec import Spec
 
 
 def decline(call: Spec) -> str | None:
@@ -43,7 +43,7 @@ def _choose_passes(call: Spec, out: Tensor, device: devices.Device) -> list[Forw
     batch = describe_batch(call)
     k, v = alike([raw_view(call.k), raw_view(call.v)])
     q, out_view, _ = alike([raw_view(call.q), row_view(out), k])  # an unaligned q need not slow the cache's loads
-    cache = describe_cache(call.kv, scale_view(call.scales.k))
+    cache = describe_cache(call)
     longest, capacity = call.most_queries, call.kv.capacity
 
     def make_pass(queries: int, fewest: int = 0, most: int = ANY_LENGTH) -> ForwardPass:
@@ -66,11 +66,14 @@ def _choose_passes(call: Spec, out: Tensor, device: devices.Device) -> list[Forw
     return [make_pass(1, most=FEW_QUERIES), make_pass(longest, fewest=FEW_QUERIES + 1)]
 
 
-def describe_cache(kv: KV, k_scale: View | None) -> Cache:
+def describe_cache(call: Spec) -> Cache:
+    kv, scales = call.kv, call.scales
     pages, page_size = kv.k.shape[:2]
     return Cache(
         table=None if kv.block_table is None else slot_view(kv.block_table),
         pages=pages,
         page_size=max(min(page_size, kv.capacity), 1),  # which fits 32 bits, and divides, even with no capacity
-        k_scale=k_scale,
+        k_scale=scale_view(scales.k),
+        k_dynamic=dynamic_scale_view(scales.k),
+        v_dynamic=dynamic_scale_view(scales.v),
     )

@@ -44,7 +44,7 @@ def prepare(call: QuantizeCall, data: Tensor, scale: Tensor, device: devices.Dev
     tiling = Tiling(heads, tokens, column_tiles, token_tiles, tiles, scale.numel())
     per_head = min(-(-_PROGRAMS_PER_SM * device.sms // heads), tiles)
     shared = x, tiling, scale.new_zeros(scale.numel(), dtype=torch.int32)
-    constants = rows, columns, fp8_format(call.dtype, device), torch.finfo(call.dtype).max
+    constants = rows, columns, fp8_format(call.dtype, device)
     return [
         launch.Launch(find_largest, heads * per_head, (*shared, per_head), (rows, columns), _WARPS, stages=1),
         launch.Launch(scale_to_fp8, heads * tiles, (*shared, data_view, scale), constants, _WARPS, stages=1),

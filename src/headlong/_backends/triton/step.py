@@ -33,7 +33,7 @@ def prepare(call: StepCall, out: Tensor, lse: Tensor | None, device: devices.Dev
     q, k, tables, (q_out, v, k_cache, v_cache), tile = _describe(call, attention)
     rotates, checks = attention.q is not given.q, attention.seq_lens is not given.seq_lens
     k_move, v_move = describe_move(k.source, k_cache, given.scales.k), describe_move(v, v_cache, given.scales.v)
-    batch, cache = describe_batch(given)._replace(key_start=None), paged.describe_cache(given.kv, k_move.scale)
+    batch, cache = describe_batch(given)._replace(key_start=None), paged.describe_cache(given)
     lengths = attention.seq_lens if checks else None
     arguments = (q, k, q_out if rotates else None, k_move, v_move, tables, batch, cache, lengths)
     programs = k.tiles + (q.tiles if rotates else 0) + (given.batch if checks else 0)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from headlong._backends.triton.arguments import Value, Vector, View, scale_view
+from headlong._backends.triton.arguments import Value, Vector, View, dynamic_scale_view, scale_view
 from headlong._backends.triton.kernels.formats import narrow_to_bf16, narrow_to_fp8
 from headlong._backends.triton.kernels.memory import (
     Sizes,
@@ -16,8 +16,10 @@ from headlong._backends.triton.kernels.memory import (
     row_pointers,
     store_rows,
 )
+from headlong._backends.triton.kernels.quantize import finite_magnitudes, scale_for
 from headlong._backends.triton.kernels.rotation import Heads, Tables, in_tables, rotate_rows
 from headlong._backends.triton.kernels.sequences import Batch, Cache, Sequence, find_keys, load_sequence
+from headlong._backends.triton.kernels.tree import DRAFTS, load_ancestors
 from headlong._core.spec import Scale
 
 _POSITIONS = tl.constexpr(1024)  # checked at a time
@@ -28,6 +30,7 @@ class Move(NamedTuple):
     cache: View
     factor: Value
     scale: View | None
+    dynamic_scale: View | None
     end: None = None
 
 
@@ -45,7 +48,7 @@ class Places(NamedTuple):
 
 
 def describe_move(source: View, cache: View, scale: Scale) -> Move:
-    return Move(source, cache, float(scale.factor), scale_view(scale))
+    return Move(source, cache, float(scale.factor), scale_view(scale), dynamic_scale_view(scale))
 
 
 @triton.jit
@@ -56,6 +59,9 @@ def _put_rows(move: Move, places: Places, columns: tl.tensor, tile: tl.tensor, F
         divisor = tl.full(rows.head.shape, 1.0, tl.float32) * move.factor
         if move.scale is not None:
             divisor *= tl.load(pointers_to(move.scale, rows), rows.live, other=1)
+        if move.dynamic_scale is not None:
+            divisor = scale_for(tl.max(finite_magnitudes(tile), 1), FP8)
+            tl.store(row_pointers(move.dynamic_scale, places.page, places.offset, rows.head), divisor, rows.live)
         tile = narrow_to_fp8(tl.div_rn(tile.to(tl.float32), divisor[:, None]), FP8)
     elif move.cache.pointer.dtype.element_ty == tl.bfloat16 and tile.dtype != tl.bfloat16:
         tile = narrow_to_bf16(tile.to(tl.float32))
@@ -116,6 +122,14 @@ def _find_places(batch: Batch, rows: TokenRows) -> tuple[Sequence, tl.tensor, tl
 
 
 @triton.jit
+def _default_positions(batch: Batch, sequences: Sequence, places: tl.tensor, placed: tl.tensor) -> tl.tensor:
+    if batch.draft is not None:
+        base = sequences.q_offset
+        places = base + tl.sum(load_ancestors(batch.draft, sequences, places - base, placed), 1)
+    return places
+
+
+@triton.jit
 def _store_tile(
     k: Heads,
     k_move: Move,
@@ -135,7 +149,8 @@ def _store_tile(
         pages, offsets = find_keys(cache, sequences, places, placed)
     kept = placed & (pages >= 0) & (pages < cache.pages)
     slots = Places(TokenRows(kept, sequences.number, rows.token, rows.head), pages, offsets)
-    _put_rows(k_move, slots, columns, rotate_rows(k, tables, rows, columns, places, placed, TILE.interleaved), FP8)
+    positions = _default_positions(batch, sequences, places, placed)
+    _put_rows(k_move, slots, columns, rotate_rows(k, tables, rows, columns, positions, placed, TILE.interleaved), FP8)
     tl.debug_barrier()  # where the V cache is a view of the K cache, V is written last
     _move_rows(v_move, slots, VALUES, FP8)
 
@@ -143,15 +158,21 @@ def _store_tile(
 @triton.jit
 def _rotate_queries(q: Heads, out: View, tables: Tables, batch: Batch, tile: tl.tensor, TILE: tl.constexpr) -> None:
     rows, columns = find_rows(q.sizes, tile, TILE.rows), tl.arange(0, TILE.dims)
-    _, places, placed = _find_places(batch, rows)
-    rotated = rotate_rows(q, tables, rows, columns, places, placed, TILE.interleaved)
+    sequences, places, placed = _find_places(batch, rows)
+    positions = _default_positions(batch, sequences, places, placed)
+    rotated = rotate_rows(q, tables, rows, columns, positions, placed, TILE.interleaved)
     store_rows(out, pointers_to(out, rows), columns, rows.live, rotated)
 
 
 @triton.jit
 def _check_positions(tables: Tables, batch: Batch, number: tl.tensor, lengths: tl.tensor) -> None:
     sequence = load_sequence(batch, number)
-    if tables.positions is None:
+    if tables.positions is None and batch.draft is not None:
+        places = sequence.q_offset + tl.arange(0, DRAFTS)
+        placed = (places >= 0) & (places < sequence.key_end)
+        known = in_tables(tables, _default_positions(batch, sequence, places, placed))
+        out_of_range = tl.max((placed & ~known).to(tl.int32)) != 0
+    elif tables.positions is None:
         out_of_range = sequence.key_end > tables.max_positions
     else:
         outside = tl.zeros([_POSITIONS], tl.int32)

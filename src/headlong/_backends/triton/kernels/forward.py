@@ -18,11 +18,20 @@ from headlong._backends.triton.kernels.sequences import (
     find_keys,
     find_tile,
     has_invalid_page,
+    load_dynamic_scales,
     load_scale,
     with_keys,
 )
-from headlong._backends.triton.kernels.softmax import Results, add_tile, rescale_factor, store_results
+from headlong._backends.triton.kernels.softmax import (
+    P_TOP,
+    Results,
+    add_tile,
+    rescale_factor,
+    scale_by_key,
+    store_results,
+)
 from headlong._backends.triton.kernels.split_kv import SplitKV, split_keys, store_split
+from headlong._backends.triton.kernels.tree import follow_tree, hide_other_branches
 
 
 class Inputs(NamedTuple):
@@ -81,6 +90,9 @@ def attention_forward(
         sequence = with_keys(sequence, tl.where(bad, 0, start), tl.where(bad, 0, end), bad)
     number = sequence.number
     rows, bounds = tile_rows(batch, sequence, kv_head, tile * ROWS, ROWS)
+    branches = None
+    if batch.draft is not None:
+        rows, bounds, branches = follow_tree(batch, sequence, rows, bounds)
     tokens = sequence.first_query + rows.query
     dims, in_tile = tl.arange(0, DIMS), tl.arange(0, KEYS)
     columns = value_tile.to(tl.int32) * VALUES + tl.arange(0, VALUES)
@@ -107,6 +119,8 @@ def attention_forward(
     for segment in range(count_segments(tl.maximum(partial, full), SEGMENT)):
         earlier_max, earlier_sum, earlier_acc = row_max, row_sum, acc
         row_sum, acc = tl.zeros_like(row_sum), tl.zeros_like(acc)
+        if cache.v_dynamic is not None:
+            acc_scale = tl.zeros_like(row_sum)
         for loop in tl.static_range(LOOPS):
             first_step, end_step = segment_range(0, partial if loop == 0 else full, segment, SEGMENT)
             for index in range(first_step, end_step):
@@ -115,6 +129,7 @@ def attention_forward(
 
                 # Q Kᵀ
                 if cache.table is None:
+                    pages, offsets = number, first + in_tile
                     k_rows = k_first + first.to(tl.int64) * inputs.k.token_stride
                 else:
                     pages, offsets = find_keys(cache, sequence, first + in_tile, wanted)
@@ -128,15 +143,19 @@ def attention_forward(
                 else:
                     k = widen(load_rows(inputs.k, k_rows, dims, wanted), DTYPE, FP8)
                     qk = tl.dot(q, tl.trans(k), input_precision=PRECISION)
+                if cache.k_dynamic is not None:
+                    qk *= load_dynamic_scales(cache.k_dynamic, pages, offsets, kv_head, wanted)[None, :]
 
                 # Softmax
-                scores = compute_scores(qk, score, scale, slopes, sequence, rows, first + in_tile, UNIT)
+                scores = compute_scores(qk, score, scale, slopes, sequence, rows, first + in_tile, UNIT, 1, branches)
                 if loop == 0:
                     scores = apply_mask(scores, rows, first)
+                    if batch.draft is not None:
+                        scores = hide_other_branches(scores, branches, sequence, first + in_tile)
                 row_max, row_sum, factor, p = add_tile(row_max, row_sum, scores, UNIT, P_SHIFT)
                 if dropout.seed is not None:
                     p = tl.where(kept(dropout, words, first + in_tile), p, 0.0)
-                if P_SCALE != 1:
+                if P_SCALE != 1 and cache.v_dynamic is None:
                     p *= P_SCALE
 
                 # P V
@@ -145,7 +164,12 @@ def attention_forward(
                 else:
                     v_rows = row_pointers(inputs.v, pages, offsets, kv_head)
                 v = widen(load_rows(inputs.v, v_rows, columns, wanted), P_DTYPE, FP8)
+                if cache.v_dynamic is not None:
+                    v_scales = load_dynamic_scales(cache.v_dynamic, pages, offsets, kv_head, wanted)
+                    p, factor, acc_scale = scale_by_key(p, v_scales, v, acc_scale, factor)
                 acc = gemm(acc * factor[:, None], p.to(P_DTYPE), v, PRECISION)
+        if cache.v_dynamic is not None:
+            acc = acc * (P_SCALE / P_TOP) * acc_scale[:, None]
         if SEGMENT:
             earlier = rescale_factor(earlier_max, row_max, UNIT)
             row_sum, acc = tl.fma(earlier_sum, earlier, row_sum), tl.fma(earlier_acc, earlier[:, None], acc)

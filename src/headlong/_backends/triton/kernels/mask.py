@@ -75,10 +75,13 @@ def tile_rows(
     shared_start, end = _keys_seen(batch, sequence, last_query + sequence.q_offset)
     end = tl.minimum(end, sequence.key_end)  # the last rows' windows may lie past it
     end = tl.where(start < end, end, 0)
-    return (
-        Rows(live, query, kv_head * batch.group + row % group, position, first_key, end_key),
-        Bounds(start // KEY_ALIGNMENT * KEY_ALIGNMENT, start, end, shared_start, shared_end),
-    )
+    rows = Rows(live, query, kv_head * batch.group + row % group, position, first_key, end_key)
+    return rows, make_bounds(start, end, shared_start, shared_end)
+
+
+@triton.jit
+def make_bounds(start: tl.tensor, end: tl.tensor, shared_start: tl.tensor, shared_end: tl.tensor) -> Bounds:
+    return Bounds(start // KEY_ALIGNMENT * KEY_ALIGNMENT, start, end, shared_start, shared_end)
 
 
 @triton.jit

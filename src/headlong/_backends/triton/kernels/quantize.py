@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from headlong._backends.triton.arguments import Value, View
-from headlong._backends.triton.kernels.formats import narrow_to_fp8
+from headlong._backends.triton.kernels.formats import E5M2, narrow_to_fp8
 from headlong._backends.triton.kernels.memory import row_pointers
 from headlong._core.limits import MIN_SCALE
 
@@ -35,6 +35,21 @@ def _locate(
 
 
 @triton.jit
+def finite_magnitudes(tile: tl.tensor) -> tl.tensor:
+    """Return the fp32 bits of each element's magnitude, which are in the same order; or 0 if it is not finite."""
+    magnitudes = tile.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    return tl.where(magnitudes < _INFINITY_BITS, magnitudes, 0)
+
+
+@triton.jit
+def scale_for(largest: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
+    """Return the scale that `QuantizeCall` defines, from the largest of the `finite_magnitudes`."""
+    limit = tl.full(largest.shape, 57344.0 if FP8 == E5M2 else 448.0, tl.float32)
+    scale = tl.div_rn(largest.to(tl.float32, bitcast=True), limit)
+    return tl.where(largest == 0, 1.0, tl.maximum(scale, _MIN_SCALE))
+
+
+@triton.jit
 def find_largest(
     x: View,
     tiling: Tiling,
@@ -50,8 +65,7 @@ def find_largest(
     so_far = tl.zeros([ROWS, COLUMNS], tl.int32)
     while tile < tiling.tiles:
         pointers, inside = _locate(x, tiling, head, tile, ROWS, COLUMNS)
-        magnitudes = tl.load(pointers, inside, other=0).to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
-        so_far = tl.maximum(so_far, tl.where(magnitudes < _INFINITY_BITS, magnitudes, 0))
+        so_far = tl.maximum(so_far, finite_magnitudes(tl.load(pointers, inside, other=0)))
         tile += programs_per_head
     tl.atomic_max(largest + head % tiling.scales, tl.max(so_far), sem="relaxed")
 
@@ -67,14 +81,11 @@ def scale_to_fp8(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     FP8: tl.constexpr,
-    FP8_LARGEST: tl.constexpr,
 ) -> None:
     """A program takes one tile. The last go first, since the L2 cache may still hold them."""
     program = first_program + tl.program_id(0).to(tl.int64)
     head, tile = program % tiling.heads, tiling.tiles - 1 - program // tiling.heads
-    bits = tl.load(largest + head % tiling.scales)
-    scale = tl.div_rn(bits.to(tl.float32, bitcast=True), tl.full([], FP8_LARGEST, tl.float32))
-    scale = tl.where(bits == 0, 1.0, tl.maximum(scale, _MIN_SCALE))
+    scale = scale_for(tl.load(largest + head % tiling.scales), FP8)
     tl.store(scales + program, scale, program < tiling.scales)
 
     pointers, inside = _locate(x, tiling, head, tile, ROWS, COLUMNS)

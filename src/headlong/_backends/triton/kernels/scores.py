@@ -14,6 +14,7 @@ from headlong._backends.triton.kernels.mask import Rows
 from headlong._backends.triton.kernels.memory import load_rows, row_pointers
 from headlong._backends.triton.kernels.sequences import Sequence
 from headlong._backends.triton.kernels.softmax import LOG2_E
+from headlong._backends.triton.kernels.tree import along_branch
 from headlong._core.spec import Spec
 
 
@@ -85,12 +86,15 @@ def compute_scores(
     keys: tl.tensor,
     UNIT: tl.constexpr,
     KEY_AXIS: tl.constexpr = 1,
+    branches: "tl.tensor | None" = None,
 ) -> tl.tensor:
     """Return the scores times `UNIT`, with -inf where the boolean mask is false. `scale` includes Q's and K's."""
     scores = qk * (scale * UNIT) if score.softcap is None else _tanh(qk * scale) * (score.softcap * UNIT)
     if score.alibi_slopes is not None:
-        distance = tl.abs((tl.expand_dims(rows.position, KEY_AXIS) - tl.expand_dims(keys, 1 - KEY_AXIS)).to(tl.float32))
-        scores = tl.fma(distance, tl.expand_dims(slopes * -UNIT, KEY_AXIS), scores)
+        distance = tl.expand_dims(rows.position, KEY_AXIS) - tl.expand_dims(keys, 1 - KEY_AXIS)
+        if branches is not None:
+            distance = along_branch(distance, branches, sequence, keys)
+        scores = tl.fma(tl.abs(distance.to(tl.float32)), tl.expand_dims(slopes * -UNIT, KEY_AXIS), scores)
     if score.bias is not None:
         scores += _load_per_score(score.bias, sequence, rows, keys, KEY_AXIS).to(tl.float32) * UNIT
     if score.mask is not None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from headlong._backends.triton.arguments import Value, Vector, View, vector
+from headlong._backends.triton.arguments import Value, Vector, View, draft_view, vector
 from headlong._backends.triton.forward_tiles import TALLEST
 from headlong._backends.triton.kernels.memory import row_pointers
 from headlong._core.limits import MAX_LENGTH
@@ -38,6 +38,7 @@ class Batch(NamedTuple):
     # its tiles are numbered as a dense batch's are, and the rows outside the offsets are left to another pass.
     fewest_queries: Value = None
     most_queries: Value = None  # or `ANY_LENGTH`
+    draft: View | None = None
     end: None = None
 
     def longest(self) -> int:
@@ -79,6 +80,7 @@ def describe_batch(call: Spec) -> Batch:
         window_left=call.mask.left,
         window_right=call.mask.right,
         q_offset=MAX_LENGTH + 1 if call.sequences.q_offset is None else call.sequences.q_offset,
+        draft=draft_view(call.mask.draft),
         **indices,
     )
 
@@ -147,6 +149,8 @@ def load_sequence(batch: Batch, number: tl.tensor) -> Sequence:
         else:
             first_key, keys, bad_keys = load_span(batch.cu_seqlens_k, number, batch.sequences, batch.keys)
             bad = bad | bad_keys
+        if batch.draft is not None:
+            bad = bad | (queries > batch.draft.columns)
     if batch.most_queries is not None:
         queries = tl.where(real & ((queries < batch.fewest_queries) | (queries > batch.most_queries)), 0, queries)
 
@@ -205,6 +209,8 @@ class Cache(NamedTuple):
     pages: Value = None
     page_size: Value = None
     k_scale: View | None = None  # K's factor is part of the scores' scale
+    k_dynamic: View | None = None  # dynamic scales, of both or of neither
+    v_dynamic: View | None = None
     end: None = None
 
 
@@ -235,6 +241,15 @@ def find_keys(
     keys, page_size = keys.to(tl.uint32), cache.page_size.to(tl.uint32)
     entries = keys // page_size
     return _load_pages(cache.table, sequence, entries, wanted), keys - entries * page_size
+
+
+@triton.jit
+def load_dynamic_scales(
+    scales: View, pages: tl.tensor, offsets: tl.tensor, head: tl.tensor, wanted: "tl.tensor | None"
+) -> tl.tensor:
+    """Load each key's scale, or 0 for one that is not wanted, whose scale may hold anything."""
+    pointers = row_pointers(scales, pages, offsets, head)
+    return tl.load(pointers) if wanted is None else tl.load(pointers, wanted, other=0)
 
 
 @triton.jit

@@ -11,12 +11,13 @@ import triton.language as tl
 
 from headlong._backends.triton.arguments import Value, View
 from headlong._backends.triton.devices import INTERPRETED
-from headlong._backends.triton.kernels.formats import narrow_to_bf16, narrow_to_fp8
+from headlong._backends.triton.kernels.formats import FP16_P_SCALE, narrow_to_bf16, narrow_to_fp8
 from headlong._backends.triton.kernels.mask import Rows
 from headlong._backends.triton.kernels.memory import row_pointers, store_rows
 from headlong._backends.triton.kernels.sequences import Sequence, load_scale
 
 LOG2_E = tl.constexpr(math.log2(math.e))
+P_TOP = tl.constexpr(FP16_P_SCALE)
 _INTERPRETED = tl.constexpr(INTERPRETED)
 
 
@@ -49,6 +50,23 @@ def add_tile(
     factor = rescale_factor(row_max, new_max, UNIT)
     p = tl.exp2((scores - _safe_max(new_max)[:, None]) * (LOG2_E / UNIT))
     return new_max, tl.fma(row_sum, factor, tl.sum(p, 1)), factor, p
+
+
+@triton.jit
+def scale_by_key(
+    p: tl.tensor, scales: tl.tensor, v: tl.tensor, acc_scale: tl.tensor, factor: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """Fold V's dynamic scales into P. Return P, the factor for the accumulator, and what that now counts in.
+
+    The products may lie far outside the range of P's dtype. So each row keeps their running max, `acc_scale`, and its P
+    and accumulator are relative to that, times `P_TOP`.
+    """
+    if v.dtype == tl.float16:  # a row of zeros has the scale 1, beside which all others' P could underflow
+        scales = tl.where(tl.max((v != 0).to(tl.int32), 1) != 0, scales, scales * 0.0)
+    p *= scales[None, :]
+    earlier = acc_scale * factor
+    acc_scale = tl.maximum(tl.maximum(earlier, tl.max(tl.abs(p), 1)), 2.0**-100)
+    return p * (1.0 / acc_scale * P_TOP)[:, None], tl.div_rn(earlier, acc_scale), acc_scale
 
 
 @triton.jit

@@ -75,7 +75,7 @@ def run_overview(block, names):
 
 def run_calibration(block, names):
     sizes = {"layers": 1, "kv_heads": 2, "head_dim": 64, "max_sequences": 1, "max_length": 16}
-    cache = hl.PagedKVCache(**sizes, dtype=torch.float8_e4m3fn, device=DEVICE)
+    cache = hl.PagedKVCache(**sizes, dtype=torch.float8_e4m3fn, device=DEVICE, dynamic_scales=False)
     block.run({"cache": cache, "layer": 0, "largest_key": torch.full((2,), 896.0, device=DEVICE)})
     assert cache.k[0].scale.flatten().tolist() == pytest.approx([2, 2])
 

@@ -18,7 +18,7 @@ import torch
 import headlong
 from tests.backends.forward.test_graphs import capture
 from tests.inputs import randn
-from tests.oracle import assert_matches, assert_same_bits
+from tests.oracle import assert_matches, assert_same_bits, row_scales
 from tests.paged_inputs import E4M3
 
 SIZES = {"layers": 2, "kv_heads": 2, "head_dim": 64, "max_sequences": 3, "max_length": 18, "page_size": 4}
@@ -304,6 +304,15 @@ def decode(cache, qkv):
     return headlong.paged_attention(q, cache.k[1], cache.v[1], cache.seq_lens, cache.block_table, return_lse=True)
 
 
+def test_fp8_scales_are_dynamic_unless_one_a_head_is_asked_for():
+    for pool in (*(cache := new_cache(dtype=E4M3)).k, *cache.v):
+        assert (pool.dynamic, pool.scale.shape, pool.scale.dtype) == (True, (*pool.data.shape[:3], 1), torch.float32)
+    for pool in (*(cache := new_cache(dtype=E4M3, dynamic_scales=False)).k, *cache.v):
+        assert (pool.dynamic, pool.scale.tolist()) == (False, [[1], [1]])
+    with pytest.raises(TypeError, match="dynamic_scales has type int"):
+        new_cache(dynamic_scales=1)
+
+
 @pytest.mark.usefixtures("fresh_compiler")
 def test_a_step_compiles_once():
     caches = [new_cache(dtype=E4M3) for _ in range(2)]
@@ -317,11 +326,11 @@ def test_a_step_compiles_once():
 
 
 @pytest.mark.not_on("interpreter")
-@pytest.mark.parametrize("format", [None, E4M3], ids=str)
-def test_one_step_follows_sequences_that_come_and_go(backend, format):
+@pytest.mark.parametrize(("format", "dynamic"), [(None, True), (E4M3, False), (E4M3, True)], ids=str)
+def test_one_step_follows_sequences_that_come_and_go(backend, format, dynamic):
     """On a GPU the step is a graph, captured while the cache is empty."""
-    cache = new_cache(dtype=format or backend.dtype, device=backend.device, pages=9)
-    if format is not None:
+    cache = new_cache(dtype=format or backend.dtype, device=backend.device, pages=9, dynamic_scales=dynamic)
+    if not dynamic:
         cache.k[1].scale.fill_(0.25)
         cache.v[1].scale.fill_(0.5)
     qkv = torch.zeros(3, 1, 12, 64, dtype=backend.dtype, device=backend.device)
@@ -349,7 +358,8 @@ def test_one_step_follows_sequences_that_come_and_go(backend, format):
             tokens.append(qkv[row].clone())
             q, k, v = torch.cat(tokens)[None].split([8, 2, 2], 2)
             if format is not None:
-                k, v = ((x / scale).to(format).to(x.dtype) * scale for x, scale in ((k, 0.25), (v, 0.5)))
+                scales = [row_scales(x, format) for x in (k, v)] if dynamic else (0.25, 0.5)
+                k, v = ((x.float() / s).to(format).float() * s for x, s in zip((k, v), scales, strict=True))
             assert_matches((result[0][row, None], result[1][row, None]), q[:, -1:], k, v)
 
 

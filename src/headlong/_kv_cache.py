@@ -52,9 +52,11 @@ class PagedKVCache:
         value_dim: `Dv`; `head_dim` by default.
         dtype: A float or FP8 dtype; PyTorch's default if None.
         device: Likewise.
+        dynamic_scales: In FP8, give each token and head a scale of its own, which a store sets, so that nothing clips.
+            Otherwise each pool has a `[Hkv, 1]` scale, which starts at 1 and is the caller's to set.
 
     Attributes:
-        k: Each layer's `[pages, page_size, Hkv, D]`. In FP8 it is a `Quantized` whose `[Hkv, 1]` scale starts at 1.
+        k: Each layer's `[pages, page_size, Hkv, D]`. In FP8 it is a `Quantized`.
         v: Likewise, with `Dv`.
         seq_lens: int32 `[max_sequences]`, with 0 for a free row. Only the cache may change it.
         block_table: int32 `[max_sequences, max_pages]`, with -1 where there is no page. Likewise.
@@ -73,6 +75,7 @@ class PagedKVCache:
         value_dim: int | None = None,
         dtype: torch.dtype | None = None,
         device: torch.device | str | int | None = None,
+        dynamic_scales: bool = True,
     ) -> None:
         layers, kv_heads = _count("layers", layers, 1), _count("kv_heads", kv_heads, 1)
         head_dim = _count("head_dim", head_dim, 1, MAX_HEAD_DIM)
@@ -85,11 +88,15 @@ class PagedKVCache:
         dtype = torch.get_default_dtype() if dtype is None else dtype
         if dtype not in CACHE_DTYPES:
             raise TypeError(f"dtype is {dtype!r}; it must be {checks.dtype_names(CACHE_DTYPES)}")
+        dynamic = checks.check_flag("dynamic_scales", dynamic_scales)
+        scale_shape = (pages, self._page_size, kv_heads, 1) if dynamic else (kv_heads, 1)
 
         def new_pool(dim: int) -> Tensor | Quantized:
             # Each is its own allocation, since `torch.compile` mishandles writes to inputs that share memory.
             data = torch.empty(pages, self._page_size, kv_heads, dim, dtype=dtype, device=device)
-            return Quantized(data, data.new_ones(kv_heads, 1, dtype=torch.float32)) if dtype in FP8_DTYPES else data
+            if dtype not in FP8_DTYPES:
+                return data
+            return Quantized(data, data.new_ones(scale_shape, dtype=torch.float32), dynamic)
 
         with torch.inference_mode(False):  # so that they can be changed in any mode
             self.k = tuple(new_pool(head_dim) for _ in range(layers))

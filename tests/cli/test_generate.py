@@ -203,13 +203,18 @@ def test_an_fp8_cache(command, folder, monkeypatch, name, dtype):
     assert (status, len(out.split()), seen) == (0, 3, {dtype})
 
 
-def test_keys_that_an_fp8_cache_would_clip_are_an_error(command, folder):
+def test_an_fp8_cache_holds_values_past_its_formats_range(command, folder):
     network = tiny.build("llama", "eager", attention_bias=True)
-    network.model.layers[1].self_attn.k_proj.bias.data[7] = -900
+    for layer in network.model.layers:  # the same model, with larger values
+        for parameter in layer.self_attn.v_proj.parameters():
+            parameter.data *= 2**20
+        layer.self_attn.o_proj.weight.data /= 2**20
+    arguments = ("generate", "w5", "--model", folder, "--max-new-tokens", 3, "--kv-dtype", "fp8")
+    tiny.build("llama", "eager", attention_bias=True).save_pretrained(folder)
+    expected = command(*arguments)
     network.save_pretrained(folder)
-    arguments = ("generate", "w5", "--model", folder, "--max-new-tokens", 3, "--kv-dtype")
-    command(*arguments, "fp8").assert_refused("too large for this FP8 cache", "--kv-dtype")
-    assert command(*arguments, "fp8_e5m2").status == 0
+    found = command(*arguments)
+    assert (found.status, found.out) == (0, expected.out)
 
 
 @pytest.mark.parametrize("option", [("--kv-dtype", "fp8"), ("--cache-tokens", 16)])

@@ -23,6 +23,14 @@ FORWARD = results(
     window={"1x4k-alone": {"cuda": 100, "fa4": None}, "1x8k-wrong": {"cuda": None, "fa3": 100}},
 )
 DECODE = results(decode={"decode-1x1k": {"floor": 3, "cuda": 6, "xqa": 12, "flashinfer": 9}})
+SWEEP = results(
+    sweep={
+        "sweep-32/8-8x1k-1-new": {"headlong": 4, "vllm-fa3": 5},
+        "sweep-32/8-8x128k-2k-new": {"headlong": 10, "vllm-fa3": 7},
+        "sweep-32/8-8x128k-4k-new": {"headlong": None, "vllm-fa3": 7},
+        "sweep-8/1-1x1k-16-new": {"cuda": 2, "vllm-fa3": 6},
+    }
+)
 
 
 def texts(path):
@@ -49,6 +57,17 @@ def test_saved_results_are_drawn_with_their_losses(command, tmp_path):
     assert any(text.startswith(FORWARD["device"]) for text in shown)
 
 
+def test_the_sweep_is_drawn_as_speeds_over_a_peer_s(command, tmp_path):
+    titles = [
+        f"{each}, against vLLM's FlashAttention-3" for each in ("32/8 heads, batch of 8", "8/1 heads, batch of 1")
+    ]
+    cells = [{(1024, 1): 1.25, (131072, 2048): 0.7}, {(1024, 16): 3}]
+    assert chart.heat_maps([SWEEP]) == list(zip(titles, cells, strict=True))
+    (tmp_path / "run.json").write_text(json.dumps(SWEEP))
+    assert command("bench", "--from-json", tmp_path / "run.json", "--plot", tmp_path / "chart.svg") == (0, "", "")
+    assert {*titles, "1.25", "0.70", "3.00", "128k", "2k"} <= texts(tmp_path / "chart.svg").keys()
+
+
 def test_a_run_is_drawn_as_its_saved_results_are(command, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.chdir(tmp_path)
@@ -57,14 +76,16 @@ def test_a_run_is_drawn_as_its_saved_results_are(command, tmp_path, monkeypatch)
         "backward",
         "decode",
         "fp8",
+        "models",
         "--rows",
+        "sweep*1x32",
         "4x256-8/2",
         "fp8-1x512-8/2-64-causal",
         "--rounds",
         1,
     )
     assert command("bench", *arguments, "--json", "run.json", "--plot", "run.svg").status == 0
-    assert {*chart._PANELS, "Headlong (torch)", "PyTorch's attention"} <= texts("run.svg").keys()
+    assert {*chart._PANELS, "Headlong (torch)", "PyTorch's attention", "New tokens"} <= texts("run.svg").keys()
     assert command("bench", "--from-json", "run.json", "--plot", "again.svg").status == 0
     assert (tmp_path / "again.svg").read_bytes() == (tmp_path / "run.svg").read_bytes()
 
@@ -77,6 +98,12 @@ def test_a_run_is_drawn_as_its_saved_results_are(command, tmp_path, monkeypatch)
         (json.dumps(results(forward={"row": {"cuda": "fast"}})), "not what"),
         (json.dumps(results(forward={"row": {"cuda": float("nan")}})), "not what"),
         (json.dumps(results(step={"row": {"cuda": 1}})), "nothing to plot"),
+        (json.dumps(results(sweep={"row": {"cuda": 1, "fa3": 1}})), "not what"),
+        pytest.param(
+            json.dumps(results(sweep={f"sweep-8/1-{n}x1k-1-new": {"cuda": 1, "fa3": 1} for n in range(17)})),
+            "16 maps",
+            id="maps",
+        ),
         pytest.param("[" * 100_000, "not what", id="nested"),
         pytest.param(json.dumps(results(forward={n: {"cuda": 1} for n in range(501)})), "limit is 500", id="rows"),
         pytest.param(json.dumps(results(forward={"x" * 201: {"cuda": 1}})), "limit of 200", id="name"),
@@ -108,6 +135,7 @@ def test_a_chart_that_cannot_be_drawn_is_refused_before_any_measuring(command, t
     assert command("bench", "--plot", "chart.txt").status == 2
     command("bench", "--plot", "nowhere/chart.svg").assert_refused("cannot write")
     command("bench", "step", "--plot", "chart.svg").assert_refused("needs rows")
+    command("bench", "models", "--rows", "train", "--plot", "chart.svg").assert_refused("needs rows")
     command("bench", "--from-json", "run.json").assert_refused("needs --plot")
     command("bench", "forward", "--from-json", "run.json", "--plot", "chart.svg").assert_refused("takes no suites")
     command("bench", "--from-json", "run.json", "--plot", "chart.svg").assert_refused("No such file")

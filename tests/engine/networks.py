@@ -40,9 +40,9 @@ def draw_tokens(count, seed=0):
     return torch.randint(VOCABULARY, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
-def logits_in_chunks(decoder, tokens, ends, kv_dtype=None):
+def logits_in_chunks(decoder, tokens, ends, kv_dtype=None, **options):
     """The logits after each of `ends` tokens of [B, S], as [B, len(ends), vocabulary]."""
-    cache = decoder.new_cache(kv_dtype, max_sequences=len(tokens), max_length=ends[-1])
+    cache = decoder.new_cache(kv_dtype, max_sequences=len(tokens), max_length=ends[-1], **options)
     rope, rows, logits = decoder.new_rope(ends[-1]), [cache.add() for _ in tokens], []
     for start, end in zip([0, *ends], ends, strict=False):
         cache.grow(rows, end - start)

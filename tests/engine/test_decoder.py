@@ -105,6 +105,18 @@ def test_an_fp8_cache_costs_only_its_rounding():
     assert 1e-3 < error.norm() / expected.norm() < 2**-3  # the spacing of E4M3
 
 
+@pytest.mark.parametrize("factor", [2.0**20, 2.0**-20])
+def test_an_fp8_cache_needs_no_calibration(factor):
+    network = build("qwen3", head_dim=16)
+    expected = logits_in_chunks(Decoder(network), TOKENS, ENDS, torch.float8_e4m3fn)
+    for layer in network.model.layers:  # the same model, with keys and values of another size
+        attention = layer.self_attn
+        for grown, shrunk in ((attention.v_proj, attention.o_proj), (attention.k_norm, attention.q_norm)):
+            grown.weight.data *= factor
+            shrunk.weight.data /= factor
+    assert logits_in_chunks(Decoder(network), TOKENS, ENDS, torch.float8_e4m3fn).equal(expected)
+
+
 @pytest.mark.only_on("cuda")
 def test_qwen3_on_hopper(backend):
     """Against transformers in fp32 on the same weights, it errs at most twice as much as transformers in bf16."""

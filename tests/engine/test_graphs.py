@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from headlong._engine import CLIPPED, Batch, Decoder, Request, Sampler
+from headlong._engine import Batch, Decoder, Request, Sampler
 from tests.engine.networks import answers, build, draw_tokens
 
 pytestmark = pytest.mark.only_on("cuda")
@@ -36,14 +36,18 @@ def test_replays_match_the_eager_loop(backend, monkeypatch, sampler, steps):
     assert sampler.greedy or len(set(tokens[0])) > steps // 2
 
 
-@pytest.mark.parametrize("bias", [0, 900])
-def test_a_replay_finds_what_an_fp8_cache_clips(backend, bias):
-    sizes = {"hidden_size": 256, "num_attention_heads": 8, "head_dim": 128, "num_hidden_layers": 1}
-    decoder = Decoder(build("qwen3", **sizes, attention_bias=True).to("cuda", torch.bfloat16))
-    batch = Batch(decoder, Sampler(), rows=1, max_length=16, kv_dtype=torch.float8_e4m3fn)
-    assert batch.add(Request([1, 2, 3], 4))[1].item() >= 0
-    decoder.network.model.layers[0].self_attn.v_proj.bias.data[5] = bias
-    token = batch.step().item()
-    assert token == CLIPPED if bias else token >= 0
-    assert batch.graphs
+def test_replays_set_an_fp8_caches_scales(backend):
+    sizes = {"hidden_size": 256, "num_attention_heads": 8, "head_dim": 128}
+    decoder = Decoder(build("qwen3", **sizes).to("cuda", torch.bfloat16))
+
+    def run(graphs):
+        batch = Batch(decoder, Sampler(), rows=1, max_length=32, kv_dtype=torch.float8_e4m3fn, graphs=graphs)
+        tokens = answers(batch, [Request([1, 2, 3], 20)])
+        assert bool(batch.graphs) == graphs
+        return tokens, torch.stack([pool.scale.flatten(0, 1)[:22] for pool in (*batch.cache.k, *batch.cache.v)])
+
+    (tokens, scales), (eager_tokens, eager_scales) = run(True), run(False)
     assert decoder.backends == {"cuda"}
+    assert tokens == eager_tokens
+    assert scales.equal(eager_scales)
+    assert (scales != 1).all()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import headlong
-from headlong._engine import CLIPPED, NO_TOKEN, Batch, Decoder, Request, Sampler, generate
+from headlong._engine import NO_TOKEN, Batch, Decoder, Request, Sampler, generate
 from tests.engine.networks import answers, build, draw_tokens
 
 SIZES = [(3, 20), (30, 4), (1, 1), (16, 16), (17, 9), (2, 2), (9, 12)]
@@ -62,24 +62,6 @@ def test_logits_that_are_not_finite_end_only_their_own_answer(greedy, ahead):
     batch = Batch(Decoder(network), Sampler(), rows=2, max_length=34)
     found = answers(batch, [Request([unused] * 20, 5), REQUESTS[0], REQUESTS[0]], ahead=ahead)
     assert found == [[NO_TOKEN], greedy[0], greedy[0]]  # the last has the first's pages
-
-
-@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
-@pytest.mark.parametrize("projection", ["k_proj", "v_proj"])
-def test_a_clipped_key_or_value_ends_only_its_own_answer(dtype, projection):
-    def run(*requests):
-        batch = Batch(Decoder(network), Sampler(), rows=2, max_length=34, chunk=4, kv_dtype=dtype)
-        return answers(batch, requests, ahead=1)
-
-    # Only one token has the first feature, which this projection makes huge.
-    network = build("llama", tie_word_embeddings=False)
-    network.model.embed_tokens.weight[:, 0] = 0
-    getattr(network.model.layers[0].self_attn, projection).weight[3, 0] = -1e6
-    valid, own = run(Request([1, 2, 3], 4), Request([9, 8], 8))
-    step, huge = next((step, token) for step, token in enumerate(own) if token not in [1, 2, 3, 9, 8, *valid])
-    network.model.embed_tokens.weight[huge, 0] = 1
-    found = run(Request([huge] + [1] * 9, 5), Request([9, 8], 9), Request([1, 2, 3], 4))
-    assert found == [[CLIPPED], [*own[: step + 1], CLIPPED], valid]  # the last has the first's row and pages
 
 
 @pytest.mark.parametrize(

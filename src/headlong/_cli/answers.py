@@ -7,12 +7,7 @@ from dataclasses import dataclass, field
 from headlong._cli.common import complain
 from headlong._cli.generate import Prompt
 from headlong._cli.models import Model
-from headlong._engine import CLIPPED, NO_TOKEN, Request
-
-_FAILURES = {
-    NO_TOKEN: "the model's logits for {} are not finite; its weights may be damaged",
-    CLIPPED: "the model's keys or values for {} are too large for this FP8 cache; choose a --kv-dtype with more range",
-}
+from headlong._engine import NO_TOKEN, Request
 
 
 @dataclass
@@ -44,11 +39,11 @@ class Answers:
             return
         self._last = time.perf_counter()
         self._first = self._first or self._last
-        if token in _FAILURES:
-            answer.failure = _FAILURES[token].format(answer.prompt.name)
+        if token == NO_TOKEN:
+            answer.failure = f"the model's logits for {answer.prompt.name} are not finite; its weights may be damaged"
         else:
             answer.tokens.append(token)
-        answer.ended = token in _FAILURES or token in self.stops or len(answer.tokens) == answer.request.max_new_tokens
+        answer.ended = token == NO_TOKEN or token in self.stops or len(answer.tokens) == answer.request.max_new_tokens
         # Showing decodes the whole answer, so a long one is shown less often.
         if index == self._turn and (answer.ended or len(answer.tokens) % (1 + len(answer.tokens) // 512) == 0):
             while self._turn < len(self._answers) and self._show(self._answers[self._turn]):

@@ -8,13 +8,12 @@
 It is no server: all requests are known at the start, and each reserves the pages for its longest answer.
 """
 
-from headlong._engine.batch import CLIPPED, PAGE_SIZE, Batch, Request
+from headlong._engine.batch import PAGE_SIZE, Batch, Request
 from headlong._engine.decoder import Decoder, unsupported
 from headlong._engine.sampler import NO_TOKEN, Sampler
 from headlong._engine.scheduler import Token, generate
 
 __all__ = [
-    "CLIPPED",
     "NO_TOKEN",
     "PAGE_SIZE",
     "Batch",

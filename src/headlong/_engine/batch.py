@@ -8,14 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-import headlong as hl
 from headlong._engine.decoder import Decoder
 from headlong._engine.sampler import Sampler
 
 PAGE_SIZE = 16
-CLIPPED = -2  # what a row gets in place of a token, once one of its keys or values has reached an FP8 cache's limit
-
-_LARGEST = {torch.float8_e4m3fn: 0x7E, torch.float8_e5m2: 0x7B}  # the bits of 448 and of 57,344
 
 
 class Request(NamedTuple):
@@ -34,7 +30,7 @@ class Batch:
 
     Args:
         pages: The size of the cache; by default enough for every row at `max_length`.
-        kv_dtype: The cache's dtype; by default the model's.
+        kv_dtype: The cache's dtype; by default the model's. In FP8 its scales are dynamic.
         chunk: The most tokens of a prompt in one pass, which bounds the memory for activations.
         graphs: On a GPU, capture a step for each batch size, in powers of two.
     """
@@ -60,8 +56,6 @@ class Batch:
         self._lengths = torch.zeros_like(self.cache.seq_lens)
         self._seeds = torch.zeros(rows, dtype=torch.int64, device=decoder.device)
         self._tokens = torch.zeros_like(self._seeds)  # each row's latest, which is not yet in the cache
-        fp8 = isinstance(self.cache.k[0], hl.Quantized)
-        self._clipped = torch.zeros_like(self._seeds, dtype=torch.bool) if fp8 else None
         self._in_use: set[int] = set()
         self.graphs: dict[int, torch.cuda.CUDAGraph] = {}
         if graphs and decoder.device.type == "cuda":
@@ -76,8 +70,6 @@ class Batch:
         rows = slice(row, row + 1)
         self._seeds[rows].fill_(request.stream)
         self._lengths[rows].zero_()
-        if self._clipped is not None:
-            self._clipped[rows].zero_()
         for chunk in torch.tensor([request.prompt], device=self.decoder.device).split(self._chunk, dim=1):
             self._advance(rows, chunk)
         return row, self._tokens
@@ -107,10 +99,6 @@ class Batch:
         seq_lens = lengths * (lengths <= self.cache.seq_lens[rows])
         logits = self.decoder(tokens, self.cache, seq_lens, self.cache.block_table[rows], self._rope)
         self._tokens[rows] = self._sampler(logits, self._seeds[rows], lengths)
-        if self._clipped is not None:
-            positions = lengths[:, None] + torch.arange(-tokens.shape[1], 0, device=tokens.device)
-            slots = self.cache.slots(positions, torch.arange(len(self._tokens), device=tokens.device)[rows, None])
-            self._tokens[rows].masked_fill_(self._clipped[rows].logical_or_(_any_clipped(self.cache, slots)), CLIPPED)
 
     def _capture(self) -> None:
         """Every row is still free, so the eager step that compiles the kernels harms nothing."""
@@ -124,11 +112,3 @@ class Batch:
                 self.graphs[size] = torch.cuda.CUDAGraph()
                 with torch.cuda.graph(self.graphs[size], pool=pool, stream=stream):  # first waits for the device
                     self._decode(size)
-
-
-def _any_clipped(cache: hl.PagedKVCache, slots: Tensor) -> Tensor:
-    """Mark the rows of `slots`, [B, S], where any layer's FP8 cache saturated at its scale of 1. Skip slots of -1."""
-    pools = [pool.data for pool in (*cache.k, *cache.v)]
-    bits = torch.stack([pool.view(torch.uint8).flatten(0, 1)[slots] for pool in pools])  # [pools, B, S, Hkv, D]
-    largest = bits.bitwise_and_(0x7F).amax((0, 3, 4))
-    return ((largest == _LARGEST[pools[0].dtype]) & (slots >= 0)).any(1)

@@ -35,14 +35,14 @@ class Decoder:
         with torch.device(device):
             return cls(transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval())
 
-    def new_cache(self, dtype: torch.dtype | None = None, **sizes: Any) -> hl.PagedKVCache:
+    def new_cache(self, dtype: torch.dtype | None = None, **options: Any) -> hl.PagedKVCache:
         return hl.PagedKVCache(
             layers=len(self._layers),
             kv_heads=self.network.config.num_key_value_heads,
             head_dim=self.network.model.layers[0].self_attn.head_dim,
             dtype=dtype or self.dtype,
             device=self.device,
-            **sizes,
+            **options,
         )
 
     def new_rope(self, positions: int) -> hl.Rope:

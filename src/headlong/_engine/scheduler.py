@@ -13,7 +13,7 @@ from headlong._engine.batch import Batch, Request
 
 class Token(NamedTuple):
     request: int  # an index into the requests
-    value: int  # negative, and the last, after a failure: NO_TOKEN or CLIPPED
+    value: int  # NO_TOKEN, and the last, after a failure
     last: bool
 
 

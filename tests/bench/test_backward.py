@@ -119,6 +119,6 @@ def test_only_right_candidates_are_timed(monkeypatch):
 
 
 def test_a_backward_counts_five_gemms_to_the_forwards_two(monkeypatch):
-    monkeypatch.setattr("headlong._bench.timing.cpu_burst", lambda call: 0.5)
+    monkeypatch.setattr("headlong._bench.timing.cpu_burst", lambda call, seconds: 0.5)
     results = backward._measure(PROBLEMS[1], Settings(CPU, torch.float32, 1), 1, ["sdpa"])
     assert results["sdpa"].value == 5 * 2 * 32 * 4 * (2 * 70 * 70) / 0.5

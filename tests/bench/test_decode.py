@@ -150,7 +150,7 @@ def test_the_floors_kernel_reads_every_word(dtype):
 def test_a_floor_that_misses_words_gets_no_time(monkeypatch):
     monkeypatch.setattr(floor, "rotating", lambda inputs, add: rotating(inputs, lambda k, v: add(k[1:], v)))
     with pytest.raises(WrongOutput, match="checksum"):
-        floor.bind_floor(DECODE.draw(CPU, torch.float32))
+        floor.bind_floor(DECODE, DECODE.draw(CPU, torch.float32))
 
 
 def test_a_row_is_compared_with_its_own_base(monkeypatch):

@@ -1,5 +1,6 @@
 """Peers that need a GPU are asked the right question. Here the `torch` back end answers in their place."""
 
+import contextlib
 import sys
 import types
 
@@ -12,6 +13,7 @@ from headlong._bench.backward import FORWARDS, bind_backward
 from headlong._bench.reference import Reference
 from tests.bench.test_backward import draw
 from tests.bench.test_checks import CPU, PROBLEMS, each_problem
+from tests.bench.test_models import TRAIN
 
 FLASH_ATTENTION_3 = ["flash_attn_interface", "fa3_fwd_interface"]
 
@@ -37,10 +39,10 @@ def assert_backward_right(name, problem):
         assert max(reference.check(bound.call()) for _ in range(2)) < 1e-5
 
 
-def flash_attn_func(q, k, v, *offsets, causal=False, window_size=(-1, -1)):
+def flash_attn_func(q, k, v, *offsets, causal=False, window_size=(-1, -1), softcap=0.0):
     window = tuple(None if side < 0 else side for side in window_size)
     function = headlong.varlen_attention if offsets else headlong.attention
-    return function(q, k, v, *offsets, causal=causal, window=window)
+    return function(q, k, v, *offsets, causal=causal, window=window, softcap=softcap or None)
 
 
 def flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **options):
@@ -67,6 +69,29 @@ def test_flash_attention_3_under_either_name(name, problem, monkeypatch):
 def test_flash_attention_backward(name, module, problem, monkeypatch):
     install(module, monkeypatch)
     assert_backward_right(name, problem)
+
+
+@pytest.mark.parametrize("name", ["fa3", "sdpa"])
+@pytest.mark.parametrize("option", [option for option in TRAIN if option != "dropout_p"])
+def test_a_peer_takes_each_option_or_is_unavailable(name, option, monkeypatch):
+    install("flash_attn_interface", monkeypatch)
+    if option in {"fa3": ("mask", "bias"), "sdpa": ("softcap",)}[name]:
+        with pytest.raises(candidates.Unavailable, match=f"takes no {option}"):
+            assert_right(name, TRAIN[option])
+    else:
+        assert_right(name, TRAIN[option])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_kernel_that_pytorch_does_not_have_for_the_call_is_unavailable():
+    with pytest.raises(candidates.Unavailable, match="does not serve"):
+        assert_right("efficient", PROBLEMS[0])
+
+
+def test_the_memory_efficient_kernel_gets_a_kv_head_for_each_query_head(monkeypatch):
+    monkeypatch.setattr(candidates, "sdpa_kernel", lambda kernel: contextlib.nullcontext())
+    assert_right("efficient", PROBLEMS[0])
+    assert_backward_right("efficient", PROBLEMS[0])
 
 
 def test_a_forward_only_build_has_no_backward_to_time(monkeypatch):

@@ -1,6 +1,7 @@
 """The arithmetic from clocks to ratios, on a simulated GPU."""
 
 import contextlib
+import gc
 import types
 
 import pytest
@@ -39,6 +40,7 @@ class SimulatedCuda:
     @contextlib.contextmanager
     def graph(self, graph, stream):
         assert stream != "default"
+        assert not gc.isenabled()
         self.capturing, self.captured_on = graph, stream
         yield
         self.capturing = None
@@ -50,11 +52,12 @@ class SimulatedCuda:
 
 
 @pytest.mark.parametrize("milliseconds", [0.002, 0.25, 2.9, 50])
-@pytest.mark.parametrize("period", [1, 7, 64])
-def test_a_burst_gives_the_seconds_of_one_call_in_whole_periods(milliseconds, period, monkeypatch):
+@pytest.mark.parametrize(("period", "brief"), [(1, False), (7, True), (64, False)])
+def test_a_burst_gives_the_seconds_of_one_call_in_whole_periods(milliseconds, period, brief, monkeypatch):
     cuda = SimulatedCuda()
     monkeypatch.setattr(timing, "torch", types.SimpleNamespace(cuda=cuda))
-    burst = timing.GraphBurst(lambda: cuda.work(milliseconds), period, rest=0)
+    burst = timing.GraphBurst(lambda: cuda.work(milliseconds), period, rest=0, brief=brief)
+    assert gc.isenabled()
     assert burst() == pytest.approx(milliseconds / 1e3)
     before = cuda.milliseconds
     burst.replay()
@@ -86,6 +89,26 @@ def test_ratios_are_of_medians_on_the_rows_that_both_serve():
     assert ratio == ("cuda", "fa3", {"first": 8, "second": 0.5})
     assert ratio.geometric_mean == pytest.approx(2)
     assert not measured.faulty  # the wrong one is a peer
+
+
+def test_speedups_are_over_each_peer_and_over_each_row_s_fastest():
+    times = {"first": (4, 1, 8, 6, 2), "second": (2, 1, 1, None, 8), "third": (3, 1, None, None, 3)}
+    names = "headlong", "floor", "cudnn", "fa3", "headlong-base"
+    rows = {
+        row: {name: Result("ok", [time]) if time else Result("wrong") for name, time in zip(names, each, strict=True)}
+        for row, each in times.items()
+    }
+    measured = Measured("models", Table("serve", "Serving", "µs", {}, (), speedups=True), rows)
+    assert {measured.name(ratio): list(ratio.rows.values()) for ratio in measured.ratios()} == {
+        "floor/headlong": [1 / 4, 1 / 2, 1 / 3],
+        "cudnn/headlong": [2, 0.5],
+        "fa3/headlong": [1.5],
+        "headlong-base/headlong": [0.5, 4, 1],
+        "best/headlong": [1.5, 0.5],
+    }
+    assert not measured.faulty
+    rows["third"]["headlong"] = Result("wrong")
+    assert measured.faulty
 
 
 def test_a_back_end_is_divided_by_its_own_base_only():

@@ -42,9 +42,11 @@ def test_every_suite_as_tables_and_as_json(command, tmp_path, saved):
     comparisons = ["drafts", "page1", "invariant", "prefill", "mixed"]
     backwards = ["backward", "backward-packed", "backward-window"]
     errors = ["fp8-ones", "fp8-random", "fp8-shifted", "fp8-arithmetic", "fp8-total", "outliers"]
+    models = ["train-forward", "train-backward", "serve", "mla", "cascade", "fp8-cache", "tree", "dynamic", "sweep"]
     assert list(tables) == [
         "forward", "window", *backwards, "decode", *comparisons, "step", "bandwidth", "fp8", "fp8-other", "quantize",
-        *errors, "scaling", "scaling-decode", "scaling-memory", "generate", "host", "first-call", "memory",
+        *errors, "scaling", "scaling-decode", "scaling-memory", "generate", *models, "host", "new-shapes",
+        "first-call", "memory",
     ]  # fmt: skip
     peers = {"decode": "floor", "bandwidth": "copy", "quantize": "copy", "generate": "floor"}
     for name, peer in (peers | dict.fromkeys([*comparisons, "step", "fp8"], "torch-base")).items():
@@ -60,6 +62,12 @@ def test_every_suite_as_tables_and_as_json(command, tmp_path, saved):
             assert row in out
             assert {result["status"] for result in candidates.values()} == {"ok"}
 
+    for name, peer in zip(models, ["sdpa"] * 2 + ["floor"] * 2 + ["headlong-base"] * 4 + ["floor"], strict=True):
+        table = tables.pop(name)
+        speedups = {row: found[peer]["value"] / found["headlong"]["value"] for row, found in table["rows"].items()}
+        assert table["ratios"][f"{peer}/headlong"]["rows"] == speedups
+        assert all(0 < found["headlong"]["error"] < 2**-16 for found in table["rows"].values())
+
     assert {row["torch"]["status"] for row in tables.pop("scaling-memory")["rows"].values()} == {"unavailable"}
     assert {row["torch"]["status"] for row in tables.pop("scaling")["rows"].values()} == {"ok"}  # some are in FP8
     assert tables.pop("memory")["rows"]["memory-1x16k-32/8-128-causal"]["torch"]["status"] == "unavailable"
@@ -73,6 +81,12 @@ def test_every_suite_as_tables_and_as_json(command, tmp_path, saved):
     assert len(row["sdpa"]["samples"]) == 2
     assert ratio["rows"]["1x1k-8/2-64-full"] == row["torch"]["value"] / row["sdpa"]["value"]
     assert ["geometric", "mean", f"{ratio['geometric_mean']:.3f}"] in [line.split() for line in out.splitlines()]
+
+
+def test_a_star_in_a_filter_stands_for_any_text(command):
+    status, _, err = command("bench", "models", "--rows", "sweep*x32-*8-new", "--rounds", 1)
+    assert status == 0
+    assert [line.split(":")[0] for line in err.splitlines()] == ["sweep-4/2-1x32-8-new", "sweep-4/2-2x32-8-new"]
 
 
 def test_candidates_that_need_a_gpu_say_so(command):

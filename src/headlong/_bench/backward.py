@@ -13,9 +13,9 @@ from torch import Tensor
 import headlong
 from headlong._bench import forward
 from headlong._bench.candidates import (
+    ALL_OURS,
     CANDIDATES,
     DETERMINISTIC,
-    OURS,
     Bound,
     bind_flash_attention,
     bind_headlong,
@@ -23,7 +23,7 @@ from headlong._bench.candidates import (
     find,
 )
 from headlong._bench.problems import Inputs, Problem
-from headlong._bench.reference import GradientReference, WrongOutput
+from headlong._bench.reference import DropoutReference, GradientReference, WrongOutput
 from headlong._bench.results import Result, Results, Settings, Table
 from headlong._bench.timing import REST_SECONDS, Burst, capturable_stream, checked_burst, time_candidates
 from headlong._core import torch_compat
@@ -64,11 +64,18 @@ def tables(settings: Settings) -> list[Table]:
 
 
 def _measure(problem: Problem, settings: Settings, unit_size: float, names: Sequence[str]) -> Results:
+    work = OPERATIONS_FACTOR * problem.operations() / unit_size
+    return measure(problem, settings, lambda seconds: work / seconds, names)
+
+
+def measure(problem: Problem, settings: Settings, convert: Callable[[float], float], names: Sequence[str]) -> Results:
     device = settings.device
     with capturable_stream(device):
         inputs = problem.draw(device, settings.dtype)
-        dout = torch.empty_like(inputs.q).normal_(generator=torch.Generator(device).manual_seed(1))
-        reference = GradientReference(problem, inputs, dout)
+        dout = inputs.q.new_empty(*inputs.q.shape[:-1], inputs.v.shape[-1])
+        dout.normal_(generator=torch.Generator(device).manual_seed(1))
+        build = partial(GradientReference, inputs=inputs, dout=dout)
+        reference = DropoutReference(problem, build) if problem.dropout_p else build(problem)
 
         def prepare(name: str) -> tuple[Result, Burst]:
             bind_forward, note = find(FORWARDS, name), explain_backward(name, problem, inputs, dout)
@@ -78,8 +85,7 @@ def _measure(problem: Problem, settings: Settings, unit_size: float, names: Sequ
                 _check_repeats(bound)
             return checked
 
-        work = OPERATIONS_FACTOR * problem.operations() / unit_size
-        return time_candidates(names, prepare, device, settings.rounds, lambda seconds: work / seconds)
+        return time_candidates(names, prepare, device, settings.rounds, convert)
 
 
 def _check_repeats(bound: Bound) -> None:
@@ -108,11 +114,10 @@ def bind_backward(bind_forward: Forward, problem: Problem, inputs: Inputs, dout:
 
 
 def explain_backward(name: str, problem: Problem, inputs: Inputs, dout: Tensor) -> str | None:
-    """Say how one of ours runs the backward pass, unless it declines. None for a peer."""
-    if (backend := name.removesuffix(DETERMINISTIC)) not in OURS:
+    """Say how one of ours runs the backward pass, unless it declines. None for a peer, and for dropout."""
+    if (backend := name.removesuffix(DETERMINISTIC)) not in ALL_OURS or problem.dropout_p:
         return None
     lse = torch.empty_like(dout[..., 0].mT, dtype=torch.float32, memory_format=torch.contiguous_format)
     call = partial(headlong.attention_backward, dout, *inputs[:3], dout, lse, cu_seqlens_q=inputs.offsets)
-    return explain_on(
-        backend, partial(call, causal=problem.causal, window=problem.window, deterministic=name != backend)
-    )
+    options = {"causal": problem.causal, "window": problem.window, **problem.options(inputs.q)}
+    return explain_on(backend, partial(call, **options, deterministic=name != backend))

@@ -1,10 +1,11 @@
 """Each implementation that can be measured, as a call with its arguments bound."""
 
 import importlib
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Final, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +17,9 @@ from headlong._bench.problems import Inputs, Problem
 
 Backend = Literal["cuda", "triton", "torch"]
 OURS: tuple[Backend, ...] = ("cuda", "triton", "torch")
+AUTOMATIC: Final = "headlong"  # whichever back end a call chooses
+Ours = Backend | Literal["headlong"]
+ALL_OURS: tuple[Ours, ...] = (*OURS, AUTOMATIC)
 DETERMINISTIC = "-deterministic"  # after the name of one of ours: its backward with `deterministic=True`
 QUANTIZE = "-quantize"  # likewise: its FP8 forward, with `quantize` of q, k and v in the time
 
@@ -43,20 +47,44 @@ def find(candidates: Mapping[str, _Binder], name: str) -> _Binder:
     return candidates[name]
 
 
-def explain_on(backend: Backend, call: partial[Any]) -> str:
+def running_on(backend: Ours) -> AbstractContextManager[Any]:
+    return nullcontext() if backend == AUTOMATIC else headlong.use_backend(backend)
+
+
+def explain_on(backend: Ours, call: partial[Any]) -> str:
     """Say how one of our back ends would run the call, unless it declines."""
     try:
-        with headlong.use_backend(backend):
+        with running_on(backend):
             return str(headlong.explain(call.func, *call.args, **call.keywords))
     except ValueError as error:
+        if backend == AUTOMATIC:  # which declines nothing
+            raise
         raise Unavailable(str(error).partition(". Without use_backend")[0]) from error
 
 
-def bind_headlong(backend: Backend, problem: Problem, inputs: Inputs, **options: Any) -> Bound:
+def bind_headlong(backend: Ours, problem: Problem, inputs: Inputs, **options: Any) -> Bound:
     function: Callable[..., Any] = headlong.varlen_attention if problem.packed else headlong.attention
     tensors = [tensor for tensor in inputs if tensor is not None]
+    options |= problem.options(inputs.q)
     call = partial(function, *tensors, causal=problem.causal, window=problem.window, **options)
-    return Bound(call, partial(headlong.use_backend, backend), note=explain_on(backend, call))
+    return Bound(call, partial(running_on, backend), note=explain_on(backend, call))
+
+
+def served_options(problem: Problem, q: Tensor, *served: str) -> dict[str, Any]:
+    """Return the problem's options, unless it has one that a peer does not take."""
+    options = problem.options(q)
+    if lacking := [name for name in options if name not in served]:
+        raise Unavailable(f"it takes no {' or '.join(lacking)}")
+    return options
+
+
+def flash_options(problem: Problem, q: Tensor) -> dict[str, Any]:
+    """Return the keywords that FlashAttention-3 and 4 share, unless they do not serve the problem."""
+    require_gpu(q)
+    if problem.dtype == torch.float32 or problem.head_dim > 256:
+        raise Unavailable("it takes neither fp32 nor a head dim over 256")
+    window = {"window_size": (problem.window - 1, 0)} if problem.window else {}
+    return {"causal": problem.causal, **window, **served_options(problem, q, "softcap")}
 
 
 def _heads_first(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
@@ -75,24 +103,34 @@ def _first(result: Any) -> Any:
 def _sdpa(kernel: SDPBackend | None, problem: Problem, inputs: Inputs) -> Bound:
     if problem.packed or problem.window:
         raise Unavailable("PyTorch's attention takes neither offsets nor a window")
-    call = partial(
+    options = served_options(problem, inputs.q, "dropout_p", "mask", "bias")
+    (q, k, v), group = _heads_first(inputs), problem.heads // problem.kv_heads
+    attend = partial(
         scaled_dot_product_attention,
-        *_heads_first(inputs),
+        attn_mask=options.get("mask", options.get("bias")),
+        dropout_p=problem.dropout_p,
         is_causal=problem.causal,
-        enable_gqa=problem.heads != problem.kv_heads,
     )
+    call: Callable[[], Tensor] = partial(attend, q, k, v, enable_gqa=group > 1)
     if kernel is None:
         return Bound(call, output=_tokens_first)
-    require_gpu(inputs.q)
+    require_gpu(q)
+    if kernel == SDPBackend.EFFICIENT_ATTENTION and group > 1:  # it has no grouped heads
+        call = lambda: attend(q, k.repeat_interleave(group, 1), v.repeat_interleave(group, 1))  # noqa: E731
+    try:
+        with sdpa_kernel(kernel), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the reasons of every kernel
+            call()
+    except RuntimeError as error:
+        if "No available kernel" in str(error) or "No viable backend" in str(error):
+            raise Unavailable("PyTorch says that this kernel does not serve the call") from error
+        raise
     return Bound(call, partial(sdpa_kernel, kernel), _tokens_first)
 
 
 def bind_flash_attention(modules: tuple[str, ...], problem: Problem, inputs: Inputs, **options: Any) -> Bound:
-    require_gpu(inputs.q)
+    options |= flash_options(problem, inputs.q)
     module = import_any(modules)
-    options["causal"] = problem.causal
-    if problem.window:
-        options["window_size"] = (problem.window - 1, 0)
     if problem.packed:
         longest = max(problem.lengths)
         options.update(cu_seqlens_q=inputs.offsets, cu_seqlens_k=inputs.offsets)
@@ -106,6 +144,7 @@ def _flex(problem: Problem, inputs: Inputs) -> Bound:
     window, length = problem.window, problem.lengths[0]
     if problem.packed or window is None:
         raise Unavailable("it compiles for seconds on each shape, so it runs only on windows")
+    served_options(problem, inputs.q)
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -133,10 +172,11 @@ def import_any(names: tuple[str, ...]) -> Any:
 
 # Each takes a problem and its inputs. Ours and FlashAttention also pass keywords on.
 CANDIDATES: dict[str, Callable[..., Bound]] = {
-    **{backend: partial(bind_headlong, backend) for backend in OURS},
+    **{backend: partial(bind_headlong, backend) for backend in ALL_OURS},
     "sdpa": partial(_sdpa, None),
     "fa2": partial(_sdpa, SDPBackend.FLASH_ATTENTION),
     "cudnn": partial(_sdpa, SDPBackend.CUDNN_ATTENTION),
+    "efficient": partial(_sdpa, SDPBackend.EFFICIENT_ATTENTION),
     "fa3": partial(bind_flash_attention, ("flash_attn_interface", "fa3_fwd_interface")),
     "fa4": partial(bind_flash_attention, ("flash_attn.cute",)),
     "flex": _flex,

@@ -1,19 +1,23 @@
-"""One chart of the main tables: Headlong as bars, and its peers as marks on them. Longer is faster in every panel."""
+"""One chart of the main tables: Headlong as bars, and its peers as marks on them. The sweep is drawn as heat maps."""
 
 import io
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from headlong._bench.candidates import OURS
-from headlong._bench.floor import FLOOR
+from headlong._bench.candidates import ALL_OURS
+from headlong._bench.problems import short
+from headlong._bench.results import FLOOR
+from headlong._bench.sweep import SWEEP
 
 Rows = dict[str, dict[str, float]]  # by row, then by candidate
 
@@ -29,9 +33,11 @@ _PANELS = {
 _INK, _BAR, _LOSS = "#768390", "#4493f8", "#f0483e"
 _PEERS = {
     "fa3": ("FlashAttention-3", "D", "#e8820c"),
+    "vllm-fa3": ("vLLM's FlashAttention-3", "d", "#e8820c"),
     "fa4": ("FlashAttention-4", "s", "#d857b5"),
     "fa2": ("FlashAttention-2", "v", "#b08a5a"),
     "cudnn": ("cuDNN", "o", "#2ea653"),
+    "efficient": ("The memory-efficient kernel", "h", "#8d9a2e"),
     "flex": ("FlexAttention", "P", "#c9a500"),
     "flashinfer": ("FlashInfer", "^", "#9a6ee8"),
     "xqa": ("FlashInfer XQA", "X", "#12a5a0"),
@@ -51,6 +57,12 @@ _EXPLANATION = (
 _PANEL_INCHES, _ROW_INCHES = 5.8, 0.2
 _MARGIN_ROWS = 4  # for a panel's title and axis
 
+_SWEEP_ROW = re.compile(SWEEP + r"-(\d{1,4}/\d{1,4})-(\d{1,4})x(\d{1,7}k?)-(\d{1,7}k?)-new")
+_SWEEP_EXPLANATION = "A cell is Headlong's speed over that of the peer in the title, in red where it loses."
+_SHADES = LinearSegmentedColormap.from_list(
+    "speed", [(0, f"{_LOSS}99"), (0.5, f"{_LOSS}10"), (0.5, f"{_BAR}10"), (1, f"{_BAR}99")]
+)
+
 
 class Panel(NamedTuple):
     title: str
@@ -60,13 +72,40 @@ class Panel(NamedTuple):
     @property
     def ours(self) -> str | None:
         """The fastest back end that was measured."""
-        return next((name for name in OURS if any(name in row for row in self.rows.values())), None)
+        return next((name for name in ALL_OURS if any(name in row for row in self.rows.values())), None)
 
     def lead(self, row: str) -> float | None:
         """Return our speed over the fastest peer's."""
         speeds = self.rows[row]
         peers = [speeds[name] for name in _PEERS if name in speeds]
         return speeds[self.ours] / max(peers) if peers and self.ours in speeds else None
+
+
+class HeatMap(NamedTuple):
+    title: str
+    cells: dict[tuple[int, int], float]  # by keys and new tokens: our speed over a peer's
+
+    @property
+    def rows(self) -> list[int]:
+        return sorted({keys for keys, _ in self.cells})
+
+
+def heat_maps(runs: Iterable[dict[str, Any]]) -> list[HeatMap]:
+    """Build one for each choice of heads, batch size and peer in the sweep, where the floor counts as a peer."""
+    tables = [table for run in runs for table in run["tables"] if table["name"] == SWEEP]
+    rows = {row: _values(results) for table in tables for row, results in table["rows"].items()}
+    labels = {name: label for name, (label, _, _) in _PEERS.items()} | {FLOOR: "only reading the cache"}
+    found: dict[str, dict[tuple[int, int], float]] = {}
+    for row, times in rows.items():
+        if (parts := _SWEEP_ROW.fullmatch(row)) is None:
+            raise ValueError(f"{row!r} is not a row of the sweep")
+        keys, new = (int(text.removesuffix("k")) * (1024 if text.endswith("k") else 1) for text in parts.group(3, 4))
+        ours = next((times[name] for name in ALL_OURS if name in times), None)
+        for peer in labels:
+            if ours and peer in times:
+                title = f"{parts[1]} heads, batch of {parts[2]}, against {labels[peer]}"
+                found.setdefault(title, {})[keys, new] = times[peer] / ours
+    return [HeatMap(*each) for each in found.items()]
 
 
 def panels(runs: Iterable[dict[str, Any]]) -> list[Panel]:
@@ -86,7 +125,7 @@ def machine(run: dict[str, Any]) -> str:
 
 
 def _values(results: dict[str, Any]) -> dict[str, float]:
-    known = (name for name in (*OURS, *_PEERS, FLOOR) if name in results)
+    known = (name for name in (*ALL_OURS, *_PEERS, FLOOR) if name in results)
     values = {name: value for name in known if (value := results[name]["value"]) is not None}
     if not all(0 < value < math.inf for value in values.values()):
         raise ValueError(f"the figures {values} are not all positive and finite")
@@ -102,20 +141,25 @@ def _from_times(title: str, rows: Rows) -> Panel:
     return Panel(title, unit, speeds)
 
 
-def draw(shown: list[Panel], caption: str, file_format: str) -> bytes:
-    lines = [shown[start : start + 2] for start in range(0, len(shown), 2)]
+def draw(shown: list[Panel], maps: list[HeatMap], caption: str, file_format: str) -> bytes:
+    kinds: tuple[Sequence[Panel | HeatMap], ...] = shown, maps
+    lines = [kind[start : start + 2] for kind in kinds for start in range(0, len(kind), 2)]
     heights = [max(len(panel.rows) for panel in line) + _MARGIN_ROWS for line in lines]
+    width = max(map(len, lines))
     with matplotlib.rc_context(_STYLE):
-        size = _PANEL_INCHES * len(lines[0]), _ROW_INCHES * sum(heights) + 1.1
+        size = _PANEL_INCHES * width, _ROW_INCHES * sum(heights) + 1.1
         figure = Figure(figsize=size, layout=ConstrainedLayoutEngine(w_pad=0.12, h_pad=0.06))
-        grid = figure.add_gridspec(len(lines), len(lines[0]), height_ratios=heights, hspace=0.04, wspace=0.04)
-        for place, panel in enumerate(shown):
-            line, column = divmod(place, 2)
-            _draw_panel(figure.add_subplot(grid[line, column] if len(lines[line]) == 2 else grid[line, :]), panel)
-        keys = _keys(shown)
-        columns = -(-len(keys) // -(-len(keys) // (4 * len(lines[0]) - 1)))  # in lines of equal length
-        figure.legend(handles=keys, loc="outside upper center", ncols=columns, frameon=False, handletextpad=0.4)
-        figure.supxlabel(f"{caption}. {_EXPLANATION}", fontsize=8)
+        grid = figure.add_gridspec(len(lines), width, height_ratios=heights, hspace=0.04, wspace=0.04)
+        for place, line in enumerate(lines):
+            for column, panel in enumerate(line):
+                axes = figure.add_subplot(grid[place, column] if len(line) == 2 else grid[place, :])
+                _draw_panel(axes, panel) if isinstance(panel, Panel) else _draw_heat_map(axes, panel)
+        if shown:
+            keys = _keys(shown)
+            columns = -(-len(keys) // -(-len(keys) // (4 * width - 1)))  # in lines of equal length
+            figure.legend(handles=keys, loc="outside upper center", ncols=columns, frameon=False, handletextpad=0.4)
+        explanations = [_EXPLANATION] * bool(shown) + [_SWEEP_EXPLANATION] * bool(maps)
+        figure.supxlabel(f"{caption}. " + "\n".join(explanations), fontsize=8)
         file = io.BytesIO()
         undated = {"Date": None} if file_format == "svg" else None
         figure.savefig(file, format=file_format, dpi=150, transparent=True, metadata=undated)
@@ -136,6 +180,22 @@ def _draw_panel(axes: Axes, panel: Panel) -> None:
     axes.set(xlabel=panel.unit, xlim=(0, None), ylim=(len(rows) - 0.4, -0.6), axisbelow=True)
     axes.set_title(panel.title, loc="left", weight="bold", fontsize=11)
     axes.grid(axis="x", color=_INK, alpha=0.25, linewidth=0.6)
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+
+
+def _draw_heat_map(axes: Axes, heat_map: HeatMap) -> None:
+    rows, columns, cells = heat_map.rows, sorted({new for _, new in heat_map.cells}), heat_map.cells
+    speeds = [[cells.get((keys, new), math.nan) for new in columns] for keys in rows]
+    edges = [[place - 0.5 for place in range(len(axis) + 1)] for axis in (columns, rows)]
+    axes.pcolormesh(*edges, speeds, cmap=_SHADES, norm=LogNorm(0.5, 2))
+    for (keys, new), speed in cells.items():
+        style: Any = {"weight": "bold"} if speed < 1 else {}
+        axes.text(columns.index(new), rows.index(keys), f"{speed:.2f}", ha="center", va="center", size=7.5, **style)
+    axes.set_xticks(range(len(columns)), [short(new) for new in columns])
+    axes.set_yticks(range(len(rows)), [short(keys) for keys in rows])
+    axes.set(xlabel="New tokens", ylabel="Keys")
+    axes.set_title(heat_map.title, loc="left", weight="bold", fontsize=11)
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
 

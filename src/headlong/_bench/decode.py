@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from headlong._bench.candidates import CANDIDATES, OURS, Bound, Unavailable, find
-from headlong._bench.floor import FLOOR, bind_floor
+from headlong._bench.candidates import ALL_OURS, CANDIDATES, Bound, Unavailable, find
+from headlong._bench.floor import bind_floor
 from headlong._bench.paged_candidates import PAGED_CANDIDATES, headlong_apart
-from headlong._bench.problems import PagedProblem, Problem
+from headlong._bench.problems import PagedInputs, PagedProblem, Problem
 from headlong._bench.reference import Reference
-from headlong._bench.results import BASE, Result, Results, Settings, Table
+from headlong._bench.results import BASE, FLOOR, Result, Results, Settings, Table
 from headlong._bench.timing import REST_SECONDS, Burst, burst_of, checked_burst, microseconds, time_candidates
+from headlong._bench.vllm_candidates import PAGED_VLLM_CANDIDATES
 
 
 class Shapes(NamedTuple):
@@ -59,7 +60,7 @@ CPU_SHAPES = Shapes(
 
 Binders = Mapping[str, Callable[[Any, Any], Bound]]  # by candidate: from a problem and its inputs
 
-_APART: Binders = {backend: partial(headlong_apart, backend) for backend in OURS}
+_APART: Binders = {backend: partial(headlong_apart, backend) for backend in ALL_OURS}
 
 
 def tables(settings: Settings) -> list[Table]:
@@ -68,11 +69,11 @@ def tables(settings: Settings) -> list[Table]:
     formats = (settings.dtype, torch.float8_e4m3fn)
 
     def comparison(name: str, title: str, unit: str, rows: Mapping[PagedProblem, Callable[..., Results]]) -> Table:
-        measures = {f"{name}-{row.name}": partial(measure, row, settings) for row, measure in rows.items()}
+        measures = {f"{name}-{row.name}": partial(each, row, settings) for row, each in rows.items()}
         return Table(name, title, unit, measures, ours)
 
     def against(base: PagedProblem, binders: Binders = PAGED_CANDIDATES, rest: float = 0) -> Callable[..., Results]:
-        return partial(_compare, base, binders, rest, microseconds)
+        return partial(compare, base, binders, rest, microseconds)
 
     decodes = shapes.decodes(formats)
     rows = {f"decode-{problem.name}": partial(_measure, problem, settings) for problem in decodes}
@@ -86,7 +87,7 @@ def tables(settings: Settings) -> list[Table]:
     dense = Problem(shapes.prefill, *shapes.heads)
     unit, unit_size = settings.throughput_unit
     work = dense.operations() / unit_size
-    against_dense = partial(_compare, dense, CANDIDATES, REST_SECONDS, lambda seconds: work / seconds)
+    against_dense = partial(compare, dense, CANDIDATES, REST_SECONDS, lambda seconds: work / seconds)
     prefill = {PagedProblem(dense.lengths, dense.lengths, *shapes.heads, dtype): against_dense for dtype in formats}
 
     others = shapes.one_kv_head[1:]
@@ -105,18 +106,30 @@ def tables(settings: Settings) -> list[Table]:
 
 def _measure(problem: PagedProblem, settings: Settings, names: Sequence[str]) -> Results:
     """A decode draws too little power to need a rest between bursts."""
-    inputs = problem.draw(settings.device, settings.dtype)
-    reference = Reference(problem, inputs)
+    return measure(problem, problem.draw(settings.device, settings.dtype), settings, names, rest=0)
+
+
+def measure(
+    problem: PagedProblem,
+    inputs: PagedInputs,
+    settings: Settings,
+    names: Sequence[str],
+    rest: float,
+    brief: bool = False,
+) -> Results:
+    """A `brief` row has short bursts, and only a sample of its queries is compared with fp64."""
+    reference = Reference(problem, inputs, sampled=brief)
 
     def prepare(name: str) -> tuple[Result, Burst]:
         if name == FLOOR:
-            return Result("ok"), burst_of(bind_floor(inputs), settings.device, rest=0)
-        return checked_burst(find(PAGED_CANDIDATES, name)(problem, inputs), reference, settings.device, rest=0)
+            return Result("ok"), burst_of(bind_floor(problem, inputs), settings.device, 0, brief)
+        bound = find(PAGED_CANDIDATES | PAGED_VLLM_CANDIDATES, name)(problem, inputs)
+        return checked_burst(bound, reference, settings.device, rest, brief)
 
     return time_candidates(names, prepare, settings.device, settings.rounds, microseconds)
 
 
-def _compare(
+def compare(
     base: Problem | PagedProblem,
     base_binders: Binders,
     rest: float,
@@ -124,6 +137,7 @@ def _compare(
     problem: PagedProblem,
     settings: Settings,
     names: Sequence[str],
+    binders: Binders = PAGED_CANDIDATES,
 ) -> Results:
     """Time each of our back ends on `problem`, interleaved with itself on `base`."""
 
@@ -134,12 +148,12 @@ def _compare(
 
     def prepare(name: str) -> tuple[Result, Burst]:
         backend = name.removesuffix(BASE)
-        if backend not in OURS:
+        if backend not in ALL_OURS:
             raise Unavailable("this table compares Headlong with itself")
         side = problem if name == backend else base
-        binders: Binders = PAGED_CANDIDATES if name == backend else base_binders
+        bind = (binders if name == backend else base_binders)[backend]
         inputs, reference = draw(side)
-        return checked_burst(binders[backend](side, inputs), reference, settings.device, rest)
+        return checked_burst(bind(side, inputs), reference, settings.device, rest)
 
-    sides = [side for name in names for side in ((name, name + BASE) if name in OURS else (name,))]
+    sides = [side for name in names for side in ((name, name + BASE) if name in ALL_OURS else (name,))]
     return time_candidates(sides, prepare, settings.device, settings.rounds, convert)

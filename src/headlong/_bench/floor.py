@@ -5,18 +5,20 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from headlong._bench.candidates import Bound, import_any
+from headlong._bench.candidates import Bound, Unavailable, import_any
 from headlong._bench.paged_candidates import rotating
-from headlong._bench.problems import PagedInputs
+from headlong._bench.problems import PagedInputs, PagedProblem
 from headlong._bench.reference import WrongOutput
-
-FLOOR = "floor"
 
 _PASSES = 8
 
 
-def bind_floor(inputs: PagedInputs) -> Bound:
+def bind_floor(problem: PagedProblem, inputs: PagedInputs) -> Bound:
     """Bind a call that adds up the cache as 32-bit words. A right checksum shows that it reads them all."""
+    if problem.window:
+        raise Unavailable("a window reads only part of the cache")
+    if problem.latent:  # the values are among the keys
+        inputs = inputs._replace(caches=[k.view(2, -1).unbind() for k, _ in inputs.caches])
     return _checked(rotating(inputs, _reader(inputs.q.device)), *inputs.caches[0])
 
 

@@ -1,13 +1,14 @@
 """The `forward` suite: throughput of the forward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from headlong._bench.candidates import CANDIDATES, find
 from headlong._bench.problems import Problem
-from headlong._bench.reference import Reference
+from headlong._bench.reference import DropoutReference, Reference
 from headlong._bench.results import Result, Results, Settings, Table
 from headlong._bench.timing import REST_SECONDS, Burst, checked_burst, time_candidates
+from headlong._bench.vllm_candidates import VLLM_CANDIDATES
 
 _BATCHES = [(1024,) * 16, (4096,) * 4, (16384,)]
 GPU_PROBLEMS = [
@@ -32,8 +33,8 @@ def tables(settings: Settings) -> list[Table]:
     problems = GPU_PROBLEMS if settings.on_gpu else CPU_PROBLEMS
     unit, unit_size = settings.throughput_unit
     rows = {problem: partial(_measure, problem, settings, unit_size) for problem in problems}
-    whole = {problem.name: measure for problem, measure in rows.items() if not problem.window}
-    windowed = {problem.name: measure for problem, measure in rows.items() if problem.window}
+    whole = {problem.name: row for problem, row in rows.items() if not problem.window}
+    windowed = {problem.name: row for problem, row in rows.items() if problem.window}
     peers = ("fa2", "cudnn", "fa3", "fa4") if settings.on_gpu else ("sdpa",)
     window_peers = ("flex", "fa4") if settings.on_gpu else ("sdpa",)
     # Few peers take a window, so it has a table of its own and stays out of the others' means.
@@ -44,11 +45,17 @@ def tables(settings: Settings) -> list[Table]:
 
 
 def _measure(problem: Problem, settings: Settings, unit_size: float, names: Sequence[str]) -> Results:
+    work = problem.operations() / unit_size
+    return measure(problem, settings, lambda seconds: work / seconds, names)
+
+
+def measure(problem: Problem, settings: Settings, convert: Callable[[float], float], names: Sequence[str]) -> Results:
     inputs = problem.draw(settings.device, settings.dtype)
-    reference = Reference(problem, inputs)
+    build = partial(Reference, inputs=inputs)
+    reference = DropoutReference(problem, build) if problem.dropout_p else build(problem)
 
     def prepare(name: str) -> tuple[Result, Burst]:
-        return checked_burst(find(CANDIDATES, name)(problem, inputs), reference, settings.device, REST_SECONDS)
+        bound = find(CANDIDATES | VLLM_CANDIDATES, name)(problem, inputs)
+        return checked_burst(bound, reference, settings.device, REST_SECONDS)
 
-    work = problem.operations() / unit_size
-    return time_candidates(names, prepare, settings.device, settings.rounds, lambda seconds: work / seconds)
+    return time_candidates(names, prepare, settings.device, settings.rounds, convert)

@@ -12,10 +12,10 @@ from torch import Tensor
 
 import headlong
 from headlong._bench.candidates import OURS, Backend, Unavailable, explain_on, find, import_any
-from headlong._bench.floor import FLOOR, bind_weight_floor
+from headlong._bench.floor import bind_weight_floor
 from headlong._bench.problems import size_name
 from headlong._bench.reference import WrongOutput
-from headlong._bench.results import Result, Results, Settings, Table
+from headlong._bench.results import FLOOR, Result, Results, Settings, Table
 from headlong._bench.timing import Burst, burst_of, synchronize, time_candidates
 from headlong._engine import Batch, Decoder, Request, Sampler, generate
 

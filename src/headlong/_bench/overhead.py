@@ -10,6 +10,7 @@ from functools import partial
 
 import torch
 
+from headlong._bench import new_shapes
 from headlong._bench.candidates import CANDIDATES, OURS, Unavailable, find
 from headlong._bench.problems import Problem
 from headlong._bench.reference import Reference, WrongOutput
@@ -35,6 +36,7 @@ def tables(settings: Settings) -> list[Table]:
     memory = {f"memory-{MEMORY.name}": partial(_memory, MEMORY, settings)}
     return [
         Table("host", "Host time of an eager call", "µs", eager, (*ours, "sdpa")),
+        new_shapes.table(settings),
         Table("first-call", "First call in a process", "ms", first_rows, ours, compare=False),
         Table("memory", "Memory beyond inputs and output", "% of them", memory, ours, compare=False),
     ]

@@ -9,7 +9,16 @@ import torch
 from torch import Tensor
 
 import headlong
-from headlong._bench.candidates import OURS, Backend, Bound, explain_on, import_any, require_gpu
+from headlong._bench.candidates import (
+    ALL_OURS,
+    Bound,
+    Ours,
+    Unavailable,
+    explain_on,
+    import_any,
+    require_gpu,
+    running_on,
+)
 from headlong._bench.problems import PagedInputs, PagedProblem
 
 WORKSPACE_BYTES = 1 << 30  # for each of FlashInfer's kernels
@@ -21,16 +30,21 @@ def rotating(inputs: PagedInputs, attend: Callable[[Tensor, Tensor], Any], **fie
     return Bound(lambda: attend(*next(caches)), period=len(inputs.caches), **fields)
 
 
-def _headlong(backend: Backend, problem: PagedProblem, inputs: PagedInputs) -> Bound:
-    options: dict[str, Any] = {"seq_lens": inputs.seq_lens, "block_table": inputs.block_table}
-    attend = partial(headlong.paged_attention, inputs.q, **options, batch_invariant=problem.batch_invariant)
-    if problem.packed:
-        attend = partial(attend, cu_seqlens_q=inputs.offsets, max_seqlen_q=max(problem.query_lengths))
+def paged_options(problem: PagedProblem, inputs: PagedInputs) -> dict[str, Any]:
+    """Return all but the tokens and caches that `paged_attention` and `attention_step` take."""
+    options = {"seq_lens": inputs.seq_lens, "block_table": inputs.block_table, **problem.options(inputs.q)}
+    if inputs.offsets is not None:
+        options.update(cu_seqlens_q=inputs.offsets, max_seqlen_q=max(problem.query_lengths))
+    return {**options, "window": problem.window}
+
+
+def _headlong(backend: Ours, problem: PagedProblem, inputs: PagedInputs) -> Bound:
+    attend = partial(headlong.paged_attention, inputs.q, **paged_options(problem, inputs))
     note = explain_on(backend, partial(attend, *inputs.caches[0]))
-    return rotating(inputs, attend, context=partial(headlong.use_backend, backend), note=note)
+    return rotating(inputs, attend, context=partial(running_on, backend), note=note)
 
 
-def headlong_apart(backend: Backend, problem: PagedProblem, inputs: PagedInputs) -> Bound:
+def headlong_apart(backend: Ours, problem: PagedProblem, inputs: PagedInputs) -> Bound:
     """Bind a packed batch as one dense call for each run of sequences with the same number of queries."""
     out, first = torch.empty_like(inputs.q), 0
     calls: list[partial[Any]] = []
@@ -47,12 +61,35 @@ def headlong_apart(backend: Backend, problem: PagedProblem, inputs: PagedInputs)
         return out
 
     note = "\n".join(explain_on(backend, partial(call, *inputs.caches[0])) for call in calls)
-    return rotating(inputs, attend, context=partial(headlong.use_backend, backend), note=note)
+    return rotating(inputs, attend, context=partial(running_on, backend), note=note)
+
+
+def headlong_cascade(backend: Ours, problem: PagedProblem, inputs: PagedInputs) -> Bound:
+    """Bind two calls and a merge: all the queries as one sequence over the shared prefix, and each over the rest."""
+    q, table, pages = inputs.q, inputs.block_table, problem.shared // problem.page_size
+    attend = partial(headlong.paged_attention, return_lse=True)
+    lengths = inputs.seq_lens.new_tensor([problem.shared])
+    prefix = partial(attend, q.flatten(0, 1)[None], seq_lens=lengths, block_table=table[:1, :pages], causal=False)
+    own = partial(attend, q, seq_lens=inputs.seq_lens - problem.shared, block_table=table[:, pages:])
+
+    def both(k: Tensor, v: Tensor) -> Tensor:
+        (prefix_out, prefix_lse), (out, lse) = prefix(k, v), own(k, v)
+        prefix_lse = prefix_lse[0].unflatten(1, q.shape[:2]).transpose(0, 1)
+        return headlong.merge_states([prefix_out.view_as(out), out], [prefix_lse, lse])[0]
+
+    note = "\n".join(explain_on(backend, partial(call, *inputs.caches[0])) for call in (prefix, own))
+    return rotating(inputs, both, context=partial(running_on, backend), note=note)
+
+
+def _require_plain_decode(problem: PagedProblem, inputs: PagedInputs) -> None:
+    require_gpu(inputs.q)
+    if max(problem.query_lengths) > 1 or problem.window or problem.head_dim > 256:
+        raise Unavailable("it is timed only on one new token, with no window and a head dim up to 256")
 
 
 def _flashinfer(problem: PagedProblem, inputs: PagedInputs) -> Bound:
     """Bind FlashInfer's wrapper on tensor cores, with the default plan. Planning is not timed."""
-    require_gpu(inputs.q)
+    _require_plain_decode(problem, inputs)
     workspace = inputs.q.new_zeros(WORKSPACE_BYTES, dtype=torch.uint8)
     wrapper = import_any(("flashinfer",)).BatchDecodeWithPagedKVCacheWrapper(workspace, "NHD", use_tensor_cores=True)
     wrapper.plan(
@@ -70,7 +107,7 @@ def _flashinfer(problem: PagedProblem, inputs: PagedInputs) -> Bound:
 
 
 def _xqa(problem: PagedProblem, inputs: PagedInputs) -> Bound:
-    require_gpu(inputs.q)
+    _require_plain_decode(problem, inputs)
     decode = import_any(("flashinfer.decode",)).xqa_batch_decode_with_kv_cache
     workspace = inputs.q.new_zeros(WORKSPACE_BYTES, dtype=torch.uint8)
     arguments = (workspace, inputs.block_table, inputs.seq_lens, max(problem.lengths), problem.head_dim**-0.5)
@@ -86,7 +123,7 @@ def _one_query(inputs: PagedInputs, decode: Callable[[Tensor, tuple[Tensor, Tens
 
 
 PAGED_CANDIDATES: dict[str, Callable[[PagedProblem, PagedInputs], Bound]] = {
-    **{backend: partial(_headlong, backend) for backend in OURS},
+    **{backend: partial(_headlong, backend) for backend in ALL_OURS},
     "flashinfer": _flashinfer,
     "xqa": _xqa,
 }

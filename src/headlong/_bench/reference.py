@@ -1,7 +1,7 @@
 """Attention and its gradients in fp64. It shares no code with any candidate."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -14,12 +14,15 @@ from headlong._bench.problems import Inputs, PagedProblem, Problem
 SCORES_AT_ONCE = 2**26  # 512 MB
 QUERIES_AT_ONCE = 128  # for gradients; their scores take 512 MB with 32 heads and 16k keys
 EVENLY_SAMPLED_TOKENS = 512
+SAMPLED_QUERIES = 16  # of each sequence, roughly
 
 # The largest relative L2 error allowed in any one row. Rounding P and the output costs a 16-bit kernel
 # about half an epsilon; these are two. In fp32 the sums' own rounding counts for more.
 ERROR_LIMITS = {torch.bfloat16: 2.0**-6, torch.float16: 2.0**-9, torch.float32: 2.0**-16}
 # P in E4M3 costs a row 2 to 3%, and the worst of a million rows about 5%.
 ERROR_LIMITS |= {torch.float8_e4m3fn: 0.08, torch.float8_e5m2: 2.0**-3}
+# With dropout, how far the part of a result along its mean, and the size of the rest, may be from fp64's.
+MEAN_LIMIT, SPREAD_LIMIT = 0.02, 0.1
 
 
 class WrongOutput(Exception):
@@ -27,23 +30,35 @@ class WrongOutput(Exception):
 
 
 class Reference:
-    def __init__(self, problem: Problem | PagedProblem, inputs: Any) -> None:
-        """`inputs` are what `problem.draw` gave."""
-        self._shape, self._dtype = inputs.q.shape, inputs.q.dtype
-        q = inputs.q.flatten(0, -3)
-        self._expected = torch.empty_like(q, dtype=torch.float64)  # [tokens, H, D]
-        for sequence, (first, end) in enumerate(pairwise(problem.starts)):
-            k, v = (x.double() for x in problem.keys_and_values(inputs, sequence))
-            step = max(SCORES_AT_ONCE // (problem.heads * len(k)), 1)
-            for start in range(first, end, step):
-                tokens = slice(start, min(start + step, end))
-                keys, visible = pattern(problem, sequence, range(start - first, tokens.stop - first), q.device)
-                self._expected[tokens] = attend(visible, q[tokens].double(), k[keys], v[keys])[0]
+    def __init__(self, problem: Problem | PagedProblem, inputs: Any, sampled: bool = False) -> None:
+        """`inputs` are what `problem.draw` gave. If `sampled`, most queries of a long sequence need only be finite."""
+        q, starts, attention = inputs.q.flatten(0, -3), problem.starts, _Attention(problem, inputs.q)
+        parts, tokens = [], []
+        for sequences in _batches(problem):
+            k, v = (x.double() for x in problem.keys_and_values(inputs, sequences))
+            own = q[starts[sequences.start] : starts[sequences.stop]].unflatten(0, (len(sequences), -1))
+            queries: Sequence[int] = range(count := own.shape[1])
+            if sampled:  # an odd step, so that they fall all over a kernel's tiles
+                queries = sorted({*range(0, count, count // SAMPLED_QUERIES | 1), count - 1})
+                tokens += [starts[sequence] + query for sequence in sequences for query in queries]
+            step, outs = max(SCORES_AT_ONCE // (problem.heads * k.shape[:2].numel()), 1), []
+            for start in range(0, len(queries), step):
+                chosen = list(queries[start : start + step])
+                keys = attention.keys(sequences, chosen)
+                outs.append(attention(sequences, chosen, own[:, chosen].double(), k[:, keys], v[:, keys])[0])
+            parts.append(torch.cat(outs, 1).flatten(0, 1))
+        self.expected = {"the output": torch.cat(parts)}  # [tokens, H, Dv]
+        self._shape, self._dtype = (*inputs.q.shape[:-1], parts[0].shape[-1]), q.dtype
+        self._tokens = torch.tensor(tokens, device=q.device) if sampled else None
 
     def check(self, out: Tensor, precision: torch.dtype | None = None, name: str = "the output") -> float:
         """Return the relative error of the worst row, where a row is one head of one token."""
         check_shape(name, out, self._shape)
-        return check_rows(name, out.flatten(0, -3), self._expected, ERROR_LIMITS[precision or self._dtype])
+        rows = out.flatten(0, -3)
+        if self._tokens is not None:
+            check_shape_and_finite(name, out, self._shape)
+            name, rows = f"the sample of {name}", rows[self._tokens]
+        return check_rows(name, rows, self.expected["the output"], ERROR_LIMITS[precision or self._dtype])
 
 
 class WholeError:
@@ -73,12 +88,12 @@ class WholeError:
         return error
 
 
-def check_shape(name: str, result: Tensor, shape: torch.Size) -> None:
+def check_shape(name: str, result: Tensor, shape: tuple[int, ...]) -> None:
     if result.shape != shape:
         raise WrongOutput(f"{name} has shape {list(result.shape)}, not {list(shape)}")
 
 
-def check_shape_and_finite(name: str, result: Tensor, shape: torch.Size) -> None:
+def check_shape_and_finite(name: str, result: Tensor, shape: tuple[int, ...]) -> None:
     check_shape(name, result, shape)
     if not result.isfinite().all():
         raise WrongOutput(f"{name} holds NaN or infinity")
@@ -96,60 +111,120 @@ def check_rows(name: str, result: Tensor, expected: Tensor, limit: float, sizes:
     return error
 
 
-def pattern(
-    problem: Problem | PagedProblem, sequence: int, queries: range, device: torch.device
-) -> tuple[slice, Tensor]:
-    """Return the keys of a sequence that any of these queries of it sees, and which of them each one sees."""
-    ranges = [problem.seen_by(sequence, query) for query in queries]
-    low, high = ranges[0].start, ranges[-1].stop
-    bounds = torch.tensor([(keys.start, keys.stop) for keys in ranges], device=device)
-    positions = torch.arange(low, high, device=device)
-    return slice(low, high), (bounds[:, :1] <= positions) & (positions < bounds[:, 1:])
+def _batches(problem: Problem | PagedProblem) -> Iterator[range]:
+    """Yield the sequences to compute at once. Thousands of short ones would take long one by one."""
+    count, step = len(problem.lengths), 1
+    if isinstance(problem, Problem) and not problem.packed:
+        longest = max(problem.lengths[0], problem.keys or 0, problem.head_dim)
+        step = max(SCORES_AT_ONCE // (problem.heads * longest**2), 1)
+    return (range(first, min(first + step, count)) for first in range(0, count, step))
 
 
-def attend(visible: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the output `[queries, H, D]` and P `[Hkv, group, queries, keys]`."""
-    grouped = q.unflatten(1, (k.shape[1], -1)) / math.sqrt(q.shape[-1])
-    p = torch.einsum("ihgd,jhd->hgij", grouped, k).masked_fill(~visible, -math.inf).softmax(-1)
-    return torch.einsum("hgij,jhd->ihgd", p, v).flatten(1, 2), p
+class _Attention:
+    """A problem's attention, for some queries, in rising order, of sequences that are alike."""
+
+    def __init__(self, problem: Problem | PagedProblem, q: Tensor) -> None:
+        self._problem, self._options = problem, problem.options(q)
+        self._generator = torch.Generator(q.device).manual_seed(5)
+
+    def keys(self, sequences: range, queries: Sequence[int]) -> slice:
+        """Return the keys that any of the queries sees."""
+        first, last = (self._problem.seen_by(sequences.start, query) for query in (queries[0], queries[-1]))
+        return slice(first.start, last.stop)
+
+    def __call__(self, sequences: range, queries: list[int], q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Given those keys alone, return the output `[B, queries, H, Dv]` and P `[B, Hkv, group, queries, keys]`."""
+        problem, options, keys = self._problem, self._options, self.keys(sequences, queries)
+        ranges = [problem.seen_by(sequences.start, query) for query in queries]
+        bounds = torch.tensor([(seen.start, seen.stop) for seen in ranges], device=q.device)
+        positions = torch.arange(keys.start, keys.stop, device=q.device)
+        visible = (bounds[:, :1] <= positions) & (positions < bounds[:, 1:])
+        if "mask" in options:
+            visible &= options["mask"][0, 0, :, keys]
+        if "draft_mask" in options:
+            drafts = queries[-1] + 1
+            visible[:, -drafts:] &= options["draft_mask"][sequences.start, queries, :drafts]
+
+        groups = k.shape[2], -1
+        scores = torch.einsum("bihgd,bjhd->bhgij", q.unflatten(2, groups) / math.sqrt(q.shape[-1]), k)
+        if "softcap" in options:
+            scores = options["softcap"] * (scores / options["softcap"]).tanh()
+        if "bias" in options:
+            scores = scores + options["bias"][:, :, queries, keys].unflatten(1, groups)
+        p = scores.masked_fill(~visible, -math.inf).softmax(-1)
+        if "dropout_p" in options:
+            kept = 1 - options["dropout_p"]
+            p = p * torch.empty_like(p).bernoulli_(kept, generator=self._generator) / kept
+        return torch.einsum("bhgij,bjhd->bihgd", p, v).flatten(2, 3), p
 
 
 class GradientReference:
     def __init__(self, problem: Problem, inputs: Inputs, dout: Tensor) -> None:
         """All the inputs' values, and `dout`'s, must be drawn from the standard normal distribution."""
-        self._inputs = inputs[:3]
-        q, k, v, dout = (x.flatten(0, -3) for x in (*self._inputs, dout))
-        dq, dk, dv = (torch.zeros_like(x, dtype=torch.float64) for x in (q, k, v))
-        query_squares, key_squares = dq.new_zeros(q.shape[:2]), dk.new_zeros(k.shape[:2])  # sums of squares of P
-        for sequence, (first, end) in enumerate(pairwise(problem.starts)):
-            for start in range(first, end, QUERIES_AT_ONCE):
-                queries = slice(start, min(start + QUERIES_AT_ONCE, end))
-                seen, visible = pattern(problem, sequence, range(start - first, queries.stop - first), q.device)
-                keys = slice(first + seen.start, first + seen.stop)
-                leaves = [x.double().requires_grad_() for x in (q[queries], k[keys], v[keys])]
-                out, p = attend(visible, *leaves)
-                parts = torch.autograd.grad(out, leaves, dout[queries].double())
+        self._inputs, starts, attention = inputs[:3], problem.starts, _Attention(problem, inputs.q)
+        dq, dk, dv = (x.new_zeros(x.shape, dtype=torch.float64) for x in self._inputs)
+        q_squares, k_squares = (x.new_zeros(*x.shape[:-1], 1) for x in (dq, dk))  # sums of squares of P
+        gradients, squares = Inputs(dq, dk, dv, None), Inputs(q_squares, k_squares, k_squares, None)
+        for sequences in _batches(problem):
+            tokens = slice(starts[sequences.start], starts[sequences.stop])
+            q, dq, own_dout, q_squares = (
+                x.flatten(0, -3)[tokens].unflatten(0, (len(sequences), -1))
+                for x in (inputs.q, gradients.q, dout, squares.q)
+            )
+            (k, v), (dk, dv), (k_squares, _) = (
+                problem.keys_and_values(each, sequences) for each in (inputs, gradients, squares)
+            )
+            for start in range(0, q.shape[1], QUERIES_AT_ONCE):
+                queries = slice(start, start + QUERIES_AT_ONCE)
+                keys = attention.keys(sequences, chosen := list(range(q.shape[1])[queries]))
+                leaves = [x.double().requires_grad_() for x in (q[:, queries], k[:, keys], v[:, keys])]
+                out, p = attention(sequences, chosen, *leaves)
+                parts = torch.autograd.grad(out, leaves, own_dout[:, queries].double())
                 for total, rows, part in zip((dq, dk, dv), (queries, keys, keys), parts, strict=True):
-                    total[rows] += part
-                squares = p.detach().square()
-                query_squares[queries] = squares.sum(-1).flatten(0, 1).T
-                key_squares[keys] += squares.sum((1, 2)).T
+                    total[:, rows] += part
+                p = p.detach().square()
+                q_squares[:, queries, :, 0] = p.sum(-1).flatten(1, 2).mT
+                k_squares[:, keys, :, 0] += p.sum((2, 3)).mT
 
         # A row's terms can cancel, to exactly 0 in a first query's dq, but their rounding errors do not. So an error
-        # counts against no less than the norm that random inputs give a row on average.
-        self._expected = dq, dk, dv
+        # counts against no less than the norm that random inputs give a row on average. A hidden key's rows must be 0.
+        self.expected = {f"d{name}": x.flatten(0, -3) for name, x in zip("qkv", gradients[:3], strict=True)}
         self._sizes = [
-            torch.maximum(gradient.norm(dim=-1), (problem.head_dim * squares).sqrt())
-            for gradient, squares in zip(self._expected, (query_squares, key_squares, key_squares), strict=True)
+            gradient.norm(dim=-1).maximum((dout.shape[-1] * sums.flatten(0, -3)[..., 0]).sqrt()).clamp(min=1e-300)
+            for gradient, sums in zip(self.expected.values(), squares[:3], strict=True)
         ]
 
     def check(self, gradients: Sequence[Tensor], precision: torch.dtype | None = None) -> float:
         """Return the relative error of the worst row of dq, dk and dv, where a row is one head of one token."""
         worst = 0.0
-        for name, gradient, like, expected, sizes in zip(
-            ("dq", "dk", "dv"), gradients, self._inputs, self._expected, self._sizes, strict=True
+        for (name, expected), gradient, like, sizes in zip(
+            self.expected.items(), gradients, self._inputs, self._sizes, strict=True
         ):
             check_shape(name, gradient, like.shape)
             limit = ERROR_LIMITS[precision or like.dtype]
             worst = max(worst, check_rows(name, gradient.flatten(0, -3), expected, limit, sizes))
+        return worst
+
+
+class DropoutReference:
+    """Each candidate drops other weights, so only a result's statistics are known.
+
+    Its mean is the result without dropout, and it lies about as far from that as an fp64 result with dropout does.
+    """
+
+    def __init__(self, problem: Problem, build: Callable[[Problem], Reference | GradientReference]) -> None:
+        self._means, dropped = build(problem._replace(dropout_p=0.0)).expected, build(problem).expected
+        self._spreads = {name: (dropped[name] - mean).norm() for name, mean in self._means.items()}
+
+    def check(self, results: Tensor | Sequence[Tensor], precision: torch.dtype | None = None) -> float:
+        """Return the worst relative error along the mean."""
+        worst, tensors = 0.0, [results] if isinstance(results, Tensor) else results
+        for (name, mean), tensor in zip(self._means.items(), tensors, strict=True):
+            check_shape(name, rows := tensor.flatten(0, -3), mean.shape)
+            noise = rows.double() - mean
+            error = abs(float((noise * mean).sum() / mean.square().sum()))
+            spread = float(noise.norm() / self._spreads[name])
+            if not (error <= MEAN_LIMIT and abs(spread - 1) <= SPREAD_LIMIT):
+                raise WrongOutput(f"{name} is off by {error:.2g} of its mean, and has {spread:.2g} times the spread")
+            worst = max(worst, error)
         return worst

@@ -12,10 +12,10 @@ from rich.console import RenderableType
 from rich.table import Table as Grid
 
 import headlong
-from headlong._bench.candidates import OURS
-from headlong._bench.results import Measured, Ratio, Result, Settings
+from headlong._bench.candidates import ALL_OURS
+from headlong._bench.results import BEST, FLOOR, Measured, Ratio, Result, Settings
 
-_DISTRIBUTIONS = ("triton", "fa3-fwd", "flash-attn-3", "flash-attn-4", "flashinfer-python")
+_DISTRIBUTIONS = ("triton", "fa3-fwd", "flash-attn-3", "flash-attn-4", "flashinfer-python", "vllm")
 
 
 def describe_machine(settings: Settings) -> dict[str, Any]:
@@ -47,9 +47,12 @@ def render(measured: Measured) -> Iterator[RenderableType]:
     yield f"\n{measured.table.title}, {measured.table.unit}"
     if names:
         yield _grid(names, {row: [cell(results[name]) for name in names] for row, results in measured.rows.items()})
-    for ours in OURS:
-        if ratios := [ratio for ratio in measured.ratios() if ratio.ours.startswith(ours)]:
-            yield _ratio_grid(list(measured.rows), ratios)
+    for ours in ALL_OURS:
+        ratios = [ratio for ratio in measured.ratios() if ratio.ours.startswith(ours)]
+        if any(ratio.peer == BEST for ratio in ratios):  # a column for each peer would not fit
+            ratios = [ratio for ratio in ratios if ratio.peer in (BEST, FLOOR)]
+        if ratios:
+            yield _ratio_grid(measured, ratios)
     if differences := measured.differences():
         columns = differences.values()
         cells = {row: [f"{column[row]:+.2f}" if row in column else "-" for column in columns] for row in measured.rows}
@@ -64,9 +67,10 @@ def render(measured: Measured) -> Iterator[RenderableType]:
         yield f"{name}: {status}{where}: {note}"
 
 
-def _ratio_grid(rows: Sequence[str], ratios: Sequence[Ratio]) -> Grid:
+def _ratio_grid(measured: Measured, ratios: Sequence[Ratio]) -> Grid:
+    rows = measured.rows
     cells = {row: [f"{ratio.rows[row]:.3f}" if row in ratio.rows else "-" for ratio in ratios] for row in rows}
-    grid = _grid([f"{ratio.ours}/{ratio.peer}" for ratio in ratios], cells)
+    grid = _grid([measured.name(ratio) for ratio in ratios], cells)
     if len(rows) > 1:
         grid.add_section()
         grid.add_row("geometric mean", *(f"{ratio.geometric_mean:.3f}" for ratio in ratios))
@@ -99,7 +103,7 @@ def _table_json(measured: Measured) -> dict[str, Any]:
             for row, results in measured.rows.items()
         },
         "ratios": {
-            f"{ratio.ours}/{ratio.peer}": {"geometric_mean": ratio.geometric_mean, "rows": ratio.rows}
+            measured.name(ratio): {"geometric_mean": ratio.geometric_mean, "rows": ratio.rows}
             for ratio in measured.ratios()
         },
         "differences": measured.differences(),

@@ -8,14 +8,16 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from headlong._bench.candidates import DETERMINISTIC, OURS, QUANTIZE
+from headlong._bench.candidates import ALL_OURS, DETERMINISTIC, OURS, QUANTIZE
 from headlong._bench.problems import Inputs
 
 BASE = "-base"  # after the name of one of ours: the same back end, on the call that a row is compared with
+FLOOR = "floor"  # only reads the bytes
+BEST = "best"  # in a ratio: each row's fastest peer
 
 
 def _is_ours(name: str) -> bool:
-    return name.removesuffix(BASE).removesuffix(DETERMINISTIC).removesuffix(QUANTIZE) in OURS
+    return name.removesuffix(BASE).removesuffix(DETERMINISTIC).removesuffix(QUANTIZE) in ALL_OURS
 
 
 # By length, what gives the q, k and v of a model's layers, unless it raises `Unavailable`.
@@ -70,10 +72,11 @@ class Table(NamedTuple):
     candidates: Sequence[str]  # unless the user names others
     compare: bool = True  # whether ratios between candidates mean anything
     subtract: bool = False  # whether to show differences too
+    speedups: bool = False  # whether ratios divide the other's time by ours, so that higher is better
 
 
 class Ratio(NamedTuple):
-    """One of ours divided by a peer or by a variant of itself, on the rows where both have a value."""
+    """One of ours divided by a peer or by a variant of itself, or the reverse, on the rows where both have a value."""
 
     ours: str
     peer: str
@@ -109,13 +112,23 @@ class Measured(NamedTuple):
         pairs: list[tuple[str, str]] = [
             (ours, peer)
             for ours in names
-            if ours in OURS
+            if ours in ALL_OURS
             for peer in names
             if peer in (ours + BASE, ours + DETERMINISTIC) or not _is_ours(peer)
         ]
         pairs += [(ours + QUANTIZE, ours + BASE) for ours in OURS if {ours + QUANTIZE, ours + BASE} <= {*names}]
         ratios = [Ratio(ours, peer, self._divide(ours, peer)) for ours, peer in pairs]
+        for ours in ALL_OURS if self.table.speedups else ():
+            found = [
+                each.rows for each in ratios if each.ours == ours and each.peer != FLOOR and not _is_ours(each.peer)
+            ]
+            if len(found) > 1:
+                speedups = {row: [rows[row] for rows in found if row in rows] for row in self.rows}
+                ratios.append(Ratio(ours, BEST, {row: min(each) for row, each in speedups.items() if each}))
         return [ratio for ratio in ratios if ratio.rows]
+
+    def name(self, ratio: Ratio) -> str:
+        return f"{ratio.peer}/{ratio.ours}" if self.table.speedups else f"{ratio.ours}/{ratio.peer}"
 
     def differences(self) -> dict[str, dict[str, float]]:
         """Subtract the pairs that have ratios. The result is by their names and then by row, in the table's unit."""
@@ -128,5 +141,6 @@ class Measured(NamedTuple):
         }
 
     def _divide(self, ours: str, peer: str) -> dict[str, float]:
-        values = {row: (results[ours].value, results[peer].value) for row, results in self.rows.items()}
+        first, second = (peer, ours) if self.table.speedups else (ours, peer)
+        values = {row: (results[first].value, results[second].value) for row, results in self.rows.items()}
         return {row: above / below for row, (above, below) in values.items() if above and below}

@@ -28,19 +28,24 @@ def tables(settings: Settings) -> list[Table]:
 
 
 class Step:
-    """A decode whose last tokens are new. `appended` is what `paged_attention` needs for the same output."""
+    """A problem whose queries' tokens are new. `appended` is what `paged_attention` needs for the same output."""
 
     def __init__(self, problem: PagedProblem, device: torch.device, dtype: torch.dtype) -> None:
         inputs = problem.draw(device, dtype)
         generator = torch.Generator(device).manual_seed(2)
-        shape = (len(problem.lengths), 1, problem.kv_heads, problem.head_dim)
+        shape = (*inputs.q.shape[:-2], problem.kv_heads, problem.head_dim)
         k, v = (torch.randn(shape, generator=generator, device=device, dtype=dtype) for _ in "kv")
-        self._tokens = inputs.q, k, v
-        self._rotation = Rotation.draw(problem.head_dim, max(problem.lengths), device, dtype)
+        self.tokens = inputs.q, k, v
+        self.rotation = Rotation.draw(problem.head_dim, max(problem.lengths), device, dtype)
 
-        positions = inputs.seq_lens.long()[:, None] - 1
-        self._slots = inputs.block_table.gather(1, positions // problem.page_size).long(), positions % problem.page_size
-        q, k = (x.to(dtype) for x in self._rotation.expected(inputs.q, k, positions))
+        places = [
+            (sequence, position)
+            for sequence, (length, new) in enumerate(zip(problem.lengths, problem.query_lengths, strict=True))
+            for position in range(length - new, length)
+        ]
+        sequences, positions = torch.tensor(places, device=device).view(*shape[:-2], 2).unbind(-1)
+        self.slots = inputs.block_table[sequences, positions // problem.page_size].long(), positions % problem.page_size
+        q, k = (x.to(dtype) for x in self.rotation.expected(inputs.q, k, positions))
         self._stored = k.to(problem.cache_dtype), v.to(problem.cache_dtype)
         self.appended = inputs._replace(q=q)
         self.append_kv()
@@ -50,7 +55,7 @@ class Step:
         """Put the new tokens in every copy of the cache."""
         for cache in self.appended.caches:
             for pool, rows in zip(cache, self._stored, strict=True):
-                pool.view(torch.uint8)[self._slots] = rows.view(torch.uint8)
+                pool.view(torch.uint8)[self.slots] = rows.view(torch.uint8)
 
     def bind(self, backend: Backend) -> Bound:
         """One key among thousands hardly shows in the output, so the first call finds NaN where it must store."""
@@ -58,18 +63,18 @@ class Step:
 
         def call(k_cache: Tensor, v_cache: Tensor) -> partial[Tensor]:
             cache = k_cache, v_cache, inputs.seq_lens, inputs.block_table
-            return partial(headlong.attention_step, *self._tokens, *cache, **self._rotation._asdict())
+            return partial(headlong.attention_step, *self.tokens, *cache, **self.rotation._asdict())
 
         note = explain_on(backend, call(*inputs.caches[0]))
         for pool in inputs.caches[0]:
-            pool.view(torch.uint8)[self._slots] = 255  # all ones is a NaN in every dtype
+            pool.view(torch.uint8)[self.slots] = 255  # all ones is a NaN in every dtype
         return rotating(inputs, lambda k, v: call(k, v)(), context=partial(headlong.use_backend, backend), note=note)
 
     def check(self, out: Tensor, precision: torch.dtype | None = None) -> float:
         for name, pool, rows in zip(
             ("the new keys", "the new values"), self.appended.caches[0], self._stored, strict=True
         ):
-            check_rows(name, pool[self._slots], rows.double(), ERROR_LIMITS[pool.dtype])
+            check_rows(name, pool[self.slots], rows.double(), ERROR_LIMITS[pool.dtype])
         return self.reference.check(out, precision)
 
 

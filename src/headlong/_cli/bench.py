@@ -15,6 +15,7 @@ from rich.console import Console
 from headlong._bench import report
 from headlong._bench.results import Measured, Settings, Table
 from headlong._bench.suites import CANDIDATE_NAMES, SUITES, choose
+from headlong._bench.sweep import SWEEP
 from headlong._bench.timing import DeviceLost
 from headlong._cli import activations
 from headlong._cli.common import (
@@ -33,13 +34,22 @@ SUMMARY = "Check Headlong and each installed peer against fp64, then time them s
 
 _CHART_FORMATS = ("svg", "png")
 _CHARTED_SUITES = ("forward", "backward", "decode", "fp8")
+_FILE_COLUMNS = 160  # which the widest table needs
 _MAX_JSON_BYTES = 16 * MIB
+_CHARTED = f"the suites {', '.join(_CHARTED_SUITES)}, or the sweep of models"
 _MAX_CHART_ROWS, _MAX_CAPTION = 500, 200
+_MAX_HEAT_MAPS, _MAX_CELLS = 16, 2000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("suites", nargs="*", type=_suite, metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
-    parser.add_argument("--rows", nargs="+", default=[], metavar="TEXT", help="only rows whose name contains a TEXT")
+    parser.add_argument(
+        "--rows",
+        nargs="+",
+        default=[],
+        metavar="TEXT",
+        help="only rows whose name contains a TEXT, where * is any text",
+    )
     parser.add_argument(
         "--candidates",
         nargs="+",
@@ -107,10 +117,11 @@ def _run_suites(options: argparse.Namespace) -> None:
         raise CommandError(error) from error
     if options.json:
         write_file(options.json, None)
-    if options.plot and not any(suite in _CHARTED_SUITES for suite, _ in tables):
-        raise CommandError(f"--plot needs rows from one of the suites {', '.join(_CHARTED_SUITES)}")
+    if options.plot and not any(suite in _CHARTED_SUITES or table.name == SWEEP for suite, table in tables):
+        raise CommandError(f"--plot needs rows from one of {_CHARTED}")
 
-    console = Console(color_system=None, markup=False, highlight=False, emoji=False)
+    width = None if sys.stdout.isatty() else _FILE_COLUMNS
+    console = Console(width=width, color_system=None, markup=False, highlight=False, emoji=False)
     machine = report.describe_machine(settings)
     print(report.heading(machine), flush=True)
     if settings.device.type == "cpu":
@@ -150,7 +161,7 @@ def _read(path: Path) -> Any:
     content = read_file(path, _MAX_JSON_BYTES)
     try:
         results = json.loads(content)
-        chart.panels([results]), chart.machine(results)
+        chart.panels([results]), chart.heat_maps([results]), chart.machine(results)
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
         raise CommandError(f"cannot read {str(path)!r}: it is not what `headlong bench --json` writes") from error
     return results
@@ -159,8 +170,13 @@ def _read(path: Path) -> Any:
 def _plot(path: Path, runs: Sequence[dict[str, Any]]) -> None:
     from headlong._bench import chart
 
-    if not (panels := chart.panels(runs)):
-        raise CommandError(f"there is nothing to plot: no figure from the main tables of {', '.join(_CHARTED_SUITES)}")
+    panels, maps = chart.panels(runs), chart.heat_maps(runs)
+    if not panels and not maps:
+        raise CommandError(f"there is nothing to plot: no figure from the main tables of {_CHARTED}")
+    if len(maps) > _MAX_HEAT_MAPS or sum(len(each.cells) for each in maps) > _MAX_CELLS:
+        raise CommandError(
+            f"the sweep is too large to plot; the limits are {_MAX_HEAT_MAPS} maps and {_MAX_CELLS} cells"
+        )
     if (rows := sum(len(panel.rows) for panel in panels)) > _MAX_CHART_ROWS:
         raise CommandError(f"there are {rows} rows to plot, and the limit is {_MAX_CHART_ROWS}")
     panels = [
@@ -168,7 +184,7 @@ def _plot(path: Path, runs: Sequence[dict[str, Any]]) -> None:
         for panel in panels
     ]
     machines = " and ".join(dict.fromkeys(_caption(chart.machine(run)) for run in runs))
-    write_file(path, chart.draw(panels, machines, path.suffix[1:].lower()))
+    write_file(path, chart.draw(panels, maps, machines, path.suffix[1:].lower()))
 
 
 def _caption(value: object) -> str:

@@ -1,0 +1,166 @@
+"""The `models` suite: the attention of real models, in training and in serving, beside every peer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from headlong._bench import backward, decode, forward, sweep
+from headlong._bench.candidates import ALL_OURS, AUTOMATIC
+from headlong._bench.paged_candidates import PAGED_CANDIDATES, headlong_cascade
+from headlong._bench.problems import PagedProblem, Problem
+from headlong._bench.results import FLOOR, Results, Settings, Table
+from headlong._bench.timing import REST_SECONDS, microseconds
+from headlong._bench.vllm_candidates import FLASH_MLA, VLLM_FA3
+
+K, E4M3 = 1024, torch.float8_e4m3fn
+
+_FEW_QUERIES = 16  # these draw too little power to need a rest between bursts
+_CASCADE: decode.Binders = {backend: partial(headlong_cascade, backend) for backend in ALL_OURS}
+
+
+class Shapes(NamedTuple):
+    """Each table's problems, by label."""
+
+    train: Mapping[str, Problem]
+    serve: Mapping[str, PagedProblem]
+    latent: Mapping[str, PagedProblem]
+    cascade: Mapping[str, PagedProblem]
+    fp8_prefill: Mapping[str, PagedProblem]
+    tree: Mapping[str, PagedProblem]
+    dynamic: Mapping[str, PagedProblem]
+
+
+def _full(batch: int, length: int, *heads: Any, **options: Any) -> Problem:
+    return Problem((length,) * batch, *heads, **{"causal": False, **options})
+
+
+def _cached(dtype: torch.dtype, batch: int, new: int, keys: int, *heads: Any, **options: Any) -> PagedProblem:
+    return PagedProblem((keys,) * batch, (new,) * batch, *heads, **{"cache_dtype": dtype, "page_size": 64, **options})
+
+
+def _mixed(decodes: PagedProblem, new: int, keys: int) -> PagedProblem:
+    return decodes._replace(lengths=(*decodes.lengths, keys), query_lengths=(*decodes.query_lengths, new))
+
+
+_causal = partial(_full, causal=True)
+
+
+def _gpu_shapes(dtype: torch.dtype) -> Shapes:
+    cached, llama = partial(_cached, dtype), (32, 8, 128)
+    train = {
+        "llama2-7b": _causal(4, 4 * K, 32, 32, 128),
+        "llama3-70b-tp8": _causal(1, 8 * K, 8, 1, 128),
+        "deepseek-v3": _causal(1, 8 * K, 32, 32, 192, value_dim=128),
+        "gpt-oss-local": _causal(2, 8 * K, 64, 8, 64, window=128),
+        "gemma2": _causal(4, 4 * K, 16, 8, 256, softcap=50.0),
+        "gemma4-global": _causal(1, 8 * K, 32, 4, 512),
+        "flux": _full(1, 4608, 24, 24, 128),
+        "flux-padded": _full(2, 4608, 24, 24, 128, padding=range(256, 512)),
+        "wan": _full(1, 32760, 12, 12, 128),
+        "wan-cross": _full(1, 32760, 12, 12, 128, keys=512),
+        "vit-b": _full(256, 197, 12, 12, 64),
+        "siglip": _full(64, 729, 16, 16, 72),
+        "bert": _full(64, 512, 12, 12, 64, dropout_p=0.1),
+        "t5": _full(32, 512, 12, 12, 64, bias=True),
+        "swin": _full(4 * K, 64, 4, 4, 32, bias=True),
+        "video-time-axis": _full(8 * K, 16, 8, 8, 64),
+        "short-prompt": _causal(1, 512, *llama),
+        "single-precision": _full(8, K, 12, 12, 64, dtype=torch.float32),
+    }
+    serve = {
+        "decode-llama3-8b": cached(16, 1, 4 * K, *llama, page_size=16),
+        "decode-llama3-8b-fp8": cached(128, 1, K, *llama, page_size=16, cache_dtype=E4M3),
+        "decode-llama3-70b-tp8": cached(64, 1, 8 * K, 8, 1, 128, page_size=16),
+        "decode-gpt-oss": cached(64, 1, 4 * K, 64, 8, 64),
+        "decode-gpt-oss-window128": cached(256, 1, 4 * K, 64, 8, 64, window=128),
+        "decode-qwen3-next": cached(64, 1, 8 * K, 16, 2, 256),
+        "decode-gemma4-global": cached(16, 1, 8 * K, 32, 4, 512),
+        "4-drafts": cached(32, 4, 8 * K, 64, 4, 128),
+        "16-drafts": cached(4, 16, 32 * K, *llama),
+        "32-new": cached(1, 32, 64 * K, *llama),
+        "256-new": cached(1, 256, 64 * K, 8, 1, 128),
+        "2k-new": cached(1, 2 * K, 32 * K, *llama),
+        "2k-new-page1": cached(1, 2 * K, 32 * K, *llama, page_size=1),
+        "2k-new-fp8": cached(1, 2 * K, 32 * K, *llama, cache_dtype=E4M3),
+        "8k-shared": cached(128, 1, 8 * K + 256, *llama, shared=8 * K),
+        "mixed-64x1k-and-64-new-on-32k": _mixed(cached(64, 1, K, *llama), 64, 32 * K),
+        "mixed-64x4k-and-64-new-on-32k": _mixed(cached(64, 1, 4 * K, *llama), 64, 32 * K),
+    }
+
+    def among(*names: str) -> dict[str, PagedProblem]:
+        return {name: serve[name] for name in names}
+
+    latent = {
+        "decode-tp8": cached(64, 1, 4 * K, 16, 1, 576, latent=True),
+        "decode": cached(64, 1, 4 * K, 128, 1, 576, latent=True),
+        "2-drafts": cached(64, 2, 4 * K, 128, 1, 576, latent=True),
+    }
+    trees = among("4-drafts", "16-drafts") | {"64-drafts": cached(8, 64, 4 * K, *llama)}
+    dynamic = among("decode-llama3-8b", "decode-llama3-70b-tp8", "16-drafts", "32-new", "2k-new")
+    return Shapes(train, serve, latent, among("8k-shared"), among("2k-new"), trees, dynamic)
+
+
+def _cpu_shapes(dtype: torch.dtype) -> Shapes:
+    cached, heads = partial(_cached, dtype, page_size=16), (4, 2, 32)
+    train = {"decoder": _causal(2, 64, *heads, value_dim=16), "cross": _full(2, 64, *heads, keys=48, bias=True)}
+    drafts = {"7-drafts": cached(2, 7, 64, *heads)}
+    serve = drafts | {"mixed": _mixed(cached(2, 1, 64, *heads), 16, 128)}
+    latent = {"decode": cached(2, 1, 64, 4, 1, 576, latent=True)}
+    return Shapes(train, serve, latent, {"64-shared": cached(4, 1, 80, *heads, shared=64)}, drafts, drafts, drafts)
+
+
+def tables(settings: Settings) -> list[Table]:
+    shapes = (_gpu_shapes if settings.on_gpu else _cpu_shapes)(settings.dtype)
+
+    def table(
+        name: str, title: str, problems: Mapping[str, Any], measure: Callable[..., Results], *peers: str
+    ) -> Table:
+        rows = {f"{name}-{label}-{problem.name}": partial(measure, problem) for label, problem in problems.items()}
+        return Table(name, title, "µs", rows, (AUTOMATIC, *peers), speedups=True)
+
+    def train(measure: Callable[..., Results], problem: Problem, names: Sequence[str]) -> Results:
+        return measure(problem, settings, microseconds, names)
+
+    def serve(problem: PagedProblem, names: Sequence[str]) -> Results:
+        return decode.measure(problem, problem.draw(settings.device, settings.dtype), settings, names, _rest(problem))
+
+    def against(changes: Mapping[str, Any], binders: decode.Binders = PAGED_CANDIDATES) -> Callable[..., Results]:
+        def measure(problem: PagedProblem, names: Sequence[str]) -> Results:
+            base, rest = problem._replace(**changes), _rest(problem)
+            return decode.compare(base, PAGED_CANDIDATES, rest, microseconds, problem, settings, names, binders)
+
+        return measure
+
+    def changed(problems: Mapping[str, PagedProblem], **changes: Any) -> dict[str, PagedProblem]:
+        return {label: problem._replace(**changes) for label, problem in problems.items()}
+
+    def on_gpu(*peers: str) -> tuple[str, ...]:
+        return peers if settings.on_gpu else ()
+
+    both = on_gpu("cudnn", "fa2", "efficient", "fa3", "fa4", "flex") or ("sdpa",)
+    fp8, trees = changed(shapes.fp8_prefill, cache_dtype=E4M3), changed(shapes.tree, tree=True)
+    dynamic = changed(shapes.dynamic, cache_dtype=E4M3, scales="dynamic")
+    return [
+        table("train-forward", "Forward", shapes.train, partial(train, forward.measure), *both, *on_gpu(VLLM_FA3)),
+        table("train-backward", "Backward", shapes.train, partial(train, backward.measure), *both),
+        table("serve", "Serving", shapes.serve, serve, FLOOR, *on_gpu(VLLM_FA3, "flashinfer", "xqa")),
+        table("mla", "Serving with MLA", shapes.latent, serve, FLOOR, *on_gpu(VLLM_FA3, FLASH_MLA)),
+        table(
+            "cascade",
+            "A shared prefix in two calls and a merge, against one call",
+            shapes.cascade,
+            against({}, _CASCADE),
+        ),
+        table(
+            "fp8-cache", "Prefill over FP8 pages, against 16-bit ones", fp8, against({"cache_dtype": settings.dtype})
+        ),
+        table("tree", "A tree of drafts, against as many causal ones", trees, against({"tree": False})),
+        table("dynamic", "Dynamic FP8 scales, against static ones", dynamic, against({"scales": "static"})),
+        sweep.table(settings),
+    ]
+
+
+def _rest(problem: PagedProblem) -> float:
+    return REST_SECONDS if max(problem.query_lengths) > _FEW_QUERIES else 0

@@ -11,7 +11,7 @@ from torch import bfloat16, float8_e4m3fn, float8_e5m2, float16, float32
 
 from headlong._backends.cuda import merge
 from headlong._backends.cuda.jit import compiler
-from headlong._backends.cuda.sm90 import backward, backward_tiles, decode, forward
+from headlong._backends.cuda.sm90 import backward, backward_tiles, decode, forward, kv_splits
 from headlong._backends.cuda.sm90.forward import Variant, choose_tiles
 
 pytestmark = pytest.mark.compiles
@@ -19,8 +19,9 @@ pytestmark = pytest.mark.compiles
 PLAIN = Variant(bfloat16, bfloat16, bfloat16, packed=False, paged=False, nonlinear=False, biased=False)
 LOADED = Variant(float16, float16, float16, packed=True, paged=False, nonlinear=True, biased=True)
 WIDE = LOADED._replace(output_format=float32)
-PAGED = LOADED._replace(paged=True)
-QUANTISED = PLAIN._replace(cache_format=float8_e4m3fn, packed=True, paged=True, biased=True)
+PAGED = LOADED._replace(paged=True, splits=True)
+QUANTISED = PLAIN._replace(cache_format=float8_e4m3fn, packed=True, paged=True, biased=True, splits=True)
+DYNAMIC = QUANTISED._replace(dynamic_scales=True, drafts=True)
 
 # The widest dims of each row of the tile table, where registers are scarcest, and the most uneven.
 DIMS = [(64, 64), (96, 96), (128, 128), (160, 160), (192, 192), (256, 256), (192, 128), (256, 8), (8, 256)]
@@ -53,11 +54,18 @@ def compile_cleanly(source):
 
 @pytest.mark.parametrize(
     ("variant", "dims"),
-    [*((LOADED, dims) for dims in DIMS), (WIDE, (128, 128)), (PAGED, (128, 128)), (QUANTISED, (64, 64))],
+    [
+        *((LOADED, dims) for dims in DIMS),
+        (WIDE, (128, 128)),
+        (PAGED, (128, 128)),
+        (QUANTISED, (64, 64)),
+        (DYNAMIC, (128, 128)),
+        (DYNAMIC._replace(input_format=float16), (128, 128)),
+    ],
     ids=str,
 )
 def test_forward_has_no_spill_and_no_serialised_wgmma(variant, dims):
-    compile_cleanly(forward.source(variant, choose_tiles(*dims)))
+    compile_cleanly(forward.source(variant, variant.tiles(*dims)))
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
@@ -112,3 +120,7 @@ def test_decode_has_no_spill(dim, rows, cache_format):
 @pytest.mark.parametrize(("dtype", "columns"), [(bfloat16, 8), (float16, 1), (float32, 8)], ids=str)
 def test_merge_has_no_spill(dtype, columns):
     compile_cleanly(merge.source(dtype, columns))
+
+
+def test_the_merge_of_splits_has_no_spill():
+    compile_cleanly(kv_splits.source())

@@ -21,9 +21,11 @@ def test_no_spill(variant, cache_format):
     dim = 16 * variant.rotation_lanes
     compile_cleanly(rotate.source(registry.ROTATE.path, variant, bfloat16))
     compile_cleanly(rotate.source(registry.ROTATE_BACKWARD.path, variant, bfloat16))
-    compile_cleanly(rotate.source(registry.APPEND_KV.path, variant, bfloat16, cache_format=cache_format, packed=True))
-    tiles = decode.choose_tiles(dim, dim, cache_format.itemsize, 32, step=True)
-    compile_cleanly(decode.source(bfloat16, cache_format, True, tiles, variant))
+    for drafts, dynamic_scales in ((False, False), (True, cache_format.itemsize == 1)):
+        options = {"cache_format": cache_format, "packed": True, "drafts": drafts, "dynamic_scales": dynamic_scales}
+        compile_cleanly(rotate.source(registry.APPEND_KV.path, variant, bfloat16, **options))
+        tiles = decode.choose_tiles(dim, dim, cache_format.itemsize, 32, True, dynamic_scales)
+        compile_cleanly(decode.source(bfloat16, cache_format, True, tiles, variant, drafts))
 
 
 @pytest.mark.only_on("cuda")
@@ -33,8 +35,8 @@ def test_no_spill(variant, cache_format):
         (StepCase("decode", [5, 9000]), ["decode"]),
         (StepCase("fp8_drafts", [5, 900], 2, cache_dtype=float8_e4m3fn, scales="head"), ["decode"]),
         (StepCase("packed", [5, 900], [1, 2], {"max_seqlen_q": 2}), ["decode"]),
-        (StepCase("prefill", [70, 900], 70), ["append_kv", "forward"]),
-        (StepCase("mixed", [70, 900], [70, 1]), ["append_kv", "decode", "forward"]),
+        (StepCase("prefill", [70, 900], 70), ["append_kv", "forward", "merge_splits"]),
+        (StepCase("mixed", [70, 900], [70, 1]), ["append_kv", "decode", "forward", "merge_splits"]),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )

@@ -122,6 +122,7 @@ class Problem:
             value_dim=self.v.shape[-1],
             value_scale=call.scales.v.factor,
             short_queries=short_queries,
+            drafts=_drafts(call.mask.draft),
         )
 
 
@@ -157,8 +158,21 @@ def _pool(tensor: Tensor, scale: Scale) -> Fields:
         row_stride=row * size,
         head_stride=head * size,
         row_bytes=tensor.shape[-1] * size,
-        scales=scale_table(scale),
+        scales=None if scale.dynamic else scale_table(scale),
+        dynamic_scales=_slot_scales(scale.tensor) if scale.dynamic else None,
     )
+
+
+def _slot_scales(tensor: Any) -> Fields:
+    page, row, head, _ = tensor.stride()
+    return dict(data=tensor, page_stride=page, row_stride=row, head_stride=head)
+
+
+def _drafts(mask: Tensor | None) -> Fields | None:
+    if mask is None:
+        return None
+    batch, row, column = (0, *mask.stride())[-3:]
+    return dict(data=mask, batch_stride=batch, row_stride=row, column_stride=column, width=mask.shape[-1])
 
 
 def scale_table(scale: Scale) -> Fields | None:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from headlong._backends.cuda import arguments, registry
+from headlong._backends.cuda import arguments, paged, registry
 from headlong._backends.cuda.jit.program import Program
 from headlong._backends.cuda.sm90 import decode, forward
 from headlong._core.calls import Plan, Repeat
@@ -39,4 +39,5 @@ def _decode_shape(call: Spec) -> decode.Shape | None:
     if call.packed or call.q.dtype not in registry.DECODE.dtypes or not few_over_many:
         return None
     shape = decode.choose_shape(call, call.q.shape[1])
-    return None if registry.DECODE.decline(call.q, sizes=decode.sizes(call, shape)) else shape
+    declined = registry.DECODE.decline(call.q, sizes=decode.sizes(call, shape))
+    return None if declined or paged.is_too_tall(call, shape) else shape

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from headlong._backends.cuda import arguments, registry
+from headlong._backends.cuda.jit import tensor_maps
 from headlong._backends.cuda.jit.program import Program
 from headlong._backends.cuda.sm90 import decode, forward
 from headlong._core.calls import Plan, Repeat
@@ -59,6 +60,16 @@ def choose_kernels(call: Spec, step: bool = False) -> _Kernels:
     The decode kernel takes on a `step` only where it serves every sequence.
     """
     most = max(call.most_queries, 1)
-    if most <= (decode.choose_shape(call, None).queries if call.batch_invariant else decode.MAX_QUERIES):
-        return _Kernels(decode.choose_shape(call, most, step), forward=False)
-    return _Kernels(decode.choose_shape(call, None) if call.packed else None, forward=True)
+    few = most <= (decode.choose_shape(call, None).queries if call.batch_invariant else decode.MAX_QUERIES)
+    if few and not is_too_tall(call, shape := decode.choose_shape(call, most, step)):
+        return _Kernels(shape, forward=False)
+    shape = decode.choose_shape(call, None)
+    return _Kernels(shape if call.packed and not is_too_tall(call, shape) else None, forward=True)
+
+
+def is_too_tall(call: Spec, shape: decode.Shape) -> bool:
+    """Say whether the decode kernel would read each key several times, where the forward kernel's TMA reads it once."""
+    if shape.row_tiles == 1 or call.batch_invariant or call.k.dtype != call.q.dtype:
+        return False
+    by_tma = call.kv.block_table is None or call.k.shape[1] % tensor_maps.BOX_ROWS == 0
+    return by_tma and registry.FORWARD.decline(call.q, call.k, call.v) is None

@@ -55,7 +55,7 @@ class Kernel(NamedTuple):
 _HALF = (torch.bfloat16, torch.float16)
 _FLOAT = (*_HALF, torch.float32)
 _ATTENTION = ("packed", "windows", "softcap", "ALiBi", "sinks")
-_CACHE = (*_ATTENTION, "paged", "FP8 cache")
+_CACHE = (*_ATTENTION, "paged", "FP8 cache", "dynamic scales", "draft trees")
 
 # The kernels count these in 32 bits. A row is one head of one token, and each packed sequence pads the rows by a token.
 _ROWS = {"rows": 2**30}
@@ -74,13 +74,14 @@ DECODE = Kernel(
     # More queries fill the forward kernel's tiles well enough.
     {**_BATCH, "queries a sequence": 8, "16-key units": 2**30},
 )
+MERGE_SPLITS = Kernel("smxx/merge_splits", "a merge of the forward kernel's KV splits", _HALF)
 BACKWARD = Kernel("sm90/backward", "persistent, TMA and wgmma", _HALF, _ATTENTION, 256, {**_BATCH, "work tiles": 2**30})
 BACKWARD_PREPROCESS = Kernel("sm90/backward_preprocess", "delta, and the gradients of unseen rows", _HALF)
 # A lane of these three holds 16 columns.
 APPEND_KV = Kernel("smxx/append_kv", "norm, RoPE and store", _HALF, max_head_dim=512, limits=_ROWS)
 ROTATE = Kernel("smxx/rotate", "norm and RoPE", _HALF, max_head_dim=512, limits=_ROWS)
 ROTATE_BACKWARD = ROTATE._replace(path="smxx/rotate_backward", summary="the gradients of norm and RoPE")
-SCATTER = Kernel("smxx/scatter", "a store to a cache", _FLOAT)
+SCATTER = Kernel("smxx/scatter", "a store to a cache", _FLOAT, ("dynamic scales",))
 MERGE = Kernel("smxx/merge", "a merge of partial results", _FLOAT, limits={"parts": 32})  # which fit 4 KB of arguments
 QUANTIZE = Kernel(
     "smxx/quantize",

@@ -39,8 +39,11 @@ def _add_append(program: Program, problem: Problem, call: StepCall, q_out: Tenso
     q, variant = problem.q, rotate.Variant.of(call.rotation, q_out.shape[-1])
     tokens, jobs = q.shape[:-2].numel(), -(-q.shape[-2] // rotate.HEADS_AT_ONCE) + 2 * call.k.shape[-2]
     token_ctas, sequence_ctas = variant.ctas(tokens * jobs), -(-32 * len(lengths) // rotate.THREADS)
+    options = dict(
+        packed=q.dim() == 3, drafts=problem.call.mask.draft is not None, dynamic_scales=call.scales.k.dynamic
+    )
     program.add(
-        rotate.source(registry.APPEND_KV.path, variant, q.dtype, cache_format=problem.k.dtype, packed=q.dim() == 3),
+        rotate.source(registry.APPEND_KV.path, variant, q.dtype, cache_format=problem.k.dtype, **options),
         (token_ctas + sequence_ctas, 1),
         problem=problem.fields(),
         new_tokens=rotate.new_tokens(call),

@@ -16,7 +16,7 @@ _THREADS = 256
 
 
 @functools.cache
-def source(source_format: torch.dtype, cache_format: torch.dtype, columns: int) -> Source:
+def source(source_format: torch.dtype, cache_format: torch.dtype, columns: int, dynamic_scales: bool = False) -> Source:
     constants: Constants = {
         "source_format": source_format,
         "source_bytes": source_format.itemsize,
@@ -24,13 +24,21 @@ def source(source_format: torch.dtype, cache_format: torch.dtype, columns: int) 
         "cache_bytes": cache_format.itemsize,
         "same_format": cache_format is source_format,
         "columns": columns,
+        "dynamic_scales": dynamic_scales,
         "threads": _THREADS,
     }
     return Source.of(registry.SCATTER.path, constants, _THREADS)
 
 
 def decline(call: StoreCall) -> str | None:
-    return registry.SCATTER.decline(call.k, features={"an fp64 cache": call.cache.k.dtype == torch.float64})
+    features = {"an fp64 cache": call.cache.k.dtype == torch.float64, **call.scales.features()}
+    if (reason := registry.SCATTER.decline(call.k, features=features)) is not None:
+        return reason
+    if call.scales.k.dynamic and _threads_a_head(call) > 32:
+        return (
+            "it sets dynamic scales only for aligned rows of up to 512 columns in multiples of 16, or any of up to 32"
+        )
+    return None
 
 
 def plan(call: StoreCall) -> Plan:
@@ -39,11 +47,11 @@ def plan(call: StoreCall) -> Plan:
 
 def run(call: StoreCall) -> Repeat:
     program, columns, slots = Program(call.device), _columns_a_thread(call), call.slots
-    pages, page_size, heads, key_width = call.cache.k.shape
-    chunks = max(key_width, call.cache.v.shape[-1]) // columns
+    pages, page_size, heads, _ = call.cache.k.shape
+    chunks = _threads_a_head(call)
     all_chunks = slots.numel() * heads * chunks
     program.add(
-        source(call.k.dtype, call.cache.k.dtype, columns),
+        source(call.k.dtype, call.cache.k.dtype, columns, call.scales.k.dynamic),
         (min(-(-all_chunks // _THREADS), INT_MAX), 1),  # past this, each thread takes several chunks
         k=_side(call.k, call.cache.k, call.scales.k),
         v=_side(call.v, call.cache.v, call.scales.v),
@@ -61,8 +69,19 @@ def run(call: StoreCall) -> Repeat:
 
 
 def _side(new: Tensor, cache: Tensor, scale: Scale) -> Fields:
-    strides = dict(source_strides=(0, *new.stride())[-4:], cache_strides=cache.stride(), scale_strides=scale.strides())
+    if scale.dynamic and scale.tensor is not None:
+        outer, inner, head, _ = scale.tensor.stride()
+    else:
+        (outer, head), inner = scale.strides(), 0
+    strides = dict(
+        source_strides=(0, *new.stride())[-4:], cache_strides=cache.stride(), scale_strides=(outer, inner, head)
+    )
     return dict(source=new, cache=cache, **strides, width=new.shape[-1], scale=scale.tensor, factor=scale.factor)
+
+
+def _threads_a_head(call: StoreCall) -> int:
+    threads = max(call.k.shape[-1], call.v.shape[-1]) // _columns_a_thread(call)
+    return 1 << (threads - 1).bit_length() if call.scales.k.dynamic else threads
 
 
 def _columns_a_thread(call: StoreCall) -> int:

@@ -73,10 +73,12 @@ def test_prefill_through_boxes_and_gathers(backend, page_size, cache_dtype):
     [
         (1, {}, ["decode"]),
         (8, {}, ["decode"]),
-        (9, {}, ["forward"]),
+        (9, {}, ["forward", "merge_splits"]),
+        (9, {"batch_invariant": True}, ["forward"]),
+        (9, {"window": 200}, ["forward"]),
         ([1, 8, 3], {"max_seqlen_q": 8}, ["decode"]),
-        ([1, 8, 3], {}, ["decode", "forward"]),
-        ([1, 300, 3], {"max_seqlen_q": 300}, ["decode", "forward"]),
+        ([1, 8, 3], {}, ["decode", "forward", "merge_splits"]),
+        ([1, 300, 3], {"max_seqlen_q": 300}, ["decode", "forward", "merge_splits"]),
     ],
 )
 def test_launches(backend, queries, options, kernels):

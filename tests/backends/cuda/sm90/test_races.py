@@ -8,7 +8,7 @@ from tests.backends.forward.test_graphs import capture
 from tests.gradients import check_backward, upstream
 from tests.inputs import Case, attend, check, randn
 from tests.oracle import assert_same_bits
-from tests.paged_inputs import check_paged
+from tests.paged_inputs import PagedCase, check_paged
 
 pytestmark = pytest.mark.only_on("cuda")
 
@@ -61,6 +61,18 @@ def test_decode_after_a_race(backend, batch, invariant, graphed):
         for tensor in call():
             tensor.fill_(torch.nan)  # so that what the next call does not write shows
         assert_same_bits(call(), expected)
+
+
+@pytest.mark.usefixtures("unchecked")
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("seq_lens", [[9000, 40, 9000], [600, 7000, 0]]), ("cu_seqlens_q", [[0, 10, 20, 190], [0, 150, 170, 180]])],
+)
+def test_kv_splits_after_a_race(backend, name, values):
+    arguments = PagedCase("race", [9000, 3000, 500], [30, 100, 60], large=True).build("cuda") | {"return_lse": True}
+    expected = check_paged(**arguments)
+    race(lambda: headlong.paged_attention(**arguments), arguments[name], values, 500)
+    assert_same_bits(check_paged(**arguments), expected)
 
 
 @pytest.mark.usefixtures("unchecked")

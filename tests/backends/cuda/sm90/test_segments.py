@@ -25,6 +25,7 @@ def one_sm(backend, monkeypatch):
     launch_cache.clear()
 
 
+@pytest.mark.usefixtures("one_sm")
 @pytest.mark.parametrize(
     "case",
     [
@@ -41,16 +42,29 @@ def test_forward(backend, case):
     check(**case.build("cuda"))
 
 
-@pytest.mark.parametrize("cache_dtype", [None, E4M3], ids=str)
-def test_prefill_over_pages(backend, cache_dtype):
-    case = PagedCase("prefill", [70_001, 90], 50, heads=(2, 1), cache_dtype=cache_dtype, large=True)
+@pytest.mark.usefixtures("one_sm")
+@pytest.mark.parametrize(("cache_dtype", "scales"), [(None, None), (E4M3, None), (E4M3, "dynamic")], ids=str)
+def test_prefill_over_pages(backend, cache_dtype, scales):
+    case = PagedCase("prefill", [70_001, 90], 50, heads=(2, 1), cache_dtype=cache_dtype, scales=scales, large=True)
     check_paged(**case.build("cuda"))
 
 
+def test_kv_splits_of_several_segments(backend, monkeypatch):
+    monkeypatch.setattr(registry, "_gpu", lambda device: TARGETS["sm_90"]._replace(sms=2))
+    check_paged(**PagedCase("splits", [140_001], 50, heads=(2, 1), large=True).build("cuda"))
+    launch_cache.clear()
+
+
 @pytest.mark.usefixtures("one_sm")
-@pytest.mark.parametrize(("heads", "cache_dtype"), [((4, 1), None), ((32, 1), E4M3)], ids=str)
-def test_decode(backend, heads, cache_dtype):
-    case = PagedCase("decode", [2**19 + 17, 5], heads=heads, cache_dtype=cache_dtype, q_size=3, large=True)
+@pytest.mark.parametrize(
+    ("heads", "cache_dtype", "scales"),
+    [((4, 1), None, None), ((32, 1), E4M3, None), ((32, 1), E4M3, "dynamic")],
+    ids=str,
+)
+def test_decode(backend, heads, cache_dtype, scales):
+    case = PagedCase(
+        "decode", [2**19 + 17, 5], heads=heads, cache_dtype=cache_dtype, scales=scales, q_size=3, large=True
+    )
     check_paged(**case.build("cuda"))
 
 

@@ -16,6 +16,7 @@ import torch
 from headlong._backends.cuda.jit.source import Source, included
 
 FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.float64: 3}  # `Format` in kernels/common.cuh
+FORMATS |= {torch.float8_e4m3fn: 4, torch.float8_e5m2: 5}
 
 
 class Type:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from headlong._backends.cuda.jit.driver import check, library
 
 PANEL_COLUMNS = 64  # as in kernels/ptx/tma.cuh
+BOX_ROWS = 16  # as in kernels/attention/kv.cuh
 
-_BOX_ROWS = 16  # as in kernels/attention/kv.cuh
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
 _ELEMENT_BYTES = 2
 _UINT16, _NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_128B, _FILL_WITH_ZEROS = 1, 0, 3, 2, 0
@@ -99,7 +99,7 @@ def page_rows(pool: Layout) -> View:
     return View(
         (pool.columns, pool.rows, pool.heads, pool.batch, 1),
         (pool.row_stride, pool.head_stride, pool.batch_stride, 0),
-        (PANEL_COLUMNS, _BOX_ROWS, 1, 1, 1),
+        (PANEL_COLUMNS, BOX_ROWS, 1, 1, 1),
     )
 
 

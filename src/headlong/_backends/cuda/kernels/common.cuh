@@ -18,7 +18,26 @@ DEVICE constexpr bool is_fp8(Format format) { return format >= Format::float8_e4
 
 DEVICE constexpr int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }
 
+// A part that only some variants of a kernel have. The others compile the code that uses it, but never run that.
+template <bool PRESENT, class Part>
+struct Optional {
+  Part part;
+
+  DEVICE Part& operator*() { return part; }
+  DEVICE const Part* operator->() const { return &part; }
+};
+
+template <class Part>
+struct Optional<false, Part> {
+  DEVICE Part& operator*() { return *reinterpret_cast<Part*>(this); }
+  DEVICE const Part* operator->() const { return reinterpret_cast<const Part*>(this); }
+};
+
 DEVICE int clamp(int value, int low, int high) { return min(max(value, low), high); }
+
+// Where a thread's numbers lie in a wgmma accumulator: see ptx/wgmma.cuh.
+DEVICE constexpr int row_half(int index) { return index / 2 % 2; }
+DEVICE constexpr int column_offset(int index) { return index / 4 * 8 + index % 2; }
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 

@@ -51,6 +51,7 @@ class Tiles(NamedTuple):
     key_warps: int
     stages: int
     step: bool  # whether the kernel also normalises, rotates and stores
+    dynamic_scales: bool
 
     @property
     def rows(self) -> int:
@@ -79,6 +80,7 @@ class Tiles(NamedTuple):
     @property
     def shared_bytes(self) -> int:
         row_bytes = sum(round_up(dim * self.cache_bytes, 128) for dim in (self.head_dim, self.value_dim))
+        row_bytes += 8 * self.dynamic_scales
         outputs = self.output_sets * self._output_set_bytes
         return round_up(self.stages * self.stage_keys * row_bytes + outputs + _BOOKKEEPING_BYTES, 1024)
 
@@ -88,7 +90,9 @@ class Tiles(NamedTuple):
 
 
 @functools.cache
-def choose_tiles(head_dim: int, value_dim: int, cache_bytes: int, rows: int, step: bool = False) -> Tiles:
+def choose_tiles(
+    head_dim: int, value_dim: int, cache_bytes: int, rows: int, step: bool = False, dynamic_scales: bool = False
+) -> Tiles:
     """Choose for `rows` queries of one KV head, or as many of them as a tile can hold.
 
     A warp takes as many rows as its registers allow, since each set of warps reads and widens the keys anew. The warps
@@ -100,7 +104,7 @@ def choose_tiles(head_dim: int, value_dim: int, cache_bytes: int, rows: int, ste
     warps = 8 if registers <= _ROW_REGISTERS else 4
     row_warps = next((count for count in (1, 2) if 8 * fragments * count >= rows), warps // 2)
     candidates = (
-        Tiles(head_dim, value_dim, cache_bytes, fragments, warps, row_warps, key_warps, stages, step)
+        Tiles(head_dim, value_dim, cache_bytes, fragments, warps, row_warps, key_warps, stages, step, dynamic_scales)
         for key_warps in (8, 4, 2, 1)
         if key_warps * row_warps <= warps
         # Four warps with many small stages keep the memory busier than eight with few large ones.
@@ -131,6 +135,7 @@ def source(
     packed: bool,
     tiles: Tiles,
     step: rotate.Variant | None = None,
+    drafts: bool = False,
 ) -> Source:
     constants: dict[str, Any] = (
         tiles._asdict()
@@ -140,6 +145,7 @@ def source(
             "input_format": input_format,
             "cache_format": cache_format,
             "packed": packed,
+            "drafts": drafts,
             "max_queries": MAX_QUERIES,
             "max_ctas": _MAX_CTAS,
             "counter_bytes": 4 * (COUNTERS - DECODE_START),
@@ -159,15 +165,22 @@ def choose_shape(call: Spec, queries: int | None, step: bool = False) -> Shape:
     """
     (*_, heads, head_dim), (*_, kv_heads, value_dim) = call.q.shape, call.kv.v.shape
     sizes = heads // kv_heads, kv_heads, registry.target(call.q.device).sms
-    return _shape((head_dim, value_dim, call.kv.v.itemsize), *sizes, queries, call.batch_invariant, step)
+    options = step, call.scales.k.dynamic
+    return _shape((head_dim, value_dim, call.kv.v.itemsize), *sizes, queries, call.batch_invariant, options)
 
 
 @functools.lru_cache(maxsize=256)
 def _shape(
-    row: tuple[int, int, int], group: int, kv_heads: int, sms: int, queries: int | None, fixed: bool, step: bool
+    row: tuple[int, int, int],
+    group: int,
+    kv_heads: int,
+    sms: int,
+    queries: int | None,
+    fixed: bool,
+    options: tuple[bool, bool],
 ) -> Shape:
     rows = max(group, _WARP_ROWS) if queries is None or fixed else group * queries
-    tiles = choose_tiles(*row, rows, step)
+    tiles = choose_tiles(*row, rows, *options)
     if queries is None:
         queries = min(max(tiles.rows // group, 1), MAX_QUERIES)
     row_tiles, sms = -(-group * queries // tiles.rows), min(sms, _MAX_CTAS)
@@ -199,7 +212,7 @@ def add(program: Program, problem: Problem, shape: Shape, alone: bool, step: Ste
     batch_stride, row_stride, head_stride, _ = (0, *q.stride())[-4:]
     variant = None if step is None else rotate.Variant.of(step.rotation, q.shape[-1])
     program.add(
-        source(q.dtype, problem.k.dtype, call.packed, tiles, variant),
+        source(q.dtype, problem.k.dtype, call.packed, tiles, variant, call.mask.draft is not None),
         (width, workers),
         problem=problem.fields(shape.queries),
         stream_k=dict(

@@ -13,7 +13,7 @@ from headlong._backends.cuda.jit.program import Counters, Mapped, Program
 from headlong._backends.cuda.jit.source import Source
 from headlong._backends.cuda.jit.tensor_maps import PANEL_COLUMNS, Layout
 from headlong._backends.cuda.jit.wgmma import fp8_wgmma_header, wgmma_header
-from headlong._backends.cuda.sm90 import L2_BYTES, SHARED_BYTES, round_up
+from headlong._backends.cuda.sm90 import L2_BYTES, SHARED_BYTES, kv_splits, round_up
 from headlong._core.calls import Plan
 from headlong._core.limits import FP8_DTYPES, MAX_LENGTH
 from headlong._core.spec import Spec
@@ -37,6 +37,7 @@ class Tiles(NamedTuple):
     tile_keys: int
     q_stages: int
     kv_stages: int
+    optional_bytes: int = 0  # of shared memory, for what only some variants have
 
     @property
     def rows(self) -> int:
@@ -52,7 +53,7 @@ class Tiles(NamedTuple):
         key_columns, value_columns = round_up(self.head_dim, PANEL_COLUMNS), round_up(self.value_dim, PANEL_COLUMNS)
         q_elements = self.q_stages * self.rows * max(key_columns, value_columns)
         kv_elements = self.kv_stages * self.tile_keys * (key_columns + value_columns)
-        return 2 * (q_elements + kv_elements) + _BOOKKEEPING_BYTES
+        return 2 * (q_elements + kv_elements) + round_up(_BOOKKEEPING_BYTES + self.optional_bytes, 1024)
 
     def constants(self) -> dict[str, int]:
         return _constants(self) | {"width_step": _WIDTH_STEP}
@@ -105,13 +106,13 @@ def _constants(tiles: Tiles | Fp8Tiles) -> dict[str, int]:
 
 
 @functools.cache
-def choose_tiles(head_dim: int, value_dim: int) -> Tiles:
+def choose_tiles(head_dim: int, value_dim: int, optional_bytes: int = 0) -> Tiles:
     """Return the best shape that fits shared memory. A second stage of Q is worth most, then a wide KV tile, then a
     third stage of K and V."""
     dims = round_up(head_dim, 16), round_up(value_dim, 16)
     consumers, most_keys = next(shape for limit, shape in _SHAPES.items() if value_dim <= limit)
     candidates = (
-        Tiles(*dims, consumers, keys, q_stages, kv_stages)
+        Tiles(*dims, consumers, keys, q_stages, kv_stages, optional_bytes)
         for q_stages, keys, kv_stages in itertools.product((2, 1), range(most_keys, 63, -16), (3, 2))
     )
     return next(tiles for tiles in candidates if tiles.shared_bytes <= SHARED_BYTES)
@@ -155,6 +156,16 @@ class Variant(NamedTuple):
     paged: bool
     nonlinear: bool
     biased: bool  # with a bias, or a scale that the softmax cannot take as it is
+    splits: bool = False  # as with any cache
+    drafts: bool = False
+    dynamic_scales: bool = False
+
+    def tiles(self, head_dim: int, value_dim: int) -> Tiles | Fp8Tiles:
+        if self.input_format in FP8_DTYPES:
+            return choose_fp8_tiles(head_dim, value_dim)
+        # At most: a branch for each of 192 rows, and two scales for each of 128 keys in 4 stages.
+        optional_bytes = self.splits * kv_splits.LIST_BYTES + self.drafts * 192 * 8 + self.dynamic_scales * 4 * 128 * 8
+        return choose_tiles(head_dim, value_dim, optional_bytes)
 
 
 @functools.cache
@@ -163,7 +174,7 @@ def source(variant: Variant, tiles: Tiles | Fp8Tiles) -> Source:
         kernel, instructions = registry.FORWARD_FP8, fp8_wgmma_header(tiles.widths, *variant[:2])
     else:
         kernel, instructions = registry.FORWARD, wgmma_header(tiles.widths, variant.input_format)
-    constants = variant._asdict() | tiles.constants()
+    constants = variant._asdict() | tiles.constants() | kv_splits.CONSTANTS
     return Source.of(kernel.path, constants, 128 * (1 + tiles.consumers), tiles.shared_bytes, instructions)
 
 
@@ -171,37 +182,64 @@ def kernel(call: Spec) -> registry.Kernel:
     return registry.FORWARD_FP8 if call.q.dtype in FP8_DTYPES else registry.FORWARD
 
 
+class Shape(NamedTuple):
+    variant: Variant
+    tiles: Tiles | Fp8Tiles
+    heads_per_tile: int
+    work_tiles: int  # that are whole Q tiles
+    slots: int  # for KV splits
+
+    @property
+    def tokens_per_tile(self) -> int:
+        return self.tiles.rows // self.heads_per_tile
+
+
+def choose_shape(call: Spec) -> Shape:
+    q, k, batch, packed, paged = call.q, call.kv.k, call.batch, call.packed, call.kv.paged
+    (*_, tokens, heads, head_dim), fp8 = q.shape, q.dtype in FP8_DTYPES
+    dims = head_dim, call.v.shape[-1]
+    rows = (choose_fp8_tiles if fp8 else choose_tiles)(*dims).rows
+    # With `batch_invariant` the sizes may not count, since a tile's tokens decide where its KV tiles start.
+    sizes = (MAX_LENGTH, 0) if call.batch_invariant else (tokens, batch * packed)
+    heads_per_tile = choose_heads_per_tile(heads // k.shape[-2], rows, *sizes)
+    tokens_per_tile, slices = rows // heads_per_tile, heads // heads_per_tile
+    if packed:  # as `tiles_before` in kernels/sm90/forward/scheduler.cuh counts them
+        work_tiles = slices * ((tokens + (batch + 2) * (tokens_per_tile - 1)) // tokens_per_tile)
+    else:
+        work_tiles = slices * batch * -(-tokens // tokens_per_tile)
+    slots = 0 if fp8 else kv_splits.count_slots(call, work_tiles, registry.target(q.device).sms)
+
+    biased = call.score.alibi_slopes is not None
+    biased |= not fp8 and (k.dtype != q.dtype or score_scale(call) < _SMALLEST_SCALE)
+    optional = paged or slots > 0, call.mask.draft is not None, call.scales.k.dynamic
+    variant = Variant(q.dtype, k.dtype, call.out_dtype, packed, paged, call.score.nonlinear, biased, *optional)
+    return Shape(variant, variant.tiles(*dims), heads_per_tile, work_tiles, slots)
+
+
 def plan(call: Spec) -> Plan:
-    tiles, together = _shape(call)
+    tiles = (shape := choose_shape(call)).tiles
+    merge = f", then {registry.MERGE_SPLITS}" if shape.slots else ""
+    rows = f"{tiles.rows} rows ({shape.tokens_per_tile} tokens × {shape.heads_per_tile} heads)"
     return Plan(
-        kernel=f"{kernel(call)} at head dims {tiles.head_dim}/{tiles.value_dim}",
-        tiles=f"{tiles.rows} rows ({tiles.rows // together} tokens × {together} heads) × {tiles.tile_keys} keys",
+        kernel=f"{kernel(call)} at head dims {tiles.head_dim}/{tiles.value_dim}{merge}",
+        tiles=f"{rows} × {tiles.tile_keys} keys",
     )
 
 
 def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
     """Packed sequences in a cache that have at most `short_queries` are left to the decode kernel."""
     call, scales = problem.call, problem.call.scales
-    tiles, heads_per_tile = _shape(call)
-    paged, batch, fp8 = call.kv.paged, call.batch, isinstance(tiles, Fp8Tiles)
-    widened = not fp8 and problem.k.dtype != problem.q.dtype
-    biased = call.score.alibi_slopes is not None or widened or (not fp8 and score_scale(call) < _SMALLEST_SCALE)
-    variant = Variant(
-        problem.q.dtype, problem.k.dtype, call.out_dtype, call.packed, paged, call.score.nonlinear, biased
-    )
-
+    variant, tiles, heads_per_tile, work_tiles, slots = shape = choose_shape(call)
+    paged, fp8, tokens_per_tile = variant.paged, isinstance(tiles, Fp8Tiles), shape.tokens_per_tile
     layouts = (Layout.of(tensor.shape, tensor.stride()) for tensor in (problem.q, problem.k, problem.v))
     q, k, v = (layout.in_pairs() if fp8 else layout for layout in layouts)
-    tokens_per_tile, slices = tiles.rows // heads_per_tile, q.heads // heads_per_tile
-    if call.packed:  # as `tiles_before` in kernels/sm90/forward/scheduler.cuh counts them
-        work_tiles = slices * ((q.rows + (batch + 2) * (tokens_per_tile - 1)) // tokens_per_tile)
-    else:
-        work_tiles = slices * batch * -(-q.rows // tokens_per_tile)
-    ctas = min(work_tiles, program.target.sms)
+    slices, ctas = q.heads // heads_per_tile, min(max(work_tiles, slots), program.target.sms)
 
     def kv_map(layout: Layout, tensor: torch.Tensor) -> Mapped | None:
+        if not fp8 and variant.cache_format != variant.input_format:  # such keys are gathered
+            return None
         view = tensor_maps.page_rows(layout) if paged else tensor_maps.bounded_rows(layout, tiles.tile_keys)
-        return None if widened else Mapped(view, tensor)  # such keys are gathered
+        return Mapped(view, tensor)
 
     own: Fields
     if fp8:
@@ -209,34 +247,29 @@ def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
         own |= dict(query_factor=scales.q.factor, output_factor=scales.out.factor)
     else:
         view = tensor_maps.bounded_groups(q.batch * q.rows, q.heads, v.columns, heads_per_tile, tokens_per_tile)
-        own = dict(out=Mapped(view, problem.out))
+        splits = kv_splits.scratch(slots, min(q.rows, tokens_per_tile) * heads_per_tile, v.columns) if slots else None
+        own = dict(out=Mapped(view, problem.out), splits=splits)
+    fields = problem.fields(short_queries, pools=paged or fp8)
+    schedule = dict(
+        counter=Counters() if variant.splits or work_tiles > ctas else None,
+        work_tiles=work_tiles,
+        max_tiles=INT_MAX,
+        heads_per_tile=heads_per_tile,
+        tokens_per_tile=tokens_per_tile,
+        slices=slices,
+        slices_per_kv_head=slices // k.heads,
+        cached_keys=L2_BYTES // (2 * (k.columns + v.columns)),
+        row_to_token=-(-(1 << 16) // heads_per_tile),
+    )
     program.add(
         source(variant, tiles),
         (ctas, 1),
         q=Mapped(tensor_maps.grouped_rows(q, heads_per_tile, tokens_per_tile), problem.q),
         k=kv_map(k, problem.k),
         v=kv_map(v, problem.v),
-        problem=problem.fields(short_queries, pools=paged or fp8),
-        schedule=dict(
-            counter=Counters() if work_tiles > ctas else None,
-            work_tiles=work_tiles,
-            max_tiles=INT_MAX,
-            heads_per_tile=heads_per_tile,
-            tokens_per_tile=tokens_per_tile,
-            slices=slices,
-            slices_per_kv_head=slices // k.heads,
-            cached_keys=L2_BYTES // (2 * (k.columns + v.columns)),
-            row_to_token=-(-(1 << 16) // heads_per_tile),
-        ),
+        problem=fields,
+        schedule=schedule,
         **own,
     )
-
-
-def _shape(call: Spec) -> tuple[Tiles | Fp8Tiles, int]:
-    """Return the tiles, and how many heads share one."""
-    *_, tokens, heads, head_dim = call.q.shape
-    choose = choose_fp8_tiles if call.q.dtype in FP8_DTYPES else choose_tiles
-    tiles, sequences = choose(head_dim, call.v.shape[-1]), call.batch * call.packed
-    if call.batch_invariant:  # a tile's tokens decide where its KV tiles start
-        tokens, sequences = MAX_LENGTH, 0
-    return tiles, choose_heads_per_tile(heads // call.k.shape[-2], tiles.rows, tokens, sequences)
+    if slots:
+        kv_splits.add_merge(program, problem, fields, schedule, own["splits"])

@@ -34,12 +34,36 @@ DEVICE void copy_chunk(u32 to, const char* from, u32 zeros) {
 // Which of two neighbouring positions this lane's chunk takes in a spread row, so that eight lanes share no bank.
 DEVICE int spread_side() { return lane_index() / 4 % 2; }
 
+// Dynamic scales, fp32 [pages, page_size, kv_heads]. Strides count elements.
+struct SlotScales {
+  float* data;
+  i64 page_stride, row_stride, head_stride;
+
+  DEVICE float* at(Slot slot, int head) const {
+    return data + max(slot.page, 0) * page_stride + slot.row * row_stride + head * head_stride;
+  }
+
+  // Starts copying one to shared memory, or 0 if the slot does not exist.
+  DEVICE void gather(float& to, Slot slot, int head) const {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(&to)), "l"(at(slot, head)),
+                 "r"(slot.exists() ? 4 : 0)
+                 : "memory");
+  }
+};
+
+// The dynamic scales of a tile's rows.
+template <int ROWS>
+struct alignas(8) KeyScales {
+  float keys[ROWS], values[ROWS];
+};
+
 // [pages, page_size, kv_heads, columns]. Strides count bytes.
 struct Pool {
   const char* data;
   i64 page_stride, row_stride, head_stride;
   int row_bytes;
   HeadTable scales;
+  SlotScales dynamic_scales;  // in their place, if the kernel has DYNAMIC_SCALES
 
   DEVICE float scale(int sequence, int head) const { return scales.given() ? scales.at(sequence, head) : 1; }
 
@@ -99,14 +123,20 @@ struct Cache {
 
   DEVICE Slot locate(int sequence, int key) const { return slot(look_up(sequence, key), key); }
 
+  template <int ROWS>
+  DEVICE void gather_scales(KeyScales<ROWS>& scales, int row, Slot slot, int head) const {
+    keys.dynamic_scales.gather(scales.keys[row], slot, head);
+    values.dynamic_scales.gather(scales.values[row], slot, head);
+  }
+
   // Whether the table names a page that is not in the pool for any of these keys. A whole warp calls it.
   DEVICE bool has_invalid_page(int sequence, int first_key, int end_key) const {
     if (!table.given() || first_key >= end_key) return false;
     const int last = page_size.divide(end_key - 1);
     u32 highest = 0;
-#pragma unroll 2
+#pragma unroll 8
     for (int entry = page_size.divide(first_key) + lane_index(); entry <= last; entry += 32) {
-      highest = max(highest, static_cast<u32>(pages_of(sequence)[entry]));
+      highest = max(highest, pages_of(sequence).as_unsigned(entry));
     }
     return __any_sync(ALL_LANES, highest >= pages);
   }
@@ -156,10 +186,11 @@ DEVICE void widen_tile(Tile& tile) {
   }
 }
 
-// Whole boxes of 16-bit rows go through TMA. Anything else is gathered: an edge, small pages, or FP8.
-template <Format CACHE_FORMAT, Format TILE_FORMAT, class Tile, int STAGES>
+// Whole boxes of 16-bit rows go through TMA. Anything else is gathered: an edge, small pages, or FP8. Each lane
+// then calls `gather_more(row, slot)` for its rows, of which the last may lie past the tile.
+template <Format CACHE_FORMAT, Format TILE_FORMAT, class Tile, int STAGES, class More>
 DEVICE void load_paged_tile(const Cache& cache, const Pool& pool, const TensorMap& map, KvTile at, Tile& tile,
-                            Pipeline<STAGES>& pipeline, u32 stage) {
+                            Pipeline<STAGES>& pipeline, u32 stage, More gather_more) {
   constexpr bool NARROW = CACHE_FORMAT != TILE_FORMAT;
   const int lane = lane_index();
   if (!NARROW && at.keys == Tile::ROWS) {
@@ -181,9 +212,13 @@ DEVICE void load_paged_tile(const Cache& cache, const Pool& pool, const TensorMa
 #pragma unroll 1
   for (int row = 0; row + 32 <= Tile::ROWS; row += 32) {
     pool.gather<32, false, 1 + NARROW>(tile, row, slot, at.head);
+    gather_more(row + lane, slot);
     slot = locate(row + 32 + lane);
   }
-  if constexpr (Tile::ROWS % 32 != 0) pool.gather<16, false, 1 + NARROW>(tile, Tile::ROWS - 16, slot, at.head);
+  if constexpr (Tile::ROWS % 32 != 0) {
+    pool.gather<16, false, 1 + NARROW>(tile, Tile::ROWS - 16, slot, at.head);
+    gather_more(Tile::ROWS - 16 + lane, slot);
+  }
   wait_gathers();
   if constexpr (NARROW) widen_tile<CACHE_FORMAT, TILE_FORMAT>(tile);
   fence_async_proxy();
@@ -191,12 +226,17 @@ DEVICE void load_paged_tile(const Cache& cache, const Pool& pool, const TensorMa
   loaded.arrive_as_warp();
 }
 
+struct NothingMore {
+  DEVICE void operator()(int, Slot) const {}
+};
+
 // Fills a pipeline's next stage with the keys, or the values, that `pool` and `map` stand for. A whole warp calls it.
-template <bool PAGED, Format CACHE_FORMAT, Format TILE_FORMAT, class Tile, int STAGES>
+template <bool PAGED, Format CACHE_FORMAT, Format TILE_FORMAT, class Tile, int STAGES, class More = NothingMore>
 DEVICE void load_kv_tile(const Cache& cache, const Pool& pool, const TensorMap& map, KvTile at, Tile (&tiles)[STAGES],
-                         Pipeline<STAGES>& pipeline, u32 stage) {
+                         Pipeline<STAGES>& pipeline, u32 stage, More gather_more = {}) {
   if constexpr (PAGED) {
-    load_paged_tile<CACHE_FORMAT, TILE_FORMAT>(cache, pool, map, at, tiles[stage % STAGES], pipeline, stage);
+    load_paged_tile<CACHE_FORMAT, TILE_FORMAT>(cache, pool, map, at, tiles[stage % STAGES], pipeline, stage,
+                                               gather_more);
   } else {
     Barrier& loaded = pipeline.acquire(stage);
     if (elect_one()) map.expect_and_load(tiles[stage % STAGES], loaded, at.box(Tile::ROWS));

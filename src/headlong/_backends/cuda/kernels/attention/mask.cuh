@@ -2,6 +2,7 @@
 // and the order in which KV tiles add to a tile of dQ. Only this file knows that a query's keys are one range. The
 // kernels number their visits, and leave the fields of these lists to it.
 #pragma once
+#include "attention/drafts.cuh"
 #include "attention/sequences.cuh"
 
 // The tiles, or in the decode kernel the keys, that need no masking for a group of queries.
@@ -27,6 +28,15 @@ struct KvTiles {
   DEVICE int distance_of(int tile) const { return position - tile * TILE; }  // from its first key to the first query
   DEVICE bool is_last_segment() const { return keys_left == 0; }
   DEVICE int is_one_of_many() const { return resumed | keys_left; }
+
+  // Keeps one of `splits` nearly equal runs of whole tiles. `keep_first` follows.
+  DEVICE void keep_split(u32 split, u32 splits) {
+    const u32 all = divide_up(keys, TILE);
+    const int start = all * split / splits * TILE, end = all * (split + 1) / splits * TILE;
+    first_row += start;
+    position -= start;
+    keys = min(keys, end) - start;
+  }
 
   DEVICE void keep_first(int max_tiles) {
     keys_left = max(keys - max_tiles * TILE, 0);
@@ -83,10 +93,11 @@ struct Mask {
   // ---- The forward kernels. Tokens count from the Q tile's first.
 
   // The keys start exactly where the first token's window does, so nothing before it is read. `keep_first` follows.
-  template <int TILE>
+  // In a TREE of drafts, any token may sit where the sequence's first does.
+  template <bool TREE, int TILE>
   DEVICE void list(const Sequence& sequence, int first_token, int tokens, KvTiles<TILE>& tiles) const {
     const int first = sequence.query_offset + first_token;
-    const int start = min(first_key(first, sequence.key_start), sequence.key_end);
+    const int start = min(first_key(TREE ? sequence.query_offset : first, sequence.key_start), sequence.key_end);
     tiles.keys = max(end_key(first + tokens - 1, sequence.key_end) - start, 0);
     tiles.resumed = false;
     tiles.first_row = sequence.first_key + start;
@@ -94,12 +105,12 @@ struct Mask {
   }
 
   // There may be no tokens, with `first_token` past `last_token`.
-  template <int TILE>
+  template <bool TREE, int TILE>
   DEVICE Visits visits(const KvTiles<TILE>& tiles, int first_token, int last_token) const {
     const int first = tiles.position + first_token, last = tiles.position + last_token;
     const int end = first > last ? 0 : max(end_key(last, tiles.keys), 0), last_tile = divide_up(end, TILE) - 1;
-    return {
-        last_tile, end - last_tile * TILE, {divide_up(first_key(last, 0), TILE), end_key(first, tiles.keys) / TILE}};
+    const int seen_by_all = end_key(TREE ? first - Branch::MAX_TOKENS : first, tiles.keys);
+    return {last_tile, end - last_tile * TILE, {divide_up(first_key(last, 0), TILE), seen_by_all / TILE}};
   }
 
   // Sets the hidden scores in one of a thread's two accumulator rows to -inf.
@@ -107,6 +118,24 @@ struct Mask {
   DEVICE void apply(float (&scores)[SIZE], int half, const KvTiles<TILE>& tiles, int tile, int token) const {
     const int column = tile * TILE, position = tiles.position + token;
     keep_columns(scores, half, first_key(position, 0) - column, end_key(position, tiles.keys) - column);
+  }
+
+  // Likewise for a draft. What the window of its position leaves of the keys up to its own, its branch thins out.
+  template <int SIZE, int TILE>
+  DEVICE void apply(float (&scores)[SIZE], int half, const KvTiles<TILE>& tiles, int tile, int token,
+                    Branch branch) const {
+    const int column = tile * TILE, own = tiles.position + token, first_new = own - branch.token();
+    keep_columns(scores, half, first_key(first_new + branch.depth(), 0) - column, end_key(own, tiles.keys) - column);
+    const u64 hidden = ~branch.within(left).tokens;
+#pragma unroll
+    for (int word = 0; word < 2 * SIZE; word += 32) {
+      const int first = column + word + lane_index() % 4 * 2 - first_new;  // the new token in bit 0
+      const u32 bits = first <= -32 || first >= Branch::MAX_TOKENS ? 0 : first < 0 ? hidden << -first : hidden >> first;
+#pragma unroll
+      for (int index = word / 2; index < word / 2 + 16 && index < SIZE; index++) {
+        if (row_half(index) == half && bits & 1u << column_offset(index) - word) scores[index] = -infinity();
+      }
+    }
   }
 
   // ---- The decode kernel. Keys count from the sequence's first.
@@ -120,11 +149,17 @@ struct Mask {
   }
 
   // Among the live keys before `end`.
+  template <bool TREE>
   DEVICE FullRun full_keys(const Sequence& sequence, int end) const {
-    return {first_key(sequence.query_offset + sequence.queries - 1, 0), end_key(sequence.query_offset, end)};
+    return {first_key(sequence.query_offset + sequence.queries - 1, 0), end_key(sequence.query_offset - TREE, end)};
   }
   DEVICE bool hides(int position, int key, int end) const {
     return key < first_key(position, 0) || key >= end_key(position, end);
+  }
+
+  DEVICE bool hides(Branch branch, int first_new, int key, int end) const {
+    const int token = key - first_new;
+    return key >= end || (token >= 0 && !branch.holds(token)) || branch.distance_to(token) > left;
   }
 
   // ---- The backward kernel. Queries and keys count from the first live ones.

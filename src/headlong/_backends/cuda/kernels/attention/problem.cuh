@@ -21,6 +21,7 @@ struct Problem {
   int head_dim, value_dim;
   float value_scale;
   int short_queries;  // the decode kernel serves the sequences with at most this many, and the forward one the rest
+  DraftMask drafts;   // if the kernel has DRAFTS
 
   DEVICE i64 out_index(int batch_index, int row, int head) const {
     return ((static_cast<i64>(batch_index) * batch.query_rows + row) * heads + head) * value_dim;

@@ -17,6 +17,19 @@ DEVICE int2 work_tile_coordinates(u32 work_tile, u32 slices, u32 tiles, u32 sect
   return make_int2(first + within % width, within / width);
 }
 
+// Returns `total` plus the values of the lanes before this one, and adds those of all lanes to `total`.
+DEVICE int exclusive_scan(int value, int& total) {
+  int through = value;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int before = __shfl_up_sync(ALL_LANES, through, distance);
+    if (lane_index() >= distance) through += before;
+  }
+  const int start = total + through - value;
+  total += __reduce_add_sync(ALL_LANES, value);
+  return start;
+}
+
 // The last of `count` numbers from `first` on for which `holds`, which is true up to some number and false after it. It
 // is taken to hold for `first`. A whole warp searches, and each lane tries one candidate.
 template <class Test>

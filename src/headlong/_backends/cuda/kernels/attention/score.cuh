@@ -11,6 +11,7 @@ struct Bias {
 
   // `distance` is between the query's position and the key, either way.
   DEVICE float add(float score, float distance) const { return fmaf(-slope, fabsf(distance), score); }
+  DEVICE float move(float score, int from, int to) const { return fmaf(slope, abs(from) - abs(to), score); }
   DEVICE Bias of_lane(int lane) const { return {__shfl_sync(ALL_LANES, slope, lane)}; }
 };
 

@@ -35,6 +35,12 @@ struct IndexTable {
   }
 
   DEVICE int operator[](int index) const { return value(fetch(index)); }
+
+  // At least 2^31 for an entry that is negative or as large as that.
+  DEVICE u32 as_unsigned(int index) const {
+    const Words words = fetch(index);
+    return is_int64 && words.high != 0 ? ~0u : words.low;
+  }
 };
 
 // An optional [sequences, heads] tensor of any floating dtype.

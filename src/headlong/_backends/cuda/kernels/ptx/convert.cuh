@@ -21,6 +21,22 @@ DEVICE void divide(float (&values)[COUNT], float divisor) {
   }
 }
 
+// The largest finite size among these numbers and `largest`.
+template <int COUNT>
+DEVICE float amax(const float (&values)[COUNT], float largest = 0) {
+#pragma unroll
+  for (float value : values) largest = fmaxf(largest, fabsf(value) < infinity() ? fabsf(value) : 0);
+  return largest;
+}
+
+// The scale that takes a row's `amax` to the format's largest number. `lanes` neighbours hold the row: a power of two.
+template <Format FORMAT>
+DEVICE float dynamic_scale(float own_amax, int lanes) {
+  const u32 group = ALL_LANES >> 32 - lanes << (lane_index() & -lanes);
+  const float largest = __uint_as_float(__reduce_max_sync(group, __float_as_uint(own_amax)));
+  return largest == 0 ? 1 : fmaxf(__fdiv_rn(largest, FORMAT == Format::float8_e4m3fn ? 448 : 57344), 0x1p-126f);
+}
+
 // Rounds two numbers to a format of 8 or 16 bits, `low` at the lower address. FP8 saturates, and keeps NaN.
 template <Format FORMAT>
 DEVICE u32 narrow_pair(float low, float high) {

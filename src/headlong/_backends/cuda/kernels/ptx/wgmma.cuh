@@ -5,9 +5,6 @@
 #pragma once
 #include "ptx/tma.cuh"
 
-DEVICE constexpr int row_half(int index) { return index / 2 % 2; }
-DEVICE constexpr int column_offset(int index) { return index / 4 * 8 + index % 2; }
-
 // One instruction, 64 × N × 32 bytes. It names each of its registers, so jit/wgmma.py writes the shapes in use.
 template <int N>
 struct Wgmma;

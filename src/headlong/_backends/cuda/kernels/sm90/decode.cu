@@ -40,6 +40,8 @@ DEVICE void load_split(const Arguments& arguments, Shared& shared, u32 number, i
         cache.keys.gather<LOADER_KEYS, true>(buffer.keys, first_row, slot, head);
         pace_gathers<GATHERS_AHEAD>();
         cache.values.gather<LOADER_KEYS, true>(buffer.values, first_row, slot, head);
+        if (DYNAMIC_SCALES && lane_index() < LOADER_KEYS)
+          cache.gather_scales(shared.scales_of(stage), first_row + lane, slot, head);
       }
       loaded.arrive_after_gathers();
       __syncwarp();
@@ -117,6 +119,7 @@ DEVICE void consume_split(const Arguments& arguments, Shared& shared, u32 number
         key < own_stop ? attention.visit<1>(shared, stage, first_row, key) : shared.pipeline.release(stage);
         stage++;
       }
+      if constexpr (DYNAMIC_SCALES) attention.leave_units();
       if (__builtin_expect(!segmented, true)) break;
       if (stop - warp_uniform(split.first_key) > SEGMENT_KEYS) attention.add_promoted(outer);
       if (stop == end_key) break;

@@ -2,20 +2,25 @@
 //
 //   warp 0       fetches work tiles, publishes each as a `WorkTile`, and loads its Q tile
 //   warps 1, 2   load its K and V tiles, last first
-//   warp 3       stores its output by TMA
+//   warp 3       checks its pages, and stores its output by TMA
 //   warps 4...   CONSUMERS warpgroups of 64 rows each: S = Q·Kᵀ, softmax, O += P·V
+//
+// With SPLITS, the keys of a Q tile may be shared out among several work tiles, which smxx/merge_splits.cu then merges.
 //
 // sm90/forward.py sets the constants in capitals that are not defined here.
 #include "sm90/forward/consumer.cuh"
+#include "sm90/forward/dynamic_scales.cuh"
 #include "sm90/forward/softmax.cuh"
 
 struct Arguments {
   TensorMap q, k, v, out;
   Problem problem;
   Schedule schedule;
+  KvSplits splits;
 };
 
 constexpr bool FP32_OUTPUT = OUTPUT_FORMAT == Format::float32;
+static_assert(SPLITS || !PAGED, "a split shares out the check of the pages");
 static_assert(!QUANTISED || (PAGED && BIASED), "a cache's scale may be zero or negative");
 
 using QueryTile = SharedTile<64 * CONSUMERS, HEAD_DIM>;
@@ -33,13 +38,22 @@ struct Shared {
   WorkTile work[WORK_STAGES];
   Visits visits[WORK_STAGES][CONSUMERS];
   Pipeline<WORK_STAGES, true> work_pipeline;  // a stage per Q tile: warp 0 to all the others
-  Pipeline<Q_STAGES> q_pipeline;       // a stage per Q tile: warp 0 fills, the consumers use, and warp 3 frees it
-  Barrier finished[Q_STAGES];          // in step with `q_pipeline`: the consumers to warp 3
-  Pipeline<KV_STAGES> key_pipeline;    // a stage per KV tile: warp 1 to the consumers
-  Pipeline<KV_STAGES> value_pipeline;  // a stage per KV tile: warp 2 to the consumers
-  Barrier work_wanted;                 // a phase per Q tile: warp 1 to warp 0
+  Pipeline<Q_STAGES> q_pipeline;           // a stage per Q tile: warp 0 fills, the consumers use, and warp 3 frees it
+  Barrier finished[Q_STAGES];              // in step with `q_pipeline`: the consumers to warp 3
+  Pipeline<KV_STAGES> key_pipeline;        // a stage per KV tile: warp 1 to the consumers
+  Pipeline<KV_STAGES> value_pipeline;      // a stage per KV tile: warp 2 to the consumers
+  Barrier work_wanted;                     // a phase per Q tile: warp 1 to warp 0
+  Barrier pages_checked;                   // a phase per Q tile: warp 3 to the consumers
+  int has_invalid_page;                    // with `pages_checked`; `finished` frees it
+  Optional<SPLITS, SplitList> split_list;  // warp 0's own
+  Optional<DRAFTS, Branch[64 * CONSUMERS]> branches;  // each consumer warp's own
+  // Warp 1 to the consumers, with the keys. They read these until they release the next keys, hence the extra stage.
+  Optional<DYNAMIC_SCALES, KeyScales<TILE_KEYS>[KV_STAGES + 1]> scales;
+
+  DEVICE KeyScales<TILE_KEYS>& scales_of(u32 stage) { return (*scales)[stage % (KV_STAGES + 1)]; }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(sizeof(SplitChooser::Storage) <= sizeof(Shared::rows));
 
 // One warp runs this for the keys, and one for the values, so that neither waits for the other's buffers.
 template <bool KEYS, class Tile>
@@ -53,19 +67,37 @@ DEVICE void load_kv_tiles(const Arguments& arguments, Shared& shared, Tile (&til
 #pragma unroll 1
     for (int kv_tile = work.kv.count - 1; kv_tile >= 0; kv_tile--, stage++) {
       if (KEYS && kv_tile == min(work.kv.count - 1, KV_TILES_LEFT_AT_FETCH)) shared.work_wanted.arrive_as_warp();
+      const auto gather_scales = [&](int row, Slot slot) {
+        if (KEYS && DYNAMIC_SCALES && row < TILE_KEYS)
+          cache.gather_scales(shared.scales_of(stage), row, slot, work.kv_head);
+      };
       load_kv_tile<PAGED, CACHE_FORMAT, INPUT_FORMAT>(cache, KEYS ? cache.keys : cache.values, map,
-                                                      work.kv_tile(kv_tile), tiles, pipeline, stage);
+                                                      work.kv_tile(kv_tile), tiles, pipeline, stage, gather_scales);
     }
   }
+}
+
+// One bad page poisons its whole sequence with NaN, so pages that the Q tile does not visit count too. Its KV splits
+// share them out. The check runs beside the main loop, whose loads give zeros for such a page.
+DEVICE void check_pages(const Problem& problem, Shared& shared, const WorkTile& work) {
+  if (!work.kv.resumed) {
+    const Sequence sequence = problem.batch.sequence<PACKED>(work.sequence);
+    const int first = problem.mask.first_live_key(sequence);
+    const int each = divide_up(sequence.key_end - first, work.split->count), start = first + work.split->number * each;
+    const bool found = problem.cache.has_invalid_page(work.sequence, start, min(start + each, sequence.key_end));
+    if (lane_index() == 0) shared.has_invalid_page = found;
+  }
+  if (lane_index() == 0) shared.pages_checked.arrive();
 }
 
 DEVICE void store_tiles(const Arguments& arguments, Shared& shared) {
   WorkTile work;
   for (u32 tile = 0; take_work(shared, tile, work); tile++) {
+    if constexpr (PAGED) check_pages(arguments.problem, shared, work);
     const int row = work.batch * arguments.problem.batch.query_rows + work.query_row;
     const int4 at = bounded_groups(arguments.schedule.tokens_per_tile, row, work.tokens, work.head);
     shared.finished[tile % Q_STAGES].wait(shared.q_pipeline.parity(tile));
-    if (!FP32_OUTPUT && lane_index() == 0 && work.kv.is_last_segment()) {
+    if (!FP32_OUTPUT && lane_index() == 0 && work.kv.is_last_segment() && !work.is_split()) {
       arguments.out.store(shared.rows[tile % Q_STAGES].output, at);
     }
     __syncwarp();
@@ -77,7 +109,7 @@ DEVICE void store_tiles(const Arguments& arguments, Shared& shared) {
 class Consumer : ConsumerBase<Shared> {
  public:
   DEVICE Consumer(const Arguments& arguments, Shared& shared, int warpgroup)
-      : ConsumerBase(arguments.problem, arguments.schedule, shared, warpgroup) {}
+      : ConsumerBase(arguments.problem, arguments.schedule, shared, warpgroup), splits(arguments.splits) {}
 
   DEVICE void run() {
     Outer outer;
@@ -87,6 +119,8 @@ class Consumer : ConsumerBase<Shared> {
       if (warp_uniform(work().tokens) == 0) return;
       const Visits visits = shared.visits[tile % WORK_STAGES][warpgroup].uniform();
       if constexpr (BIASED) load_biases();
+      if constexpr (DRAFTS) load_branches();
+      units = {};
 #pragma unroll 1
       for (int kv_tile = warp_uniform(work().kv.count) - 1; kv_tile > visits.last; kv_tile--) skip_kv_tile();
       shared.q_pipeline.wait(tile);
@@ -103,6 +137,7 @@ class Consumer : ConsumerBase<Shared> {
         for (float& value : output) value = 0;
       }
       if (__builtin_expect(warp_uniform(work().kv.is_one_of_many()), false)) {
+        if constexpr (IN_UNITS) scale_rows(output, units.sizes), units = {{1, 1}};
         if (warp_uniform(work().kv.resumed)) softmax.add_promoted(output, outer, softmax_scale());
         softmax.promote(output, outer);
       }
@@ -111,13 +146,16 @@ class Consumer : ConsumerBase<Shared> {
   }
 
  private:
-  static constexpr int SHIFT = p_exponent(INPUT_FORMAT, CACHE_FORMAT);
+  static constexpr int SHIFT = p_exponent(INPUT_FORMAT, DYNAMIC_SCALES ? INPUT_FORMAT : CACHE_FORMAT);
+  static constexpr bool IN_UNITS = DYNAMIC_SCALES && INPUT_FORMAT == Format::float16;
   using Outer = OuterSums<VALUE_DIM / 2 + 4>;
 
+  const KvSplits& splits;
   bool has_output;       // whether `output` holds any of this tile yet
   u32 p[TILE_KEYS / 4];  // of the KV tile in `stage`
   float output[VALUE_DIM / 2];
   Softmax<SHIFT> softmax;
+  Units units;  // if IN_UNITS
 
   // The first KV tile holds the diagonal or the last keys, so it is cut to the narrowest width that covers them.
   template <int WIDTH>
@@ -128,9 +166,9 @@ class Consumer : ConsumerBase<Shared> {
     float scores[(WIDTH < TILE_KEYS ? WIDTH : TILE_KEYS) / 2];
     start_scores(scores, stage);
     finish_scores<0>(scores, stage);
-    adjust_scores(scores, visits.last, WIDTH < TILE_KEYS || visits.full.is_partial(visits.last));
+    adjust_scores(scores, stage, visits.last, WIDTH < TILE_KEYS || visits.full.is_partial(visits.last));
     softmax.start(scores, softmax_scale());
-    softmax.sum_and_round<INPUT_FORMAT>(scores, p);
+    round_p(scores);
     has_output = false;
   }
 
@@ -139,28 +177,38 @@ class Consumer : ConsumerBase<Shared> {
     start_scores(scores, stage + 1);
     start_output();
     finish_scores<1>(scores, stage + 1);
-    adjust_scores(scores, kv_tile, masked);
+    adjust_scores(scores, stage + 1, kv_tile, masked);
     softmax.update(scores, softmax_scale());
     // The values have long arrived. This second wait is a branch, without which ptxas would hoist the wait for P·V
     // above the exponentials, and so undo the overlap.
     shared.value_pipeline.wait(stage);
     finish_output();
-    softmax.sum_and_round<INPUT_FORMAT>(scores, p);
-    softmax.rescale(output);
+    if constexpr (IN_UNITS) softmax.rescale_rows(units.sizes);
+    round_p(scores);
+    IN_UNITS ? units.rescale(output) : softmax.rescale(output);
     has_output = true;
   }
+
+  DEVICE float unit(int half) const { return IN_UNITS ? units.sizes[half] : 1; }
 
   // The epilogue. What it stores for one segment, the next overwrites.
   DEVICE void finish_tile() {
     float factors[2];
     RowSum rows[2] = {softmax.finalise(0, softmax_scale()), softmax.finalise(1, softmax_scale())};
-    finalise_rows(rows, factors);
+    if constexpr (PAGED) shared.pages_checked.wait(tile % 2);
+    const Validity validity = PAGED && shared.has_invalid_page ? Validity::bad : work().validity;
+    if (SPLITS && warp_uniform(work().is_split())) {
+      store_split(rows, validity == Validity::bad);
+    } else {
+      finalise_rows(rows, factors, validity);
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
-      factors[half] *= power_of_two(-SHIFT);
-      if (QUANTISED && rows[half].sum != 0) factors[half] *= work().value_scale;
+      for (int half = 0; half < 2; half++) {
+        factors[half] *= power_of_two(-SHIFT);
+        if (QUANTISED && rows[half].sum != 0) factors[half] *= work().value_scale;
+        factors[half] *= unit(half);
+      }
+      store_output(factors);
     }
-    store_output(factors);
     shared.finished[tile % Q_STAGES].arrive();
     shared.work_pipeline.release(tile);
   }
@@ -185,13 +233,26 @@ class Consumer : ConsumerBase<Shared> {
   DEVICE float softmax_scale() const { return BIASED ? 1 : problem.score.scale; }
 
   template <int SIZE>
-  DEVICE void adjust_scores(float (&scores)[SIZE], int kv_tile, bool masked) {
+  DEVICE void adjust_scores(float (&scores)[SIZE], u32 index, int kv_tile, bool masked) {
+    if constexpr (DYNAMIC_SCALES) scale_columns(scores, shared.scales_of(index).keys);
     const float key_scale = QUANTISED ? work().key_scale : 1;
     apply_score(scores, kv_tile, {key_scale, key_scale});
     if (masked) mask(scores, kv_tile);
   }
 
   // ---- O += P·V.
+
+  // Rounds P into the A operand, padded with zeros.
+  template <int SIZE>
+  DEVICE void round_p(float (&scores)[SIZE]) {
+    softmax.add_to_sums(scores);
+    if constexpr (DYNAMIC_SCALES) scale_columns(scores, shared.scales_of(stage).values);
+    if constexpr (IN_UNITS) units.adopt(scores);
+#pragma unroll
+    for (int pair = 0; pair < TILE_KEYS / 4; pair++) {
+      p[pair] = 2 * pair < SIZE ? pack_pair<INPUT_FORMAT>(scores[2 * pair], scores[2 * pair + 1]) : 0;
+    }
+  }
 
   DEVICE void start_output() {
     shared.value_pipeline.wait(stage);
@@ -203,6 +264,18 @@ class Consumer : ConsumerBase<Shared> {
     fence_operand(output);
     fence_operand(p);
     shared.value_pipeline.release(stage++);
+  }
+
+  DEVICE void store_split(const RowSum (&rows)[2], bool bad) {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const int index = work().split->slot * splits.rows + first_row() + half * 8 + lane_index() / 4;
+      const bool exists = place(half).token < work().tokens;
+      store_fp32_row(splits.values + index * problem.value_dim, exists ? problem.value_dim : 0, output, half,
+                     unit(half));
+      store_if(exists && lane_index() % 4 == 0, &splits.softmaxes[index].x, rows[half].exponent,
+               bad ? not_a_number() : rows[half].sum);
+    }
   }
 
   DEVICE void store_output(const float (&factors)[2]) {
@@ -232,6 +305,7 @@ extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS),
     shared.key_pipeline.initialise(CONSUMER_WARPS);
     shared.value_pipeline.initialise(CONSUMER_WARPS);
     shared.work_wanted.initialise(1);
+    if constexpr (PAGED) shared.pages_checked.initialise(1);
   } else if (threadIdx.x == 32) {
     arguments.q.prefetch_map();
     arguments.k.prefetch_map();
@@ -239,11 +313,15 @@ extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS),
     arguments.out.prefetch_map();
   }
   finish_set_up();
+  if constexpr (SPLITS) {
+    auto& storage = *reinterpret_cast<SplitChooser::Storage*>(shared.rows);
+    SplitChooser(arguments.problem, arguments.schedule, arguments.splits, storage).choose(*shared.split_list, warp);
+  }
 
   if (warp < 4) {
     setmaxnreg_dec<PRODUCER_REGISTERS>();
     if (warp == 0) {
-      schedule_tiles<true>(arguments, shared);
+      schedule_tiles<true>(arguments, shared, &*shared.split_list);
     } else if (warp == 1) {
       load_kv_tiles<true>(arguments, shared, shared.keys, shared.key_pipeline);
     } else if (warp == 2) {

@@ -209,7 +209,7 @@ class Consumer : ConsumerBase<Shared> {
   DEVICE void finish_tile() {
     float factors[2];
     RowSum rows[2] = {softmax.finalise(0), softmax.finalise(1)};
-    finalise_rows(rows, factors);
+    finalise_rows(rows, factors, work().validity);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       float scale = work().value_scale;

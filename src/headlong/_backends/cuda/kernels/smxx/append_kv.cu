@@ -27,7 +27,7 @@ DEVICE void append_heads(const Arguments& arguments) {
   const Sequence sequence = batch.sequence<PACKED>(index);
   const int own = head_group.row - sequence.first_query;
   const bool valid = sequence.validity == Validity::valid && own >= 0 && own < sequence.queries;
-  const Token token{index, head_group.batch, head_group.row, valid ? sequence.query_offset + own : -1};
+  const Token token(problem, index, head_group.row, own, valid ? sequence.query_offset + own : -1);
   if (job < head_groups) {
     head_group.rotate(rotation, arguments.q, arguments.q_out, false, token.position(rotation), token.key_index >= 0);
   } else if (token.key_index >= 0 && job < head_groups + kv_heads) {
@@ -44,7 +44,7 @@ DEVICE void check_sequence(const Arguments& arguments) {
   const Sequence sequence = batch.sequence<PACKED>(index);
   bool out_of_range = false;
   for (int own = lane_index(); ROPES && sequence.validity == Validity::valid && own < sequence.queries; own += 32) {
-    const Token token{index, PACKED ? 0 : index, sequence.first_query + own, sequence.query_offset + own};
+    const Token token(arguments.problem, index, sequence.first_query + own, own, sequence.query_offset + own);
     out_of_range |= token.is_out_of_range(arguments.new_tokens.rotation);
   }
   out_of_range = __any_sync(ALL_LANES, out_of_range);

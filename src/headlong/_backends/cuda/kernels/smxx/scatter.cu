@@ -1,5 +1,6 @@
 // Writes new keys and values to their slots in a cache. A thread takes COLUMNS neighbouring columns of one head of one
 // token, from K and from V: 16 bytes of the narrower format where every tensor allows that, and otherwise 1.
+// With DYNAMIC_SCALES, the threads of a head are a power of two, and lie in one warp.
 #include "constants.cuh"
 #include "ptx/convert.cuh"
 
@@ -10,8 +11,8 @@ struct Side {
   i64 source_strides[4];  // batch, token, head, column
   i64 cache_strides[4];   // page, offset, head, column
   u64 width;
-  const float* scale;    // or none
-  i64 scale_strides[2];  // batch, head
+  float* scale;          // or none
+  i64 scale_strides[3];  // batch, 0, head; or with DYNAMIC_SCALES page, offset, head
   float factor;
 };
 
@@ -77,18 +78,22 @@ DEVICE Loaded load(const Side& side, Place from) {
   from.column = min(from.column, side.width - COLUMNS);
   Loaded loaded;
   loaded.chunk.load(side.source + from.index(side.source_strides) * SOURCE_BYTES);
-  const i64 scale_index = from.outer * side.scale_strides[0] + from.head * side.scale_strides[1];
-  loaded.scale = CACHE_BYTES == 1 && side.scale != nullptr ? side.scale[scale_index] : 1;
+  const i64 scale_index = from.outer * side.scale_strides[0] + from.head * side.scale_strides[2];
+  loaded.scale = CACHE_BYTES == 1 && !DYNAMIC_SCALES && side.scale != nullptr ? side.scale[scale_index] : 1;
   return loaded;
 }
 
-DEVICE Chunk<CACHE_BYTES> convert(const Chunk<SOURCE_BYTES>& source, float divisor) {
-  float values[COLUMNS];
+DEVICE void widen_chunk(float (&values)[COLUMNS], const Chunk<SOURCE_BYTES>& source) {
 #pragma unroll
   for (int column = 0; column < COLUMNS; column++) {
     const u32 word = source.words[column * SOURCE_BYTES / 4];
     values[column] = SOURCE_BYTES == 4 ? __uint_as_float(word) : widen(word >> column % 2 * 16, SOURCE_FORMAT);
   }
+}
+
+DEVICE Chunk<CACHE_BYTES> convert(const Chunk<SOURCE_BYTES>& source, float divisor) {
+  float values[COLUMNS];
+  widen_chunk(values, source);
   if constexpr (CACHE_BYTES == 1) divide(values, divisor);
 
   Chunk<CACHE_BYTES> chunk = {};
@@ -105,7 +110,14 @@ DEVICE Chunk<CACHE_BYTES> convert(const Chunk<SOURCE_BYTES>& source, float divis
   return chunk;
 }
 
-DEVICE void store(const Side& side, const Place& to, const Loaded& loaded) {
+DEVICE void store(const Side& side, const Place& to, Loaded loaded, int chunks) {
+  if constexpr (DYNAMIC_SCALES) {
+    float values[COLUMNS];
+    widen_chunk(values, loaded.chunk);
+    loaded.scale = dynamic_scale<CACHE_FORMAT>(amax(values), chunks);
+    const i64* strides = side.scale_strides;
+    if (to.column == 0) side.scale[to.outer * strides[0] + to.inner * strides[1] + to.head * strides[2]] = loaded.scale;
+  }
   if (to.column >= side.width) return;
   char* address = side.cache + to.index(side.cache_strides) * CACHE_BYTES;
   if constexpr (SAME_FORMAT) {
@@ -130,7 +142,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void headlong_scatter(const __g
 
     const Loaded k = load(arguments.k, from), v = load(arguments.v, from);
     const Place to = {slot / arguments.page_size, slot % arguments.page_size, head, column};
-    store(arguments.k, to, k);
-    store(arguments.v, to, v);
+    store(arguments.k, to, k, arguments.chunks);
+    store(arguments.v, to, v, arguments.chunks);
   }
 }

@@ -12,7 +12,7 @@ DEVICE void append_kv(const Arguments& arguments, Shared& shared, KvSplit& split
   const Rotation& rotation = arguments.new_tokens.rotation;
   const Sequence& sequence = split.sequence;
   const auto token = [&](int own) {
-    return Token{split.index, batch_index(split), sequence.first_query + own, sequence.query_offset + own};
+    return Token(problem, split.index, sequence.first_query + own, own, sequence.query_offset + own);
   };
   constexpr int LANE_GROUPS = CONSUMER_THREADS / ROTATION_LANES;
   const int lane_group = threadIdx.x / ROTATION_LANES;
@@ -30,12 +30,14 @@ DEVICE void append_kv(const Arguments& arguments, Shared& shared, KvSplit& split
   const int end = split.end_key - sequence.query_offset;
 #pragma unroll 1
   for (int own = first + LANE_GROUPS - 1 - lane_group; own < end; own += LANE_GROUPS) {
-    token(own).store_key(problem, arguments.new_tokens, rows.kv_head, shared.new_key(own));
+    token(own).store_key(problem, arguments.new_tokens, rows.kv_head,
+                         {shared.new_key(own), (*shared.new_scales).keys + own});
   }
 #pragma unroll 1
   for (int own = first + LANE_GROUPS - 1 - (lane_group + LANE_GROUPS / 4) % LANE_GROUPS; own < end;
        own += LANE_GROUPS) {
-    token(own).store_value(problem, arguments.new_tokens, rows.kv_head, shared.new_value(own));
+    token(own).store_value(problem, arguments.new_tokens, rows.kv_head,
+                           {shared.new_value(own), (*shared.new_scales).values + own});
   }
 #pragma unroll 1
   for (int row = lane_group; row < rows.count; row += LANE_GROUPS) {
@@ -75,6 +77,10 @@ DEVICE void insert_new_rows(const Problem& problem, Shared& shared, u32 stage, i
     for (int token = max(first, 0) + threadIdx.x / 32; token <= last; token += WARPS) {
       copy_row(buffer.keys, token - first, shared.new_key(token), problem.cache.keys.row_bytes);
       copy_row(buffer.values, token - first, shared.new_value(token), problem.cache.values.row_bytes);
+      if (DYNAMIC_SCALES && lane_index() == 0) {
+        shared.scales_of(stage).keys[token - first] = (*shared.new_scales).keys[token];
+        shared.scales_of(stage).values[token - first] = (*shared.new_scales).values[token];
+      }
     }
     asm volatile("bar.sync 2, %0;" ::"n"(32 * WARPS) : "memory");
   }

@@ -2,25 +2,13 @@
 #pragma once
 #include "sm90/decode/mainloop.cuh"
 
-DEVICE void store_vec4(const Arguments& arguments, i64 index, float4 values) {
-  void* out = arguments.problem.out;
-  if (arguments.output_format == Format::float32) {
-    static_cast<float4*>(out)[index / 4] = values;
-  } else if (arguments.output_format == Format::float16) {
-    static_cast<uint2*>(out)[index / 4] = {pack_pair<Format::float16>(values.x, values.y),
-                                           pack_pair<Format::float16>(values.z, values.w)};
-  } else {
-    static_cast<uint2*>(out)[index / 4] = {pack_pair<Format::bfloat16>(values.x, values.y),
-                                           pack_pair<Format::bfloat16>(values.z, values.w)};
-  }
-}
-
 // Gives one head of one token a result that needs no keys. A whole warp calls it.
 DEVICE void fill_row(const Arguments& arguments, int batch, int row, int head, float value, float lse) {
   const Problem& problem = arguments.problem;
 #pragma unroll 1
   for (int column = 4 * lane_index(); column < problem.value_dim; column += 128) {
-    store_vec4(arguments, problem.out_index(batch, row, head) + column, {value, value, value, value});
+    store_vec4(problem.out, arguments.output_format, problem.out_index(batch, row, head) + column,
+               {value, value, value, value});
   }
   if (problem.lse != nullptr && lane_index() == 0) *problem.lse_at(batch, row, head) = lse;
 }
@@ -101,7 +89,8 @@ class Merge {
     for (int own = 0; own < OWN_VEC4S; own++) {
       if (4 * vec4(own) >= problem.value_dim) break;
       const float4 sums = result.values[own];
-      store_vec4(arguments, start + 4 * vec4(own), {finish(sums.x), finish(sums.y), finish(sums.z), finish(sums.w)});
+      store_vec4(problem.out, arguments.output_format, start + 4 * vec4(own),
+                 {finish(sums.x), finish(sums.y), finish(sums.z), finish(sums.w)});
     }
     if (problem.lse != nullptr && vec4(0) == 0) *problem.lse_at(batch, token, place.head) = row_sum.lse * LN_2;
   }

@@ -45,6 +45,10 @@ struct Shared {
   u32 bank;                             // of `MergeCounters`: the last consumer warp's own
   Pipeline<SPLIT_STAGES, true> split_pipeline;  // a stage per split: the first loader to all loaders and consumers
   Pipeline<STAGES, true> pipeline;              // `stages`: the loaders to the warps that take keys
+  Optional<DYNAMIC_SCALES, KeyScales<STAGE_KEYS>[STAGES]> scales;  // a part of `stages`
+  Optional<DYNAMIC_SCALES, KeyScales<MAX_QUERIES>> new_scales;     // of a STEP's new tokens
+
+  DEVICE KeyScales<STAGE_KEYS>& scales_of(u32 stage) { return (*scales)[stage % STAGES]; }
 
   // In a STEP, a KV split's rotated queries and its new tokens pass through `outputs` before its results do.
   DEVICE u16* query(int row) { return reinterpret_cast<u16*>(outputs) + row * QUERY_STRIDE; }

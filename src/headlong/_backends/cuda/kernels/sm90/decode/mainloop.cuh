@@ -4,6 +4,10 @@
 // Under bf16 queries, FP8 values widen to fp16, so P must be fp16 too, although it needs bf16's range: a key with a
 // small value may lead the others by any amount. P uses all of fp16's range, which is 18 nats below the largest score.
 // A visit with a P outside it widens its values to bf16 instead, which takes four times as long.
+//
+// With DYNAMIC_SCALES, what multiplies a value is P times that value's scale, which may differ from the next by any
+// amount. So the running max serves only the row's sum, and the products have a lazy running max of their own: the
+// unit.
 #pragma once
 #include "sm90/decode/layout.cuh"
 #include "attention/promotion.cuh"
@@ -16,13 +20,17 @@ class Attention {
   static constexpr float SHIFT = NARROW_P ? 10 : p_exponent(INPUT_FORMAT, CACHE_FORMAT),
                          LIMIT = NARROW_P ? 15.9f : SHIFT + 8;
 
+  // Likewise for the P in the sums, where the unit has the two above. The output then needs a bf16 cache's headroom.
+  static constexpr float SUM_SHIFT = DYNAMIC_SCALES ? p_exponent(Format::bfloat16, Format::bfloat16) : SHIFT,
+                         SUM_LIMIT = DYNAMIC_SCALES ? SUM_SHIFT + 8 : LIMIT;
+
   static constexpr int FRAGMENT_SUMS = VALUE_DIM / 4 + 4;  // the output, and two rows' running maxima and sums
   using Outer = OuterSums<FRAGMENTS * FRAGMENT_SUMS>;
 
   DEVICE Attention(const Arguments& arguments, Shared& shared, const KvSplit& split, const Rows& rows, int first_row)
-      : problem(arguments.problem), end_key(split.end_key) {
+      : problem(arguments.problem), end_key(split.end_key), first_new(split.sequence.query_offset) {
     const Sequence& sequence = split.sequence;
-    plain = problem.mask.full_keys(sequence, end_key);
+    plain = problem.mask.full_keys<DRAFTS>(sequence, end_key);
     if (problem.score.nonlinear || problem.score.biased()) plain.make_all_partial(end_key);
     const float key_scale = problem.cache.keys.scale(split.index, rows.kv_head);
 #pragma unroll
@@ -35,13 +43,19 @@ class Attention {
       const Bias bias = problem.score.biased() ? problem.score.bias(split.index, place.head) : Bias{};
       const float scale = Mma::load_queries(queries[fragment], query, problem.head_dim) *
                           (key_scale * (problem.score.nonlinear ? problem.score.input_scale : problem.score.scale));
+      u32 branch = 0;
+      if (DRAFTS && rows.count > 0) {
+        branch = problem.drafts.branch<4>(batch_index(split), sequence.first_query + place.token, place.token).tokens;
+      }
 #pragma unroll
       for (int side = 0; side < 2; side++) {
         const int owner = (lane_index() % 4 * 2 + side) * 4;
         states[fragment][side] = {{NO_MAX, 0},
                                   __shfl_sync(ALL_LANES, scale, owner),
                                   bias.of_lane(owner),
-                                  sequence.query_offset + __shfl_sync(ALL_LANES, place.token, owner)};
+                                  sequence.query_offset + __shfl_sync(ALL_LANES, place.token, owner),
+                                  DRAFTS ? __shfl_sync(ALL_LANES, branch, owner) : 0,
+                                  NO_MAX};
       }
     }
   }
@@ -56,20 +70,42 @@ class Attention {
     }
     // Rounded here, and not fused into the subtraction of a running max that is one of these very scores.
     for_each(scores, [](float& score, State& state, int) { score = __fmul_rn(score, state.scale); });
+    if constexpr (DYNAMIC_SCALES) {
+      for_each_scale<true>(scores, shared, stage, row,
+                           [](float& score, float scale) { score = __fmul_rn(score, scale); });
+    }
     if (__builtin_expect(plain.is_partial(key, (COUNT - 1) * STAGE_KEYS + UNIT_KEYS), false)) {
       adjust(scores, key);
     }
 
+    if constexpr (DYNAMIC_SCALES) weigh_values(scores, shared, stage, row);
+
     float largest = -infinity();
     for_each(scores, [&](float& score, State& state, int) {
-      const float exponent = score - state.softmax.row_max;
+      const float exponent = score - state.reference();
       largest = fmaxf(largest, NARROW_P ? fabsf(exponent) : exponent);
     });
     if (__builtin_expect(__any_sync(ALL_LANES, largest > LIMIT), false)) {
-      raise_row_max(scores);
+      raise_reference(scores);
       if (NARROW_P && any_underflows(scores)) return accumulate<INPUT_FORMAT>(scores, shared, stage, row);
     }
     accumulate<Mma::FORMAT>(scores, shared, stage, row);
+  }
+
+  // Makes the output relative to the running max alone, as it is without DYNAMIC_SCALES. A segment ends with this.
+  DEVICE void leave_units() {
+#pragma unroll
+    for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
+#pragma unroll
+      for (int side = 0; side < 2; side++) {
+        const float root = fast_exp2(0.5f * states[fragment][side].unit);  // its square may underflow
+        states[fragment][side].unit = NO_MAX;
+#pragma unroll
+        for (auto& numbers : output[fragment]) {
+          numbers[side] = numbers[side] * root * root, numbers[2 + side] = numbers[2 + side] * root * root;
+        }
+      }
+    }
   }
 
   // Moves the output and the sums to `outer`, which then also holds their running maxima.
@@ -133,10 +169,15 @@ class Attention {
     float scale;
     Bias bias;
     int position;
+    u32 branch;  // with DRAFTS, of which there are too few here for more bits
+    float unit;  // with DYNAMIC_SCALES; in base 2, counted from the running max
+
+    // What the P that multiplies the values is relative to.
+    DEVICE float& reference() { return DYNAMIC_SCALES ? unit : softmax.row_max; }
   };
 
   const Problem& problem;
-  int end_key;
+  int end_key, first_new;
   FullRun plain;  // the keys whose scores need only their scale
   u32 queries[FRAGMENTS][HEAD_DIM / 16][2];
   float output[FRAGMENTS][VALUE_DIM / 16][4] = {};
@@ -153,21 +194,58 @@ class Attention {
     }
   }
 
+  // Gives `function` each score, and the dynamic scale of its key or else of its value.
+  template <bool KEYS, int COUNT, class Function>
+  static DEVICE void for_each_scale(float (&scores)[COUNT][FRAGMENTS][4], Shared& shared, u32 stage, int row,
+                                    Function function) {
+#pragma unroll
+    for (int index = 0; index < COUNT * 2; index++) {
+      const KeyScales<STAGE_KEYS>& scales = shared.scales_of(stage + index / 2);
+      const float scale = (KEYS ? scales.keys : scales.values)[row + lane_index() / 4 + index % 2 * 8];
+#pragma unroll
+      for (auto& own : scores[index / 2]) function(own[index % 2 * 2], scale), function(own[index % 2 * 2 + 1], scale);
+    }
+  }
+
+  // Adds P to the sums, and turns S into the logarithm of P times the size of the value's scale.
+  template <int COUNT>
+  DEVICE void weigh_values(float (&scores)[COUNT][FRAGMENTS][4], Shared& shared, u32 stage, int row) {
+    float largest = -infinity();
+    for_each(scores, [&](float& score, State& state, int) { largest = fmaxf(largest, score - state.softmax.row_max); });
+    if (__builtin_expect(__any_sync(ALL_LANES, largest > SUM_LIMIT), false)) {
+#pragma unroll
+      for (int index = 0; index < FRAGMENTS * 2; index++) {
+        State& state = states[index / 2][index % 2];
+        const float change = raise(state.softmax.row_max, scores, index / 2, index % 2, SUM_SHIFT, SUM_LIMIT);
+        state.softmax.sum *= fast_exp2(change);
+        state.unit = fmaxf(state.unit + change, NO_MAX);
+      }
+    }
+    for_each(scores, [](float& score, State& state, int) {
+      score -= state.softmax.row_max;
+      state.softmax.sum += fast_exp2(score);
+    });
+    for_each_scale<false>(scores, shared, stage, row,
+                          [](float& score, float scale) { score += __log2f(fabsf(scale)); });
+  }
+
   // Whether any of the warp's exponents lies between -LIMIT and -128, below which P is 0 in any format, as for a masked
   // key. Negative floats order as their bits do, and the addition wraps the lowest: one instruction a score.
   template <int COUNT>
   DEVICE bool any_underflows(float (&scores)[COUNT][FRAGMENTS][4]) {
     const auto rank = [](float exponent) { return __float_as_uint(exponent) - __float_as_uint(-128.0f); };
     u32 lowest = 0;
-    for_each(scores,
-             [&](float& score, State& state, int) { lowest = max(lowest, rank(score - state.softmax.row_max)); });
+    for_each(scores, [&](float& score, State& state, int) { lowest = max(lowest, rank(score - state.reference())); });
     return __any_sync(ALL_LANES, lowest > rank(-LIMIT));
   }
 
   // Turns S into P in this format, and adds P·V to the output.
   template <Format FORMAT, int COUNT>
   DEVICE void accumulate(float (&scores)[COUNT][FRAGMENTS][4], Shared& shared, u32 stage, int row) {
-    for_each(scores, [](float& score, State& state, int) { score = fast_exp2(score - state.softmax.row_max); });
+    for_each(scores, [](float& score, State& state, int) { score = fast_exp2(score - state.reference()); });
+    if constexpr (DYNAMIC_SCALES) {
+      for_each_scale<false>(scores, shared, stage, row, [](float& p, float scale) { p = copysignf(p, scale); });
+    }
 #pragma unroll
     for (int buffer = 0; buffer < COUNT; buffer++) {
       u32 p[FRAGMENTS][2];
@@ -175,6 +253,7 @@ class Attention {
       for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
         const float (&own)[4] = scores[buffer][fragment];
         Mma::transpose<FORMAT>(p[fragment], own);
+        if constexpr (DYNAMIC_SCALES) continue;
         states[fragment][0].softmax.sum += own[0] + own[2];
         states[fragment][1].softmax.sum += own[1] + own[3];
       }
@@ -193,33 +272,47 @@ class Attention {
     }
     if (problem.score.biased()) {
       for_each(scores, [&](float& score, State& state, int ahead) {
-        score = state.bias.add(score, state.position - first_key - ahead);
+        const int key = first_key + ahead;
+        score = state.bias.add(
+            score, DRAFTS ? Branch{state.branch}.distance_to(key - first_new) : state.position - first_key - ahead);
       });
     }
     for_each(scores, [&](float& score, State& state, int ahead) {
-      if (problem.mask.hides(state.position, first_key + ahead, end_key)) score = -infinity();
+      const int key = first_key + ahead;
+      if (DRAFTS ? problem.mask.hides({state.branch}, first_new, key, end_key)
+                 : problem.mask.hides(state.position, key, end_key)) {
+        score = -infinity();
+      }
     });
   }
 
+  // If one of a row's scores lies more than `limit` above `row_max`, moves that to `shift` below the largest. Returns
+  // the old value less the new.
   template <int COUNT>
-  DEVICE void raise_row_max(const float (&scores)[COUNT][FRAGMENTS][4]) {
+  static DEVICE float raise(float& row_max, const float (&scores)[COUNT][FRAGMENTS][4], int fragment, int side,
+                            float shift, float limit) {
+    float tile_max = -infinity();
+#pragma unroll
+    for (const auto& buffer : scores)
+      tile_max = fmaxf(tile_max, fmaxf(buffer[fragment][side], buffer[fragment][2 + side]));
+#pragma unroll
+    for (int distance = 4; distance < 32; distance *= 2)
+      tile_max = fmaxf(tile_max, __shfl_xor_sync(ALL_LANES, tile_max, distance));
+    // Rounded toward the score, so that even a huge one gets a P between 1 and 2^shift.
+    const float raised = shift > 0 ? __fadd_ru(tile_max, -shift) : __fadd_rd(tile_max, -shift), old = row_max;
+    row_max = tile_max - old > limit ? raised : old;
+    return old - row_max;
+  }
+
+  template <int COUNT>
+  DEVICE void raise_reference(const float (&scores)[COUNT][FRAGMENTS][4]) {
 #pragma unroll
     for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
 #pragma unroll
       for (int side = 0; side < 2; side++) {
-        SoftmaxState& softmax = states[fragment][side].softmax;
-        float tile_max = -infinity();
-#pragma unroll
-        for (const auto& buffer : scores)
-          tile_max = fmaxf(tile_max, fmaxf(buffer[fragment][side], buffer[fragment][2 + side]));
-#pragma unroll
-        for (int distance = 4; distance < 32; distance *= 2)
-          tile_max = fmaxf(tile_max, __shfl_xor_sync(ALL_LANES, tile_max, distance));
-        // Rounded toward the score, so that even a huge one gets a P between 1 and 2^SHIFT.
-        const float raised = SHIFT > 0 ? __fadd_ru(tile_max, -SHIFT) : __fadd_rd(tile_max, -SHIFT);
-        const float row_max = tile_max - softmax.row_max > LIMIT ? raised : softmax.row_max;
-        const float correction = fast_exp2(softmax.row_max - row_max);
-        softmax = {row_max, __fmul_rn(softmax.sum, correction)};
+        State& state = states[fragment][side];
+        const float correction = fast_exp2(raise(state.reference(), scores, fragment, side, SHIFT, LIMIT));
+        if constexpr (!DYNAMIC_SCALES) state.softmax.sum = __fmul_rn(state.softmax.sum, correction);
 #pragma unroll
         for (auto& numbers : output[fragment]) numbers[side] *= correction, numbers[2 + side] *= correction;
       }

@@ -6,6 +6,7 @@
 #pragma once
 #include "constants.cuh"
 #include "attention/problem.cuh"
+#include "attention/scheduler.cuh"
 #include "sm90/decode/partials.cuh"
 
 constexpr int UNIT_KEYS = 16;
@@ -161,14 +162,7 @@ class StreamKRange {
 
   // Scans the lanes' costs, and returns where this lane's starts. The first call sees the whole linearised KV.
   DEVICE int scan(int cost) {
-    int through = cost;
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int before = __shfl_up_sync(ALL_LANES, through, distance);
-      if (lane_index() >= distance) through += before;
-    }
-    const int own_start = scanned + through - cost;
-    scanned += __reduce_add_sync(ALL_LANES, cost);
+    const int own_start = exclusive_scan(cost, scanned);
     if (size == 0) {
       size = max(stream_k.workers.divide(max(scanned - stream_k.set_up_cost, 0) + stream_k.workers.value - 1),
                  stream_k.min_range);

@@ -42,6 +42,27 @@ struct ConsumerBase {
     }
   }
 
+  // The branches of the warp's rows stay in shared memory too.
+  DEVICE Branch& branch(int half) const { return (*shared.branches)[first_row() + half * 8 + lane_index() / 4]; }
+
+  DEVICE void load_branches() {
+    const WorkTile& tile = work();
+    const int first_query = PACKED ? problem.batch.packed_start(tile.sequence) : 0;
+#pragma unroll 1
+    for (int half = 0; half < 2; half++) {
+      const int row = tile.query_row + min(place(half).token, tile.tokens - 1);
+      const Branch own = problem.drafts.template branch<4>(tile.batch, row, row - first_query);
+      if (lane_index() % 4 == 0) branch(half) = own;
+    }
+    __syncwarp();
+  }
+
+  // A row's position, counted from the Q tile's first token.
+  DEVICE int position(int half) const {
+    if constexpr (DRAFTS) return place(half).token - branch(half).token() + branch(half).depth();
+    return place(half).token;
+  }
+
   // `scales` multiply each row's q·k. BIASED scores come out in base 2, and others still need a scale.
   template <int SIZE>
   DEVICE void apply_score(float (&scores)[SIZE], int kv_tile, const float (&scales)[2]) const {
@@ -53,7 +74,7 @@ struct ConsumerBase {
     }
     if constexpr (BIASED) {
       const int origin = work().kv.distance_of(kv_tile) - lane_index() % 4 * 2;
-      const float distance[2] = {float(origin + place(0).token), float(origin + place(1).token)};
+      const float distance[2] = {float(origin + position(0)), float(origin + position(1))};
 #pragma unroll
       for (int index = 0; index < SIZE; index++) {
         const int half = row_half(index);
@@ -66,12 +87,31 @@ struct ConsumerBase {
   template <int SIZE>
   DEVICE void mask(float (&scores)[SIZE], int kv_tile) const {
 #pragma unroll
-    for (int half = 0; half < 2; half++) problem.mask.apply(scores, half, work().kv, kv_tile, place(half).token);
+    for (int half = 0; half < 2; half++) {
+      if constexpr (DRAFTS) {
+        if (BIASED && problem.score.biased()) move_drafts(scores, half, kv_tile);
+        problem.mask.apply(scores, half, work().kv, kv_tile, place(half).token, branch(half));
+      } else {
+        problem.mask.apply(scores, half, work().kv, kv_tile, place(half).token);
+      }
+    }
+  }
+
+  // `apply_score` took each key to lie where it is stored. This gives the drafts the bias of their place in the branch.
+  template <int SIZE>
+  DEVICE void move_drafts(float (&scores)[SIZE], int half, int kv_tile) const {
+    const Branch own = branch(half);
+    const int first = own.token() - place(half).token - work().kv.distance_of(kv_tile) + lane_index() % 4 * 2;
+#pragma unroll
+    for (int index = 0; index < SIZE; index++) {
+      const int token = first + column_offset(index);
+      if (row_half(index) != half || token < 0) continue;
+      scores[index] = biases[half].move(scores[index], own.depth() - token, own.distance_to(token));
+    }
   }
 
   // Works out what normalises each row, and stores the LSE. Each step treats both rows, so their latencies overlap.
-  DEVICE void finalise_rows(RowSum (&rows)[2], float (&factors)[2]) {
-    const Validity validity = work().validity;
+  DEVICE void finalise_rows(RowSum (&rows)[2], float (&factors)[2], Validity validity) {
     if (__builtin_expect(problem.score.has_sinks() && validity == Validity::valid, false)) {
 #pragma unroll
       for (int half = 0; half < 2; half++) {

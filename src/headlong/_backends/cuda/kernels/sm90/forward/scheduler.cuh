@@ -1,58 +1,9 @@
 // The forward kernels' dynamic persistent tile scheduler. It runs on the device, with no host-side plan.
 //
-// A Q tile's rows are `heads_per_tile` query heads of one KV head for each of `tokens_per_tile` tokens, so all of them
-// read the same keys. CTAs fetch work tile indices from an atomic counter as they run out of work.
+// With SPLITS, the first work tiles are the slots of attention/kv_splits.cuh, and the whole Q tiles follow.
 #pragma once
-#include "constants.cuh"
-#include "attention/problem.cuh"
 #include "attention/promotion.cuh"
-#include "attention/scheduler.cuh"
-
-constexpr int CONSUMER_WARPS = 4 * CONSUMERS, WORK_STAGES = 4;
-constexpr bool QUANTISED = is_fp8(CACHE_FORMAT);
-
-// A work tile fetched late goes to a CTA that really is about to be free, which evens out the finish. This many KV
-// tiles, and those in the pipeline, leave time to find the next Q tile and load it.
-constexpr int KV_TILES_LEFT_AT_FETCH = 3;
-
-// One Q tile, and the KV tiles that it visits or a segment of those.
-struct alignas(16) WorkTile {
-  int batch;            // in all tensors but a cache; 0 when they are packed
-  int query_row, head;  // in q: the tile's first token and head
-  int tokens;           // 0 when the work has run out
-  int kv_head;
-  KvTiles<TILE_KEYS> kv;
-  int sequence;
-  Validity validity;
-  float key_scale, value_scale;  // of an FP8 cache
-
-  DEVICE KvTile kv_tile(int tile) const { return {sequence, batch, kv_head, kv.row_of(tile), kv.keys_of(tile)}; }
-};
-
-struct Schedule {
-  u32* counter;  // zero before and after each launch
-  int work_tiles;
-  int max_tiles;  // more than any CTA gets; a constant would not do for the consumers' loop
-  int heads_per_tile, tokens_per_tile;
-  int slices;              // of heads, one tile wide: heads / heads_per_tile
-  int slices_per_kv_head;  // group / heads_per_tile
-  int cached_keys;         // how many rows of K and V stay in the L2 cache together
-  int row_to_token;        // 2^16 / heads_per_tile, rounded up: divides a row's index by multiplying
-
-  // Counts from the tile's first token and head.
-  DEVICE Place place(int row) const {
-    const int token = row * row_to_token >> 16;
-    return {token, row - token * heads_per_tile};
-  }
-
-  // CTA b starts with work tile b. Every work tile leads to one fetch, so the last fetch wraps the counter to zero.
-  DEVICE int fetch() const {
-    if (work_tiles == gridDim.x) return work_tiles;
-    int fetched = 0;
-    if (lane_index() == 0) fetched = gridDim.x + atomicInc(counter, work_tiles - 1);
-    return warp_uniform(fetched);
-  }
-};
+#include "sm90/forward/splits.cuh"
 
 // Turns an index into a `WorkTile`. A whole warp calls it.
 struct Scheduler {
@@ -71,7 +22,7 @@ struct Scheduler {
       const int tiles = divide_up(sequence.queries, schedule.tokens_per_tile);
       work_tile -= tiles_before(work.sequence) / schedule.tokens_per_tile * schedule.slices;
       if (work_tile < 0 || work_tile >= tiles * schedule.slices) return false;
-      if (PAGED && sequence.validity != Validity::outside && sequence.queries <= problem.short_queries) return false;
+      if (is_left_to_decode(problem, sequence)) return false;
       place = order(work_tile, schedule.slices, tiles, sequence.key_end);
     } else {
       const int tiles = divide_up(batch.query_rows, schedule.tokens_per_tile);
@@ -80,22 +31,34 @@ struct Scheduler {
       place.x -= work.sequence * schedule.slices;
       sequence = batch.sequence<false>(work.sequence);
     }
-    work.head = place.x * schedule.heads_per_tile;
-    work.kv_head = place.x / schedule.slices_per_kv_head;
-    if (PAGED && sequence.validity == Validity::valid) {
-      // Pages that this tile does not visit count too, so that one bad page poisons the whole sequence with NaN.
-      if (problem.cache.has_invalid_page(work.sequence, problem.mask.first_live_key(sequence), sequence.key_end)) {
-        sequence = sequence.without_keys(Validity::bad);
-      }
-    }
-    fill(sequence, sequence.queries - place.y * schedule.tokens_per_tile, work);
+    fill(sequence, place, work);
     return true;
+  }
+
+  DEVICE bool find(int work_tile, const SplitList& list, WorkTile& work) const {
+    if (work_tile >= list.slots) {
+      if (!find(work_tile - list.slots, work)) return false;
+      *work.split = {0, 0, 1};
+      const auto is_before = [&](int entry) { return list.sequences[entry].index <= work.sequence; };
+      return list.count == 0 || list.sequences[last_that(0, list.count, is_before)].index != work.sequence;
+    }
+    const auto is_before = [&](int entry) { return list.sequences[entry].first_slot <= work_tile; };
+    const SplitSequence& listed = list.sequences[last_that(0, list.count, is_before)];
+    const u32 tiles = divide_up(listed.queries, schedule.tokens_per_tile), own = work_tile - listed.first_slot;
+    const u32 split = own / tiles / schedule.slices;
+    work.sequence = listed.index;
+    work.batch = PACKED ? 0 : listed.index;
+    *work.split = {static_cast<u16>(work_tile), static_cast<unsigned char>(split),
+                   static_cast<unsigned char>(listed.splits)};
+    fill(batch.sequence<PACKED>(listed.index), make_int2(own / tiles - split * schedule.slices, own % tiles), work);
+    work.kv.keep_split(split, listed.splits);
+    return work.tokens > 0;  // unless the offsets have changed under the launch
   }
 
   // Some of the rows, or all, may lie past the tile's tokens.
   DEVICE Visits visits(const WorkTile& work, int first_row, int last_row) const {
-    return problem.mask.visits(work.kv, schedule.place(first_row).token,
-                               min(schedule.place(last_row).token, work.tokens - 1));
+    return problem.mask.visits<DRAFTS>(work.kv, schedule.place(first_row).token,
+                                       min(schedule.place(last_row).token, work.tokens - 1));
   }
 
  private:
@@ -119,12 +82,18 @@ struct Scheduler {
   }
 
   // Tiles count back from the last token, so the one that is not full is the one that a causal mask makes cheapest.
-  DEVICE void fill(const Sequence& sequence, int end_token, WorkTile& work) const {
+  DEVICE void fill(Sequence sequence, int2 place, WorkTile& work) const {
+    if (DRAFTS && sequence.validity == Validity::valid && sequence.queries > problem.drafts.width) {
+      sequence = sequence.without_keys(Validity::bad);
+    }
+    work.head = place.x * schedule.heads_per_tile;
+    work.kv_head = place.x / schedule.slices_per_kv_head;
+    const int end_token = sequence.queries - place.y * schedule.tokens_per_tile;
     const int first_token = max(end_token - schedule.tokens_per_tile, 0);
     work.validity = sequence.validity;
     work.query_row = sequence.first_query + first_token;
     work.tokens = end_token - first_token;
-    problem.mask.list(sequence, first_token, work.tokens, work.kv);
+    problem.mask.list<DRAFTS>(sequence, first_token, work.tokens, work.kv);
   }
 };
 
@@ -160,14 +129,18 @@ DEVICE void publish_work(const Arguments& arguments, Shared& shared, const Sched
 // If SEGMENTED, a Q tile with very many keys becomes one `WorkTile` for each segment, as attention/promotion.cuh
 // explains. Cut here, they cost the consumers' loop no register.
 template <bool SEGMENTED, class Arguments, class Shared>
-DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared) {
+DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared, const SplitList* list = nullptr) {
   const Schedule& schedule = arguments.schedule;
   const Scheduler scheduler{schedule, arguments.problem};
   const int lane = lane_index();
   u32 tile = 0;
-  for (int work_tile = blockIdx.x; work_tile < schedule.work_tiles; work_tile = schedule.fetch()) {
+  const auto all_tiles = [&] {
+    return SPLITS ? list->slots + list->others * schedule.work_tiles : schedule.work_tiles;
+  };
+  for (int work_tile = blockIdx.x; work_tile < all_tiles();
+       work_tile = SPLITS ? schedule.fetch(all_tiles()) : schedule.fetch()) {
     WorkTile work;
-    if (!scheduler.find(work_tile, work)) continue;
+    if (!(SPLITS ? scheduler.find(work_tile, *list, work) : scheduler.find(work_tile, work))) continue;
 #pragma unroll 1
     for (;; work.kv.take_rest()) {
       work.kv.keep_first(divide_up(SEGMENTED ? SEGMENT_TERMS : MAX_LENGTH, TILE_KEYS));
@@ -180,6 +153,7 @@ DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared) {
   Barrier& published = shared.work_pipeline.acquire(tile);
   if (lane == 0) shared.work[tile % WORK_STAGES].tokens = 0;
   if (lane < CONSUMERS) published.arrive();
+  if constexpr (SPLITS) schedule.leave();
 }
 
 // False when the work has run out.

@@ -56,19 +56,14 @@ class Softmax {
     compute_p(scores, exponent, scale);
   }
 
-  // Adds P to the row sums, and rounds it into the A operand of P·V, padded with zeros. This is a step of its own
-  // because beside the exponentials ptxas puts each addition so close behind one that it stalls.
-  template <Format FORMAT, int SIZE, int PAIRS>
-  DEVICE void sum_and_round(const float (&p)[SIZE], u32 (&operand)[PAIRS]) {
+  // A step of its own, because beside the exponentials ptxas puts each addition so close behind one that it stalls.
+  template <int SIZE>
+  DEVICE void add_to_sums(const float (&p)[SIZE]) {
     float tile_sum[2] = {-0.0f, -0.0f};  // one by one, small terms would vanish in a long row's sum
 #pragma unroll
     for (int index = 0; index < SIZE; index++) tile_sum[row_half(index)] += p[index];
     row_sum[0] += tile_sum[0];
     row_sum[1] += tile_sum[1];
-#pragma unroll
-    for (int pair = 0; pair < PAIRS; pair++) {
-      operand[pair] = 2 * pair < SIZE ? pack_pair<FORMAT>(p[2 * pair], p[2 * pair + 1]) : 0;
-    }
   }
 
   template <int SIZE>
@@ -77,6 +72,11 @@ class Softmax {
 #pragma unroll
       for (int index = 0; index < SIZE; index++) output[index] *= correction[row_half(index)];
     }
+  }
+
+  // In its place, for an output that has a factor for each row.
+  DEVICE void rescale_rows(float (&factors)[2]) const {
+    if (needs_rescale) factors[0] *= correction[0], factors[1] *= correction[1];
   }
 
   // The sum is that of P without its shift.

@@ -1,0 +1,85 @@
+// The forward kernels' work tiles, and the counter from which CTAs fetch their indices as they run out of work.
+//
+// A Q tile's rows are `heads_per_tile` query heads of one KV head for each of `tokens_per_tile` tokens, so all of them
+// read the same keys.
+#pragma once
+#include "constants.cuh"
+#include "attention/problem.cuh"
+#include "attention/scheduler.cuh"
+
+constexpr int CONSUMER_WARPS = 4 * CONSUMERS, WORK_STAGES = 4;
+constexpr bool QUANTISED = is_fp8(CACHE_FORMAT);
+
+// A work tile fetched late goes to a CTA that really is about to be free, which evens out the finish. This many KV
+// tiles, and those in the pipeline, leave time to find the next Q tile and load it.
+constexpr int KV_TILES_LEFT_AT_FETCH = 3;
+
+// Which KV split of its Q tile a work tile is, and its slot. One that is not split is number 0 of 1, and has no slot.
+struct alignas(4) SplitPlace {
+  u16 slot;
+  unsigned char number, count;
+};
+
+// One Q tile, and the KV tiles that it visits or a segment of those.
+struct alignas(16) WorkTile {
+  int batch;            // in all tensors but a cache; 0 when they are packed
+  int query_row, head;  // in q: the tile's first token and head
+  int tokens;           // 0 when the work has run out
+  int kv_head;
+  KvTiles<TILE_KEYS> kv;
+  int sequence;
+  Validity validity;
+  float key_scale, value_scale;  // of an FP8 cache
+  Optional<SPLITS, SplitPlace> split;
+
+  DEVICE bool is_split() const { return SPLITS && split->count > 1; }
+  DEVICE KvTile kv_tile(int tile) const { return {sequence, batch, kv_head, kv.row_of(tile), kv.keys_of(tile)}; }
+};
+
+struct Schedule {
+  u32* counter;  // two of them, which are zero before and after each launch
+  int work_tiles;
+  int max_tiles;  // more than any CTA gets; a constant would not do for the consumers' loop
+  int heads_per_tile, tokens_per_tile;
+  int slices;              // of heads, one tile wide: heads / heads_per_tile
+  int slices_per_kv_head;  // group / heads_per_tile
+  int cached_keys;         // how many rows of K and V stay in the L2 cache together
+  int row_to_token;        // 2^16 / heads_per_tile, rounded up: divides a row's index by multiplying
+
+  // Counts from the tile's first token and head.
+  DEVICE Place place(int row) const {
+    const int token = row * row_to_token >> 16;
+    return {token, row - token * heads_per_tile};
+  }
+
+  // CTA b starts with work tile b. Every work tile leads to one fetch, so the last fetch wraps the counter to zero.
+  DEVICE int fetch() const {
+    if (work_tiles == gridDim.x) return work_tiles;
+    int fetched = 0;
+    if (lane_index() == 0) fetched = gridDim.x + atomicInc(counter, work_tiles - 1);
+    return warp_uniform(fetched);
+  }
+
+  // With SPLITS the number of work tiles follows from the lengths, on which the CTAs disagree if those change under the
+  // launch. So the counter does not wrap, and the last CTA to `leave` clears it.
+  DEVICE int fetch(int all_tiles) const {
+    if (all_tiles <= gridDim.x) return all_tiles;
+    int fetched = 0;
+    if (lane_index() == 0) fetched = gridDim.x + atomicAdd(counter, 1);
+    return warp_uniform(fetched);
+  }
+
+  DEVICE void leave() const {
+    if (lane_index() != 0) return;
+    u32 earlier;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(earlier)
+                 : "l"(counter + 1), "r"(gridDim.x - 1)
+                 : "memory");
+    if (earlier == gridDim.x - 1) __stcg(counter, 0);
+  }
+};
+
+DEVICE bool is_left_to_decode(const Problem& problem, const Sequence& sequence) {
+  return PACKED && PAGED && sequence.validity != Validity::outside && sequence.queries <= problem.short_queries;
+}

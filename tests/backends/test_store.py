@@ -8,7 +8,7 @@ import torch
 import headlong
 from tests.inputs import indices, randn, relayout
 from tests.oracle import assert_same_bits, bits, contents
-from tests.paged_inputs import E4M3, E5M2, check_store, new_pools, with_scales
+from tests.paged_inputs import E4M3, E5M2, check_store, new_pools, with_dynamic_scales, with_scales
 
 
 def tokens(backend, *shape, dims=(64, 64), dtype=None):
@@ -93,6 +93,38 @@ def test_fp8_rounds_every_value_to_nearest_and_saturates(backend, format, larges
     first = contents(pools[0])[0, 0, 0]
     assert first[:3].tolist() == [448 if format == E4M3 else 1024, largest, -largest]
     assert first[3].isnan()
+
+
+@pytest.mark.parametrize(
+    ("format", "dims", "layout"),
+    [
+        (E4M3, (64, 64), "token_major"),
+        (E5M2, (192, 128), "head_major"),
+        (E4M3, (80, 512), "padded"),
+        (E4M3, (21, 30), "every_other"),
+        pytest.param(E4M3, (576, 35), "odd_rows", marks=pytest.mark.not_on("cuda")),  # whose row must fit a warp
+    ],
+    ids=str,
+)
+def test_a_store_sets_dynamic_scales(backend, format, dims, layout):
+    caches = with_dynamic_scales(pools_for(backend, dims=dims, dtype=format, layout=layout), layout)
+    sizes = 2.0 ** torch.arange(-18, 12, device=backend.device).view(3, 5, 2, 1)
+    k, v = ((x * sizes).to(x.dtype) for x in tokens(backend, 3, 5, 2, dims=dims))
+    check_store(k, v, *caches, shuffled(backend, 48, 3, 5))
+    check_store(k[1], v[2], *caches, shuffled(backend, 48, 5).int())  # over some of the same slots
+    check_store(k[1], v[2], *caches, indices([-1] * 5, backend.device))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_dynamic_scales_of_special_rows(backend, dtype):
+    info = torch.finfo(dtype)
+    rows = [[0, -0.0], [math.nan, math.inf], [-math.inf, 7], [math.nan, -896], [info.max, 1], [info.tiny / 4, 0]]
+    k = torch.zeros(6, 2, 64, dtype=dtype, device=backend.device)
+    k[:, 1, -2:] = k.new_tensor(rows)
+    k_cache, v_cache = with_dynamic_scales(pools_for(backend, dtype=E4M3))
+    check_store(k, -k, k_cache, v_cache, torch.arange(6, device=backend.device))
+    assert k_cache.scale[0, :4, 1, 0].tolist() == [1, 1, 2**-6, 2]
+    assert contents(k_cache)[0, 1:4, 1, -1].tolist() == [448, 448, -448]
 
 
 def test_only_the_named_slots_change(backend):

@@ -63,7 +63,7 @@ def _allowing_for_sums(check, arguments, as_number=False):
 def _longest(tensor):
     """The largest norm of a head. Unused ones are not finite."""
     data, scale = data_and_scale(tensor)
-    return (data.double().nan_to_num(0, 0, 0).norm(dim=-1).max() * scale.abs().max()).item()
+    return (data.double().nan_to_num(0, 0, 0).norm(dim=-1).max() * scale.nan_to_num(0).abs().max()).item()
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,9 @@ def paged_attention(dice):
 def attention_step(dice):
     case = _paged_case(dice)
     fields = dataclasses.asdict(case) | _rotation(dice, case.dims[0], case.packed, needed=False)
+    if case.tree and fields["positions"] is None:  # a draft whose ancestors have no place would have no position
+        counts = case.queries if case.packed else [case.queries] * len(case.lengths)
+        fields["lengths"] = [length and max(length, count) for length, count in zip(case.lengths, counts, strict=True)]
     return Step(StepCase(**fields | {"layout": dice.choose([case.layout, "qkv"])}))
 
 
@@ -95,16 +98,18 @@ def store_kv(dice):
     tokens = dice.choose([(dice.between(1, 150),), (dice.between(1, 5), dice.between(1, 40))])
     kinds = ["one", "head", *(["sequence"] if len(tokens) == 2 else [])]
     scales = dice.signature("scales", [None, "number", (dice.choose(kinds), dice.choose(kinds))])
+    dynamic = cache_dtype in FP8 and _dynamic(dice)
+    aligned = dynamic and dice.target.name == "cuda"  # which declines other wide rows
     return Store(
         dice.seed(),
         (*tokens, dice.between(1, 8)),
         _dims(dice, 16, widest=512),
         dtype,
         cache_dtype,
-        scales if cache_dtype in FP8 else None,
+        "dynamic" if dynamic else scales if cache_dtype in FP8 else None,
         page_size=dice.choose([1, 16, 16, dice.between(2, 300)]),
-        layout=_layout(dice),
-        pool=dice.choose(ALIGNED_POOLS if _aligned(dice) else UNALIGNED),
+        layout=dice.choose(ALIGNED) if aligned else _layout(dice),
+        pool=dice.choose(ALIGNED_POOLS if aligned or _aligned(dice) else UNALIGNED),
         wide_slots=_indices(dice) == "int64",
     )
 
@@ -198,6 +203,7 @@ def _paged_case(dice):
     invariant = dice.form("batch_invariant", [False, False, False, True])
     widest = 512 if "decode" in kind and not invariant else 256
     dims = _dims(dice, 16 if cache_dtype in FP8 else 8, widest)
+    tree = dice.choose(["random", "deep", "deep", "chain", "flat"]) if dice.form("tree", [False, False, True]) else None
     while True:
         case = test_paged_drawn_calls.draw_case(dice.seed(), few_kernels=True)
         if case.packed != (kind in ("packed_decode", "mixed")) or (kind == "chunk" and case.queries <= 8):
@@ -213,6 +219,9 @@ def _paged_case(dice):
             queries=queries.get(kind, case.queries),
             heads=(group * kv_heads, kv_heads),
         )
+        if tree:
+            counts = [n if n <= 64 else dice.between(9, 64) for n in (case.queries if case.packed else [case.queries])]
+            case = replace(case, queries=counts if case.packed else counts[0])
         longest = max(case.queries) if case.packed else case.queries
         cost = len(case.lengths) * max(case.lengths) * max(longest, 24) * case.heads[0] * (sum(dims) + 100) / 2
         suits = {"mixed": longest > 8, "chunk": _suits_tiles(dice, case)}.get(kind, True)
@@ -223,7 +232,11 @@ def _paged_case(dice):
     options["key_start"] = dice.signature("key_start", [None, options["key_start"]])
     if case.packed:
         options["max_seqlen_q"] = most if kind == "packed_decode" else dice.choose([None, longest, longest + 5])
+        if tree:
+            bound = options["max_seqlen_q"] = options["max_seqlen_q"] and min(options["max_seqlen_q"], 64)
+            case = replace(case, tree_width=dice.choose([bound or longest, 64]))
     tables = dice.choose(["one", "head", "sequence"]), dice.choose(["one", "head", "sequence"])
+    scales = "dynamic" if _dynamic(dice) else dice.signature("scales", [None, "number", tables, tables])
     pools = [*ALIGNED_POOLS, *["halves"] * (dims[0] == dims[1])] if on_cuda or _aligned(dice) else UNALIGNED
     return replace(
         case,
@@ -231,7 +244,9 @@ def _paged_case(dice):
         page_size=dice.signature("page_size", [None, *[case.page_size or 32] * 4]),
         dims=dims,
         cache_dtype=cache_dtype,
-        scales=dice.signature("scales", [None, "number", tables, tables]) if cache_dtype in FP8 else None,
+        scales=scales if cache_dtype in FP8 else None,
+        spread=dice.choose([2, 2, 12]),
+        tree=tree,
         pool=dice.choose(pools),
         layout=_layout(dice),
         q_size=dice.choose([1, 1, 4]),
@@ -298,6 +313,10 @@ def _dims(dice, multiple, widest=256):
     most = dice.form("widest", [128, 256, widest])
     any_dims = tuple(dice.form(name, range(step, most + 1, step)) for name in ("head_dim", "value_dim"))
     return dice.form("dims", [*usual, *[any_dims] * 5, *[(any_dims[0],) * 2] * 3])
+
+
+def _dynamic(dice):
+    return dice.form("dynamic", [False, True])
 
 
 def _aligned(dice):

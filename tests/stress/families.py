@@ -16,22 +16,51 @@ _PACKED = Case("packed", [70, 0, 9], [140, 5, 9], _OPTIONS | {"sinks": (2,)}, he
 _DECODE = {"lengths": [600, 0, 17], "queries": 2, "options": _OPTIONS, "heads": (4, 1)}
 _PACKED_FP8 = _DECODE | {"queries": [2, 0, 1], "options": _OPTIONS | {"max_seqlen_q": 2}, "cache_dtype": E4M3}
 _CHUNK = {"lengths": [150], "queries": 20, "options": _OPTIONS, "heads": (2, 1)}
+_TREE = {"tree": "deep", "cache_dtype": E4M3, "scales": "dynamic"}
 
 # By the name of the family: the kernels that its calls launch, and the calls.
 FAMILIES = {
     "forward": ({"forward"}, [Attention(_DENSE), Attention(_PACKED)]),
     "forward_paged": (
         {"forward"},
-        [Paged(PagedCase("boxes", **_CHUNK)), Paged(PagedCase("gathers", **_CHUNK, page_size=3, cache_dtype=E4M3))],
+        [
+            Paged(PagedCase("boxes", **_CHUNK)),
+            Paged(PagedCase("gathers", **_CHUNK, page_size=3, cache_dtype=E4M3)),
+            Paged(PagedCase("tree", **_CHUNK, **_TREE)),
+        ],
     ),
     "forward_fp8": ({"forward_fp8"}, [Fp8(FP8Case.of(_DENSE)), Fp8(FP8Case.of(_PACKED))]),
     "backward": ({"forward", "backward_preprocess", "backward"}, [Backward(_DENSE, with_dlse=True)]),
     "backward_packed": ({"forward", "backward_preprocess", "backward"}, [Backward(_PACKED)]),
-    "decode": ({"decode"}, [Paged(PagedCase("split", **_DECODE)), Paged(PagedCase("packed", **_PACKED_FP8))]),
-    "step": ({"decode"}, [Step(StepCase("split", **_DECODE)), Step(StepCase("packed", **_PACKED_FP8))]),
-    "append_kv": ({"append_kv", "forward"}, [Step(StepCase("chunk", **_CHUNK))]),
+    "decode": (
+        {"decode"},
+        [
+            Paged(PagedCase("split", **_DECODE)),
+            Paged(PagedCase("packed", **_PACKED_FP8)),
+            Paged(PagedCase("tree", **_DECODE, **_TREE)),
+        ],
+    ),
+    "step": (
+        {"decode"},
+        [
+            Step(StepCase("split", **_DECODE)),
+            Step(StepCase("packed", **_PACKED_FP8)),
+            Step(StepCase("tree", **_DECODE, **_TREE)),
+        ],
+    ),
+    "append_kv": (
+        {"append_kv", "forward"},
+        [Step(StepCase("chunk", **_CHUNK)), Step(StepCase("tree", **_CHUNK, **_TREE))],
+    ),
     "rotate": ({"rotate", "rotate_backward"}, [Rotate(RotateCase("tokens", (2, 9), positions="token"))]),
     "merge": ({"merge"}, [Merge(0, (2, 5, 3, 64), [(torch.bfloat16, "contiguous"), (torch.float32, "transposed")])]),
-    "scatter": ({"scatter"}, [Store(0, (9, 2)), Store(1, (2, 5, 2), cache_dtype=E4M3, scales="head")]),
+    "scatter": (
+        {"scatter"},
+        [
+            Store(0, (9, 2)),
+            Store(1, (2, 5, 2), cache_dtype=E4M3, scales="head"),
+            Store(2, (9, 2), cache_dtype=E4M3, scales="dynamic"),
+        ],
+    ),
     "quantize": ({"quantize"}, [Quantize(0, (2, 67, 3, 64)), Quantize(1, (9, 2, 64), per="tensor")]),
 }

@@ -1,7 +1,8 @@
-"""Random garbage in every index tensor. Run it under memcheck too, with PYTORCH_NO_CUDA_MEMORY_CACHING=1.
+"""Random garbage in every index tensor, tree and dynamic scale.
 
-In every other round the caches lie between guards, which show an out-of-range write with no sanitizer. In the rest
-they end where their allocations do, so that memcheck sees an out-of-range read.
+Run it under memcheck too, with PYTORCH_NO_CUDA_MEMORY_CACHING=1. In every other round the caches lie between guards,
+which show an out-of-range write with no sanitizer. In the rest they end where their allocations do, so that memcheck
+sees an out-of-range read.
 """
 
 import math
@@ -22,10 +23,10 @@ from tests.backends.step import test_bad_values as test_step_bad_values
 from tests.backends.step.test_drawn_calls import draw_rotate, draw_step
 from tests.gradients import directly, upstream
 from tests.inputs import attend
-from tests.oracle import assert_gradients_match, assert_same_bits, data_and_scale
-from tests.paged_inputs import E4M3, PagedCase, check_store
-from tests.rotary_oracle import Tokens, placed_tokens
-from tests.step_inputs import Memory, check_rotate, rotation_gradients
+from tests.oracle import assert_gradients_match, assert_paged_matches, assert_same_bits, bits, data_and_scale
+from tests.paged_inputs import E4M3, PagedCase, check_paged, check_store
+from tests.rotary_oracle import Tokens
+from tests.step_inputs import Memory, check_rotate, check_step, rotation_gradients
 from tests.stress.checks import Store
 from tests.stress.remote import map_tensors, storage_bytes, viewing
 
@@ -107,6 +108,12 @@ class Garbage(random.Random):
             changes[name] = tensor.new_tensor(values).view(tensor.shape)
         return changes
 
+    def bytes_like(self, tensor, below=256):
+        """Any bits at all: as floats they may be NaN, infinite or subnormal, and as booleans neither true nor false."""
+        generator = torch.Generator().manual_seed(self.getrandbits(32))
+        memory = torch.randint(below, (tensor.numel() * tensor.itemsize,), generator=generator, dtype=torch.uint8)
+        return memory.to(tensor.device).view(tensor.dtype).view(tensor.shape)
+
 
 def with_guards(arguments):
     """Each cache in the middle of a larger buffer."""
@@ -166,6 +173,42 @@ def cache_cases(garbage, packed, cache_dtype):
     return garbage.cases(drawer, lambda case: case.packed == packed and 0 < sum(case.lengths) < 4000)
 
 
+def tree_cases(garbage, packed):
+    """With dynamic scales, and with places for all new tokens."""
+
+    def drawer(seed, few_kernels):
+        case = draw_step(seed, few_kernels)
+        counts = [min(n, 64) for n in (case.queries if case.packed else [case.queries] * len(case.lengths))]
+        return replace(
+            case,
+            lengths=[length and max(length, n) for length, n in zip(case.lengths, counts, strict=True)],
+            queries=counts if case.packed else counts[0],
+            options=case.options | {"max_seqlen_q": None},
+            cache_dtype=E4M3,
+            scales="dynamic",
+            tree="random",
+        )
+
+    return garbage.cases(drawer, lambda case: case.packed == packed and 0 < sum(case.lengths) < 4000)
+
+
+def scramble_tree(garbage, good):
+    """Garbage in the index tensors and in `draft_mask`, which if packed may be too narrow."""
+    mask = good["draft_mask"]
+    mask = mask[:, : garbage.randint(1, mask.shape[1])] if mask.dim() == 2 else mask
+    return good | garbage.scramble(good) | {"draft_mask": garbage.bytes_like(mask), "return_lse": True}
+
+
+def all_slots(arguments):
+    data = data_and_scale(arguments["k_cache"])[0]
+    slot = torch.arange(data.shape[:2].numel(), device=data.device)
+    return Tokens(None, None, None, slot // data.shape[1], slot % data.shape[1])
+
+
+def as_paged(step):
+    return PagedCase(**{name: getattr(step, name) for name in PagedCase.__dataclass_fields__} | {"layout": "fused"})
+
+
 @each_packing
 @pytest.mark.parametrize("drawer", [draw_case, draw_fp8_case], ids=["16_bits", "fp8"])
 def test_attention(backend, garbage, drawer, packed):
@@ -206,7 +249,7 @@ def test_backward(backend, garbage, packed):
 @each_cache
 def test_paged_attention(backend, garbage, cache_dtype, packed):
     for step, guarded in cache_cases(garbage, packed, cache_dtype):
-        case = PagedCase(**{name: getattr(step, name) for name in PagedCase.__dataclass_fields__} | {"layout": "fused"})
+        case = as_paged(step)
         good = case.build(backend.device, backend.dtype)
         good = with_guards(good) if guarded else good
         before, (changes, victims) = Memory(good), poison_cache(garbage, case, good)
@@ -226,31 +269,76 @@ def test_attention_step(backend, garbage, cache_dtype, packed):
         changes, victims = poison_cache(garbage, case, good)
         test_step_bad_values.assert_poisons(victims, good, changes)
 
-        pages, page_size = data_and_scale(good["k_cache"])[0].shape[:2]
-        slot = torch.arange(pages * page_size, device=backend.device)
-        every_slot = placed_tokens(**good)._replace(page=slot // page_size, offset=slot % page_size)
         before = Memory(good)
         for _ in range(SCRAMBLES):
             bound = {"max_seqlen_q": garbage.choice([None, 1, 2, 9])} if packed else {}
             headlong.attention_step(**good | garbage.scramble(good), **bound, return_lse=True)
-        before.assert_unchanged(every_slot)
+        before.assert_unchanged(all_slots(good))
 
 
-@each_cache
-def test_store_kv(backend, garbage, cache_dtype):
+@each_packing
+def test_trees_and_dynamic_scales_in_paged_attention(backend, garbage, packed):
+    for step, guarded in tree_cases(garbage, packed):
+        case = as_paged(step)
+        good = case.build(backend.device, backend.dtype)
+        good = with_guards(good) if guarded else good
+        before = Memory(good)
+        for _ in range(SCRAMBLES):
+            caches = {name: replace(good[name], scale=garbage.bytes_like(good[name].scale)) for name in CACHES}
+            headlong.paged_attention(**scramble_tree(garbage, good | caches))
+        clean = check_paged(**(good := good | {"draft_mask": garbage.bytes_like(good["draft_mask"], below=2)}))
+        before.assert_unchanged()
+
+        # Garbage in one sequence's scales harms no other.
+        victims = garbage.victims(range(len(case.lengths)))
+        sequence, key = (x.to(backend.device) for x in case._live_keys())
+        size = good["k_cache"].data.shape[1]
+        page = good["block_table"][sequence, key // size] if "block_table" in good else sequence
+        hit = torch.isin(sequence, sequence.new_tensor(victims))
+        slots, caches = (page[hit], key[hit] % size), {}
+        for name in CACHES:
+            caches[name] = replace(good[name], scale=good[name].scale.clone())
+            bits(caches[name].scale)[slots] = bits(garbage.bytes_like(good[name].scale))[slots]
+        out, lse = headlong.paged_attention(**good | caches, return_lse=True)
+        bad = rows_of(victims, case, case.queries, backend.device)
+        out[bad], lse.mT[bad] = clean[0][bad], clean[1].mT[bad]
+        assert_paged_matches((out, lse), **good)
+
+
+@each_packing
+def test_trees_and_dynamic_scales_in_attention_step(backend, garbage, packed):
+    for case, guarded in tree_cases(garbage, packed):
+        good = case.build(backend.device, backend.dtype) | {"sinks": None}
+        good = with_guards(good) if guarded else good
+        good["draft_mask"] = garbage.bytes_like(good["draft_mask"], below=2)
+        check_step(**good)
+        changes, victims = poison_cache(garbage, case, good)
+        test_step_bad_values.assert_poisons(victims, good, changes)
+
+        before = Memory(good)
+        for _ in range(SCRAMBLES):
+            headlong.attention_step(**scramble_tree(garbage, good))
+        before.assert_unchanged(all_slots(good))
+
+
+@pytest.mark.parametrize(
+    ("cache_dtype", "scales"), [(None, None), (E4M3, None), (E4M3, "dynamic")], ids=["16_bits", "e4m3", "dynamic"]
+)
+def test_store_kv(backend, garbage, cache_dtype, scales):
     for number in range(3 * ROUNDS):
         case = Store(
             garbage.getrandbits(32),
             (garbage.randint(1, 70), 2),
             dtype=backend.dtype,
             cache_dtype=cache_dtype or backend.dtype,
+            scales=scales,
             page_size=garbage.choice([1, 3, 16]),
-            pool=garbage.choice(["token_major", "head_major", "padded", "odd_rows"]),
+            pool=garbage.choice(["token_major", "head_major", "padded", "unlike" if scales else "odd_rows"]),
             wide_slots=number % 3 == 0,
         )
         good = map_tensors(lambda tensor: viewing(storage_bytes(tensor).to(backend.device), tensor), case.build())
         good = with_guards(good) if number % 2 else good
-        room = math.prod(good["k_cache"].shape[:2])
+        room = math.prod(data_and_scale(good["k_cache"])[0].shape[:2])
         victims = garbage.victims(range(len(good["slots"])))
         arguments = good | garbage.poison(good, {"slots": lambda _, room=room: (0, room - 1)}, victims)
         before, slots = Memory(arguments), arguments["slots"].long()

@@ -10,7 +10,7 @@ from tests.backends.forward.test_graphs import assert_graphs_run_at_once, captur
 from tests.backends.forward.test_sizes import draw
 from tests.inputs import indices
 from tests.oracle import assert_same_bits
-from tests.paged_inputs import E4M3
+from tests.paged_inputs import E4M3, draw_trees
 from tests.step_inputs import RotateCase, StepCase, check_rotate, check_step
 
 pytestmark = pytest.mark.only_on("gpu")
@@ -36,7 +36,10 @@ def new_arguments(backend, batch, width, tokens, heads, format=None):
 
 def assert_replays(backend, arguments, steps):
     """Capture with the first step's index tensors, then replay with each step's, and new tables and tokens."""
-    arguments |= {name: indices(values, backend.device) for name, values in steps[0].items()}
+    arguments |= {
+        name: indices(values, backend.device, torch.bool if name == "draft_mask" else torch.int32)
+        for name, values in steps[0].items()
+    }
     graph, result = capture(lambda: headlong.attention_step(**arguments, return_lse=True))
     generator, table = torch.Generator().manual_seed(0), arguments["block_table"]
     for step in (*steps[1:], steps[0]):
@@ -72,6 +75,18 @@ def test_a_mixed_batch_with_new_offsets(backend):
         {"seq_lens": [150, 0, 5000], "cu_seqlens_q": [9, 159, 159, 163]},
     ]
     assert_replays(backend, new_arguments(backend, 3, 512, (300,), (4, 1)), steps)
+
+
+@pytest.mark.parametrize("drafts", [4, 26])
+def test_new_trees_over_dynamic_scales(backend, drafts):
+    arguments, generator = new_arguments(backend, 2, 64, (2, drafts), (8, 2)), torch.Generator().manual_seed(0)
+    for name in ("k_cache", "v_cache"):
+        scale = torch.ones(*arguments[name].shape[:3], 1, device=backend.device)
+        arguments[name] = headlong.Quantized(arguments[name].to(E4M3), scale, dynamic=True)
+    trees = [draw_trees([drafts] * 2, drafts, generator).view(2, drafts, drafts).tolist() for _ in range(3)]
+    lengths = [drafts, 0], [1024, 40], [300, 301]
+    steps = [{"seq_lens": own, "draft_mask": tree} for own, tree in zip(lengths, trees, strict=True)]
+    assert_replays(backend, arguments, steps)
 
 
 def test_a_rotation_with_new_positions(backend):

@@ -1,6 +1,6 @@
 """Compile kernels for GPUs that need not be present, and print what each uses as a line of JSON.
 
-    python -m tests.backends.triton.compile_ahead sm_86 gfx942 [--backward | --rotation | --fp8 | --long | --trees] [--all]
+    python -m tests.backends.triton.compile_ahead TARGET... [--backward | --rotation | --fp8 | --long | --trees] [--all]
 
 It is a program because Triton cannot compile in a process that has its interpreter on.
 """

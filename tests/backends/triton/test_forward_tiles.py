@@ -19,13 +19,15 @@ from tests.backends.triton.compile_ahead import (
     every_fp8_kind,
     every_kind,
     every_paged_kind,
+    every_tree_kind,
     fp32_precision,
     in_fp8,
 )
 from tests.fp8_inputs import check_fp8
 from tests.inputs import Case, attend, check, relayout
 from tests.oracle import assert_matches
-from tests.paged_inputs import check_paged
+from tests.paged_cases import DYNAMIC
+from tests.paged_inputs import PagedCase, check_paged
 
 
 @pytest.mark.parametrize("target", DEVICES)
@@ -62,9 +64,13 @@ def test_every_kind_of_tile_is_right(backend, case, matmul):
 
 
 @pytest.mark.only_on("triton-gpu")
-@pytest.mark.parametrize("case", list(every_paged_kind()), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [*every_paged_kind(), *every_tree_kind()], ids=lambda case: case.name)
 def test_every_kind_of_paged_tile_is_right(backend, case):
     check_paged(**case.build(backend.device))
+
+
+def test_trees_and_dynamic_scales_compile():
+    assert check_fit(["sm_90"], "--trees") == [["rotate_and_store", "attention_forward", "store_tokens"]]
 
 
 def test_fp8_kernels_compile_with_no_fp8_instructions():
@@ -93,6 +99,16 @@ def test_partial_and_full_tiles_cover_each_key_once(backend, monkeypatch):
         }
         case = Case(str(number), between(1, 20), 100, options, heads=(between(1, 2), 1), dims=(16, 16))
         check(**case.build(backend.device, backend.dtype))
+
+
+@pytest.mark.only_on("triton")
+def test_full_tiles_end_before_a_tree(backend, monkeypatch):
+    monkeypatch.setattr(
+        forward_tiles, "choose", lambda shape, device: forward_tiles.Tiles(16, 16, 16, 16, 4, 2, loops=2)
+    )
+    options = {"window": 50, "alibi_slopes": (1,)}
+    case = PagedCase("tree", [110], 40, options, heads=(1, 1), dims=(16, 16), tree="random", **DYNAMIC)
+    check_paged(**case.build(backend.device, backend.dtype))
 
 
 WIDE = [

@@ -38,7 +38,7 @@ def compiled(monkeypatch):
     return sources
 
 
-def serve(layer, draw, device="cpu"):
+def serve(layer, draw, device="cpu", trees=False):
     """Calls against a paged cache, as a server might make them."""
     batch, page_size = draw.choice([1, 2, 5, 33]), draw.choice([1, 16, 48])
     most = draw.choice([1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 17, 70])
@@ -50,12 +50,19 @@ def serve(layer, draw, device="cpu"):
         offsets = torch.tensor([0, *(draw.randint(1, most) for _ in range(batch))], device=device).cumsum(0)
         options |= {"cu_seqlens_q": offsets, "max_seqlen_q": draw.choice([None, most])}
         leading = (int(offsets[-1]),)
+    if trees and most <= 64:
+        index = torch.arange(leading[-1], device=device)
+        if "cu_seqlens_q" in options:
+            index -= offsets[:-1].repeat_interleave(offsets.diff())
+        options["draft_mask"] = (index[:, None] >= torch.arange(most, device=device)).expand(*leading, most)
     widths = [(layer.heads, layer.head_dim), (layer.kv_heads, layer.head_dim), (layer.kv_heads, layer.value_dim)]
     fused = torch.zeros(*leading, sum(heads * dim for heads, dim in widths), dtype=layer.dtype, device=device)
     parts = fused.split([heads * dim for heads, dim in widths], -1)
     q, k, v = (part.unflatten(-1, width) for part, width in zip(parts, widths, strict=True))
     pages = draw.choice([96, 480]) // page_size
     pools = [torch.empty(batch * pages, page_size, *width, dtype=layer.kv_dtype, device=device) for width in widths[1:]]
+    if layer.kv_dtype == E4M3 and draw.random() < 0.5:
+        pools = [hl.Quantized(pool, torch.ones(*pool.shape[:3], 1, device=device), dynamic=True) for pool in pools]
     lengths = torch.tensor([draw.randint(most, pages * page_size) for _ in range(batch)], device=device)
     table = torch.arange(batch * pages, dtype=torch.int32, device=device).view(batch, pages)
     weight = torch.ones(layer.head_dim, dtype=layer.dtype, device=device)
@@ -94,8 +101,11 @@ def test_no_batch_or_length_needs_another_kernel(layer, monkeypatch):
     monkeypatch.setitem(TARGETS, "sm_90", TARGETS["sm_90"]._replace(sms=114))
     draw = random.Random(0)
     with dry_run() as needed, hl.use_backend("cuda"):
-        for turn in range(80):
-            (serve if turn % 5 else train)(layer, draw)
+        for turn in range(300):
+            if turn % 15:
+                serve(layer, draw, trees=turn % 2)
+            else:
+                train(layer, draw)
     assert needed <= ahead
     assert len(needed) >= 0.85 * len(ahead)
 

@@ -36,8 +36,12 @@ class Layer(NamedTuple):
         shapes = (queries, self.heads, self.head_dim), *((keys, self.kv_heads, dim) for dim in self[2:4])
         return [torch.zeros(1, *shape, dtype=self.dtype) for shape in shapes]
 
-    def caches(self) -> list[Tensor]:
-        return [torch.empty(1, _KEYS, self.kv_heads, dim, dtype=self.kv_dtype) for dim in self[2:4]]
+    def caches(self) -> Iterator[list[Any]]:
+        """Yield a k_cache and a v_cache; in FP8, also with dynamic scales."""
+        pools = [torch.empty(1, _KEYS, self.kv_heads, dim, dtype=self.kv_dtype) for dim in self[2:4]]
+        yield pools
+        if self.kv_dtype.itemsize == 1:
+            yield [hl.Quantized(pool, torch.ones(*pool.shape[:3], 1), dynamic=True) for pool in pools]
 
     def scoring(self) -> dict[str, Any]:
         slopes = torch.ones(self.heads) if self.alibi else None
@@ -84,10 +88,10 @@ def _fp8(layer: Layer) -> Calls:
 
 def _batches(layer: Layer) -> Iterator[tuple[list[Tensor], dict[str, Any]]]:
     """New tokens, and the other arguments of a call against a cache."""
-    k_cache, v_cache = layer.caches()
-    common = {"k_cache": k_cache, "v_cache": v_cache, "seq_lens": torch.tensor([_KEYS]), **layer.scoring()}
-    for queries, invariant in itertools.product(_QUERIES, (False, True)):
-        tokens, arguments = layer.tokens(queries, queries), common | {"batch_invariant": invariant}
+    common = {"seq_lens": torch.tensor([_KEYS]), **layer.scoring()}
+    for (k_cache, v_cache), queries, invariant in itertools.product(layer.caches(), _QUERIES, (False, True)):
+        tokens = layer.tokens(queries, queries)
+        arguments = common | {"k_cache": k_cache, "v_cache": v_cache, "batch_invariant": invariant}
         yield tokens, arguments
         yield [x[0] for x in tokens], arguments | {"cu_seqlens_q": torch.tensor([0, queries])}
 
@@ -95,9 +99,10 @@ def _batches(layer: Layer) -> Iterator[tuple[list[Tensor], dict[str, Any]]]:
 def _paged(layer: Layer) -> Calls:
     for (q, _, _), arguments in _batches(layer):
         yield partial(hl.paged_attention, q, **arguments)
-    (q, k, v), (k_cache, v_cache) = layer.tokens(1, 1), layer.caches()
+    q, k, v = layer.tokens(1, 1)
     yield lambda: hl.qk_norm_rope(q, k, **layer.rotation())
-    yield lambda: hl.store_kv(k, v, k_cache, v_cache, torch.tensor([[0]]))
+    for k_cache, v_cache in layer.caches():
+        yield partial(hl.store_kv, k, v, k_cache, v_cache, torch.tensor([[0]]))
 
 
 def _step(layer: Layer) -> Calls:
@@ -106,10 +111,19 @@ def _step(layer: Layer) -> Calls:
         yield partial(hl.attention_step, q, k, v, **arguments, **rotation)
 
 
+def _trees(layer: Layer) -> Calls:
+    rotation = layer.rotation()
+    for (q, k, v), arguments in _batches(layer):
+        tree = torch.eye(q.shape[-3], dtype=torch.bool).view(*q.shape[:-2], -1)
+        yield partial(hl.paged_attention, q, **arguments, draft_mask=tree)
+        yield partial(hl.attention_step, q, k, v, **arguments, **rotation, draft_mask=tree)
+
+
 CALLS: dict[str, Callable[[Layer], Calls]] = {
     "forward": _forward,
     "backward": _backward,
     "fp8": _fp8,
     "paged": _paged,
     "step": _step,
+    "trees": _trees,
 }

@@ -381,10 +381,44 @@ def test_changes_never_wait_for_the_device_and_are_refused_in_a_capture():
     assert (slots.tolist(), cache.seq_lens.tolist()) == ([0, 1, 2], [9, 0, 0])
 
 
+def serving_examples():
+    text = (Path(__file__).parents[1] / "docs" / "serving.md").read_text(encoding="utf-8")
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("format", "dynamic"),
+    [(E4M3, True), *(pytest.param(format, False, marks=pytest.mark.slow_to_interpret) for format in (None, E4M3))],
+    ids=str,
+)
+def test_the_recipe_in_the_docs_leaves_a_cache_as_if_it_had_seen_only_the_accepted_branch(backend, format, dynamic):
+    names = {"torch": torch, "hl": headlong}
+    exec(next(code for code in serving_examples() if "def accept" in code).partition("\n\n\n")[0], names)
+    tokens = randn(1, 10, 12, 64, dtype=backend.dtype, device=backend.device)
+    tokens *= torch.arange(1, 11, device=backend.device)[:, None, None]  # so that their scales differ
+    rope, tree = headlong.Rope.build(64, 16, device=backend.device), torch.eye(6, dtype=torch.bool)
+    for token, parent in enumerate([0, 0, 1, 2, 2], 1):
+        tree[token] |= tree[parent]
+
+    def step(cache, which, **options):
+        cache.grow(0, len(which))
+        place = cache.k[1], cache.v[1], cache.seq_lens[:1], cache.block_table[:1]
+        return headlong.attention_step(*tokens[:, which].split([8, 2, 2], 2), *place, rope=rope, **options)
+
+    caches = [new_cache(dtype=format or backend.dtype, device=backend.device, dynamic_scales=dynamic) for _ in range(2)]
+    for cache in caches:
+        cache.add()
+        step(cache, [0, 1, 2])
+    step(caches[0], [3, 4, 5, 6, 7, 8], draft_mask=tree[None].to(backend.device))
+    names["accept"](caches[0], 0, 6, torch.tensor([0, 2, 5], device=backend.device))
+    step(caches[1], [3, 5, 8])
+    assert_same_bits(*(step(cache, [9], return_lse=True) for cache in caches))
+    assert caches[0].free_pages == caches[1].free_pages
+
+
 @pytest.mark.usefixtures("one_thread")
 def test_the_loop_in_the_docs():
-    text = (Path(__file__).parents[1] / "docs" / "serving.md").read_text(encoding="utf-8")
-    loop, graph, *_ = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    loop, graph, *_ = serving_examples()
     names = {}
     exec(loop, names)
     assert names["cache"].seq_lens.tolist() == [0, 90, 0, 0]

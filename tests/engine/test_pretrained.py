@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from headlong._engine import Batch, Decoder, Request, Sampler
+from tests.engine.cache_error import load, measure
 from tests.engine.networks import answers, logits_in_chunks
 from tests.integrations import pretrained
 
@@ -25,6 +26,13 @@ def test_greedy_text_equals_transformers_alone_and_batched():
     requests = [Request(tokenizer(prompt).input_ids, STEPS) for prompt in PROMPTS]
     for rows in (1, len(PROMPTS)):
         assert answers(Batch(decoder, Sampler(), rows=rows, max_length=160, chunk=24), requests) == expected
+
+
+@pytest.mark.model
+def test_dynamic_scales_are_as_accurate_as_calibrated_ones():
+    kinds = [(torch.float8_e4m3fn, "calibrated"), (torch.float8_e4m3fn, "dynamic")]
+    calibrated, dynamic = (error.logits for error in measure(*load(pretrained.DECODER, 128), kinds))
+    assert 1e-3 < dynamic <= calibrated
 
 
 @pytest.mark.model

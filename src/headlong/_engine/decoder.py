@@ -55,15 +55,24 @@ class Decoder:
         self, tokens: Tensor, cache: hl.PagedKVCache, seq_lens: Tensor, block_table: Tensor, rope: hl.Rope
     ) -> Tensor:
         """Store the keys and values of `tokens`, the last [B, S] of `seq_lens`, and return [B, vocabulary] logits."""
-        batch, length = tokens.shape
+        length = tokens.shape[1]
+        return self.logits(self.hidden_states(tokens, cache, seq_lens, block_table, rope)[length - 1 :: length])
+
+    def hidden_states(
+        self, tokens: Tensor, cache: hl.PagedKVCache, seq_lens: Tensor, block_table: Tensor, rope: hl.Rope
+    ) -> Tensor:
+        """Do likewise, but return the last layer's output for every token, [B * S, hidden]."""
         x = torch.nn.functional.embedding(tokens.flatten(), self._embeddings)
         for layer, k_cache, v_cache in zip(self._layers, cache.k, cache.v, strict=True):
-            tensors: Any = (*layer.project(x, batch), k_cache, v_cache, seq_lens, block_table)
+            tensors: Any = (*layer.project(x, len(tokens)), k_cache, v_cache, seq_lens, block_table)
             options: Any = {"norm": layer.qk_norm, "rope": rope, "window": layer.window}
             if layer is self._layers[0]:
                 self.backends.add(hl.explain(hl.attention_step, *tensors, **options).backend)
             layer.finish(x, hl.attention_step(*tensors, **options))
-        return self._head(self._norm(x[length - 1 :: length]))
+        return x
+
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        return self._head(self._norm(hidden_states))
 
 
 class Projection:

@@ -74,9 +74,13 @@ def backend(request, monkeypatch, one_thread):
             if operation == "step":  # which may be made of other operations
                 del target.runs[earlier:]
             target.runs.append(operation)
+
+            def counted(launch):
+                return lambda addresses: (launch(addresses), target.runs.append(operation))
+
             if repeat is not None:
-                launch = repeat.launch
-                return repeat._replace(launch=lambda addresses: (launch(addresses), target.runs.append(operation)))
+                resized = repeat.resized and (lambda *sizes: counted(repeat.resized(*sizes)))
+                return repeat._replace(launch=counted(repeat.launch), resized=resized)
 
         monkeypatch.setattr(module, "run", run)
     launch_cache.clear()

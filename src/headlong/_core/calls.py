@@ -18,6 +18,9 @@ from headlong._core.spec import KV, Arguments, Scales, Spec, ancestors, new_lse
 # Past this size, an LSE is rounded by more than the softmax's own arithmetic rounds P.
 COARSE_LSE = 16.0
 
+# Up to this, each size, and each bound on a sequence's queries, has a plan of its own.
+EXACT_SIZES = 8
+
 
 class Gradients(NamedTuple):
     """Contiguous tensors, of which a back end writes every element."""
@@ -291,11 +294,18 @@ class QuantizeCall(NamedTuple):
         return x.new_empty(x.shape, dtype=self.dtype), scale
 
 
+def size_class(size: int) -> int:
+    """Return the largest of the sizes for which a call against a cache is planned alike: it, or a power of two."""
+    return size if size <= EXACT_SIZES else 1 << (size - 1).bit_length()
+
+
 class Repeat(NamedTuple):
     """How a back end would run a call again on other tensors with the same shapes, strides, dtypes and alignment."""
 
     tensors: Sequence[Tensor]  # that this run used
     launch: Callable[[tuple[int, ...]], None]  # takes the addresses of those that replace them
+    # Gives `launch` for another first size of the tokens and another batch size, each of the same `size_class`.
+    resized: Callable[[int, int], Callable[[tuple[int, ...]], None]] | None = None
 
 
 class Plan(NamedTuple):

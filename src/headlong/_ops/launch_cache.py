@@ -2,13 +2,14 @@
 
 A signature is everything about the arguments but the tensors' addresses, of which only the alignment counts. The checks
 and the back end's choices depend on nothing else, but for whether a written tensor overlaps another, which each repeat
-tests. Each layer of a model repeats the signature of the first.
+tests. Each layer of a model repeats the signature of the first. A call against a cache may also follow one of
+other sizes, as `resizing` says.
 """
 
 from collections.abc import Callable, Sequence
 from itertools import combinations
 from operator import itemgetter, methodcaller
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,13 +18,17 @@ from headlong._backends.selection import forced_backend, observers
 from headlong._core.calls import Repeat
 from headlong._core.checks import PLAIN_TYPES, check_all_allocated
 from headlong._core.records import QKNorm, Quantized, Rope, data_of, stored_parts
-from headlong._core.spec import leaves, unflatten
+from headlong._core.spec import Arguments, leaves, unflatten
 from headlong._core.torch_compat import is_watched
 from headlong._ops.library import SIMPLE_TYPES, Run
 from headlong._ops.overlap import extent, overlap
+from headlong._ops.resizing import BY_TOKEN, SizePlaces
 from headlong._ops.values import checks_wanted
 
+_Kept = TypeVar("_Kept")
+
 _MOST_SIGNATURES = 512
+_HEADER = 4  # the entries of a signature that come before its arguments
 _RECORDS = frozenset((Quantized, QKNorm, Rope))
 _LOW_ADDRESS = 2**40  # a tensor with no memory gives its offset in the storage as its address, which is below this
 
@@ -42,16 +47,21 @@ class _Entry(NamedTuple):
     makers: tuple[Callable[[Tensor], Tensor] | None, ...]  # of each output, from the first argument
     # Pairs of arguments, and the distance from the first's address to the second's in the call that was checked.
     tied: tuple[tuple[int, int, int], ...]  # those that must keep that distance
-    apart: tuple[tuple[int, int, int, int, int], ...]  # those that need not, outside the open interval that follows
+    apart: tuple[
+        tuple[int, int, int | None, int, int], ...
+    ]  # those that need not, outside the open interval that follows
     pick: Callable[[list[int]], Any]  # from the addresses of the arguments and outputs to those of the launches
     launch: Callable[[tuple[int, ...]], None]
 
 
 _entries: dict[tuple[object, ...], _Entry] = {}
+_size_places: dict[tuple[object, int], list[SizePlaces]] = {}  # by a signature's function and length
+_resizers: dict[tuple[object, ...], Callable[[int, int], _Entry]] = {}  # by what `SizePlaces.split` gives
 
 
 def clear() -> None:
     _entries.clear()
+    _resizers.clear()
 
 
 def execute(arguments: Any, in_full: Callable[[Any, bool], Sequence[Any]], accesses: Accesses = _NO_WRITES) -> Any:
@@ -76,7 +86,7 @@ def execute(arguments: Any, in_full: Callable[[Any, bool], Sequence[Any]], acces
         return in_full(arguments, False)[:-1]
 
     key = tuple(signature)
-    if (entry := _entries.get(key)) is not None:
+    if (entry := _entries.get(key) or _resized(key)) is not None:
         makers, tied, apart, pick, launch = entry
         if not (tied or apart) or _placed_alike(addresses, tied, apart):
             outputs = []
@@ -92,11 +102,13 @@ def execute(arguments: Any, in_full: Callable[[Any, bool], Sequence[Any]], acces
     if repeat is not None:
         written = stored_parts([arguments[name] for name in accesses.written])
         read = stored_parts([arguments[name] for name in accesses.read]) if written else []
-        _remember(key, tensors, addresses, outputs, repeat, written, read)
+        entry = _remember(key, tensors, addresses, outputs, repeat, written, read)
+        if entry is not None and repeat.resized is not None and type(arguments) is dict:
+            _remember_resizer(key, entry, arguments, tensors, outputs, repeat.resized)
     return tuple(outputs)
 
 
-def _placed_alike(addresses: list[int], tied: Sequence[tuple[int, ...]], apart: Sequence[tuple[int, ...]]) -> bool:
+def _placed_alike(addresses: list[int], tied: Sequence[tuple[int, ...]], apart: Sequence[tuple[Any, ...]]) -> bool:
     """Plain loops, which take half the time of `all`."""
     for one, other, distance in tied:
         if addresses[other] - addresses[one] != distance:
@@ -162,11 +174,11 @@ def _remember(
     repeat: Repeat,
     written: Sequence[Tensor],
     read: Sequence[Tensor],
-) -> None:
+) -> _Entry | None:
     places: dict[int, int] = {}
     firsts = [places.setdefault(id(tensor), place) for place, tensor in enumerate((*inputs, *outputs))]
     if None in (launched := [places.get(id(tensor)) for tensor in repeat.tensors]):  # a copy, or a cast
-        return
+        return None
 
     # The launches cannot tell apart arguments that were one tensor.
     tied = [(first, place, 0) for place, first in enumerate(firsts[: len(inputs)]) if first != place]
@@ -180,15 +192,64 @@ def _remember(
         for index, (one, one_bytes) in enumerate(spans[: len(written)])
         for other, other_bytes in spans[index + 1 :]
     ]
-    if len(_entries) >= _MOST_SIGNATURES:
-        _entries.clear()
-    _entries[key] = _Entry(
-        tuple([None if output is None else _maker(output, inputs[0]) for output in outputs]),
-        tuple(tied),
-        tuple(apart),
-        itemgetter(*launched),
-        repeat.launch,
-    )
+    makers = tuple([None if output is None else _maker(output, inputs[0]) for output in outputs])
+    return _keep(_entries, key, _Entry(makers, tuple(tied), tuple(apart), itemgetter(*launched), repeat.launch))
+
+
+def _keep(cache: dict[tuple[object, ...], _Kept], key: tuple[object, ...], value: _Kept) -> _Kept:
+    if len(cache) >= _MOST_SIGNATURES:
+        cache.clear()
+    cache[key] = value
+    return value
+
+
+def _resized(key: tuple[object, ...]) -> _Entry | None:
+    for places in _size_places.get((key[0], len(key)), ()):
+        if (found := places.split(key)) is not None and (resize := _resizers.get(found[0])) is not None:
+            return _keep(_entries, key, resize(*found[1:]))
+    return None
+
+
+def _remember_resizer(
+    key: tuple[object, ...],
+    entry: _Entry,
+    arguments: Arguments,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor | None],
+    resized: Callable[[int, int], Callable[[tuple[int, ...]], None]],
+) -> None:
+    starts, row_bytes = {}, [0] * len(inputs)  # what each row adds to the extent of an input
+    signature, tensors = list(key[:_HEADER]), list[Tensor]()
+    for name, value in arguments.items():
+        starts[name] = len(signature)
+        if name in BY_TOKEN and isinstance(value, Tensor) and value.dim():
+            row_bytes[len(tensors)] = value.stride(0) * value.itemsize
+        _survey((value,), signature, tensors, [])
+    if entry.tied or (places := SizePlaces.of(arguments, starts)) is None or (found := places.split(key)) is None:
+        return
+    general, known_rows, _ = found
+    fixed = tuple([pair for pair in entry.apart if not row_bytes[pair[0]] and not row_bytes[pair[1]]])
+    growing = [pair for pair in entry.apart if pair not in fixed]
+    # A packed LSE is the only output with two dimensions, and the only one whose rows do not come first.
+    shapes = [None if x is None else (x.shape[: x.dim() == 2], x.shape[1 + (x.dim() == 2) :], x.dtype) for x in outputs]
+
+    def resize(rows: int, batch: int) -> _Entry:
+        more = rows - known_rows
+        makers = [
+            make
+            if make is torch.empty_like or not like
+            else methodcaller("new_empty", *like[0], rows, *like[1], dtype=like[2])
+            for make, like in zip(entry.makers, shapes, strict=True)
+        ]
+        apart = [
+            (one, other, None, low - more * row_bytes[other], high + more * row_bytes[one])
+            for one, other, _, low, high in growing
+        ]
+        return _Entry(tuple(makers), (), (*fixed, *apart), entry.pick, resized(rows, batch))
+
+    if places not in (known := _size_places.setdefault((key[0], len(key)), [])):
+        known.append(places)
+    _keep(_resizers, general, resize)
 
 
 def _maker(output: Tensor, first: Tensor) -> Callable[[Tensor], Tensor]:

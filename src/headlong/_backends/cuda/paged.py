@@ -40,14 +40,20 @@ def plan(call: Spec, step: bool = False) -> Plan:
 
 
 def run(call: Spec, out: Tensor, lse: Tensor | None) -> Repeat:
-    program = Program(call.device)
-    add(program, call, out, lse)
-    return program.run()
+    program, kernels = Program(call.device), choose_kernels(call)
+    add(program, call, out, lse, kernels)
+    return program.run(is_resizable(call, kernels.decode))
 
 
-def add(program: Program, call: Spec, out: Tensor, lse: Tensor | None) -> None:
-    problem = arguments.Problem(call, out, lse)
-    shape, prefills = choose_kernels(call)
+def is_resizable(call: Spec, shape: decode.Shape | None) -> bool:
+    """Say whether twice the tokens and sequences would still be inside the kernels' limits."""
+    units = 0 if shape is None else decode.sizes(call, shape)["16-key units"]
+    small = call.batch * call.q.shape[-2] <= 2**21 and call.q.numel() <= 2**30
+    return small and 2 * units <= registry.DECODE.limits["16-key units"]
+
+
+def add(program: Program, call: Spec, out: Tensor, lse: Tensor | None, kernels: _Kernels) -> None:
+    problem, (shape, prefills) = arguments.Problem(call, out, lse), kernels
     if shape is not None:
         decode.add(program, problem, shape, alone=not prefills)
     if prefills:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from headlong._backends.cuda import registry
 from headlong._backends.cuda.arguments import INT_MAX, Fields, is_aligned
-from headlong._backends.cuda.jit.program import Program
+from headlong._backends.cuda.jit.program import Formula, Program
 from headlong._backends.cuda.jit.source import Constants, Source
 from headlong._core.calls import Plan, Repeat, StoreCall
 from headlong._core.spec import Scale
@@ -49,10 +49,18 @@ def run(call: StoreCall) -> Repeat:
     program, columns, slots = Program(call.device), _columns_a_thread(call), call.slots
     pages, page_size, heads, _ = call.cache.k.shape
     chunks = _threads_a_head(call)
-    all_chunks = slots.numel() * heads * chunks
+    row_chunks = slots.shape[1:].numel() * heads * chunks
+
+    def grid(rows: int, batch: int = 0) -> tuple[int, int]:
+        return min(-(-rows * row_chunks // _THREADS), INT_MAX), 1  # past this, each thread takes several chunks
+
+    formulas: dict[str, Formula] = {"grid": grid, "all_chunks": lambda rows, batch: rows * row_chunks}
+    if slots.dim() == 1:
+        formulas["tokens"] = lambda rows, batch: rows
     program.add(
         source(call.k.dtype, call.cache.k.dtype, columns, call.scales.k.dynamic),
-        (min(-(-all_chunks // _THREADS), INT_MAX), 1),  # past this, each thread takes several chunks
+        grid(slots.shape[0]),
+        formulas,
         k=_side(call.k, call.cache.k, call.scales.k),
         v=_side(call.v, call.cache.v, call.scales.v),
         slots=slots,
@@ -61,11 +69,11 @@ def run(call: StoreCall) -> Repeat:
         tokens=slots.shape[-1],
         heads=heads,
         chunks=chunks,
-        all_chunks=all_chunks,
+        all_chunks=slots.shape[0] * row_chunks,
         page_size=page_size,
         all_slots=pages * page_size,
     )
-    return program.run()
+    return program.run(resizable=True)
 
 
 def _side(new: Tensor, cache: Tensor, scale: Scale) -> Fields:

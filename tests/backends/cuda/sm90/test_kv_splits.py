@@ -38,33 +38,30 @@ def paged(name, lengths, queries, options=None, **fields):
     return PagedCase(name, lengths, queries, options or {}, large=True, **fields)
 
 
-# fmt: off
+OVER_A_CACHE = [  # with the sequences that are split
+    (paged("turn", [20_000], 32, **LLAMA), {0}),
+    (paged("one_kv_head", [30_001], 16, heads=(8, 1), dims=(128, 128)), {0}),
+    (paged("several_q_tiles", [9000, 9100], 101, {"sinks": (8,)}, q_size=4), {0, 1}),
+    (paged("past_one_wave", [6000], 1024, **LLAMA), {0}),
+    (paged("group_of_7", [5000], 61, {"out_dtype": torch.float32}, heads=(14, 2), dims=(40, 104)), {0}),
+    (paged("wide", [5000], 70, heads=(2, 1), dims=(256, 256), dtype=torch.float16), {0}),
+    (paged("skewed", [40, 0, 12_000, 90], 12, {"alibi_slopes": (4, 8), "softcap": 9.0}), {2}),
+    (paged("window", [9000], 200, {"window": 3000, "key_start": [6100]}, page_size=3), {0}),
+    (paged("pages_of_1", [7000], 20, page_size=1, indices="int64"), {0}),
+    (paged("e4m3", [7000, 8000], 20, cache_dtype=E4M3, scales="sequence"), {0, 1}),
+    (paged("dynamic", [7000], 20, cache_dtype=E4M3, scales="dynamic", spread=30), {0}),
+    (paged("dynamic_fp16", [7000], 20, cache_dtype=E4M3, scales="dynamic", dtype=torch.float16), {0}),
+    (paged("tree", [7000, 4020], 64, {"window": 3500}, tree="deep"), {0, 1}),
+    (paged("tall", [9000], 2, heads=(71, 1)), {0}),
+    (paged("mixed", [900, 16_000, 70, 0, 300], [1, 64, 70, 0, 2], margins=(3, 5)), {1}),
+    (paged("many_sequences", [130] * 600 + [20_000], [1] * 300 + [9] * 301), {600}),
+    (paged("more_than_a_warp", [4000] * 40, 9, heads=(4, 1)), set(range(40))),
+    (paged("short_in_a_large_table", [100, 120], 30, spare=500), set()),
+]
+
+
 @pytest.mark.only_on("cuda")
-@pytest.mark.parametrize(
-    ("case", "split"),
-    [
-        (paged("turn", [20_000], 32, **LLAMA), {0}),
-        (paged("one_kv_head", [30_001], 16, heads=(8, 1), dims=(128, 128)), {0}),
-        (paged("several_q_tiles", [9000, 9100], 101, {"sinks": (8,)}, q_size=4), {0, 1}),
-        (paged("past_one_wave", [6000], 1024, **LLAMA), {0}),
-        (paged("group_of_7", [5000], 61, {"out_dtype": torch.float32}, heads=(14, 2), dims=(40, 104)), {0}),
-        (paged("wide", [5000], 70, heads=(2, 1), dims=(256, 256), dtype=torch.float16), {0}),
-        (paged("skewed", [40, 0, 12_000, 90], 12, {"alibi_slopes": (4, 8), "softcap": 9.0}), {2}),
-        (paged("window", [9000], 200, {"window": 3000, "key_start": [6100]}, page_size=3), {0}),
-        (paged("pages_of_1", [7000], 20, page_size=1, indices="int64"), {0}),
-        (paged("e4m3", [7000, 8000], 20, cache_dtype=E4M3, scales="sequence"), {0, 1}),
-        (paged("dynamic", [7000], 20, cache_dtype=E4M3, scales="dynamic", spread=30), {0}),
-        (paged("dynamic_fp16", [7000], 20, cache_dtype=E4M3, scales="dynamic", dtype=torch.float16), {0}),
-        (paged("tree", [7000, 4020], 64, {"window": 3500}, tree="deep"), {0, 1}),
-        (paged("tall", [9000], 2, heads=(71, 1)), {0}),
-        (paged("mixed", [900, 16_000, 70, 0, 300], [1, 64, 70, 0, 2], margins=(3, 5)), {1}),
-        (paged("many_sequences", [130] * 600 + [20_000], [1] * 300 + [9] * 301), {600}),
-        (paged("more_than_a_warp", [4000] * 40, 9, heads=(4, 1)), set(range(40))),
-        (paged("short_in_a_large_table", [100, 120], 30, spare=500), set()),
-    ],
-    ids=lambda value: getattr(value, "name", ""),
-)
-# fmt: on
+@pytest.mark.parametrize(("case", "split"), OVER_A_CACHE, ids=lambda value: getattr(value, "name", ""))
 def test_over_a_cache(backend, splits, case, split):
     arguments = case.build("cuda")
     first = check_paged(**arguments)

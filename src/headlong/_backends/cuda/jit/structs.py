@@ -70,6 +70,16 @@ def arguments_of(source: Source) -> Type:
     return _read(source.path, "Arguments")
 
 
+@functools.cache
+def locate(path: str, field: str) -> tuple[str, int]:
+    """Return the `struct` code and the offset of a number in a kernel's arguments, from its dotted name."""
+    start, kind = 0, _read(path, "Arguments")
+    for name in field.split("."):
+        offset, kind = kind.members[name]
+        start += offset
+    return kind.code, start
+
+
 def assertions(kind: Type) -> Iterator[str]:
     """Yield C++ that fails to compile unless the layout is the compiler's."""
     if 0 in kind.members:

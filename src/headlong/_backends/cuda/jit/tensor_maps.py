@@ -5,8 +5,9 @@ Their elements are 16 bits wide. An FP8 tensor goes as pairs of bytes.
 
 import ctypes
 import functools
+import struct
 from collections.abc import Sequence
-from ctypes import c_uint32, c_uint64, c_void_p
+from ctypes import c_uint32, c_void_p
 from typing import NamedTuple
 
 from headlong._backends.cuda.jit.driver import check, library
@@ -48,9 +49,8 @@ class View:
     first element, counted from the tensor's."""
 
     def __init__(self, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int], start: int = 0) -> None:
-        self.sizes = (c_uint64 * 5)(*sizes)
-        self.strides = (c_uint64 * 4)(*(stride * _ELEMENT_BYTES for stride in strides))
-        self.box = (c_uint32 * 5)(*box)
+        self.sizes, self.box = struct.pack("5Q", *sizes), struct.pack("5I", *box)  # as the driver takes them
+        self.strides = struct.pack("4Q", *[stride * _ELEMENT_BYTES for stride in strides])
         self.start_bytes = start * _ELEMENT_BYTES
 
 

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 
 from headlong._backends.cuda import registry
-from headlong._backends.cuda.arguments import INT_MAX, Fields, Problem, scale_table, score_scale
+from headlong._backends.cuda.arguments import INT_MAX, Fields, Problem, problem_formulas, scale_table, score_scale
 from headlong._backends.cuda.jit import tensor_maps
 from headlong._backends.cuda.jit.program import Counters, Mapped, Program
 from headlong._backends.cuda.jit.source import Source
-from headlong._backends.cuda.jit.tensor_maps import PANEL_COLUMNS, Layout
+from headlong._backends.cuda.jit.tensor_maps import PANEL_COLUMNS, Layout, View
 from headlong._backends.cuda.jit.wgmma import fp8_wgmma_header, wgmma_header
 from headlong._backends.cuda.sm90 import L2_BYTES, SHARED_BYTES, kv_splits, round_up
-from headlong._core.calls import Plan
+from headlong._core.calls import Plan, size_class
 from headlong._core.limits import FP8_DTYPES, MAX_LENGTH
 from headlong._core.spec import Spec
 
@@ -186,34 +186,41 @@ class Shape(NamedTuple):
     variant: Variant
     tiles: Tiles | Fp8Tiles
     heads_per_tile: int
-    work_tiles: int  # that are whole Q tiles
+    ctas: int
     slots: int  # for KV splits
+    slot_rows: int
 
     @property
     def tokens_per_tile(self) -> int:
         return self.tiles.rows // self.heads_per_tile
 
 
+def count_q_tiles(tokens: int, batch: int, packed: bool, tokens_per_tile: int) -> int:
+    """For one slice of heads. Packed ones count as in `tiles_before` in kernels/sm90/forward/scheduler.cuh."""
+    if packed:
+        return (tokens + (batch + 2) * (tokens_per_tile - 1)) // tokens_per_tile
+    return batch * -(-tokens // tokens_per_tile)
+
+
 def choose_shape(call: Spec) -> Shape:
     q, k, batch, packed, paged = call.q, call.kv.k, call.batch, call.packed, call.kv.paged
-    (*_, tokens, heads, head_dim), fp8 = q.shape, q.dtype in FP8_DTYPES
+    (*_, tokens, heads, head_dim), fp8, sms = q.shape, q.dtype in FP8_DTYPES, registry.target(q.device).sms
+    if paged:
+        tokens, batch = size_class(tokens) if packed else tokens, size_class(batch)
     dims = head_dim, call.v.shape[-1]
     rows = (choose_fp8_tiles if fp8 else choose_tiles)(*dims).rows
     # With `batch_invariant` the sizes may not count, since a tile's tokens decide where its KV tiles start.
     sizes = (MAX_LENGTH, 0) if call.batch_invariant else (tokens, batch * packed)
     heads_per_tile = choose_heads_per_tile(heads // k.shape[-2], rows, *sizes)
-    tokens_per_tile, slices = rows // heads_per_tile, heads // heads_per_tile
-    if packed:  # as `tiles_before` in kernels/sm90/forward/scheduler.cuh counts them
-        work_tiles = slices * ((tokens + (batch + 2) * (tokens_per_tile - 1)) // tokens_per_tile)
-    else:
-        work_tiles = slices * batch * -(-tokens // tokens_per_tile)
-    slots = 0 if fp8 else kv_splits.count_slots(call, work_tiles, registry.target(q.device).sms)
+    work_tiles = heads // heads_per_tile * count_q_tiles(tokens, batch, packed, rows // heads_per_tile)
+    slots = 0 if fp8 else kv_splits.count_slots(call, tokens, batch, work_tiles, sms)
 
     biased = call.score.alibi_slopes is not None
     biased |= not fp8 and (k.dtype != q.dtype or score_scale(call) < _SMALLEST_SCALE)
     optional = paged or slots > 0, call.mask.draft is not None, call.scales.k.dynamic
     variant = Variant(q.dtype, k.dtype, call.out_dtype, packed, paged, call.score.nonlinear, biased, *optional)
-    return Shape(variant, variant.tiles(*dims), heads_per_tile, work_tiles, slots)
+    slot_rows = min(tokens, rows // heads_per_tile) * heads_per_tile
+    return Shape(variant, variant.tiles(*dims), heads_per_tile, min(max(work_tiles, slots), sms), slots, slot_rows)
 
 
 def plan(call: Spec) -> Plan:
@@ -229,11 +236,22 @@ def plan(call: Spec) -> Plan:
 def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
     """Packed sequences in a cache that have at most `short_queries` are left to the decode kernel."""
     call, scales = problem.call, problem.call.scales
-    variant, tiles, heads_per_tile, work_tiles, slots = shape = choose_shape(call)
+    variant, tiles, heads_per_tile, ctas, slots, slot_rows = shape = choose_shape(call)
     paged, fp8, tokens_per_tile = variant.paged, isinstance(tiles, Fp8Tiles), shape.tokens_per_tile
     layouts = (Layout.of(tensor.shape, tensor.stride()) for tensor in (problem.q, problem.k, problem.v))
     q, k, v = (layout.in_pairs() if fp8 else layout for layout in layouts)
-    slices, ctas = q.heads // heads_per_tile, min(max(work_tiles, slots), program.target.sms)
+    slices, packed, sizes = q.heads // heads_per_tile, variant.packed, (call.q.shape[0], call.batch)
+
+    def work_tiles(rows: int, batch: int) -> int:
+        return slices * count_q_tiles(rows if packed else q.rows, batch, packed, tokens_per_tile)
+
+    def q_view(rows: int, batch: int) -> View:
+        layout = Layout(1, rows, *q[2:]) if packed else Layout(rows, *q[1:])
+        return tensor_maps.grouped_rows(layout, heads_per_tile, tokens_per_tile)
+
+    def out_view(rows: int, batch: int) -> View:
+        tokens = rows if packed else rows * q.rows
+        return tensor_maps.bounded_groups(tokens, q.heads, v.columns, heads_per_tile, tokens_per_tile)
 
     def kv_map(layout: Layout, tensor: torch.Tensor) -> Mapped | None:
         if not fp8 and variant.cache_format != variant.input_format:  # such keys are gathered
@@ -246,13 +264,12 @@ def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
         own = dict(query_scales=scale_table(scales.q), output_scales=scale_table(scales.out))
         own |= dict(query_factor=scales.q.factor, output_factor=scales.out.factor)
     else:
-        view = tensor_maps.bounded_groups(q.batch * q.rows, q.heads, v.columns, heads_per_tile, tokens_per_tile)
-        splits = kv_splits.scratch(slots, min(q.rows, tokens_per_tile) * heads_per_tile, v.columns) if slots else None
-        own = dict(out=Mapped(view, problem.out), splits=splits)
+        splits = kv_splits.scratch(slots, slot_rows, v.columns) if slots else None
+        own = dict(out=Mapped(out_view(*sizes), problem.out, out_view), splits=splits)
     fields = problem.fields(short_queries, pools=paged or fp8)
     schedule = dict(
-        counter=Counters() if variant.splits or work_tiles > ctas else None,
-        work_tiles=work_tiles,
+        counter=Counters() if variant.splits or work_tiles(*sizes) > ctas else None,
+        work_tiles=work_tiles(*sizes),
         max_tiles=INT_MAX,
         heads_per_tile=heads_per_tile,
         tokens_per_tile=tokens_per_tile,
@@ -264,7 +281,8 @@ def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
     program.add(
         source(variant, tiles),
         (ctas, 1),
-        q=Mapped(tensor_maps.grouped_rows(q, heads_per_tile, tokens_per_tile), problem.q),
+        {**problem_formulas(call), "schedule.work_tiles": work_tiles},
+        q=Mapped(q_view(*sizes), problem.q, q_view),
         k=kv_map(k, problem.k),
         v=kv_map(v, problem.v),
         problem=fields,

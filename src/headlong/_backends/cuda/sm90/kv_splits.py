@@ -3,7 +3,7 @@
 import functools
 
 from headlong._backends.cuda import registry
-from headlong._backends.cuda.arguments import Fields, Problem
+from headlong._backends.cuda.arguments import Fields, Problem, problem_formulas
 from headlong._backends.cuda.jit.program import Program, Scratch
 from headlong._backends.cuda.jit.source import Source
 from headlong._backends.cuda.jit.structs import FORMATS
@@ -32,9 +32,9 @@ def source() -> Source:
     return Source.of(registry.MERGE_SPLITS.path, constants, _THREADS)
 
 
-def count_slots(call: Spec, work_tiles: int, sms: int) -> int:
-    """Return how many splits of Q tiles the call needs room for: 0 if its sizes show that it would gain nothing."""
-    queries, keys, batch = call.q.shape[-3], call.kv.capacity, call.batch
+def count_slots(call: Spec, queries: int, batch: int, work_tiles: int, sms: int) -> int:
+    """Return how many splits of Q tiles a call of these sizes needs room for: 0 if it could gain nothing."""
+    keys = call.kv.capacity
     reach = min(keys, call.mask.left + call.mask.right + queries)
     if call.batch_invariant or reach < _MANY_KEYS or not 0 < batch <= _MAX_MEASURED_SEQUENCES:
         return 0
@@ -59,6 +59,7 @@ def add_merge(program: Program, problem: Problem, fields: Fields, schedule: Fiel
     program.add(
         source(),
         (_CTAS_PER_SM * program.target.sms, 1),
+        problem_formulas(call),
         problem=fields,
         splits=splits,
         heads_per_tile=schedule["heads_per_tile"],

@@ -16,6 +16,7 @@ _PACKED = Case("packed", [70, 0, 9], [140, 5, 9], _OPTIONS | {"sinks": (2,)}, he
 _DECODE = {"lengths": [600, 0, 17], "queries": 2, "options": _OPTIONS, "heads": (4, 1)}
 _PACKED_FP8 = _DECODE | {"queries": [2, 0, 1], "options": _OPTIONS | {"max_seqlen_q": 2}, "cache_dtype": E4M3}
 _CHUNK = {"lengths": [150], "queries": 20, "options": _OPTIONS, "heads": (2, 1)}
+_TURN = _CHUNK | {"lengths": [1100, 30]}
 _TREE = {"tree": "deep", "cache_dtype": E4M3, "scales": "dynamic"}
 
 # By the name of the family: the kernels that its calls launch, and the calls.
@@ -28,6 +29,10 @@ FAMILIES = {
             Paged(PagedCase("gathers", **_CHUNK, page_size=3, cache_dtype=E4M3)),
             Paged(PagedCase("tree", **_CHUNK, **_TREE)),
         ],
+    ),
+    "forward_split": (
+        {"forward", "merge_splits"},
+        [Paged(PagedCase("turn", **_TURN)), Paged(PagedCase("tree", **_TURN, **_TREE))],
     ),
     "forward_fp8": ({"forward_fp8"}, [Fp8(FP8Case.of(_DENSE)), Fp8(FP8Case.of(_PACKED))]),
     "backward": ({"forward", "backward_preprocess", "backward"}, [Backward(_DENSE, with_dlse=True)]),

@@ -279,8 +279,7 @@ def _with_rows(pool, rows, slots):
 def row_scales(rows, format):
     """The dynamic scale of each row, in fp32."""
     largest = torch.where(rows.isfinite(), rows.double().abs(), 0).amax(-1, keepdim=True)
-    ratio = (largest / torch.finfo(format).max).clamp(2**-126, torch.finfo(torch.float32).max)
-    return torch.where(largest == 0, 1, ratio).float()
+    return (largest / torch.finfo(format).max).clamp(2**-126, torch.finfo(torch.float32).max).float()
 
 
 def is_dynamic(cache):

@@ -123,7 +123,7 @@ def test_dynamic_scales_of_special_rows(backend, dtype):
     k[:, 1, -2:] = k.new_tensor(rows)
     k_cache, v_cache = with_dynamic_scales(pools_for(backend, dtype=E4M3))
     check_store(k, -k, k_cache, v_cache, torch.arange(6, device=backend.device))
-    assert k_cache.scale[0, :4, 1, 0].tolist() == [1, 1, 2**-6, 2]
+    assert k_cache.scale[0, :4, 1, 0].tolist() == [2**-126, 2**-126, 2**-6, 2]
     assert contents(k_cache)[0, 1:4, 1, -1].tolist() == [448, 448, -448]
 
 

@@ -13,7 +13,7 @@ from headlong._backends.cuda.sm90.decode import MAX_QUERIES
 
 Calls = Iterator[Callable[[], object]]
 
-_KEYS = 1024  # enough that `attention` gives a few queries to the decode kernel
+_KEYS = 1024  # enough that `attention` splits them for a few queries
 _QUERIES = range(1, MAX_QUERIES + 2)  # each height of the decode kernel's tiles, and then prefill
 
 
@@ -65,8 +65,10 @@ def _attend(layer: Layer, tokens: list[Tensor], packed: bool, fp8: bool = False)
 
 
 def _forward(layer: Layer) -> Calls:
-    for queries, packed in itertools.product(_QUERIES, (False, True)):
-        yield partial(_attend, layer, layer.tokens(queries, _KEYS), packed)
+    for packed in (False, True):
+        for queries in _QUERIES:
+            yield partial(_attend, layer, layer.tokens(queries, _KEYS), packed)
+        yield partial(_attend, layer, layer.tokens(16, 16), packed)  # with no KV splits
     yield lambda: hl.qk_norm_rope(*layer.tokens(1, 1)[:2], **layer.rotation())
 
 

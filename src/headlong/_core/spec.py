@@ -351,7 +351,8 @@ class Scale(NamedTuple):
     """FP8 data stands for `data * factor * tensor`. Other data has the defaults.
 
     Both caches have `dynamic` scales, or neither has. A store sets such a scale as `QuantizeCall` says, from the row
-    that it would otherwise store. Those of keys that are not live may hold anything.
+    that it would otherwise store, but gives a row of zeros `MIN_SCALE`: kernels take a scale for the size of its row.
+    Those of keys that are not live may hold anything.
     """
 
     factor: float = 1.0

@@ -33,7 +33,7 @@ def test_a_large_value_with_no_weight_costs_the_others_nothing(backend, dtype, p
 
 @each_dtype
 def test_a_row_of_zeros_costs_small_values_nothing(backend, dtype):
-    """Its scale is 1, which says nothing of its size."""
+    """With a scale of 1, the others' P would underflow beside its own."""
     v = randn(300, 64, seed=1) * 2.0**-40
     v[::7] = 0
     check(backend, dtype, randn(300), v)

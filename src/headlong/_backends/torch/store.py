@@ -5,7 +5,7 @@ from torch import Tensor
 
 from headlong._backends.torch.quantize import find_scale, saturated
 from headlong._core.calls import Plan, StoreCall
-from headlong._core.limits import FP8_DTYPES, lse_dtype
+from headlong._core.limits import FP8_DTYPES, MIN_SCALE, lse_dtype
 from headlong._core.spec import Scale
 
 
@@ -35,7 +35,7 @@ def run(call: StoreCall) -> None:
 
     for tokens, cache, scale in ((call.k, call.cache.k, call.scales.k), (call.v, call.cache.v, call.scales.v)):
         if scale.dynamic and scale.tensor is not None:
-            put(found := find_scale(tokens, (-1,), cache.dtype), scale.tensor)
+            put(found := find_scale(tokens, (-1,), cache.dtype, MIN_SCALE), scale.tensor)
             scale = Scale(1.0, found)
         if cache.dtype in FP8_DTYPES:  # PyTorch indexes FP8 only on some devices
             tokens, cache = _quantize(tokens, cache.dtype, scale).view(torch.uint8), cache.view(torch.uint8)

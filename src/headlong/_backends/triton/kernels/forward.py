@@ -166,7 +166,7 @@ def attention_forward(
                 v = widen(load_rows(inputs.v, v_rows, columns, wanted), P_DTYPE, FP8)
                 if cache.v_dynamic is not None:
                     v_scales = load_dynamic_scales(cache.v_dynamic, pages, offsets, kv_head, wanted)
-                    p, factor, acc_scale = scale_by_key(p, v_scales, v, acc_scale, factor)
+                    p, factor, acc_scale = scale_by_key(p, v_scales, acc_scale, factor)
                 acc = gemm(acc * factor[:, None], p.to(P_DTYPE), v, PRECISION)
         if cache.v_dynamic is not None:
             acc = acc * (P_SCALE / P_TOP) * acc_scale[:, None]

@@ -43,10 +43,10 @@ def finite_magnitudes(tile: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def scale_for(largest: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
-    """Return the scale that `QuantizeCall` defines, from the largest of the `finite_magnitudes`."""
+    """Return the dynamic scale of a row, from the largest of the `finite_magnitudes`."""
     limit = tl.full(largest.shape, 57344.0 if FP8 == E5M2 else 448.0, tl.float32)
     scale = tl.div_rn(largest.to(tl.float32, bitcast=True), limit)
-    return tl.where(largest == 0, 1.0, tl.maximum(scale, _MIN_SCALE))
+    return tl.maximum(scale, _MIN_SCALE)
 
 
 @triton.jit
@@ -85,7 +85,8 @@ def scale_to_fp8(
     """A program takes one tile. The last go first, since the L2 cache may still hold them."""
     program = first_program + tl.program_id(0).to(tl.int64)
     head, tile = program % tiling.heads, tiling.tiles - 1 - program // tiling.heads
-    scale = scale_for(tl.load(largest + head % tiling.scales), FP8)
+    bits = tl.load(largest + head % tiling.scales)
+    scale = tl.where(bits == 0, 1.0, scale_for(bits, FP8))
     tl.store(scales + program, scale, program < tiling.scales)
 
     pointers, inside = _locate(x, tiling, head, tile, ROWS, COLUMNS)

@@ -53,16 +53,12 @@ def add_tile(
 
 
 @triton.jit
-def scale_by_key(
-    p: tl.tensor, scales: tl.tensor, v: tl.tensor, acc_scale: tl.tensor, factor: tl.tensor
-) -> tuple[tl.tensor, ...]:
+def scale_by_key(p: tl.tensor, scales: tl.tensor, acc_scale: tl.tensor, factor: tl.tensor) -> tuple[tl.tensor, ...]:
     """Fold V's dynamic scales into P. Return P, the factor for the accumulator, and what that now counts in.
 
     The products may lie far outside the range of P's dtype. So each row keeps their running max, `acc_scale`, and its P
     and accumulator are relative to that, times `P_TOP`.
     """
-    if v.dtype == tl.float16:  # a row of zeros has the scale 1, beside which all others' P could underflow
-        scales = tl.where(tl.max((v != 0).to(tl.int32), 1) != 0, scales, scales * 0.0)
     p *= scales[None, :]
     earlier = acc_scale * factor
     acc_scale = tl.maximum(tl.maximum(earlier, tl.max(tl.abs(p), 1)), 2.0**-100)

@@ -34,7 +34,7 @@ template <Format FORMAT>
 DEVICE float dynamic_scale(float own_amax, int lanes) {
   const u32 group = ALL_LANES >> 32 - lanes << (lane_index() & -lanes);
   const float largest = __uint_as_float(__reduce_max_sync(group, __float_as_uint(own_amax)));
-  return largest == 0 ? 1 : fmaxf(__fdiv_rn(largest, FORMAT == Format::float8_e4m3fn ? 448 : 57344), 0x1p-126f);
+  return fmaxf(__fdiv_rn(largest, FORMAT == Format::float8_e4m3fn ? 448 : 57344), 0x1p-126f);
 }
 
 // Rounds two numbers to a format of 8 or 16 bits, `low` at the lower address. FP8 saturates, and keeps NaN.

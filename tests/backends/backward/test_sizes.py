@@ -91,4 +91,4 @@ def test_new_sizes_do_not_recompile(backend, packed):
         if step % 10 == 0:
             assert_gradients_match(gradients, dout, **arguments)
     # Of the forward and backward passes together.
-    assert kernels_loaded(backend) - before <= {"cuda": 3, "triton": 12}[backend.name]
+    assert kernels_loaded(backend) - before <= {"cuda": 5 if packed else 3, "triton": 12}[backend.name]

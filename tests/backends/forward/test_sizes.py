@@ -115,4 +115,5 @@ def test_new_sizes_do_not_recompile(backend, packed):
         result = attend(**arguments)
         if step % 10 == 0:
             assert_matches(result, **arguments)
-    assert kernels_loaded(backend) - before <= {"cuda": 1, "triton": 3}[backend.name]
+    # Some packed calls have enough keys for the variant with KV splits, and their merge.
+    assert kernels_loaded(backend) - before <= {"cuda": 3 if packed else 1, "triton": 3}[backend.name]

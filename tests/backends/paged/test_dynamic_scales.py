@@ -11,7 +11,10 @@ each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, to
 
 
 def check(backend, dtype, scores, v):
-    """Store keys that have these scores, and the values `v`, [keys, 64]. Then attend, with fp32 output."""
+    """Store keys that have these scores, and the values `v`, [keys, 64]. Then attend, with fp32 output.
+
+    On a GPU, many queries follow the one, since another kernel may take them.
+    """
     k = torch.zeros(1, len(v), 1, 64)
     k[0, :, 0, 0] = scores
     q = torch.zeros(1, 1, 4, 64, dtype=dtype, device=backend.device)
@@ -20,7 +23,15 @@ def check(backend, dtype, scores, v):
     tokens = k.to(backend.device), v.view(k.shape).to(backend.device)
     headlong.store_kv(*tokens, k_cache, v_cache, torch.arange(len(v), device=backend.device)[None])
     lengths = indices([len(v)], backend.device)
-    return check_paged(q=q, k_cache=k_cache, v_cache=v_cache, seq_lens=lengths, out_dtype=torch.float32)[0]
+    arguments = {
+        "k_cache": k_cache,
+        "v_cache": v_cache,
+        "seq_lens": lengths,
+        "out_dtype": torch.float32,
+        "causal": False,
+    }
+    counts = (1, 20) if backend.device == "cuda" else (1,)
+    return torch.cat([check_paged(q=q.repeat(1, count, 1, 1), **arguments)[0] for count in counts], 1)
 
 
 @each_dtype
@@ -42,5 +53,5 @@ def test_a_row_of_zeros_costs_small_values_nothing(backend, dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("size", [2.0**126, 2.0**-90])
 def test_values_near_the_ends_of_fp32s_range(backend, dtype, size):
-    out = check(backend, dtype, torch.zeros(300), torch.full((300, 64), size))
+    out = check(backend, dtype, torch.zeros(600), torch.full((600, 64), size))  # enough for KV splits
     assert (out / size - 1).abs().max() < 2**-7

@@ -42,7 +42,7 @@ def test_small_weights_count_in_a_long_row(backend):
     q = torch.zeros(1, 64, 1, 64, dtype=torch.bfloat16, device="cuda")
     k = q.new_zeros(1, 2**17, 1, 64)
     q[..., 0], k[0, -1, 0, 0] = 1, 17
-    _, lse = headlong.attention(q, k, k, scale=1.0, return_lse=True)
+    _, lse = headlong.attention(q, k, k, scale=1.0, batch_invariant=True, return_lse=True)  # with no KV splits
     assert (lse - math.log(math.exp(17) + 2**17 - 1)).abs().max() < 1e-4
 
 

@@ -43,7 +43,7 @@ QUERIES = [
     *(PagedCase(f"group_{group}", PAIR, heads=(group * kv_heads, kv_heads))
       for group, kv_heads in ((1, 3), (3, 3), (7, 2), (8, 2), (16, 2), (32, 1), (71, 1), (128, 1))),
     PagedCase("group_7_drafts_5", PAIR, 5, heads=(14, 2)),
-    PagedCase("group_71_drafts_3", [70], 3, heads=(71, 1), page_size=3),
+    PagedCase("group_71_drafts_3", [70], 3, heads=(71, 1), cache_dtype=E4M3),
     PagedCase("chunk_of_9", [9, 100], 9),
     PagedCase("chunk", [70, 261], 70, heads=(4, 2)),
     PagedCase("chunk_page_3", [200], 130, heads=(2, 1), page_size=3, pool="head_major"),
@@ -216,7 +216,7 @@ LARGE = [
     PagedCase("long_contiguous", [7001, 12000], page_size=None, pool="head_major", q_size=3, **WIDE),
     PagedCase("long_window", [40000, 6000], 2, {"window": 5000, "key_start": [0, 3333]}, q_size=3, **WIDE),
     PagedCase("long_group_32", [9000, 4100], heads=(32, 1), q_size=3, large=True),
-    PagedCase("long_group_71", [5000], 3, heads=(71, 1), page_size=3, q_size=3, large=True),
+    PagedCase("long_group_71", [5000], 3, heads=(71, 1), cache_dtype=E4M3, q_size=3, large=True),
     PagedCase("long_drafts", [8193, 3, 4099], 8, heads=(8, 2), q_size=3, large=True),
     PagedCase("long_alibi", [20000], 2, {"alibi_slopes": (8,)}, large=True),
     PagedCase("long_batch_invariant", [9000, 0, 2049], 1, {"batch_invariant": True}, q_size=3, **WIDE),

@@ -94,8 +94,10 @@ def _batches(layer: Layer) -> Iterator[tuple[list[Tensor], dict[str, Any]]]:
     for (k_cache, v_cache), queries, invariant in itertools.product(layer.caches(), _QUERIES, (False, True)):
         tokens = layer.tokens(queries, queries)
         arguments = common | {"k_cache": k_cache, "v_cache": v_cache, "batch_invariant": invariant}
-        yield tokens, arguments
-        yield [x[0] for x in tokens], arguments | {"cu_seqlens_q": torch.tensor([0, queries])}
+        # With a table and a first key, the forward kernel gathers its keys, as it does from small pages.
+        for pages in ({}, {"block_table": torch.tensor([[0]]), "key_start": torch.tensor([0])}):
+            yield tokens, arguments | pages
+            yield [x[0] for x in tokens], arguments | pages | {"cu_seqlens_q": torch.tensor([0, queries])}
 
 
 def _paged(layer: Layer) -> Calls:

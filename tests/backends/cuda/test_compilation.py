@@ -20,8 +20,10 @@ PLAIN = Variant(bfloat16, bfloat16, bfloat16, packed=False, paged=False, nonline
 LOADED = Variant(float16, float16, float16, packed=True, paged=False, nonlinear=True, biased=True)
 WIDE = LOADED._replace(output_format=float32)
 PAGED = LOADED._replace(paged=True, splits=True)
-QUANTISED = PLAIN._replace(cache_format=float8_e4m3fn, packed=True, paged=True, biased=True, splits=True)
-DYNAMIC = QUANTISED._replace(dynamic_scales=True, drafts=True)
+TREE = PLAIN._replace(paged=True, splits=True, drafts=True)
+GATHERED = PLAIN._replace(packed=True, paged=True, splits=True, gathered=True)
+QUANTISED = GATHERED._replace(cache_format=float8_e4m3fn)
+DYNAMIC = QUANTISED._replace(dynamic_scales=True)
 
 # The widest dims of each row of the tile table, where registers are scarcest, and the most uneven.
 DIMS = [(64, 64), (96, 96), (128, 128), (160, 160), (192, 192), (256, 256), (192, 128), (256, 8), (8, 256)]
@@ -54,28 +56,38 @@ def compile_cleanly(source):
 
 @pytest.mark.parametrize(
     ("variant", "dims"),
-    [
-        *((LOADED, dims) for dims in DIMS),
-        (WIDE, (128, 128)),
-        (PAGED, (128, 128)),
-        (QUANTISED, (64, 64)),
-        (DYNAMIC, (128, 128)),
-        (DYNAMIC._replace(input_format=float16), (128, 128)),
-    ],
+    [*((LOADED, dims) for dims in DIMS), (WIDE, (128, 128)), (PAGED, (128, 128)), (TREE, (128, 128))],
     ids=str,
 )
 def test_forward_has_no_spill_and_no_serialised_wgmma(variant, dims):
     compile_cleanly(forward.source(variant, variant.tiles(*dims)))
 
 
+def disassemble(cubin, folder):
+    disassembler = pytest.importorskip("triton").knobs.nvidia.nvdisasm.path
+    (folder / "kernel.cubin").write_bytes(cubin)
+    return subprocess.check_output([disassembler, "-c", folder / "kernel.cubin"], text=True)
+
+
+@pytest.mark.parametrize(
+    ("variant", "dim"),
+    [(GATHERED, 128), (QUANTISED, 64), (DYNAMIC, 128), (DYNAMIC._replace(input_format=float16), 256)],
+    ids=str,
+)
+def test_gathering_costs_the_consumers_no_spill(variant, dim, tmp_path):
+    """The producers, which have few registers, do keep some values in local memory."""
+    compiled = compile_or_skip(forward.source(variant, variant.tiles(dim, dim)))
+    assert not re.search(r"warning|C75\d\d", compiled.log), compiled.log
+    code = disassemble(compiled.cubin, tmp_path)
+    assert not re.search(r"\b(STL|LDL)", code[code.index("HGMMA") : code.rindex("HGMMA")])
+
+
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_exponentials_run_under_the_output_product(dim, tmp_path):
-    disassembler = pytest.importorskip("triton").knobs.nvidia.nvdisasm.path
     tiles = choose_tiles(dim, dim)
-    (tmp_path / "kernel.cubin").write_bytes(compile_cleanly(forward.source(PLAIN, tiles)))
-    code = subprocess.run([disassembler, "-c", tmp_path / "kernel.cubin"], capture_output=True, text=True, check=True)
+    code = disassemble(compile_cleanly(forward.source(PLAIN, tiles)), tmp_path)
     # From the wait that leaves one product running to the wait for that one.
-    (overlapped,) = re.findall(r"DEPBAR\.LE gsb0, 0x1(.*?)DEPBAR\.LE gsb0, 0x0", code.stdout, re.DOTALL)
+    (overlapped,) = re.findall(r"DEPBAR\.LE gsb0, 0x1(.*?)DEPBAR\.LE gsb0, 0x0", code, re.DOTALL)
     assert overlapped.count("MUFU.EX2") >= 0.75 * tiles.tile_keys / 2
 
 

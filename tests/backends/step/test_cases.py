@@ -57,7 +57,7 @@ QUERIES = [
     StepCase("drafts_past_the_keys_not_causal", [2, 0, 5], 4, {"causal": False}, heads=(4, 1), positions="token"),
     *(StepCase(f"group_{group}", PAIR, heads=(group * kv_heads, kv_heads))
       for group, kv_heads in ((1, 3), (3, 3), (7, 2), (32, 1), (71, 1))),
-    StepCase("group_71_drafts_3", [70], 3, heads=(71, 1), page_size=3),
+    StepCase("group_71_drafts_3", [70], 3, heads=(71, 1), cache_dtype=E4M3),
     StepCase("chunk_of_9", [9, 100], 9),
     StepCase("chunk", **CHUNK, layout="qkv"),
     StepCase("chunk_page_1", **CHUNK, page_size=1, positions="column"),
@@ -133,7 +133,7 @@ LARGE = [
     StepCase("long_e4m3", [20001], 2, {"sinks": (8,)}, cache_dtype=E4M3, scales="head", **WIDE),
     StepCase("long_page_1", [9000, 5], page_size=1, **WIDE),
     StepCase("long_window", [20000, 6000], 2, {"window": 5000, "key_start": [0, 3333]}, **WIDE),
-    StepCase("long_group_71", [4097], 3, heads=(71, 1), page_size=3, large=True),
+    StepCase("long_group_71", [4097], 3, heads=(71, 1), cache_dtype=E4M3, large=True),
     StepCase("long_drafts", [8193, 3, 4099, 2052], 8, heads=(4, 1), large=True),
     StepCase("long_batch_invariant", [9000, 0, 2049], 2, {"batch_invariant": True}, large=True),
     StepCase("long_float32_over_float16", [9000], dtype=float32, cache_dtype=float16, page_size=None, pool="layer",

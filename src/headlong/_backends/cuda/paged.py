@@ -5,7 +5,6 @@ from typing import NamedTuple
 from torch import Tensor
 
 from headlong._backends.cuda import arguments, registry
-from headlong._backends.cuda.jit import tensor_maps
 from headlong._backends.cuda.jit.program import Program
 from headlong._backends.cuda.sm90 import decode, forward
 from headlong._core.calls import Plan, Repeat
@@ -74,8 +73,10 @@ def choose_kernels(call: Spec, step: bool = False) -> _Kernels:
 
 
 def is_too_tall(call: Spec, shape: decode.Shape) -> bool:
-    """Say whether the decode kernel would read each key several times, where the forward kernel's TMA reads it once."""
+    """Say whether the decode kernel would read each key several times, where the forward kernel reads it once.
+
+    That kernel is too slow at widening FP8 to gain by it.
+    """
     if shape.row_tiles == 1 or call.batch_invariant or call.k.dtype != call.q.dtype:
         return False
-    by_tma = call.kv.block_table is None or call.k.shape[1] % tensor_maps.BOX_ROWS == 0
-    return by_tma and registry.FORWARD.decline(call.q, call.k, call.v) is None
+    return registry.FORWARD.decline(call.q, call.k, call.v) is None

@@ -68,6 +68,16 @@ def test_prefill_through_boxes_and_gathers(backend, page_size, cache_dtype):
         check_paged(**case.build("cuda"))
 
 
+@pytest.mark.parametrize("dims", [(64, 64), (80, 48), (160, 160), (192, 128), (256, 256), (16, 256)], ids=str)
+@pytest.mark.parametrize("cache_dtype", [None, E4M3], ids=str)
+def test_gathers_for_every_shape_of_tile(backend, dims, cache_dtype):
+    """More Q tiles than SMs, of no KV tile, of one and of many."""
+    case = PagedCase(
+        "shapes", [900, 0, 30] * 20, 30, {}, 5, heads=(8, 4), dims=dims, cache_dtype=cache_dtype, large=True
+    )
+    check_paged(**case.build("cuda"))
+
+
 @pytest.mark.parametrize(
     ("queries", "options", "kernels"),
     [

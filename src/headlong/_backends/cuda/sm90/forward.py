@@ -20,6 +20,7 @@ from headlong._core.spec import Spec
 
 _SMALLEST_SCALE = 1e-30
 _WIDTH_STEP = 32  # between the widths that a Q tile's first KV tile may have; 16 loses more in code size than it saves
+_MOST_GATHERED_KEYS = 96  # one for each lane of three warps
 _BOOKKEEPING_BYTES = 1024  # barriers and tile descriptions
 
 # (consumers, keys a KV tile) up to each value dim. A thread holds value_dim / 2 + 3 * keys / 4 registers of output,
@@ -106,11 +107,12 @@ def _constants(tiles: Tiles | Fp8Tiles) -> dict[str, int]:
 
 
 @functools.cache
-def choose_tiles(head_dim: int, value_dim: int, optional_bytes: int = 0) -> Tiles:
+def choose_tiles(head_dim: int, value_dim: int, optional_bytes: int = 0, gathered: bool = False) -> Tiles:
     """Return the best shape that fits shared memory. A second stage of Q is worth most, then a wide KV tile, then a
     third stage of K and V."""
     dims = round_up(head_dim, 16), round_up(value_dim, 16)
     consumers, most_keys = next(shape for limit, shape in _SHAPES.items() if value_dim <= limit)
+    most_keys = min(most_keys, _MOST_GATHERED_KEYS) if gathered else most_keys
     candidates = (
         Tiles(*dims, consumers, keys, q_stages, kv_stages, optional_bytes)
         for q_stages, keys, kv_stages in itertools.product((2, 1), range(most_keys, 63, -16), (3, 2))
@@ -159,13 +161,14 @@ class Variant(NamedTuple):
     splits: bool = False  # as with any cache
     drafts: bool = False
     dynamic_scales: bool = False
+    gathered: bool = False
 
     def tiles(self, head_dim: int, value_dim: int) -> Tiles | Fp8Tiles:
         if self.input_format in FP8_DTYPES:
             return choose_fp8_tiles(head_dim, value_dim)
         # At most: a branch for each of 192 rows, and two scales for each of 128 keys in 4 stages.
         optional_bytes = self.splits * kv_splits.LIST_BYTES + self.drafts * 192 * 8 + self.dynamic_scales * 4 * 128 * 8
-        return choose_tiles(head_dim, value_dim, optional_bytes)
+        return choose_tiles(head_dim, value_dim, optional_bytes, self.gathered)
 
 
 @functools.cache
@@ -202,6 +205,14 @@ def count_q_tiles(tokens: int, batch: int, packed: bool, tokens_per_tile: int) -
     return batch * -(-tokens // tokens_per_tile)
 
 
+def is_gathered(call: Spec) -> bool:
+    """Say whether the keys are in a cache from which TMA cannot load most boxes as they are."""
+    kv = call.kv
+    starts_anywhere = call.mask.left < kv.capacity or call.sequences.key_start is not None
+    crosses_pages = kv.block_table is not None and (starts_anywhere or kv.k.shape[1] % tensor_maps.BOX_ROWS != 0)
+    return kv.paged and (crosses_pages or kv.k.dtype != call.q.dtype)
+
+
 def choose_shape(call: Spec) -> Shape:
     q, k, batch, packed, paged = call.q, call.kv.k, call.batch, call.packed, call.kv.paged
     (*_, tokens, heads, head_dim), fp8, sms = q.shape, q.dtype in FP8_DTYPES, registry.target(q.device).sms
@@ -215,12 +226,13 @@ def choose_shape(call: Spec) -> Shape:
     work_tiles = heads // heads_per_tile * count_q_tiles(tokens, batch, packed, rows // heads_per_tile)
     slots = 0 if fp8 else kv_splits.count_slots(call, tokens, batch, work_tiles, sms)
 
-    biased = call.score.alibi_slopes is not None
-    biased |= not fp8 and (k.dtype != q.dtype or score_scale(call) < _SMALLEST_SCALE)
-    optional = paged or slots > 0, call.mask.draft is not None, call.scales.k.dynamic
+    biased = call.score.alibi_slopes is not None or (not fp8 and score_scale(call) < _SMALLEST_SCALE)
+    optional = paged or slots > 0, call.mask.draft is not None, call.scales.k.dynamic, is_gathered(call)
     variant = Variant(q.dtype, k.dtype, call.out_dtype, packed, paged, call.score.nonlinear, biased, *optional)
     slot_rows = min(tokens, rows // heads_per_tile) * heads_per_tile
-    return Shape(variant, variant.tiles(*dims), heads_per_tile, min(max(work_tiles, slots), sms), slots, slot_rows)
+    # The way that the keys are loaded follows from the pages and the capacity, which may not change the bits either.
+    tiles = (variant._replace(gathered=True) if paged and call.batch_invariant else variant).tiles(*dims)
+    return Shape(variant, tiles, heads_per_tile, min(max(work_tiles, slots), sms), slots, slot_rows)
 
 
 def plan(call: Spec) -> Plan:
@@ -254,7 +266,7 @@ def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
         return tensor_maps.bounded_groups(tokens, q.heads, v.columns, heads_per_tile, tokens_per_tile)
 
     def kv_map(layout: Layout, tensor: torch.Tensor) -> Mapped | None:
-        if not fp8 and variant.cache_format != variant.input_format:  # such keys are gathered
+        if variant.gathered:
             return None
         view = tensor_maps.page_rows(layout) if paged else tensor_maps.bounded_rows(layout, tiles.tile_keys)
         return Mapped(view, tensor)

@@ -31,9 +31,6 @@ DEVICE void copy_chunk(u32 to, const char* from, u32 zeros) {
   }
 }
 
-// Which of two neighbouring positions this lane's chunk takes in a spread row, so that eight lanes share no bank.
-DEVICE int spread_side() { return lane_index() / 4 % 2; }
-
 // Dynamic scales, fp32 [pages, page_size, kv_heads]. Strides count elements.
 struct SlotScales {
   float* data;
@@ -67,33 +64,37 @@ struct Pool {
 
   DEVICE float scale(int sequence, int head) const { return scales.given() ? scales.at(sequence, head) : 1; }
 
+  DEVICE const char* at(Slot slot, int head) const {
+    return data + slot.page * page_stride + slot.row * row_stride + head * head_stride;
+  }
+
   // Starts copying a row for each of the first ROWS lanes, into the tile from `first_row` on. Where a lane has no slot,
-  // and past a row's end, the tile gets zeros. With SPREAD = 2 each 16 bytes lie beside room for as many more.
-  template <int ROWS, bool ONCE, int SPREAD = 1, class Tile>
+  // and past a row's end, the tile gets zeros.
+  template <int ROWS, bool ONCE, class Tile>
   DEVICE void gather(Tile& tile, int first_row, Slot slot, int head) const {
-    constexpr int CHUNKS = Tile::PANELS * 8 / SPREAD;
+    constexpr int CHUNKS = Tile::PANELS * 8;
     const u32 absent = __ballot_sync(ALL_LANES, !slot.exists()) >> lane_index() / 8;
-    const char* own = data + max(slot.page, 0) * page_stride + slot.row * row_stride + head * head_stride;
+    const char* own = at({max(slot.page, 0), slot.row}, head);
     // Eight neighbouring lanes copy one 128-byte line. Any other pattern costs a third of the memory's bandwidth.
-#pragma unroll(ONCE ? 8 : SPREAD == 2 && CHUNKS <= 8 ? 4 : 1)
+#pragma unroll(ONCE ? 8 : 1)
     for (int step = 0; step < ROWS; step += 4) {
       const int row = step + lane_index() / 8;
       const char* from = reinterpret_cast<const char*>(__shfl_sync(ALL_LANES, reinterpret_cast<u64>(own), row));
 #pragma unroll
       for (int line = 0; line < CHUNKS; line += 8) {
         const int chunk = line + lane_index() % 8;
-        if (CHUNKS % 8 != 0 && chunk >= CHUNKS) break;
-        copy_chunk<ONCE>(tile.chunk_address(first_row + row, SPREAD == 1 ? chunk : 2 * chunk + spread_side()),
-                         from + chunk * 16, (chunk * 16 < row_bytes ? absent : ~0u) & 1 << step);
+        copy_chunk<ONCE>(tile.chunk_address(first_row + row, chunk), from + chunk * 16,
+                         (chunk * 16 < row_bytes ? absent : ~0u) & 1 << step);
       }
     }
   }
 };
 
-// Waits until at most PENDING of this thread's gathers are under way.
+// A thread's gathers form groups, and it can wait for all but the latest few.
+DEVICE void commit_gathers() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING>
-DEVICE void pace_gathers() {
-  asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+DEVICE void wait_gathers_but() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
 // Waits for all of this thread's gathers.
@@ -155,45 +156,12 @@ struct KvTile {
 // The rows of one box of a `page_rows` map.
 constexpr int BOX_ROWS = 16;
 
-template <Format FROM, Format TO>
-DEVICE uint4 widen_eight(u32 first, u32 second) {
-  const uint2 early = widen_four<FROM, TO>(first), late = widen_four<FROM, TO>(second);
-  return {early.x, early.y, late.x, late.y};
-}
-
-// Widens FP8 rows, gathered with SPREAD = 2, where they lie. Each lane takes the chunks that it copied itself, and
-// loads one ahead, since wgmma keeps it waiting. It goes down the tile 8 rows at a time, the swizzle's period.
-template <Format FROM, Format TO, class Tile>
-DEVICE void widen_tile(Tile& tile) {
-  constexpr int STEPS = Tile::ROWS / 8, STRIDE = 8 * PANEL_ROW_BYTES / sizeof(uint4);
-  const int side = Tile::PANELS > 1 ? spread_side() : 0;  // one panel's rows need only the first four lanes
-#pragma unroll 1
-  for (int chunk = lane_index() % 8; chunk < Tile::COLUMNS / 16; chunk += 8) {
-#pragma unroll 1
-    for (int row = lane_index() / 8; row < 8; row += 4) {
-      const int offset = Tile::chunk_offset(row, 2 * chunk + side);
-      uint4* own = reinterpret_cast<uint4*>(tile.panels[0] + offset);
-      uint4* other = reinterpret_cast<uint4*>(tile.panels[0] + (offset ^ 16));
-      uint4 next = *own;
-#pragma unroll 2
-      for (int step = 0; step < STEPS; step++) {
-        const uint4 bytes = side ? uint4{next.z, next.w, next.x, next.y} : next;
-        if (step + 1 < STEPS) next = own[(step + 1) * STRIDE];
-        own[step * STRIDE] = widen_eight<FROM, TO>(bytes.x, bytes.y);
-        other[step * STRIDE] = widen_eight<FROM, TO>(bytes.z, bytes.w);
-      }
-    }
-  }
-}
-
-// Whole boxes of 16-bit rows go through TMA. Anything else is gathered: an edge, small pages, or FP8. Each lane
-// then calls `gather_more(row, slot)` for its rows, of which the last may lie past the tile.
-template <Format CACHE_FORMAT, Format TILE_FORMAT, class Tile, int STAGES, class More>
+// Whole boxes go through TMA, and an edge is gathered.
+template <class Tile, int STAGES>
 DEVICE void load_paged_tile(const Cache& cache, const Pool& pool, const TensorMap& map, KvTile at, Tile& tile,
-                            Pipeline<STAGES>& pipeline, u32 stage, More gather_more) {
-  constexpr bool NARROW = CACHE_FORMAT != TILE_FORMAT;
+                            Pipeline<STAGES>& pipeline, u32 stage) {
   const int lane = lane_index();
-  if (!NARROW && at.keys == Tile::ROWS) {
+  if (at.keys == Tile::ROWS) {
     const Slot slot = cache.locate(at.sequence, at.row + min(lane * BOX_ROWS, Tile::ROWS - BOX_ROWS));
     if (__all_sync(ALL_LANES, slot.exists() && slot.row + BOX_ROWS <= cache.page_size.value)) {
       Barrier& loaded = pipeline.acquire(stage);
@@ -211,32 +179,22 @@ DEVICE void load_paged_tile(const Cache& cache, const Pool& pool, const TensorMa
   Barrier& loaded = pipeline.acquire(stage);
 #pragma unroll 1
   for (int row = 0; row + 32 <= Tile::ROWS; row += 32) {
-    pool.gather<32, false, 1 + NARROW>(tile, row, slot, at.head);
-    gather_more(row + lane, slot);
+    pool.gather<32, false>(tile, row, slot, at.head);
     slot = locate(row + 32 + lane);
   }
-  if constexpr (Tile::ROWS % 32 != 0) {
-    pool.gather<16, false, 1 + NARROW>(tile, Tile::ROWS - 16, slot, at.head);
-    gather_more(Tile::ROWS - 16 + lane, slot);
-  }
+  if constexpr (Tile::ROWS % 32 != 0) pool.gather<16, false>(tile, Tile::ROWS - 16, slot, at.head);
   wait_gathers();
-  if constexpr (NARROW) widen_tile<CACHE_FORMAT, TILE_FORMAT>(tile);
   fence_async_proxy();
   __syncwarp();
   loaded.arrive_as_warp();
 }
 
-struct NothingMore {
-  DEVICE void operator()(int, Slot) const {}
-};
-
 // Fills a pipeline's next stage with the keys, or the values, that `pool` and `map` stand for. A whole warp calls it.
-template <bool PAGED, Format CACHE_FORMAT, Format TILE_FORMAT, class Tile, int STAGES, class More = NothingMore>
+template <bool PAGED, class Tile, int STAGES>
 DEVICE void load_kv_tile(const Cache& cache, const Pool& pool, const TensorMap& map, KvTile at, Tile (&tiles)[STAGES],
-                         Pipeline<STAGES>& pipeline, u32 stage, More gather_more = {}) {
+                         Pipeline<STAGES>& pipeline, u32 stage) {
   if constexpr (PAGED) {
-    load_paged_tile<CACHE_FORMAT, TILE_FORMAT>(cache, pool, map, at, tiles[stage % STAGES], pipeline, stage,
-                                               gather_more);
+    load_paged_tile(cache, pool, map, at, tiles[stage % STAGES], pipeline, stage);
   } else {
     Barrier& loaded = pipeline.acquire(stage);
     if (elect_one()) map.expect_and_load(tiles[stage % STAGES], loaded, at.box(Tile::ROWS));

@@ -10,6 +10,10 @@ struct SplitSequence {
   int index, first_query, queries;
   int splits;
   int first_slot, first_token;  // sums over the sequences before it in the list
+
+  // Its Q tiles are as many as without splits, but equal, since they all get as many splits.
+  DEVICE u32 tiles(u32 most_tokens) const { return (queries - 1) / most_tokens + 1; }
+  DEVICE int tokens_per_tile(u32 tiles) const { return (queries - 1) / tiles + 1; }
 };
 
 struct SplitList {

@@ -28,8 +28,7 @@ class Destination {
   DEVICE Destination(const Pool& pool, float factor, int sequence, Slot slot, int head, char* copy)
       : exists(slot.exists()),
         copy(copy),
-        row(const_cast<char*>(pool.data) + slot.page * pool.page_stride + slot.row * pool.row_stride +
-            head * pool.head_stride),
+        row(const_cast<char*>(pool.at(slot, head))),
         scale(pool.dynamic_scales.at(slot, head)),
         divisor(CACHE_FORMAT == INPUT_FORMAT || DYNAMIC_SCALES ? 1 : factor * pool.scale(sequence, head)) {}
 

@@ -9,6 +9,8 @@ DEVICE constexpr int p_exponent(Format p_format, Format v_format) {
   return p_format == Format::float16 ? 7 : v_format == Format::bfloat16 ? -16 : 0;
 }
 
+constexpr float SMALLEST_SCALE = 1e-30f;  // gives a uniform P as 0 does, and keeps a masked score at -inf
+
 DEVICE constexpr float power_of_two(int exponent) { return exponent < 0 ? 1.0f / (1 << -exponent) : 1 << exponent; }
 
 // The next two functions take one of a thread's two wgmma accumulator rows.

@@ -36,9 +36,9 @@ DEVICE void load_split(const Arguments& arguments, Shared& shared, u32 number, i
       Barrier& loaded = shared.pipeline.acquire(stage);
       if (key < end_key) {
         Stage& buffer = shared.stages[stage % STAGES];
-        pace_gathers<GATHERS_AHEAD>();
+        commit_gathers(), wait_gathers_but<GATHERS_AHEAD>();
         cache.keys.gather<LOADER_KEYS, true>(buffer.keys, first_row, slot, head);
-        pace_gathers<GATHERS_AHEAD>();
+        commit_gathers(), wait_gathers_but<GATHERS_AHEAD>();
         cache.values.gather<LOADER_KEYS, true>(buffer.values, first_row, slot, head);
         if (DYNAMIC_SCALES && lane_index() < LOADER_KEYS)
           cache.gather_scales(shared.scales_of(stage), first_row + lane, slot, head);

@@ -5,11 +5,13 @@
 //   warp 3       checks its pages, and stores its output by TMA
 //   warps 4...   CONSUMERS warpgroups of 64 rows each: S = Q·Kᵀ, softmax, O += P·V
 //
+// If GATHERED, warps 1 to 3 load K and V together, and warp 0 takes over the work of warp 3.
 // With SPLITS, the keys of a Q tile may be shared out among several work tiles, which smxx/merge_splits.cu then merges.
 //
 // sm90/forward.py sets the constants in capitals that are not defined here.
 #include "sm90/forward/consumer.cuh"
 #include "sm90/forward/dynamic_scales.cuh"
+#include "sm90/forward/gather.cuh"
 #include "sm90/forward/softmax.cuh"
 
 struct Arguments {
@@ -21,7 +23,7 @@ struct Arguments {
 
 constexpr bool FP32_OUTPUT = OUTPUT_FORMAT == Format::float32;
 static_assert(SPLITS || !PAGED, "a split shares out the check of the pages");
-static_assert(!QUANTISED || (PAGED && BIASED), "a cache's scale may be zero or negative");
+static_assert(!QUANTISED || GATHERED);
 
 using QueryTile = SharedTile<64 * CONSUMERS, HEAD_DIM>;
 using OutputTile = SharedTile<64 * CONSUMERS, VALUE_DIM>;
@@ -47,7 +49,7 @@ struct Shared {
   int has_invalid_page;                    // with `pages_checked`; `finished` frees it
   Optional<SPLITS, SplitList> split_list;  // warp 0's own
   Optional<DRAFTS, Branch[64 * CONSUMERS]> branches;  // each consumer warp's own
-  // Warp 1 to the consumers, with the keys. They read these until they release the next keys, hence the extra stage.
+  // Loaded with the keys. The consumers read these until they release the next keys, hence the extra stage.
   Optional<DYNAMIC_SCALES, KeyScales<TILE_KEYS>[KV_STAGES + 1]> scales;
 
   DEVICE KeyScales<TILE_KEYS>& scales_of(u32 stage) { return (*scales)[stage % (KV_STAGES + 1)]; }
@@ -67,12 +69,7 @@ DEVICE void load_kv_tiles(const Arguments& arguments, Shared& shared, Tile (&til
 #pragma unroll 1
     for (int kv_tile = work.kv.count - 1; kv_tile >= 0; kv_tile--, stage++) {
       if (KEYS && kv_tile == min(work.kv.count - 1, KV_TILES_LEFT_AT_FETCH)) shared.work_wanted.arrive_as_warp();
-      const auto gather_scales = [&](int row, Slot slot) {
-        if (KEYS && DYNAMIC_SCALES && row < TILE_KEYS)
-          cache.gather_scales(shared.scales_of(stage), row, slot, work.kv_head);
-      };
-      load_kv_tile<PAGED, CACHE_FORMAT, INPUT_FORMAT>(cache, KEYS ? cache.keys : cache.values, map,
-                                                      work.kv_tile(kv_tile), tiles, pipeline, stage, gather_scales);
+      load_kv_tile<PAGED>(cache, KEYS ? cache.keys : cache.values, map, work.kv_tile(kv_tile), tiles, pipeline, stage);
     }
   }
 }
@@ -90,20 +87,35 @@ DEVICE void check_pages(const Problem& problem, Shared& shared, const WorkTile& 
   if (lane_index() == 0) shared.pages_checked.arrive();
 }
 
+DEVICE void store_tile(const Arguments& arguments, Shared& shared, const WorkTile& work, u32 tile) {
+  const int row = work.batch * arguments.problem.batch.query_rows + work.query_row;
+  const int4 at = bounded_groups(arguments.schedule.tokens_per_tile, row, work.tokens, work.head);
+  shared.finished[tile % Q_STAGES].wait(shared.q_pipeline.parity(tile));
+  if (!FP32_OUTPUT && lane_index() == 0 && work.kv.is_last_segment() && !work.is_split()) {
+    arguments.out.store(shared.rows[tile % Q_STAGES].output, at);
+  }
+  __syncwarp();
+  shared.q_pipeline.release(tile);
+}
+
 DEVICE void store_tiles(const Arguments& arguments, Shared& shared) {
   WorkTile work;
   for (u32 tile = 0; take_work(shared, tile, work); tile++) {
     if constexpr (PAGED) check_pages(arguments.problem, shared, work);
-    const int row = work.batch * arguments.problem.batch.query_rows + work.query_row;
-    const int4 at = bounded_groups(arguments.schedule.tokens_per_tile, row, work.tokens, work.head);
-    shared.finished[tile % Q_STAGES].wait(shared.q_pipeline.parity(tile));
-    if (!FP32_OUTPUT && lane_index() == 0 && work.kv.is_last_segment() && !work.is_split()) {
-      arguments.out.store(shared.rows[tile % Q_STAGES].output, at);
-    }
-    __syncwarp();
-    shared.q_pipeline.release(tile);
+    store_tile(arguments, shared, work, tile);
   }
 }
+
+// The same work, for warp 0. No other warp writes the `WorkTile`s.
+struct Chores {
+  const Arguments& arguments;
+  Shared& shared;
+
+  DEVICE void check_pages(u32 tile) const { ::check_pages(arguments.problem, shared, shared.work[tile % WORK_STAGES]); }
+  DEVICE void store_before(u32 tile) const {
+    if (tile > 0) store_tile(arguments, shared, shared.work[(tile - 1) % WORK_STAGES], tile - 1);
+  }
+};
 
 // One warpgroup's 64 rows. Each KV tile's softmax overlaps the P·V of the tile before, and the other warpgroups' GEMMs.
 class Consumer : ConsumerBase<Shared> {
@@ -117,10 +129,11 @@ class Consumer : ConsumerBase<Shared> {
     for (; tile < schedule.max_tiles; tile++) {
       shared.work_pipeline.wait(tile);
       if (warp_uniform(work().tokens) == 0) return;
-      const Visits visits = shared.visits[tile % WORK_STAGES][warpgroup].uniform();
+      Visits visits = shared.visits[tile % WORK_STAGES][warpgroup].uniform();
       if constexpr (BIASED) load_biases();
       if constexpr (DRAFTS) load_branches();
       units = {};
+      if constexpr (FOLDS_SCALE) fold_scale(visits);
 #pragma unroll 1
       for (int kv_tile = warp_uniform(work().kv.count) - 1; kv_tile > visits.last; kv_tile--) skip_kv_tile();
       shared.q_pipeline.wait(tile);
@@ -148,6 +161,8 @@ class Consumer : ConsumerBase<Shared> {
  private:
   static constexpr int SHIFT = p_exponent(INPUT_FORMAT, DYNAMIC_SCALES ? INPUT_FORMAT : CACHE_FORMAT);
   static constexpr bool IN_UNITS = DYNAMIC_SCALES && INPUT_FORMAT == Format::float16;
+  // Whether the softmax takes the keys' scale with its own, at no cost for each score.
+  static constexpr bool FOLDS_SCALE = QUANTISED && !DYNAMIC_SCALES && !BIASED && !NONLINEAR;
   using Outer = OuterSums<VALUE_DIM / 2 + 4>;
 
   const KvSplits& splits;
@@ -155,6 +170,7 @@ class Consumer : ConsumerBase<Shared> {
   u32 p[TILE_KEYS / 4];  // of the KV tile in `stage`
   float output[VALUE_DIM / 2];
   Softmax<SHIFT> softmax;
+  float folded_scale;
   Units units;  // if IN_UNITS
 
   // The first KV tile holds the diagonal or the last keys, so it is cut to the narrowest width that covers them.
@@ -218,6 +234,7 @@ class Consumer : ConsumerBase<Shared> {
   template <int SIZE>
   DEVICE void start_scores(float (&scores)[SIZE], u32 index) {
     shared.key_pipeline.wait(index);
+    if constexpr (GATHERED && !QUANTISED) fence_async_proxy();
     gemm_ss(scores, Operand(shared.rows[tile % Q_STAGES].queries, warpgroup * 64),
             Operand(shared.keys[index % KV_STAGES]));
   }
@@ -230,14 +247,27 @@ class Consumer : ConsumerBase<Shared> {
   }
 
   // BIASED scores are scaled before the bias joins them. That also serves a scale that is zero or negative.
-  DEVICE float softmax_scale() const { return BIASED ? 1 : problem.score.scale; }
+  DEVICE float softmax_scale() const { return BIASED ? 1 : FOLDS_SCALE ? folded_scale : problem.score.scale; }
+
+  // The softmax needs a positive scale, so under a negative one every tile counts as partial, and is negated there.
+  DEVICE void fold_scale(Visits& visits) {
+    const float own = work().kv.count > 0 ? work().key_scale * problem.score.scale : 1;
+    const float scale = __int_as_float(warp_uniform(__float_as_int(own)));
+    folded_scale = fabsf(scale) < SMALLEST_SCALE ? SMALLEST_SCALE : fabsf(scale);
+    if (scale < 0) visits.full.make_all_partial(visits.last + 1);
+  }
 
   template <int SIZE>
   DEVICE void adjust_scores(float (&scores)[SIZE], u32 index, int kv_tile, bool masked) {
     if constexpr (DYNAMIC_SCALES) scale_columns(scores, shared.scales_of(index).keys);
     const float key_scale = QUANTISED ? work().key_scale : 1;
     apply_score(scores, kv_tile, {key_scale, key_scale});
-    if (masked) mask(scores, kv_tile);
+    if (!masked) return;
+    if (FOLDS_SCALE && key_scale < 0) {
+#pragma unroll
+      for (float& score : scores) score = -score;
+    }
+    mask(scores, kv_tile);
   }
 
   // ---- O += P·V.
@@ -256,6 +286,7 @@ class Consumer : ConsumerBase<Shared> {
 
   DEVICE void start_output() {
     shared.value_pipeline.wait(stage);
+    if constexpr (GATHERED && !QUANTISED) fence_async_proxy();
     gemm_rs(output, p, Operand(shared.values[stage % KV_STAGES]), has_output);
   }
 
@@ -302,14 +333,14 @@ extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS),
     shared.work_pipeline.initialise(CONSUMER_WARPS + 3, CONSUMERS);
     shared.q_pipeline.initialise(1);
     for (Barrier& barrier : shared.finished) barrier.initialise(32 * CONSUMER_WARPS);
-    shared.key_pipeline.initialise(CONSUMER_WARPS);
-    shared.value_pipeline.initialise(CONSUMER_WARPS);
-    shared.work_wanted.initialise(1);
+    constexpr int ARRIVALS = GATHERED ? Gatherer<Shared>::ARRIVALS : 1;
+    shared.key_pipeline.initialise(CONSUMER_WARPS, ARRIVALS);
+    shared.value_pipeline.initialise(CONSUMER_WARPS, ARRIVALS);
+    shared.work_wanted.initialise(GATHERED ? GATHER_WARPS : 1);
     if constexpr (PAGED) shared.pages_checked.initialise(1);
   } else if (threadIdx.x == 32) {
     arguments.q.prefetch_map();
-    arguments.k.prefetch_map();
-    arguments.v.prefetch_map();
+    if constexpr (!GATHERED) arguments.k.prefetch_map(), arguments.v.prefetch_map();
     arguments.out.prefetch_map();
   }
   finish_set_up();
@@ -321,7 +352,9 @@ extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS),
   if (warp < 4) {
     setmaxnreg_dec<PRODUCER_REGISTERS>();
     if (warp == 0) {
-      schedule_tiles<true>(arguments, shared, &*shared.split_list);
+      schedule_tiles<true>(arguments, shared, &*shared.split_list, Chores{arguments, shared});
+    } else if constexpr (GATHERED) {
+      Gatherer<Shared>(arguments.problem.cache, shared, warp - 1).run(arguments.schedule);
     } else if (warp == 1) {
       load_kv_tiles<true>(arguments, shared, shared.keys, shared.key_pipeline);
     } else if (warp == 2) {

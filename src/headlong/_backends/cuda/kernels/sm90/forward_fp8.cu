@@ -64,10 +64,8 @@ DEVICE void feed_kv_tiles(const Arguments& arguments, Shared& shared, int warp) 
         const KvTile at = work.kv_tile(kv_tile);
         const u32 next = stage + (kv_tile < kv_tiles - 1);
         const Cache& cache = arguments.problem.cache;
-        constexpr Format FP8 = CACHE_FORMAT;
-        load_kv_tile<PAGED, FP8, FP8>(cache, cache.values, arguments.v, at, shared.arrived, shared.arrival_pipeline,
-                                      next);
-        load_kv_tile<PAGED, FP8, FP8>(cache, cache.keys, arguments.k, at, shared.keys, shared.key_pipeline, next);
+        load_kv_tile<PAGED>(cache, cache.values, arguments.v, at, shared.arrived, shared.arrival_pipeline, next);
+        load_kv_tile<PAGED>(cache, cache.keys, arguments.k, at, shared.keys, shared.key_pipeline, next);
       }
       if (kv_tile == kv_tiles - 1) continue;
       shared.arrival_pipeline.wait(stage);
@@ -130,7 +128,7 @@ class Consumer : ConsumerBase<Shared> {
       scales[half] = common * head_scale(arguments.query_scales, half);
       if constexpr (!SCALED_EARLY) {
         scales[half] *= problem.score.scale;
-        if (fabsf(scales[half]) < Fp8Softmax::SMALLEST_SCALE) scales[half] = Fp8Softmax::SMALLEST_SCALE;
+        if (fabsf(scales[half]) < SMALLEST_SCALE) scales[half] = SMALLEST_SCALE;
       }
     }
     flipped = !SCALED_EARLY && __any_sync(ALL_LANES, scales[0] < 0 || scales[1] < 0);

@@ -82,10 +82,10 @@ extern "C" __global__ __launch_bounds__(THREADS, CTAS_PER_SM) void headlong_merg
     const int token = number - sequence.first_token, vec4 = (job % panels << shift) + (lane_index() & (1 << shift) - 1);
 
     // Q tiles count back from the last token.
-    const u32 tokens_per_tile = arguments.tokens_per_tile, slice = u32(head) / arguments.heads_per_tile;
-    const int tiles = (sequence.queries - 1) / tokens_per_tile + 1;
-    const int tile = (sequence.queries - 1 - token) / tokens_per_tile;
-    const int first_token = max(sequence.queries - (tile + 1) * arguments.tokens_per_tile, 0);
+    const u32 slice = u32(head) / arguments.heads_per_tile;
+    const int tiles = sequence.tiles(arguments.tokens_per_tile), tokens_per_tile = sequence.tokens_per_tile(tiles);
+    const int tile = u32(sequence.queries - 1 - token) / tokens_per_tile;
+    const int first_token = max(sequence.queries - (tile + 1) * tokens_per_tile, 0);
     const int row = (token - first_token - slice) * arguments.heads_per_tile + head;
     Own result = merge_slots(arguments, (sequence.first_slot + slice * tiles + tile) * arguments.splits.rows + row,
                              arguments.slices * tiles * arguments.splits.rows, sequence.splits, min(vec4, vec4s - 1),

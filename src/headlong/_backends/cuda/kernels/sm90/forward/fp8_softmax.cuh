@@ -14,9 +14,8 @@
 class Fp8Softmax {
  public:
   static constexpr float SHIFT = 8, HEADROOM = 16;
-  static constexpr float TINY = -3;                // a P below 2^TINY is tiny: E4M3 is subnormal from 2^-6 down
-  static constexpr float LARGE_EXPONENT = 1024;    // as in sm90/forward/softmax.cuh
-  static constexpr float SMALLEST_SCALE = 1e-30f;  // gives a uniform P as 0 does, and keeps a masked score at -inf
+  static constexpr float TINY = -3;              // a P below 2^TINY is tiny: E4M3 is subnormal from 2^-6 down
+  static constexpr float LARGE_EXPONENT = 1024;  // as in sm90/forward/softmax.cuh
 
   float factors[2];  // from the latest KV tile's P to the running max
 

@@ -31,7 +31,7 @@ struct Scheduler {
       place.x -= work.sequence * schedule.slices;
       sequence = batch.sequence<false>(work.sequence);
     }
-    fill(sequence, place, work);
+    fill(sequence, place, schedule.tokens_per_tile, work);
     return true;
   }
 
@@ -44,13 +44,14 @@ struct Scheduler {
     }
     const auto is_before = [&](int entry) { return list.sequences[entry].first_slot <= work_tile; };
     const SplitSequence& listed = list.sequences[last_that(0, list.count, is_before)];
-    const u32 tiles = divide_up(listed.queries, schedule.tokens_per_tile), own = work_tile - listed.first_slot;
+    const u32 tiles = listed.tiles(schedule.tokens_per_tile), own = work_tile - listed.first_slot;
     const u32 split = own / tiles / schedule.slices;
     work.sequence = listed.index;
     work.batch = PACKED ? 0 : listed.index;
     *work.split = {static_cast<u16>(work_tile), static_cast<unsigned char>(split),
                    static_cast<unsigned char>(listed.splits)};
-    fill(batch.sequence<PACKED>(listed.index), make_int2(own / tiles - split * schedule.slices, own % tiles), work);
+    fill(batch.sequence<PACKED>(listed.index), make_int2(own / tiles - split * schedule.slices, own % tiles),
+         listed.tokens_per_tile(tiles), work);
     work.kv.keep_split(split, listed.splits);
     return work.tokens > 0;  // unless the offsets have changed under the launch
   }
@@ -82,14 +83,14 @@ struct Scheduler {
   }
 
   // Tiles count back from the last token, so the one that is not full is the one that a causal mask makes cheapest.
-  DEVICE void fill(Sequence sequence, int2 place, WorkTile& work) const {
+  DEVICE void fill(Sequence sequence, int2 place, int tokens_per_tile, WorkTile& work) const {
     if (DRAFTS && sequence.validity == Validity::valid && sequence.queries > problem.drafts.width) {
       sequence = sequence.without_keys(Validity::bad);
     }
     work.head = place.x * schedule.heads_per_tile;
     work.kv_head = place.x / schedule.slices_per_kv_head;
-    const int end_token = sequence.queries - place.y * schedule.tokens_per_tile;
-    const int first_token = max(end_token - schedule.tokens_per_tile, 0);
+    const int end_token = sequence.queries - place.y * tokens_per_tile;
+    const int first_token = max(end_token - tokens_per_tile, 0);
     work.validity = sequence.validity;
     work.query_row = sequence.first_query + first_token;
     work.tokens = end_token - first_token;
@@ -97,10 +98,16 @@ struct Scheduler {
   }
 };
 
+// If GATHERED, the scheduler's warp also checks the pages and stores the output. Otherwise it has none of these.
+struct NoChores {
+  DEVICE void check_pages(u32) const {}
+  DEVICE void store_before(u32) const {}
+};
+
 // Publishes the CTA's tile'th `WorkTile` to the other warps and loads its Q tile. Returns when the next is wanted.
-template <class Arguments, class Shared>
+template <class Arguments, class Shared, class Chores>
 DEVICE void publish_work(const Arguments& arguments, Shared& shared, const Scheduler& scheduler, const WorkTile& work,
-                         u32 tile) {
+                         u32 tile, const Chores& chores) {
   using QueryTile = decltype(shared.rows[0].queries);
   const Schedule& schedule = arguments.schedule;
   const int lane = lane_index();
@@ -115,21 +122,28 @@ DEVICE void publish_work(const Arguments& arguments, Shared& shared, const Sched
     }
   }
   if (lane < CONSUMERS) published.arrive();
+  if constexpr (GATHERED && Q_STAGES == 1) chores.store_before(tile);
   if (lane == 0) {
     const int4 at = make_int4(work.head, work.query_row, work.batch, 0);
     if (Q_STAGES == 1 && tile > 0) arguments.q.template prefetch<QueryTile>(at);
     Barrier& loaded = shared.q_pipeline.acquire(tile);
     loaded.expect(schedule.heads_per_tile * schedule.tokens_per_tile * QueryTile::PANELS * PANEL_ROW_BYTES);
     arguments.q.load(shared.rows[tile % Q_STAGES].queries, loaded, at);
-    shared.work_wanted.wait(tile % 2);
+    if constexpr (!GATHERED) shared.work_wanted.wait(tile % 2);
   }
   __syncwarp();
+  if constexpr (GATHERED) {
+    if constexpr (Q_STAGES > 1) chores.store_before(tile);
+    chores.check_pages(tile);
+    shared.work_wanted.wait(tile % 2);
+  }
 }
 
 // If SEGMENTED, a Q tile with very many keys becomes one `WorkTile` for each segment, as attention/promotion.cuh
 // explains. Cut here, they cost the consumers' loop no register.
-template <bool SEGMENTED, class Arguments, class Shared>
-DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared, const SplitList* list = nullptr) {
+template <bool SEGMENTED, class Arguments, class Shared, class Chores = NoChores>
+DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared, const SplitList* list = nullptr,
+                           const Chores& chores = {}) {
   const Schedule& schedule = arguments.schedule;
   const Scheduler scheduler{schedule, arguments.problem};
   const int lane = lane_index();
@@ -144,7 +158,7 @@ DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared, const Spl
 #pragma unroll 1
     for (;; work.kv.take_rest()) {
       work.kv.keep_first(divide_up(SEGMENTED ? SEGMENT_TERMS : MAX_LENGTH, TILE_KEYS));
-      publish_work(arguments, shared, scheduler, work, tile);
+      publish_work(arguments, shared, scheduler, work, tile, chores);
       const WorkTile& stored = shared.work[tile++ % WORK_STAGES];
       if (!SEGMENTED || __builtin_expect(stored.kv.is_last_segment(), true)) break;
       work = stored;
@@ -154,6 +168,7 @@ DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared, const Spl
   if (lane == 0) shared.work[tile % WORK_STAGES].tokens = 0;
   if (lane < CONSUMERS) published.arrive();
   if constexpr (SPLITS) schedule.leave();
+  if constexpr (GATHERED) chores.store_before(tile);
 }
 
 // False when the work has run out.

@@ -101,7 +101,7 @@ def test_a_kernel_in_the_disk_cache_needs_no_compiler(monkeypatch):
     monkeypatch.setattr(program, "library", Driver)
     for module in (program, driver):
         monkeypatch.setattr(module, "lasting_set_up", lambda device: torch.no_grad())
-    monkeypatch.setattr(Program, "_launch", lambda self, addresses: asked.append("launch"))
+    monkeypatch.setattr(Program, "_launch", lambda self, *arguments: asked.append("launch"))
     headlong.attention(X, X, X)
     assert (asked[0], asked[-1]) == (("cuModuleLoadData", b"a cubin"), "launch")
     assert not compiler.compiler_fault.cache_info().currsize

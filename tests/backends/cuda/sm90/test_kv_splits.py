@@ -114,14 +114,14 @@ def test_a_graph_splits_by_the_lengths_of_each_replay(backend, splits):
 @pytest.mark.parametrize(
     ("queries", "keys", "options", "kernels"),
     [
-        (32, 4096, {}, {"forward", "merge_splits"}),
-        (32, 4096, {"batch_invariant": True}, {"forward"}),
-        (32, 4096, {"window": 128}, {"forward"}),
-        (32, 256, {}, {"forward"}),
-        (4096, 4096, {}, {"forward"}),
-        (2, 4096, {}, {"decode"}),
-        (8, 4096, {}, {"forward", "merge_splits"}),  # 128 rows
-        (8, 4096, {"batch_invariant": True}, {"decode"}),
+        (32, 4096, {}, ["forward", "merge_splits"]),
+        (32, 4096, {"batch_invariant": True}, ["forward"]),
+        (32, 4096, {"window": 128}, ["forward"]),
+        (32, 256, {}, ["forward"]),
+        (4096, 4096, {}, ["forward"]),
+        (2, 4096, {}, ["decode"]),
+        (8, 4096, {}, ["forward", "merge_splits"]),  # 128 rows
+        (8, 4096, {"batch_invariant": True}, ["decode"]),
     ],
     ids=str,
 )
@@ -129,4 +129,4 @@ def test_the_sizes_that_get_room_for_splits(queries, keys, options, kernels):
     q, k = (torch.empty(1, *size, 128, dtype=torch.bfloat16) for size in ((queries, 16), (keys, 1)))
     with dry_run() as sources, headlong.use_backend("cuda"):
         headlong.attention(q, k, k, causal=True, **options)
-    assert {source.stem for source in sources} == kernels
+    assert sorted(source.stem for source in sources) == kernels

@@ -28,7 +28,7 @@ def splits(monkeypatch):
 
     def read():
         words = scratches[0][-LIST_BYTES:].view(torch.int32).cpu()
-        return {index: count for index, _, _, count, _, _ in words[4:].view(-1, 6)[: words[0]].tolist()}
+        return {index: count for index, _, _, count, *_ in words[8:].view(-1, 8)[: words[0]].tolist()}
 
     monkeypatch.setattr(torch, "empty", empty)
     return read

@@ -55,16 +55,6 @@ class View:
 
 
 @functools.lru_cache(maxsize=256)
-def grouped_rows(layout: Layout, heads: int, tokens: int) -> View:
-    """View by (column, head, row, batch, 0). A tile's rows are `heads` heads of each of `tokens` tokens."""
-    return View(
-        (layout.columns, layout.heads, layout.rows, layout.batch, 1),
-        (layout.head_stride, layout.row_stride, layout.batch_stride, 0),
-        (PANEL_COLUMNS, heads, tokens, 1, 1),
-    )
-
-
-@functools.lru_cache(maxsize=256)
 def bounded_rows(layout: Layout, tile_rows: int) -> View:
     """Make a view in which each load says where its rows end, and gets zeros from there on.
 
@@ -82,14 +72,16 @@ def bounded_rows(layout: Layout, tile_rows: int) -> View:
 
 
 @functools.lru_cache(maxsize=256)
-def bounded_groups(rows: int, heads: int, columns: int, tile_heads: int, tokens: int) -> View:
-    """Make `grouped_rows` for a contiguous output, with stores that end their tokens as in `bounded_rows`."""
-    row_stride = heads * columns
+def bounded_groups(layout: Layout, heads: int, tokens: int) -> View:
+    """Likewise for a tile whose rows are `heads` heads of each of `tokens` tokens.
+
+    Since each copy says where it ends, the layout may overstate the tensor's rows and batch.
+    """
     return View(
-        (columns, heads, tokens, rows + 1, 1),
-        (columns, row_stride, row_stride, 0),
-        (PANEL_COLUMNS, tile_heads, tokens, 1, 1),
-        start=-tokens * row_stride,
+        (layout.columns, layout.heads, tokens, layout.rows + 1, layout.batch),
+        (layout.head_stride, layout.row_stride, layout.row_stride, layout.batch_stride),
+        (PANEL_COLUMNS, heads, tokens, 1, 1),
+        start=-tokens * layout.row_stride,
     )
 
 

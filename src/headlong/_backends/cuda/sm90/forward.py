@@ -11,7 +11,7 @@ from headlong._backends.cuda.arguments import INT_MAX, Fields, Problem, problem_
 from headlong._backends.cuda.jit import tensor_maps
 from headlong._backends.cuda.jit.program import Counters, Mapped, Program
 from headlong._backends.cuda.jit.source import Source
-from headlong._backends.cuda.jit.tensor_maps import PANEL_COLUMNS, Layout, View
+from headlong._backends.cuda.jit.tensor_maps import PANEL_COLUMNS, Layout
 from headlong._backends.cuda.jit.wgmma import fp8_wgmma_header, wgmma_header
 from headlong._backends.cuda.sm90 import L2_BYTES, SHARED_BYTES, kv_splits, round_up
 from headlong._core.calls import Plan, size_class
@@ -190,8 +190,7 @@ class Shape(NamedTuple):
     tiles: Tiles | Fp8Tiles
     heads_per_tile: int
     ctas: int
-    slots: int  # for KV splits
-    slot_rows: int
+    split_rows: int  # that the scratch has room for
 
     @property
     def tokens_per_tile(self) -> int:
@@ -224,20 +223,20 @@ def choose_shape(call: Spec) -> Shape:
     sizes = (MAX_LENGTH, 0) if call.batch_invariant else (tokens, batch * packed)
     heads_per_tile = choose_heads_per_tile(heads // k.shape[-2], rows, *sizes)
     work_tiles = heads // heads_per_tile * count_q_tiles(tokens, batch, packed, rows // heads_per_tile)
-    slots = 0 if fp8 else kv_splits.count_slots(call, tokens, batch, work_tiles, sms)
+    split_tiles = 0 if fp8 else kv_splits.count_tiles(call, tokens, batch, work_tiles, sms)
 
     biased = call.score.alibi_slopes is not None or (not fp8 and score_scale(call) < _SMALLEST_SCALE)
-    optional = paged or slots > 0, call.mask.draft is not None, call.scales.k.dynamic, is_gathered(call)
+    optional = paged or split_tiles > 0, call.mask.draft is not None, call.scales.k.dynamic, is_gathered(call)
     variant = Variant(q.dtype, k.dtype, call.out_dtype, packed, paged, call.score.nonlinear, biased, *optional)
-    slot_rows = min(tokens, rows // heads_per_tile) * heads_per_tile
+    split_rows = split_tiles * min(tokens, rows // heads_per_tile) * heads_per_tile
     # The way that the keys are loaded follows from the pages and the capacity, which may not change the bits either.
     tiles = (variant._replace(gathered=True) if paged and call.batch_invariant else variant).tiles(*dims)
-    return Shape(variant, tiles, heads_per_tile, min(max(work_tiles, slots), sms), slots, slot_rows)
+    return Shape(variant, tiles, heads_per_tile, sms if split_rows else min(work_tiles, sms), split_rows)
 
 
 def plan(call: Spec) -> Plan:
     tiles = (shape := choose_shape(call)).tiles
-    merge = f", then {registry.MERGE_SPLITS}" if shape.slots else ""
+    merge = f", then {registry.MERGE_SPLITS}" if shape.split_rows else ""
     rows = f"{tiles.rows} rows ({shape.tokens_per_tile} tokens × {shape.heads_per_tile} heads)"
     return Plan(
         kernel=f"{kernel(call)} at head dims {tiles.head_dim}/{tiles.value_dim}{merge}",
@@ -248,22 +247,17 @@ def plan(call: Spec) -> Plan:
 def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
     """Packed sequences in a cache that have at most `short_queries` are left to the decode kernel."""
     call, scales = problem.call, problem.call.scales
-    variant, tiles, heads_per_tile, ctas, slots, slot_rows = shape = choose_shape(call)
+    variant, tiles, heads_per_tile, ctas, split_rows = shape = choose_shape(call)
     paged, fp8, tokens_per_tile = variant.paged, isinstance(tiles, Fp8Tiles), shape.tokens_per_tile
     layouts = (Layout.of(tensor.shape, tensor.stride()) for tensor in (problem.q, problem.k, problem.v))
     q, k, v = (layout.in_pairs() if fp8 else layout for layout in layouts)
-    slices, packed, sizes = q.heads // heads_per_tile, variant.packed, (call.q.shape[0], call.batch)
-
-    def work_tiles(rows: int, batch: int) -> int:
-        return slices * count_q_tiles(rows if packed else q.rows, batch, packed, tokens_per_tile)
-
-    def q_view(rows: int, batch: int) -> View:
-        layout = Layout(1, rows, *q[2:]) if packed else Layout(rows, *q[1:])
-        return tensor_maps.grouped_rows(layout, heads_per_tile, tokens_per_tile)
-
-    def out_view(rows: int, batch: int) -> View:
-        tokens = rows if packed else rows * q.rows
-        return tensor_maps.bounded_groups(tokens, q.heads, v.columns, heads_per_tile, tokens_per_tile)
+    slices, packed = q.heads // heads_per_tile, variant.packed
+    if paged:  # so that the maps serve the whole size class
+        q = q._replace(rows=size_class(q.rows)) if packed else q._replace(batch=size_class(q.batch))
+    row = q.heads * v.columns
+    out = Layout(*q[:3], v.columns, 0 if packed else q.rows * row, row, v.columns)
+    q_view, out_view = (tensor_maps.bounded_groups(layout, heads_per_tile, tokens_per_tile) for layout in (q, out))
+    work_tiles = 0 if variant.splits else slices * count_q_tiles(q.rows, call.batch, packed, tokens_per_tile)
 
     def kv_map(layout: Layout, tensor: torch.Tensor) -> Mapped | None:
         if variant.gathered:
@@ -276,12 +270,12 @@ def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
         own = dict(query_scales=scale_table(scales.q), output_scales=scale_table(scales.out))
         own |= dict(query_factor=scales.q.factor, output_factor=scales.out.factor)
     else:
-        splits = kv_splits.scratch(slots, slot_rows, v.columns) if slots else None
-        own = dict(out=Mapped(out_view(*sizes), problem.out, out_view), splits=splits)
+        splits = kv_splits.scratch(split_rows, v.columns) if split_rows else None
+        own = dict(out=Mapped(out_view, problem.out), splits=splits)
     fields = problem.fields(short_queries, pools=paged or fp8)
     schedule = dict(
-        counter=Counters() if variant.splits or work_tiles(*sizes) > ctas else None,
-        work_tiles=work_tiles(*sizes),
+        counter=Counters() if variant.splits or work_tiles > ctas else None,
+        work_tiles=work_tiles,
         max_tiles=INT_MAX,
         heads_per_tile=heads_per_tile,
         tokens_per_tile=tokens_per_tile,
@@ -293,13 +287,13 @@ def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
     program.add(
         source(variant, tiles),
         (ctas, 1),
-        {**problem_formulas(call), "schedule.work_tiles": work_tiles},
-        q=Mapped(q_view(*sizes), problem.q, q_view),
+        problem_formulas(call),
+        q=Mapped(q_view, problem.q),
         k=kv_map(k, problem.k),
         v=kv_map(v, problem.v),
         problem=fields,
         schedule=schedule,
         **own,
     )
-    if slots:
-        kv_splits.add_merge(program, problem, fields, schedule, own["splits"])
+    if split_rows:
+        kv_splits.add_merge(program, problem, fields, own["splits"])

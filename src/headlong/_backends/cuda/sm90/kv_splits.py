@@ -3,7 +3,7 @@
 import functools
 
 from headlong._backends.cuda import registry
-from headlong._backends.cuda.arguments import Fields, Problem, problem_formulas
+from headlong._backends.cuda.arguments import Fields, Problem, divisor, problem_formulas
 from headlong._backends.cuda.jit.program import Program, Scratch
 from headlong._backends.cuda.jit.source import Source
 from headlong._backends.cuda.jit.structs import FORMATS
@@ -13,9 +13,9 @@ _MAX_WAVES = 4  # of CTAs that the splits fill; a fifth could win back a few per
 _MAX_SPLIT_SEQUENCES = 192  # more than there are SMs
 _MAX_MEASURED_SEQUENCES = 2048  # that fit the smallest Q tiles' shared memory
 _MANY_KEYS = 512  # by estimate, fewer take about as long as a merge
-_MIN_SPLIT_KEYS = 128  # two of the narrowest KV tiles
+_MIN_SPLIT_KEYS = 64  # the narrowest KV tile
 
-LIST_BYTES = 16 + 24 * _MAX_SPLIT_SEQUENCES
+LIST_BYTES = 32 + 32 * _MAX_SPLIT_SEQUENCES
 CONSTANTS = {
     "max_waves": _MAX_WAVES,
     "max_split_sequences": _MAX_SPLIT_SEQUENCES,
@@ -32,7 +32,7 @@ def source() -> Source:
     return Source.of(registry.MERGE_SPLITS.path, constants, _THREADS)
 
 
-def count_slots(call: Spec, queries: int, batch: int, work_tiles: int, sms: int) -> int:
+def count_tiles(call: Spec, queries: int, batch: int, work_tiles: int, sms: int) -> int:
     """Return how many splits of Q tiles a call of these sizes needs room for: 0 if it could gain nothing."""
     keys = call.kv.capacity
     reach = min(keys, call.mask.left + call.mask.right + queries)
@@ -46,14 +46,13 @@ def count_slots(call: Spec, queries: int, batch: int, work_tiles: int, sms: int)
     return min(most, work_tiles * (reach // _MIN_SPLIT_KEYS)) if 2 * fewest_tiles <= most else 0
 
 
-def scratch(slots: int, rows: int, value_dim: int) -> Fields:
-    """A slot holds `rows` rows."""
-    values = Scratch(slots * rows * value_dim * 4)
-    softmaxes = values.then(slots * rows * 8)
-    return dict(values=values, softmaxes=softmaxes, list=softmaxes.then(LIST_BYTES), slots=slots, rows=rows)
+def scratch(rows: int, value_dim: int) -> Fields:
+    values = Scratch(rows * value_dim * 4)
+    softmaxes = values.then(rows * 8)
+    return dict(values=values, softmaxes=softmaxes, list=softmaxes.then(LIST_BYTES), capacity=rows)
 
 
-def add_merge(program: Program, problem: Problem, fields: Fields, schedule: Fields, splits: Fields) -> None:
+def add_merge(program: Program, problem: Problem, fields: Fields, splits: Fields) -> None:
     """Take the forward kernel's arguments."""
     call = problem.call
     program.add(
@@ -62,9 +61,7 @@ def add_merge(program: Program, problem: Problem, fields: Fields, schedule: Fiel
         problem_formulas(call),
         problem=fields,
         splits=splits,
-        heads_per_tile=schedule["heads_per_tile"],
-        tokens_per_tile=schedule["tokens_per_tile"],
-        slices=schedule["slices"],
+        heads=divisor(call.q.shape[-2]),
         input_format=FORMATS[call.q.dtype],
         value_format=FORMATS[call.q.dtype if call.scales.v.dynamic else call.k.dtype],
         output_format=FORMATS[call.out_dtype],

@@ -86,7 +86,7 @@ DEVICE int4 bounded_rows(int tile_rows, int row, int count, int head, int batch)
   return make_int4(tile_rows - count, row + count, head, batch);
 }
 
-// Likewise in a `bounded_groups` map, for a tile of which only the first `count` tokens are to be stored.
-DEVICE int4 bounded_groups(int tile_tokens, int row, int count, int head) {
-  return make_int4(head, tile_tokens - count, row + count, 0);
+// Likewise in a `bounded_groups` map, for a tile of which only the first `count` tokens are to be loaded or stored.
+DEVICE int4 bounded_groups(int tile_tokens, int row, int count, int head, int batch) {
+  return make_int4(head, tile_tokens - count, row + count, batch);
 }

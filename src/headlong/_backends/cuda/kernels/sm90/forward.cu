@@ -88,8 +88,7 @@ DEVICE void check_pages(const Problem& problem, Shared& shared, const WorkTile& 
 }
 
 DEVICE void store_tile(const Arguments& arguments, Shared& shared, const WorkTile& work, u32 tile) {
-  const int row = work.batch * arguments.problem.batch.query_rows + work.query_row;
-  const int4 at = bounded_groups(arguments.schedule.tokens_per_tile, row, work.tokens, work.head);
+  const int4 at = work.box(arguments.schedule.tokens_per_tile);
   shared.finished[tile % Q_STAGES].wait(shared.q_pipeline.parity(tile));
   if (!FP32_OUTPUT && lane_index() == 0 && work.kv.is_last_segment() && !work.is_split()) {
     arguments.out.store(shared.rows[tile % Q_STAGES].output, at);
@@ -142,7 +141,7 @@ class Consumer : ConsumerBase<Shared> {
         forget(output);
 #pragma unroll 1
         for (int kv_tile = visits.last - 1; kv_tile >= 0; kv_tile--) advance(kv_tile, visits.full.is_partial(kv_tile));
-        start_output();
+        start_output<false>();
         finish_output();
       } else {
         softmax.clear();
@@ -191,7 +190,7 @@ class Consumer : ConsumerBase<Shared> {
   DEVICE void advance(int kv_tile, bool masked) {
     float scores[TILE_KEYS / 2];
     start_scores(scores, stage + 1);
-    start_output();
+    start_output<true>();
     finish_scores<1>(scores, stage + 1);
     adjust_scores(scores, stage + 1, kv_tile, masked);
     softmax.update(scores, softmax_scale());
@@ -234,7 +233,10 @@ class Consumer : ConsumerBase<Shared> {
   template <int SIZE>
   DEVICE void start_scores(float (&scores)[SIZE], u32 index) {
     shared.key_pipeline.wait(index);
-    if constexpr (GATHERED && !QUANTISED) fence_async_proxy();
+    if constexpr (GATHERED) {  // a fence is slow, so the values of the P·V that follows share it
+      if (index != stage) shared.value_pipeline.wait(stage);
+      fence_async_proxy();
+    }
     gemm_ss(scores, Operand(shared.rows[tile % Q_STAGES].queries, warpgroup * 64),
             Operand(shared.keys[index % KV_STAGES]));
   }
@@ -284,9 +286,10 @@ class Consumer : ConsumerBase<Shared> {
     }
   }
 
+  template <bool FOLLOWS_SCORES>
   DEVICE void start_output() {
-    shared.value_pipeline.wait(stage);
-    if constexpr (GATHERED && !QUANTISED) fence_async_proxy();
+    if constexpr (!GATHERED || !FOLLOWS_SCORES) shared.value_pipeline.wait(stage);
+    if constexpr (GATHERED && !FOLLOWS_SCORES) fence_async_proxy();
     gemm_rs(output, p, Operand(shared.values[stage % KV_STAGES]), has_output);
   }
 
@@ -300,7 +303,7 @@ class Consumer : ConsumerBase<Shared> {
   DEVICE void store_split(const RowSum (&rows)[2], bool bad) {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const int index = work().split->slot * splits.rows + first_row() + half * 8 + lane_index() / 4;
+      const int index = work().split->first_result + place(half).token * problem.heads + place(half).head;
       const bool exists = place(half).token < work().tokens;
       store_fp32_row(splits.values + index * problem.value_dim, exists ? problem.value_dim : 0, output, half,
                      unit(half));

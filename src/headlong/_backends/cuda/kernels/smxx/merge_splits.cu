@@ -1,6 +1,7 @@
 // Merges the KV splits of the forward kernel that ran before it, in a fixed order. It ends at once if there were none.
 //
-// A warp takes some vec4s of one row. If there are few rows, it takes fewer vec4s, and its lanes share out the splits.
+// A warp takes some vec4s of one row. If there are few rows with many splits, it takes fewer vec4s, and its lanes share
+// out the splits. A short merge takes as long as its instructions take to issue, so it has no divisions.
 #include "attention/kv_splits.cuh"
 #include "attention/partials.cuh"
 #include "attention/problem.cuh"
@@ -10,7 +11,7 @@
 struct Arguments {
   Problem problem;
   KvSplits splits;
-  int heads_per_tile, tokens_per_tile, slices;  // as in the forward kernel's `Schedule`
+  Divisor heads;
   Format input_format, value_format;            // that chose P's shift
   Format output_format;
   int packed;
@@ -18,9 +19,10 @@ struct Arguments {
 
 using Own = Partial<1>;
 
+constexpr int BATCH = 6;  // loads in flight
+
 // Of `count` results that lie `stride` rows apart from row `first` on, merges number `part` and each `parts`'th after.
-DEVICE Own merge_slots(const Arguments& arguments, int first, int stride, int count, int vec4, int part, int parts) {
-  constexpr int BATCH = 6;  // loads in flight
+DEVICE Own merge_results(const Arguments& arguments, int first, int stride, int count, int vec4, int part, int parts) {
   const float4* values = reinterpret_cast<const float4*>(arguments.splits.values) + vec4;
   Own result;
 #pragma unroll 1
@@ -45,19 +47,20 @@ DEVICE Own of_lane_across(const Own& own, int distance) {
           {across(own.softmax.row_max), across(own.softmax.sum)}};
 }
 
-DEVICE void store(const Arguments& arguments, const SplitSequence& sequence, Place place, int vec4, const Own& result) {
+DEVICE void store(const Arguments& arguments, const SplitSequence& sequence, int row, int vec4, const Own& result) {
   const Problem& problem = arguments.problem;
-  const int batch = arguments.packed ? 0 : sequence.index, token = sequence.first_query + place.token;
+  const int query = arguments.heads.divide(row), head = row - query * problem.heads;
+  const int batch = arguments.packed ? 0 : sequence.index, token = sequence.first_query + query;
   RowSum row_sum(result.softmax.row_max, result.softmax.sum);
-  if (problem.score.has_sinks()) row_sum.add_sink(problem.score.sink(place.head));
+  if (problem.score.has_sinks()) row_sum.add_sink(problem.score.sink(head));
   const float factor = row_sum.factor * power_of_two(-p_exponent(arguments.input_format, arguments.value_format));
   const float value_scale =
-      problem.value_scale * problem.cache.values.scale(sequence.index, problem.group.divide(place.head));
+      problem.value_scale * problem.cache.values.scale(sequence.index, problem.group.divide(head));
   const auto finish = [&](float sum) { return sum * factor * (row_sum.sum == 0 ? 0 : value_scale); };
   const float4 sums = result.values[0];
-  store_vec4(problem.out, arguments.output_format, problem.out_index(batch, token, place.head) + 4 * vec4,
+  store_vec4(problem.out, arguments.output_format, problem.out_index(batch, token, head) + 4 * vec4,
              {finish(sums.x), finish(sums.y), finish(sums.z), finish(sums.w)});
-  if (problem.lse != nullptr && vec4 == 0) *problem.lse_at(batch, token, place.head) = row_sum.lse * LN_2;
+  if (problem.lse != nullptr && vec4 == 0) *problem.lse_at(batch, token, head) = row_sum.lse * LN_2;
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, CTAS_PER_SM) void headlong_merge_splits(
@@ -66,35 +69,26 @@ extern "C" __global__ __launch_bounds__(THREADS, CTAS_PER_SM) void headlong_merg
   const SplitList& list = *arguments.splits.list;
   prefetch_parameters<sizeof(Arguments)>(&arguments);
   pdl_wait();
-  const u32 rows = list.tokens * problem.heads, warps = gridDim.x * (THREADS / 32);
-  const int listed = list.count, vec4s = problem.value_dim / 4;
-  int shift = 5;  // a warp takes 2^shift vec4s, and a row has `panels` of those
-  const auto panels_at = [&](int shift) -> u32 { return (vec4s - 1 >> shift) + 1; };
-  while (shift > 2 && (panels_at(shift - 1) == 1 || rows * panels_at(shift - 1) <= warps)) shift--;
-  const u32 panels = panels_at(shift);
+  const SplitHead all = list.head;
+  const int warps = gridDim.x * (THREADS / 32), vec4s = problem.value_dim / 4, row_shift = 32 - __clz(vec4s - 1);
+  int shift = clamp(row_shift, 2, 5);  // a warp takes 2^shift vec4s, and a row has 2^panel_shift of those
+  while (shift > 2 && all.most_splits > BATCH * (32 >> shift) && 2 * all.rows << row_shift - shift <= warps) shift--;
+  const int panel_shift = max(row_shift - shift, 0);
 
   // Neighbouring warps go to different SMs, in case there is little to do.
 #pragma unroll 1
-  for (u32 job = threadIdx.x / 32 * gridDim.x + blockIdx.x; job < rows * panels; job += warps) {
-    const int number = job / panels / problem.heads, head = job / panels % problem.heads;
-    const auto is_before = [&](int entry) { return list.sequences[entry].first_token <= number; };
-    const SplitSequence sequence = list.sequences[last_that(0, listed, is_before)];
-    const int token = number - sequence.first_token, vec4 = (job % panels << shift) + (lane_index() & (1 << shift) - 1);
-
-    // Q tiles count back from the last token.
-    const u32 slice = u32(head) / arguments.heads_per_tile;
-    const int tiles = sequence.tiles(arguments.tokens_per_tile), tokens_per_tile = sequence.tokens_per_tile(tiles);
-    const int tile = u32(sequence.queries - 1 - token) / tokens_per_tile;
-    const int first_token = max(sequence.queries - (tile + 1) * tokens_per_tile, 0);
-    const int row = (token - first_token - slice) * arguments.heads_per_tile + head;
-    Own result = merge_slots(arguments, (sequence.first_slot + slice * tiles + tile) * arguments.splits.rows + row,
-                             arguments.slices * tiles * arguments.splits.rows, sequence.splits, min(vec4, vec4s - 1),
-                             lane_index() >> shift, 32 >> shift);
+  for (int job = threadIdx.x / 32 * gridDim.x + blockIdx.x; job < all.rows << panel_shift; job += warps) {
+    const auto is_before = [&](int entry) { return list.sequences[entry].first_row <= job >> panel_shift; };
+    const SplitSequence sequence = list.sequences[last_that(0, all.count, is_before)];
+    const int row = (job >> panel_shift) - sequence.first_row;
+    const int vec4 = ((job & (1 << panel_shift) - 1) << shift) + (lane_index() & (1 << shift) - 1);
+    Own result = merge_results(arguments, sequence.first_result + row, sequence.queries * problem.heads,
+                               sequence.splits, min(vec4, vec4s - 1), lane_index() >> shift, 32 >> shift);
 #pragma unroll 1
     for (int distance = 1 << shift; distance < 32; distance *= 2) {
       const Own other[1] = {of_lane_across(result, distance)};
       result.merge(other);
     }
-    if (lane_index() >> shift == 0 && vec4 < vec4s) store(arguments, sequence, {token, head}, vec4, result);
+    if (lane_index() >> shift == 0 && vec4 < vec4s) store(arguments, sequence, row, vec4, result);
   }
 }

@@ -99,8 +99,8 @@ class Band {
 
 // What limits a warp is the latency of one instruction after another, so the loop is unrolled and has few waits.
 //
-// 16-bit rows arrive on their stage's barrier by themselves, and the consumers then fence the async proxy. FP8 rows are
-// widened while the next tile's are under way.
+// 16-bit rows arrive on their stage's barrier by themselves. FP8 rows are widened while the next tile's are under way.
+// The consumers fence the async proxy: here, a fence would wait for those loads.
 template <class Shared>
 class Gatherer {
  public:
@@ -167,7 +167,7 @@ class Gatherer {
   DEVICE void widen(Tile (&tiles)[KV_STAGES], Pipeline<KV_STAGES>& pipeline, u32 landed) const {
     wait_gathers_but<LATER>();
     band.widen(tiles[landed % KV_STAGES]);
-    fence_async_proxy_as_warp();
+    __syncwarp();
     pipeline.full[landed % KV_STAGES].arrive_as_warp();
   }
 };

@@ -1,6 +1,6 @@
 // The forward kernels' dynamic persistent tile scheduler. It runs on the device, with no host-side plan.
 //
-// With SPLITS, the first work tiles are the slots of attention/kv_splits.cuh, and the whole Q tiles follow.
+// With SPLITS, the first work tiles are the KV splits of attention/kv_splits.cuh, and the whole Q tiles follow.
 #pragma once
 #include "attention/promotion.cuh"
 #include "sm90/forward/splits.cuh"
@@ -9,6 +9,7 @@
 struct Scheduler {
   const Schedule& schedule;
   const Problem& problem;
+  const int& tokens_per_tile;  // the `SplitList`'s, if there is one
   const Batch& batch = problem.batch;
 
   // False for an index that stands for no tile.
@@ -19,41 +20,44 @@ struct Scheduler {
       work.sequence = packed_sequence(work_tile / schedule.slices);
       work.batch = 0;
       sequence = batch.sequence<true>(work.sequence);
-      const int tiles = divide_up(sequence.queries, schedule.tokens_per_tile);
-      work_tile -= tiles_before(work.sequence) / schedule.tokens_per_tile * schedule.slices;
+      const int tiles = divide_up(sequence.queries, tokens_per_tile);
+      work_tile -= tiles_before(work.sequence) / tokens_per_tile * schedule.slices;
       if (work_tile < 0 || work_tile >= tiles * schedule.slices) return false;
       if (is_left_to_decode(problem, sequence)) return false;
       place = order(work_tile, schedule.slices, tiles, sequence.key_end);
     } else {
-      const int tiles = divide_up(batch.query_rows, schedule.tokens_per_tile);
+      const int tiles = divide_up(batch.query_rows, tokens_per_tile);
       place = order(work_tile, batch.sequences * schedule.slices, tiles, batch.key_rows);
       work.sequence = work.batch = place.x / schedule.slices;
       place.x -= work.sequence * schedule.slices;
       sequence = batch.sequence<false>(work.sequence);
     }
-    fill(sequence, place, schedule.tokens_per_tile, work);
+    fill(sequence, place, tokens_per_tile, work);
     return true;
   }
 
   DEVICE bool find(int work_tile, const SplitList& list, WorkTile& work) const {
-    if (work_tile >= list.slots) {
-      if (!find(work_tile - list.slots, work)) return false;
-      *work.split = {0, 0, 1};
+    if (work_tile >= list.head.split_tiles) {
+      if (!find(work_tile - list.head.split_tiles, work)) return false;
+      *work.split = {0, 1};
       const auto is_before = [&](int entry) { return list.sequences[entry].index <= work.sequence; };
-      return list.count == 0 || list.sequences[last_that(0, list.count, is_before)].index != work.sequence;
+      return list.head.count == 0 || list.sequences[last_that(0, list.head.count, is_before)].index != work.sequence;
     }
-    const auto is_before = [&](int entry) { return list.sequences[entry].first_slot <= work_tile; };
-    const SplitSequence& listed = list.sequences[last_that(0, list.count, is_before)];
-    const u32 tiles = listed.tiles(schedule.tokens_per_tile), own = work_tile - listed.first_slot;
+    const auto is_before = [&](int entry) { return list.sequences[entry].first_tile <= work_tile; };
+    const SplitSequence& listed = list.sequences[last_that(0, list.head.count, is_before)];
+    const u32 tiles = listed.tiles(tokens_per_tile), own = work_tile - listed.first_tile;
     const u32 split = own / tiles / schedule.slices;
     work.sequence = listed.index;
     work.batch = PACKED ? 0 : listed.index;
-    *work.split = {static_cast<u16>(work_tile), static_cast<unsigned char>(split),
-                   static_cast<unsigned char>(listed.splits)};
-    fill(batch.sequence<PACKED>(listed.index), make_int2(own / tiles - split * schedule.slices, own % tiles),
+    // The offsets may have changed under the launch, and the list says where the results have room.
+    const Sequence sequence = batch.sequence<PACKED>(listed.index);
+    if (PACKED && sequence.queries != listed.queries) return false;
+    fill(sequence, make_int2(own / tiles - split * schedule.slices, own % tiles),
          listed.tokens_per_tile(tiles), work);
     work.kv.keep_split(split, listed.splits);
-    return work.tokens > 0;  // unless the offsets have changed under the launch
+    const int token = split * listed.queries + work.query_row - sequence.first_query;
+    *work.split = {int(split), listed.splits, listed.first_result + token * problem.heads + work.head};
+    return true;
   }
 
   // Some of the rows, or all, may lie past the tile's tokens.
@@ -73,24 +77,24 @@ struct Scheduler {
   // Counts every packed sequence before `index` as padded by a tile less one token. Divided by `tokens_per_tile`, that
   // numbers the tiles of all sequences with no scan of their lengths, and with at most one spare number a sequence.
   DEVICE int tiles_before(int index) const {
-    return batch.packed_start(index) + (index + 1) * (schedule.tokens_per_tile - 1);
+    return batch.packed_start(index) + (index + 1) * (tokens_per_tile - 1);
   }
 
   // The last sequence whose tiles start at or before `tile`.
   DEVICE int packed_sequence(int tile) const {
-    const int limit = (tile + 1) * schedule.tokens_per_tile;
+    const int limit = (tile + 1) * tokens_per_tile;
     return last_that(-1, batch.sequences + 2, [&](int index) { return tiles_before(index) < limit; });
   }
 
   // Tiles count back from the last token, so the one that is not full is the one that a causal mask makes cheapest.
-  DEVICE void fill(Sequence sequence, int2 place, int tokens_per_tile, WorkTile& work) const {
+  DEVICE void fill(Sequence sequence, int2 place, int height, WorkTile& work) const {
     if (DRAFTS && sequence.validity == Validity::valid && sequence.queries > problem.drafts.width) {
       sequence = sequence.without_keys(Validity::bad);
     }
     work.head = place.x * schedule.heads_per_tile;
     work.kv_head = place.x / schedule.slices_per_kv_head;
-    const int end_token = sequence.queries - place.y * tokens_per_tile;
-    const int first_token = max(end_token - tokens_per_tile, 0);
+    const int end_token = sequence.queries - place.y * height;
+    const int first_token = max(end_token - height, 0);
     work.validity = sequence.validity;
     work.query_row = sequence.first_query + first_token;
     work.tokens = end_token - first_token;
@@ -124,7 +128,7 @@ DEVICE void publish_work(const Arguments& arguments, Shared& shared, const Sched
   if (lane < CONSUMERS) published.arrive();
   if constexpr (GATHERED && Q_STAGES == 1) chores.store_before(tile);
   if (lane == 0) {
-    const int4 at = make_int4(work.head, work.query_row, work.batch, 0);
+    const int4 at = work.box(schedule.tokens_per_tile);
     if (Q_STAGES == 1 && tile > 0) arguments.q.template prefetch<QueryTile>(at);
     Barrier& loaded = shared.q_pipeline.acquire(tile);
     loaded.expect(schedule.heads_per_tile * schedule.tokens_per_tile * QueryTile::PANELS * PANEL_ROW_BYTES);
@@ -145,11 +149,11 @@ template <bool SEGMENTED, class Arguments, class Shared, class Chores = NoChores
 DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared, const SplitList* list = nullptr,
                            const Chores& chores = {}) {
   const Schedule& schedule = arguments.schedule;
-  const Scheduler scheduler{schedule, arguments.problem};
+  const Scheduler scheduler{schedule, arguments.problem, SPLITS ? list->head.tokens_per_tile : schedule.tokens_per_tile};
   const int lane = lane_index();
   u32 tile = 0;
   const auto all_tiles = [&] {
-    return SPLITS ? list->slots + list->others * schedule.work_tiles : schedule.work_tiles;
+    return SPLITS ? list->head.split_tiles + list->head.whole_tiles : schedule.work_tiles;
   };
   for (int work_tile = blockIdx.x; work_tile < all_tiles();
        work_tile = SPLITS ? schedule.fetch(all_tiles()) : schedule.fetch()) {

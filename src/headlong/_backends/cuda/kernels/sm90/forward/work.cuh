@@ -14,10 +14,10 @@ constexpr bool QUANTISED = is_fp8(CACHE_FORMAT);
 // tiles, and those in the pipeline, leave time to find the next Q tile and load it.
 constexpr int KV_TILES_LEFT_AT_FETCH = 3;
 
-// Which KV split of its Q tile a work tile is, and its slot. One that is not split is number 0 of 1, and has no slot.
-struct alignas(4) SplitPlace {
-  u16 slot;
-  unsigned char number, count;
+// Which KV split of its Q tile a work tile is. One that is not split is number 0 of 1.
+struct SplitPlace {
+  int number, count;
+  int first_result;  // that of its first token and head
 };
 
 // One Q tile, and the KV tiles that it visits or a segment of those.
@@ -33,12 +33,13 @@ struct alignas(16) WorkTile {
   Optional<SPLITS, SplitPlace> split;
 
   DEVICE bool is_split() const { return SPLITS && split->count > 1; }
+  DEVICE int4 box(int tile_tokens) const { return bounded_groups(tile_tokens, query_row, tokens, head, batch); }
   DEVICE KvTile kv_tile(int tile) const { return {sequence, batch, kv_head, kv.row_of(tile), kv.keys_of(tile)}; }
 };
 
 struct Schedule {
   u32* counter;  // two of them, which are zero before and after each launch
-  int work_tiles;
+  int work_tiles;  // without SPLITS
   int max_tiles;  // more than any CTA gets; a constant would not do for the consumers' loop
   int heads_per_tile, tokens_per_tile;
   int slices;              // of heads, one tile wide: heads / heads_per_tile

@@ -2,8 +2,8 @@
 
 A signature is everything about the arguments but the tensors' addresses, of which only the alignment counts. The checks
 and the back end's choices depend on nothing else, but for whether a written tensor overlaps another, which each repeat
-tests. Each layer of a model repeats the signature of the first. A call against a cache may also follow one of
-other sizes, as `resizing` says.
+tests. Each layer of a model repeats the signature of the first. Its sizes, which are its shapes and integers, are
+kept apart from its form, since a call against a cache may follow one of other sizes: see `resizing`.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,13 +22,12 @@ from headlong._core.spec import Arguments, leaves, unflatten
 from headlong._core.torch_compat import is_watched
 from headlong._ops.library import SIMPLE_TYPES, Run
 from headlong._ops.overlap import extent, overlap
-from headlong._ops.resizing import BY_TOKEN, SizePlaces
+from headlong._ops.resizing import BY_TOKEN, SizePlaces, is_resizable
 from headlong._ops.values import checks_wanted
 
 _Kept = TypeVar("_Kept")
 
 _MOST_SIGNATURES = 512
-_HEADER = 4  # the entries of a signature that come before its arguments
 _RECORDS = frozenset((Quantized, QKNorm, Rope))
 _LOW_ADDRESS = 2**40  # a tensor with no memory gives its offset in the storage as its address, which is below this
 
@@ -44,24 +43,30 @@ _NO_WRITES = Accesses()
 
 
 class _Entry(NamedTuple):
-    makers: tuple[Callable[[Tensor], Tensor] | None, ...]  # of each output, from the first argument
+    makers: Sequence[Callable[[Tensor], Tensor] | None]  # of each output, from the first argument
     # Pairs of arguments, and the distance from the first's address to the second's in the call that was checked.
     tied: tuple[tuple[int, int, int], ...]  # those that must keep that distance
-    apart: tuple[
-        tuple[int, int, int | None, int, int], ...
+    apart: Sequence[
+        tuple[int, int, int | None, int, int]
     ]  # those that need not, outside the open interval that follows
     pick: Callable[[list[int]], Any]  # from the addresses of the arguments and outputs to those of the launches
     launch: Callable[[tuple[int, ...]], None]
 
 
+class _Form:
+    """Stands for one, after the sizes in a key."""
+
+    places: SizePlaces | None = None
+
+
+_forms: dict[tuple[object, ...], _Form] = {}
 _entries: dict[tuple[object, ...], _Entry] = {}
-_size_places: dict[tuple[object, int], list[SizePlaces]] = {}  # by a signature's function and length
 _resizers: dict[tuple[object, ...], Callable[[int, int], _Entry]] = {}  # by what `SizePlaces.split` gives
 
 
 def clear() -> None:
-    _entries.clear()
-    _resizers.clear()
+    for cache in (_forms, _entries, _resizers):
+        cache.clear()
 
 
 def execute(arguments: Any, in_full: Callable[[Any, bool], Sequence[Any]], accesses: Accesses = _NO_WRITES) -> Any:
@@ -79,14 +84,16 @@ def execute(arguments: Any, in_full: Callable[[Any, bool], Sequence[Any]], acces
         return in_full(arguments, False)[:-1]
 
     autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-    signature: list[object] = [in_full, forced_backend(), recording, autocast]
+    parts: list[object] = [in_full, forced_backend(), recording, autocast]
+    sizes: list[object] = []
     tensors: list[Tensor] = []
     addresses: list[int] = []
-    if not _survey(values, signature, tensors, addresses) or (len(tensors) > 3 and checks_wanted(first)):
+    if not _survey(values, parts, sizes, tensors, addresses) or (len(tensors) > 3 and checks_wanted(first)):
         return in_full(arguments, False)[:-1]
 
-    key = tuple(signature)
-    if (entry := _entries.get(key) or _resized(key)) is not None:
+    form = _forms.get(tuple(parts)) or _keep(_forms, tuple(parts), _Form())
+    key = *sizes, form
+    if (entry := _entries.get(key) or _resized(form, key)) is not None:
         makers, tied, apart, pick, launch = entry
         if not (tied or apart) or _placed_alike(addresses, tied, apart):
             outputs = []
@@ -103,8 +110,8 @@ def execute(arguments: Any, in_full: Callable[[Any, bool], Sequence[Any]], acces
         written = stored_parts([arguments[name] for name in accesses.written])
         read = stored_parts([arguments[name] for name in accesses.read]) if written else []
         entry = _remember(key, tensors, addresses, outputs, repeat, written, read)
-        if entry is not None and repeat.resized is not None and type(arguments) is dict:
-            _remember_resizer(key, entry, arguments, tensors, outputs, repeat.resized)
+        if entry is not None and repeat.resized is not None and type(arguments) is dict and is_resizable(arguments):
+            _remember_resizer(form, key, entry, arguments, tensors, outputs, repeat.resized)
     return tuple(outputs)
 
 
@@ -139,27 +146,31 @@ def through_view(repeat: Repeat | None, view: Tensor | None, argument: Tensor) -
     return repeat._replace(tensors=[argument if tensor is view else tensor for tensor in repeat.tensors])
 
 
-def _survey(values: Any, signature: list[object], tensors: list[Tensor], addresses: list[int]) -> bool:
-    """Add to the three lists. False for a value that is not understood here."""
+def _survey(values: Any, form: list[object], sizes: list[object], tensors: list[Tensor], addresses: list[int]) -> bool:
+    """Add to the four lists. False for a value that is not understood here."""
     for value in values:
         if value is None:
-            signature.append(None)
-        elif (kind := type(value)) in SIMPLE_TYPES:
-            signature += kind, value  # since 1, 1.0 and True are equal
-        elif kind in PLAIN_TYPES:
+            form.append(None)
+        elif (kind := type(value)) in PLAIN_TYPES:
             try:
                 address, shape, strides = value.data_ptr(), value.shape, value.stride()
             except RuntimeError:  # sparse or nested
                 return False
             if address < _LOW_ADDRESS and address == value.storage_offset() * value.itemsize and value.numel():
                 return False
-            signature += shape, strides, value.dtype, value.device, value.requires_grad, value.is_neg(), address % 16
+            form += strides, value.dtype, value.device, value.requires_grad, value.is_neg(), address % 16
+            sizes.append(shape)
             tensors.append(value)
             addresses.append(address)
+        elif kind is int:
+            form.append(int)
+            sizes.append(value)
+        elif kind in SIMPLE_TYPES:
+            form += kind, value  # since 1.0 and True are equal
         elif kind is tuple or kind is list or kind in _RECORDS:
             parts = vars(value).values() if kind in _RECORDS else value
-            signature += kind, len(parts)
-            if not _survey(parts, signature, tensors, addresses):
+            form += kind, len(parts)
+            if not _survey(parts, form, sizes, tensors, addresses):
                 return False
         else:
             return False
@@ -203,14 +214,14 @@ def _keep(cache: dict[tuple[object, ...], _Kept], key: tuple[object, ...], value
     return value
 
 
-def _resized(key: tuple[object, ...]) -> _Entry | None:
-    for places in _size_places.get((key[0], len(key)), ()):
-        if (found := places.split(key)) is not None and (resize := _resizers.get(found[0])) is not None:
-            return _keep(_entries, key, resize(*found[1:]))
-    return None
+def _resized(form: _Form, key: tuple[object, ...]) -> _Entry | None:
+    if form.places is None or (found := form.places.split(key)) is None or (resize := _resizers.get(found[0])) is None:
+        return None
+    return _keep(_entries, key, resize(found[1], found[2]))
 
 
 def _remember_resizer(
+    form: _Form,
     key: tuple[object, ...],
     entry: _Entry,
     arguments: Arguments,
@@ -218,37 +229,36 @@ def _remember_resizer(
     outputs: Sequence[Tensor | None],
     resized: Callable[[int, int], Callable[[tuple[int, ...]], None]],
 ) -> None:
-    starts, row_bytes = {}, [0] * len(inputs)  # what each row adds to the extent of an input
-    signature, tensors = list(key[:_HEADER]), list[Tensor]()
+    places, row_bytes = {}, [0] * len(inputs)  # what each row adds to the extent of an input
+    sizes, tensors = list[object](), list[Tensor]()
     for name, value in arguments.items():
-        starts[name] = len(signature)
-        if name in BY_TOKEN and isinstance(value, Tensor) and value.dim():
+        if value is not None:
+            places[name] = len(sizes)
+        if name in BY_TOKEN and value is not None:
             row_bytes[len(tensors)] = value.stride(0) * value.itemsize
-        _survey((value,), signature, tensors, [])
-    if entry.tied or (places := SizePlaces.of(arguments, starts)) is None or (found := places.split(key)) is None:
+        _survey((value,), [], sizes, tensors, [])
+    form.places = form.places or SizePlaces(places, len(key))
+    if entry.tied or (found := form.places.split(key)) is None:
         return
     general, known_rows, _ = found
-    fixed = tuple([pair for pair in entry.apart if not row_bytes[pair[0]] and not row_bytes[pair[1]]])
-    growing = [pair for pair in entry.apart if pair not in fixed]
+    pairs = [(one, other, low, high, row_bytes[other], row_bytes[one]) for one, other, _, low, high in entry.apart]
+    fixed = [pair for pair in entry.apart if not row_bytes[pair[0]] and not row_bytes[pair[1]]]
+    growing = [pair for pair in pairs if any(pair[4:])]
     # A packed LSE is the only output with two dimensions, and the only one whose rows do not come first.
-    shapes = [None if x is None else (x.shape[: x.dim() == 2], x.shape[1 + (x.dim() == 2) :], x.dtype) for x in outputs]
+    shaped = [
+        (index, x.shape[: x.dim() == 2], x.shape[1 + (x.dim() == 2) :], x.dtype)
+        for index, x in enumerate(outputs)
+        if x is not None and entry.makers[index] is not torch.empty_like
+    ]
 
     def resize(rows: int, batch: int) -> _Entry:
-        more = rows - known_rows
-        makers = [
-            make
-            if make is torch.empty_like or not like
-            else methodcaller("new_empty", *like[0], rows, *like[1], dtype=like[2])
-            for make, like in zip(entry.makers, shapes, strict=True)
-        ]
-        apart = [
-            (one, other, None, low - more * row_bytes[other], high + more * row_bytes[one])
-            for one, other, _, low, high in growing
-        ]
-        return _Entry(tuple(makers), (), (*fixed, *apart), entry.pick, resized(rows, batch))
+        more, makers, apart = rows - known_rows, list(entry.makers), fixed.copy()
+        for index, before, after, dtype in shaped:
+            makers[index] = methodcaller("new_empty", *before, rows, *after, dtype=dtype)
+        for one, other, low, high, fall, rise in growing:
+            apart.append((one, other, None, low - more * fall, high + more * rise))
+        return _Entry(makers, (), apart, entry.pick, resized(rows, batch))
 
-    if places not in (known := _size_places.setdefault((key[0], len(key)), [])):
-        known.append(places)
     _keep(_resizers, general, resize)
 
 

@@ -1,6 +1,8 @@
 """A call against a cache that follows one of other sizes. It launches exactly what it would have if planned in full."""
 
 import collections
+import ctypes
+import hashlib
 import itertools
 import random
 from types import SimpleNamespace
@@ -11,8 +13,7 @@ import torch
 import headlong
 from headlong._backends import selection
 from headlong._backends.cuda import paged, registry, step, store
-from headlong._backends.cuda.jit import compiler, program
-from headlong._backends.cuda.jit.tensor_maps import View
+from headlong._backends.cuda.jit import compiler, program, structs
 from headlong._backends.targets import TARGETS
 from headlong._ops import launch_cache, values
 from tests.paged_inputs import E4M3, PagedCase, check_paged, check_store, new_pools
@@ -26,11 +27,15 @@ def driver(monkeypatch):
     """Takes CPU tensors as a Hopper's. Counts the calls that are planned, and lists the launches with no addresses."""
     seen = SimpleNamespace(plans=0, launches=[])
 
-    def launch(self, launches, temporary_bytes, addresses):
-        for each in launches:
-            gaps = [(offset, place, vars(how) if isinstance(how, View) else how) for offset, place, how in each.gaps]
-            seen.launches.append((each.source, each.grid, bytes(each.arguments), gaps, self._scratch_bytes))
+    def launch(self, sizes, temporary_bytes, addresses):
+        self._launch_in(1, sizes, (0,) * (len(addresses) + len(temporary_bytes) + 2), 0)
+        seen.launches.append(self._scratch_bytes)
         seen.temporary_bytes = temporary_bytes
+
+    def launch_kernel(configuration, function, parameters, extra):
+        size = structs.arguments_of(function).size
+        seen.launches.append((function, configuration, ctypes.string_at(parameters._obj, size)))
+        return 0
 
     for module in (paged, step, store):
 
@@ -40,7 +45,11 @@ def driver(monkeypatch):
 
         monkeypatch.setattr(module, "run", run)
     monkeypatch.setattr(program.Program, "_launch", launch)
-    monkeypatch.setattr(program, "loaded", lambda *_: None)
+    monkeypatch.setattr(program, "loaded", lambda source, *_: source)
+    monkeypatch.setattr(program, "library", lambda: SimpleNamespace(cuLaunchKernelEx=launch_kernel))
+    monkeypatch.setattr(program, "tensor_map", lambda view, _: hashlib.sha256(repr(vars(view)).encode()).digest() * 4)
+    monkeypatch.setattr(program, "current_stream", lambda device: 0)
+    monkeypatch.setattr(program, "counters_address", lambda *_: 0)
     monkeypatch.setattr(registry, "_gpu", lambda device: TARGETS["sm_90"])
     monkeypatch.setattr(compiler, "evident_fault", lambda: None)
     monkeypatch.setattr(selection, "_needs_gpu", lambda device: None)
@@ -118,7 +127,7 @@ def test_the_launches_are_those_of_a_full_call(driver, function):
         assert outcome(driver, function, second) == resized
         function(**second)
         assert (driver.plans, driver.temporary_bytes) == (plans + 1, temporary_bytes)
-        kernels.update(source.stem for source, *_ in resized[0])
+        kernels.update(source.stem for source, *_ in resized[0][:-1])
     attention = {"decode", "forward", "merge_splits"}
     assert kernels.keys() == (attention, attention | {"append_kv"}, {"scatter"})[FUNCTIONS.index(function)]
 
@@ -171,9 +180,9 @@ def test_an_overlap_that_the_new_size_brings_is_seen(driver):
 def test_the_results_on_a_gpu(backend, queries, monkeypatch):
     resized = []
 
-    def spy(self, *sizes, original=program.Program._resized):
-        resized.append(sizes)
-        return original(self, *sizes)
+    def spy(*arguments, original=program.Program._resized):
+        resized.append(arguments)
+        return original(*arguments)
 
     monkeypatch.setattr(program.Program, "_resized", spy)
     pools, table = (

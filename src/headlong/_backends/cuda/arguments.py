@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headlong._backends.cuda.jit.program import Formula, Scratch
+from headlong._backends.cuda.jit.program import Resizing, Scratch
 from headlong._backends.cuda.jit.structs import FORMATS
 from headlong._backends.cuda.registry import Kernel
 from headlong._core.limits import MAX_LENGTH
@@ -17,6 +17,7 @@ from headlong._core.spec import Scale, Spec
 Fields = dict[str, Any]
 
 INT_MAX = 2**31 - 1
+RESIZING = Resizing("problem.batch.sequences")  # of a kernel with an argument `problem`
 
 
 def is_aligned(tensor: Tensor) -> bool:
@@ -124,15 +125,6 @@ class Problem:
             short_queries=short_queries,
             drafts=_drafts(call.mask.draft),
         )
-
-
-def problem_formulas(call: Spec) -> Mapping[str, Formula]:
-    """Those for an argument `problem`."""
-    return _PACKED_FORMULAS if call.packed else _DENSE_FORMULAS
-
-
-_DENSE_FORMULAS: Mapping[str, Formula] = {"problem.batch.sequences": lambda rows, batch: batch}
-_PACKED_FORMULAS: Mapping[str, Formula] = {**_DENSE_FORMULAS, "problem.batch.query_rows": lambda rows, batch: rows}
 
 
 def _batch(call: Spec, snapshot: Scratch | None) -> Fields:

@@ -1,5 +1,6 @@
 """Attention over a cache: short sequences of queries on the decode kernel, and long ones on the forward kernel."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -9,6 +10,8 @@ from headlong._backends.cuda.jit.program import Program
 from headlong._backends.cuda.sm90 import decode, forward
 from headlong._core.calls import Plan, Repeat
 from headlong._core.spec import Spec
+
+_MOST_DECODE_ROWS = 32
 
 
 class _Kernels(NamedTuple):
@@ -41,14 +44,20 @@ def plan(call: Spec, step: bool = False) -> Plan:
 def run(call: Spec, out: Tensor, lse: Tensor | None) -> Repeat:
     program, kernels = Program(call.device), choose_kernels(call)
     add(program, call, out, lse, kernels)
-    return program.run(is_resizable(call, kernels.decode))
+    return program.run(resized_numbers(call, kernels.decode))
 
 
-def is_resizable(call: Spec, shape: decode.Shape | None) -> bool:
-    """Say whether twice the tokens and sequences would still be inside the kernels' limits."""
+def resized_numbers(call: Spec, shape: decode.Shape | None) -> Callable[[int, int], tuple[int, int]] | None:
+    """For `Program.run`. None unless twice the tokens and sequences would still be inside the kernels' limits."""
     units = 0 if shape is None else decode.sizes(call, shape)["16-key units"]
-    small = call.batch * call.q.shape[-2] <= 2**21 and call.q.numel() <= 2**30
-    return small and 2 * units <= registry.DECODE.limits["16-key units"]
+    if (
+        call.batch * call.q.shape[-2] > 2**21
+        or call.q.numel() > 2**30
+        or 2 * units > registry.DECODE.limits["16-key units"]
+    ):
+        return None
+    queries = None if call.packed else call.q.shape[1]
+    return lambda rows, batch: (batch, rows if queries is None else queries)
 
 
 def add(program: Program, call: Spec, out: Tensor, lse: Tensor | None, kernels: _Kernels) -> None:
@@ -73,10 +82,11 @@ def choose_kernels(call: Spec, step: bool = False) -> _Kernels:
 
 
 def is_too_tall(call: Spec, shape: decode.Shape) -> bool:
-    """Say whether the decode kernel would read each key several times, where the forward kernel reads it once.
+    """Say whether the decode kernel would read each key several times, or has more rows than its MMAs keep up with.
 
-    That kernel is too slow at widening FP8 to gain by it.
+    The second is not worth a step's extra launches. The forward kernel is too slow at widening FP8 to gain by either.
     """
-    if shape.row_tiles == 1 or call.batch_invariant or call.k.dtype != call.q.dtype:
+    tall = shape.row_tiles > 1 or (shape.rows > _MOST_DECODE_ROWS and not shape.tiles.step)
+    if not tall or call.batch_invariant or call.k.dtype != call.q.dtype:
         return False
     return registry.FORWARD.decline(call.q, call.k, call.v) is None

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from headlong._backends.cuda import paged, registry, rotate
-from headlong._backends.cuda.arguments import Problem, copies, heads, problem_formulas
+from headlong._backends.cuda.arguments import RESIZING, Problem, copies, heads
 from headlong._backends.cuda.jit.program import Program
 from headlong._backends.cuda.sm90 import decode
 from headlong._core.calls import Plan, Repeat, StepCall
@@ -18,7 +18,7 @@ def decline(call: StepCall) -> str | None:
 def plan(call: StepCall) -> Plan:
     kernel, tiles, copied = paged.plan(call.attention, step=True)
     copied += copies(k=call.k, v=call.v, **rotate.tables(call.rotation))
-    if paged.choose_kernels(call.attention).forward:
+    if paged.choose_kernels(call.attention, step=True).forward:
         return Plan(f"{registry.APPEND_KV}, then {kernel}", tiles, copied)
     return Plan(f"{kernel}, with norm, RoPE and store in the same launch", tiles, copied)
 
@@ -34,33 +34,26 @@ def run(call: StepCall, out: Tensor, lse: Tensor | None) -> Repeat:
         lengths = program.temporary(q.new_empty(call.attention.batch, dtype=torch.int32), lambda rows, batch: 4 * batch)
         _add_append(program, problem, call, q, lengths)
         paged.add(program, call.attention._replace(q=q).with_sequences(key_end=lengths), out, lse, kernels)
-    return program.run(paged.is_resizable(call.attention, shape))
+    return program.run(paged.resized_numbers(call.attention, shape))
 
 
 def _add_append(program: Program, problem: Problem, call: StepCall, q_out: Tensor, lengths: Tensor) -> None:
     q, variant = problem.q, rotate.Variant.of(call.rotation, q_out.shape[-1])
     row_tokens, jobs = q.shape[1:-2].numel(), -(-q.shape[-2] // rotate.HEADS_AT_ONCE) + 2 * call.k.shape[-2]
 
-    def token_ctas(rows: int, batch: int) -> int:
-        return variant.ctas(rows * row_tokens * jobs)
+    def ctas(rows: int, batch: int) -> int:
+        return variant.ctas(rows * row_tokens * jobs) + -(-32 * batch // rotate.THREADS)
 
-    def grid(rows: int, batch: int) -> tuple[int, int]:
-        return token_ctas(rows, batch) + -(-32 * batch // rotate.THREADS), 1
-
-    sizes = q.shape[0], lengths.shape[0]
-    formulas = {"grid": grid, "token_ctas": token_ctas, "tokens": lambda rows, batch: rows * row_tokens}
     options = dict(
         packed=q.dim() == 3, drafts=problem.call.mask.draft is not None, dynamic_scales=call.scales.k.dynamic
     )
     program.add(
         rotate.source(registry.APPEND_KV.path, variant, q.dtype, cache_format=problem.k.dtype, **options),
-        grid(*sizes),
-        {**formulas, **problem_formulas(problem.call)},
+        (ctas(len(q), len(lengths)), 1),
+        RESIZING._replace(width=ctas),
         problem=problem.fields(),
         new_tokens=rotate.new_tokens(call),
         q=heads(q),
         q_out=q_out,
         lengths=lengths,
-        tokens=q.shape[0] * row_tokens,
-        token_ctas=token_ctas(*sizes),
     )

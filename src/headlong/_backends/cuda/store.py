@@ -7,7 +7,7 @@ from torch import Tensor
 
 from headlong._backends.cuda import registry
 from headlong._backends.cuda.arguments import INT_MAX, Fields, is_aligned
-from headlong._backends.cuda.jit.program import Formula, Program
+from headlong._backends.cuda.jit.program import Program, Resizing
 from headlong._backends.cuda.jit.source import Constants, Source
 from headlong._core.calls import Plan, Repeat, StoreCall
 from headlong._core.spec import Scale
@@ -49,31 +49,28 @@ def run(call: StoreCall) -> Repeat:
     program, columns, slots = Program(call.device), _columns_a_thread(call), call.slots
     pages, page_size, heads, _ = call.cache.k.shape
     chunks = _threads_a_head(call)
-    row_chunks = slots.shape[1:].numel() * heads * chunks
+    row_chunks, packed, tokens = slots.shape[1:].numel() * heads * chunks, slots.dim() == 1, slots.shape[-1]
 
-    def grid(rows: int, batch: int = 0) -> tuple[int, int]:
-        return min(-(-rows * row_chunks // _THREADS), INT_MAX), 1  # past this, each thread takes several chunks
+    def ctas(rows: int, batch: int = 0) -> int:
+        return min(-(-rows * row_chunks // _THREADS), INT_MAX)  # past this, each thread takes several chunks
 
-    formulas: dict[str, Formula] = {"grid": grid, "all_chunks": lambda rows, batch: rows * row_chunks}
-    if slots.dim() == 1:
-        formulas["tokens"] = lambda rows, batch: rows
     program.add(
         source(call.k.dtype, call.cache.k.dtype, columns, call.scales.k.dynamic),
-        grid(slots.shape[0]),
-        formulas,
+        (ctas(len(slots)), 1),
+        Resizing("sequences", ctas),
         k=_side(call.k, call.cache.k, call.scales.k),
         v=_side(call.v, call.cache.v, call.scales.v),
         slots=slots,
         slot_strides=(0, *slots.stride())[-2:],
         slot_bytes=slots.itemsize,
-        tokens=slots.shape[-1],
+        sequences=1 if packed else len(slots),
+        tokens=tokens,
         heads=heads,
         chunks=chunks,
-        all_chunks=slots.shape[0] * row_chunks,
         page_size=page_size,
         all_slots=pages * page_size,
     )
-    return program.run(resizable=True)
+    return program.run(lambda rows, batch: (1, rows) if packed else (rows, tokens))
 
 
 def _side(new: Tensor, cache: Tensor, scale: Scale) -> Fields:

@@ -63,7 +63,7 @@ class Driver:
 
     def launch(self, configuration, function, parameters):
         *grid, stream = struct.unpack_from("7IP", configuration)
-        arguments = parameters._obj._objects
+        (arguments,) = (kept for kept in parameters._obj._objects.values() if isinstance(kept, memoryview))
         words = struct.unpack_from(f"{len(arguments) // 8}Q", arguments)
         self.launches.append(Launch(self.contexts[-1], stream, tuple(grid), words))
         return self.status
@@ -75,7 +75,7 @@ def noted(monkeypatch):
     for module in (driver, program, counters):
         monkeypatch.setattr(module, "library", lambda: fake)
     monkeypatch.setattr(program.compiler, "cubin", lambda source, architecture: b"")
-    monkeypatch.setattr(program, "tensor_map", lambda view, address: struct.pack("Q", address))
+    monkeypatch.setattr(program, "tensor_map", lambda view, address: struct.pack("Q120x", address))
     monkeypatch.setattr(counters, "_owned", {})
     monkeypatch.setattr(counters, "_graphs", {})
     monkeypatch.setattr(counters, "_spare", defaultdict(list))

@@ -8,9 +8,10 @@ import contextlib
 import ctypes
 import functools
 import struct
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from ctypes import byref, c_char_p, c_void_p
+from ctypes import byref, c_char, c_void_p
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +30,7 @@ from headlong._backends.cuda.jit.driver import (
     primary_context,
 )
 from headlong._backends.cuda.jit.source import Source
-from headlong._backends.cuda.jit.tensor_maps import View, tensor_map
+from headlong._backends.cuda.jit.tensor_maps import MAP_BYTES, View, tensor_map
 from headlong._core.calls import Repeat
 from headlong._core.torch_compat import current_stream
 
@@ -45,9 +46,16 @@ _PDL_ADDRESS = ctypes.addressof(_PDL)
 
 _COUNTERS, _SCRATCH = -2, -1  # their places among a run's addresses; the temporaries come before them, last first
 
-Formula = Callable[[int, int], Any]  # of those two sizes
+Formula = Callable[[int, int], int]  # of those two sizes
 
 _wanted: ContextVar[set[Source] | None] = ContextVar("wanted", default=None)
+
+
+class Resizing(NamedTuple):
+    """Where a launch takes the numbers of sequences and of rows, and its grid's width if that follows the two sizes."""
+
+    field: str  # the dotted name of the first number in its arguments; the second comes next
+    width: Formula | None = None
 
 
 class Mapped(NamedTuple):
@@ -55,7 +63,6 @@ class Mapped(NamedTuple):
 
     view: View
     tensor: Tensor
-    formula: Formula | None = None  # for the view
 
 
 class Counters(NamedTuple):
@@ -75,50 +82,59 @@ class Scratch(NamedTuple):
         return Scratch(size, -(-(self.start + self.size) // 128) * 128)
 
 
-class _Launch:
-    def __init__(self, function: c_void_p, source: Source, grid: tuple[int, int], arguments: bytearray) -> None:
-        self.function, self.source, self.grid, self.arguments = function, source, grid, arguments
-        # A field's offset, which address it takes, and the map to make of that or else the bytes to add to it.
-        self.gaps: list[tuple[int, int, View | int]] = []
-        self.formulas: Mapping[str, Formula] = {}
-        self.view_formulas: list[tuple[int, Formula]] = []  # by the index of the gap
-
-    def resized(self, rows: int, batch: int) -> "_Launch":
-        launch = _Launch(self.function, self.source, self.grid, self.arguments.copy())
-        for path, formula in self.formulas.items():
-            if path == "grid":
-                launch.grid = formula(rows, batch)
-            else:
-                code, offset = structs.locate(self.source.path, path)
-                struct.pack_into(code, launch.arguments, offset, formula(rows, batch))
-        launch.gaps = self.gaps.copy()
-        for index, formula in self.view_formulas:
-            offset, place, _ = self.gaps[index]
-            launch.gaps[index] = offset, place, formula(rows, batch)
-        return launch
-
-    def bind(self, stream: int, addresses: tuple[int, ...]) -> Callable[[], int]:
-        """Make a launch that any thread may repeat, in the stream's context. It returns the driver's status."""
-        arguments, source = self.arguments.copy(), self.source
-        for offset, place, how in self.gaps:
-            if isinstance(how, int):
-                struct.pack_into("Q", arguments, offset, addresses[place] + how)
-            else:
-                struct.pack_into("128s", arguments, offset, tensor_map(how, addresses[place]))
-        shape = *self.grid, 1, source.threads, 1, 1, source.shared_bytes
-        configuration = _CONFIGURATION.pack(*shape, stream, _PDL_ADDRESS, 1)
-        parameters = byref(c_char_p(bytes(arguments)))  # which keeps the bytes alive
-        return functools.partial(library().cuLaunchKernelEx, configuration, self.function, parameters, None)
+class _Launch(NamedTuple):
+    function: c_void_p
+    source: Source
+    grid: tuple[int, int]
+    resizing: Resizing | None
+    arguments: bytearray
+    # The gaps in those: a field's index in 64-bit words, which address it takes, and the bytes to add to that;
+    pointers: list[tuple[int, int, int]]
+    maps: list[tuple[slice, int, View]]  # or its bytes, which address, and the map to make of that
 
 
-# PyTorch's allocator gives a loop the same addresses on every pass.
-_bound = functools.lru_cache(maxsize=1024)(_Launch.bind)
+def _bind(launch: _Launch, stream: int) -> Callable[[tuple[int, ...], tuple[int, ...]], int]:
+    """Return what launches with these addresses and sizes in the stream's context, and gives the driver's status.
+
+    It fills in the same arguments each time, so it is one thread's. The driver copies them.
+    """
+    function, source, grid, resizing, arguments, pointers, maps = launch
+    arguments, launch_kernel, filled = arguments.copy(), library().cuLaunchKernelEx, tuple[int, ...]()
+    words, parameters = memoryview(arguments).cast("Q"), byref(ctypes.pointer(c_char.from_buffer(arguments)))
+    shape = *grid, 1, source.threads, 1, 1, source.shared_bytes
+    configuration = _CONFIGURATION.pack(*shape, stream, _PDL_ADDRESS, 1)
+    if resizing is not None:
+        (write_numbers, offset), width = structs.locate_pair(source.path, resizing.field), resizing.width
+
+    def run(addresses: tuple[int, ...], sizes: tuple[int, ...]) -> Any:
+        nonlocal filled, configuration
+        if addresses != filled:
+            filled = ()  # in case a map fails
+            for index, place, more in pointers:
+                words[index] = addresses[place] + more
+            for span, place, view in maps:
+                arguments[span] = tensor_map(view, addresses[place])
+            filled = addresses
+        if sizes:
+            rows, batch, first, second = sizes
+            write_numbers(arguments, offset, first, second)
+            if width is not None:
+                configuration = struct.pack("I", width(rows, batch)) + configuration[4:]
+        return launch_kernel(configuration, function, parameters, None)
+
+    return run
+
+
+@functools.lru_cache(maxsize=1024)
+def _bound(program: "Program", stream: int, thread: int, exact: bool) -> list[Callable[..., int]]:
+    """The last two arguments only tell the entries apart."""
+    return [_bind(launch, stream) for launch in program.launches]
 
 
 class Program:
     def __init__(self, device: torch.device) -> None:
         self.device, self._index, self.target = device, device.index, registry.target(device)
-        self._launches: list[_Launch] = []
+        self.launches: list[_Launch] = []
         self._tensors: list[Tensor] = []
         self._counts, self._scratch_bytes = False, 0
         self._temporaries: list[Tensor] = []
@@ -130,35 +146,26 @@ class Program:
         self._temporary_bytes.append(size)
         return tensor
 
-    def add(
-        self, source: Source, grid: tuple[int, int], formulas: Mapping[str, Formula] = {}, /, **arguments: Any
-    ) -> None:
-        """Load the kernel, and pack its `Arguments` as `structs.Type.pack` does. A tensor stands for its address.
-
-        `formulas` are for "grid", and for numbers in the arguments by their dotted names.
-        """
+    def add(self, source: Source, grid: tuple[int, int], resizing: Resizing | None = None, /, **arguments: Any) -> None:
+        """Load the kernel, and pack its `Arguments` as `structs.Type.pack` does. A tensor stands for its address."""
         if (wanted := _wanted.get()) is not None:
             wanted.add(source)
         function = loaded(source, self.target.architecture, self._index) if wanted is None else c_void_p()
-        kind = structs.arguments_of(source)
-        launch = _Launch(function, source, grid, bytearray(kind.size))
-        launch.formulas = formulas
-        addresses: list[tuple[int, Any]] = []
+        kind, addresses = structs.arguments_of(source), list[tuple[int, Any]]()
+        launch = _Launch(function, source, grid, resizing, bytearray(kind.size), [], [])
         kind.pack(arguments, launch.arguments, 0, addresses)
         for offset, field in addresses:
             if type(field) is Counters:
-                launch.gaps.append((offset, _COUNTERS, 4 * field.start))
+                launch.pointers.append((offset // 8, _COUNTERS, 4 * field.start))
                 self._counts = True
             elif type(field) is Scratch:
-                launch.gaps.append((offset, _SCRATCH, field.start))
+                launch.pointers.append((offset // 8, _SCRATCH, field.start))
                 self._scratch_bytes = max(self._scratch_bytes, field.start + field.size)
             elif type(field) is Mapped:
-                if field.formula is not None:
-                    launch.view_formulas.append((len(launch.gaps), field.formula))
-                launch.gaps.append((offset, self._place(field.tensor), field.view))
+                launch.maps.append((slice(offset, offset + MAP_BYTES), self._place(field.tensor), field.view))
             else:
-                launch.gaps.append((offset, self._place(field), 0))
-        self._launches.append(launch)
+                launch.pointers.append((offset // 8, self._place(field), 0))
+        self.launches.append(launch)
 
     def _place(self, tensor: Tensor) -> int:
         for number, temporary in enumerate(self._temporaries):
@@ -167,19 +174,22 @@ class Program:
         self._tensors.append(tensor)
         return len(self._tensors) - 1
 
-    def run(self, resizable: bool = False) -> Repeat:
-        """Launch with the tensors that were added, and let go of them. If `resizable`, the formulas are complete."""
+    def run(self, numbers: Callable[[int, int], tuple[int, int]] | None = None) -> Repeat:
+        """Launch with the tensors that were added, and let go of them.
+
+        With `numbers`, which gives those of a `Resizing` from the two sizes, every launch has one.
+        """
         tensors, temporaries, self._tensors, self._temporaries = self._tensors, self._temporaries[::-1], [], []
         if _wanted.get() is None:
-            self._launch(self._launches, [], tuple([tensor.data_ptr() for tensor in tensors + temporaries]))
-        launch = functools.partial(self._launch, self._launches, [tensor.nbytes for tensor in temporaries])
-        return Repeat(tensors, launch, self._resized if resizable else None)
+            self._launch((), [], tuple([tensor.data_ptr() for tensor in tensors + temporaries]))
+        launch = functools.partial(self._launch, (), [tensor.nbytes for tensor in temporaries])
+        return Repeat(tensors, launch, numbers and functools.partial(self._resized, numbers))
 
-    def _resized(self, rows: int, batch: int) -> Callable[[tuple[int, ...]], None]:
-        launches = [launch.resized(rows, batch) for launch in self._launches]
-        return functools.partial(self._launch, launches, [size(rows, batch) for size in self._temporary_bytes[::-1]])
+    def _resized(self, numbers: Callable[..., tuple[int, int]], *sizes: int) -> Callable[[tuple[int, ...]], None]:
+        temporary_bytes = [size(*sizes) for size in reversed(self._temporary_bytes)]
+        return functools.partial(self._launch, sizes + numbers(*sizes), temporary_bytes)
 
-    def _launch(self, launches: list[_Launch], temporary_bytes: list[int], addresses: tuple[int, ...]) -> None:
+    def _launch(self, sizes: tuple[int, ...], temporary_bytes: list[int], addresses: tuple[int, ...]) -> None:
         if temporary_bytes:
             temporaries = [torch.empty(size, dtype=torch.uint8, device=self.device) for size in temporary_bytes]
             addresses += tuple([tensor.data_ptr() for tensor in temporaries])
@@ -187,11 +197,11 @@ class Program:
         scratch = torch.empty(size, dtype=torch.uint8, device=self.device) if size else None
         start = 0 if scratch is None else scratch.data_ptr()
         if (context := current_context(self._index)) is not None:
-            return self._launch_in(context, launches, addresses, start)
+            return self._launch_in(context, sizes, addresses, start)
         with primary_context(self._index) as context:
-            return self._launch_in(context, launches, addresses, start)
+            return self._launch_in(context, sizes, addresses, start)
 
-    def _launch_in(self, context: int, launches: list[_Launch], addresses: tuple[int, ...], scratch: int) -> None:
+    def _launch_in(self, context: int, sizes: tuple[int, ...], addresses: tuple[int, ...], scratch: int) -> None:
         stream = current_stream(self._index)
         try:
             counters = counters_address(self._index, context, stream) if self._counts else 0
@@ -199,8 +209,8 @@ class Program:
             own = torch.zeros(COUNTERS, dtype=torch.int32, device=self.device)
             counters = own.data_ptr()
         addresses += counters, scratch
-        for launch in launches:
-            if status := _bound(launch, stream, addresses)():
+        for launch in _bound(self, stream, threading.get_ident(), not sizes):
+            if status := launch(addresses, sizes):
                 check(status)
 
 

@@ -7,7 +7,7 @@ offset that is worked out here.
 import functools
 import re
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from operator import itemgetter
 from typing import Any
 
@@ -71,13 +71,13 @@ def arguments_of(source: Source) -> Type:
 
 
 @functools.cache
-def locate(path: str, field: str) -> tuple[str, int]:
-    """Return the `struct` code and the offset of a number in a kernel's arguments, from its dotted name."""
+def locate_pair(path: str, field: str) -> tuple[Callable[..., None], int]:
+    """Return what writes two like numbers in a kernel's arguments, and their offset, from the first's dotted name."""
     start, kind = 0, _read(path, "Arguments")
     for name in field.split("."):
         offset, kind = kind.members[name]
         start += offset
-    return kind.code, start
+    return struct.Struct(f"={2 * kind.code}").pack_into, start
 
 
 def assertions(kind: Type) -> Iterator[str]:

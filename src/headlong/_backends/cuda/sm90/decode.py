@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from headlong._backends.cuda import registry, rotate
-from headlong._backends.cuda.arguments import Problem, divisor, problem_formulas
+from headlong._backends.cuda.arguments import RESIZING, Problem, divisor
 from headlong._backends.cuda.jit.counters import COUNTERS, DECODE_START
 from headlong._backends.cuda.jit.program import Counters, Program, Scratch
 from headlong._backends.cuda.jit.source import Source
@@ -214,7 +214,7 @@ def add(program: Program, problem: Problem, shape: Shape, alone: bool, step: Ste
     program.add(
         source(q.dtype, problem.k.dtype, call.packed, tiles, variant, call.mask.draft is not None),
         (width, workers),
-        problem_formulas(call),
+        RESIZING,
         problem=problem.fields(shape.queries),
         stream_k=dict(
             width=width,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from headlong._backends.cuda import registry
-from headlong._backends.cuda.arguments import INT_MAX, Fields, Problem, problem_formulas, scale_table, score_scale
+from headlong._backends.cuda.arguments import INT_MAX, RESIZING, Fields, Problem, scale_table, score_scale
 from headlong._backends.cuda.jit import tensor_maps
 from headlong._backends.cuda.jit.program import Counters, Mapped, Program
 from headlong._backends.cuda.jit.source import Source
@@ -287,7 +287,7 @@ def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
     program.add(
         source(variant, tiles),
         (ctas, 1),
-        problem_formulas(call),
+        RESIZING,
         q=Mapped(q_view, problem.q),
         k=kv_map(k, problem.k),
         v=kv_map(v, problem.v),

@@ -3,7 +3,7 @@
 import functools
 
 from headlong._backends.cuda import registry
-from headlong._backends.cuda.arguments import Fields, Problem, divisor, problem_formulas
+from headlong._backends.cuda.arguments import RESIZING, Fields, Problem, divisor
 from headlong._backends.cuda.jit.program import Program, Scratch
 from headlong._backends.cuda.jit.source import Source
 from headlong._backends.cuda.jit.structs import FORMATS
@@ -54,11 +54,11 @@ def scratch(rows: int, value_dim: int) -> Fields:
 
 def add_merge(program: Program, problem: Problem, fields: Fields, splits: Fields) -> None:
     """Take the forward kernel's arguments."""
-    call = problem.call
+    call, ctas = problem.call, _CTAS_PER_SM * program.target.sms
     program.add(
         source(),
-        (_CTAS_PER_SM * program.target.sms, 1),
-        problem_formulas(call),
+        (ctas, 1),
+        RESIZING,
         problem=fields,
         splits=splits,
         heads=divisor(call.q.shape[-2]),

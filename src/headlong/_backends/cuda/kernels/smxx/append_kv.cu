@@ -11,7 +11,6 @@ struct Arguments {
   Heads q;
   uint4* q_out;
   int* lengths;
-  int tokens, token_ctas;
 };
 
 DEVICE void append_heads(const Arguments& arguments) {
@@ -21,7 +20,7 @@ DEVICE void append_heads(const Arguments& arguments) {
   const u32 head_groups = divide_up(problem.heads, HEADS_AT_ONCE), kv_heads = problem.group.divide(problem.heads);
   const u32 jobs = head_groups + 2 * kv_heads;
   const u32 job = lane_group_index() % jobs;
-  if (lane_group_index() / jobs >= arguments.tokens) return;
+  if (lane_group_index() / jobs >= (PACKED ? 1 : batch.sequences) * batch.query_rows) return;
   const HeadGroup head_group(lane_group_index() / jobs, batch.query_rows, job, problem.heads);
   const int index = PACKED ? packed_sequence(batch.cu_seqlens_q, batch.sequences, head_group.row) : head_group.batch;
   const Sequence sequence = batch.sequence<PACKED>(index);
@@ -37,9 +36,9 @@ DEVICE void append_heads(const Arguments& arguments) {
   }
 }
 
-DEVICE void check_sequence(const Arguments& arguments) {
+DEVICE void check_sequence(const Arguments& arguments, int cta) {
   const Batch& batch = arguments.problem.batch;
-  const int index = (blockIdx.x - arguments.token_ctas) * (THREADS / 32) + threadIdx.x / 32;
+  const int index = cta * (THREADS / 32) + threadIdx.x / 32;
   if (index >= batch.sequences) return;
   const Sequence sequence = batch.sequence<PACKED>(index);
   bool out_of_range = false;
@@ -53,5 +52,6 @@ DEVICE void check_sequence(const Arguments& arguments) {
 
 extern "C" __global__ __launch_bounds__(THREADS) void headlong_append_kv(const __grid_constant__ Arguments arguments) {
   pdl_wait();
-  blockIdx.x < arguments.token_ctas ? append_heads(arguments) : check_sequence(arguments);
+  const int token_ctas = gridDim.x - divide_up(arguments.problem.batch.sequences, THREADS / 32);
+  blockIdx.x < token_ctas ? append_heads(arguments) : check_sequence(arguments, blockIdx.x - token_ctas);
 }

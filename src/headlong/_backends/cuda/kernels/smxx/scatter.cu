@@ -21,8 +21,8 @@ struct Arguments {
   const void* slots;
   i64 slot_strides[2];  // batch, token
   i64 slot_bytes;
-  u64 tokens, heads, chunks;  // of a sequence, of a token, and of the wider side's head
-  u64 all_chunks, page_size, all_slots;
+  u64 sequences, tokens, heads, chunks;  // the last are those of the wider side's head
+  u64 page_size, all_slots;
 };
 
 struct Place {
@@ -130,7 +130,8 @@ DEVICE void store(const Side& side, const Place& to, Loaded loaded, int chunks) 
 extern "C" __global__ __launch_bounds__(THREADS) void headlong_scatter(const __grid_constant__ Arguments arguments) {
   pdl_wait();
   const u64 step = static_cast<u64>(gridDim.x) * THREADS;
-  for (u64 index = static_cast<u64>(blockIdx.x) * THREADS + threadIdx.x; index < arguments.all_chunks; index += step) {
+  const u64 all_chunks = arguments.sequences * arguments.tokens * arguments.heads * arguments.chunks;
+  for (u64 index = static_cast<u64>(blockIdx.x) * THREADS + threadIdx.x; index < all_chunks; index += step) {
     const u64 row = index / arguments.chunks, column = index % arguments.chunks * COLUMNS;
     const u64 token = row / arguments.heads, head = row % arguments.heads;
     const Place from = {token / arguments.tokens, token % arguments.tokens, head, column};

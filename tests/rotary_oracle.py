@@ -116,7 +116,7 @@ def assert_step_matches(result, q, k, v, k_cache, v_cache, norm=None, rope=None,
         data.float().nan_to_num(0, 0, 0).abs().max() * scale.abs().max() if data.numel() and scale.numel() else 0
     )
     factor = q.shape[-1] ** -0.5 if options.get("scale") is None else abs(options["scale"])
-    score_error = (factor * largest_key * steps).nan_to_num(0).view(q.shape[:-1]).mT
+    score_error = (factor * largest_key * steps).nan_to_num(0).view(q.shape[:-1]).mT + options.pop("score_error", 0)
     assert_paged_matches(result, exact.to(q.dtype).view(q.shape), k_cache, v_cache, **options, score_error=score_error)
 
 

@@ -151,8 +151,11 @@ class Step:
         arguments = _build(self.case, target)
         before = Memory(arguments)
         result = remote(headlong.attention_step, target.device, writes=True)(**arguments)
-        assert_step_matches(result, **arguments)
         before.assert_unchanged(placed_tokens(**arguments))
+        check = partial(assert_step_matches, result, **arguments)
+        return (
+            check() if self.case.norm else _allowing_for_sums(check, arguments)
+        )  # which takes q's size as it is given
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ _DECODE = {"lengths": [600, 0, 17], "queries": 2, "options": _OPTIONS, "heads": 
 _PACKED_FP8 = _DECODE | {"queries": [2, 0, 1], "options": _OPTIONS | {"max_seqlen_q": 2}, "cache_dtype": E4M3}
 _CHUNK = {"lengths": [150], "queries": 20, "options": _OPTIONS, "heads": (2, 1)}
 _TURN = _CHUNK | {"lengths": [1100, 30]}
+_MANY_ROWS = _CHUNK | {"queries": 32, "heads": (32, 1)}
 _TREE = {"tree": "deep", "cache_dtype": E4M3, "scales": "dynamic"}
 
 # By the name of the family: the kernels that its calls launch, and the calls.
@@ -33,6 +34,10 @@ FAMILIES = {
     "forward_split": (
         {"forward", "merge_splits"},
         [Paged(PagedCase("turn", **_TURN)), Paged(PagedCase("tree", **_TURN, **_TREE))],
+    ),
+    "forward_wide": (
+        {"widen_kv", "forward"},
+        [Paged(PagedCase("static", **_MANY_ROWS, cache_dtype=E4M3)), Paged(PagedCase("tree", **_MANY_ROWS, **_TREE))],
     ),
     "forward_fp8": ({"forward_fp8"}, [Fp8(FP8Case.of(_DENSE)), Fp8(FP8Case.of(_PACKED))]),
     "backward": ({"forward", "backward_preprocess", "backward"}, [Backward(_DENSE, with_dlse=True)]),

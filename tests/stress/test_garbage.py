@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import headlong
+from headlong._backends.cuda.sm90 import wide_kv
 from tests.backends.backward import test_bad_values as test_backward_bad_values
 from tests.backends.forward import test_bad_values
 from tests.backends.forward.test_drawn_calls import draw_case
@@ -52,7 +53,8 @@ each_cache = pytest.mark.parametrize("cache_dtype", [None, E4M3], ids=["16_bits"
 
 
 @pytest.fixture
-def garbage(draw, request):
+def garbage(draw, request, monkeypatch):
+    monkeypatch.setattr(wide_kv, "_MIN_ROWS", 64)  # so that some of these small calls launch that kernel too
     return Garbage(f"{draw} {request.node.name}")
 
 

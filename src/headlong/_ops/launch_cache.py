@@ -57,6 +57,7 @@ class _Form:
     """Stands for one, after the sizes in a key."""
 
     places: SizePlaces | None = None
+    resized: tuple[tuple[object, ...], _Entry | None] = (), None  # the last, which the other layers of a step repeat
 
 
 _forms: dict[tuple[object, ...], _Form] = {}
@@ -215,9 +216,13 @@ def _keep(cache: dict[tuple[object, ...], _Kept], key: tuple[object, ...], value
 
 
 def _resized(form: _Form, key: tuple[object, ...]) -> _Entry | None:
+    last_key, entry = form.resized
+    if key == last_key:
+        return entry
     if form.places is None or (found := form.places.split(key)) is None or (resize := _resizers.get(found[0])) is None:
         return None
-    return _keep(_entries, key, resize(found[1], found[2]))
+    form.resized = key, (entry := resize(found[1], found[2]))
+    return entry
 
 
 def _remember_resizer(

@@ -11,7 +11,7 @@ from torch import bfloat16, float8_e4m3fn, float8_e5m2, float16, float32
 
 from headlong._backends.cuda import merge
 from headlong._backends.cuda.jit import compiler
-from headlong._backends.cuda.sm90 import backward, backward_tiles, decode, forward, kv_splits
+from headlong._backends.cuda.sm90 import backward, backward_tiles, decode, forward, kv_splits, wide_kv
 from headlong._backends.cuda.sm90.forward import Variant, choose_tiles
 
 pytestmark = pytest.mark.compiles
@@ -71,7 +71,7 @@ def disassemble(cubin, folder):
 
 @pytest.mark.parametrize(
     ("variant", "dim"),
-    [(GATHERED, 128), (QUANTISED, 64), (DYNAMIC, 128), (DYNAMIC._replace(input_format=float16), 256)],
+    [(GATHERED, 128), (QUANTISED, 64), (QUANTISED, 128), (DYNAMIC, 128), (DYNAMIC._replace(input_format=float16), 256)],
     ids=str,
 )
 def test_gathering_costs_the_consumers_no_spill(variant, dim, tmp_path):
@@ -136,3 +136,7 @@ def test_merge_has_no_spill(dtype, columns):
 
 def test_the_merge_of_splits_has_no_spill():
     compile_cleanly(kv_splits.source())
+
+
+def test_widening_has_no_spill():
+    compile_cleanly(wide_kv.source(bfloat16, float8_e4m3fn, True))

@@ -13,7 +13,7 @@ from headlong._core.calls import BackwardCall, Gradients
 from headlong._core.spec import Spec
 from headlong._ops import launch_cache
 from tests.inputs import indices, randn
-from tests.oracle import assert_gradients_match, assert_matches
+from tests.oracle import assert_gradients_match, assert_matches, assert_paged_matches
 
 pytestmark = pytest.mark.only_on("cuda")
 
@@ -71,6 +71,21 @@ def test_nothing_beside_a_tensor_is_touched(backend, monkeypatch, side, dim, hea
                 assert_matches(headlong.attention(q, k, v, **options), q, k, v, **options)
             packed = q[0], k[0], v[0], indices([0, 0, length // 2, length], "cuda")
             assert_matches(headlong.varlen_attention(*packed), *packed)
+
+
+@pytest.mark.usefixtures("unchecked")
+@pytest.mark.parametrize("side", ["start", "end"])
+@pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+def test_maps_that_serve_a_class_of_sizes_stay_inside_each(backend, side, packed):
+    place = placer(side)
+    cache, table = randn(20, 16, 1, 64, dtype=torch.bfloat16, device="cuda"), torch.arange(20, device="cuda")
+    with fenced_page() as q_page, fenced_page() as out_page:
+        for size in (16, 9, 13, 16):
+            shape, batch = ((10 * size, 3, 64), 1) if packed else ((size, 10, 3, 64), size)
+            q, out = place(q_page, *shape), place(out_page, *shape)
+            call = q, cache, cache, indices([300] * batch, "cuda"), table.repeat(batch, 1)
+            options = {"cu_seqlens_q": indices([0, len(q)], "cuda")} if packed else {}
+            assert_paged_matches(headlong.paged_attention(*call, **options, out=out), *call, **options)
 
 
 @pytest.mark.parametrize("side", ["start", "end"])

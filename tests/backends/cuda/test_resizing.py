@@ -47,7 +47,11 @@ def driver(monkeypatch):
     monkeypatch.setattr(program.Program, "_launch", launch)
     monkeypatch.setattr(program, "loaded", lambda source, *_: source)
     monkeypatch.setattr(program, "library", lambda: SimpleNamespace(cuLaunchKernelEx=launch_kernel))
-    monkeypatch.setattr(program, "tensor_map", lambda view, _: hashlib.sha256(repr(vars(view)).encode()).digest() * 4)
+    monkeypatch.setattr(
+        program,
+        "encode",
+        lambda field, view, _: ctypes.memmove(field, hashlib.sha256(repr(vars(view)).encode()).digest(), 32),
+    )
     monkeypatch.setattr(program, "current_stream", lambda device: 0)
     monkeypatch.setattr(program, "counters_address", lambda *_: 0)
     monkeypatch.setattr(registry, "_gpu", lambda device: TARGETS["sm_90"])
@@ -128,7 +132,7 @@ def test_the_launches_are_those_of_a_full_call(driver, function):
         function(**second)
         assert (driver.plans, driver.temporary_bytes) == (plans + 1, temporary_bytes)
         kernels.update(source.stem for source, *_ in resized[0][:-1])
-    attention = {"decode", "forward", "merge_splits"}
+    attention = {"decode", "widen_kv", "forward", "merge_splits"}
     assert kernels.keys() == (attention, attention | {"append_kv"}, {"scatter"})[FUNCTIONS.index(function)]
 
 

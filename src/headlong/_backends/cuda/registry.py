@@ -75,6 +75,7 @@ DECODE = Kernel(
     {**_BATCH, "queries a sequence": 8, "16-key units": 2**30},
 )
 MERGE_SPLITS = Kernel("smxx/merge_splits", "a merge of the forward kernel's KV splits", _HALF)
+WIDEN_KV = Kernel("smxx/widen_kv", "FP8 keys and values in 16 bits, for a long prefill", _HALF)
 BACKWARD = Kernel("sm90/backward", "persistent, TMA and wgmma", _HALF, _ATTENTION, 256, {**_BATCH, "work tiles": 2**30})
 BACKWARD_PREPROCESS = Kernel("sm90/backward_preprocess", "delta, and the gradients of unseen rows", _HALF)
 # A lane of these three holds 16 columns.

@@ -1,5 +1,6 @@
 """What the driver is asked to launch, with a CPU that poses as a Hopper GPU and a driver that only takes notes."""
 
+import ctypes
 import struct
 from collections import Counter, defaultdict
 from functools import partial
@@ -10,7 +11,7 @@ import torch
 
 import headlong
 from headlong._backends.cuda import registry
-from headlong._backends.cuda.jit import counters, driver, program
+from headlong._backends.cuda.jit import counters, driver, program, structs
 from headlong._backends.targets import TARGETS
 from headlong._ops import launch_cache
 from tests.inputs import randn
@@ -32,6 +33,7 @@ class Driver:
         self.contexts, self.stream, self.status, self.launches = [PRIMARY], 0, 0, []
         self.capture, self.destructors = None, []  # the capture's number; what to call as each graph is destroyed
         self.asked, self.full = Counter(), set()  # by the function's name; those that find no memory
+        self.sizes, self.loading = [0], 0  # of each function's arguments, and of those of the one compiled last
 
     def __getattr__(self, name):
         answers = {
@@ -51,6 +53,9 @@ class Driver:
                     answer._obj.value = value
             elif name == "cuUserObjectCreate":
                 self.destructors.append(partial(arguments[2], arguments[1]))
+            elif name == "cuModuleGetFunction":
+                arguments[0]._obj.value = len(self.sizes)
+                self.sizes.append(self.loading)
             elif name in answers:
                 arguments[0]._obj.value = answers[name]()
             elif name == "cuCtxPushCurrent_v2":
@@ -63,7 +68,7 @@ class Driver:
 
     def launch(self, configuration, function, parameters):
         *grid, stream = struct.unpack_from("7IP", configuration)
-        (arguments,) = (kept for kept in parameters._obj._objects.values() if isinstance(kept, memoryview))
+        arguments = ctypes.string_at(parameters._obj, self.sizes[function.value])
         words = struct.unpack_from(f"{len(arguments) // 8}Q", arguments)
         self.launches.append(Launch(self.contexts[-1], stream, tuple(grid), words))
         return self.status
@@ -74,8 +79,13 @@ def noted(monkeypatch):
     fake, start, empty, scratch = Driver(), program.Program.__init__, torch.empty, torch.empty(2**23, dtype=torch.uint8)
     for module in (driver, program, counters):
         monkeypatch.setattr(module, "library", lambda: fake)
-    monkeypatch.setattr(program.compiler, "cubin", lambda source, architecture: b"")
-    monkeypatch.setattr(program, "tensor_map", lambda view, address: struct.pack("Q120x", address))
+    monkeypatch.setattr(
+        program.compiler, "cubin", lambda source, _: setattr(fake, "loading", structs.arguments_of(source).size)
+    )
+    for name in ("encode", "move"):
+        monkeypatch.setattr(
+            program, name, lambda field, _, address: ctypes.memmove(field, struct.pack("Q", address), 8)
+        )
     monkeypatch.setattr(counters, "_owned", {})
     monkeypatch.setattr(counters, "_graphs", {})
     monkeypatch.setattr(counters, "_spare", defaultdict(list))

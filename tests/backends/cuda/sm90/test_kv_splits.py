@@ -17,7 +17,10 @@ LLAMA = {"heads": (32, 8), "dims": (128, 128)}
 
 @pytest.fixture
 def splits(monkeypatch):
-    """Gives the last call's splits by sequence, from the list that ends its scratch. The scratch starts as NaN."""
+    """Gives the last call's splits by sequence, or its tokens a tile, from the list that ends its scratch.
+
+    The scratch starts as NaN.
+    """
     scratches = []
 
     def empty(*shape, original=torch.empty, **options):
@@ -26,8 +29,10 @@ def splits(monkeypatch):
             scratches[:] = [tensor.fill_(255)]
         return tensor
 
-    def read():
+    def read(height=False):
         words = scratches[0][-LIST_BYTES:].view(torch.int32).cpu()
+        if height:
+            return words[5].item()
         return {index: count for index, _, _, count, *_ in words[8:].view(-1, 8)[: words[0]].tolist()}
 
     monkeypatch.setattr(torch, "empty", empty)
@@ -42,7 +47,7 @@ OVER_A_CACHE = [  # with the sequences that are split
     (paged("turn", [20_000], 32, **LLAMA), {0}),
     (paged("one_kv_head", [30_001], 16, heads=(8, 1), dims=(128, 128)), {0}),
     (paged("several_q_tiles", [9000, 9100], 101, {"sinks": (8,)}, q_size=4), {0, 1}),
-    (paged("past_one_wave", [6000], 1024, **LLAMA), {0}),
+    (paged("past_one_wave", [12_000], 480, **LLAMA), {0}),
     (paged("group_of_7", [5000], 61, {"out_dtype": torch.float32}, heads=(14, 2), dims=(40, 104)), {0}),
     (paged("wide", [5000], 70, heads=(2, 1), dims=(256, 256), dtype=torch.float16), {0}),
     (paged("skewed", [40, 0, 12_000, 90], 12, {"alibi_slopes": (4, 8), "softcap": 9.0}), {2}),
@@ -67,6 +72,23 @@ def test_over_a_cache(backend, splits, case, split):
     first = check_paged(**arguments)
     assert_same_bits(headlong.paged_attention(**arguments, return_lse=True), first)
     assert splits().keys() == split
+
+
+@pytest.mark.only_on("cuda")
+@pytest.mark.parametrize(
+    ("case", "tokens"),
+    [
+        (paged("three_consumers", [2000], 720, **LLAMA), 48),
+        (paged("two", [2000] * 7, 61, **LLAMA), 32),
+        (paged("one", [1000], 220, {"window": 700}, **LLAMA), 16),
+        (paged("packed", [2000, 0, 1900, 50], [230, 0, 201, 1], margins=(3, 5), **LLAMA), 32),
+        (paged("group_of_7", [1000], 250, heads=(28, 4), dims=(128, 128), cache_dtype=E4M3), 9),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_tiles_are_as_low_as_fills_the_chip(backend, splits, case, tokens):
+    check_paged(**case.build("cuda"))
+    assert splits(height=True) == tokens
 
 
 @pytest.mark.only_on("cuda")
@@ -120,7 +142,7 @@ def test_a_graph_splits_by_the_lengths_of_each_replay(backend, splits):
         (32, 256, {}, ["forward"]),
         (4096, 4096, {}, ["forward"]),
         (2, 4096, {}, ["decode"]),
-        (8, 4096, {}, ["forward", "merge_splits"]),  # 128 rows
+        (3, 4096, {}, ["forward", "merge_splits"]),  # 48 rows
         (8, 4096, {"batch_invariant": True}, ["decode"]),
     ],
     ids=str,

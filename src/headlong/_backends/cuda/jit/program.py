@@ -30,7 +30,7 @@ from headlong._backends.cuda.jit.driver import (
     primary_context,
 )
 from headlong._backends.cuda.jit.source import Source
-from headlong._backends.cuda.jit.tensor_maps import MAP_BYTES, View, tensor_map
+from headlong._backends.cuda.jit.tensor_maps import MAP_ALIGNMENT, View, encode, move
 from headlong._core.calls import Repeat
 from headlong._core.torch_compat import current_stream
 
@@ -62,7 +62,7 @@ class Mapped(NamedTuple):
     """Stands for a tensor map."""
 
     view: View
-    tensor: Tensor
+    memory: "Tensor | Scratch"
 
 
 class Counters(NamedTuple):
@@ -88,9 +88,9 @@ class _Launch(NamedTuple):
     grid: tuple[int, int]
     resizing: Resizing | None
     arguments: bytearray
-    # The gaps in those: a field's index in 64-bit words, which address it takes, and the bytes to add to that;
+    # The gaps in those: a field's index in 64-bit words, which address it takes, the bytes to add to that, and a view.
     pointers: list[tuple[int, int, int]]
-    maps: list[tuple[slice, int, View]]  # or its bytes, which address, and the map to make of that
+    maps: list[tuple[int, int, int, View]]
 
 
 def _bind(launch: _Launch, stream: int) -> Callable[[tuple[int, ...], tuple[int, ...]], int]:
@@ -99,8 +99,15 @@ def _bind(launch: _Launch, stream: int) -> Callable[[tuple[int, ...], tuple[int,
     It fills in the same arguments each time, so it is one thread's. The driver copies them.
     """
     function, source, grid, resizing, arguments, pointers, maps = launch
-    arguments, launch_kernel, filled = arguments.copy(), library().cuLaunchKernelEx, tuple[int, ...]()
-    words, parameters = memoryview(arguments).cast("Q"), byref(ctypes.pointer(c_char.from_buffer(arguments)))
+    buffer, launch_kernel, filled = (
+        bytearray(len(arguments) + MAP_ALIGNMENT),
+        library().cuLaunchKernelEx,
+        tuple[int, ...](),
+    )
+    padding = -(start := ctypes.addressof(c_char.from_buffer(buffer))) % MAP_ALIGNMENT
+    words = memoryview(buffer)[padding : padding + len(arguments)].cast("Q")
+    words[:], parameters = memoryview(arguments).cast("Q"), byref(c_void_p(start + padding))
+    fields = [(c_void_p(start + padding + 8 * index), place, more, view) for index, place, more, view in maps]
     shape = *grid, 1, source.threads, 1, 1, source.shared_bytes
     configuration = _CONFIGURATION.pack(*shape, stream, _PDL_ADDRESS, 1)
     if resizing is not None:
@@ -109,15 +116,16 @@ def _bind(launch: _Launch, stream: int) -> Callable[[tuple[int, ...], tuple[int,
     def run(addresses: tuple[int, ...], sizes: tuple[int, ...]) -> Any:
         nonlocal filled, configuration
         if addresses != filled:
-            filled = ()  # in case a map fails
+            earlier, filled = filled, ()  # in case a map fails
             for index, place, more in pointers:
                 words[index] = addresses[place] + more
-            for span, place, view in maps:
-                arguments[span] = tensor_map(view, addresses[place])
+            for field, place, more, view in fields:
+                if not earlier or addresses[place] != earlier[place]:
+                    (move if earlier else encode)(field, view, addresses[place] + more)
             filled = addresses
         if sizes:
             rows, batch, first, second = sizes
-            write_numbers(arguments, offset, first, second)
+            write_numbers(words, offset, first, second)
             if width is not None:
                 configuration = struct.pack("I", width(rows, batch)) + configuration[4:]
         return launch_kernel(configuration, function, parameters, None)
@@ -155,24 +163,25 @@ class Program:
         launch = _Launch(function, source, grid, resizing, bytearray(kind.size), [], [])
         kind.pack(arguments, launch.arguments, 0, addresses)
         for offset, field in addresses:
-            if type(field) is Counters:
-                launch.pointers.append((offset // 8, _COUNTERS, 4 * field.start))
-                self._counts = True
-            elif type(field) is Scratch:
-                launch.pointers.append((offset // 8, _SCRATCH, field.start))
-                self._scratch_bytes = max(self._scratch_bytes, field.start + field.size)
-            elif type(field) is Mapped:
-                launch.maps.append((slice(offset, offset + MAP_BYTES), self._place(field.tensor), field.view))
+            if type(field) is Mapped:
+                launch.maps.append((offset // 8, *self._place(field.memory), field.view))
             else:
-                launch.pointers.append((offset // 8, self._place(field), 0))
+                launch.pointers.append((offset // 8, *self._place(field)))
         self.launches.append(launch)
 
-    def _place(self, tensor: Tensor) -> int:
+    def _place(self, memory: Any) -> tuple[int, int]:
+        """Return which of a run's addresses it takes, and the bytes to add to that."""
+        if type(memory) is Counters:
+            self._counts = True
+            return _COUNTERS, 4 * memory.start
+        if type(memory) is Scratch:
+            self._scratch_bytes = max(self._scratch_bytes, memory.start + memory.size)
+            return _SCRATCH, memory.start
         for number, temporary in enumerate(self._temporaries):
-            if tensor is temporary:
-                return _COUNTERS - 1 - number
-        self._tensors.append(tensor)
-        return len(self._tensors) - 1
+            if memory is temporary:
+                return _COUNTERS - 1 - number, 0
+        self._tensors.append(memory)
+        return len(self._tensors) - 1, 0
 
     def run(self, numbers: Callable[[int, int], tuple[int, int]] | None = None) -> Repeat:
         """Launch with the tensors that were added, and let go of them.

@@ -3,7 +3,6 @@
 Their elements are 16 bits wide. An FP8 tensor goes as pairs of bytes.
 """
 
-import ctypes
 import functools
 import struct
 from collections.abc import Sequence
@@ -15,7 +14,7 @@ from headlong._backends.cuda.jit.driver import check, library
 PANEL_COLUMNS = 64  # as in kernels/ptx/tma.cuh
 BOX_ROWS = 16  # as in kernels/attention/kv.cuh
 
-MAP_BYTES, _MAP_ALIGNMENT = 128, 64
+MAP_ALIGNMENT = 64
 _ELEMENT_BYTES = 2
 _UINT16, _NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_128B, _FILL_WITH_ZEROS = 1, 0, 3, 2, 0
 _EVERY_ELEMENT = (c_uint32 * 5)(1, 1, 1, 1, 1)
@@ -95,12 +94,14 @@ def page_rows(pool: Layout) -> View:
     )
 
 
-@functools.lru_cache(maxsize=1024)
-def tensor_map(view: View, address: int) -> bytes:
-    """Encode the map, to be passed to a kernel by value. Needs a current context."""
-    buffer = ctypes.create_string_buffer(MAP_BYTES + _MAP_ALIGNMENT)
-    aligned = -(-ctypes.addressof(buffer) // _MAP_ALIGNMENT) * _MAP_ALIGNMENT
+def encode(field: c_void_p, view: View, address: int) -> None:
+    """Write the map to a field of a kernel's arguments, which is aligned. Needs a current context."""
     geometry = (c_void_p(address + view.start_bytes), view.sizes, view.strides, view.box, _EVERY_ELEMENT)
     modes = (_NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_128B, _FILL_WITH_ZEROS)
-    check(library().cuTensorMapEncodeTiled(c_void_p(aligned), _UINT16, 5, *geometry, *modes))
-    return ctypes.string_at(aligned, MAP_BYTES)
+    check(library().cuTensorMapEncodeTiled(field, _UINT16, 5, *geometry, *modes))
+
+
+def move(field: c_void_p, view: View, address: int) -> None:
+    """Give an encoded map another address."""
+    if status := library().cuTensorMapReplaceAddress(field, c_void_p(address + view.start_bytes)):
+        check(status)

@@ -106,12 +106,19 @@ DEVICE float widen(u16 bits, Format format) {
 // the launch and the set-up of its barriers. It must call this before it touches global memory.
 DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
 
-// Brings the first BYTES of the kernel's parameter into the constant cache. Each launch has its own, so otherwise the
-// first use of each cache line would miss, and in a short call those misses lie on the critical path.
+// Brings the first BYTES of the kernel's parameter to the SM, a cache line for each warp. Each launch has its own, so
+// otherwise the first use of each line would miss, and in a short call those misses lie on the critical path.
+template <int BYTES>
+DEVICE void fetch_parameters(const void* parameter) {
+  const int word = min(warp_uniform(threadIdx.x / 32) * 16, BYTES / 4 - 1);
+  if (static_cast<const u32*>(parameter)[word] == 0x9e3779b9) __nanosleep(1);  // any use, so that the load stays
+}
+
+// Brings them into the warp's own constant cache, one line after another.
 template <int BYTES>
 DEVICE void prefetch_parameters(const void* parameter) {
   u32 mixed = 0;
 #pragma unroll
   for (int word = 0; word < BYTES / 4; word += 16) mixed ^= static_cast<const u32*>(parameter)[word];
-  if (mixed == 0x9e3779b9) __nanosleep(1);  // any use, so that the loads stay
+  if (mixed == 0x9e3779b9) __nanosleep(1);
 }

@@ -9,11 +9,11 @@ import torch
 from headlong._backends.cuda import registry
 from headlong._backends.cuda.arguments import INT_MAX, RESIZING, Fields, Problem, scale_table, score_scale
 from headlong._backends.cuda.jit import tensor_maps
-from headlong._backends.cuda.jit.program import Counters, Mapped, Program
+from headlong._backends.cuda.jit.program import Counters, Mapped, Program, Scratch
 from headlong._backends.cuda.jit.source import Source
 from headlong._backends.cuda.jit.tensor_maps import PANEL_COLUMNS, Layout
 from headlong._backends.cuda.jit.wgmma import fp8_wgmma_header, wgmma_header
-from headlong._backends.cuda.sm90 import L2_BYTES, SHARED_BYTES, kv_splits, round_up
+from headlong._backends.cuda.sm90 import L2_BYTES, SHARED_BYTES, kv_splits, round_up, wide_kv
 from headlong._core.calls import Plan, size_class
 from headlong._core.limits import FP8_DTYPES, MAX_LENGTH
 from headlong._core.spec import Spec
@@ -163,6 +163,11 @@ class Variant(NamedTuple):
     dynamic_scales: bool = False
     gathered: bool = False
 
+    @property
+    def widens_plainly(self) -> bool:
+        options = self.nonlinear, self.biased, self.drafts, self.dynamic_scales
+        return self.cache_format != self.input_format and self.gathered and not any(options)
+
     def tiles(self, head_dim: int, value_dim: int) -> Tiles | Fp8Tiles:
         if self.input_format in FP8_DTYPES:
             return choose_fp8_tiles(head_dim, value_dim)
@@ -178,6 +183,8 @@ def source(variant: Variant, tiles: Tiles | Fp8Tiles) -> Source:
     else:
         kernel, instructions = registry.FORWARD, wgmma_header(tiles.widths, variant.input_format)
     constants = variant._asdict() | tiles.constants() | kv_splits.CONSTANTS
+    if variant.widens_plainly and tiles.consumers == 3 and tiles.value_dim <= 128:  # whose consumers can spare some
+        constants |= {"producer_registers": 56, "consumer_registers": 152}
     return Source.of(kernel.path, constants, 128 * (1 + tiles.consumers), tiles.shared_bytes, instructions)
 
 
@@ -191,6 +198,7 @@ class Shape(NamedTuple):
     heads_per_tile: int
     ctas: int
     split_rows: int  # that the scratch has room for
+    wide: wide_kv.Room | None
 
     @property
     def tokens_per_tile(self) -> int:
@@ -231,15 +239,24 @@ def choose_shape(call: Spec) -> Shape:
     split_rows = split_tiles * min(tokens, rows // heads_per_tile) * heads_per_tile
     # The way that the keys are loaded follows from the pages and the capacity, which may not change the bits either.
     tiles = (variant._replace(gathered=True) if paged and call.batch_invariant else variant).tiles(*dims)
-    return Shape(variant, tiles, heads_per_tile, sms if split_rows else min(work_tiles, sms), split_rows)
+    ctas = sms if split_rows else min(work_tiles, sms)
+    return Shape(
+        variant,
+        tiles,
+        heads_per_tile,
+        ctas,
+        split_rows,
+        wide_kv.choose_room(call, tokens, batch) if variant.gathered else None,
+    )
 
 
 def plan(call: Spec) -> Plan:
     tiles = (shape := choose_shape(call)).tiles
+    widen = f"{registry.WIDEN_KV}, then " if shape.wide else ""
     merge = f", then {registry.MERGE_SPLITS}" if shape.split_rows else ""
     rows = f"{tiles.rows} rows ({shape.tokens_per_tile} tokens × {shape.heads_per_tile} heads)"
     return Plan(
-        kernel=f"{kernel(call)} at head dims {tiles.head_dim}/{tiles.value_dim}{merge}",
+        kernel=f"{widen}{kernel(call)} at head dims {tiles.head_dim}/{tiles.value_dim}{merge}",
         tiles=f"{rows} × {tiles.tile_keys} keys",
     )
 
@@ -247,7 +264,7 @@ def plan(call: Spec) -> Plan:
 def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
     """Packed sequences in a cache that have at most `short_queries` are left to the decode kernel."""
     call, scales = problem.call, problem.call.scales
-    variant, tiles, heads_per_tile, ctas, split_rows = shape = choose_shape(call)
+    variant, tiles, heads_per_tile, ctas, split_rows, wide = shape = choose_shape(call)
     paged, fp8, tokens_per_tile = variant.paged, isinstance(tiles, Fp8Tiles), shape.tokens_per_tile
     layouts = (Layout.of(tensor.shape, tensor.stride()) for tensor in (problem.q, problem.k, problem.v))
     q, k, v = (layout.in_pairs() if fp8 else layout for layout in layouts)
@@ -259,7 +276,12 @@ def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
     q_view, out_view = (tensor_maps.bounded_groups(layout, heads_per_tile, tokens_per_tile) for layout in (q, out))
     work_tiles = 0 if variant.splits else slices * count_q_tiles(q.rows, call.batch, packed, tokens_per_tile)
 
-    def kv_map(layout: Layout, tensor: torch.Tensor) -> Mapped | None:
+    def kv_map(layout: Layout, tensor: torch.Tensor, widened: Scratch | None) -> Mapped | None:
+        if wide is not None and widened is not None:
+            strides = 0, layout.heads * layout.columns, layout.columns
+            return Mapped(
+                tensor_maps.bounded_rows(Layout(1, wide.rows, *layout[2:4], *strides), tiles.tile_keys), widened
+            )
         if variant.gathered:
             return None
         view = tensor_maps.page_rows(layout) if paged else tensor_maps.bounded_rows(layout, tiles.tile_keys)
@@ -270,8 +292,8 @@ def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
         own = dict(query_scales=scale_table(scales.q), output_scales=scale_table(scales.out))
         own |= dict(query_factor=scales.q.factor, output_factor=scales.out.factor)
     else:
-        splits = kv_splits.scratch(split_rows, v.columns) if split_rows else None
-        own = dict(out=Mapped(out_view, problem.out), splits=splits)
+        splits = kv_splits.scratch(split_rows, v.columns, wide.runs if wide else Scratch(0)) if split_rows else None
+        own = dict(out=Mapped(out_view, problem.out), splits=splits, wide_runs=wide and wide.runs)
     fields = problem.fields(short_queries, pools=paged or fp8)
     schedule = dict(
         counter=Counters() if variant.splits or work_tiles > ctas else None,
@@ -284,13 +306,15 @@ def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
         cached_keys=L2_BYTES // (2 * (k.columns + v.columns)),
         row_to_token=-(-(1 << 16) // heads_per_tile),
     )
+    if wide:
+        wide_kv.add(program, call, fields, wide)
     program.add(
         source(variant, tiles),
         (ctas, 1),
         RESIZING,
         q=Mapped(q_view, problem.q),
-        k=kv_map(k, problem.k),
-        v=kv_map(v, problem.v),
+        k=kv_map(k, problem.k, wide and wide.keys),
+        v=kv_map(v, problem.v, wide and wide.values),
         problem=fields,
         schedule=schedule,
         **own,

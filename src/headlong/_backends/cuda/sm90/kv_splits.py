@@ -46,8 +46,8 @@ def count_tiles(call: Spec, queries: int, batch: int, work_tiles: int, sms: int)
     return min(most, work_tiles * (reach // _MIN_SPLIT_KEYS)) if 2 * fewest_tiles <= most else 0
 
 
-def scratch(rows: int, value_dim: int) -> Fields:
-    values = Scratch(rows * value_dim * 4)
+def scratch(rows: int, value_dim: int, after: Scratch) -> Fields:
+    values = after.then(rows * value_dim * 4)
     softmaxes = values.then(rows * 8)
     return dict(values=values, softmaxes=softmaxes, list=softmaxes.then(LIST_BYTES), capacity=rows)
 

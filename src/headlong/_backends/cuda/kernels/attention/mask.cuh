@@ -29,6 +29,12 @@ struct KvTiles {
   DEVICE bool is_last_segment() const { return keys_left == 0; }
   DEVICE int is_one_of_many() const { return resumed | keys_left; }
 
+  // How many, from number 0 on, lie wholly in these rows.
+  DEVICE int count_within(int start, int rows) const {
+    const int room = first_row < start ? 0 : max(start + rows - first_row, 0);
+    return room >= keys ? count : room / TILE;
+  }
+
   // Keeps one of `splits` nearly equal runs of whole tiles. `keep_first` follows.
   DEVICE void keep_split(u32 split, u32 splits) {
     const u32 all = divide_up(keys, TILE);

@@ -26,6 +26,12 @@ struct Barrier {
                  : "memory");
   }
 
+  // The same, without arriving.
+  DEVICE void hold(int bytes) {
+    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+
   // Arrives once all this thread's cp.async gathers have landed. That orders none of its other writes. Without `noinc`
   // no arrival would be needed for it, but compute-sanitizer's synccheck then hangs.
   DEVICE void arrive_after_gathers() {

@@ -169,7 +169,9 @@ extern "C" __global__ __launch_bounds__(CONSUMER_THREADS + 128,
 
   if (loader < 0) {
     if constexpr (CONSUMER_WARPS == 8) setmaxnreg_inc<216>();
-    prefetch_parameters<sizeof(Arguments) - !STEP * sizeof(NewTokens)>(&arguments);
+    constexpr int USED = sizeof(Arguments) - !STEP * sizeof(NewTokens);
+    fetch_parameters<USED>(&arguments);
+    prefetch_parameters<USED>(&arguments);
     pdl_wait();
     if (warp == CONSUMER_WARPS - 1) {
       shared.split_pipeline.wait(0);  // so as not to hold up the loads of the lengths

@@ -19,6 +19,7 @@ struct Arguments {
   Problem problem;
   Schedule schedule;
   KvSplits splits;
+  const WideRun* wide_runs;  // or null. With these, k and v are the maps of their rows
 };
 
 constexpr bool FP32_OUTPUT = OUTPUT_FORMAT == Format::float32;
@@ -336,7 +337,7 @@ extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS),
     shared.work_pipeline.initialise(CONSUMER_WARPS + 3, CONSUMERS);
     shared.q_pipeline.initialise(1);
     for (Barrier& barrier : shared.finished) barrier.initialise(32 * CONSUMER_WARPS);
-    constexpr int ARRIVALS = GATHERED ? Gatherer<Shared>::ARRIVALS : 1;
+    constexpr int ARRIVALS = GATHERED ? 32 * GATHER_WARPS : 1;
     shared.key_pipeline.initialise(CONSUMER_WARPS, ARRIVALS);
     shared.value_pipeline.initialise(CONSUMER_WARPS, ARRIVALS);
     shared.work_wanted.initialise(GATHERED ? GATHER_WARPS : 1);
@@ -346,6 +347,7 @@ extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS),
     if constexpr (!GATHERED) arguments.k.prefetch_map(), arguments.v.prefetch_map();
     arguments.out.prefetch_map();
   }
+  if constexpr (SPLITS) fetch_parameters<sizeof(Arguments) - 4 * sizeof(TensorMap)>(&arguments.problem);
   finish_set_up();
   if constexpr (SPLITS) {
     auto& storage = *reinterpret_cast<SplitChooser::Storage*>(shared.rows);
@@ -357,7 +359,7 @@ extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS),
     if (warp == 0) {
       schedule_tiles<true>(arguments, shared, &*shared.split_list, Chores{arguments, shared});
     } else if constexpr (GATHERED) {
-      Gatherer<Shared>(arguments.problem.cache, shared, warp - 1).run(arguments.schedule);
+      Gatherer<Arguments, Shared>(arguments, shared, warp - 1).run();
     } else if (warp == 1) {
       load_kv_tiles<true>(arguments, shared, shared.keys, shared.key_pipeline);
     } else if (warp == 2) {

@@ -12,7 +12,7 @@ struct Arguments {
   Problem problem;
   KvSplits splits;
   Divisor heads;
-  Format input_format, value_format;            // that chose P's shift
+  Format input_format, value_format;  // that chose P's shift
   Format output_format;
   int packed;
 };

@@ -107,15 +107,30 @@ class Fp8Softmax {
     return __uint_as_float(lowest);
   }
 
+  // False only if none of this lane's visible scores in a row lies below `limit`. Most rows on a diagonal end here, at
+  // one instruction a score: negative floats order as their bits do, and the addition wraps -inf to 0.
+  template <int SIZE>
+  static DEVICE bool may_lie_below(const float (&scores)[SIZE], int half, float limit) {
+    const auto rank = [](float score) { return __float_as_uint(score) + 0x800000; };
+    u32 lowest = 0;
+#pragma unroll
+    for (int index = 0; index < SIZE; index++) {
+      if (row_half(index) == half) lowest = max(lowest, rank(scores[index]));
+    }
+    return !(limit < 0) || lowest > rank(limit);
+  }
+
   // Adds in bf16 each row with a tiny P for at least half its visible keys, and masks it for the E4M3 GEMM. Only a row
   // with a lane that lacks `has_large` is tested, whatever brought its warp here, so no row depends on its neighbours.
   template <int SIZE, class Add>
   DEVICE void divert_tiny_rows(float (&scores)[SIZE], const float (&scales)[2], const float (&depths)[2],
                                float (&shifts)[2], const bool (&has_large)[2], Add add_in_bf16) {
+    const float limits[2] = {__fdividef(TINY - shifts[0], scales[0]), __fdividef(TINY - shifts[1], scales[1])};
+    if (!__any_sync(ALL_LANES, may_lie_below(scores, 0, limits[0]) | may_lie_below(scores, 1, limits[1]))) return;
     bool diverted[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const float tiny = __fdividef(TINY - shifts[half], scales[half]);
+      const float tiny = limits[half];
       int surplus = 0;  // of keys with a tiny P over the other visible ones
 #pragma unroll
       for (int index = 0; index < SIZE; index++) {

@@ -4,6 +4,7 @@
 // GATHER_WARPS takes the same few rows of every tile, of keys and of values in turn. A lane looks up one row's page,
 // and eight lanes copy a row, so a step is four rows.
 #pragma once
+#include "attention/wide_kv.cuh"
 #include "sm90/forward/scheduler.cuh"
 
 constexpr int GATHER_WARPS = 3;
@@ -99,41 +100,89 @@ class Band {
 
 // What limits a warp is the latency of one instruction after another, so the loop is unrolled and has few waits.
 //
-// 16-bit rows arrive on their stage's barrier by themselves. FP8 rows are widened while the next tile's are under way.
-// The consumers fence the async proxy: here, a fence would wait for those loads.
-template <class Shared>
+// 16-bit rows arrive on their stage's barrier by themselves. FP8 rows are widened while the next tile's are under way,
+// unless smxx/widen_kv.cu has done that. Every lane arrives. The consumers fence the async proxy: here, a fence would
+// wait for those loads.
+template <class Arguments, class Shared>
 class Gatherer {
  public:
-  static constexpr int ARRIVALS = GATHER_WARPS * (QUANTISED ? 1 : 32);
+  DEVICE Gatherer(const Arguments& arguments, Shared& shared, int warp)
+      : arguments(arguments), shared(shared), band(warp) {}
 
-  DEVICE Gatherer(const Cache& cache, Shared& shared, int warp) : cache(cache), shared(shared), band(warp) {}
-
-  DEVICE void run(const Schedule& schedule) {
-    for (u32 tile = 0; tile < schedule.max_tiles; tile++) {  // bounded for the reason in forward.cu
+  DEVICE void run() {
+    for (u32 tile = 0; tile < arguments.schedule.max_tiles; tile++) {  // bounded for the reason in forward.cu
       shared.work_pipeline.wait(tile);
       const WorkTile& work = shared.work[tile % WORK_STAGES];
       if (warp_uniform(work.tokens) == 0) return wait_gathers();
-      gather_tiles(work);
+      const int count = warp_uniform(work.kv.count);
+      const int wide = QUANTISED && arguments.wide_runs != nullptr && count > 0 ? warp_uniform(count_wide(work)) : 0;
+      if (count == 0) shared.work_wanted.arrive_as_warp();
+      if (count > wide) gather_tiles(work, count, wide);
+      if (wide > 0) load_wide_tiles(work, wide);
       shared.work_pipeline.release(tile);
     }
   }
 
  private:
-  const Cache& cache;
+  const Arguments& arguments;
+  const Cache& cache = arguments.problem.cache;
   Shared& shared;
   const Band band;
   u32 stage = 0;
 
-  DEVICE void gather_tiles(const WorkTile& work) {
-    const int count = warp_uniform(work.kv.count);
-    if (count == 0) return shared.work_wanted.arrive_as_warp();
-    // Pages are looked up a tile ahead. Only the first tile can lack keys. The check of the pages finds an int64 entry
-    // whose upper half is wrong.
-    const int row = min(band.first_row + Band::own_row(), TILE_KEYS - 1);
-    int key = work.kv.row_of(count - 1) + row;
-    int entry = row < work.kv.keys_of(count - 1) ? cache.look_up(work.sequence, key).low : -1;
+  // How many of the KV tiles, from number 0 on, have been widened already.
+  DEVICE int count_wide(const WorkTile& work) const {
+    const WideRun& run = arguments.wide_runs[work.sequence];
+    return work.kv.count_within(run.first_key, run.keys);
+  }
+
+  DEVICE void load_wide_tiles(const WorkTile& work, int count) {
+    const WideRun& run = arguments.wide_runs[work.sequence];
+    const int offset = run.first_row - run.first_key, row = min(band.first_row + Band::own_row(), TILE_KEYS - 1);
+    int entry = DYNAMIC_SCALES ? look_up(work, count - 1, row) : 0;
 #pragma unroll 1
     for (int left = count - 1; left >= 0; left--, stage++) {
+      if (left == min(work.kv.count - 1, KV_TILES_LEFT_AT_FETCH)) shared.work_wanted.arrive_as_warp();
+      const int key = work.kv.row_of(left);
+      const int4 box = bounded_rows(TILE_KEYS, key + offset, work.kv.keys_of(left), work.kv_head, 0);
+      Barrier& keys_loaded = shared.key_pipeline.acquire(stage);
+      if constexpr (DYNAMIC_SCALES) {
+        gather_scales(cache.slot({entry, entry >> 31}, key + row), work.kv_head);
+        if (left > 0) entry = look_up(work, left - 1, row);
+      }
+      load_wide(arguments.k, shared.keys, keys_loaded, box, 0);
+      load_wide(arguments.v, shared.values, shared.value_pipeline.acquire(stage), box, 1);
+    }
+  }
+
+  template <class Tile>
+  DEVICE void load_wide(const TensorMap& map, Tile (&tiles)[KV_STAGES], Barrier& loaded, int4 box, int warp) const {
+    if (band.first_row == Band(warp).first_row && elect_one()) {
+      loaded.hold(sizeof(Tile));
+      map.load(tiles[stage % KV_STAGES], loaded, box);
+    }
+    __syncwarp();
+    loaded.arrive_after_gathers();
+  }
+
+  // The check of the pages finds an int64 entry whose upper half is wrong.
+  DEVICE int look_up(const WorkTile& work, int tile, int row) const {
+    return row < work.kv.keys_of(tile) ? cache.look_up(work.sequence, work.kv.row_of(tile) + row).low : -1;
+  }
+
+  DEVICE void gather_scales(Slot slot, int head) const {
+    if (band.has(Band::own_row()))
+      cache.gather_scales(shared.scales_of(stage), band.first_row + Band::own_row(), slot, head);
+  }
+
+  // Those from number `first` on.
+  DEVICE void gather_tiles(const WorkTile& work, int count, int first) {
+    // Pages are looked up a tile ahead. Only the first tile can lack keys.
+    const int row = min(band.first_row + Band::own_row(), TILE_KEYS - 1);
+    int key = work.kv.row_of(count - 1) + row;
+    int entry = look_up(work, count - 1, row);
+#pragma unroll 1
+    for (int left = count - 1; left >= first; left--, stage++) {
       if (left == min(count - 1, KV_TILES_LEFT_AT_FETCH)) shared.work_wanted.arrive_as_warp();
       const int sequence = work.sequence, head = work.kv_head;
       const Slot slot = cache.slot({entry, entry >> 31}, key);
@@ -156,9 +205,7 @@ class Gatherer {
                     u32(slot.row) * pool.row_stride + u32(head) * pool.head_stride;
     Barrier& loaded = pipeline.acquire(stage);
     band.gather(tiles[stage % KV_STAGES], slot.exists() ? row : row | Band::ABSENT, pool.row_bytes);
-    if (KEYS && DYNAMIC_SCALES && band.has(Band::own_row())) {
-      cache.gather_scales(shared.scales_of(stage), band.first_row + Band::own_row(), slot, head);
-    }
+    if constexpr (KEYS && DYNAMIC_SCALES) gather_scales(slot, head);
     QUANTISED ? commit_gathers() : loaded.arrive_after_gathers();
   }
 
@@ -167,7 +214,6 @@ class Gatherer {
   DEVICE void widen(Tile (&tiles)[KV_STAGES], Pipeline<KV_STAGES>& pipeline, u32 landed) const {
     wait_gathers_but<LATER>();
     band.widen(tiles[landed % KV_STAGES]);
-    __syncwarp();
-    pipeline.full[landed % KV_STAGES].arrive_as_warp();
+    pipeline.full[landed % KV_STAGES].arrive();
   }
 };

@@ -52,8 +52,7 @@ struct Scheduler {
     // The offsets may have changed under the launch, and the list says where the results have room.
     const Sequence sequence = batch.sequence<PACKED>(listed.index);
     if (PACKED && sequence.queries != listed.queries) return false;
-    fill(sequence, make_int2(own / tiles - split * schedule.slices, own % tiles),
-         listed.tokens_per_tile(tiles), work);
+    fill(sequence, make_int2(own / tiles - split * schedule.slices, own % tiles), listed.tokens_per_tile(tiles), work);
     work.kv.keep_split(split, listed.splits);
     const int token = split * listed.queries + work.query_row - sequence.first_query;
     *work.split = {int(split), listed.splits, listed.first_result + token * problem.heads + work.head};
@@ -76,9 +75,7 @@ struct Scheduler {
 
   // Counts every packed sequence before `index` as padded by a tile less one token. Divided by `tokens_per_tile`, that
   // numbers the tiles of all sequences with no scan of their lengths, and with at most one spare number a sequence.
-  DEVICE int tiles_before(int index) const {
-    return batch.packed_start(index) + (index + 1) * (tokens_per_tile - 1);
-  }
+  DEVICE int tiles_before(int index) const { return batch.packed_start(index) + (index + 1) * (tokens_per_tile - 1); }
 
   // The last sequence whose tiles start at or before `tile`.
   DEVICE int packed_sequence(int tile) const {
@@ -149,12 +146,11 @@ template <bool SEGMENTED, class Arguments, class Shared, class Chores = NoChores
 DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared, const SplitList* list = nullptr,
                            const Chores& chores = {}) {
   const Schedule& schedule = arguments.schedule;
-  const Scheduler scheduler{schedule, arguments.problem, SPLITS ? list->head.tokens_per_tile : schedule.tokens_per_tile};
+  const Scheduler scheduler{schedule, arguments.problem,
+                            SPLITS ? list->head.tokens_per_tile : schedule.tokens_per_tile};
   const int lane = lane_index();
   u32 tile = 0;
-  const auto all_tiles = [&] {
-    return SPLITS ? list->head.split_tiles + list->head.whole_tiles : schedule.work_tiles;
-  };
+  const auto all_tiles = [&] { return SPLITS ? list->head.split_tiles + list->head.whole_tiles : schedule.work_tiles; };
   for (int work_tile = blockIdx.x; work_tile < all_tiles();
        work_tile = SPLITS ? schedule.fetch(all_tiles()) : schedule.fetch()) {
     WorkTile work;

@@ -1,10 +1,10 @@
 // How the forward kernel chooses the height of its Q tiles and their KV splits. Every CTA works out the same list from
 // the lengths before it takes its first tile, so there is no host-side plan and no launch ahead of it.
 //
-// A candidate fills some of the consumers with rows. If the KV tiles that its Q tiles visit could be shared evenly, each
-// CTA would have `share` of them. It cuts every sequence's keys into as many equal splits as leaves each `share / waves`
-// or more, so it fills at most that many waves of CTAs. With 0 waves it splits nothing. A warp
-// estimates each candidate's time, and the lowest wins. Times count KV tiles under a full Q tile.
+// A candidate fills some of the consumers with rows. If the KV tiles that its Q tiles visit could be shared evenly,
+// each CTA would have `share` of them. It cuts every sequence's keys into as many equal splits as leaves each `share /
+// waves` or more, so it fills at most that many waves of CTAs. With 0 waves it splits nothing. A warp estimates each
+// candidate's time, and the lowest wins. Times count KV tiles under a full Q tile.
 #pragma once
 #include "attention/kv_splits.cuh"
 #include "sm90/forward/work.cuh"
@@ -36,7 +36,8 @@ class SplitChooser {
   // Every thread calls this. Warp 0 writes `list`.
   DEVICE void choose(SplitList& list, int warp) {
     if (splits.capacity == 0) {
-      if (threadIdx.x == 0) list.head = {0, 0, 0, 0, count_whole_tiles(schedule.tokens_per_tile), schedule.tokens_per_tile};
+      if (threadIdx.x == 0)
+        list.head = {0, 0, 0, 0, count_whole_tiles(schedule.tokens_per_tile), schedule.tokens_per_tile};
       return __syncwarp();
     }
     const int filled = CONSUMERS - warp / (MAX_WAVES + 1);
@@ -55,7 +56,9 @@ class SplitChooser {
     if (warp != 0) return;
     // Positive floats order as their bits do. Among equals the first wins, which has the tallest tiles.
     const int lane = min(lane_index(), CANDIDATES - 1);
-    own = storage.candidates[__reduce_min_sync(ALL_LANES, __float_as_uint(storage.candidates[lane].time) & ~31 | lane) % 32];
+    own =
+        storage
+            .candidates[__reduce_min_sync(ALL_LANES, __float_as_uint(storage.candidates[lane].time) & ~31 | lane) % 32];
     fill(list);
     fence_async_proxy_as_warp();
   }
@@ -164,7 +167,8 @@ class SplitChooser {
                                    extent.queries,
                                    count,
                                    exclusive_scan(count > 1 ? count * q_tiles(extent) : 0, head.split_tiles),
- exclusive_scan(rows, head.rows), exclusive_scan(rows * count, results)};
+                                   exclusive_scan(rows, head.rows),
+                                   exclusive_scan(rows * count, results)};
       const int place = head.count + __popc(listed & (1u << lane) - 1);
       if (count > 1) list.sequences[place] = sequence;
       if (count > 1 && copy != nullptr) copy->sequences[place] = sequence;

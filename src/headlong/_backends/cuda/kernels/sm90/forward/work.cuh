@@ -38,9 +38,9 @@ struct alignas(16) WorkTile {
 };
 
 struct Schedule {
-  u32* counter;  // two of them, which are zero before and after each launch
+  u32* counter;    // two of them, which are zero before and after each launch
   int work_tiles;  // without SPLITS
-  int max_tiles;  // more than any CTA gets; a constant would not do for the consumers' loop
+  int max_tiles;   // more than any CTA gets; a constant would not do for the consumers' loop
   int heads_per_tile, tokens_per_tile;
   int slices;              // of heads, one tile wide: heads / heads_per_tile
   int slices_per_kv_head;  // group / heads_per_tile

@@ -1,0 +1,77 @@
+// Widens the FP8 keys and values of the sequences with many queries into scratch, once for all their Q tiles. The
+// scales stay apart, so the numbers are those that the forward kernel gets by itself for the rows that find no room
+// here.
+//
+// A thread takes eight columns of one head's key, and of its value.
+#include "constants.cuh"
+#include "attention/problem.cuh"
+#include "attention/scheduler.cuh"
+#include "attention/wide_kv.cuh"
+
+struct Arguments {
+  Problem problem;
+  WideRun* runs;         // [sequences]
+  uint4 *keys, *values;  // [capacity, kv_heads, columns]
+  int capacity, min_queries;
+  Divisor kv_heads, vec8s;  // of the wider side's row
+};
+
+// Every CTA works out the same rows for each sequence, in order, until the room runs out.
+DEVICE void share_out_rows(const Arguments& arguments, int* first_keys, int* end_rows) {
+  const Problem& problem = arguments.problem;
+  const int sequences = problem.batch.sequences;
+#pragma unroll 1
+  for (int index = threadIdx.x; index < sequences; index += THREADS) {
+    const Sequence sequence = problem.batch.sequence<PACKED>(index);
+    const int first = first_keys[index] = problem.mask.first_live_key(sequence);
+    const int keys = clamp(problem.mask.end_live_key(sequence) - first, 0, arguments.capacity);
+    end_rows[index] = sequence.queries >= arguments.min_queries ? keys : 0;
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (int index = threadIdx.x, rows = 0; threadIdx.x < 32 && index - lane_index() < sequences; index += 32) {
+    const int keys = index < sequences ? end_rows[index] : 0;
+    const int start = min(exclusive_scan(keys, rows), arguments.capacity), end = min(start + keys, arguments.capacity);
+    rows = min(rows, arguments.capacity);
+    if (index < sequences) end_rows[index] = end;
+    if (index < sequences && blockIdx.x == 0) arguments.runs[index] = {first_keys[index], end - start, start};
+  }
+  __syncthreads();
+}
+
+// Zeros where the page is not in the pool.
+DEVICE uint2 load(const Pool& pool, Slot slot, int head, int vec8) {
+  const bool exists = slot.exists() && 8 * vec8 < pool.row_bytes;
+  return exists ? __ldcs(reinterpret_cast<const uint2*>(pool.at(slot, head)) + vec8) : uint2{};
+}
+
+DEVICE void store(uint4* to, const Pool& pool, int row, int vec8, uint2 bytes) {
+  const uint2 early = widen_four<CACHE_FORMAT, INPUT_FORMAT>(bytes.x),
+              late = widen_four<CACHE_FORMAT, INPUT_FORMAT>(bytes.y);
+  if (8 * vec8 < pool.row_bytes) to[row * (pool.row_bytes / 8) + vec8] = {early.x, early.y, late.x, late.y};
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, CTAS_PER_SM) void headlong_widen_kv(
+    const __grid_constant__ Arguments arguments) {
+  __shared__ int first_keys[MAX_SEQUENCES], end_rows[MAX_SEQUENCES];
+  const Cache& cache = arguments.problem.cache;
+  const int last = arguments.problem.batch.sequences - 1;
+  pdl_wait();
+  share_out_rows(arguments, first_keys, end_rows);
+
+  const int jobs = end_rows[last] * arguments.kv_heads.value * arguments.vec8s.value;
+#pragma unroll 1
+  for (int job = blockIdx.x * THREADS + threadIdx.x, index = 0; job < jobs; job += gridDim.x * THREADS) {
+    const int head_row = arguments.vec8s.divide(job), vec8 = job - head_row * arguments.vec8s.value;
+    const int row = arguments.kv_heads.divide(head_row), head = head_row - row * arguments.kv_heads.value;
+#pragma unroll 1
+    for (int high = last; end_rows[index] <= row;) {  // a binary search, once the row has left the sequence
+      const int middle = (++index + high) / 2;
+      end_rows[middle] <= row ? index = middle : high = middle;
+    }
+    const Slot slot = cache.locate(index, first_keys[index] + row - (index > 0 ? end_rows[index - 1] : 0));
+    const uint2 key = load(cache.keys, slot, head, vec8), value = load(cache.values, slot, head, vec8);
+    store(arguments.keys, cache.keys, head_row, vec8, key);
+    store(arguments.values, cache.values, head_row, vec8, value);
+  }
+}

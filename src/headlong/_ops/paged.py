@@ -57,7 +57,7 @@ def paged_attention(
 
     Args:
         q: `[B, Sq, H, D]`, or `[T, H, D]` with `cu_seqlens_q`. FP8 queries give bf16 output by default.
-        k_cache: `[pages, page_size, Hkv, D]`, with any strides, in any of q's dtypes or FP8. It is never copied.
+        k_cache: `[pages, page_size, Hkv, D]`, with any strides, in any of q's dtypes or FP8. It is read in place.
         v_cache: `[pages, page_size, Hkv, Dv]`, in the dtype of `k_cache`.
         seq_lens: `[B]`; each sequence's keys, the new tokens included. 0 marks a padding row, whose output is 0.
         block_table: `[B, max_pages]`; each sequence's pages, in order. Without one, page `b` is sequence `b`.

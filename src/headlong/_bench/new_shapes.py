@@ -36,6 +36,8 @@ class Shapes(NamedTuple):
 GPU_SHAPES = Shapes((32, 8, 128), decodes=7, context=127, burst_calls=25, rounds_factor=4)
 CPU_SHAPES = Shapes((4, 2, 32), decodes=1, context=15, burst_calls=2, rounds_factor=1)
 
+_FIRST_CHUNK = 9  # too long for the decode kernel, so the known count has the launches of the new ones
+
 # A function, and what grows: the tokens of a chunk, or a batch of decodes.
 _ROWS = [
     *((function, "tokens") for function in ("paged_attention", "attention_step", "store_kv")),
@@ -99,7 +101,7 @@ class _Calls:
 
 def _measure(function: str, grows: str, settings: Settings, names: Sequence[str]) -> Results:
     shapes, device = GPU_SHAPES if settings.on_gpu else CPU_SHAPES, settings.device
-    rounds, known = settings.rounds * shapes.rounds_factor, shapes.decodes + 2
+    rounds, known = settings.rounds * shapes.rounds_factor, shapes.decodes + _FIRST_CHUNK
     # Rows and back ends take the counts in turn, so that none finds what another has left in a cache of plans.
     ours = [name for name in names if name in ALL_OURS] or names[:1]
     takers, each_burst = [(row[0], name) for row in _ROWS if row[1] == grows for name in ours], shapes.burst_calls + 1

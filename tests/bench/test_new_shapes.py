@@ -9,7 +9,7 @@ from headlong._bench import new_shapes, problems
 from tests.bench.test_models import ON_CPU
 
 FUNCTIONS = ["paged_attention", "attention_step", "store_kv"]
-KNOWN = new_shapes.CPU_SHAPES.decodes + 2
+KNOWN = new_shapes.CPU_SHAPES.decodes + new_shapes._FIRST_CHUNK
 
 
 @pytest.fixture(autouse=True)

@@ -119,8 +119,8 @@ def test_a_dry_run_ends(command, compiled):
 
 def test_fills_the_cache_with_no_gpu(command, folder):
     status, out, err = command(*SMALL, "--calls", "forward", "--rope", "none")
-    assert (status, out) == (0, f"Compiled 6 kernels into {folder}, and found 0 there.\n")
-    assert err.startswith("6 kernels for heads 2, kv_heads 2, head_dim 64, ")
+    assert (status, out) == (0, f"Compiled 7 kernels into {folder}, and found 0 there.\n")
+    assert err.startswith("7 kernels for heads 2, kv_heads 2, head_dim 64, ")
     for source in find_sources(Layer(2, 2, 64, 64, BF16, BF16, rope="none"), ["forward"])[0]:
         cubin = cache.cached(source.fingerprint("sm_90"), pytest.fail)
         assert cubin.startswith(b"\x7fELF")

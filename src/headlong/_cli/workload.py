@@ -1,7 +1,7 @@
 """Small calls of the public functions which, between them, select every kernel that a model's attention can need."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ Calls = Iterator[Callable[[], object]]
 _KEYS = 1024  # enough that `attention` splits them for a few queries
 _QUERIES = range(1, MAX_QUERIES + 2)  # each height of the decode kernel's tiles, and then prefill
 _PREFILL = 1024  # enough queries that an FP8 cache is widened ahead
+_MOST_DRAFTS = 64
 
 
 class Layer(NamedTuple):
@@ -58,17 +59,17 @@ class Layer(NamedTuple):
         }
 
 
-def _attend(layer: Layer, tokens: list[Tensor], packed: bool, fp8: bool = False) -> Any:
+def _attend(layer: Layer, tokens: list[Tensor], packed: bool, fp8: bool = False, **options: Any) -> Any:
     offsets = [torch.tensor([0, x.shape[1]]) for x in tokens[:2]] if packed else []
     inputs: list[Any] = [x[0] if packed else x for x in tokens]
     function: Any = hl.varlen_attention if packed else hl.attention
-    return function(*(map(hl.quantize, inputs) if fp8 else inputs), *offsets, **layer.scoring())
+    return function(*(map(hl.quantize, inputs) if fp8 else inputs), *offsets, **layer.scoring(), **options)
 
 
 def _forward(layer: Layer) -> Calls:
     for packed in (False, True):
-        for queries in _QUERIES:
-            yield partial(_attend, layer, layer.tokens(queries, _KEYS), packed)
+        for queries, invariant in itertools.product(_QUERIES, (False, True)):
+            yield partial(_attend, layer, layer.tokens(queries, _KEYS), packed, batch_invariant=invariant)
         yield partial(_attend, layer, layer.tokens(16, 16), packed)  # with no KV splits
     yield lambda: hl.qk_norm_rope(*layer.tokens(1, 1)[:2], **layer.rotation())
 
@@ -89,10 +90,10 @@ def _fp8(layer: Layer) -> Calls:
         yield partial(_attend, layer, layer.tokens(16, 16), packed, fp8=True)
 
 
-def _batches(layer: Layer, counts: Sequence[int] = (*_QUERIES, _PREFILL)) -> Iterator[tuple[list[Tensor], dict[str, Any]]]:
+def _batches(layer: Layer, most: int = _PREFILL) -> Iterator[tuple[list[Tensor], dict[str, Any]]]:
     """New tokens, and the other arguments of a call against a cache."""
     common = {"seq_lens": torch.tensor([_KEYS]), **layer.scoring()}
-    for (k_cache, v_cache), queries, invariant in itertools.product(layer.caches(), counts, (False, True)):
+    for (k_cache, v_cache), queries, invariant in itertools.product(layer.caches(), (*_QUERIES, most), (False, True)):
         tokens = layer.tokens(queries, queries)
         arguments = common | {"k_cache": k_cache, "v_cache": v_cache, "batch_invariant": invariant}
         # With a table and a first key, the forward kernel gathers its keys, as it does from small pages.
@@ -118,7 +119,7 @@ def _step(layer: Layer) -> Calls:
 
 def _trees(layer: Layer) -> Calls:
     rotation = layer.rotation()
-    for (q, k, v), arguments in _batches(layer, _QUERIES):
+    for (q, k, v), arguments in _batches(layer, _MOST_DRAFTS):
         tree = torch.eye(q.shape[-3], dtype=torch.bool).view(*q.shape[:-2], -1)
         yield partial(hl.paged_attention, q, **arguments, draft_mask=tree)
         yield partial(hl.attention_step, q, k, v, **arguments, **rotation, draft_mask=tree)

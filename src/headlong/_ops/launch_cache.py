@@ -92,7 +92,7 @@ def execute(arguments: Any, in_full: Callable[[Any, bool], Sequence[Any]], acces
     if not _survey(values, parts, sizes, tensors, addresses) or (len(tensors) > 3 and checks_wanted(first)):
         return in_full(arguments, False)[:-1]
 
-    form = _forms.get(tuple(parts)) or _keep(_forms, tuple(parts), _Form())
+    form = _forms.get(tuple(parts)) or _Form()
     key = *sizes, form
     if (entry := _entries.get(key) or _resized(form, key)) is not None:
         makers, tied, apart, pick, launch = entry
@@ -111,6 +111,7 @@ def execute(arguments: Any, in_full: Callable[[Any, bool], Sequence[Any]], acces
         written = stored_parts([arguments[name] for name in accesses.written])
         read = stored_parts([arguments[name] for name in accesses.read]) if written else []
         entry = _remember(key, tensors, addresses, outputs, repeat, written, read)
+        _keep(_forms, tuple(parts), form)
         if entry is not None and repeat.resized is not None and type(arguments) is dict and is_resizable(arguments):
             _remember_resizer(form, key, entry, arguments, tensors, outputs, repeat.resized)
     return tuple(outputs)

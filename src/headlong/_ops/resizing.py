@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from headlong._core.calls import EXACT_SIZES, size_class
+from headlong._core.calls import size_class
 from headlong._core.records import Quantized, data_of
 from headlong._core.spec import Arguments
 
@@ -52,7 +52,7 @@ class SizePlaces:
         rows, batch = firsts[0], sizes[self._batch][0]
         if tuple(firsts) != self._expected((rows, batch, batch + 1)):
             return None
-        bound = self._bound and min(sizes[self._bound], EXACT_SIZES + 1)
+        bound = self._bound and size_class(min(sizes[self._bound], rows))
         return (*shared, size_class(rows), size_class(batch), bound), rows, batch
 
 

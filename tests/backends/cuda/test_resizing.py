@@ -118,9 +118,13 @@ def test_the_launches_are_those_of_a_full_call(driver, function):
     kernels = collections.Counter()
     for seed in range(60):
         arguments, draw = layer(seed, function), random.Random(seed).randint
-        tokens, batch, few = 2 ** draw(4, 9), 2 ** draw(4, 7), draw(0, 2) == 0
+        tokens, batch, bound = 2 ** draw(4, 9), 2 ** draw(4, 7), 2 ** draw(1, 10)
         first, second = (
-            arguments(draw(tokens // 2 + 1, tokens), draw(batch // 2 + 1, batch), 2 if few else draw(9, 999))
+            arguments(
+                draw(tokens // 2 + 1, tokens),
+                draw(batch // 2 + 1, batch),
+                bound if bound <= 8 else draw(bound // 2 + 1, bound),
+            )
             for _ in range(2)
         )
         function(**first)

@@ -100,3 +100,12 @@ def test_the_calls_that_widen(queries, dtype, options, widens):
     with dry_run() as sources, headlong.use_backend("cuda"):
         headlong.paged_attention(q, cache, cache, torch.tensor([4096]), **options)
     assert ("widen_kv" in {source.stem for source in sources}) == widens
+
+
+@pytest.mark.parametrize(("bound", "widens"), [(16, False), (128, False), (300, True), (None, True)])
+def test_a_packed_batch_widens_unless_its_bound_is_low(bound, widens):
+    q, cache = torch.empty(512, 8, 64, dtype=torch.bfloat16), torch.empty(32, 256, 2, 64, dtype=E4M3)
+    options = {"cu_seqlens_q": 16 * torch.arange(33), "max_seqlen_q": bound}
+    with dry_run() as sources, headlong.use_backend("cuda"):
+        headlong.paged_attention(q, cache, cache, torch.full((32,), 256), **options)
+    assert ("widen_kv" in {source.stem for source in sources}) == widens

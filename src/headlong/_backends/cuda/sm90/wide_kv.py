@@ -12,6 +12,7 @@ from headlong._backends.cuda import registry
 from headlong._backends.cuda.arguments import RESIZING, Fields, divisor
 from headlong._backends.cuda.jit.program import Program, Scratch
 from headlong._backends.cuda.jit.source import Constants, Source
+from headlong._core.calls import size_class
 from headlong._core.spec import Spec
 
 MAX_BYTES = 256 << 20
@@ -45,8 +46,8 @@ def source(input_format: torch.dtype, cache_format: torch.dtype, packed: bool) -
 def choose_room(call: Spec, queries: int, batch: int) -> Room | None:
     """Return the scratch for a call of these sizes, unless it could gain nothing. Packed `queries` are the batch's."""
     least, reach = _min_queries(call), call.mask.left + call.mask.right + 1
-    few = call.most_queries <= registry.DECODE.limits["queries a sequence"]
-    if call.k.dtype == call.q.dtype or few or min(queries, reach) < least or batch > _MAX_SEQUENCES:
+    most = size_class(call.most_queries) if call.packed else queries
+    if call.k.dtype == call.q.dtype or min(most, reach) < least or batch > _MAX_SEQUENCES:
         return None
     sequences = min(batch, queries // least) if call.packed else batch
     key_bytes, value_bytes = (2 * tensor.shape[-2] * tensor.shape[-1] for tensor in (call.k, call.v))

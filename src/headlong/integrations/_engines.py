@@ -1,0 +1,30 @@
+"""What the plug-ins for vLLM and SGLang share."""
+
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# A sequence's queries choose the kernels: each height of the decode kernel's tiles, a chunk, and a long prefill.
+_QUERIES = (*range(1, 10), 1024)
+
+
+def check_version(engine: str, supported: str) -> None:
+    """Refuse any other minor version, since a field of its metadata that is ignored would give a wrong answer."""
+    if not (found := version(engine)).startswith(f"{supported}."):
+        raise RuntimeError(f"Headlong's attention back end supports {engine} {supported}, and {found} is installed")
+
+
+def warm_up(attend: Callable[..., Any], token: Tensor, block_table: Tensor) -> None:
+    """Compile and load the kernels that a layer needs for packed batches of any size, by calls that read no key.
+
+    `attend` takes q, and then `paged_attention`'s four arguments for the batch by name. `token` is like one query,
+    `[heads, head_dim]`, and `block_table` has the engine's dtype and greatest width.
+    """
+    table = torch.zeros_like(block_table[:1])
+    for queries in _QUERIES:
+        offsets = torch.tensor([0, queries], dtype=torch.int32, device=token.device)
+        batch = {"seq_lens": offsets[:1], "block_table": table, "cu_seqlens_q": offsets, "max_seqlen_q": queries}
+        attend(token.new_zeros(queries, *token.shape), **batch)

@@ -1,0 +1,23 @@
+"""Lets vLLM's CUDA wheel run on a CPU, with the back end that is asked for.
+
+The model runner is the GPU's own, whose kernels go through Triton's interpreter.
+"""
+
+import torch
+from vllm.platforms.cpu import CpuPlatform
+
+
+class Platform(CpuPlatform):
+    @classmethod
+    def import_kernels(cls):
+        """The wheel has no extension for the CPU, of which the worker needs only this function."""
+        torch.ops._C.init_cpu_memory_env = lambda nodes: None
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
+        """As on a GPU, the back end says whether it serves the layer."""
+        if reasons := selected_backend.get_class().validate_configuration(
+            device_capability=None, **attn_selector_config._asdict()
+        ):
+            raise ValueError(f"{selected_backend} is not valid for this configuration: {reasons}")
+        return selected_backend.get_path()

@@ -1,5 +1,6 @@
 """Headlong as an attention back end of SGLang: `--attention-backend headlong`."""
 
+from contextlib import suppress
 from typing import Any
 
 NAME = "headlong"
@@ -7,17 +8,19 @@ NAME = "headlong"
 
 def register() -> None:
     """Make the name known. SGLang calls this in each of its processes, whichever back end is chosen."""
-    try:
+    with suppress(Exception):  # a version with other hooks must still start
+        from sglang.srt import server_args
         from sglang.srt.layers.attention.attention_registry import register_attention_backend
-        from sglang.srt.server_args import add_attention_backend_choices
-    except ImportError:  # a version without these hooks, which must still start
-        return
-    add_attention_backend_choices([NAME])
-    register_attention_backend(NAME)(_create)
+
+        register_attention_backend(NAME)(_create)
+        server_args.add_attention_backend_choices([NAME])
+        server_args.add_deterministic_attention_backend_choices([NAME])
 
 
 def _create(runner: Any) -> Any:
     from headlong.integrations._engines import check_version
 
-    check_version("sglang", "1.0")
-    raise NotImplementedError("Headlong has no attention back end for SGLang yet")
+    check_version("sglang", "1.0")  # before the imports that another version may lack
+    from headlong.integrations.sglang._backend import HeadlongBackend
+
+    return HeadlongBackend(runner)

@@ -103,7 +103,9 @@ class Problem:
         k, v, paged = call.kv.k, call.kv.v, call.kv.paged  # a cache that is not aligned has been declined
         self.q, (self.k, self.v) = readable(call.q), (k, v) if paged and k.numel() else (readable(k), readable(v))
 
-    def fields(self, short_queries: int = 0, snapshot: Scratch | None = None, pools: bool = True) -> Fields:
+    def fields(
+        self, short_queries: int = 0, snapshot: Scratch | None = None, pools: bool = True, read_once: bool = True
+    ) -> Fields:
         """With a `snapshot`, the kernel reads the index tensors from that: equal rows of int32, one for each.
 
         One that reads unscaled keys and values through tensor maps alone needs no `pools`.
@@ -113,7 +115,7 @@ class Problem:
         return dict(
             batch=_batch(call, snapshot),
             mask=dict(left=call.mask.left, right=call.mask.right),
-            cache=_cache(call, self.k, self.v) if pools else None,
+            cache=_cache(call, self.k, self.v, read_once) if pools else None,
             score=_score(call),
             out=self.out,
             lse=self.lse,
@@ -139,11 +141,11 @@ def _batch(call: Spec, snapshot: Scratch | None) -> Fields:
     return fields
 
 
-def _cache(call: Spec, k: Tensor, v: Tensor) -> Fields:
+def _cache(call: Spec, k: Tensor, v: Tensor, read_once: bool) -> Fields:
     table = call.kv.block_table
     return dict(
-        keys=_pool(k, call.scales.k),
-        values=_pool(v, call.scales.v),
+        keys=_pool(k, call.scales.k, read_once),
+        values=_pool(v, call.scales.v, read_once),
         table=index_table(table),
         table_stride=0 if table is None else table.stride(0) * table.itemsize,
         pages=min(call.k.shape[0], INT_MAX),
@@ -151,7 +153,7 @@ def _cache(call: Spec, k: Tensor, v: Tensor) -> Fields:
     )
 
 
-def _pool(tensor: Tensor, scale: Scale) -> Fields:
+def _pool(tensor: Tensor, scale: Scale, read_once: bool) -> Fields:
     (page, row, head, _), size = (0, *tensor.stride())[-4:], tensor.itemsize
     return dict(
         data=tensor,
@@ -159,6 +161,7 @@ def _pool(tensor: Tensor, scale: Scale) -> Fields:
         row_stride=row * size,
         head_stride=head * size,
         row_bytes=tensor.shape[-1] * size,
+        read_once=read_once,
         scales=None if scale.dynamic else scale_table(scale),
         dynamic_scales=_slot_scales(scale.tensor) if scale.dynamic else None,
     )

@@ -165,14 +165,15 @@ class Variant(NamedTuple):
 
     @property
     def widens_plainly(self) -> bool:
-        options = self.nonlinear, self.biased, self.drafts, self.dynamic_scales
+        options = self.nonlinear, self.biased, self.drafts
         return self.cache_format != self.input_format and self.gathered and not any(options)
 
     def tiles(self, head_dim: int, value_dim: int) -> Tiles | Fp8Tiles:
         if self.input_format in FP8_DTYPES:
             return choose_fp8_tiles(head_dim, value_dim)
-        # At most: a branch for each of 192 rows, and two scales for each of 128 keys in 4 stages.
-        optional_bytes = self.splits * kv_splits.LIST_BYTES + self.drafts * 192 * 8 + self.dynamic_scales * 4 * 128 * 8
+        # At most: a branch for each of 192 rows, and two scales for each key in 4 stages.
+        optional_bytes = self.splits * kv_splits.LIST_BYTES + self.drafts * 192 * 8
+        optional_bytes += self.dynamic_scales * 4 * _MOST_GATHERED_KEYS * 8
         return choose_tiles(head_dim, value_dim, optional_bytes, self.gathered)
 
 
@@ -293,8 +294,9 @@ def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
         own |= dict(query_factor=scales.q.factor, output_factor=scales.out.factor)
     else:
         splits = kv_splits.scratch(split_rows, v.columns, wide.runs if wide else Scratch(0)) if split_rows else None
-        own = dict(out=Mapped(out_view, problem.out), splits=splits, wide_runs=wide and wide.runs)
-    fields = problem.fields(short_queries, pools=paged or fp8)
+        own = dict(out=Mapped(out_view, problem.out), splits=splits, wide=wide and wide.fields())
+    read_once = size_class(call.most_queries) * (q.heads // k.heads) <= tiles.rows
+    fields = problem.fields(short_queries, pools=paged or fp8, read_once=read_once)
     schedule = dict(
         counter=Counters() if variant.splits or work_tiles > ctas else None,
         work_tiles=work_tiles,

@@ -10,7 +10,7 @@ from headlong._backends.cuda.jit.structs import FORMATS
 from headlong._core.spec import Spec
 
 _MAX_WAVES = 4  # of CTAs that the splits fill; a fifth could win back a few percent at most
-_MAX_SPLIT_SEQUENCES = 192  # more than there are SMs
+_MAX_SPLIT_SEQUENCES = 160  # more than there are SMs
 _MAX_MEASURED_SEQUENCES = 2048  # that fit the smallest Q tiles' shared memory
 _MANY_KEYS = 512  # by estimate, fewer take about as long as a merge
 _MIN_SPLIT_KEYS = 64  # the narrowest KV tile

@@ -27,7 +27,11 @@ class Room(NamedTuple):
     rows: int  # of all KV heads
     keys: Scratch
     values: Scratch
+    scales: Scratch  # empty unless they are dynamic
     runs: Scratch  # which come last
+
+    def fields(self) -> Fields:
+        return dict(runs=self.runs, scales=self.scales if self.scales.size else None, capacity=self.rows)
 
 
 @functools.cache
@@ -54,7 +58,8 @@ def choose_room(call: Spec, queries: int, batch: int) -> Room | None:
     rows = min(sequences * min(call.kv.capacity, reach + queries), MAX_BYTES // (key_bytes + value_bytes))
     keys = Scratch(rows * key_bytes)
     values = keys.then(rows * value_bytes)
-    return Room(rows, keys, values, values.then(batch * _RUN_BYTES)) if rows else None
+    scales = values.then(rows * call.k.shape[-2] * 8 * call.scales.k.dynamic)
+    return Room(rows, keys, values, scales, scales.then(batch * _RUN_BYTES)) if rows else None
 
 
 def add(program: Program, call: Spec, fields: Fields, room: Room) -> None:
@@ -64,10 +69,9 @@ def add(program: Program, call: Spec, fields: Fields, room: Room) -> None:
         (_CTAS_PER_SM * program.target.sms, 1),
         RESIZING,
         problem=fields,
-        runs=room.runs,
+        wide=room.fields(),
         keys=room.keys,
         values=room.values,
-        capacity=room.rows,
         min_queries=_min_queries(call),
         kv_heads=divisor(call.k.shape[-2]),
         vec8s=divisor(max(call.k.shape[-1], call.v.shape[-1]) // 8),

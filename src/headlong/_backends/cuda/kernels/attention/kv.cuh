@@ -12,13 +12,11 @@ struct Slot {
 
 constexpr Slot NO_SLOT{-1, 0};
 
-// Starts copying 16 bytes to shared memory, or zeros. What is read ONCE is the first to leave the L2 cache, which then
-// keeps the tables and partial results.
+// Starts copying 16 bytes to shared memory, or zeros.
 template <bool ONCE>
 DEVICE void copy_chunk(u32 to, const char* from, u32 zeros) {
   if constexpr (ONCE) {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    const u64 policy = cache_policy(true);
     asm volatile(
         "{.reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3;}" ::"r"(
             to),
@@ -37,14 +35,7 @@ struct SlotScales {
   i64 page_stride, row_stride, head_stride;
 
   DEVICE float* at(Slot slot, int head) const {
-    return data + max(slot.page, 0) * page_stride + slot.row * row_stride + head * head_stride;
-  }
-
-  // Starts copying one to shared memory, or 0 if the slot does not exist.
-  DEVICE void gather(float& to, Slot slot, int head) const {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(&to)), "l"(at(slot, head)),
-                 "r"(slot.exists() ? 4 : 0)
-                 : "memory");
+    return data + u32(max(slot.page, 0)) * page_stride + u32(slot.row) * row_stride + u32(head) * head_stride;
   }
 };
 
@@ -52,6 +43,15 @@ struct SlotScales {
 template <int ROWS>
 struct alignas(8) KeyScales {
   float keys[ROWS], values[ROWS];
+
+  // Starts copying a row's two, or zeros unless it `exists`. A lane that is not `wanted` does nothing, with no branch.
+  DEVICE void gather(int row, const float* key, const float* value, bool exists, bool wanted) {
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %5, 0; @p cp.async.ca.shared.global [%0], [%2], 4, %4;"
+        " @p cp.async.ca.shared.global [%1], [%3], 4, %4;}" ::"r"(shared_address(keys + row)),
+        "r"(shared_address(values + row)), "l"(key), "l"(value), "r"(exists ? 4 : 0), "r"(u32{wanted})
+        : "memory");
+  }
 };
 
 // [pages, page_size, kv_heads, columns]. Strides count bytes.
@@ -59,6 +59,7 @@ struct Pool {
   const char* data;
   i64 page_stride, row_stride, head_stride;
   int row_bytes;
+  int read_once;  // whether the rows that share a KV head fit one Q tile
   HeadTable scales;
   SlotScales dynamic_scales;  // in their place, if the kernel has DYNAMIC_SCALES
 
@@ -125,9 +126,8 @@ struct Cache {
   DEVICE Slot locate(int sequence, int key) const { return slot(look_up(sequence, key), key); }
 
   template <int ROWS>
-  DEVICE void gather_scales(KeyScales<ROWS>& scales, int row, Slot slot, int head) const {
-    keys.dynamic_scales.gather(scales.keys[row], slot, head);
-    values.dynamic_scales.gather(scales.values[row], slot, head);
+  DEVICE void gather_scales(KeyScales<ROWS>& scales, int row, Slot slot, int head, bool wanted) const {
+    scales.gather(row, keys.dynamic_scales.at(slot, head), values.dynamic_scales.at(slot, head), slot.exists(), wanted);
   }
 
   // Whether the table names a page that is not in the pool for any of these keys. A whole warp calls it.
@@ -169,7 +169,8 @@ DEVICE void load_paged_tile(const Cache& cache, const Pool& pool, const TensorMa
 #pragma unroll
       for (int box = 0; box < Tile::ROWS / BOX_ROWS; box++) {
         const int row = __shfl_sync(ALL_LANES, slot.row, box), page = __shfl_sync(ALL_LANES, slot.page, box);
-        if (elect_one()) map.load(tile, loaded, make_int4(row, at.head, page, 0), box * BOX_ROWS);
+        if (elect_one())
+          map.load(tile, loaded, make_int4(row, at.head, page, 0), box * BOX_ROWS, cache_policy(pool.read_once));
       }
       return;
     }

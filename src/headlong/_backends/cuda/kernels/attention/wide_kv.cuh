@@ -6,3 +6,9 @@
 struct alignas(16) WideRun {
   int first_key, keys, first_row;
 };
+
+struct WideKv {
+  WideRun* runs;   // [sequences], or null if nothing is widened
+  float2* scales;  // [kv_heads, capacity]: the dynamic ones of each key and value, or null
+  int capacity;    // in rows
+};

@@ -26,6 +26,14 @@ struct alignas(1024) SharedTile {
   static DEVICE u32 along(u32 address, u32 chunks) { return (address ^ chunks % 8 * 16) + chunks / 8 * PANEL_BYTES; }
 };
 
+// What is read `once` is the first to leave the L2 cache, which then keeps the tables and partial results.
+DEVICE u64 cache_policy(bool once) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return once ? first : normal;
+}
+
 // A five-dimensional view of a tensor, made by jit/tensor_maps.py. Its first dimension is the head dim, and
 // whatever lies outside the view is loaded as zeros and is not stored.
 struct alignas(64) TensorMap {
@@ -35,15 +43,29 @@ struct alignas(64) TensorMap {
 
   // Copies the map's box at `at` into each panel of the tile. The caller tells `arrival` how many bytes to expect.
   template <class Tile>
-  DEVICE void load(Tile& tile, Barrier& arrival, int4 at, int first_row = 0) const {
+  DEVICE void load(Tile& tile, Barrier& arrival, int4 at) const {
 #pragma unroll
     for (int panel = 0; panel < Tile::PANELS; panel++) {
       asm volatile(
           "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(
-              shared_address(tile.panels[panel] + first_row * PANEL_ROW_BYTES)),
+          " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(tile.panels[panel])),
           "l"(this), "r"(shared_address(&arrival)), "r"(panel * PANEL_COLUMNS), "r"(at.x), "r"(at.y), "r"(at.z),
           "r"(at.w)
+          : "memory");
+    }
+  }
+
+  // Likewise from one of its rows on, and with a `cache_policy`.
+  template <class Tile>
+  DEVICE void load(Tile& tile, Barrier& arrival, int4 at, int first_row, u64 policy) const {
+#pragma unroll
+    for (int panel = 0; panel < Tile::PANELS; panel++) {
+      asm volatile(
+          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+          " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(
+              shared_address(tile.panels[panel] + first_row * PANEL_ROW_BYTES)),
+          "l"(this), "r"(shared_address(&arrival)), "r"(panel * PANEL_COLUMNS), "r"(at.x), "r"(at.y), "r"(at.z),
+          "r"(at.w), "l"(policy)
           : "memory");
     }
   }

@@ -40,8 +40,9 @@ DEVICE void load_split(const Arguments& arguments, Shared& shared, u32 number, i
         cache.keys.gather<LOADER_KEYS, true>(buffer.keys, first_row, slot, head);
         commit_gathers(), wait_gathers_but<GATHERS_AHEAD>();
         cache.values.gather<LOADER_KEYS, true>(buffer.values, first_row, slot, head);
-        if (DYNAMIC_SCALES && lane_index() < LOADER_KEYS)
-          cache.gather_scales(shared.scales_of(stage), first_row + lane, slot, head);
+        if constexpr (DYNAMIC_SCALES) {
+          cache.gather_scales(shared.scales_of(stage), first_row + lane, slot, head, lane_index() < LOADER_KEYS);
+        }
       }
       loaded.arrive_after_gathers();
       __syncwarp();

@@ -19,7 +19,7 @@ struct Arguments {
   Problem problem;
   Schedule schedule;
   KvSplits splits;
-  const WideRun* wide_runs;  // or null. With these, k and v are the maps of their rows
+  WideKv wide;  // if it has runs, k and v are the maps of their rows
 };
 
 constexpr bool FP32_OUTPUT = OUTPUT_FORMAT == Format::float32;
@@ -184,6 +184,7 @@ class Consumer : ConsumerBase<Shared> {
     finish_scores<0>(scores, stage);
     adjust_scores(scores, stage, visits.last, WIDTH < TILE_KEYS || visits.full.is_partial(visits.last));
     softmax.start(scores, softmax_scale());
+    if constexpr (DYNAMIC_SCALES) weigh_p(scores, stage);
     round_p(scores);
     has_output = false;
   }
@@ -195,6 +196,7 @@ class Consumer : ConsumerBase<Shared> {
     finish_scores<1>(scores, stage + 1);
     adjust_scores(scores, stage + 1, kv_tile, masked);
     softmax.update(scores, softmax_scale());
+    if constexpr (DYNAMIC_SCALES) weigh_p(scores, stage + 1);
     // The values have long arrived. This second wait is a branch, without which ptxas would hoist the wait for P·V
     // above the exponentials, and so undo the overlap.
     shared.value_pipeline.wait(stage);
@@ -275,11 +277,17 @@ class Consumer : ConsumerBase<Shared> {
 
   // ---- O += P·V.
 
+  // Multiplies P by the values' dynamic scales, while the P·V before it still runs.
+  template <int SIZE>
+  DEVICE void weigh_p(float (&p)[SIZE], u32 index) {
+    softmax.add_to_sums(p);
+    scale_columns(p, shared.scales_of(index).values);
+  }
+
   // Rounds P into the A operand, padded with zeros.
   template <int SIZE>
   DEVICE void round_p(float (&scores)[SIZE]) {
-    softmax.add_to_sums(scores);
-    if constexpr (DYNAMIC_SCALES) scale_columns(scores, shared.scales_of(stage).values);
+    if constexpr (!DYNAMIC_SCALES) softmax.add_to_sums(scores);
     if constexpr (IN_UNITS) units.adopt(scores);
 #pragma unroll
     for (int pair = 0; pair < TILE_KEYS / 4; pair++) {

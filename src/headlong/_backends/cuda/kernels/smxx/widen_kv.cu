@@ -10,9 +10,9 @@
 
 struct Arguments {
   Problem problem;
-  WideRun* runs;         // [sequences]
+  WideKv wide;
   uint4 *keys, *values;  // [capacity, kv_heads, columns]
-  int capacity, min_queries;
+  int min_queries;
   Divisor kv_heads, vec8s;  // of the wider side's row
 };
 
@@ -24,17 +24,18 @@ DEVICE void share_out_rows(const Arguments& arguments, int* first_keys, int* end
   for (int index = threadIdx.x; index < sequences; index += THREADS) {
     const Sequence sequence = problem.batch.sequence<PACKED>(index);
     const int first = first_keys[index] = problem.mask.first_live_key(sequence);
-    const int keys = clamp(problem.mask.end_live_key(sequence) - first, 0, arguments.capacity);
+    const int keys = clamp(problem.mask.end_live_key(sequence) - first, 0, arguments.wide.capacity);
     end_rows[index] = sequence.queries >= arguments.min_queries ? keys : 0;
   }
   __syncthreads();
 #pragma unroll 1
   for (int index = threadIdx.x, rows = 0; threadIdx.x < 32 && index - lane_index() < sequences; index += 32) {
     const int keys = index < sequences ? end_rows[index] : 0;
-    const int start = min(exclusive_scan(keys, rows), arguments.capacity), end = min(start + keys, arguments.capacity);
-    rows = min(rows, arguments.capacity);
+    const int start = min(exclusive_scan(keys, rows), arguments.wide.capacity),
+              end = min(start + keys, arguments.wide.capacity);
+    rows = min(rows, arguments.wide.capacity);
     if (index < sequences) end_rows[index] = end;
-    if (index < sequences && blockIdx.x == 0) arguments.runs[index] = {first_keys[index], end - start, start};
+    if (index < sequences && blockIdx.x == 0) arguments.wide.runs[index] = {first_keys[index], end - start, start};
   }
   __syncthreads();
 }
@@ -71,6 +72,11 @@ extern "C" __global__ __launch_bounds__(THREADS, CTAS_PER_SM) void headlong_wide
     }
     const Slot slot = cache.locate(index, first_keys[index] + row - (index > 0 ? end_rows[index - 1] : 0));
     const uint2 key = load(cache.keys, slot, head, vec8), value = load(cache.values, slot, head, vec8);
+    if (vec8 == 0 && arguments.wide.scales != nullptr) {
+      arguments.wide.scales[head * arguments.wide.capacity + row] =
+          slot.exists() ? float2{*cache.keys.dynamic_scales.at(slot, head), *cache.values.dynamic_scales.at(slot, head)}
+                        : float2{};
+    }
     store(arguments.keys, cache.keys, head_row, vec8, key);
     store(arguments.values, cache.values, head_row, vec8, value);
   }

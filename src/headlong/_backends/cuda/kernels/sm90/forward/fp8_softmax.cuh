@@ -112,12 +112,12 @@ class Fp8Softmax {
   template <int SIZE>
   static DEVICE bool may_lie_below(const float (&scores)[SIZE], int half, float limit) {
     const auto rank = [](float score) { return __float_as_uint(score) + 0x800000; };
-    u32 lowest = 0;
+    u32 lowest[2] = {};
 #pragma unroll
     for (int index = 0; index < SIZE; index++) {
-      if (row_half(index) == half) lowest = max(lowest, rank(scores[index]));
+      if (row_half(index) == half) lowest[index % 2] = max(lowest[index % 2], rank(scores[index]));
     }
-    return !(limit < 0) || lowest > rank(limit);
+    return !(limit < 0) | max(lowest[0], lowest[1]) > rank(limit);
   }
 
   // Adds in bf16 each row with a tiny P for at least half its visible keys, and masks it for the E4M3 GEMM. Only a row

@@ -115,7 +115,7 @@ class Gatherer {
       const WorkTile& work = shared.work[tile % WORK_STAGES];
       if (warp_uniform(work.tokens) == 0) return wait_gathers();
       const int count = warp_uniform(work.kv.count);
-      const int wide = QUANTISED && arguments.wide_runs != nullptr && count > 0 ? warp_uniform(count_wide(work)) : 0;
+      const int wide = QUANTISED && arguments.wide.runs != nullptr && count > 0 ? warp_uniform(count_wide(work)) : 0;
       if (count == 0) shared.work_wanted.arrive_as_warp();
       if (count > wide) gather_tiles(work, count, wide);
       if (wide > 0) load_wide_tiles(work, wide);
@@ -132,23 +132,27 @@ class Gatherer {
 
   // How many of the KV tiles, from number 0 on, have been widened already.
   DEVICE int count_wide(const WorkTile& work) const {
-    const WideRun& run = arguments.wide_runs[work.sequence];
+    const WideRun& run = arguments.wide.runs[work.sequence];
     return work.kv.count_within(run.first_key, run.keys);
   }
 
+  // The loop reads no shared memory, where each access would hold it up.
   DEVICE void load_wide_tiles(const WorkTile& work, int count) {
-    const WideRun& run = arguments.wide_runs[work.sequence];
-    const int offset = run.first_row - run.first_key, row = min(band.first_row + Band::own_row(), TILE_KEYS - 1);
-    int entry = DYNAMIC_SCALES ? look_up(work, count - 1, row) : 0;
+    const WideKv& wide = arguments.wide;
+    const WideRun& run = wide.runs[work.sequence];
+    const int head = warp_uniform(work.kv_head),
+              fetch_at = min(warp_uniform(work.kv.count) - 1, KV_TILES_LEFT_AT_FETCH);
+    int first_row = warp_uniform(work.kv.row_of(count - 1) + run.first_row - run.first_key);
+    int keys = warp_uniform(work.kv.keys_of(count - 1));
 #pragma unroll 1
-    for (int left = count - 1; left >= 0; left--, stage++) {
-      if (left == min(work.kv.count - 1, KV_TILES_LEFT_AT_FETCH)) shared.work_wanted.arrive_as_warp();
-      const int key = work.kv.row_of(left);
-      const int4 box = bounded_rows(TILE_KEYS, key + offset, work.kv.keys_of(left), work.kv_head, 0);
+    for (int left = count - 1; left >= 0; left--, stage++, first_row -= TILE_KEYS, keys = TILE_KEYS) {
+      if (left == fetch_at) shared.work_wanted.arrive_as_warp();
+      const int4 box = bounded_rows(TILE_KEYS, first_row, keys, head, 0);
       Barrier& keys_loaded = shared.key_pipeline.acquire(stage);
       if constexpr (DYNAMIC_SCALES) {
-        gather_scales(cache.slot({entry, entry >> 31}, key + row), work.kv_head);
-        if (left > 0) entry = look_up(work, left - 1, row);
+        const int row = band.first_row + Band::own_row();
+        const float2* own = wide.scales + (head * wide.capacity + first_row + min(row, keys - 1));
+        shared.scales_of(stage).gather(row, &own->x, &own->y, row < keys, band.has(Band::own_row()));
       }
       load_wide(arguments.k, shared.keys, keys_loaded, box, 0);
       load_wide(arguments.v, shared.values, shared.value_pipeline.acquire(stage), box, 1);
@@ -165,22 +169,13 @@ class Gatherer {
     loaded.arrive_after_gathers();
   }
 
-  // The check of the pages finds an int64 entry whose upper half is wrong.
-  DEVICE int look_up(const WorkTile& work, int tile, int row) const {
-    return row < work.kv.keys_of(tile) ? cache.look_up(work.sequence, work.kv.row_of(tile) + row).low : -1;
-  }
-
-  DEVICE void gather_scales(Slot slot, int head) const {
-    if (band.has(Band::own_row()))
-      cache.gather_scales(shared.scales_of(stage), band.first_row + Band::own_row(), slot, head);
-  }
-
   // Those from number `first` on.
   DEVICE void gather_tiles(const WorkTile& work, int count, int first) {
-    // Pages are looked up a tile ahead. Only the first tile can lack keys.
+    // Pages are looked up a tile ahead. Only the first tile can lack keys. The check of the pages finds an int64 entry
+    // whose upper half is wrong.
     const int row = min(band.first_row + Band::own_row(), TILE_KEYS - 1);
     int key = work.kv.row_of(count - 1) + row;
-    int entry = look_up(work, count - 1, row);
+    int entry = row < work.kv.keys_of(count - 1) ? cache.look_up(work.sequence, key).low : -1;
 #pragma unroll 1
     for (int left = count - 1; left >= first; left--, stage++) {
       if (left == min(count - 1, KV_TILES_LEFT_AT_FETCH)) shared.work_wanted.arrive_as_warp();
@@ -205,7 +200,10 @@ class Gatherer {
                     u32(slot.row) * pool.row_stride + u32(head) * pool.head_stride;
     Barrier& loaded = pipeline.acquire(stage);
     band.gather(tiles[stage % KV_STAGES], slot.exists() ? row : row | Band::ABSENT, pool.row_bytes);
-    if constexpr (KEYS && DYNAMIC_SCALES) gather_scales(slot, head);
+    if constexpr (KEYS && DYNAMIC_SCALES) {
+      cache.gather_scales(shared.scales_of(stage), band.first_row + Band::own_row(), slot, head,
+                          band.has(Band::own_row()));
+    }
     QUANTISED ? commit_gathers() : loaded.arrive_after_gathers();
   }
 

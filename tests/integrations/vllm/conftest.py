@@ -5,6 +5,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
+
 # vLLM finds a platform by an entry point, in this process and in those that it starts.
 _site = tempfile.TemporaryDirectory()
 _info = Path(_site.name, "cpu_for_tests-0.dist-info")
@@ -27,3 +29,9 @@ os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
 )
+
+
+@pytest.fixture(autouse=True)
+def _inspect_models_here(monkeypatch):
+    """vLLM would start a process for it, which takes longer than the test."""
+    monkeypatch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda function: function())

@@ -51,7 +51,7 @@ class HeadlongImpl(AttentionImpl):
         self._longest = config.model_config.max_model_len
         window = None if sliding_window is None or sliding_window >= self._longest else sliding_window
         # Without `causal`, the window reaches as far ahead as behind, as in vLLM's own back ends.
-        self._options = {"scale": self.scale, "window": window, "softcap": logits_soft_cap or None}
+        self._options: dict[str, Any] = {"scale": self.scale, "window": window, "softcap": logits_soft_cap or None}
         self._options["batch_invariant"] = envs.VLLM_BATCH_INVARIANT
         self._slopes, self._ready = alibi_slopes, False
         self._combine = dcp_a2a_lse_reduce if config.parallel_config.dcp_comm_backend == "a2a" else cp_lse_ag_out_rs
@@ -59,6 +59,7 @@ class HeadlongImpl(AttentionImpl):
 
         sharded, invariant = self.dcp_world_size > 1, envs.VLLM_BATCH_INVARIANT and self._cached
         refused = {f"the layer's option {name}": value is not None for name, value in others.items()} | {
+            "diffusion models, whose batches mix causal and bidirectional requests": config.model_config.is_diffusion,
             "a sliding window under decode context parallelism": sharded and window is not None,
             "ALiBi under decode context parallelism": sharded and alibi_slopes is not None,
             "cross attention under decode context parallelism": sharded and attn_type == AttentionType.ENCODER_DECODER,

@@ -75,6 +75,8 @@ class HeadlongBackend(AttentionBackend):
     def get_cuda_graph_seq_len_fill_value(self) -> int:
         return 1
 
+    get_cpu_graph_seq_len_fill_value = get_cuda_graph_seq_len_fill_value  # data parallelism pads with either
+
     @property
     def requires_eager_metadata(self) -> bool:
         return self._has_trees

@@ -37,6 +37,8 @@ def check_engine(runner: Any) -> None:
         "image spans, whose tokens see each other": config.is_multimodal and hasattr(model, "prepare_attn_masks"),
         "cross_attention_custom_mask": hasattr(model, "_build_cross_attention_custom_mask"),
         "prefill-aware sliding windows": hasattr(model, "is_prefill_aware_swa") and model.is_prefill_aware_swa(),
+        # SGLang then finds a decoder's last page without counting the encoder's tokens, and overwrites their keys.
+        "cross attention with --page-size above 1": config.is_encoder_decoder and runner.page_size > 1,
         "--dllm-algorithm": execution.dllm.dllm_algorithm,
         f"--speculative-algorithm {algorithm}": algorithm not in _SPECULATION,
         "draft models (give them another with --speculative-draft-attention-backend)": runner.is_draft_worker,
@@ -80,6 +82,8 @@ def check_batch(batch: Any) -> None:
     mode = batch.forward_mode
     if mode.name not in ("EXTEND", "MIXED", "DECODE", "TARGET_VERIFY"):
         _raise([f"the forward mode {mode.name}"])
+    if mode.is_decode() and batch.spec_info is not None:  # whose lengths lack the drafts so far
+        _raise(["the decoding of drafts"])
     if given := [name for name in _BATCH_FIELDS if getattr(batch, name) is not None]:
         _raise(given)
 

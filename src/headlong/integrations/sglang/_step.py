@@ -32,7 +32,7 @@ def describe(batch: Any, tables: Tables, longest: int | None, draft_mask: Tensor
         if mode.is_target_verify():  # whose lengths lack the drafts
             seq_lens += most
     else:
-        most = max(batch.extend_seq_lens_cpu, default=0)
+        most = int(max(batch.extend_seq_lens_cpu, default=0))
         offsets = torch.nn.functional.pad(batch.extend_seq_lens.cumsum(0, dtype=torch.int32), (1, 0))
     queries = {"cu_seqlens_q": offsets, "max_seqlen_q": max(most, 1)}
 

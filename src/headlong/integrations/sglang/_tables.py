@@ -40,7 +40,8 @@ class Tables:
         if self._has_kernel:  # which skips those entries
             tables = [self._slots.new_empty(len(requests), width) for _ in range(1 + self._hybrid)]
             window = (tables[1], self._pool.full_to_swa_index_mapping) if self._hybrid else ()
-            build_trtllm_mha_page_table(self._slots, requests, seq_lens, tables[0], self.page_size, *window)
+            lengths = seq_lens.clamp(max=width * self.page_size)  # it checks no bounds, and padding may be longer
+            build_trtllm_mha_page_table(self._slots, requests, lengths, tables[0], self.page_size, *window)
             return tables
         firsts = self._slots[requests, : width * self.page_size : self.page_size]
         return [(slots // self.page_size).int() for slots in self._in_each_pool(firsts)]

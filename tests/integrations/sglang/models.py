@@ -22,12 +22,22 @@ HYBRID = {**GROUPED, "sliding_window": WINDOW, "layer_types": ["sliding_attentio
 GEMMA = {**HYBRID, "query_pre_attn_scalar": 4, "tie_word_embeddings": True}
 SETTINGS = {
     "llama": GROUPED,
+    "mistral": {**GROUPED, "sliding_window": None},
+    "qwen2": GROUPED,
     "qwen3": GROUPED,
+    "qwen3_moe": {**GROUPED, "num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "gpt2": {"vocab_size": VOCABULARY, "initializer_range": 0.2, "n_embd": 64, "n_layer": 2, "n_head": 4},
     "gemma2": {**GEMMA, "attn_logit_softcapping": 1.0, "hidden_act": "gelu_pytorch_tanh"},
     "gemma3_text": GEMMA,
+    "gemma3n_text": {
+        **HYBRID,
+        **{"num_hidden_layers": 4, "layer_types": HYBRID["layer_types"] * 2, "num_kv_shared_layers": 2},
+        **{"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 16, "tie_word_embeddings": True},
+        "activation_sparsity_pattern": [0.0] * 4,
+    },
     "granite_swa": {**HYBRID, "attention_multiplier": 0.2},  # sinks
     "olmo3": {**HYBRID, "rope_parameters": {name: {"rope_theta": 1e4} for name in HYBRID["layer_types"]}},
+    "lfm2": {**GROUPED, "layer_types": ["conv", "full_attention"]},
     "bert": {**COMMON, "position_embedding_type": "absolute"},
     "deepseek_v3": {
         **COMMON,

@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 from sglang.srt.mem_cache import kv_cache_configurator, kv_cache_dtype
-from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.model_executor import model_runner
 from transformers.models.llama import modeling_llama
 
 from tests.integrations.sglang import engine, models
@@ -23,7 +23,10 @@ CHUNKED = {"chunked_prefill_size": 32, "enable_mixed_chunk": True}
     [
         ("llama", 1, []),
         ("llama", 16, []),
+        ("mistral", 1, []),
+        ("qwen2", 2, []),
         ("qwen3", 4, []),
+        ("qwen3_moe", 1, []),
         ("gpt2", 1, []),
         ("gemma2", 1, ["softcap"]),
         ("gemma3_text", 4, []),
@@ -61,6 +64,25 @@ def test_windows_in_one_pool(tmp_path):
     models.assert_greedy(model, answers)
     assert len({call.pages for call in calls}) == 1
     assert len({call.mask for call in calls}) == 2
+
+
+def test_layers_that_read_the_keys_of_others(tmp_path, monkeypatch):
+    # The padding for a CPU's ranks takes no list of MLP sizes, which Gemma 3n has.
+    monkeypatch.setattr(model_runner, "adjust_config_with_unaligned_cpu_tp", lambda config, *_, **__: config)
+    models.build(tmp_path, "gemma3n_text")
+    answers, calls = engine.run(tmp_path, engine.generate(FIRST), **CHUNKED)
+    # For every back end, SGLang's Gemma 3n asks for one more key than the model's window has.
+    models.assert_greedy(models.build(tmp_path, "gemma3n_text", sliding_window=models.WINDOW + 1), answers)
+    assert calls
+
+
+def test_attention_beside_recurrent_layers(tmp_path, monkeypatch):
+    """SGLang wraps the back end and the pool, as it does for Mamba and linear attention."""
+    monkeypatch.setenv("SGLANG_MAMBA_CONV_DTYPE", "float32")
+    model = models.build(tmp_path, "lfm2")
+    answers, calls = engine.run(tmp_path, engine.generate(FIRST[:3]), disable_radix_cache=True)
+    models.assert_greedy(model, answers)
+    assert calls
 
 
 def test_head_major_pool(tmp_path, monkeypatch):
@@ -107,7 +129,8 @@ def test_parallelism(tmp_path, monkeypatch, kind, arguments, heads):
 
 
 def test_deterministic_mode(tmp_path, monkeypatch):
-    monkeypatch.setattr(ModelRunner, "maybe_enable_batch_invariant_mode", lambda runner: None)  # matmuls for a GPU
+    # This would put in matmuls that need a GPU.
+    monkeypatch.setattr(model_runner.ModelRunner, "maybe_enable_batch_invariant_mode", lambda runner: None)
     model = models.build(tmp_path, "llama")
     work = engine.generate(FIRST)
     answers, calls = engine.run(tmp_path, work, enable_deterministic_inference=True, chunked_prefill_size=-1)
@@ -192,11 +215,19 @@ def test_hopper_would_run_its_own_kernels_and_copy_nothing(tmp_path, arguments):
     assert all("back end: cuda" in text and "copies: none" in text for text in explanations), explanations
 
 
-def test_encoder(tmp_path):
-    model = models.build(tmp_path, "bert", transformers.AutoModel)
+@pytest.mark.parametrize(
+    ("kind", "changes", "pool"),
+    [
+        ("bert", {}, lambda states: states[0]),
+        ("gemma3_text", {"use_bidirectional_attention": True}, lambda states: states.mean(0)),  # a window on both sides
+    ],
+    ids=["bert", "embedding_gemma"],
+)
+def test_encoder(tmp_path, kind, changes, pool):
+    model = models.build(tmp_path, kind, transformers.AutoModel, **changes)
     whole = {"is_embedding": True, "disable_radix_cache": True, "chunked_prefill_size": -1}
     answers, calls = engine.run(tmp_path, lambda server: server.encode(input_ids=FIRST), **whole)
-    expected = torch.stack([model(torch.tensor([prompt])).last_hidden_state[0, 0] for prompt in FIRST])
+    expected = torch.stack([pool(model(torch.tensor([prompt])).last_hidden_state[0]) for prompt in FIRST])
     embeddings = torch.tensor([answer["embedding"] for answer in answers])
     torch.testing.assert_close(embeddings, torch.nn.functional.normalize(expected), atol=1e-5, rtol=0)
     assert any(len(call.queries) > 1 for call in calls)

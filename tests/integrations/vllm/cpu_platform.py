@@ -4,7 +4,12 @@ The model runner is the GPU's own, whose kernels go through Triton's interpreter
 """
 
 import torch
+from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITFunction
 from vllm.platforms.cpu import CpuPlatform
+
+# vLLM asks some kernels for this, which only the compiled ones have.
+InterpretedFunction.constexprs = property(lambda kernel: JITFunction(kernel.fn).constexprs)
 
 
 class Platform(CpuPlatform):
@@ -12,6 +17,11 @@ class Platform(CpuPlatform):
     def import_kernels(cls):
         """The wheel has no extension for the CPU, of which the worker needs only this function."""
         torch.ops._C.init_cpu_memory_env = lambda nodes: None
+
+    @classmethod
+    def get_device_communicator_cls(cls):
+        """Plain `torch.distributed`, where the CPU's own would need that extension."""
+        return "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):

@@ -41,12 +41,11 @@ def saved(folder, kind, **changes):
 
 @contextlib.contextmanager
 def started(model, **options):
-    llm = LLM(str(model), **copy.deepcopy(OPTIONS | options))
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.callback(cleanup_dist_env_and_memory)
+        llm = LLM(str(model), **copy.deepcopy(OPTIONS | options))
+        stack.callback(llm.llm_engine.engine_core.shutdown)
         yield llm
-    finally:
-        llm.llm_engine.engine_core.shutdown()
-        cleanup_dist_env_and_memory()
 
 
 def prompts(*lengths, seed=0):

@@ -7,7 +7,7 @@ from transformers.models.bloom import modeling_bloom
 from transformers.models.llama.modeling_llama import eager_attention_forward
 
 import headlong
-from tests.integrations import tiny
+from tests.integrations import pretrained, tiny
 from tests.integrations.vllm.engine import assert_greedy, generate, prompts, saved, served_by, started
 
 LLAMA, WINDOW = tiny.DECODERS["llama"], {"sliding_window": 20}
@@ -72,6 +72,7 @@ def test_an_fp8_cache_with_the_layers_scales(tmp_path, name, dtype, scales):
 def test_encoders(tmp_path, kind, changes):
     model, texts = saved(tmp_path, kind, **changes), prompts(3, 21, 40)
     options = {"runner": "pooling", "max_num_batched_tokens": 128, "pooler_config": {"task": "token_embed"}}
+    options |= {"skip_tokenizer_init": False, "tokenizer": pretrained.ENCODER}  # needed, though these are tokens
     with started(tmp_path, **options) as llm, served_by("varlen_attention"):
         results = llm.encode([{"prompt_token_ids": text} for text in texts], pooling_task="token_embed")
     for text, result in zip(texts, results, strict=True):
@@ -95,16 +96,18 @@ def test_a_draft_models_chains(tmp_path):
     assert 0 < counts["vllm:spec_decode_num_accepted_tokens"] < counts["vllm:spec_decode_num_draft_tokens"]
 
 
+def backends(network):
+    impls = [layer.impl for layer in network.modules() if hasattr(layer, "impl")]
+    return {(type(impl).__name__, impl.dcp_world_size) for impl in impls}
+
+
 @pytest.mark.parametrize(
     ("kv_heads", "options"),
     [(2, {}), (1, {"decode_context_parallel_size": 2})],
     ids=["tensor_parallel", "decode_context_parallel"],
 )
 def test_two_ranks(tmp_path, kv_heads, options, monkeypatch):
-    def backends(network):
-        return {(type(layer.impl).__name__, layer.impl.dcp_world_size) for layer in network.modules() if hasattr(layer, "impl")}
-
-    monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")  # to send that function to the workers
+    monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")  # to send `backends` to the workers
     model = saved(tmp_path, "qwen3", num_key_value_heads=kv_heads)
     with started(tmp_path, tensor_parallel_size=2, **options) as llm:
         assert_greedy(generate(llm, prompts(1, 21, 70)), model)
@@ -125,3 +128,24 @@ def test_batch_invariance_reaches_every_call(tmp_path, monkeypatch):
     with started(tmp_path, **options) as llm:
         assert_greedy(generate(llm, prompts(3, 21, 50)), model)
     assert set(seen) == {True}
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("lfm2", {"layer_types": ["conv", "full_attention"], "head_dim": 8}),
+        ("llama4_text", {"attention_chunk_size": 32, "moe_layers": [], "interleave_moe_layer_step": 9}),
+        (
+            "gemma4_text",
+            WINDOW
+            | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": 2 * HYBRID["layer_types"]}
+            | {"global_head_dim": 32, "hidden_size_per_layer_input": 0},
+        ),
+    ],
+    ids=["convolutions", "chunked_attention", "shared_caches"],
+)
+def test_layers_of_other_kinds(tmp_path, kind, changes, monkeypatch):
+    monkeypatch.setitem(tiny.OTHERS, kind, tiny.OTHERS.get(kind, LLAMA))
+    model = saved(tmp_path, kind, **changes)
+    with started(tmp_path, enable_prefix_caching=False) as llm, served_by("store_kv", "paged_attention"):
+        assert_greedy(generate(llm, prompts(3, 21, 70)), model, tolerance=1e-3)

@@ -111,9 +111,11 @@ class HeadlongImpl(AttentionImpl):
         elif self.dcp_world_size > 1:
             out.copy_(self._attend_sharded(q, key[:tokens], value[:tokens], self._caches(layer, kv_cache), batch))
         else:
+            k_cache, v_cache = self._caches(layer, kv_cache)
             hl.paged_attention(
                 q,
-                *self._caches(layer, kv_cache),
+                k_cache,
+                v_cache,
                 batch.seq_lens,
                 batch.block_table,
                 cu_seqlens_q=batch.query_start_loc,
@@ -131,7 +133,7 @@ class HeadlongImpl(AttentionImpl):
 
     def _attend_shard(self, q: Tensor, caches: Caches, **batch: Any) -> Any:
         """Over this rank's share of the earlier keys, for the heads of all ranks."""
-        return hl.paged_attention(q, *caches, **batch, causal=False, return_lse=True, **self._options)
+        return hl.paged_attention(q, caches[0], caches[1], **batch, causal=False, return_lse=True, **self._options)
 
     def _attend_sharded(self, q: Tensor, k: Tensor, v: Tensor, caches: Caches, batch: HeadlongMetadata) -> Tensor:
         """Decode context parallelism: the ranks that share a KV head each hold some of its keys."""

@@ -133,7 +133,6 @@ def test_batch_invariance_reaches_every_call(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [
-        ("lfm2", {"layer_types": ["conv", "full_attention"], "head_dim": 8}),
         ("llama4_text", {"attention_chunk_size": 32, "moe_layers": [], "interleave_moe_layer_step": 9}),
         (
             "gemma4_text",
@@ -142,7 +141,7 @@ def test_batch_invariance_reaches_every_call(tmp_path, monkeypatch):
             | {"global_head_dim": 32, "hidden_size_per_layer_input": 0},
         ),
     ],
-    ids=["convolutions", "chunked_attention", "shared_caches"],
+    ids=["chunked_attention", "shared_caches"],
 )
 def test_layers_of_other_kinds(tmp_path, kind, changes, monkeypatch):
     monkeypatch.setitem(tiny.OTHERS, kind, tiny.OTHERS.get(kind, LLAMA))

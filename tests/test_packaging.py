@@ -31,8 +31,10 @@ def test_it_is_small_and_holds_every_source(wheel):
 PROGRAM = """
 import importlib.metadata, sys, torch, headlong
 assert headlong.__file__.startswith(sys.argv[1])
-(command,) = importlib.metadata.distribution("headlong").entry_points
-assert (command.group, command.name) == ("console_scripts", "headlong")
+(command,) = importlib.metadata.distribution("headlong").entry_points.select(group="console_scripts")
+assert command.name == "headlong"
+for group in ("vllm.general_plugins", "sglang.srt.plugins"):
+    importlib.metadata.distribution("headlong").entry_points.select(group=group)["headlong"].load()()  # with no engine
 x = torch.ones(1, 9, 2, 16)
 assert headlong.attention(x, x, x, causal=True).allclose(x)
 torch.cuda.is_available = lambda: False  # the GPU's checks take long, and have a test of their own

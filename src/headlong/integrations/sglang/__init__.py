@@ -3,7 +3,9 @@
 from contextlib import suppress
 from typing import Any
 
-NAME = "headlong"
+__all__ = ["register"]
+
+_NAME = "headlong"
 
 
 def register() -> None:
@@ -12,9 +14,9 @@ def register() -> None:
         from sglang.srt import server_args
         from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
-        register_attention_backend(NAME)(_create)
-        server_args.add_attention_backend_choices([NAME])
-        server_args.add_deterministic_attention_backend_choices([NAME])
+        register_attention_backend(_NAME)(_create)
+        server_args.add_attention_backend_choices([_NAME])
+        server_args.add_deterministic_attention_backend_choices([_NAME])
 
 
 def _create(runner: Any) -> Any:

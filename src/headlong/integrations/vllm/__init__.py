@@ -3,6 +3,8 @@
 import logging
 from typing import Any
 
+__all__ = ["register"]
+
 
 def register() -> None:
     """Name the back end. Every vLLM process calls this, whatever its version, so it never raises."""

@@ -35,3 +35,9 @@ os.environ.update(
 def _inspect_models_here(monkeypatch):
     """vLLM would start a process for it, which takes longer than the test."""
     monkeypatch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda function: function())
+
+
+@pytest.fixture(autouse=True)
+def _keep_pytorchs_kernels(monkeypatch):
+    """For batch invariance, vLLM would put interpreted ones in their place, in every later test too."""
+    monkeypatch.setattr("vllm.model_executor.determinism.batch_invariant.init_batch_invariance", lambda: None)

@@ -10,13 +10,13 @@ from torch import Tensor
 
 import headlong as hl
 from headlong._backends.cuda.sm90.decode import MAX_QUERIES
+from headlong._core.limits import MAX_DRAFTS
 
 Calls = Iterator[Callable[[], object]]
 
 _KEYS = 1024  # enough that `attention` splits them for a few queries
 _QUERIES = range(1, MAX_QUERIES + 2)  # each height of the decode kernel's tiles, and then prefill
 _PREFILL = 1024  # enough queries that an FP8 cache is widened ahead
-_MOST_DRAFTS = 64
 
 
 class Layer(NamedTuple):
@@ -119,7 +119,7 @@ def _step(layer: Layer) -> Calls:
 
 def _trees(layer: Layer) -> Calls:
     rotation = layer.rotation()
-    for (q, k, v), arguments in _batches(layer, _MOST_DRAFTS):
+    for (q, k, v), arguments in _batches(layer, MAX_DRAFTS):
         tree = torch.eye(q.shape[-3], dtype=torch.bool).view(*q.shape[:-2], -1)
         yield partial(hl.paged_attention, q, **arguments, draft_mask=tree)
         yield partial(hl.attention_step, q, k, v, **arguments, **rotation, draft_mask=tree)

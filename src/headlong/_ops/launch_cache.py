@@ -46,9 +46,7 @@ class _Entry(NamedTuple):
     makers: Sequence[Callable[[Tensor], Tensor] | None]  # of each output, from the first argument
     # Pairs of arguments, and the distance from the first's address to the second's in the call that was checked.
     tied: tuple[tuple[int, int, int], ...]  # those that must keep that distance
-    apart: Sequence[
-        tuple[int, int, int | None, int, int]
-    ]  # those that need not, outside the open interval that follows
+    apart: Sequence[tuple[int, int, int | None, int, int]]  # those that need not, outside the open interval after it
     pick: Callable[[list[int]], Any]  # from the addresses of the arguments and outputs to those of the launches
     launch: Callable[[tuple[int, ...]], None]
 
@@ -247,9 +245,8 @@ def _remember_resizer(
     if entry.tied or (found := form.places.split(key)) is None:
         return
     general, known_rows, _ = found
-    pairs = [(one, other, low, high, row_bytes[other], row_bytes[one]) for one, other, _, low, high in entry.apart]
     fixed = [pair for pair in entry.apart if not row_bytes[pair[0]] and not row_bytes[pair[1]]]
-    growing = [pair for pair in pairs if any(pair[4:])]
+    growing = [pair for pair in entry.apart if pair not in fixed]
     # A packed LSE is the only output with two dimensions, and the only one whose rows do not come first.
     shaped = [
         (index, x.shape[: x.dim() == 2], x.shape[1 + (x.dim() == 2) :], x.dtype)
@@ -261,8 +258,8 @@ def _remember_resizer(
         more, makers, apart = rows - known_rows, list(entry.makers), fixed.copy()
         for index, before, after, dtype in shaped:
             makers[index] = methodcaller("new_empty", *before, rows, *after, dtype=dtype)
-        for one, other, low, high, fall, rise in growing:
-            apart.append((one, other, None, low - more * fall, high + more * rise))
+        for one, other, _, low, high in growing:
+            apart.append((one, other, None, low - more * row_bytes[other], high + more * row_bytes[one]))
         return _Entry(makers, (), apart, entry.pick, resized(rows, batch))
 
     _keep(_resizers, general, resize)

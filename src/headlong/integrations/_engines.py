@@ -1,6 +1,6 @@
 """What the plug-ins for vLLM and SGLang share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib.metadata import version
 from typing import Any
 
@@ -17,14 +17,15 @@ def check_version(engine: str, supported: str) -> None:
         raise RuntimeError(f"Headlong's attention back end supports {engine} {supported}, and {found} is installed")
 
 
-def warm_up(attend: Callable[..., Any], token: Tensor, block_table: Tensor) -> None:
+def warm_up(attend: Callable[..., Any], token: Tensor, block_table: Tensor, counts: Iterable[int] = _QUERIES) -> None:
     """Compile and load the kernels that a layer needs for packed batches of any size, by calls that read no key.
 
     `attend` takes q, and then `paged_attention`'s four arguments for the batch by name. `token` is like one query,
     `[heads, head_dim]`, and `block_table` has the engine's dtype and greatest width.
+    `counts` are the numbers of queries.
     """
     table = torch.zeros_like(block_table[:1])
-    for queries in _QUERIES:
+    for queries in counts:
         offsets = torch.tensor([0, queries], dtype=torch.int32, device=token.device)
         batch = {"seq_lens": offsets[:1], "block_table": table, "cu_seqlens_q": offsets, "max_seqlen_q": queries}
         attend(token.new_zeros(queries, *token.shape), **batch)

@@ -1,5 +1,6 @@
 """The class that SGLang calls: before each forward pass, around its CUDA graphs, and in each layer."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -143,8 +144,4 @@ class HeadlongBackend(AttentionBackend):
             warm_up(attend, token, table)
         if self._has_trees:
             drafts = get_spec().speculative_num_draft_tokens
-            offsets = torch.tensor([0, drafts], dtype=torch.int32, device=self._device)
-            attend(
-                token.new_zeros(drafts, *token.shape), seq_lens=offsets[:1], block_table=tables[-1],
-                cu_seqlens_q=offsets, max_seqlen_q=drafts, draft_mask=_trees.chains(1, drafts, self._device),
-            )  # fmt: skip
+            warm_up(partial(attend, draft_mask=_trees.chains(1, drafts, self._device)), token, tables[-1], [drafts])

@@ -6,15 +6,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.mem_cache.layout.paged_view import paged_kv_view
 from sglang.srt.runtime_context import get_exec
 from torch import Tensor, nn
 
 from headlong import Quantized
-
-FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+from headlong._core.limits import FP8_DTYPES
 
 
 def find_layers(runner: Any) -> Iterator[tuple[nn.Module, Any]]:
@@ -70,4 +68,4 @@ def caches_of(router: Any, layer: Any, page_size: int) -> tuple[Tensor | Quantiz
 
 def _scaled(cache: Tensor, scale: Tensor | float | None) -> Tensor | Quantized:
     """A checkpoint may have scales even where the cache is not in FP8, and then they do not apply."""
-    return Quantized(cache, scale) if scale is not None and cache.dtype in FP8 else cache
+    return Quantized(cache, scale) if scale is not None and cache.dtype in FP8_DTYPES else cache

@@ -9,12 +9,13 @@ from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.model_executor.cuda_graph_config import check_cuda_graph_backend
 from sglang.srt.runtime_context import get_exec, get_memory, get_parallel, get_schedule, get_spec
 
-from headlong.integrations.sglang._layers import FP8, is_bidirectional
-from headlong.integrations.sglang._trees import MOST_DRAFTS, verifies_trees
+from headlong._core.limits import FP8_DTYPES, MAX_DRAFTS
+from headlong.integrations.sglang._layers import is_bidirectional
+from headlong.integrations.sglang._trees import verifies_trees
 
 _SPECULATION = ("NONE", "NGRAM", "EAGLE", "EAGLE3", "STANDALONE")
 _POOLS = (MHATokenToKVPool, SWAKVPool, HybridLinearKVPool)  # their subclasses keep other things, or in other ways
-_CACHE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, *FP8)
+_CACHE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, *FP8_DTYPES)
 
 # Fields of a ForwardBatch that change what a query sees, and that requests or models set as they run.
 _BATCH_FIELDS = (
@@ -42,8 +43,8 @@ def check_engine(runner: Any) -> None:
         "--dllm-algorithm": execution.dllm.dllm_algorithm,
         f"--speculative-algorithm {algorithm}": algorithm not in _SPECULATION,
         "draft models (give them another with --speculative-draft-attention-backend)": runner.is_draft_worker,
-        f"trees with --speculative-num-draft-tokens above {MOST_DRAFTS}": (
-            verifies_trees(runner) and get_spec().speculative_num_draft_tokens > MOST_DRAFTS
+        f"trees with --speculative-num-draft-tokens above {MAX_DRAFTS}": (
+            verifies_trees(runner) and get_spec().speculative_num_draft_tokens > MAX_DRAFTS
         ),
         "--dcp-size": parallel.dcp_enabled,
         "--attn-cp-size or --enable-prefill-cp": parallel.attn_cp_size > 1 or parallel.enable_prefill_cp,

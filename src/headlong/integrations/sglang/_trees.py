@@ -8,8 +8,6 @@ from sglang.srt.runtime_context import get_spec
 from sglang.srt.speculative.eagle_utils import default_tree_mask_mode
 from torch import Tensor
 
-MOST_DRAFTS = 64
-
 
 def verifies_trees(runner: Any) -> bool:
     """Otherwise the drafts are chains, for which the causal mask is right and SGLang may leave its own unwritten."""

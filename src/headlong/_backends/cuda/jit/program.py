@@ -99,11 +99,8 @@ def _bind(launch: _Launch, stream: int) -> Callable[[tuple[int, ...], tuple[int,
     It fills in the same arguments each time, so it is one thread's. The driver copies them.
     """
     function, source, grid, resizing, arguments, pointers, maps = launch
-    buffer, launch_kernel, filled = (
-        bytearray(len(arguments) + MAP_ALIGNMENT),
-        library().cuLaunchKernelEx,
-        tuple[int, ...](),
-    )
+    buffer, launch_kernel = bytearray(len(arguments) + MAP_ALIGNMENT), library().cuLaunchKernelEx
+    filled: tuple[int, ...] = ()  # the addresses that the buffer holds
     padding = -(start := ctypes.addressof(c_char.from_buffer(buffer))) % MAP_ALIGNMENT
     words = memoryview(buffer)[padding : padding + len(arguments)].cast("Q")
     words[:], parameters = memoryview(arguments).cast("Q"), byref(c_void_p(start + padding))

@@ -82,8 +82,6 @@ struct Pipeline {
     return full[index(stage)];
   }
 
-  DEVICE bool is_empty(u32 stage) { return empty[index(stage)].test_wait(parity(stage) ^ 1); }
-
   // The consumers' side. Each releases a stage once.
   DEVICE void wait(u32 stage) { full[index(stage)].wait(parity(stage)); }
   DEVICE bool is_full(u32 stage) { return full[index(stage)].test_wait(parity(stage)); }

@@ -76,11 +76,10 @@ def backend(request, monkeypatch, one_thread):
             target.runs.append(operation)
 
             def counted(launch):
-                return lambda addresses: (launch(addresses), target.runs.append(operation))
+                return launch and (lambda *given: (launch(*given), target.runs.append(operation)))
 
             if repeat is not None:
-                resized = repeat.resized and (lambda *sizes: counted(repeat.resized(*sizes)))
-                return repeat._replace(launch=counted(repeat.launch), resized=resized)
+                return repeat._replace(launch=counted(repeat.launch), resized=counted(repeat.resized))
 
         monkeypatch.setattr(module, "run", run)
     launch_cache.clear()

@@ -304,8 +304,8 @@ class Repeat(NamedTuple):
 
     tensors: Sequence[Tensor]  # that this run used
     launch: Callable[[tuple[int, ...]], None]  # takes the addresses of those that replace them
-    # Gives `launch` for another first size of the tokens and another batch size, each of the same `size_class`.
-    resized: Callable[[int, int], Callable[[tuple[int, ...]], None]] | None = None
+    # Likewise, with another first size of the tokens and another batch size, each of the same `size_class`.
+    resized: Callable[[tuple[int, ...], int, int], None] | None = None
 
 
 class Plan(NamedTuple):

@@ -1,15 +1,14 @@
 """Repeats an eager call whose signature has been seen before, without checking, choosing or planning it again.
 
-A signature is everything about the arguments but the tensors' addresses, of which only the alignment counts. The checks
-and the back end's choices depend on nothing else, but for whether a written tensor overlaps another, which each repeat
-tests. Each layer of a model repeats the signature of the first. Its sizes, which are its shapes and integers, are
-kept apart from its form, since a call against a cache may follow one of other sizes: see `resizing`.
+The checks and the back end's choices depend on nothing but the signature, and on whether a written tensor overlaps
+another, which each repeat tests. Each layer of a model repeats the signature of the first. A call against a cache may
+also follow one of other sizes: see `resizing`.
 """
 
 from collections.abc import Callable, Sequence
 from itertools import combinations
-from operator import itemgetter, methodcaller
-from typing import Any, NamedTuple, TypeVar
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,19 +16,20 @@ from torch import Tensor
 from headlong._backends.selection import forced_backend, observers
 from headlong._core.calls import Repeat
 from headlong._core.checks import PLAIN_TYPES, check_all_allocated
-from headlong._core.records import QKNorm, Quantized, Rope, data_of, stored_parts
-from headlong._core.spec import Arguments, leaves, unflatten
+from headlong._core.records import data_of, stored_parts
+from headlong._core.spec import leaves, unflatten
 from headlong._core.torch_compat import is_watched
-from headlong._ops.library import SIMPLE_TYPES, Run
+from headlong._ops.library import Run
 from headlong._ops.overlap import extent, overlap
-from headlong._ops.resizing import BY_TOKEN, SizePlaces, is_resizable
+from headlong._ops.resizing import BY_TOKEN, is_resizable
+from headlong._ops.survey import Signature, Survey, survey_for
 from headlong._ops.values import checks_wanted
 
-_Kept = TypeVar("_Kept")
-
 _MOST_SIGNATURES = 512
-_RECORDS = frozenset((Quantized, QKNorm, Rope))
+_MOST_STRUCTURES = 8  # of one function, which a call tries in turn
 _LOW_ADDRESS = 2**40  # a tensor with no memory gives its offset in the storage as its address, which is below this
+
+_InFull = Callable[[Any, bool], Sequence[Any]]
 
 
 class Accesses(NamedTuple):
@@ -43,32 +43,27 @@ _NO_WRITES = Accesses()
 
 
 class _Entry(NamedTuple):
-    makers: Sequence[Callable[[Tensor], Tensor] | None]  # of each output, from the first argument
-    # Pairs of arguments, and the distance from the first's address to the second's in the call that was checked.
-    tied: tuple[tuple[int, int, int], ...]  # those that must keep that distance
-    apart: Sequence[tuple[int, int, int | None, int, int]]  # those that need not, outside the open interval after it
+    """What is kept of the call that was checked. Arguments go by their places among its tensors."""
+
+    rows: int  # its first size, if it is against a cache
+    makers: Sequence[Callable[[Tensor, int], Tensor] | None]  # of each output, from the first argument and its rows
+    # Pairs of arguments, and the distance from the first's address to the second's.
+    tied: Sequence[tuple[int, int, int]]  # those that must keep that distance
+    # Those that need not, outside an open interval. Last, what each further row adds to either end of that.
+    apart: Sequence[tuple[int, int, int, int, int, int, int]]
     pick: Callable[[list[int]], Any]  # from the addresses of the arguments and outputs to those of the launches
-    launch: Callable[[tuple[int, ...]], None]
+    launch: Callable[[tuple[int, ...], int, int], None]
 
 
-class _Form:
-    """Stands for one, after the sizes in a key."""
-
-    places: SizePlaces | None = None
-    resized: tuple[tuple[object, ...], _Entry | None] = (), None  # the last, which the other layers of a step repeat
-
-
-_forms: dict[tuple[object, ...], _Form] = {}
-_entries: dict[tuple[object, ...], _Entry] = {}
-_resizers: dict[tuple[object, ...], Callable[[int, int], _Entry]] = {}  # by what `SizePlaces.split` gives
+_surveys: dict[_InFull, tuple[Survey, ...]] = {}
+_entries: dict[tuple[object, ...], _Entry] = {}  # by a signature, with its exact sizes unless others may follow it
 
 
 def clear() -> None:
-    for cache in (_forms, _entries, _resizers):
-        cache.clear()
+    _entries.clear()
 
 
-def execute(arguments: Any, in_full: Callable[[Any, bool], Sequence[Any]], accesses: Accesses = _NO_WRITES) -> Any:
+def execute(arguments: Any, in_full: _InFull, accesses: Accesses = _NO_WRITES) -> Any:
     """Return the outputs of `in_full(arguments, plain)`, which gives them and then a `Repeat` or None.
 
     `arguments` is a dict or a sequence. Only a call whose first argument is on a GPU is repeated. `plain` is true if
@@ -82,48 +77,57 @@ def execute(arguments: Any, in_full: Callable[[Any, bool], Sequence[Any]], acces
     if type(first) not in PLAIN_TYPES or not first.is_cuda or (recording and first.requires_grad):
         return in_full(arguments, False)[:-1]
 
-    autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-    parts: list[object] = [in_full, forced_backend(), recording, autocast]
-    sizes: list[object] = []
-    tensors: list[Tensor] = []
-    addresses: list[int] = []
-    if not _survey(values, parts, sizes, tensors, addresses) or (len(tensors) > 3 and checks_wanted(first)):
+    for survey in _surveys.get(in_full, ()):
+        if signature := survey(values):
+            break
+    else:
+        if not (signature := _survey_anew(arguments, values, in_full)):
+            return in_full(arguments, False)[:-1]
+    key, sizes, tensors, addresses = signature
+    if (min(addresses) < _LOW_ADDRESS and _lack_memory(tensors)) or (len(tensors) > 3 and checks_wanted(first)):
         return in_full(arguments, False)[:-1]
 
-    form = _forms.get(tuple(parts)) or _Form()
-    key = *sizes, form
-    if (entry := _entries.get(key) or _resized(form, key)) is not None:
-        makers, tied, apart, pick, launch = entry
-        if not (tied or apart) or _placed_alike(addresses, tied, apart):
-            outputs = []
-            for make in makers:
-                output = None if make is None else make(first)
-                outputs.append(output)
-                addresses.append(0 if output is None else output.data_ptr())
-            launch(pick(addresses))
-            return tuple(outputs)
+    autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    key, (rows, batch, _) = (key, in_full, forced_backend(), recording, autocast), sizes
+    if entry := _fitting(key, addresses, rows) or (rows and _fitting((key, sizes), addresses, rows)):
+        outputs = []
+        for make in entry.makers:
+            outputs.append(output := make and make(first, rows))
+            addresses.append(0 if output is None else output.data_ptr())
+        entry.launch(entry.pick(addresses), rows, batch)
+        return tuple(outputs)
 
     plain = not [tensor for tensor in tensors if tensor.is_neg() or (recording and tensor.requires_grad)]
     *outputs, repeat = in_full(arguments, plain)
     if repeat is not None:
-        written = stored_parts([arguments[name] for name in accesses.written])
-        read = stored_parts([arguments[name] for name in accesses.read]) if written else []
-        entry = _remember(key, tensors, addresses, outputs, repeat, written, read)
-        _keep(_forms, tuple(parts), form)
-        if entry is not None and repeat.resized is not None and type(arguments) is dict and is_resizable(arguments):
-            _remember_resizer(form, key, entry, arguments, tensors, outputs, repeat.resized)
+        _remember(arguments, accesses, (key, sizes, tensors, addresses), outputs, repeat)
     return tuple(outputs)
 
 
-def _placed_alike(addresses: list[int], tied: Sequence[tuple[int, ...]], apart: Sequence[tuple[Any, ...]]) -> bool:
-    """Plain loops, which take half the time of `all`."""
-    for one, other, distance in tied:
+def _survey_anew(arguments: Any, values: Any, in_full: _InFull) -> Signature | None:
+    if (survey := survey_for(arguments)) is None or (signature := survey(values)) is None:
+        return None
+    _surveys[in_full] = (survey, *_surveys.get(in_full, ()))[:_MOST_STRUCTURES]
+    return signature
+
+
+def _lack_memory(tensors: Sequence[Tensor]) -> bool:
+    return any(each.data_ptr() == each.storage_offset() * each.itemsize and each.numel() for each in tensors)
+
+
+def _fitting(key: tuple[object, ...], addresses: list[int], rows: int) -> _Entry | None:
+    """Return the key's entry, if the tensors lie as it needs. Plain loops take half the time of `all`."""
+    if (entry := _entries.get(key)) is None:
+        return None
+    more = rows - entry.rows
+    for one, other, distance in entry.tied:
         if addresses[other] - addresses[one] != distance:
-            return False
-    for one, other, distance, low, high in apart:
-        if low < addresses[other] - addresses[one] < high and addresses[other] - addresses[one] != distance:
-            return False
-    return True
+            return None
+    for one, other, distance, low, high, lower, higher in entry.apart:
+        found = addresses[other] - addresses[one]
+        if low - more * lower < found < high + more * higher and (found != distance or more * (lower + higher)):
+            return None
+    return entry
 
 
 def for_op(record: Any, run: Callable[[Any], Sequence[Any]], accesses: Accesses = _NO_WRITES) -> Run:
@@ -146,50 +150,16 @@ def through_view(repeat: Repeat | None, view: Tensor | None, argument: Tensor) -
     return repeat._replace(tensors=[argument if tensor is view else tensor for tensor in repeat.tensors])
 
 
-def _survey(values: Any, form: list[object], sizes: list[object], tensors: list[Tensor], addresses: list[int]) -> bool:
-    """Add to the four lists. False for a value that is not understood here."""
-    for value in values:
-        if value is None:
-            form.append(None)
-        elif (kind := type(value)) in PLAIN_TYPES:
-            try:
-                address, shape, strides = value.data_ptr(), value.shape, value.stride()
-            except RuntimeError:  # sparse or nested
-                return False
-            if address < _LOW_ADDRESS and address == value.storage_offset() * value.itemsize and value.numel():
-                return False
-            form += strides, value.dtype, value.device, value.requires_grad, value.is_neg(), address % 16
-            sizes.append(shape)
-            tensors.append(value)
-            addresses.append(address)
-        elif kind is int:
-            form.append(int)
-            sizes.append(value)
-        elif kind in SIMPLE_TYPES:
-            form += kind, value  # since 1.0 and True are equal
-        elif kind is tuple or kind is list or kind in _RECORDS:
-            parts = vars(value).values() if kind in _RECORDS else value
-            form += kind, len(parts)
-            if not _survey(parts, form, sizes, tensors, addresses):
-                return False
-        else:
-            return False
-    return True
-
-
 def _remember(
-    key: tuple[object, ...],
-    inputs: Sequence[Tensor],
-    addresses: Sequence[int],
-    outputs: Sequence[Tensor | None],
-    repeat: Repeat,
-    written: Sequence[Tensor],
-    read: Sequence[Tensor],
-) -> _Entry | None:
+    arguments: Any, accesses: Accesses, signature: Signature, outputs: Sequence[Tensor | None], repeat: Repeat
+) -> None:
+    key, sizes, inputs, addresses = signature
     places: dict[int, int] = {}
     firsts = [places.setdefault(id(tensor), place) for place, tensor in enumerate((*inputs, *outputs))]
     if None in (launched := [places.get(id(tensor)) for tensor in repeat.tensors]):  # a copy, or a cast
-        return None
+        return
+    written = stored_parts([arguments[name] for name in accesses.written])
+    read = stored_parts([arguments[name] for name in accesses.read]) if written else []
 
     # The launches cannot tell apart arguments that were one tensor.
     tied = [(first, place, 0) for place, first in enumerate(firsts[: len(inputs)]) if first != place]
@@ -197,76 +167,31 @@ def _remember(
     if len(written) > 1 and any(overlap(*both) for both in combinations(written, 2)):
         pairs = [(places[id(one)], places[id(other)]) for one, other in combinations(inputs, 2) if overlap(one, other)]
         tied += [(one, other, addresses[other] - addresses[one]) for one, other in pairs]
-    spans = [(places[id(tensor)], extent(tensor)) for tensor in (*written, *read)]
+
+    rows, launch = sizes[0], repeat.launch
+    resized = repeat.resized if rows and not tied and is_resizable(arguments) else None
+    growing = {id(arguments.get(name)) for name in BY_TOKEN} if resized else set()
+    spans = [(places[id(x)], extent(x), x.stride(0) * x.itemsize if id(x) in growing else 0) for x in (*written, *read)]
     apart = [
-        (one, other, addresses[other] - addresses[one], -other_bytes, one_bytes)
-        for index, (one, one_bytes) in enumerate(spans[: len(written)])
-        for other, other_bytes in spans[index + 1 :]
+        (one, other, addresses[other] - addresses[one], -other_bytes, one_bytes, other_row_bytes, one_row_bytes)
+        for index, (one, one_bytes, one_row_bytes) in enumerate(spans[: len(written)])
+        for other, other_bytes, other_row_bytes in spans[index + 1 :]
     ]
-    makers = tuple([None if output is None else _maker(output, inputs[0]) for output in outputs])
-    return _keep(_entries, key, _Entry(makers, tuple(tied), tuple(apart), itemgetter(*launched), repeat.launch))
+    makers = [None if output is None else _maker(output, inputs[0], bool(resized)) for output in outputs]
+    if len(_entries) >= _MOST_SIGNATURES:
+        _entries.clear()
+    _entries[(key, sizes) if rows and not resized else key] = _Entry(
+        rows, makers, tied, apart, itemgetter(*launched), resized or (lambda at, rows, batch: launch(at))
+    )
 
 
-def _keep(cache: dict[tuple[object, ...], _Kept], key: tuple[object, ...], value: _Kept) -> _Kept:
-    if len(cache) >= _MOST_SIGNATURES:
-        cache.clear()
-    cache[key] = value
-    return value
-
-
-def _resized(form: _Form, key: tuple[object, ...]) -> _Entry | None:
-    last_key, entry = form.resized
-    if key == last_key:
-        return entry
-    if form.places is None or (found := form.places.split(key)) is None or (resize := _resizers.get(found[0])) is None:
-        return None
-    form.resized = key, (entry := resize(found[1], found[2]))
-    return entry
-
-
-def _remember_resizer(
-    form: _Form,
-    key: tuple[object, ...],
-    entry: _Entry,
-    arguments: Arguments,
-    inputs: Sequence[Tensor],
-    outputs: Sequence[Tensor | None],
-    resized: Callable[[int, int], Callable[[tuple[int, ...]], None]],
-) -> None:
-    places, row_bytes = {}, [0] * len(inputs)  # what each row adds to the extent of an input
-    sizes, tensors = list[object](), list[Tensor]()
-    for name, value in arguments.items():
-        if value is not None:
-            places[name] = len(sizes)
-        if name in BY_TOKEN and value is not None:
-            row_bytes[len(tensors)] = value.stride(0) * value.itemsize
-        _survey((value,), [], sizes, tensors, [])
-    form.places = form.places or SizePlaces(places, len(key))
-    if entry.tied or (found := form.places.split(key)) is None:
-        return
-    general, known_rows, _ = found
-    fixed = [pair for pair in entry.apart if not row_bytes[pair[0]] and not row_bytes[pair[1]]]
-    growing = [pair for pair in entry.apart if pair not in fixed]
-    # A packed LSE is the only output with two dimensions, and the only one whose rows do not come first.
-    shaped = [
-        (index, x.shape[: x.dim() == 2], x.shape[1 + (x.dim() == 2) :], x.dtype)
-        for index, x in enumerate(outputs)
-        if x is not None and entry.makers[index] is not torch.empty_like
-    ]
-
-    def resize(rows: int, batch: int) -> _Entry:
-        more, makers, apart = rows - known_rows, list(entry.makers), fixed.copy()
-        for index, before, after, dtype in shaped:
-            makers[index] = methodcaller("new_empty", *before, rows, *after, dtype=dtype)
-        for one, other, _, low, high in growing:
-            apart.append((one, other, None, low - more * row_bytes[other], high + more * row_bytes[one]))
-        return _Entry(makers, (), apart, entry.pick, resized(rows, batch))
-
-    _keep(_resizers, general, resize)
-
-
-def _maker(output: Tensor, first: Tensor) -> Callable[[Tensor], Tensor]:
+def _maker(output: Tensor, first: Tensor, resizable: bool) -> Callable[[Tensor, int], Tensor]:
     """Return the quickest way to allocate a tensor like `output`, which is contiguous."""
-    if (output.shape, output.stride(), output.dtype) == (first.shape, first.stride(), first.dtype):
-        return torch.empty_like
-    return methodcaller("new_empty", *(output.shape or ((),)), dtype=output.dtype)
+    shape, dtype = output.shape, output.dtype
+    if (shape, output.stride(), dtype) == (first.shape, first.stride(), first.dtype):
+        return lambda first, rows: torch.empty_like(first)
+    if not resizable:
+        return lambda first, rows: first.new_empty(*(shape or ((),)), dtype=dtype)
+    # A packed LSE is the only output with two dimensions, and the only one whose rows do not come first.
+    before, after = shape[: len(shape) == 2], shape[1 + (len(shape) == 2) :]
+    return lambda first, rows: first.new_empty(*before, rows, *after, dtype=dtype)

@@ -1,16 +1,15 @@
-"""Where the token count and batch size lie among the sizes of a call against a cache.
+"""Where the token count and batch size lie among the arguments of a call against a cache.
 
 An engine changes them at most steps. Two calls that differ only there, and within one `size_class`, pass the same
 checks and get the same plan.
 """
 
-from collections.abc import Mapping, Sequence
-from operator import itemgetter
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
-from headlong._core.calls import size_class
+from headlong._core.checks import PLAIN_TYPES
 from headlong._core.records import Quantized, data_of
 from headlong._core.spec import Arguments
 
@@ -31,29 +30,20 @@ def is_resizable(arguments: Arguments) -> bool:
     )
 
 
-class SizePlaces:
-    """`places` has the index of each argument that has a size, of `count` in all. The first argument's comes first."""
+def first_sizes(arguments: Mapping[Any, Any]) -> tuple[str, str, dict[str, str]]:
+    """Name the arguments whose first sizes are `rows` and `batch`, and say in those what each first size should be.
 
-    def __init__(self, places: Mapping[str, int], count: int) -> None:
-        packed = "cu_seqlens_q" in places
-        # Each one's place in (rows, batch, batch + 1).
-        roles = dict.fromkeys(BY_TOKEN, 0) | dict.fromkeys(_BY_SEQUENCE, int(packed)) | {"cu_seqlens_q": 2}
-        varying = {places[name]: role for name, role in roles.items() if name in places}
-        self._batch, self._bound = places["seq_lens"] if packed else 0, places.get("max_seqlen_q")
-        self._varying, self._expected = itemgetter(*varying), itemgetter(*varying.values())
-        self._others = itemgetter(*(place for place in range(count) if place not in varying and place != self._bound))
+    The arguments are yet to be checked. For a call with no cache, the dict is empty.
+    """
+    rows, packed = next(iter(arguments)), arguments.get("cu_seqlens_q") is not None
+    batch = "seq_lens" if packed else rows
+    sizes = dict.fromkeys(BY_TOKEN, "rows") | dict.fromkeys((*_BY_SEQUENCE, "cu_seqlens_q"), "batch")
+    sizes = {name: size for name, size in sizes.items() if _has_rows(arguments.get(name))}
+    return rows, batch, sizes if "k_cache" in arguments and rows in sizes and batch in sizes else {}
 
-    def split(self, sizes: Sequence[Any]) -> tuple[tuple[object, ...], int, int] | None:
-        """Return what all of a class of sizes share, the first size and the batch; or None if the sizes disagree."""
-        firsts, shared = [], [self._others(sizes)]
-        for first, *others in self._varying(sizes):
-            firsts.append(first)
-            shared += others
-        rows, batch = firsts[0], sizes[self._batch][0]
-        if tuple(firsts) != self._expected((rows, batch, batch + 1)):
-            return None
-        bound = self._bound and size_class(min(sizes[self._bound], rows))
-        return (*shared, size_class(rows), size_class(batch), bound), rows, batch
+
+def _has_rows(value: Any) -> bool:
+    return type(value) in PLAIN_TYPES and value.dim() > 0
 
 
 def _has_sequences(cache: Tensor | Quantized) -> bool:

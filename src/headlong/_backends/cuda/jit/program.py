@@ -9,7 +9,8 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from ctypes import byref, c_char, c_void_p
 from typing import Any, NamedTuple
@@ -45,8 +46,10 @@ _PDL = (ctypes.c_uint64 * 9)(_PROGRAMMATIC_STREAM_SERIALIZATION, 1)
 _PDL_ADDRESS = ctypes.addressof(_PDL)
 
 _COUNTERS, _SCRATCH = -2, -1  # their places among a run's addresses; the temporaries come before them, last first
+_ALLOCATION_BYTES = 512  # PyTorch's alignment
 
 Formula = Callable[[int, int], int]  # of those two sizes
+Numbers = Callable[[int, int], tuple[int, int]]
 
 _wanted: ContextVar[set[Source] | None] = ContextVar("wanted", default=None)
 
@@ -93,47 +96,51 @@ class _Launch(NamedTuple):
     maps: list[tuple[int, int, int, View]]
 
 
-def _bind(launch: _Launch, stream: int) -> Callable[[tuple[int, ...], tuple[int, ...]], int]:
-    """Return what launches with these addresses and sizes in the stream's context, and gives the driver's status.
+@functools.lru_cache(maxsize=1024)
+def _bound(program: "Program", stream: int, thread: int, exact: bool) -> Callable[[Sequence[int], Sequence[int]], None]:
+    """Return what launches with these addresses and sizes in the stream's context.
 
-    It fills in the same arguments each time, so it is one thread's. The driver copies them.
+    It fills in the same arguments each time, so it is one thread's. The driver copies them. The last two parameters
+    only tell the entries apart.
     """
-    function, source, grid, resizing, arguments, pointers, maps = launch
-    buffer, launch_kernel = bytearray(len(arguments) + MAP_ALIGNMENT), library().cuLaunchKernelEx
-    filled: tuple[int, ...] = ()  # the addresses that the buffer holds
-    padding = -(start := ctypes.addressof(c_char.from_buffer(buffer))) % MAP_ALIGNMENT
-    words = memoryview(buffer)[padding : padding + len(arguments)].cast("Q")
-    words[:], parameters = memoryview(arguments).cast("Q"), byref(c_void_p(start + padding))
-    fields = [(c_void_p(start + padding + 8 * index), place, more, view) for index, place, more, view in maps]
-    shape = *grid, 1, source.threads, 1, 1, source.shared_bytes
-    configuration = _CONFIGURATION.pack(*shape, stream, _PDL_ADDRESS, 1)
-    if resizing is not None:
-        (write_numbers, offset), width = structs.locate_pair(source.path, resizing.field), resizing.width
+    pointers, maps = defaultdict[int, list[Any]](list), defaultdict[int, list[Any]](list)  # by their address's place
+    calls, launch_kernel = [], library().cuLaunchKernelEx
+    for function, source, grid, resizing, arguments, own_pointers, own_maps in program.launches:
+        buffer = bytearray(len(arguments) + MAP_ALIGNMENT)
+        padding = -(start := ctypes.addressof(c_char.from_buffer(buffer))) % MAP_ALIGNMENT
+        words = memoryview(buffer)[padding : padding + len(arguments)].cast("Q")
+        words[:], parameters = memoryview(arguments).cast("Q"), byref(c_void_p(start + padding))
+        for index, place, more in own_pointers:
+            pointers[place].append((words, index, more))
+        for index, place, more, view in own_maps:
+            maps[place].append((c_void_p(start + padding + 8 * index), view, more))
+        shape = *grid, 1, source.threads, 1, 1, source.shared_bytes
+        numbers = resizing and (*structs.locate_pair(source.path, resizing.field), resizing.width)
+        calls.append((_CONFIGURATION.pack(*shape, stream, _PDL_ADDRESS, 1), function, parameters, words, numbers))
+    gaps = [(place, pointers[place], maps[place]) for place in pointers.keys() | maps.keys()]
+    filled: Sequence[int] = ()  # the addresses that the arguments hold
 
-    def run(addresses: tuple[int, ...], sizes: tuple[int, ...]) -> Any:
-        nonlocal filled, configuration
-        if addresses != filled:
-            earlier, filled = filled, ()  # in case a map fails
-            for index, place, more in pointers:
-                words[index] = addresses[place] + more
-            for field, place, more, view in fields:
-                if not earlier or addresses[place] != earlier[place]:
-                    (move if earlier else encode)(field, view, addresses[place] + more)
-            filled = addresses
-        if sizes:
-            rows, batch, first, second = sizes
-            write_numbers(words, offset, first, second)
-            if width is not None:
-                configuration = struct.pack("I", width(rows, batch)) + configuration[4:]
-        return launch_kernel(configuration, function, parameters, None)
+    def run(addresses: Sequence[int], sizes: Sequence[int]) -> None:
+        nonlocal filled
+        earlier, filled = filled, ()  # in case a map fails
+        for place, own_pointers, own_maps in gaps:
+            address = addresses[place]
+            if not earlier or address != earlier[place]:
+                for words, index, more in own_pointers:
+                    words[index] = address + more
+                for field, view, more in own_maps:
+                    (move if earlier else encode)(field, view, address + more)
+        filled = addresses
+        for configuration, function, parameters, words, numbers in calls:
+            if sizes and numbers:
+                (rows, batch, first, second), (write, offset, width) = sizes, numbers
+                write(words, offset, first, second)
+                if width is not None:
+                    configuration = struct.pack("I", width(rows, batch)) + configuration[4:]
+            if status := launch_kernel(configuration, function, parameters, None):
+                check(status)
 
     return run
-
-
-@functools.lru_cache(maxsize=1024)
-def _bound(program: "Program", stream: int, thread: int, exact: bool) -> list[Callable[..., int]]:
-    """The last two arguments only tell the entries apart."""
-    return [_bind(launch, stream) for launch in program.launches]
 
 
 class Program:
@@ -177,10 +184,13 @@ class Program:
         for number, temporary in enumerate(self._temporaries):
             if memory is temporary:
                 return _COUNTERS - 1 - number, 0
+        for place, tensor in enumerate(self._tensors):
+            if memory is tensor:
+                return place, 0
         self._tensors.append(memory)
         return len(self._tensors) - 1, 0
 
-    def run(self, numbers: Callable[[int, int], tuple[int, int]] | None = None) -> Repeat:
+    def run(self, numbers: Numbers | None = None) -> Repeat:
         """Launch with the tensors that were added, and let go of them.
 
         With `numbers`, which gives those of a `Resizing` from the two sizes, every launch has one.
@@ -191,17 +201,20 @@ class Program:
         launch = functools.partial(self._launch, (), [tensor.nbytes for tensor in temporaries])
         return Repeat(tensors, launch, numbers and functools.partial(self._resized, numbers))
 
-    def _resized(self, numbers: Callable[..., tuple[int, int]], *sizes: int) -> Callable[[tuple[int, ...]], None]:
-        temporary_bytes = [size(*sizes) for size in reversed(self._temporary_bytes)]
-        return functools.partial(self._launch, sizes + numbers(*sizes), temporary_bytes)
+    def _resized(self, numbers: Numbers, addresses: tuple[int, ...], rows: int, batch: int) -> None:
+        sizes = self._temporary_bytes
+        temporary_bytes = [size(rows, batch) for size in sizes[::-1]] if sizes else []
+        self._launch((rows, batch, *numbers(rows, batch)), temporary_bytes, addresses)
 
     def _launch(self, sizes: tuple[int, ...], temporary_bytes: list[int], addresses: tuple[int, ...]) -> None:
-        if temporary_bytes:
-            temporaries = [torch.empty(size, dtype=torch.uint8, device=self.device) for size in temporary_bytes]
-            addresses += tuple([tensor.data_ptr() for tensor in temporaries])
-        size = self._scratch_bytes
+        size, offsets = self._scratch_bytes, []
+        for more in temporary_bytes:  # one allocation holds them too
+            offsets.append(size := size + -size % _ALLOCATION_BYTES)
+            size += more
         scratch = torch.empty(size, dtype=torch.uint8, device=self.device) if size else None
         start = 0 if scratch is None else scratch.data_ptr()
+        for offset in offsets:
+            addresses += (start + offset,)
         if (context := current_context(self._index)) is not None:
             return self._launch_in(context, sizes, addresses, start)
         with primary_context(self._index) as context:
@@ -214,10 +227,7 @@ class Program:
         except torch.OutOfMemoryError:  # PyTorch's pools may still have room. Clearing these costs one more launch.
             own = torch.zeros(COUNTERS, dtype=torch.int32, device=self.device)
             counters = own.data_ptr()
-        addresses += counters, scratch
-        for launch in _bound(self, stream, threading.get_ident(), not sizes):
-            if status := launch(addresses, sizes):
-                check(status)
+        _bound(self, stream, threading.get_ident(), not sizes)((*addresses, counters, scratch), sizes)
 
 
 @functools.cache

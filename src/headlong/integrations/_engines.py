@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterable
 from importlib.metadata import version
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
-# A sequence's queries choose the kernels: each height of the decode kernel's tiles, a chunk, and a long prefill.
-_QUERIES = (*range(1, 10), 1024)
+# A sequence's queries choose the kernels: each height of the decode kernel's tiles and of Triton's, and a long prefill.
+_QUERIES = (*range(1, 10), 17, 65, 1024)
+_BATCHES = (1, 4096)  # Triton has other kernels for a batch that fills the GPU with no KV splits
 
 
 def check_version(engine: str, supported: str) -> None:
@@ -25,7 +27,8 @@ def warm_up(attend: Callable[..., Any], token: Tensor, block_table: Tensor, coun
     `counts` are the numbers of queries.
     """
     table = torch.zeros_like(block_table[:1])
-    for queries in counts:
-        offsets = torch.tensor([0, queries], dtype=torch.int32, device=token.device)
-        batch = {"seq_lens": offsets[:1], "block_table": table, "cu_seqlens_q": offsets, "max_seqlen_q": queries}
-        attend(token.new_zeros(queries, *token.shape), **batch)
+    for queries, size in product(counts, _BATCHES):
+        lengths = token.new_zeros(size, dtype=torch.int32)
+        offsets = torch.nn.functional.pad(lengths + queries, (1, 0))  # the first sequence has all the queries
+        batch = {"seq_lens": lengths, "block_table": table.expand(size, -1), "cu_seqlens_q": offsets}
+        attend(token.new_zeros(queries, *token.shape), **batch, max_seqlen_q=queries)

@@ -37,10 +37,13 @@ def test_it_compares_speeds_and_shows_a_wrong_scale(bench, tmp_path, monkeypatch
 
     assert re.search(r"turn-of-16: \d+ tokens/s\n", bench("--json", tmp_path / "first.json"))
     text = bench("--against", tmp_path / "first.json")
-    assert "72 log-probabilities differ by 0.0000" in text
+    for name, count in (("prompts", 40), ("answers", 32), ("answers to turns", 96)):
+        assert f"{name}: {count} of {count} log-probabilities differ by 0.0000" in text
     assert re.search(r"turn-of-16: \d+ tokens/s, [\d.]+×", text)
     monkeypatch.setattr(headlong, "paged_attention", wrong)
-    assert float(re.search(r"differ by (\S+)", bench("--against", tmp_path / "first.json"))[1]) > 0.005
+    gaps = re.findall(r"differ by (\S+)", bench("--against", tmp_path / "first.json"))
+    assert len(gaps) == 3
+    assert min(map(float, gaps)) > 0.003
 
 
 def test_a_prefix_that_was_not_cached_is_no_result(bench):

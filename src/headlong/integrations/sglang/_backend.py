@@ -122,8 +122,7 @@ class HeadlongBackend(AttentionBackend):
         seen = set()
         for owner, layer in layers:
             options = {**self._options[layer], "sinks": _layers.expected_sinks(owner)}
-            if self._has_encoder and not layer.is_cross_attention:
-                options["key_start"] = zero
+            options["key_start"] = self._has_encoder and not layer.is_cross_attention
             shapes = (layer.tp_q_head_num, layer.tp_k_head_num, layer.qk_head_dim, layer.v_head_dim)
             values = {**options, "k_scale": type(layer.k_scale)}.items()
             kind = (*shapes, *((name, value.dtype if isinstance(value, Tensor) else value) for name, value in values))
@@ -138,7 +137,8 @@ class HeadlongBackend(AttentionBackend):
         store_kv(k, v, k_cache, v_cache, torch.tensor([-1], device=self._device))
 
         def attend(q: Tensor, **batch: Any) -> None:
-            paged_attention(q, k_cache, v_cache, **batch, **options)
+            batch["key_start"] = batch["seq_lens"] if options["key_start"] else None  # zeros
+            paged_attention(q, k_cache, v_cache, **options | batch)
 
         for table in tables:
             warm_up(attend, token, table)

@@ -163,7 +163,8 @@ class HeadlongImpl(AttentionImpl):
     def _prepare(self, layer: Any, query: Tensor, output: Tensor) -> None:
         """Compile every kernel that the layer may need, on a cache of one page.
 
-        vLLM's first run of the model is the one that measures memory, so that also counts the kernels' scratch.
+        vLLM's first run of the model measures memory, so that counts one sequence's scratch. Long prefills of several
+        over an FP8 cache can take up to 256 MiB more, from the margin that vLLM leaves.
         """
         if self._slopes is not None:
             self._options["alibi_slopes"] = torch.as_tensor(self._slopes, dtype=torch.float32, device=query.device)

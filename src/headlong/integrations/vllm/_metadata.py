@@ -1,6 +1,5 @@
 """A step's batch, as the layers take it. It holds the runner's own buffers, so a captured graph follows them."""
 
-from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +26,6 @@ class HeadlongMetadata:
 
 class HeadlongBuilder(AttentionMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.ALWAYS
-    supports_update_block_table = True
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
@@ -56,13 +54,6 @@ class HeadlongBuilder(AttentionMetadataBuilder):
         return HeadlongMetadata(
             batch.num_actual_tokens, batch.max_query_len, offsets, lengths, table, slots, batch.causal
         )
-
-    def update_block_table(
-        self, metadata: HeadlongMetadata, blk_table: Tensor, slot_mapping: Tensor
-    ) -> HeadlongMetadata:
-        other = copy(metadata)
-        other.block_table, other.slot_mapping = blk_table, slot_mapping
-        return other
 
     def update_draft_decode_metadata(self, metadata: HeadlongMetadata) -> None:
         """There is nothing to update: the kernels plan from the lengths on the device."""

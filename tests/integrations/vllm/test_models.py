@@ -21,6 +21,12 @@ DECODERS = {
     "granite_swa": LLAMA | HYBRID | {"head_dim": 8, "attention_multiplier": 0.3},  # sinks
     "bloom": {"n_layer": 2},  # ALiBi
 }
+OTHER_LAYERS = {
+    "llama4_text": {"attention_chunk_size": 32, "moe_layers": [], "interleave_moe_layer_step": 9},
+    "gemma4_text": WINDOW  # shared caches
+    | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": 2 * HYBRID["layer_types"]}
+    | {"global_head_dim": 32, "hidden_size_per_layer_input": 0},
+}
 
 
 @pytest.mark.parametrize("kind", DECODERS)
@@ -130,19 +136,7 @@ def test_batch_invariance_reaches_every_call(tmp_path, monkeypatch):
     assert set(seen) == {True}
 
 
-@pytest.mark.parametrize(
-    ("kind", "changes"),
-    [
-        ("llama4_text", {"attention_chunk_size": 32, "moe_layers": [], "interleave_moe_layer_step": 9}),
-        (
-            "gemma4_text",
-            WINDOW
-            | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": 2 * HYBRID["layer_types"]}
-            | {"global_head_dim": 32, "hidden_size_per_layer_input": 0},
-        ),
-    ],
-    ids=["chunked_attention", "shared_caches"],
-)
+@pytest.mark.parametrize(("kind", "changes"), OTHER_LAYERS.items(), ids=OTHER_LAYERS)
 def test_layers_of_other_kinds(tmp_path, kind, changes, monkeypatch):
     monkeypatch.setitem(tiny.OTHERS, kind, tiny.OTHERS.get(kind, LLAMA))
     model = saved(tmp_path, kind, **changes)

@@ -8,7 +8,7 @@ from torch import Tensor
 from headlong._backends.cuda import arguments, registry
 from headlong._backends.cuda.jit.program import Program
 from headlong._backends.cuda.sm90 import decode, forward
-from headlong._core.calls import Plan, Repeat
+from headlong._core.calls import Plan, Repeat, size_class
 from headlong._core.spec import Spec
 
 _MOST_DECODE_ROWS = 32
@@ -78,7 +78,18 @@ def choose_kernels(call: Spec, step: bool = False) -> _Kernels:
     if few and not is_too_tall(call, shape := decode.choose_shape(call, most, step)):
         return _Kernels(shape, forward=False)
     shape = decode.choose_shape(call, None)
-    return _Kernels(shape if call.packed and not is_too_tall(call, shape) else None, forward=True)
+    decodes = call.packed and not is_too_tall(call, shape) and not _is_small_prefill(call)
+    return _Kernels(shape if decodes else None, forward=True)
+
+
+def _is_small_prefill(call: Spec) -> bool:
+    """Say whether a packed batch has a long sequence by its bound, and so few that the others are not worth a launch.
+
+    Their Q tiles then fit one wave of the forward kernel, which splits their keys too.
+    """
+    if call.sequences.max_seqlen_q is None or call.batch_invariant or call.k.dtype != call.q.dtype:
+        return False
+    return size_class(call.batch) * call.k.shape[-2] <= registry.target(call.device).sms
 
 
 def is_too_tall(call: Spec, shape: decode.Shape) -> bool:

@@ -1,4 +1,4 @@
-"""FP8 keys and values that are widened ahead of the forward kernel: when, and that the bits stay the same."""
+"""FP8 keys and values that are widened ahead of the forward kernel: when, and what that does to the bits."""
 
 import pytest
 import torch
@@ -22,7 +22,7 @@ def paged(name, lengths, queries, options=None, kind=PagedCase, **fields):
 
 CASES = [
     paged("static", [3000, 700], 100, dims=(128, 128), scales="sequence"),
-    paged("dynamic", [3000, 700], 100, dims=(128, 128), scales="dynamic", spread=30),
+    paged("dynamic_invariant", [3000, 700], 100, {"batch_invariant": True}, scales="dynamic", spread=30),
     paged("dynamic_fp16", [3000], 70, scales="dynamic", dtype=torch.float16, page_size=1),
     paged("window", [3000, 2000], 300, {"window": 900, "key_start": [0, 1500]}, page_size=3, indices="int64"),
     paged("unequal_dims", [2500], 64, dims=(48, 256), cache_dtype=torch.float8_e5m2, page_size=None),
@@ -43,6 +43,33 @@ def test_the_bits_do_not_depend_on_the_room(backend, case, monkeypatch):
         results.append(headlong.paged_attention(**arguments) if results else check_paged(**arguments))
         assert_same_bits(results[-1], results[0])
         assert ("headlong_widen_kv" in launched(lambda: headlong.paged_attention(**arguments))) == (rows > 0)
+
+
+FOLDED = [
+    paged("plain", [3000, 700], 100, dims=(128, 128), scales="dynamic", spread=30),
+    paged("sharp_scores", [3000, 700], 100, {"scale": 4.0}, scales="dynamic"),
+    paged("window", [3000, 2000], 300, {"window": 900, "sinks": (32,)}, scales="dynamic", page_size=3),
+    paged("softcap", [3000], 70, {"softcap": 3.0}, scales="dynamic", cache_dtype=torch.float8_e5m2),
+    paged("alibi", [3000], 70, {"alibi_slopes": (32,), "scale": -0.2}, scales="dynamic", dims=(256, 256)),
+    paged("tree", [2500, 300], 64, tree="deep", scales="dynamic"),
+    paged("segments", [70000], 64, scales="dynamic"),
+]
+
+
+@pytest.mark.only_on("cuda")
+@pytest.mark.parametrize("case", FOLDED, ids=lambda case: case.name)
+def test_folded_scales_leave_the_scores_exact(backend, case, monkeypatch):
+    """Keys that were rounded to bf16 would move the LSE a hundred times as far."""
+    arguments, results = case.build("cuda"), []
+    for cache in (arguments["k_cache"], arguments["v_cache"]):
+        cache.scale[:, 1::5] *= -1
+        cache.scale[::3, 2] *= 0
+    for rows in (0, 1234, 10**5):
+        monkeypatch.setattr(wide_kv, "MAX_BYTES", rows * 2 * case.heads[1] * sum(case.dims))
+        launch_cache.clear()
+        results.append(check_paged(**arguments, out_dtype=torch.float32))
+        torch.testing.assert_close(results[-1][1], results[0][1], rtol=1e-5, atol=2e-5)
+    assert not torch.equal(results[-1][0], results[0][0])  # the values were rounded, so they were folded
 
 
 @pytest.mark.only_on("cuda")

@@ -29,9 +29,11 @@ class Room(NamedTuple):
     values: Scratch
     scales: Scratch  # empty unless they are dynamic
     runs: Scratch  # which come last
+    folded: bool  # whether dynamic scales go into the rows, which changes the bits and needs bf16's range
 
     def fields(self) -> Fields:
-        return dict(runs=self.runs, scales=self.scales if self.scales.size else None, capacity=self.rows)
+        scales = self.scales if self.scales.size else None
+        return dict(runs=self.runs, scales=scales, capacity=self.rows, folded=self.folded)
 
 
 @functools.cache
@@ -59,7 +61,8 @@ def choose_room(call: Spec, queries: int, batch: int) -> Room | None:
     keys = Scratch(rows * key_bytes)
     values = keys.then(rows * value_bytes)
     scales = values.then(rows * call.k.shape[-2] * 8 * call.scales.k.dynamic)
-    return Room(rows, keys, values, scales, scales.then(batch * _RUN_BYTES)) if rows else None
+    folded = call.scales.k.dynamic and call.q.dtype == torch.bfloat16 and not call.batch_invariant
+    return Room(rows, keys, values, scales, scales.then(batch * _RUN_BYTES), folded) if rows else None
 
 
 def add(program: Program, call: Spec, fields: Fields, room: Room) -> None:

@@ -121,7 +121,9 @@ struct Chores {
 class Consumer : ConsumerBase<Shared> {
  public:
   DEVICE Consumer(const Arguments& arguments, Shared& shared, int warpgroup)
-      : ConsumerBase(arguments.problem, arguments.schedule, shared, warpgroup), splits(arguments.splits) {}
+      : ConsumerBase(arguments.problem, arguments.schedule, shared, warpgroup),
+        splits(arguments.splits),
+        wide(arguments.wide) {}
 
   DEVICE void run() {
     Outer outer;
@@ -138,10 +140,14 @@ class Consumer : ConsumerBase<Shared> {
       for (int kv_tile = warp_uniform(work().kv.count) - 1; kv_tile > visits.last; kv_tile--) skip_kv_tile();
       shared.q_pipeline.wait(tile);
       if (visits.last >= 0) {
-        start_tile<WIDTH_STEP>(visits);
+        const int folded = MAY_BE_FOLDED && wide.folded ? warp_uniform(wide.count(work().sequence, work().kv)) : 0;
+        start_tile<WIDTH_STEP>(visits, visits.last < folded);
         forget(output);
+        int kv_tile = visits.last - 1;
 #pragma unroll 1
-        for (int kv_tile = visits.last - 1; kv_tile >= 0; kv_tile--) advance(kv_tile, visits.full.is_partial(kv_tile));
+        for (; kv_tile >= folded; kv_tile--) advance<false>(kv_tile, visits.full.is_partial(kv_tile));
+#pragma unroll 1
+        for (; MAY_BE_FOLDED && kv_tile >= 0; kv_tile--) advance<true>(kv_tile, visits.full.is_partial(kv_tile));
         start_output<false>();
         finish_output();
       } else {
@@ -161,11 +167,13 @@ class Consumer : ConsumerBase<Shared> {
  private:
   static constexpr int SHIFT = p_exponent(INPUT_FORMAT, DYNAMIC_SCALES ? INPUT_FORMAT : CACHE_FORMAT);
   static constexpr bool IN_UNITS = DYNAMIC_SCALES && INPUT_FORMAT == Format::float16;
+  static constexpr bool MAY_BE_FOLDED = DYNAMIC_SCALES && !IN_UNITS;  // see attention/wide_kv.cuh
   // Whether the softmax takes the keys' scale with its own, at no cost for each score.
   static constexpr bool FOLDS_SCALE = QUANTISED && !DYNAMIC_SCALES && !BIASED && !NONLINEAR;
   using Outer = OuterSums<VALUE_DIM / 2 + 4>;
 
   const KvSplits& splits;
+  const WideKv& wide;
   bool has_output;       // whether `output` holds any of this tile yet
   u32 p[TILE_KEYS / 4];  // of the KV tile in `stage`
   float output[VALUE_DIM / 2];
@@ -175,33 +183,44 @@ class Consumer : ConsumerBase<Shared> {
 
   // The first KV tile holds the diagonal or the last keys, so it is cut to the narrowest width that covers them.
   template <int WIDTH>
-  DEVICE void start_tile(const Visits& visits) {
+  DEVICE void start_tile(const Visits& visits, bool folded) {
     if constexpr (WIDTH < TILE_KEYS) {
-      if (visits.last_keys > WIDTH) return start_tile<WIDTH + WIDTH_STEP>(visits);
+      if (visits.last_keys > WIDTH) return start_tile<WIDTH + WIDTH_STEP>(visits, folded);
     }
     float scores[(WIDTH < TILE_KEYS ? WIDTH : TILE_KEYS) / 2];
     start_scores(scores, stage);
     finish_scores<0>(scores, stage);
-    adjust_scores(scores, stage, visits.last, WIDTH < TILE_KEYS || visits.full.is_partial(visits.last));
+    if constexpr (DYNAMIC_SCALES) ColumnScales(shared.scales_of(stage).keys).apply(scores);
+    adjust_scores(scores, visits.last, WIDTH < TILE_KEYS || visits.full.is_partial(visits.last));
     softmax.start(scores, softmax_scale());
-    if constexpr (DYNAMIC_SCALES) weigh_p(scores, stage);
+    softmax.add_to_sums(scores);
+    if constexpr (DYNAMIC_SCALES) ColumnScales(shared.scales_of(stage).values).apply(scores, !folded);
     round_p(scores);
     has_output = false;
   }
 
+  template <bool FOLDED>
   DEVICE void advance(int kv_tile, bool masked) {
+    constexpr bool FUSED = FOLDED && !NONLINEAR && !BIASED, WEIGHS_P = DYNAMIC_SCALES && !FOLDED;
     float scores[TILE_KEYS / 2];
     start_scores(scores, stage + 1);
     start_output<true>();
+    const KeyScales<TILE_KEYS>& scales = shared.scales_of(stage + 1);
+    const ColumnScales<DYNAMIC_SCALES ? 4 : 0> first_scales(FUSED ? scales.values : scales.keys);
     finish_scores<1>(scores, stage + 1);
-    adjust_scores(scores, stage + 1, kv_tile, masked);
-    softmax.update(scores, softmax_scale());
-    if constexpr (DYNAMIC_SCALES) weigh_p(scores, stage + 1);
+    if constexpr (DYNAMIC_SCALES && !FUSED) first_scales.apply(scores);
+    adjust_scores(scores, kv_tile, masked);
+    if (!FUSED || !softmax.try_update(scores, softmax_scale(), MAX_RESIDUAL, first_scales)) {
+      if constexpr (FUSED) ColumnScales(scales.keys).apply(scores);
+      softmax.update(scores, softmax_scale());
+    }
+    if constexpr (WEIGHS_P) softmax.add_to_sums(scores), ColumnScales(scales.values).apply(scores);
     // The values have long arrived. This second wait is a branch, without which ptxas would hoist the wait for P·V
     // above the exponentials, and so undo the overlap.
     shared.value_pipeline.wait(stage);
     finish_output();
     if constexpr (IN_UNITS) softmax.rescale_rows(units.sizes);
+    if constexpr (!WEIGHS_P) softmax.add_to_sums(scores);
     round_p(scores);
     IN_UNITS ? units.rescale(output) : softmax.rescale(output);
     has_output = true;
@@ -263,8 +282,7 @@ class Consumer : ConsumerBase<Shared> {
   }
 
   template <int SIZE>
-  DEVICE void adjust_scores(float (&scores)[SIZE], u32 index, int kv_tile, bool masked) {
-    if constexpr (DYNAMIC_SCALES) scale_columns(scores, shared.scales_of(index).keys);
+  DEVICE void adjust_scores(float (&scores)[SIZE], int kv_tile, bool masked) {
     const float key_scale = QUANTISED ? work().key_scale : 1;
     apply_score(scores, kv_tile, {key_scale, key_scale});
     if (!masked) return;
@@ -277,17 +295,9 @@ class Consumer : ConsumerBase<Shared> {
 
   // ---- O += P·V.
 
-  // Multiplies P by the values' dynamic scales, while the P·V before it still runs.
-  template <int SIZE>
-  DEVICE void weigh_p(float (&p)[SIZE], u32 index) {
-    softmax.add_to_sums(p);
-    scale_columns(p, shared.scales_of(index).values);
-  }
-
   // Rounds P into the A operand, padded with zeros.
   template <int SIZE>
   DEVICE void round_p(float (&scores)[SIZE]) {
-    if constexpr (!DYNAMIC_SCALES) softmax.add_to_sums(scores);
     if constexpr (IN_UNITS) units.adopt(scores);
 #pragma unroll
     for (int pair = 0; pair < TILE_KEYS / 4; pair++) {

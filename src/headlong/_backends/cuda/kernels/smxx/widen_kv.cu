@@ -1,6 +1,6 @@
-// Widens the FP8 keys and values of the sequences with many queries into scratch, once for all their Q tiles. The
-// scales stay apart, so the numbers are those that the forward kernel gets by itself for the rows that find no room
-// here.
+// Widens the FP8 keys and values of the sequences with many queries into scratch, once for all their Q tiles. Unless
+// dynamic scales are folded in, the numbers are those that the forward kernel gets by itself for the rows that find no
+// room here.
 //
 // A thread takes eight columns of one head's key, and of its value.
 #include "constants.cuh"
@@ -46,10 +46,21 @@ DEVICE uint2 load(const Pool& pool, Slot slot, int head, int vec8) {
   return exists ? __ldcs(reinterpret_cast<const uint2*>(pool.at(slot, head)) + vec8) : uint2{};
 }
 
-DEVICE void store(uint4* to, const Pool& pool, int row, int vec8, uint2 bytes) {
-  const uint2 early = widen_four<CACHE_FORMAT, INPUT_FORMAT>(bytes.x),
-              late = widen_four<CACHE_FORMAT, INPUT_FORMAT>(bytes.y);
-  if (8 * vec8 < pool.row_bytes) to[row * (pool.row_bytes / 8) + vec8] = {early.x, early.y, late.x, late.y};
+DEVICE void store(uint4* to, const Pool& pool, int row, int vec8, uint2 bytes, float factor) {
+  const uint2 early = widen_four<CACHE_FORMAT>(bytes.x), late = widen_four<CACHE_FORMAT>(bytes.y);
+  const auto scaled = [&](u32 pair) {
+    return pack_pair<INPUT_FORMAT>(factor * widen(pair, Format::float16), factor * widen(pair >> 16, Format::float16));
+  };
+  if (8 * vec8 >= pool.row_bytes) return;
+  to[row * (pool.row_bytes / 8) + vec8] = {scaled(early.x), scaled(early.y), scaled(late.x), scaled(late.y)};
+}
+
+// Returns the factors for a key and its value, and leaves in `scales` what attention/wide_kv.cuh says.
+DEVICE float2 fold(float2& scales, float score_scale) {
+  const float2 factors{__uint_as_float(__float_as_uint(scales.x) & 0xfff00000), scales.y};
+  const float residual = fabsf(factors.x) < 0x1p-126f ? 1 : scales.x / factors.x;
+  scales = {residual, residual * score_scale};
+  return factors;
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, CTAS_PER_SM) void headlong_widen_kv(
@@ -72,12 +83,14 @@ extern "C" __global__ __launch_bounds__(THREADS, CTAS_PER_SM) void headlong_wide
     }
     const Slot slot = cache.locate(index, first_keys[index] + row - (index > 0 ? end_rows[index - 1] : 0));
     const uint2 key = load(cache.keys, slot, head, vec8), value = load(cache.values, slot, head, vec8);
-    if (vec8 == 0 && arguments.wide.scales != nullptr) {
-      arguments.wide.scales[head * arguments.wide.capacity + row] =
-          slot.exists() ? float2{*cache.keys.dynamic_scales.at(slot, head), *cache.values.dynamic_scales.at(slot, head)}
-                        : float2{};
+    float2 scales{}, factors{1, 1};
+    if (arguments.wide.scales != nullptr) {
+      if (slot.exists())
+        scales = {*cache.keys.dynamic_scales.at(slot, head), *cache.values.dynamic_scales.at(slot, head)};
+      if (arguments.wide.folded) factors = fold(scales, arguments.problem.score.scale);
+      if (vec8 == 0) arguments.wide.scales[head * arguments.wide.capacity + row] = scales;
     }
-    store(arguments.keys, cache.keys, head_row, vec8, key);
-    store(arguments.values, cache.values, head_row, vec8, value);
+    store(arguments.keys, cache.keys, head_row, vec8, key, factors.x);
+    store(arguments.values, cache.values, head_row, vec8, value, factors.y);
   }
 }

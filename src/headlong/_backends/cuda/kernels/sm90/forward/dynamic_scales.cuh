@@ -2,14 +2,31 @@
 #pragma once
 #include "common.cuh"
 
-template <int SIZE>
-DEVICE void scale_columns(float (&accumulator)[SIZE], const float* scales) {
+// The scale of each number of a thread's accumulator. Beside wgmma shared memory is slow, so the first EARLY pairs are
+// loaded here, before the wait for the GEMM.
+template <int EARLY = 0>
+class ColumnScales {
+ public:
+  DEVICE explicit ColumnScales(const float* scales) : own(reinterpret_cast<const float2*>(scales) + lane_index() % 4) {
 #pragma unroll
-  for (int index = 0; index < SIZE; index++) {
-    const float2 pair = reinterpret_cast<const float2*>(scales + index / 4 * 8)[lane_index() % 4];
-    accumulator[index] *= index % 2 ? pair.y : pair.x;
+    for (int pair = 0; pair < EARLY; pair++) early[pair] = own[4 * pair];
   }
-}
+
+  DEVICE float operator[](int index) const {
+    const float2 pair = index / 4 < EARLY ? early[index / 4] : own[index / 4 * 4];
+    return index % 2 ? pair.y : pair.x;
+  }
+
+  template <int SIZE>
+  DEVICE void apply(float (&accumulator)[SIZE], bool wanted = true) const {
+#pragma unroll
+    for (int index = 0; index < SIZE; index++) accumulator[index] *= wanted ? (*this)[index] : 1;
+  }
+
+ private:
+  const float2* own;
+  float2 early[EARLY + 1];
+};
 
 template <int SIZE>
 DEVICE void scale_rows(float (&accumulator)[SIZE], const float (&factors)[2]) {

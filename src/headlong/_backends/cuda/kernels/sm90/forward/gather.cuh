@@ -115,7 +115,7 @@ class Gatherer {
       const WorkTile& work = shared.work[tile % WORK_STAGES];
       if (warp_uniform(work.tokens) == 0) return wait_gathers();
       const int count = warp_uniform(work.kv.count);
-      const int wide = QUANTISED && arguments.wide.runs != nullptr && count > 0 ? warp_uniform(count_wide(work)) : 0;
+      const int wide = QUANTISED ? warp_uniform(arguments.wide.count(work.sequence, work.kv)) : 0;
       if (count == 0) shared.work_wanted.arrive_as_warp();
       if (count > wide) gather_tiles(work, count, wide);
       if (wide > 0) load_wide_tiles(work, wide);
@@ -129,12 +129,6 @@ class Gatherer {
   Shared& shared;
   const Band band;
   u32 stage = 0;
-
-  // How many of the KV tiles, from number 0 on, have been widened already.
-  DEVICE int count_wide(const WorkTile& work) const {
-    const WideRun& run = arguments.wide.runs[work.sequence];
-    return work.kv.count_within(run.first_key, run.keys);
-  }
 
   // The loop reads no shared memory, where each access would hold it up.
   DEVICE void load_wide_tiles(const WorkTile& work, int count) {

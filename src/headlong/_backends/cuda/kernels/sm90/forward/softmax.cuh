@@ -41,19 +41,26 @@ class Softmax {
   template <int SIZE>
   DEVICE void update(float (&scores)[SIZE], float scale) {
     float exponent[2];
-    bool steady = true;
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-      exponent[half] = row_max[half] * scale;
-      steady &= fmaf(upper_bound(scores, half), scale, -exponent[half]) <= HEADROOM;
-      steady &= fabsf(exponent[half]) < LARGE_EXPONENT;
-    }
     needs_rescale = false;
-    if (__builtin_expect(!__all_sync(ALL_LANES, steady), false)) {
+    if (__builtin_expect(!is_steady(scores, exponent, scale, scale), false)) {
       raise_row_max(scores, scale);
       choose_exponents(scores, exponent, scale);
     }
     compute_p(scores, exponent, scale);
+  }
+
+  // Likewise for scores that are yet to be multiplied by positive factors of at most `most`, at no cost for each score:
+  // `scales` holds those times `scale`. If a running max may have to move, it does nothing and returns false.
+  template <int SIZE, class Scales>
+  DEVICE bool try_update(float (&scores)[SIZE], float scale, float most, const Scales& scales) {
+    float exponent[2];
+    if (__builtin_expect(!is_steady(scores, exponent, scale, scale * most), false)) return false;
+    needs_rescale = false;
+#pragma unroll
+    for (int index = 0; index < SIZE; index++) {
+      scores[index] = fast_exp2(fmaf(scores[index], scales[index], __fsub_rn(SHIFT, exponent[row_half(index)])));
+    }
+    return true;
   }
 
   // A step of its own, because beside the exponentials ptxas puts each addition so close behind one that it stalls.
@@ -117,6 +124,19 @@ class Softmax {
   float row_sum[2];  // this lane's part of the running sum
   float correction[2];
   bool needs_rescale;  // whether any row of this warp needs its output multiplied by `correction`
+
+  // Whether every running max of the warp may stay. If so, `exponent` is what to subtract from each scaled score.
+  template <int SIZE>
+  DEVICE bool is_steady(const float (&scores)[SIZE], float (&exponent)[2], float scale, float most_scale) const {
+    bool steady = true;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      exponent[half] = row_max[half] * scale;
+      steady &= fmaf(upper_bound(scores, half), most_scale, -exponent[half]) <= HEADROOM;
+      steady &= fabsf(exponent[half]) < LARGE_EXPONENT;
+    }
+    return __all_sync(ALL_LANES, steady);
+  }
 
   template <int SIZE>
   static DEVICE void compute_p(float (&scores)[SIZE], const float (&exponent)[2], float scale) {

@@ -64,6 +64,8 @@ class _Writer:
             self.tests.append(f"{name} is None")
         elif (kind := type(value)) in PLAIN_TYPES:
             self.tests.append(f"type({name}) in PLAIN_TYPES")
+            if not value.dim():  # so has no first size, and a tensor that has one must not take its place
+                self.tests.append(f"not {name}.dim()")
             self.tensors.append(name)
             self.steps.append(f"{name}_at = {name}.data_ptr()")
             self.key += [f"{name}.{each}" for each in ("stride()", "dtype", "device", "requires_grad", "is_neg()")]

@@ -156,6 +156,18 @@ def test_sizes_that_disagree_are_refused(driver, name):
         headlong.attention_step(**packed_step(41, 11) | {name: packed_step(42, 12)[name]})
 
 
+@pytest.mark.parametrize("name", ["q", "k", "v", "out", "seq_lens", "cu_seqlens_q", "block_table"])
+def test_a_refused_call_of_another_rank_weakens_no_later_check(driver, name, monkeypatch):
+    monkeypatch.setattr(launch_cache, "_surveys", {})
+    with pytest.raises(ValueError, match="has shape"):
+        headlong.attention_step(**packed_step(40, 10) | {name: packed_step(40, 10)[name].new_empty(())})
+    headlong.attention_step(**packed_step(40, 10))
+    with pytest.raises(ValueError, match="has shape"):
+        headlong.attention_step(**packed_step(60, 12) | {name: packed_step(40, 10)[name]})
+    headlong.attention_step(**packed_step(60, 12))
+    assert driver.plans == 1
+
+
 @pytest.mark.parametrize(
     "options",
     [

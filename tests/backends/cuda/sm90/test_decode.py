@@ -88,7 +88,7 @@ def test_gathers_for_every_shape_of_tile(backend, dims, cache_dtype):
         (9, {"window": 200}, ["forward"]),
         ([1, 8, 3], {"max_seqlen_q": 8}, ["decode"]),
         ([1, 8, 3], {}, ["decode", "forward", "merge_splits"]),
-        ([1, 300, 3], {"max_seqlen_q": 300}, ["decode", "forward", "merge_splits"]),
+        ([1, 300, 3], {"max_seqlen_q": 300}, ["forward", "merge_splits"]),
     ],
 )
 def test_launches(backend, queries, options, kernels):

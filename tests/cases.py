@@ -7,6 +7,7 @@ is wide in what varies at run time, and has one or two rows for each of those.
 from torch import bfloat16, float16, float32, float64
 
 from tests.inputs import Case
+from tests.mask_cases import MASK_CASES
 
 CAUSAL = {"causal": True}
 RAGGED = [1, 63, 0, 129, 64, 200]
@@ -147,4 +148,4 @@ LARGE = [
 ]
 # fmt: on
 
-CASES = [*LENGTHS, *POSITIONS, *SCORES, *LAYOUTS, *PACKED, *DIMS_AND_DTYPES, *MASKS_AND_BIASES, *LARGE]
+CASES = [*LENGTHS, *POSITIONS, *SCORES, *LAYOUTS, *PACKED, *DIMS_AND_DTYPES, *MASKS_AND_BIASES, *LARGE, *MASK_CASES]

@@ -28,15 +28,16 @@ def upstream(arguments, with_dlse=False):
 
 def trainable(arguments):
     """The differentiable arguments, as leaves that share the originals' memory and strides."""
-    return {
-        name: arguments[name].detach().requires_grad_() for name in DIFFERENTIABLE if arguments.get(name) is not None
-    }
+    tensors = {name: arguments.get(name) for name in DIFFERENTIABLE}
+    tensors["score_mod"] = getattr(arguments.get("score_mod"), "table", None)
+    return {name: tensor.detach().requires_grad_() for name, tensor in tensors.items() if tensor is not None}
 
 
 def through_autograd(arguments, dout, dlse=None, function=attend, poisoned=False):
     """The call's result, and its gradients by their inputs' names."""
     leaves = trainable(arguments)
-    result = function(**arguments | leaves | ({} if dlse is None else {"return_lse": True}))
+    learned = {"score_mod": arguments["score_mod"].with_table(leaves["score_mod"])} if "score_mod" in leaves else {}
+    result = function(**arguments | leaves | learned | ({} if dlse is None else {"return_lse": True}))
     outputs = result if isinstance(result, tuple) else (result,)
     seeds = (dout,) if dlse is None else (dout, dlse)
     if poisoned:

@@ -8,6 +8,7 @@ from itertools import accumulate
 import torch
 
 import headlong
+from tests import patterns
 from tests.oracle import assert_matches
 
 
@@ -78,7 +79,8 @@ def relayout(tensor, layout):
 class Case:
     """A call. It is packed if `queries` is a list of lengths.
 
-    `options` are the call's keywords, with a list of integers for an index tensor and a shape for any other tensor.
+    `options` are the call's keywords, with a list of integers for an index tensor, a name from `patterns.py` for
+    `key_ranges`, a `BlockMask` or a `score_mod`, and a shape for any other tensor.
     Every key, value and packed query that the promises say cannot matter is NaN.
     """
 
@@ -100,6 +102,12 @@ class Case:
     @property
     def packed(self):
         return isinstance(self.queries, list)
+
+    @property
+    def sizes(self):
+        """Each sequence's queries and keys."""
+        lengths = self.queries, self.queries if self.keys is None else self.keys
+        return list(zip(*lengths, strict=True)) if self.packed else [lengths] * self.batch
 
     def build(self, device="cpu", dtype=torch.bfloat16):
         """The call's arguments, all by name."""
@@ -168,9 +176,15 @@ def build_options(case, options, generator, device, dtype):
     """`options`, with tensors in place of lists and shapes."""
     arguments = {}
     for name, value in options.items():
-        if isinstance(value, list):
-            value = torch.tensor(value, dtype=torch.int64 if case.indices == "int64" else torch.int32).to(device)
+        if name == "key_ranges":
+            value = patterns.key_ranges(value, case.sizes, generator, case.margins if case.packed else None)
+        if isinstance(value, list) or name == "key_ranges":
+            value = torch.as_tensor(value, dtype=torch.int64 if case.indices == "int64" else torch.int32).to(device)
             value = _strided(value) if case.indices == "strided" else value
+        elif name == "score_mod":
+            value = patterns.score_mod(value, len(case.sizes), case.heads[0], generator, device)
+        elif name == "mask" and isinstance(value, str):
+            value = patterns.block_mask(value, case.batch, case.heads[0], *case.sizes[0], generator, device)
         elif name == "mask":
             value = (torch.rand(value, generator=generator) < 0.7).to(device)
         elif name in ("sinks", "alibi_slopes", "bias"):

@@ -100,7 +100,7 @@ def _lse_bound(exact, dtype, options):
 
 
 def gradients(dout, q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, dlse=None, **options):
-    """The right gradients in fp64, by name: of q, k and v, and of the bias and sinks if there are any."""
+    """The right gradients in fp64, by name: of q, k and v, and of any bias, sinks and `score_mod`'s table."""
     return _differentiate(torch.float64, dout, dlse, q, k, v, (cu_seqlens_q, cu_seqlens_k), options).gradients
 
 
@@ -116,7 +116,8 @@ def assert_gradients_match(result, dout, q, k, v, cu_seqlens_q=None, cu_seqlens_
     unseen = ~(exact.gradients["k"].any(-1) | exact.gradients["v"].any(-1))
     for name, gradient in result.items():
         right = exact.gradients[name]
-        assert gradient.dtype == (options[name].dtype if name in options else options.get("grad_dtype") or q.dtype)
+        given = options["score_mod"].table if name == "score_mod" else options.get(name)
+        assert gradient.dtype == (options.get("grad_dtype") or q.dtype if given is None else given.dtype)
         assert gradient.device == q.device
         largest = _largest(right)
         errors = 2**-44 * right if plain is None else plain[name] - right
@@ -125,6 +126,8 @@ def assert_gradients_match(result, dout, q, k, v, cu_seqlens_q=None, cu_seqlens_
         last_place = max(unit_in_last_place(largest, q.dtype), unit_in_last_place(largest, gradient.dtype))
         bound = 3 * plain_error + 4 * last_place + exact.cancellation[name] + options.get("score_error", 0) * largest
         _assert_within(f"d{name}", gradient, right, bound)
+        if name == "score_mod":  # whose sums follow no axis, and have no model of their rounding
+            continue
         # Each element of a bias or of the sinks is a sum of its own, and so a row.
         found, right, errors = (x if name in "qkv" else x[..., None] for x in (gradient, right, errors))
         floor = exact.floors[name] + shared_error(Arithmetic.of(q.dtype)) * right.norm(dim=-1)
@@ -146,6 +149,7 @@ class Derivatives(NamedTuple):
 def _differentiate(dtype, dout, dlse, q, k, v, offsets, options):
     """Autograd through `_reference`."""
     inputs = {"q": q, "k": k, "v": v} | {name: options.get(name) for name in ("bias", "sinks")}
+    inputs["score_mod"] = getattr(options.get("score_mod"), "table", None)
     leaves = {
         name: (tensor.double() if dtype == torch.float64 else tensor).detach().requires_grad_()
         for name, tensor in inputs.items()
@@ -153,6 +157,8 @@ def _differentiate(dtype, dout, dlse, q, k, v, offsets, options):
     }
     softmaxes = []
     own = options | leaves | ({"softmaxes": softmaxes} if dtype == torch.float64 else {})
+    if "score_mod" in leaves:
+        own["score_mod"] = options["score_mod"].with_table(leaves["score_mod"])
     out, lse, *_ = _reference(dtype, leaves["q"], leaves["k"], leaves["v"], offsets, own, recorded=True)
     empty = lse == -math.inf
     dout = torch.where(empty.mT[..., None], 0, dout.detach().double())
@@ -351,7 +357,9 @@ def _packed(dtype, q, k, v, offsets, options):
     lse = out.new_full((q.shape[1], q.shape[0]), -math.inf)
     largest_score, floor = torch.zeros_like(lse), torch.zeros_like(lse)
     for b, (rows, keys) in enumerate(_spans(offsets)):
-        own = dict(options)
+        own = options | {"first_sequence": b}
+        if "key_ranges" in own:
+            own["key_ranges"] = own["key_ranges"][None, rows]
         for name, rank in (("q_offset", 1), ("key_start", 1), ("key_end", 1), ("alibi_slopes", 2)):
             if torch.is_tensor(own.get(name)) and own[name].dim() == rank:
                 own[name] = own[name][b : b + 1]
@@ -389,6 +397,9 @@ def _paged(dtype, q, k_cache, v_cache, seq_lens, block_table, options):
         span = slice(offsets[batch.start], offsets[batch.stop])
         if "draft_mask" in own:
             own["draft_mask"] = own["draft_mask"].flatten(0, -2)[span, :queries].reshape(len(members), queries, queries)
+        if "key_ranges" in own:
+            by_token = own["key_ranges"].expand(*q.shape[:-2], -1, -1).flatten(0, -3)
+            own["key_ranges"] = by_token[span].unflatten(0, (len(members), queries))
         if "score_error" in own:
             by_row = own["score_error"].mT.expand(q.shape[:-1]).flatten(0, -2)
             own["score_error"] = by_row[span].unflatten(0, (len(members), queries)).mT
@@ -430,6 +441,17 @@ def _dense(dtype, q, k, v, options):
     if "softcap" in options:
         tanh = torch.tanh(scores / options["softcap"])
         scores = options["softcap"] * tanh
+    slope = None
+    if "score_mod" in options:
+        wide = scores.to(torch.promote_types(dtype, torch.float32))
+        b, *others = _indices(wide.shape, q.device)
+
+        def modify(scores):
+            return options["score_mod"](scores, b + options.get("first_sequence", 0), *others).expand(scores.shape)
+
+        scores = modify(wide).to(dtype)
+        if "softmaxes" in options:
+            slope = torch.autograd.grad(modify(given := wide.detach().requires_grad_()).sum(), given)[0]
     if "alibi_slopes" in options:
         scores = (scores - options["alibi_slopes"].double().reshape(-1, heads, 1, 1) * distance).to(dtype)
     if "bias" in options:
@@ -453,7 +475,7 @@ def _dense(dtype, q, k, v, options):
         del scores, kept
         depth = (lse.detach() - lowest).clamp(0, _DEEPEST)
         tensors = (x if x is None else x.detach().double() for x in (q, k, v, out, weights, gains, tanh))
-        softmax = Softmax(*tensors, scale, options.get("softcap"), lse.detach(), largest_score, depth)
+        softmax = Softmax(*tensors, scale, options.get("softcap"), lse.detach(), largest_score, depth, slope)
         if "arithmetic" in options:
             floor = output_floor(softmax, options["arithmetic"], options.get("score_error", 0))
         else:
@@ -493,6 +515,25 @@ def _visible(q, k, options):
         visible = visible & (p - left <= j)
     if right is not None:
         visible = visible & (j <= p + right)
-    if "mask" in options:
-        visible = visible & options["mask"]
+    if "key_ranges" in options:
+        key, (start, end) = torch.arange(k.shape[1], device=q.device), options["key_ranges"][..., None].unbind(3)
+        visible = visible & ((start <= key) & (key < end)).any(2)[:, None]
+    if (mask := options.get("mask")) is not None:
+        shape = len(q), q.shape[2], q.shape[1], k.shape[1]
+        visible = visible & (mask if torch.is_tensor(mask) else _of_blocks(mask, *_indices(shape, q.device)))
     return visible, distance
+
+
+def _indices(shape, device):
+    return [torch.arange(size, device=device).view(-1, *[1] * (3 - axis)) for axis, size in enumerate(shape)]
+
+
+def _of_blocks(mask, b, h, i, j):
+    def listed(counts, indices):
+        counted = torch.arange(indices.shape[-1], device=j.device) < counts[..., None]
+        columns = torch.arange(len(j) // mask.BLOCK_SIZE[1] + 1, device=j.device)
+        blocks = (counted[..., None] & (indices[..., None] == columns)).any(-2)
+        return blocks[..., i // mask.BLOCK_SIZE[0], j // mask.BLOCK_SIZE[1]]
+
+    seen = listed(mask.kv_num_blocks, mask.kv_indices) & mask.mask_mod(b, h, i, j)
+    return seen if mask.full_kv_indices is None else seen | listed(mask.full_kv_num_blocks, mask.full_kv_indices)

@@ -6,6 +6,7 @@ So most rows keep the default heads and dims, and vary what is read at run time.
 
 from torch import bfloat16, float16, float32, float64
 
+from tests.mask_cases import range_cases
 from tests.paged_inputs import E4M3, E5M2, PagedCase
 
 RAGGED = [1, 17, 0, 130, 64]
@@ -234,4 +235,4 @@ LARGE = [
 
 PAGED_CASES = (
     PAGES + QUERIES + PACKED + OPTIONS + DTYPES + DIMS + LARGE + tree_cases(PagedCase) + dynamic_cases(PagedCase)
-)
+) + range_cases(PagedCase)

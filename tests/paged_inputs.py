@@ -134,6 +134,11 @@ class PagedCase:
     def packed(self):
         return isinstance(self.queries, list)
 
+    @property
+    def sizes(self):
+        """Each sequence's queries and keys."""
+        return list(zip(self.queries if self.packed else [self.queries] * len(self.lengths), self.lengths, strict=True))
+
     def build(self, device="cpu", dtype=torch.bfloat16):
         """The call's arguments, all by name."""
         dtype, batch = self.dtype or dtype, len(self.lengths)

@@ -61,6 +61,7 @@ class Softmax(NamedTuple):
     lse: torch.Tensor
     largest_score: torch.Tensor
     depth: torch.Tensor  # how far the row's lowest score lies below its LSE
+    slope: torch.Tensor | None = None  # a `score_mod`'s derivative
 
 
 def output_floor(softmax, arithmetic, score_error=0):
@@ -150,6 +151,8 @@ def gradient_floors(softmax, arithmetic, dout, dlse, out_underflow, kv_heads, bi
             shared = shared.sum(3, keepdim=True) + dsinks[..., None]
         shared = shared.add_(arithmetic.underflow * gain).square_()
         floors["bias"] = (errors.sum_to_size(bias_shape).sqrt() + shared.sum_to_size(bias_shape).sqrt()) ** 2
+    if softmax.slope is not None:
+        errors, dscores, weights = errors * softmax.slope**2, dscores * softmax.slope, weights * softmax.slope
     if softmax.tanh is not None:
         # The slope is 1 - tanh², which cancels where the cap bites.
         slope = 1 - softmax.tanh.square().nan_to_num_(0)

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from headlong._core import checks
+from headlong._core.functions.derivatives import differentiate
+from headlong._core.functions.graph import Graph
 from headlong._core.limits import FLOAT_DTYPES, INDEX_DTYPES, MAX_FACTOR, MAX_LENGTH
 from headlong._core.records import QKNorm, Rope
 from headlong._core.spec import KV, Arguments, Scales, Spec, ancestors, new_lse
@@ -30,15 +32,16 @@ class Gradients(NamedTuple):
     dv: Tensor
     dbias: Tensor | None  # in the bias's own shape and dtype, so summed wherever it is broadcast
     delta: Tensor  # like the LSE: `dout·out - dlse` times the row's factor, for the gradient of a sink
+    dcaptured: Tensor | None = None  # a vector in the LSE's dtype, laid out by `Captured.spans`
 
 
 class BackwardCall(NamedTuple):
     """The backward pass of `forward`. Shapes, dtypes and devices have been checked, and strides are arbitrary.
 
-    P is `exp(score - lse)` times its row's renormalisation factor, which is 1 unless there is a bias and the LSE is
+    P is `exp(score - lse)` times its row's renormalisation factor, which is 1 unless `Score.unbounded` and the LSE is
     coarse. A bias of -1e9 leaves an LSE no digits for the log of the number of keys, so the factor then makes the row's
     P, its sink's included, add up to 1. Without `whole_rows` that may rightly be less, so the factor is at most 1
-    there, and the sinks do not count. A back end may renormalise without a bias too.
+    there, and the sinks do not count. A back end may renormalise in other calls too.
 
     - A query that sees no key gets a `dq` of 0 and adds nothing to `dk` and `dv`. Its `delta` is still as defined,
       since the gradient of a sink needs it, but is 0 for packed rows outside the offsets.
@@ -56,6 +59,7 @@ class BackwardCall(NamedTuple):
     grad_dtype: torch.dtype  # of dq, dk and dv: q's dtype, or fp32
     wants_dbias: bool  # never for a bias whose last size is 1, which autograd works out from `delta`
     whole_rows: bool  # whether `out` and `lse` are known to span no more keys than k
+    wanted_captured: int = 0  # a bit for each captured tensor that needs a gradient
 
     @property
     def device(self) -> torch.device:
@@ -71,6 +75,12 @@ class BackwardCall(NamedTuple):
         return torch.are_deterministic_algorithms_enabled() if wish is None else wish
 
     @property
+    def function(self) -> Graph | None:
+        """The `score_mod`, with the derivatives that this call needs."""
+        function = self.forward.score.function
+        return function and differentiate(function, self.wanted_captured)
+
+    @property
     def has_pairs(self) -> bool:
         """Whether there is a sequence, a query and a key. Otherwise no back end is asked to run."""
         forward = self.forward
@@ -81,7 +91,11 @@ class BackwardCall(NamedTuple):
         q, k, v, bias = self.forward.q, self.forward.k, self.forward.v, self.forward.score.bias
         dq, dk, dv = (tensor.new_empty(*tensor.shape, dtype=self.grad_dtype) for tensor in (q, k, v))
         dbias = bias.new_empty(bias.shape) if bias is not None and self.wants_dbias else None
-        return Gradients(dq, dk, dv, dbias, new_lse(q))
+        dcaptured = None
+        if self.wanted_captured:
+            *_, last = self.forward.captured.spans(self.wanted_captured).values()
+            dcaptured = self.lse.new_empty(last.stop)
+        return Gradients(dq, dk, dv, dbias, new_lse(q), dcaptured)
 
 
 class StoreCall(NamedTuple):

@@ -17,6 +17,15 @@ MAX_FACTOR = 1e18
 # The most new tokens of a sequence under `draft_mask`. A query's row of it then fits one 64-bit word.
 MAX_DRAFTS = 64
 
+# The most ranges that `key_ranges` gives a query.
+MAX_RANGES = 4
+
+# A `BlockMask`'s blocks are multiples of this on both sides.
+BLOCK_MULTIPLE = 64
+
+# Of a call's `score_mod` and `mask_mod`: the tensors that both capture, their dimensions, and the operators of each.
+MAX_CAPTURED, MAX_CAPTURED_RANK, MAX_OPERATORS = 8, 6, 512
+
 # The least scale that `quantize` gives: the smallest normal fp32 number.
 MIN_SCALE = 2.0**-126
 

@@ -14,6 +14,9 @@ import torch
 from torch import Tensor
 
 from headlong._core import checks
+from headlong._core.flex import NO_BLOCKS, NOTHING_CAPTURED, Blocks, Captured
+from headlong._core.functions.graph import Graph
+from headlong._core.functions.lowering import lower
 from headlong._core.limits import (
     FLOAT_DTYPES,
     FP8_DTYPES,
@@ -23,6 +26,7 @@ from headlong._core.limits import (
     MAX_FACTOR,
     MAX_HEAD_DIM,
     MAX_LENGTH,
+    MAX_RANGES,
     MAX_VALUE_DIM,
     lse_dtype,
 )
@@ -242,18 +246,20 @@ def _check_heads(heads: int, kv_heads: int, head_dim: int, value_dim: int, k: st
 
 
 class Mask(NamedTuple):
-    """Which of its sequence's keys a query at position p sees: those from p - left to p + right that `dense` keeps.
+    """Which of its sequence's keys a query at position p sees: those from p - left to p + right that `dense`,
+    `ranges` and the call's `Blocks` keep. Keys that only those three hide are still read, and so must be finite.
 
     With `draft`, let base be the sequence's length less its queries. Query i's *set* is itself and each j < i that its
     row marks; the diagonal and what lies above it are not read. Of the keys from base on, it sees only base + j for j
     in its set. For windows and ALiBi its position is base + |set| - 1, and that key's is base + the rank of j in the
-    set. `key_start`, and whether a key exists, go by base + j.
+    set. `key_start`, `ranges`, and whether a key exists, go by base + j.
     """
 
     left: int = MAX_DISTANCE  # which is unbounded
     right: int = MAX_DISTANCE  # 0 for causal attention
     dense: Tensor | None = None  # boolean, broadcasts to [B, H, Sq, Sk]
     draft: Tensor | None = None  # boolean [B, Sq, Sq], or packed [Tq, W]; only over a cache, and with a `right` of 0
+    ranges: Tensor | None = None  # [B or 1, Sq, R, 2], or packed [Tq, R, 2]: starts and ends, of any values
 
     @classmethod
     def checked(cls, arguments: Arguments, q: Tensor, k: Tensor) -> "Mask":
@@ -262,11 +268,25 @@ class Mask(NamedTuple):
         if (dense := arguments.get("mask")) is not None:
             _check_per_score("mask", dense, (torch.bool,), q, k)
         causal, draft = checks.check_flag("causal", arguments["causal"]), arguments.get("draft_mask")
-        return cls(left, 0 if causal or draft is not None else right, dense, draft)
+        if (ranges := arguments["key_ranges"]) is not None:
+            _check_ranges(ranges, q)
+        return cls(left, 0 if causal or draft is not None else right, dense, draft, ranges)
 
     def features(self) -> dict[str, bool]:
         windows = min(self.left, self.right) < MAX_DISTANCE
-        return {"windows": windows, "mask": self.dense is not None, "draft trees": self.draft is not None}
+        masks = {"mask": self.dense is not None, "key ranges": self.ranges is not None}
+        return {"windows": windows, **masks, "draft trees": self.draft is not None}
+
+
+def _check_ranges(value: object, q: Tensor) -> None:
+    shape, tokens = checks.check_tensor("key_ranges", value, INDEX_DTYPES, q.device).shape, q.shape[:-2]
+    fits = len(shape) == q.dim() and shape[-3] == tokens[-1] and (q.dim() == 3 or shape[0] in (1, tokens[0]))
+    if not (fits and 1 <= shape[-2] <= MAX_RANGES and shape[-1] == 2):
+        meaning = "[tokens, ranges, 2]" if q.dim() == 3 else "[batch or 1, queries, ranges, 2]"
+        raise ValueError(
+            f"key_ranges has shape {list(shape)}; it must be {meaning}, with 1 to {MAX_RANGES} ranges for each of q's "
+            f"{list(tokens)} queries"
+        )
 
 
 def ancestors(draft: Tensor, query: Tensor) -> Tensor:
@@ -303,7 +323,7 @@ def _check_per_score(name: str, value: object, dtypes: tuple[torch.dtype, ...], 
 
 
 class Score(NamedTuple):
-    """From q·k to P, in this order: the scale, the softcap, ALiBi and the bias, a softmax with sinks, and dropout."""
+    """From q·k to P, in order: the scale, the softcap, `score_mod`, ALiBi and the bias, softmax with sinks, dropout."""
 
     scale: float
     softcap: float | None = None
@@ -312,6 +332,7 @@ class Score(NamedTuple):
     sinks: Tensor | None = None  # [H]
     dropout_p: float = 0.0
     dropout_seed: Tensor | None = None  # int64 [1] on the device; given when a call with dropout runs
+    score_mod: str | None = None  # traced
 
     @classmethod
     def checked(cls, arguments: Arguments, q: Tensor, k: Tensor, batch: int) -> "Score":
@@ -337,10 +358,20 @@ class Score(NamedTuple):
         """Whether a function with a derivative of its own comes between the scale and the biases."""
         return self.softcap is not None
 
+    @property
+    def unbounded(self) -> bool:
+        """Whether scores may be huge beside q·k, as when -1e9 is meant to hide a key."""
+        return self.bias is not None or self.score_mod is not None
+
+    @property
+    def function(self) -> Graph | None:
+        return None if self.score_mod is None else lower(self.score_mod)
+
     def features(self) -> dict[str, bool]:
         biases = {"ALiBi": self.alibi_slopes is not None, "bias": self.bias is not None}
         return {
             "softcap": self.softcap is not None,
+            "score_mod": self.score_mod is not None,
             **biases,
             "sinks": self.sinks is not None,
             "dropout": self.dropout_p > 0,
@@ -446,6 +477,8 @@ class Spec(NamedTuple):
     backend: str | None  # set under `use_backend`
     batch_invariant: bool = False  # a sequence's output and LSE have the same bits whatever the other sequences are
     deterministic: bool | None = None  # the caller's wish for the backward pass; every forward kernel repeats its bits
+    blocks: Blocks = NO_BLOCKS
+    captured: Captured = NOTHING_CAPTURED
 
     @property
     def k(self) -> Tensor:
@@ -480,6 +513,11 @@ class Spec(NamedTuple):
         return min(self.q.shape[-3], self.sequences.max_seqlen_q or MAX_LENGTH)
 
     @property
+    def masks_elements(self) -> bool:
+        """Whether a query's keys may be other than one range that follows from its position."""
+        return self.mask.dense is not None or self.mask.ranges is not None or self.blocks.given
+
+    @property
     def uses_fp8(self) -> bool:
         """Whether the keys, and so perhaps the queries, or the output are FP8."""
         return self.kv.k.dtype in FP8_DTYPES or self.out_dtype in FP8_DTYPES
@@ -487,6 +525,7 @@ class Spec(NamedTuple):
     def features(self) -> dict[str, bool]:
         """Say which features the call uses, by the names under which a kernel declares them."""
         parts = {**self.sequences.features(), **self.kv.features(self.q), **self.mask.features()}
+        parts["BlockMask"] = self.blocks.given
         return {**parts, **self.score.features(), **self.scales.features(), "FP8 output": self.out_dtype in FP8_DTYPES}
 
     def with_sequences(self, **changes: Any) -> "Spec":
@@ -530,6 +569,9 @@ def new_lse(q: Tensor) -> Tensor:
     return q.new_empty(*batch, heads, length, dtype=lse_dtype(q.dtype))
 
 
+_FLAT_PARTS = (KV, Sequences, Mask, Score, Scale, Blocks, Captured)
+
+
 def flatten(record: tuple[Any, ...]) -> list[Any]:
     """List the fields of a record and of the records inside it, depth first."""
     values: list[Any] = []
@@ -537,7 +579,7 @@ def flatten(record: tuple[Any, ...]) -> list[Any]:
         if not isinstance(value, tuple):
             values.append(value)
         else:  # no loop over the fields of the parts that have none inside, which would cost each call microseconds
-            values.extend(value if isinstance(value, (KV, Sequences, Mask, Score, Scale)) else flatten(value))
+            values.extend(value if isinstance(value, _FLAT_PARTS) else flatten(value))
     return values
 
 
@@ -555,6 +597,12 @@ def leaves(kind: Any) -> dict[str, Any]:
     for (name, hint), part in zip(get_type_hints(kind).items(), _parts(kind), strict=True):
         found |= {name: hint} if part is None else {f"{name}.{leaf}": each for leaf, each in leaves(part).items()}
     return found
+
+
+def defaults(kind: Any) -> list[Any]:
+    """List the default of each value that `flatten` gives, or None if it has none."""
+    fields = zip(kind._fields, _parts(kind), strict=True)
+    return [x for name, part in fields for x in (defaults(part) if part else [kind._field_defaults.get(name)])]
 
 
 @functools.cache

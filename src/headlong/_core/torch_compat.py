@@ -171,6 +171,16 @@ def modes_disabled() -> AbstractContextManager[Any]:
     return disable()  # type: ignore[no-any-return]
 
 
+# ---- A `score_mod` in a traced graph.
+
+
+def is_constant(number: Any) -> bool:
+    """Say whether a number has one value in every run of the graph. Dynamo hides that from `isinstance`."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return has_static_value(number)
+
+
 # ---- transformers in a traced graph.
 
 

@@ -1,13 +1,13 @@
 """`attention`, `varlen_attention` and `attention_backward`."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from headlong._backends.selection import forced_backend
-from headlong._core import checks
+from headlong._core import checks, flex
 from headlong._core.calls import BackwardCall
 from headlong._core.limits import FLOAT_DTYPES, FP8_DTYPES, lse_dtype
 from headlong._core.records import Quantized, check_data
@@ -18,10 +18,15 @@ from headlong._ops.library import needs_dispatcher
 from headlong._ops.out import check_out, deliver, writes_directly
 from headlong._ops.signatures import implemented_by
 
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
+
 _ACCESSES = Accesses(written=("out",), read=("q", "k", "v"))
 
 
 def _attention(arguments: Arguments) -> Any:
+    if arguments["score_mod"] is not None or arguments.get("mask") is not None:
+        arguments = flex.traced(arguments)
     if (given := arguments.get("out")) is None:
         out, lse = execute(arguments, _in_full)
     else:
@@ -44,12 +49,14 @@ def attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
-    mask: Tensor | None = None,
+    mask: "Tensor | BlockMask | None" = None,
     bias: Tensor | None = None,
     dropout_p: float = 0.0,
     q_offset: int | Tensor | None = None,
     key_start: Tensor | None = None,
     key_end: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    score_mod: Callable[..., Tensor] | None = None,
     deterministic: bool | None = None,
     batch_invariant: bool = False,
     out_dtype: torch.dtype | None = None,
@@ -59,8 +66,8 @@ def attention(
     """Softmax attention over a batch of sequences, in memory that grows linearly with their length.
 
     Query `i` sits at position `p = i + q_offset`, and head `h` reads KV head `h // (H / Hkv)`. A query that sees no
-    key gives 0, with an LSE of `-inf` (or its sink). Gradients flow from the output and the LSE to q, k, v, `bias`
-    and `sinks`, except in a call that reads or writes FP8.
+    key gives 0, with an LSE of `-inf` (or its sink). Gradients flow from the output and the LSE to q, k, v, `bias`,
+    `sinks` and the tensors that `score_mod` captures, except in a call that reads or writes FP8.
 
     Args:
         q: `[B, Sq, H, D]`, with any strides, in fp16, bf16, fp32 or fp64; or in FP8 if k and v are.
@@ -72,12 +79,16 @@ def attention(
         softcap: `c` turns each scaled score `s` into `c * tanh(s / c)`.
         sinks: `[H]`; adds `exp(sinks[h])` to the softmax's denominator.
         alibi_slopes: `[H]` or `[B, H]`; adds `-slope * |p - j|` to each score, after the softcap.
-        mask: Boolean, true for the keys to keep; broadcasts to `[B, H, Sq, Sk]`.
+        mask: Boolean, true for the keys to keep; broadcasts to `[B, H, Sq, Sk]`. Or FlexAttention's `BlockMask`, with
+            blocks that are multiples of 64.
         bias: Added to the scores after the softcap; broadcasts to `[B, H, Sq, Sk]`.
         dropout_p: The probability of dropping each attention weight, drawn from PyTorch's generator.
         q_offset: An integer or `[B]`. By default the last query sits on the last key; 0 is PyTorch's top-left mask.
         key_start: `[B]`; keys before it do not exist, and may hold anything.
         key_end: `[B]`; likewise the keys from it on.
+        key_ranges: Integers `[B, Sq, R, 2]`, where `B` may be 1 and `R` is 1 to 4. A query keeps the keys
+            `start <= j < end` of any of its ranges, which may be empty, overlap or reach past the keys.
+        score_mod: FlexAttention's `f(score, b, h, i, j)`, which acts after the softcap, and before ALiBi and `bias`.
         deterministic: Make the backward pass give the same bits on every run, as the forward pass always does. None
             follows `torch.use_deterministic_algorithms`.
         batch_invariant: Make the bits of a sequence's output and LSE independent of the rest of the batch.
@@ -109,6 +120,8 @@ def varlen_attention(
     q_offset: int | Tensor | None = None,
     key_start: Tensor | None = None,
     key_end: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    score_mod: Callable[..., Tensor] | None = None,
     deterministic: bool | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
@@ -118,8 +131,8 @@ def varlen_attention(
 ) -> Any:
     """`attention` over sequences of different lengths, packed end to end.
 
-    The keywords are those of `attention`; positions and key ranges count from each sequence's own first key. Rows
-    outside the offsets get output 0 and LSE `-inf`.
+    The keywords are those of `attention`; positions and indices count within each sequence, and `key_ranges` is
+    `[Tq, R, 2]`. Rows outside the offsets get output 0 and LSE `-inf`.
 
     Args:
         q: `[Tq, H, D]`.
@@ -138,7 +151,7 @@ def varlen_attention(
 def _backward(arguments: Arguments) -> tuple[Tensor, ...]:
     with torch.no_grad():
         mode = {"deterministic_mode": torch.are_deterministic_algorithms_enabled()}  # joins the signature
-        dq, dk, dv, _, _ = execute({**arguments, **mode}, _backward_in_full)
+        dq, dk, dv, *_ = execute({**flex.traced(arguments), **mode}, _backward_in_full)
         dtype = arguments["grad_dtype"]
         return (dq, dk, dv) if dtype is None or dtype == dq.dtype else (dq.to(dtype), dk.to(dtype), dv.to(dtype))
 
@@ -162,12 +175,14 @@ def attention_backward(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
-    mask: Tensor | None = None,
+    mask: "Tensor | BlockMask | None" = None,
     bias: Tensor | None = None,
     dropout_p: float = 0.0,
     q_offset: int | Tensor | None = None,
     key_start: Tensor | None = None,
     key_end: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    score_mod: Callable[..., Tensor] | None = None,
     deterministic: bool | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of `attention`, or with `cu_seqlens_q` of `varlen_attention`. Autograd records nothing.
@@ -218,7 +233,7 @@ def _backward_in_full(arguments: Arguments, plain: bool) -> tuple[Any, ...]:
 
 def describe_attention(arguments: Arguments, cast: dtypes.Cast = dtypes.cast) -> Spec:
     """Check the arguments of either function, and cast q, k and v if autocast asks for it."""
-    q = check_data("q", arguments["q"])
+    q, arguments = check_data("q", arguments["q"]), flex.traced(arguments)
     kv = KV.checked(arguments, q, packed="cu_seqlens_q" in arguments)
     k, v, dtype = kv.k, kv.v, dtypes.autocast_dtype(q)
     mixed = not dtype is q.dtype is k.dtype is v.dtype
@@ -227,6 +242,11 @@ def describe_attention(arguments: Arguments, cast: dtypes.Cast = dtypes.cast) ->
     sequences = Sequences.checked(arguments, q, kv)
     batch = sequences.batch(q)
     mask, score = Mask.checked(arguments, q, k), Score.checked(arguments, q, k, batch)
+    blocks, captured, learned = flex.NO_BLOCKS, flex.NOTHING_CAPTURED, {}
+    if (traced := arguments.get("traced")) is not None:
+        blocks = blocks if traced[0] is None else flex.Blocks.checked(traced[0], q, k)
+        score, captured = score._replace(score_mod=traced[1]), flex.Captured(*traced[2])
+        learned = {"a tensor that score_mod captures": each for each in traced[2] if each.requires_grad}
     if score.alibi_slopes is not None and score.alibi_slopes.requires_grad and torch.is_grad_enabled():
         raise ValueError(
             "alibi_slopes needs a gradient, and headlong computes none for it; detach it, or learn a bias in its place"
@@ -241,7 +261,7 @@ def describe_attention(arguments: Arguments, cast: dtypes.Cast = dtypes.cast) ->
     if (out := arguments.get("out")) is not None:
         allowed = dtypes.out_dtypes(dtype) + (() if dtype == torch.float64 else FP8_DTYPES)
         out_dtype = check_out(out, allowed if out_dtype is None else (out_dtype,), q, kv).dtype
-        checks.refuse_gradients({"q": q, "k": k, "v": v, "sinks": score.sinks, "out": out}, "calls with out")
+        checks.refuse_gradients({"q": q, "k": k, "v": v, "sinks": score.sinks, "out": out, **learned}, "calls with out")
     elif out_dtype is None:
         out_dtype = dtypes.default_out_dtype(dtype)
     if arguments["out_scale"] is not None and out_dtype not in FP8_DTYPES:
@@ -250,7 +270,7 @@ def describe_attention(arguments: Arguments, cast: dtypes.Cast = dtypes.cast) ->
 
     scales = NO_SCALES
     if k.dtype in FP8_DTYPES or out_dtype in FP8_DTYPES:
-        checks.refuse_gradients({"q": q, "k": k, "v": v, "sinks": score.sinks, "bias": score.bias})
+        checks.refuse_gradients({"q": q, "k": k, "v": v, "sinks": score.sinks, "bias": score.bias, **learned})
         given = 1.0 if arguments["out_scale"] is None else arguments["out_scale"]
         inputs = [Scale.of(name, arguments, batch) for name in "qkv"]
         scales = Scales(*inputs, Scale.checked("out_scale", given, batch, q.shape[-2], q.device))  # type: ignore[call-arg]
@@ -259,8 +279,8 @@ def describe_attention(arguments: Arguments, cast: dtypes.Cast = dtypes.cast) ->
         q = cast(q, dtype)
         if k.dtype not in FP8_DTYPES:
             kv = KV(cast(k, dtype), cast(v, dtype))
-    backend = forced_backend()
-    return Spec(q, kv, sequences, mask, score, scales, out_dtype, return_lse, backend, batch_invariant, deterministic)
+    options = out_dtype, return_lse, forced_backend(), batch_invariant, deterministic
+    return Spec(q, kv, sequences, mask, score, scales, *options, blocks, captured)
 
 
 def _check_dtypes(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -282,7 +302,7 @@ def describe_backward(arguments: Arguments, cast: dtypes.Cast = dtypes.cast) -> 
             raise TypeError(f"{name} has dtype {dtype}; FP8 is for inference, so dequantize it to take gradients")
     packed = arguments["cu_seqlens_q"] is not None
     for name in ("mask", "bias") if packed else ("cu_seqlens_k",):
-        if arguments[name] is not None:
+        if arguments[name] is not None or (name == "mask" and arguments.get("traced", (None,))[0] is not None):
             raise ValueError(f"{name} is given; {'with' if packed else 'without'} cu_seqlens_q it must be None")
     if not packed:
         del given["cu_seqlens_q"]

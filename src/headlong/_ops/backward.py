@@ -28,14 +28,16 @@ def cast_for_backward(
     return out, lse, dout, dlse
 
 
-def differentiate(forward: Sequence[Any], results: Sequence[Any], wants_dbias: bool, whole_rows: bool) -> Gradients:
+def differentiate(
+    forward: Sequence[Any], results: Sequence[Any], wants_dbias: bool, whole_rows: bool, wanted_captured: int = 0
+) -> Gradients:
     """Take a flattened `Spec`, and `out`, `lse`, `dout` and `dlse`. Building the records would only cost host time."""
     dtype = forward[0].dtype
-    values = [*forward, *cast_for_backward(dtype, *results), dtype, wants_dbias, whole_rows]
+    values = [*forward, *cast_for_backward(dtype, *results), dtype, wants_dbias, whole_rows, wanted_captured]
     if not needs_dispatcher(values, gradients=results[2:]):
         return Gradients(*_run_or_repeat(values))
-    dq, dk, dv, dbias, delta = backward_op(*values)
-    return Gradients(dq, dk, dv, dbias if wants_dbias else None, delta)
+    dq, dk, dv, dbias, delta, dcaptured = backward_op(*values)
+    return Gradients(dq, dk, dv, dbias if wants_dbias else None, delta, dcaptured if wanted_captured else None)
 
 
 def run(call: BackwardCall) -> tuple[Any, ...]:
@@ -50,7 +52,7 @@ def run(call: BackwardCall) -> tuple[Any, ...]:
 
 def _fill_without_scores(call: BackwardCall, gradients: Gradients) -> None:
     """No query meets a key. But a bad sequence still gets NaN, and a sink still needs delta."""
-    for gradient in gradients[:4]:
+    for gradient in (*gradients[:4], gradients.dcaptured):
         if gradient is not None:
             gradient.zero_()
     dots = (call.dout.to(call.lse.dtype) * call.out).sum(-1).mT
@@ -68,4 +70,5 @@ def _run_or_repeat(values: Any) -> Any:
     return _cached([*values, torch.are_deterministic_algorithms_enabled()])
 
 
-backward_op = define_backward_op("attention_backward", BackwardCall, _run_or_repeat, 5, "headlong's attention")
+_FOR_FP8 = ("forward.scales.",)
+backward_op = define_backward_op("attention_backward", BackwardCall, _run_or_repeat, 6, "headlong's attention", _FOR_FP8)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from headlong._backends.selection import select
 from headlong._core import torch_compat
+from headlong._core.flex import Captured
 from headlong._core.limits import FP8_DTYPES
 from headlong._core.spec import Spec, flatten, leaves
 from headlong._ops import dtypes, launch_cache
@@ -26,6 +27,7 @@ from headlong._ops.values import check_values
     list(leaves(Spec)).index,
     ("q", "kv.k", "kv.v", "score.bias", "score.sinks", "score.dropout_seed", "out_dtype", "return_lse"),
 )
+_CAPTURED = [place for place, name in enumerate(leaves(Spec)) if name.startswith("captured.")]
 
 
 def attend(call: Spec) -> tuple[Any, ...]:
@@ -33,7 +35,9 @@ def attend(call: Spec) -> tuple[Any, ...]:
     if call.score.dropout_p > 0:
         call = with_seed(call)
     values = flatten(call)
-    inputs = call.q, call.kv.k, call.kv.v, call.score.bias, call.score.sinks
+    inputs: tuple[Tensor | None, ...] = call.q, call.kv.k, call.kv.v, call.score.bias, call.score.sinks
+    if call.score.score_mod is not None:
+        inputs = *inputs, *call.captured
     trains = torch.is_grad_enabled() and (
         call.q.requires_grad or any(x is not None and x.requires_grad for x in inputs)
     )
@@ -77,9 +81,9 @@ def _save(context: Any, values: Sequence[Any], out: Tensor, lse: Tensor | None) 
 
 
 def _gradients(
-    context: Any, dout: Tensor | None, dlse: Tensor | None, wants_dbias: bool, wants_dsinks: bool
+    context: Any, dout: Tensor | None, dlse: Tensor | None, wants_dbias: bool, wants_dsinks: bool, *wanted: bool
 ) -> tuple[Tensor | None, ...]:
-    """Return the gradients of q, k, v, bias and sinks."""
+    """Return the gradients of q, k, v, bias and sinks, and of as many captured tensors as `wanted` has flags for."""
     out, lse, *tensors = context.saved_tensors
     values = list(context.values)
     for place, tensor in zip(context.places, tensors, strict=True):
@@ -96,7 +100,9 @@ def _gradients(
         dout = torch.zeros_like(out, dtype=q.dtype)
     # For a bias that all of a row's keys share, a sum over them would cancel and leave only the rounding of `out`.
     row_bias = bias if wants_dbias and bias is not None and (bias.dim() == 0 or bias.shape[-1] == 1) else None
-    dq, dk, dv, dbias, delta = differentiate(values, (out, lse, dout, dlse), wants_dbias and row_bias is None, True)
+    bits = sum(flag << number for number, flag in enumerate(wanted)) if wanted else 0
+    results = out, lse, dout, dlse
+    dq, dk, dv, dbias, delta, flat = differentiate(values, results, wants_dbias and row_bias is None, True, bits)
     dsinks = None
     if sinks is not None and wants_dsinks:
         dsinks = _of_sinks(sinks, lse, delta).sum(1 if q.dim() == 3 else (0, 2)).to(sinks.dtype)
@@ -106,7 +112,12 @@ def _gradients(
         if sinks is not None:
             rows = rows - _of_sinks(sinks, lse, delta)
         dbias = rows[..., None].sum_to_size(row_bias.shape).to(row_bias.dtype)
-    return dq, dk, dv, dbias, dsinks
+    dcaptured: list[Tensor | None] = [None] * len(wanted)
+    if flat is not None:
+        captured = Captured(*(values[place] for place in _CAPTURED))
+        for number, span in captured.spans(bits).items():
+            dcaptured[number] = flat[span].view_as(tensor := values[_CAPTURED[number]]).to(tensor.dtype)
+    return dq, dk, dv, dbias, dsinks, *dcaptured
 
 
 def _of_sinks(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
@@ -138,9 +149,9 @@ def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor
 
 
 def _backward_of_op(context: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-    wanted = context.needs_input_grad
-    gradients = _gradients(context, dout, dlse, *(wanted[place] for place in _DIFFERENTIABLE[3:]))
-    return tuple(map(dict(zip(_DIFFERENTIABLE, gradients, strict=True)).get, range(len(wanted))))
+    wanted, places = context.needs_input_grad, (*_DIFFERENTIABLE, *_CAPTURED)
+    gradients = _gradients(context, dout, dlse, *(wanted[place] for place in places[3:]))
+    return tuple(map(dict(zip(places, gradients, strict=True)).get, range(len(wanted))))
 
 
 forward_op = with_gradients(define_op("attention", Spec, _run_or_repeat), _save_for_op, _backward_of_op)

@@ -1,6 +1,7 @@
 """Registration with `torch.library`, and the way around its dispatcher for plain eager calls.
 
-An op's arguments are the flattened fields of a record from `_core`.
+An op's arguments are the flattened fields of a record from `_core`. PyTorch allows 64, so a larger record's op omits
+those that always have their defaults there. They are given by the starts of their dotted names.
 """
 
 import zlib
@@ -13,7 +14,7 @@ from torch.autograd import forward_ad
 
 from headlong._core import torch_compat
 from headlong._core.checks import PLAIN_TYPES
-from headlong._core.spec import leaves, unflatten
+from headlong._core.spec import defaults, leaves, unflatten
 from headlong._ops.collisions import PART_NAMES
 from headlong._ops.traced_views import base_and_place, refuse_shared_input, traced_column, view_at
 
@@ -37,15 +38,45 @@ SIMPLE_TYPES = frozenset((bool, int, float, str, torch.dtype))
 Run = Callable[[Sequence[Any]], Sequence[Any]]  # from an op's arguments to its outputs
 
 
-def define_op(name: str, record: Any, run: Run, outputs: int = 2) -> Any:
+class _Parameters:
+    def __init__(self, record: Any, omitted: tuple[str, ...]) -> None:
+        self.kinds = {name: kind for name, kind in leaves(record).items() if not name.startswith(omitted)}
+        self._record, self._defaults = record, defaults(record)
+        self._places = [place for place, name in enumerate(leaves(record)) if name in self.kinds]
+
+    def schema(self, written: tuple[str, ...] = ()) -> str:
+        return ", ".join(
+            f"{f'Tensor({_identifier(name)}!)' if name in written else _SCHEMA_TYPES[kind]} {_identifier(name)}"
+            for name, kind in self.kinds.items()
+        )
+
+    def caller(self, op: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a function of all the record's fields."""
+        places = self._places
+        return op if len(places) == len(self._defaults) else lambda *values: op(*[values[place] for place in places])
+
+    def fields(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        if len(arguments) == len(self._defaults):
+            return arguments
+        values = list(self._defaults)
+        for place, value in zip(self._places, arguments, strict=True):
+            values[place] = value
+        return values
+
+    def new_outputs(self, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
+        return _all_tensors(*unflatten(self._record, iter(self.fields(arguments))).new_outputs())
+
+
+def define_op(name: str, record: Any, run: Run, outputs: int = 2, omitted: tuple[str, ...] = ()) -> Any:
     """Define `torch.ops.headlong.<name>`, which returns what the record's `new_outputs` does."""
+    parameters = _Parameters(record, omitted)
     op = torch.library.custom_op(
         f"headlong::{name}",
-        lambda *values: _all_tensors(*run(values)),
+        lambda *values: _all_tensors(*run(parameters.fields(values))),
         mutates_args=(),
-        schema=f"({_parameters(record)}) -> ({', '.join(['Tensor'] * outputs)})",
+        schema=f"({parameters.schema()}) -> ({', '.join(['Tensor'] * outputs)})",
     )
-    op.register_fake(lambda *values: _all_tensors(*unflatten(record, iter(values)).new_outputs()))
+    op.register_fake(lambda *values: parameters.new_outputs(values))
     return getattr(torch.ops.headlong, name).default
 
 
@@ -54,7 +85,7 @@ def _all_tensors(first: Tensor, *others: Tensor | None) -> tuple[Tensor, ...]:
     return first, *(first.new_empty(0) if other is None else other for other in others)
 
 
-def define_backward_op(name: str, record: Any, run: Run, outputs: int, subject: str) -> Any:
+def define_backward_op(name: str, record: Any, run: Run, outputs: int, subject: str, omitted: tuple[str, ...] = ()) -> Any:
     """Define an op that gives the gradients of `subject` and has no derivative itself.
 
     PyTorch's disk cache knows a graph by its forward ops alone. So if this op's arguments change and those of its
@@ -64,7 +95,8 @@ def define_backward_op(name: str, record: Any, run: Run, outputs: int, subject: 
     def refuse(context: Any, *gradients: Tensor) -> None:
         raise NotImplementedError(f"{subject} has no second derivative; its gradients cannot be differentiated")
 
-    return with_gradients(define_op(name, record, run, outputs), lambda ctx, inputs, output: None, refuse)
+    op = with_gradients(define_op(name, record, run, outputs, omitted), lambda ctx, inputs, output: None, refuse)
+    return _Parameters(record, omitted).caller(op)
 
 
 def with_gradients(op: Any, setup_context: Callable[..., None], backward: Callable[..., Any]) -> Any:
@@ -90,7 +122,7 @@ def with_func_gradients(op: Any, setup_context: Callable[..., None], backward: C
     return call
 
 
-def define_mutating_op(name: str, record: Any, run: Run, written: tuple[str, ...], has_outputs: bool) -> Any:
+def define_mutating_op(name: str, record: Any, run: Run, written: tuple[str, ...], has_outputs: bool, omitted: tuple[str, ...] = ()) -> Any:
     """Define `torch.ops.headlong.<name>`, which stores the record's `k` and `v` in its fields named `written`.
 
     Those are the caches, and then any dynamic scales. Other scales may be shared or expanded, so they must not count as
@@ -101,8 +133,9 @@ def define_mutating_op(name: str, record: Any, run: Run, written: tuple[str, ...
     given each view's base and its place there, and rebuilds the view when it runs. Values that are some of the keys'
     columns go the same way: an MLA cache needs them to stay a view, and Inductor may give them a buffer of their own.
     """
-    *targets, k, v = map(list(leaves(record)).index, (*written, "k", "v"))
-    count = len(leaves(record))
+    parameters = _Parameters(record, omitted)
+    *targets, k, v = map(list(parameters.kinds).index, (*written, "k", "v"))
+    count = len(parameters.kinds)
 
     def split(*arguments: Any) -> Any:
         values, places, columns = list(arguments), [], []
@@ -124,31 +157,22 @@ def define_mutating_op(name: str, record: Any, run: Run, written: tuple[str, ...
         return values
 
     def join(*arguments: Any) -> Any:
-        outputs = run(with_views(*arguments))
+        outputs = run(parameters.fields(with_views(*arguments)))
         return _all_tensors(*outputs) if has_outputs else None
 
-    parameters, results = _parameters(record, written), "(Tensor, Tensor)" if has_outputs else "()"
+    own, results = parameters.schema(written), "(Tensor, Tensor)" if has_outputs else "()"
     places = "".join(f"SymInt[] {_identifier(each)}_place, " for each in written)
-    schema = f"({parameters}, {places}SymInt[] v_columns) -> {results}"
+    schema = f"({own}, {places}SymInt[] v_columns) -> {results}"
     in_bases = torch.library.custom_op(
         f"headlong::_{name}_in_bases", join, mutates_args=list(map(_identifier, written)), schema=schema
     )
     if has_outputs:
-        in_bases.register_fake(
-            lambda *values: _all_tensors(*unflatten(record, iter(with_views(*values))).new_outputs())
-        )
+        in_bases.register_fake(lambda *values: parameters.new_outputs(with_views(*values)))
     # PyTorch's disk cache knows a graph by this op's name, but holds a call of the second, whose schema may change.
     overload = f"schema_{zlib.crc32(schema.encode()):08x}"
-    torch.library.define(f"headlong::{name}.{overload}", f"({parameters}) -> {results}")
+    torch.library.define(f"headlong::{name}.{overload}", f"({own}) -> {results}")
     torch.library.impl(f"headlong::{name}.{overload}", "CompositeImplicitAutograd", split)
-    return getattr(getattr(torch.ops.headlong, name), overload)
-
-
-def _parameters(record: Any, written: tuple[str, ...] = ()) -> str:
-    return ", ".join(
-        f"{f'Tensor({_identifier(name)}!)' if name in written else _SCHEMA_TYPES[kind]} {_identifier(name)}"
-        for name, kind in leaves(record).items()
-    )
+    return parameters.caller(getattr(getattr(torch.ops.headlong, name), overload))
 
 
 def _identifier(name: str) -> str:

@@ -44,6 +44,7 @@ def paged_attention(
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     key_start: Tensor | None = None,
+    key_ranges: Tensor | None = None,
     draft_mask: Tensor | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
@@ -63,6 +64,7 @@ def paged_attention(
         block_table: `[B, max_pages]`; each sequence's pages, in order. Without one, page `b` is sequence `b`.
         cu_seqlens_q: `[B + 1]`; sequence `b` has the queries from `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`.
         max_seqlen_q: A bound on the queries of one packed sequence, which can save a launch.
+        key_ranges: `[B, Sq, R, 2]`, or packed `[T, R, 2]`. With `causal=False` they may also reach later new tokens.
         draft_mask: Boolean `[B, Sq, Sq]`, or packed `[T, max_seqlen_q]`, for a tree of up to 64 drafts. Row `i` marks
             query `i` and its ancestors, which come before it. The query gets what it would if those were the only new
             tokens, whatever `causal` is.

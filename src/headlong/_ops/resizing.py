@@ -23,6 +23,7 @@ def is_resizable(arguments: Arguments) -> bool:
     return not (
         ("seq_lens" in given and "block_table" not in given)
         or ("cu_seqlens_q" in given and "draft_mask" in given)
+        or "key_ranges" in given
         or ("alibi_slopes" in given and arguments["alibi_slopes"].dim() != 1)
         or any(_has_sequences(arguments[name]) for name in ("k_cache", "v_cache"))
         or not all(isinstance(arguments[name], Tensor) for name in BY_TOKEN if name in given)

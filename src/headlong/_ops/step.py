@@ -52,6 +52,7 @@ def attention_step(
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     key_start: Tensor | None = None,
+    key_ranges: Tensor | None = None,
     draft_mask: Tensor | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
@@ -136,7 +137,7 @@ def _run(call: StepCall, out: Tensor | None = None) -> tuple[Any, ...]:
 
 def _define_op(name: str, *written: str) -> Any:
     run = for_op(StepCall, _run, Accesses(written, read=("attention.q", "k", "v")))
-    return define_mutating_op(name, StepCall, run, written, has_outputs=True)
+    return define_mutating_op(name, StepCall, run, written, True, ("attention.blocks.", "attention.captured."))
 
 
 _CACHES, _SCALES = ("attention.kv.k", "attention.kv.v"), ("attention.scales.k.tensor", "attention.scales.v.tensor")

@@ -11,7 +11,8 @@ from tests.oracle import assert_same_bits
 # Triton's interpreter takes seconds a case, so by default it runs only these.
 INTERPRETED = {
     "one_key", "no_keys_but_sinks", "offset_negative", "sinks_narrow", "alibi_per_sequence", "packed_no_sequences",
-    "packed_key_ranges", "dim_1", "bias_of_keys", "tiles_window_leaves_keys",
+    "packed_key_ranges", "dim_1", "bias_of_keys", "tiles_window_leaves_keys", "ranges_packed_cross", "blocks_decode",
+    "score_decode", "score_packed_indices",
 }  # fmt: skip
 
 

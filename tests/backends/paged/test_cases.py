@@ -11,7 +11,7 @@ ALWAYS_INTERPRETED = {
     "chunk_not_causal", "packed_drafts", "packed_no_sequences", "key_start_and_window", "every_option",
     "float32_over_float16", "e4m3_negative_scales", "e5m2", "dim_35_21", "dim_576_512", "tree_past_the_keys",
     "tree_key_start", "tree_alibi_64_tokens", "tree_window_flat", "tree_packed_drafts", "dynamic_contiguous",
-    "dynamic_far_apart_float16", "dynamic_key_start_and_window",
+    "dynamic_far_apart_float16", "dynamic_key_start_and_window", "ranges_decode", "ranges_tree",
 }  # fmt: skip
 assert {case.name for case in PAGED_CASES}.issuperset(ALWAYS_INTERPRETED)
 

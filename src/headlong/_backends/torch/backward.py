@@ -1,13 +1,15 @@
 """The backward pass: the forward pass's tiles again, with each tile's P recomputed from the LSE."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from headlong._backends.torch.forward import Tiles, choose_tiles, slices
-from headlong._backends.torch.mask import QTile, Visibility
-from headlong._backends.torch.scores import Dropout, add_biases, capped_scores, score_derivative, tile_of
+from headlong._backends.torch.functions import chain_rule
+from headlong._backends.torch.mask import QTile, Visibility, tile_of
+from headlong._backends.torch.scores import Dropout, add_biases, capped_scores, modified, score_derivative
 from headlong._core import torch_compat
 from headlong._core.calls import COARSE_LSE, BackwardCall, Gradients, Plan
 from headlong._core.limits import lse_dtype
@@ -46,6 +48,8 @@ class Backward:
         self.dk, self.dv = (x.new_zeros(x.shape, dtype=self.dtype) for x in (self.k, self.v))
         bias = forward.score.bias if call.wants_dbias else None
         self.dbias = None if bias is None else bias.new_zeros(bias.shape, dtype=self.dtype)
+        self.function, self.spans = call.function, forward.captured.spans(call.wanted_captured)
+        self.dcaptured: dict[int, Tensor] = {}
 
     def _batched(self, tensor: Tensor) -> Tensor:
         return tensor[None] if self.call.packed else tensor
@@ -53,6 +57,8 @@ class Backward:
     def fill(self, gradients: Gradients) -> None:
         dq, dk, dv = (self._batched(gradient).transpose(1, 2) for gradient in gradients[:3])
         delta = self._batched(gradients.delta)
+        if gradients.dcaptured is not None:
+            self.dcaptured = {number: gradients.dcaptured[span].zero_() for number, span in self.spans.items()}
         for batch in slices(range(dq.shape[0]), self.tiles.batch):
             for rows in slices(range(dq.shape[2]), self.tiles.rows):
                 for tile in self.visibility.q_tiles(batch, rows):
@@ -89,11 +95,11 @@ class Backward:
         dq = torch.zeros_like(q)
         renorm = self._renorm(tile, q, self.lse[place][..., None])
 
-        for keys in slices(tile.keys, self.tiles.keys):
+        for keys in self._key_tiles(tile):
             k, v = (x[tile.batch, :, keys].to(self.dtype) for x in (self.k, self.v))
             scores = capped_scores(call, q, k, shape)
             derivative = score_derivative(score, scores)
-            p = self._recompute_p(scores, lse, tile, keys)
+            p = self._recompute_p(scores if self.function is None else scores.clone(), lse, tile, keys)
             if renorm is not None:
                 p.mul_(renorm)
 
@@ -112,12 +118,17 @@ class Backward:
             if self.dbias is not None:
                 dbias = tile_of(self.dbias, tile, keys)
                 dbias += ds.sum_to_size(dbias.shape)
+            if self.function is not None:
+                ds = chain_rule(self.function, call, self.visibility.indices(tile, keys), scores, ds, self.dcaptured)
             if derivative is not None:
                 ds.mul_(derivative.nan_to_num_(0))
             self.dv[tile.batch, :, keys] += self._sum_over_rows(p, dout)
             self.dk[tile.batch, :, keys] += self._sum_over_rows(ds, q)
             dq += grouped(ds) @ _finite(k)
         return dq.mul_(score.scale).view(*shape, -1), delta if renorm is None else delta * renorm[..., 0]
+
+    def _key_tiles(self, tile: QTile) -> Iterator[slice]:
+        return (keys for keys in slices(tile.keys, self.tiles.keys) if not self.visibility.skips(tile, keys))
 
     def _sum_over_rows(self, left: Tensor, rows: Tensor) -> Tensor:
         """Return `leftᵀ rows` for each KV head. `rows` has its heads grouped."""
@@ -130,7 +141,7 @@ class Backward:
 
     def _renorm(self, tile: QTile, q: Tensor, lse: Tensor) -> Tensor | None:
         """Return the rows' renormalisation factors, as `BackwardCall` defines them, or None if all are 1."""
-        if self.call.score.bias is None and self.call.q.dtype != torch.float32:
+        if not self.call.score.unbounded and self.call.q.dtype != torch.float32:
             return None
         coarse = (lse.abs() > COARSE_LSE) & lse.isfinite()
         if coarse.is_cpu and not coarse.any():
@@ -138,7 +149,7 @@ class Backward:
         row_sum = torch.zeros_like(lse)
         if self.whole_rows and (sinks := self.call.score.sinks) is not None:
             row_sum += (sinks.to(self.dtype)[:, None, None] - lse).clamp_(max=0).exp_()
-        for keys in slices(tile.keys, self.tiles.keys):
+        for keys in self._key_tiles(tile):
             scores = capped_scores(self.call, q, self.k[tile.batch, :, keys].to(self.dtype), lse.shape[:3])
             p = self._recompute_p(scores, lse, tile, keys)
             if (hidden := self._hidden(tile, keys, None)) is not None:
@@ -149,7 +160,8 @@ class Backward:
     def _recompute_p(self, scores: Tensor, lse: Tensor, tile: QTile, keys: slice) -> Tensor:
         """Turn capped scores into P = exp(score - lse), in place. A row's dominant key gets 1, however huge its q·k."""
         # Such a score is within rounding of the LSE. So are others where a bias makes the LSE huge.
-        size = lse.abs() if self.call.score.bias is None else scores.abs().clamp_(max=lse.abs())
+        size = scores.abs().clamp_(max=lse.abs()) if self.call.score.unbounded else lse.abs()
+        scores = modified(self.call, scores, self.visibility, tile, keys)
         add_biases(self.call, scores, self.visibility, tile, keys)
         scores.sub_(lse)
         return scores.masked_fill_(scores > size.mul_(-2 * torch.finfo(lse.dtype).eps), 0).exp_()
@@ -157,7 +169,7 @@ class Backward:
     def _hidden(self, tile: QTile, keys: slice, empty: Tensor | None) -> Tensor | None:
         """Return a mask that is true where P must be 0, or None if nowhere."""
         hidden = self.visibility.hidden(tile, keys)
-        for more in (empty, None if self.call.mask.dense is None else ~tile_of(self.call.mask.dense, tile, keys)):
+        for more in (empty, self.visibility.masked(tile, keys)):
             if more is not None:
                 hidden = more if hidden is None else hidden | more
         return hidden

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from headlong._backends.torch.mask import QTile, Visibility
 from headlong._backends.torch.quantize import saturated
-from headlong._backends.torch.scores import Dropout, add_biases, capped_scores, tile_of
+from headlong._backends.torch.scores import Dropout, add_biases, capped_scores, modified
 from headlong._core import torch_compat
 from headlong._core.calls import Plan
+from headlong._core.flex import Blocks
 from headlong._core.limits import FP8_DTYPES, lse_dtype, sum_scale
 from headlong._core.spec import KV, Scale, Scales, Sequences, Spec
 
@@ -33,10 +34,10 @@ INVARIANT_TILES = Tiles(batch=1, rows=64, keys=512)
 class Forward:
     """An online softmax over KV tiles, one Q tile at a time. Within a tile, tensors are [batch, heads, rows, ...]."""
 
-    def __init__(self, call: Spec, tiles: Tiles) -> None:
+    def __init__(self, call: Spec, tiles: Tiles, first_sequence: int = 0) -> None:
         self.call = call
         self.tiles = tiles
-        self.visibility = Visibility(call)
+        self.visibility = Visibility(call, first_sequence)
         self.dropout = Dropout(call, self.visibility) if call.score.dropout_p > 0 else None
         self.dtype = lse_dtype(call.q.dtype)
         self.sum_scale = sum_scale(call.v.dtype)
@@ -120,15 +121,17 @@ class Forward:
         state = None
 
         for keys in slices(tile.keys, self.tiles.keys):
+            if self.visibility.skips(tile, keys):
+                continue
             k, v = self.load(tile.batch, keys)
-            scores = capped_scores(call, q, k, shape)
+            scores = modified(call, capped_scores(call, q, k, shape), self.visibility, tile, keys)
             del k
             add_biases(call, scores, self.visibility, tile, keys)
             if (hidden := self.visibility.hidden(tile, keys)) is not None:
                 v = _sanitise(v, scores)
                 scores.masked_fill_(hidden, -math.inf)
-            if call.mask.dense is not None:
-                scores.masked_fill_(~tile_of(call.mask.dense, tile, keys), -math.inf)
+            if (masked := self.visibility.masked(tile, keys)) is not None:
+                scores.masked_fill_(masked, -math.inf)
 
             row_max = scores.amax(3, keepdim=True).clamp_(min=floor if state is None else state[1])
             p = scores.sub_(row_max).exp_()
@@ -233,7 +236,7 @@ def _fill_invariant(call: Spec, out: Tensor, lse: Tensor | None) -> None:
         offsets = ends - counts if sequences.q_offset is None else torch.full_like(ends, sequences.q_offset)
 
     # The spare last row takes what the padding gives.
-    q, outs = call.q.flatten(0, -3), _raw(out).new_zeros(tokens + 1, *out.shape[2:])
+    q, outs = call.q, _raw(out).new_zeros(tokens + 1, *out.shape[2:])
     lses = q.new_full(outs.shape[:2], -math.inf, dtype=torch.float32 if lse is None else lse.dtype)
     k, v = (
         q.new_empty((), dtype=x.dtype).expand(1, round_up(x.shape[-3], INVARIANT_TILES.keys), *x.shape[-2:])
@@ -247,11 +250,11 @@ def _fill_invariant(call: Spec, out: Tensor, lse: Tensor | None) -> None:
             continue
         query = torch.arange(queries, device=call.device)
         row = torch.where(query < counts[own], first_rows[own] + query, tokens)
-        alone = dense_part(call, own, take(q, (row.clamp(max=tokens - 1)[None],)), KV(k, v), offsets, ends)
+        alone = dense_part(call, own, row.clamp(max=tokens - 1)[None], KV(k, v), offsets, ends)
         own_out, own_lse = alone.new_outputs()
         assert own_lse is not None
         source = (call.k, call.v) if call.packed else (call.k[number], call.v[number])
-        _SequenceForward(alone, source, first_keys[own]).fill(own_out, own_lse)
+        _SequenceForward(alone, number, source, first_keys[own]).fill(own_out, own_lse)
         outs[row], lses[row] = _raw(own_out)[0], own_lse[0].T.to(lses.dtype)
 
     _raw(out).copy_(outs[:-1].view_as(out))
@@ -282,18 +285,26 @@ def _extents(call: Spec, offsets: Tensor | None, tokens: int) -> tuple[Tensor, T
     return offsets[:-1], offsets.diff().clamp_(min=0)
 
 
-def dense_part(call: Spec, own: slice, q: Tensor, kv: KV, q_offsets: Tensor, key_end: Tensor) -> Spec:
-    """Make a dense call on q and `kv`, with the `own` sequences' part of all else that has a batch dimension."""
+def dense_part(call: Spec, own: slice, tokens: Tensor, kv: KV, q_offsets: Tensor, key_end: Tensor) -> Spec:
+    """Make a dense call on `kv` for the `own` sequences. `tokens`, [sequences, queries], counts through the batch."""
+
+    def by_token(tensor: Tensor) -> Tensor:
+        if call.packed:
+            return take(tensor, (tokens,))
+        return take(tensor.expand(call.batch, *tensor.shape[1:]), (tokens // tensor.shape[1], tokens % tensor.shape[1]))
 
     def part(tensor: Tensor | None, rank: int = 4) -> Tensor | None:
         return tensor[own] if tensor is not None and tensor.dim() == rank and len(tensor) > 1 else tensor
 
     key_start = part(call.sequences.key_start, 1)
+    draft, ranges = (None if x is None else by_token(x) for x in (call.mask.draft, call.mask.ranges))
+    lists = (part(x, rank) for x, rank in zip(call.blocks[:4], (3, 4, 3, 4), strict=True))
     return call._replace(
-        q=q,
+        q=by_token(call.q),
         kv=kv,
         sequences=Sequences(key_start=key_start, key_end=key_end[own], q_offsets=q_offsets[own]),
-        mask=call.mask._replace(dense=part(call.mask.dense)),
+        mask=call.mask._replace(dense=part(call.mask.dense), draft=draft, ranges=ranges),
+        blocks=Blocks(*lists, *call.blocks[4:]),  # type: ignore[call-arg]
         score=call.score._replace(alibi_slopes=part(call.score.alibi_slopes, 2), bias=part(call.score.bias)),
         scales=Scales(*(scale.select(own) for scale in call.scales)),
         return_lse=True,
@@ -303,8 +314,8 @@ def dense_part(call: Spec, own: slice, q: Tensor, kv: KV, q_offsets: Tensor, key
 class _SequenceForward(Forward):
     """The call's k and v have a shape but no data. That is in `source`, [keys, KV heads, ...], from `first_key` on."""
 
-    def __init__(self, call: Spec, source: tuple[Tensor, Tensor], first_key: Tensor) -> None:
-        super().__init__(call, INVARIANT_TILES)
+    def __init__(self, call: Spec, number: int, source: tuple[Tensor, Tensor], first_key: Tensor) -> None:
+        super().__init__(call, INVARIANT_TILES, number)
         self.source, self.first_key = source, first_key
 
     def load(self, batch: slice, keys: slice) -> tuple[Tensor, Tensor]:

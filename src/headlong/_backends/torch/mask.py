@@ -1,15 +1,18 @@
-"""Which keys each query sees. Causal masks, windows, key ranges and packing all come to one span of keys a query.
+"""Which keys each query sees. Causal masks, windows, `key_start` and packing all come to one span of keys a query.
 
-A packed call is treated as a batch of one long sequence, in which a query's span stays within its own keys. A tree
-of drafts then hides some of the new tokens in a span; it comes only in the dense calls that `paged` makes.
+A packed call is treated as a batch of one long sequence, in which a query's span stays within its own keys. Masks and
+`key_ranges` then hide some keys of a span, and so does a tree of drafts, in the dense calls that `paged` makes.
 """
 
 from collections.abc import Iterator
+from functools import reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from headlong._backends.torch.functions import Indices, evaluate
+from headlong._core.flex import FULL, HIDDEN, PARTIAL
 from headlong._core.limits import MAX_LENGTH
 from headlong._core.spec import Spec, ancestors
 
@@ -27,8 +30,10 @@ class QTile(NamedTuple):
 
 
 class Spans(NamedTuple):
-    """Each is [B, Sq]. Keys count from the start of the key tensor."""
+    """Each broadcasts to [B, Sq]. Keys count from the start of the key tensor."""
 
+    query: Tensor  # its index in its sequence
+    first_key: Tensor  # of that sequence
     position: Tensor
     start: Tensor
     end: Tensor
@@ -62,14 +67,18 @@ class Tree(NamedTuple):
 
 
 class Visibility:
-    """Index tensors are read only on the CPU. Elsewhere that would wait for the device, so fewer tiles are skipped."""
+    """Index tensors are read only on the CPU. Elsewhere that would wait for the device, so fewer tiles are skipped.
 
-    def __init__(self, call: Spec) -> None:
-        self._call = call
+    A call that was cut from a batch has the number of its first sequence there.
+    """
+
+    def __init__(self, call: Spec, first_sequence: int = 0) -> None:
+        self._call, self._first_sequence = call, first_sequence
         self._queries, self._keys = call.q.shape[-3], call.k.shape[-3]
         self._left, self._right = call.mask.left, call.mask.right
         self.uniform = all(tensor is None for tensor in call.sequences.index_tensors().values())
         self._tree = Tree.of(call)
+        self._states = call.blocks.states(self._keys) if call.blocks.given else None
         # Not `cached_property`, whose lock before Python 3.12 all instances share, and a forked child may find held.
         self._sequence: Tensor | None = None
         self._spans: Spans | None = None
@@ -77,7 +86,7 @@ class Visibility:
     def q_tiles(self, batch: slice, rows: slice) -> Iterator[QTile]:
         """Yield Q tiles that together hold these queries."""
         call, sequences, q_offset = self._call, self._call.sequences, self._call.sequences.q_offset
-        if not self.uniform and call.q.is_cpu:
+        if call.q.is_cpu and not (self.uniform and call.mask.ranges is None):
             yield from self._measured_tiles(batch, rows)
         elif call.packed or sequences.q_offsets is not None or (q_offset is None and sequences.key_end is not None):
             yield QTile(batch, rows, range(self._keys), range(0))
@@ -114,6 +123,65 @@ class Visibility:
         place = (tile.batch, None, tile.rows, None)
         outside = (key < self.spans.start[place]) | (key >= self.spans.end[place])
         return outside if self._tree is None else outside | (self._tree.look_up(tile, key, 0) < 0)
+
+    def skips(self, tile: QTile, keys: slice) -> bool:
+        """Say whether the ranges or the blocks are known to hide all these keys from all the tile's queries."""
+        if not self._call.q.is_cpu:
+            return False
+        if self._call.mask.ranges is not None:
+            start, end = self._ranges(tile)
+            if not (start.clamp(min=keys.start) < end.clamp(max=keys.stop)).any():
+                return True
+        return self._states is not None and bool((self._states_of(tile, keys, coarse=True) == HIDDEN).all())
+
+    def masked(self, tile: QTile, keys: slice) -> Tensor | None:
+        """Return what the masks and `key_ranges` hide, which broadcasts to [batch, heads, rows, keys]; or None."""
+        call, seen = self._call, []
+        if call.mask.dense is not None:
+            seen.append(tile_of(call.mask.dense, tile, keys))
+        if call.mask.ranges is not None:
+            key = torch.arange(keys.start, keys.stop, device=call.device)
+            start, end = (side[..., None] for side in self._ranges(tile))
+            seen.append(((start <= key) & (key < end)).any(2)[:, None])
+        if self._states is not None:
+            states, function = self._states_of(tile, keys), call.blocks.function
+            if function is None:
+                seen.append(states != HIDDEN)
+            else:
+                (kept,) = evaluate(function, [function.result], call, self.indices(tile, keys))
+                seen.append((states == FULL) | ((states == PARTIAL) & kept))
+        return ~reduce(torch.logical_and, seen) if seen else None
+
+    def indices(self, tile: QTile, keys: slice) -> Indices:
+        call, place = self._call, (tile.batch, None, tile.rows, None)
+        sequence = self.sequence[place] if call.packed else self.sequence[tile.batch, None, None]
+        key = torch.arange(keys.start, keys.stop, device=call.device)
+        query = self.spans.query[:, None, tile.rows, None]
+        head = torch.arange(call.q.shape[-2], device=call.device)[:, None, None]
+        own_key = key - self.spans.first_key[place] if call.packed else key
+        return Indices(*(each.int() for each in (sequence + self._first_sequence, head, query, own_key)))
+
+    def _ranges(self, tile: QTile) -> tuple[Tensor, Tensor]:
+        """Return the starts and ends of the tile's ranges among all the keys, [batch, rows, R] each."""
+        assert (ranges := self._call.mask.ranges) is not None
+        ranges = ranges[None] if self._call.packed else ranges.expand(self._call.batch, -1, -1, -1)
+        first = self.spans.first_key[tile.batch, tile.rows if self._call.packed else slice(None), None, None]
+        start, end = (ranges[tile.batch, tile.rows].clamp(0, self._keys) + first).unbind(3)
+        return start, end
+
+    def _states_of(self, tile: QTile, keys: slice, coarse: bool = False) -> Tensor:
+        """Return the state of each score's block, or if `coarse` of each block that the tile meets."""
+        states, blocks = self._states, self._call.blocks
+        assert states is not None
+        assert blocks.queries is not None
+        assert blocks.keys is not None
+        states = states if len(states) == 1 else states[tile.batch]
+        for axis, part, size in ((2, tile.rows, blocks.queries), (3, keys, blocks.keys)):
+            if coarse:
+                states = states.narrow(axis, part.start // size, (part.stop - 1) // size + 1 - part.start // size)
+            else:
+                states = states.index_select(axis, torch.arange(part.start, part.stop, device=states.device) // size)
+        return states
 
     def distance(self, tile: QTile, keys: slice) -> Tensor:
         """Return the distance from each query's position to each key, [batch, 1, rows, keys]."""
@@ -171,8 +239,12 @@ class Visibility:
             position = first_position + self._tree.depth
             first = first_position.minimum(position - self._left)
         start = start.maximum(first)
+        if (ranges := self._call.mask.ranges) is not None:  # narrow the span to their hull
+            starts, ends = ranges.clamp(0, self._keys).unbind(-1)
+            start = start.maximum(first_key + starts.masked_fill(starts >= ends, self._keys).amin(-1))
+            end = end.minimum(first_key + ends.masked_fill(starts >= ends, 0).amax(-1))
         end = torch.where(inside & ~bad, end.maximum(start), start)
-        return Spans(position, start, end, inside, bad & inside)
+        return Spans((row - first_row)[:1], first_key, position, start, end, inside, bad & inside)
 
     def _extent(self, offsets: Tensor | None, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
         """Return where each query's sequence starts and ends among `tokens`, and whether that lies outside them."""
@@ -181,6 +253,15 @@ class Visibility:
             return start, start + tokens, start.bool()
         start, end = offsets[self.sequence].long(), offsets[self.sequence + 1].long()
         return start, end, (start.minimum(end) < 0) | (start.maximum(end) > tokens)
+
+
+def tile_of(tensor: Tensor, tile: QTile, keys: slice) -> Tensor:
+    """Return the tile's part of a mask or bias, with broadcast dimensions still of size 1, and 0 past its last key."""
+    parts = (tile.batch, slice(None), tile.rows, keys)[4 - tensor.dim() :]
+    own = tensor[tuple(slice(None) if size == 1 else part for size, part in zip(tensor.shape, parts, strict=True))]
+    if tensor.dim() and 1 < tensor.shape[-1] < keys.stop:
+        return torch.nn.functional.pad(own, (0, keys.stop - keys.start - own.shape[-1]))
+    return own
 
 
 def _halves(whole: slice) -> tuple[slice, slice]:

@@ -29,8 +29,7 @@ def plan(call: Spec) -> Plan:
 
 
 def run(call: Spec, out: Tensor, lse: Tensor | None) -> None:
-    q = call.q.flatten(0, -3)  # [T, H, D]
-    tokens, heads, _ = q.shape
+    q, tokens, heads = call.q, call.q.shape[:-2].numel(), call.q.shape[-2]
     if (offsets := call.sequences.cu_seqlens_q) is None:
         offsets = torch.arange(call.batch + 1, device=call.device) * call.q.shape[1]
     else:
@@ -44,12 +43,9 @@ def run(call: Spec, out: Tensor, lse: Tensor | None) -> None:
     for group, queries in _groups(call, counts):
         query = torch.arange(queries, device=call.device)
         row = torch.where(query < counts[group, None], offsets[group, None] + query, tokens)  # [sequences, queries]
-        source = (row.clamp(max=tokens - 1),)
-        own_q, kv = take(q, source), _shapes(call, len(row))
-        dense = dense_part(call, group, own_q, kv, lengths - counts, lengths.clamp(max=kv.capacity))
+        kv = _shapes(call, len(row))
+        dense = dense_part(call, group, row.clamp(max=tokens - 1), kv, lengths - counts, lengths.clamp(max=kv.capacity))
         dense = dense._replace(scales=Scales(q=dense.scales.q))  # the tiles are dequantised as they are gathered
-        if call.mask.draft is not None:
-            dense = dense._replace(mask=dense.mask._replace(draft=call.mask.draft.flatten(0, -2)[source]))
         group_out, group_lse = dense.new_outputs()
         assert group_lse is not None
         with torch_compat.autocast_disabled(call.device):

@@ -1,9 +1,10 @@
-"""What happens to each score of a [batch, heads, rows, keys] tile: scale, softcap, ALiBi, bias and dropout."""
+"""What happens to each score of a [batch, heads, rows, keys] tile: scale, softcap, `score_mod`, biases and dropout."""
 
 import torch
 from torch import Tensor
 
-from headlong._backends.torch.mask import QTile, Visibility
+from headlong._backends.torch.functions import evaluate
+from headlong._backends.torch.mask import QTile, Visibility, tile_of
 from headlong._core.spec import Score, Spec
 
 _FEW_ROWS = 4
@@ -31,6 +32,13 @@ def score_derivative(score: Score, scores: Tensor) -> Tensor | None:
     return None if score.softcap is None else (scores / score.softcap).square_().neg_().add_(1)
 
 
+def modified(call: Spec, scores: Tensor, visibility: Visibility, tile: QTile, keys: slice) -> Tensor:
+    """Apply any `score_mod`, in place."""
+    if (function := call.score.function) is None:
+        return scores
+    return scores.copy_(evaluate(function, [function.result], call, visibility.indices(tile, keys), scores)[0])
+
+
 def add_biases(call: Spec, scores: Tensor, visibility: Visibility, tile: QTile, keys: slice) -> None:
     if (slopes := call.score.alibi_slopes) is not None:
         if slopes.dim() == 2:
@@ -42,15 +50,6 @@ def add_biases(call: Spec, scores: Tensor, visibility: Visibility, tile: QTile, 
         scores.addcmul_(slopes[..., None].to(scores.dtype), distance, value=-1)
     if call.score.bias is not None:
         scores.add_(tile_of(call.score.bias, tile, keys))
-
-
-def tile_of(tensor: Tensor, tile: QTile, keys: slice) -> Tensor:
-    """Return the tile's part of a mask or bias, with broadcast dimensions still of size 1, and 0 past its last key."""
-    parts = (tile.batch, slice(None), tile.rows, keys)[4 - tensor.dim() :]
-    own = tensor[tuple(slice(None) if size == 1 else part for size, part in zip(tensor.shape, parts, strict=True))]
-    if tensor.dim() and 1 < tensor.shape[-1] < keys.stop:
-        return torch.nn.functional.pad(own, (0, keys.stop - keys.start - own.shape[-1]))
-    return own
 
 
 class Dropout:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headlong._backends.triton import backward_tiles, devices, forward, launch
+from headlong._backends.triton import backward_tiles, devices, forward, functions, launch
 from headlong._backends.triton.arguments import ALIGNMENT, AlignedView, View, head_view, lse_view, row_view, score_view
 from headlong._backends.triton.backward_tiles import Tiles, count_splits
 from headlong._backends.triton.forward_tiles import TALLEST, Shape
@@ -20,6 +20,7 @@ from headlong._backends.triton.kernels.scores import describe_dropout, describe_
 from headlong._backends.triton.kernels.sequences import Batch, Grid, describe_batch, row_tiles
 from headlong._backends.triton.launch import Launch
 from headlong._core.calls import BackwardCall, Gradients, Plan
+from headlong._core.functions.derivatives import differentiate
 from headlong._core.spec import Spec
 
 _MIN_ROW_SUM = 2.0**-100  # so that its inverse is finite
@@ -50,6 +51,8 @@ Step = tuple[Launch, list[Sum]]
 
 
 def decline(call: BackwardCall) -> str | None:
+    if call.wanted_captured and call.deterministic:
+        return "it adds to the gradient of a captured tensor in any order, so not with deterministic=True"
     return forward.decline(call.forward)
 
 
@@ -128,12 +131,14 @@ class _Pass:
         self.choice = backward_tiles.choose(self.shape, device)
         self.batch = describe_batch(attention)
         self.score, self.dropout = describe_scores(attention), describe_dropout(attention)
+        if (function := attention.score.function) is not None:
+            self.score = self.score._replace(mod=functions.describe(differentiate(function), attention.captured))
         self.scale, self.kv_heads = float(attention.score.scale), attention.k.shape[-2]
         self.arithmetic = score_unit(attention), self.shape.precision
 
         q, k, v, dout, self.out = map(_aligned_view, _row_tensors(call).values())
         stats = call.lse.new_empty(*call.lse.shape, STATS.value, dtype=torch.int32).transpose(-3, -2)
-        renorm = None if attention.score.bias is None else lse_view(call.lse.new_empty(call.lse.shape))
+        renorm = lse_view(call.lse.new_empty(call.lse.shape)) if attention.score.unbounded else None
         self.operands = Operands(q, k, v, dout, row_view(stats), renorm)
 
         # The most keys that a query sees, and queries that see a key, but for the width of a tile.
@@ -149,13 +154,19 @@ class _Pass:
         dq = Sum.start(self.gradients.dq, splits)
         dlse = None if call.dlse is None else lse_view(call.dlse)
         sinks, min_row_sum = None, None
-        if score.bias is not None:
+        if score.unbounded:
             sinks, min_row_sum = (head_view(score.sinks), _MIN_ROW_SUM) if call.whole_rows else (None, 1.0)
         outputs = Outputs(self.out, lse_view(call.lse), dlse, lse_view(self.gradients.delta), sinks, min_row_sum)
         arguments = (outputs, row_view(dq.parts), self.scale, grid, splits)
         segment = choose_segment(self.batch.most_seen(self.batch.keys) // splits, tiles.step, call.dout.dtype)
         constants = (tiles.held, tiles.step, tiles.dims, tiles.values, tiles.depth, tiles.loops, segment)
-        return self._launch(query_gradients, programs * splits, self.batch, arguments, constants, tiles), [dq]
+        step = self._launch(query_gradients, programs * splits, self.batch, arguments, constants, tiles)
+        if (flat := self.gradients.dcaptured) is not None:  # this kernel alone adds to it
+            captured = call.forward.captured
+            vectors = {number: flat[span].zero_() for number, span in captured.spans(call.wanted_captured).items()}
+            learning = self.score._replace(mod=functions.describe(call.function, captured, vectors))
+            step = step._replace(arguments=(*step.arguments[:2], learning, *step.arguments[3:]))
+        return step, [dq]
 
     def keys(self, dk: Tensor | None, dv: Tensor | None) -> Step:
         tiles = self.choice.keys

@@ -24,6 +24,8 @@ MAX_PROGRAMS = 2**22 - 1
 _POINTER_TYPES = {
     torch.bool: "*u1",
     torch.uint8: "*u8",
+    torch.int8: "*i8",
+    torch.int16: "*i16",
     torch.int32: "*i32",
     torch.int64: "*i64",
     torch.float16: "*fp16",
@@ -47,7 +49,7 @@ class Launch(NamedTuple):
 
     kernel: Any
     programs: int
-    arguments: tuple[Any, ...]  # views, vectors, tensors, integers, floats, None, and tuples of these
+    arguments: tuple[Any, ...]  # views, vectors, tensors, integers, floats, functions, None, and tuples of these
     constants: tuple[Any, ...]
     warps: int
     stages: int
@@ -95,7 +97,7 @@ def _types(value: Any) -> Any:
         return type(value), value.pointer.dtype
     if isinstance(value, tuple):
         return tuple(map(_types, value))
-    return value.dtype if isinstance(value, Tensor) else value is None
+    return value.dtype if isinstance(value, Tensor) else value if callable(value) else value is None
 
 
 class _Source:
@@ -110,8 +112,8 @@ class _Source:
         return "constexpr"
 
     def add(self, value: Any, path: tuple[int, ...]) -> Any:
-        if value is None:
-            return self.add_constant(None, path)
+        if value is None or callable(value):
+            return self.add_constant(value, path)
         if isinstance(value, AlignedView):
             return self._add_aligned(value, path)
         if isinstance(value, tuple):

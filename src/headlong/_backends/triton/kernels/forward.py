@@ -30,6 +30,7 @@ from headlong._backends.triton.kernels.softmax import (
     scale_by_key,
     store_results,
 )
+from headlong._backends.triton.kernels.sparse import may_see, narrow
 from headlong._backends.triton.kernels.split_kv import SplitKV, split_keys, store_split
 from headlong._backends.triton.kernels.tree import follow_tree, hide_other_branches
 
@@ -93,6 +94,8 @@ def attention_forward(
     branches = None
     if batch.draft is not None:
         rows, bounds, branches = follow_tree(batch, sequence, rows, bounds)
+    if score.sparse is not None:
+        bounds = narrow(score.sparse, sequence, rows, bounds)
     tokens = sequence.first_query + rows.query
     dims, in_tile = tl.arange(0, DIMS), tl.arange(0, KEYS)
     columns = value_tile.to(tl.int32) * VALUES + tl.arange(0, VALUES)
@@ -125,49 +128,50 @@ def attention_forward(
             first_step, end_step = segment_range(0, partial if loop == 0 else full, segment, SEGMENT)
             for index in range(first_step, end_step):
                 first = tile_start(bounds, leading, full, index, KEYS, loop == 0)
-                wanted = within(first, in_tile, bounds.start, bounds.end) if loop == 0 else None
+                if score.sparse is None or may_see(score.sparse, sequence, rows, first, KEYS):
+                    wanted = within(first, in_tile, bounds.start, bounds.end) if loop == 0 else None
 
-                # Q Kᵀ
-                if cache.table is None:
-                    pages, offsets = number, first + in_tile
-                    k_rows = k_first + first.to(tl.int64) * inputs.k.token_stride
-                else:
-                    pages, offsets = find_keys(cache, sequence, first + in_tile, wanted)
-                    k_rows = row_pointers(inputs.k, pages, offsets, kv_head)
-                if STREAM_DIMS:
-                    qk = tl.zeros([ROWS, KEYS], tl.float32)
-                    for dim in range(0, inputs.q.columns.to(tl.int32), DIMS):
-                        q_chunk = widen(load_rows(inputs.q, q_rows, dim + dims), DTYPE, Q_FP8)
-                        k_chunk = widen(load_rows(inputs.k, k_rows, dim + dims, wanted), DTYPE, FP8)
-                        qk = gemm(qk, q_chunk, tl.trans(k_chunk), PRECISION)
-                else:
-                    k = widen(load_rows(inputs.k, k_rows, dims, wanted), DTYPE, FP8)
-                    qk = tl.dot(q, tl.trans(k), input_precision=PRECISION)
-                if cache.k_dynamic is not None:
-                    qk *= load_dynamic_scales(cache.k_dynamic, pages, offsets, kv_head, wanted)[None, :]
+                    # Q Kᵀ
+                    if cache.table is None:
+                        pages, offsets = number, first + in_tile
+                        k_rows = k_first + first.to(tl.int64) * inputs.k.token_stride
+                    else:
+                        pages, offsets = find_keys(cache, sequence, first + in_tile, wanted)
+                        k_rows = row_pointers(inputs.k, pages, offsets, kv_head)
+                    if STREAM_DIMS:
+                        qk = tl.zeros([ROWS, KEYS], tl.float32)
+                        for dim in range(0, inputs.q.columns.to(tl.int32), DIMS):
+                            q_chunk = widen(load_rows(inputs.q, q_rows, dim + dims), DTYPE, Q_FP8)
+                            k_chunk = widen(load_rows(inputs.k, k_rows, dim + dims, wanted), DTYPE, FP8)
+                            qk = gemm(qk, q_chunk, tl.trans(k_chunk), PRECISION)
+                    else:
+                        k = widen(load_rows(inputs.k, k_rows, dims, wanted), DTYPE, FP8)
+                        qk = tl.dot(q, tl.trans(k), input_precision=PRECISION)
+                    if cache.k_dynamic is not None:
+                        qk *= load_dynamic_scales(cache.k_dynamic, pages, offsets, kv_head, wanted)[None, :]
 
-                # Softmax
-                scores = compute_scores(qk, score, scale, slopes, sequence, rows, first + in_tile, UNIT, 1, branches)
-                if loop == 0:
-                    scores = apply_mask(scores, rows, first)
-                    if batch.draft is not None:
-                        scores = hide_other_branches(scores, branches, sequence, first + in_tile)
-                row_max, row_sum, factor, p = add_tile(row_max, row_sum, scores, UNIT, P_SHIFT)
-                if dropout.seed is not None:
-                    p = tl.where(kept(dropout, words, first + in_tile), p, 0.0)
-                if P_SCALE != 1 and cache.v_dynamic is None:
-                    p *= P_SCALE
+                    # Softmax
+                    scores = compute_scores(qk, score, scale, slopes, sequence, rows, first + in_tile, UNIT, 1, branches)
+                    if loop == 0:
+                        scores = apply_mask(scores, rows, first)
+                        if batch.draft is not None:
+                            scores = hide_other_branches(scores, branches, sequence, first + in_tile)
+                    row_max, row_sum, factor, p = add_tile(row_max, row_sum, scores, UNIT, P_SHIFT)
+                    if dropout.seed is not None:
+                        p = tl.where(kept(dropout, words, first + in_tile), p, 0.0)
+                    if P_SCALE != 1 and cache.v_dynamic is None:
+                        p *= P_SCALE
 
-                # P V
-                if cache.table is None:
-                    v_rows = v_first + first.to(tl.int64) * inputs.v.token_stride
-                else:
-                    v_rows = row_pointers(inputs.v, pages, offsets, kv_head)
-                v = widen(load_rows(inputs.v, v_rows, columns, wanted), P_DTYPE, FP8)
-                if cache.v_dynamic is not None:
-                    v_scales = load_dynamic_scales(cache.v_dynamic, pages, offsets, kv_head, wanted)
-                    p, factor, acc_scale = scale_by_key(p, v_scales, acc_scale, factor)
-                acc = gemm(acc * factor[:, None], p.to(P_DTYPE), v, PRECISION)
+                    # P V
+                    if cache.table is None:
+                        v_rows = v_first + first.to(tl.int64) * inputs.v.token_stride
+                    else:
+                        v_rows = row_pointers(inputs.v, pages, offsets, kv_head)
+                    v = widen(load_rows(inputs.v, v_rows, columns, wanted), P_DTYPE, FP8)
+                    if cache.v_dynamic is not None:
+                        v_scales = load_dynamic_scales(cache.v_dynamic, pages, offsets, kv_head, wanted)
+                        p, factor, acc_scale = scale_by_key(p, v_scales, acc_scale, factor)
+                    acc = gemm(acc * factor[:, None], p.to(P_DTYPE), v, PRECISION)
         if cache.v_dynamic is not None:
             acc = acc * (P_SCALE / P_TOP) * acc_scale[:, None]
         if SEGMENT:

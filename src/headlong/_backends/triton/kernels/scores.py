@@ -1,4 +1,4 @@
-"""What happens to each score, in both directions: scale, softcap, ALiBi, bias, the boolean mask, and dropout.
+"""What happens to each score, in both directions: scale, softcap, `score_mod`, ALiBi, bias, masks, and dropout.
 
 A tile of scores is [ROWS, KEYS], or [KEYS, ROWS] where `KEY_AXIS` is 0.
 """
@@ -9,11 +9,14 @@ import torch
 import triton
 import triton.language as tl
 
+from headlong._backends.triton import functions
 from headlong._backends.triton.arguments import Value, View, head_view, score_view
 from headlong._backends.triton.kernels.mask import Rows
 from headlong._backends.triton.kernels.memory import load_rows, row_pointers
+from headlong._backends.triton.kernels.primitives import tanh
 from headlong._backends.triton.kernels.sequences import Sequence
 from headlong._backends.triton.kernels.softmax import LOG2_E
+from headlong._backends.triton.kernels.sparse import Sparse, describe_sparse, function_indices, hide
 from headlong._backends.triton.kernels.tree import along_branch
 from headlong._core.spec import Spec
 
@@ -24,6 +27,8 @@ class Score(NamedTuple):
     alibi_slopes: View | None
     bias: View | None
     mask: View | None
+    sparse: Sparse | None = None
+    mod: functions.Function | None = None
     end: None = None
 
 
@@ -35,26 +40,15 @@ def describe_scores(call: Spec) -> Score:
         softcap = min(max(float(softcap), 2.0**-100), 2.0**100)
         scale /= softcap
     bias, mask = score_view(score.bias, keys), score_view(call.mask.dense, keys)
-    return Score(scale, softcap, head_view(score.alibi_slopes), bias, mask)
+    mod = functions.describe(score.function, call.captured)
+    return Score(scale, softcap, head_view(score.alibi_slopes), bias, mask, describe_sparse(call), mod)
 
 
 def score_unit(call: Spec) -> float:
     """Return what the kernels multiply scores by."""
     # Scores in base 2 save a multiplication each. But that rounds them, which fp32 cannot afford, and would
     # overflow a bias of the lowest finite number.
-    return 1.0 if call.q.dtype == torch.float32 or call.score.bias is not None else float(LOG2_E.value)
-
-
-@triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
-    """Return tanh to fp32 accuracy on any target. Near 0 the exponential form cancels, so a polynomial serves there."""
-    square = x * x
-    series = tl.fma(square, -0.00570404252, 0.0206378615)
-    series = tl.fma(square, series, -0.0537391565)
-    series = tl.fma(square, series, 0.133314318)
-    series = tl.fma(square, series, -0.333332813)
-    far = 1.0 - 2.0 / (tl.exp2(x * (2 * LOG2_E)) + 1.0)
-    return tl.where(tl.abs(x) < 0.625, tl.fma(x * square, series, x), far)
+    return 1.0 if call.q.dtype == torch.float32 or call.score.unbounded else float(LOG2_E.value)
 
 
 @triton.jit
@@ -88,8 +82,11 @@ def compute_scores(
     KEY_AXIS: tl.constexpr = 1,
     branches: "tl.tensor | None" = None,
 ) -> tl.tensor:
-    """Return the scores times `UNIT`, with -inf where the boolean mask is false. `scale` includes Q's and K's."""
-    scores = qk * (scale * UNIT) if score.softcap is None else _tanh(qk * scale) * (score.softcap * UNIT)
+    """Return the scores times `UNIT`, with -inf where a mask or the ranges hide them. `scale` includes Q's and K's."""
+    scores = qk * (scale * UNIT) if score.softcap is None else tanh(qk * scale) * (score.softcap * UNIT)
+    if score.mod is not None:  # under which `UNIT` is 1
+        number, head, query, key = function_indices(sequence, rows, keys, KEY_AXIS)
+        scores = tl.broadcast_to(score.mod.apply(score.mod.arguments, scores, number, head, query, key), qk.shape)
     if score.alibi_slopes is not None:
         distance = tl.expand_dims(rows.position, KEY_AXIS) - tl.expand_dims(keys, 1 - KEY_AXIS)
         if branches is not None:
@@ -99,6 +96,8 @@ def compute_scores(
         scores += _load_per_score(score.bias, sequence, rows, keys, KEY_AXIS).to(tl.float32) * UNIT
     if score.mask is not None:
         scores = tl.where(_load_per_score(score.mask, sequence, rows, keys, KEY_AXIS), scores, float("-inf"))
+    if score.sparse is not None:
+        scores = hide(scores, score.sparse, sequence, rows, keys, KEY_AXIS)
     return scores
 
 
@@ -109,10 +108,23 @@ def plain_scale(score: Score) -> tl.tensor:
 
 
 @triton.jit
-def chain_rule(gradients: tl.tensor, qk: tl.tensor, score: Score) -> tl.tensor:
-    """Turn the gradients of the scores into those of the scaled q·k."""
+def chain_rule(
+    gradients: tl.tensor,
+    qk: tl.tensor,
+    score: Score,
+    sequence: Sequence,
+    rows: Rows,
+    keys: tl.tensor,
+    counted: "tl.tensor | None" = None,
+    KEY_AXIS: tl.constexpr = 1,
+) -> tl.tensor:
+    """Turn the gradients of the scores into those of the scaled q·k. `counted` rows add to any captured tensors'."""
+    if score.mod is not None:
+        given = qk * score.scale if score.softcap is None else tanh(qk * score.scale) * score.softcap
+        number, head, query, key = function_indices(sequence, rows, keys, KEY_AXIS)
+        gradients = score.mod.chain_rule(score.mod.arguments, given, number, head, query, key, gradients, counted)
     if score.softcap is not None:
-        capped = _tanh(qk * score.scale)  # which the compiler shares with `compute_scores`
+        capped = tanh(qk * score.scale)  # which the compiler shares with `compute_scores`
         gradients *= tl.fma(-capped, capped, 1.0)
     return gradients
 

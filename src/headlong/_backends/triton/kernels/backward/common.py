@@ -21,7 +21,7 @@ class Operands(NamedTuple):
     v: View
     dout: View
     stats: View  # the rows' `RowStats`, as int32 columns. A head's rows are contiguous
-    renorm: View | None  # the rows' renormalisation factors, where there is a bias
+    renorm: View | None  # the rows' renormalisation factors, where scores are unbounded
     end: None = None
 
 
@@ -69,7 +69,7 @@ def load_stats(rows: tl.tensor, wanted: "tl.tensor | None") -> RowStats:
 
 @triton.jit
 def load_renorm(renorm: "View | None", number: tl.tensor, queries: tl.tensor, head: tl.tensor) -> tl.tensor:
-    """Load the rows' renormalisation factors, or ones without a bias."""
+    """Load the rows' renormalisation factors, or ones."""
     found = tl.full(queries.shape, 1.0, tl.float32)
     if renorm is not None:
         found = tl.load(row_pointers(renorm, number, queries, head))
@@ -90,12 +90,12 @@ def recompute_p(
     lse = tl.expand_dims(stats.lse, KEY_AXIS)
     exponents = scores - lse
     size = tl.abs(lse)
-    if score.bias is not None:
+    if score.bias is not None or score.mod is not None:
         # Only q·k is rounded differently from kernel to kernel, and a bias can make the LSE far larger than that.
         size = tl.minimum(size, tl.abs(qk * plain_scale(score)))
     exponents = tl.where(exponents > size * -_LSE_ROUNDING, 0.0, exponents)
     p = tl.exp2(exponents * (LOG2_E / UNIT))
-    if score.bias is not None:
+    if score.bias is not None or score.mod is not None:
         p *= tl.expand_dims(renorm, KEY_AXIS)
         p = tl.where(p > 1.0, 1.0, p)  # should a score differ from the one that went into `renorm`
     return p

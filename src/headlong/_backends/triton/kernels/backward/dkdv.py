@@ -25,6 +25,7 @@ from headlong._backends.triton.kernels.mask import Bounds, Rows, count_tiles, li
 from headlong._backends.triton.kernels.memory import load_rows, row_pointers, store_rows
 from headlong._backends.triton.kernels.scores import Dropout, Score, chain_rule, compute_scores, load_slopes
 from headlong._backends.triton.kernels.sequences import Batch, Sequence, find_packed, load_sequence, load_span
+from headlong._backends.triton.kernels.sparse import may_see
 
 _FP16_P_SCALE = tl.constexpr(FP16_P_SCALE)
 
@@ -162,38 +163,39 @@ def key_gradients(
                 query = tl.minimum(first + in_tile, sequence.queries - 1)
                 heads = head + tl.zeros([ROWS], tl.int64)
                 rows = Rows(query, query, heads, first + sequence.q_offset + in_tile, query, query)
-
-                # K Qᵀ, and Pᵀ
-                if DEPTH:
-                    qk = stream_gemm(operands.k, k_rows, keys.live, operands.q, q_rows, wanted, DEPTH, PRECISION)
-                else:
-                    q = load_rows(operands.q, q_rows, dims, wanted)
-                    qk = tl.dot(k, tl.trans(q), input_precision=PRECISION)
-                slopes = load_slopes(score, sequence, rows)
-                scores = compute_scores(qk, score, score.scale, slopes, sequence, rows, keys.key, UNIT, 0)
-                if loop == 0:
-                    seen = within(first, in_tile[None, :], keys.first_query[:, None], keys.end_query[:, None])
-                    scores = tl.where(seen, scores, float("-inf"))
-                renorm = load_renorm(operands.renorm, number, query, head)
-                p = recompute_p(scores, qk, score, stats, renorm, UNIT, 0)
-
-                # Pᵀ dO
-                dout = load_rows(operands.dout, dout_rows, values, wanted)
-                if dv is not None:
-                    kept = drop(p * P_SCALE, stats, dropout, keys.key, 0)
-                    dv_acc = gemm(dv_acc, kept.to(dout.dtype), dout, PRECISION)
-
-                # V dOᵀ, and dSᵀ Q
-                if dk is not None:
+                if score.sparse is None or may_see(score.sparse, sequence, rows, tile.to(tl.int32) * KEYS, KEYS):
+                    # K Qᵀ, and Pᵀ
                     if DEPTH:
-                        dp = stream_gemm(
-                            operands.v, v_rows, keys.live, operands.dout, dout_rows, wanted, DEPTH, PRECISION
-                        )
-                        q = load_rows(operands.q, q_rows, dims, wanted)
+                        qk = stream_gemm(operands.k, k_rows, keys.live, operands.q, q_rows, wanted, DEPTH, PRECISION)
                     else:
-                        dp = tl.dot(v, tl.trans(dout), input_precision=PRECISION)
-                    ds = compute_ds(p, dp, stats, dropout, keys.key, 0)
-                    dk_acc = gemm(dk_acc, chain_rule(ds, qk, score).to(q.dtype), q, PRECISION)
+                        q = load_rows(operands.q, q_rows, dims, wanted)
+                        qk = tl.dot(k, tl.trans(q), input_precision=PRECISION)
+                    slopes = load_slopes(score, sequence, rows)
+                    scores = compute_scores(qk, score, score.scale, slopes, sequence, rows, keys.key, UNIT, 0)
+                    if loop == 0:
+                        seen = within(first, in_tile[None, :], keys.first_query[:, None], keys.end_query[:, None])
+                        scores = tl.where(seen, scores, float("-inf"))
+                    renorm = load_renorm(operands.renorm, number, sequence.first_query + query, head)
+                    p = recompute_p(scores, qk, score, stats, renorm, UNIT, 0)
+
+                    # Pᵀ dO
+                    dout = load_rows(operands.dout, dout_rows, values, wanted)
+                    if dv is not None:
+                        kept = drop(p * P_SCALE, stats, dropout, keys.key, 0)
+                        dv_acc = gemm(dv_acc, kept.to(dout.dtype), dout, PRECISION)
+
+                    # V dOᵀ, and dSᵀ Q
+                    if dk is not None:
+                        if DEPTH:
+                            dp = stream_gemm(
+                                operands.v, v_rows, keys.live, operands.dout, dout_rows, wanted, DEPTH, PRECISION
+                            )
+                            q = load_rows(operands.q, q_rows, dims, wanted)
+                        else:
+                            dp = tl.dot(v, tl.trans(dout), input_precision=PRECISION)
+                        ds = compute_ds(p, dp, stats, dropout, keys.key, 0)
+                        ds = chain_rule(ds, qk, score, sequence, rows, keys.key, None, 0)
+                        dk_acc = gemm(dk_acc, ds.to(q.dtype), q, PRECISION)
         if SEGMENT:
             dk_acc += earlier_dk
             dv_acc += earlier_dv

@@ -20,6 +20,7 @@ from headlong._backends.triton.kernels.mask import Bounds, Rows, apply_mask, cou
 from headlong._backends.triton.kernels.memory import load_rows, row_pointers, store_rows
 from headlong._backends.triton.kernels.scores import Dropout, Score, chain_rule, compute_scores, load_slopes, row_words
 from headlong._backends.triton.kernels.sequences import Batch, Grid, Sequence, find_tile
+from headlong._backends.triton.kernels.sparse import may_see, narrow
 from headlong._core.calls import COARSE_LSE
 
 _COARSE_LSE = tl.constexpr(COARSE_LSE)
@@ -42,8 +43,7 @@ def _compute_renorm(
 ) -> tl.tensor:
     """Return the rows' renormalisation factors, as `BackwardCall` defines them.
 
-    Only a tile with a coarse LSE takes this pass over its keys. A call with a bias is not packed, and its scores are in
-    natural units.
+    Only a tile with a coarse LSE takes this pass over its keys. The scores are in natural units.
     """
     number, in_tile = sequence.number, tl.arange(0, KEYS)
     coarse = (tl.abs(stats.lse) > _COARSE_LSE) & (stats.lse != float("inf"))
@@ -53,12 +53,12 @@ def _compute_renorm(
         sink_scores = tl.load(row_pointers(sinks, number, rows.query, rows.head)).to(tl.float32)
         row_sum = tl.exp(tl.minimum(sink_scores - stats.lse, 0.0))
 
-    q_rows = row_pointers(operands.q, number, rows.query, rows.head)
+    q_rows = row_pointers(operands.q, number, sequence.first_query + rows.query, rows.head)
     slopes = load_slopes(score, sequence, rows)
     for index in range(count_tiles(bounds, KEYS, False)[2] * tl.max(coarse.to(tl.int32), 0)):
         first = bounds.first_tile + index * KEYS
         wanted = within(first, in_tile, bounds.start, bounds.end)
-        k_rows = row_pointers(operands.k, number, first + in_tile, kv_head)
+        k_rows = row_pointers(operands.k, number, sequence.first_key + first + in_tile, kv_head)
         qk = stream_gemm(operands.q, q_rows, None, operands.k, k_rows, wanted, DEPTH, PRECISION)
         scores = compute_scores(qk, score, score.scale, slopes, sequence, rows, first + in_tile, 1.0)
         row_sum += tl.sum(recompute_p(apply_mask(scores, rows, first), qk, score, stats, ones, 1.0), 1)
@@ -72,7 +72,7 @@ class Outputs(NamedTuple):
     lse: View
     dlse: View | None
     delta: View  # which this kernel fills
-    sinks: View | None  # these two are for `_compute_renorm`, and None without a bias
+    sinks: View | None  # these two are for `_compute_renorm`, and None where it does not run
     min_row_sum: Value
     end: None = None
 
@@ -122,6 +122,8 @@ def query_gradients(
     if tile * ROWS >= sequence.queries.to(tl.int64) * batch.group:
         return
     rows, bounds = tile_rows(batch, sequence, kv_head, tile * ROWS, ROWS)
+    if score.sparse is not None:
+        bounds = narrow(score.sparse, sequence, rows, bounds)
     number, tokens = sequence.number, sequence.first_query + rows.query
     in_tile, values = tl.arange(0, KEYS), tl.arange(0, VALUES)
     columns = tl.arange(0, DIMS) + (column_tile.to(tl.int32) * DIMS if DEPTH else 0)
@@ -162,28 +164,31 @@ def query_gradients(
             start, end = segment_range(start, end, segment, SEGMENT)
             for index in range(start, end):
                 first = tile_start(bounds, leading, full, tl.cast(index, tl.int32), KEYS, loop == 0)
-                wanted = within(first, in_tile, bounds.start, bounds.end) if loop == 0 else None
-                k_rows = k_first + first.to(tl.int64) * operands.k.token_stride
-                v_rows = v_first + first.to(tl.int64) * operands.v.token_stride
+                if score.sparse is None or may_see(score.sparse, sequence, rows, first, KEYS):
+                    wanted = within(first, in_tile, bounds.start, bounds.end) if loop == 0 else None
+                    k_rows = k_first + first.to(tl.int64) * operands.k.token_stride
+                    v_rows = v_first + first.to(tl.int64) * operands.v.token_stride
 
-                # Q Kᵀ and dO Vᵀ
-                if DEPTH:
-                    qk = stream_gemm(operands.q, q_rows, None, operands.k, k_rows, wanted, DEPTH, PRECISION)
-                    dp = stream_gemm(operands.dout, dout_rows, None, operands.v, v_rows, wanted, DEPTH, PRECISION)
-                    k = load_rows(operands.k, k_rows, columns, wanted)
-                else:
-                    k = load_rows(operands.k, k_rows, columns, wanted)
-                    qk = tl.dot(q, tl.trans(k), input_precision=PRECISION)
-                    v = load_rows(operands.v, v_rows, values, wanted)
-                    dp = tl.dot(dout, tl.trans(v), input_precision=PRECISION)
+                    # Q Kᵀ and dO Vᵀ
+                    if DEPTH:
+                        qk = stream_gemm(operands.q, q_rows, None, operands.k, k_rows, wanted, DEPTH, PRECISION)
+                        dp = stream_gemm(operands.dout, dout_rows, None, operands.v, v_rows, wanted, DEPTH, PRECISION)
+                        k = load_rows(operands.k, k_rows, columns, wanted)
+                    else:
+                        k = load_rows(operands.k, k_rows, columns, wanted)
+                        qk = tl.dot(q, tl.trans(k), input_precision=PRECISION)
+                        v = load_rows(operands.v, v_rows, values, wanted)
+                        dp = tl.dot(dout, tl.trans(v), input_precision=PRECISION)
 
-                # dS K
-                scores = compute_scores(qk, score, score.scale, slopes, sequence, rows, first + in_tile, UNIT)
-                if loop == 0:
-                    scores = apply_mask(scores, rows, first)
-                p = recompute_p(scores, qk, score, stats, renorm, UNIT)
-                ds = compute_ds(p, dp, stats, dropout, first + in_tile)
-                acc = gemm(acc, chain_rule(ds, qk, score).to(k.dtype), k, PRECISION)
+                    # dS K
+                    scores = compute_scores(qk, score, score.scale, slopes, sequence, rows, first + in_tile, UNIT)
+                    if loop == 0:
+                        scores = apply_mask(scores, rows, first)
+                    p = recompute_p(scores, qk, score, stats, renorm, UNIT)
+                    ds = compute_ds(p, dp, stats, dropout, first + in_tile)
+                    counted = None if score.mod is None else (rows.live & (column_tile == 0))[:, None]
+                    ds = chain_rule(ds, qk, score, sequence, rows, first + in_tile, counted)
+                    acc = gemm(acc, ds.to(k.dtype), k, PRECISION)
         if SEGMENT:
             acc += earlier_acc
 

@@ -75,7 +75,9 @@ def range_cases(kind):
     return [
         kind("ranges_decode", [700, 0, 33], 1, {"key_ranges": "first_and_window"}),
         kind("ranges_spans", [300, 150], 140, spans, page_size=1),
-        kind("ranges_mixed", [900, 70, 5, 260], [1, 70, 2, 130], {"key_ranges": "random", "window": 200}, margins=(1, 2)),
+        kind(
+            "ranges_mixed", [900, 70, 5, 260], [1, 70, 2, 130], {"key_ranges": "random", "window": 200}, margins=(1, 2)
+        ),
         kind("ranges_e4m3", [400], 90, {"key_ranges": "shared_prompt"}, cache_dtype=float8_e4m3fn, scales="dynamic"),
         kind("ranges_tree", [200, 9], 7, {"key_ranges": "random"}, tree="random"),
         kind("ranges_long", [40000, 3000], 3, {"key_ranges": "shared_prompt"}, large=True, **WIDE),

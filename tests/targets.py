@@ -51,12 +51,16 @@ class Target:
             return self.name != "cuda" or self._cuda_serves_fp8(case)
         if self.name == "cuda":
             dims_fit = all(dim % 8 == 0 and dim <= 256 for dim in case.dims)
-            return dims_fit and not {"mask", "bias", "dropout_p"} & case.options.keys()
+            return dims_fit and not ({"bias", "score_mod"} & case.options.keys() and self._would_split(case))
         return True
+
+    def _would_split(self, case):
+        queries, keys = (sum(each) if case.packed else each[0] for each in zip(*case.sizes, strict=True))
+        return 0 < queries <= 8 and keys >= 512 and not case.options.get("batch_invariant")
 
     def _cuda_serves_fp8(self, case):
         dims_fit = all(dim % 16 == 0 and dim <= 256 for dim in case.dims)
-        plain = not {"mask", "bias", "dropout_p"} & case.options.keys()
+        plain = not {"score_mod", "bias", "dropout_p"} & case.options.keys()
         return plain and None not in case.formats and dims_fit
 
     def _cuda_serves_rotation(self, case):
@@ -69,7 +73,8 @@ class Target:
         queries = case.options.get("max_seqlen_q", math.inf) if case.packed else case.queries
         queries = queries if case.tree is None else min(queries, case.width)
         multiple = 16 if case.cache_dtype in FP8 else 8
-        widest = 512 if queries <= 8 and not case.options.get("batch_invariant") else 256
+        on_decode = queries <= 8 and not case.options.get("batch_invariant") and "key_ranges" not in case.options
+        widest = 512 if on_decode else 256
         return (
             case.cache_dtype in (None, *FP8)
             and case.pool not in ("odd_rows", "unaligned", "every_other")

@@ -48,12 +48,16 @@ def test_random_scores_and_their_derivatives():
         with torch.no_grad():  # PyTorch divides integers in fp32, hence the tolerance
             torch.testing.assert_close(run(drawn.function, scores), expected, **close)
             text, call = traced(drawn.function)
-            sums = {number: torch.zeros(x.numel(), dtype=torch.float64) for number, x in enumerate(call.captured.tensors())}
+            sums = {
+                number: torch.zeros(x.numel(), dtype=torch.float64) for number, x in enumerate(call.captured.tensors())
+            }
             ds = chain_rule(differentiate(lower(text), 255), call, Indices(*INDICES), scores, upstream.clone(), sums)
         torch.testing.assert_close(ds, gradients[0], **close)
         for leaf, gradient in zip(leaves[1:], gradients[1:], strict=True):
             found = [sums[number] for number, tensor in enumerate(call.captured) if tensor is leaf]
-            torch.testing.assert_close(sum(found, torch.zeros_like(leaf).flatten()), gradient.flatten(), **close | {"atol": 1e-3})
+            torch.testing.assert_close(
+                sum(found, torch.zeros_like(leaf).flatten()), gradient.flatten(), **close | {"atol": 1e-3}
+            )
 
 
 def test_the_random_functions_reach_every_operator():
@@ -77,6 +81,16 @@ def test_dynamo_traces_the_same_function(kind):
         scores = randn(*SHAPE, dtype=torch.float64) if kind == "score_mod" else None
         (found,) = evaluate(lower(text), [lower(text).result], call, Indices(*INDICES), scores)
         assert torch.equal(found.expand(SHAPE), run(drawn.function, scores)), drawn.source
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_dynamo_traces_pythons_abs():
+    def text(x):
+        return trace("mask_mod", lambda b, h, i, j: abs(abs(i - j)) < abs(h), None, CPU, []), x + 1
+
+    graph = lower(torch.compile(text, fullgraph=True, backend="eager")(torch.ones(1))[0])
+    (found,) = evaluate(graph, [graph.result], traced(lambda s, *_: s)[1], Indices(*INDICES))
+    assert torch.equal(found, (INDICES[2] - INDICES[3]).abs() < INDICES[1])
 
 
 def test_an_operator_in_place_changes_every_name_of_its_tensor():

@@ -48,7 +48,8 @@ class BackwardCall(NamedTuple):
     - A row whose LSE is +inf, FlashAttention-2's mark of an empty row, is like one whose LSE is -inf.
     - A key that no query sees gets a `dk` and `dv` of 0, whatever k and v hold where `Spec` allows anything.
     - A bad sequence gets a `dq` of NaN, and a `dk` and `dv` of 0 or NaN.
-    - Key offsets that fall may make every sequence NaN, also where the one that falls is out of range.
+    - Key offsets that fall may make every sequence NaN, also where the one that falls is out of range. With
+      `key_ranges`, so may query offsets.
     """
 
     forward: Spec  # whose `out_dtype` and `return_lse` mean nothing here

@@ -85,7 +85,8 @@ class Blocks(NamedTuple):
         """Say whether sequences may have different masks, and whether heads may."""
         function = self.function
         batch, heads = (
-            any(counts.shape[axis] > 1 for counts, _ in self.lists()) or (function is not None and function.reads(index))
+            any(counts.shape[axis] > 1 for counts, _ in self.lists())
+            or (function is not None and function.reads(index))
             for axis, index in enumerate((BATCH, HEAD))
         )
         return batch, heads

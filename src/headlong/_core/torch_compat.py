@@ -6,6 +6,7 @@ raises an error when the feature is used. Nothing here fails at import.
 
 import ctypes
 import functools
+import operator
 import pkgutil
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -179,6 +180,23 @@ def is_constant(number: Any) -> bool:
     from torch.fx.experimental.symbolic_shapes import has_static_value
 
     return has_static_value(number)
+
+
+def argument_of_abs(value: Tensor, known: list[Tensor]) -> int:
+    """Under Dynamo, return i if `value` is `abs(known[i])`, and otherwise -1. PyTorch 2.14's hides `abs` from modes."""
+    from torch._dynamo.comptime import comptime
+
+    place = -1
+    comptime(_find_argument_of_abs)
+    return place
+
+
+def _find_argument_of_abs(context: Any) -> None:
+    node = context.get_local("value").as_proxy().node
+    nodes = [proxy.node for proxy in context.get_local("known").as_proxy()]
+    while node.target is operator.abs and node not in nodes:
+        if (node := node.args[0]) in nodes:
+            set_traced_locals(context, place=nodes.index(node))
 
 
 # ---- transformers in a traced graph.

@@ -71,4 +71,6 @@ def _run_or_repeat(values: Any) -> Any:
 
 
 _FOR_FP8 = ("forward.scales.",)
-backward_op = define_backward_op("attention_backward", BackwardCall, _run_or_repeat, 6, "headlong's attention", _FOR_FP8)
+backward_op = define_backward_op(
+    "attention_backward", BackwardCall, _run_or_repeat, 6, "headlong's attention", _FOR_FP8
+)

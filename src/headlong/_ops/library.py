@@ -85,7 +85,9 @@ def _all_tensors(first: Tensor, *others: Tensor | None) -> tuple[Tensor, ...]:
     return first, *(first.new_empty(0) if other is None else other for other in others)
 
 
-def define_backward_op(name: str, record: Any, run: Run, outputs: int, subject: str, omitted: tuple[str, ...] = ()) -> Any:
+def define_backward_op(
+    name: str, record: Any, run: Run, outputs: int, subject: str, omitted: tuple[str, ...] = ()
+) -> Any:
     """Define an op that gives the gradients of `subject` and has no derivative itself.
 
     PyTorch's disk cache knows a graph by its forward ops alone. So if this op's arguments change and those of its
@@ -122,7 +124,9 @@ def with_func_gradients(op: Any, setup_context: Callable[..., None], backward: C
     return call
 
 
-def define_mutating_op(name: str, record: Any, run: Run, written: tuple[str, ...], has_outputs: bool, omitted: tuple[str, ...] = ()) -> Any:
+def define_mutating_op(
+    name: str, record: Any, run: Run, written: tuple[str, ...], has_outputs: bool, omitted: tuple[str, ...] = ()
+) -> Any:
     """Define `torch.ops.headlong.<name>`, which stores the record's `k` and `v` in its fields named `written`.
 
     Those are the caches, and then any dynamic scales. Other scales may be shared or expanded, so they must not count as

@@ -1,5 +1,6 @@
 """The host's side of `kernels/attention`: tensors that the kernels can read, and a `Spec`'s parts as their structs."""
 
+import copy
 import functools
 import math
 from collections.abc import Mapping
@@ -84,9 +85,11 @@ def decline(kernel: Kernel, call: Spec, sizes: Mapping[str, int] = {}) -> str | 
     q, kv, sequences = call.q, call.kv, call.batch if call.packed else 0
     *_, heads, head_dim = q.shape
     sizes = {"packed sequences": sequences, "rows": q.numel() // head_dim + sequences * heads, **sizes}
+    if call.masks_elements:
+        sizes["keys under a mask"] = kv.capacity
     if (reason := kernel.decline(q, kv.k, kv.v, features=call.features(), sizes=sizes)) is not None:
         return reason
-    for tensor in (*call.sequences.index_tensors().values(), kv.block_table):
+    for tensor in (*call.sequences.index_tensors().values(), kv.block_table, call.mask.ranges, *call.blocks[:4]):
         if tensor is not None and not is_narrow(tensor):
             return "it needs index tensors whose entries are less than 2 GiB apart"
     return None
@@ -102,6 +105,12 @@ class Problem:
         self.call, self.out, self.lse = call, out, lse
         k, v, paged = call.kv.k, call.kv.v, call.kv.paged  # a cache that is not aligned has been declined
         self.q, (self.k, self.v) = readable(call.q), (k, v) if paged and k.numel() else (readable(k), readable(v))
+
+    def of(self, call: Spec) -> "Problem":
+        """Return the same tensors for a call with other options."""
+        other = copy.copy(self)
+        other.call = call
+        return other
 
     def fields(
         self, short_queries: int = 0, snapshot: Scratch | None = None, pools: bool = True, read_once: bool = True

@@ -1,5 +1,7 @@
 """The gradients of dense and packed attention."""
 
+import torch
+
 from headlong._backends.cuda import arguments, registry
 from headlong._backends.cuda.jit.program import Program
 from headlong._backends.cuda.sm90 import backward
@@ -8,7 +10,13 @@ from headlong._core.calls import BackwardCall, Gradients, Plan, Repeat
 
 def decline(call: BackwardCall) -> str | None:
     work_tiles = backward.kv_tiles(call.forward) * call.forward.q.shape[-2]  # each query head with each KV tile
-    return arguments.decline(registry.BACKWARD, call.forward, {"work tiles": work_tiles})
+    forward, bias = call.forward, call.forward.score.bias if call.wants_dbias else None
+    # A bias that has an element for each score gets one term in each.
+    shared = bias is not None and bias.numel() < forward.q.shape[:-1].numel() * forward.k.shape[1]
+    if (call.wanted_captured or shared) and call.deterministic:
+        return "it adds to the gradient of a broadcast bias or a captured tensor in any order, so not with deterministic=True"
+    learned = sum(span.stop - span.start for span in forward.captured.spans(call.wanted_captured).values())
+    return arguments.decline(registry.BACKWARD, forward, {"work tiles": work_tiles, "learned elements": learned})
 
 
 def plan(call: BackwardCall) -> Plan:
@@ -16,7 +24,17 @@ def plan(call: BackwardCall) -> Plan:
     return backward.plan(call.forward)._replace(copies=arguments.copies(q=q, k=k, v=v, out=call.out, dout=call.dout))
 
 
-def run(call: BackwardCall, gradients: Gradients) -> Repeat:
-    program = Program(call.device)
-    backward.add(program, call, gradients)
-    return program.run()
+def run(call: BackwardCall, gradients: Gradients) -> Repeat | None:
+    program, dbias, dcaptured = Program(call.device), gradients.dbias, gradients.dcaptured
+    if dbias is None and dcaptured is None:
+        backward.add(program, call, gradients)
+        return program.run()
+    sums = dbias if dbias is None or dbias.dtype == torch.float32 else torch.empty_like(dbias, dtype=torch.float32)
+    backward.add(program, call, gradients._replace(dbias=sums))
+    for each in (sums, dcaptured):
+        if each is not None:
+            each.zero_()
+    program.run()
+    if dbias is not None and sums is not dbias:
+        dbias.copy_(sums)  # type: ignore[arg-type]
+    return None

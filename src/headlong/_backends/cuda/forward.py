@@ -12,6 +12,13 @@ _MANY_KEYS = 512  # by estimate, the forward kernel takes fewer in about the tim
 
 
 def decline(call: Spec) -> str | None:
+    if (
+        call.score.unbounded
+        and 0 < call.most_queries <= decode.MAX_QUERIES
+        and call.k.shape[-3] >= _MANY_KEYS
+        and not call.batch_invariant
+    ):
+        return "it splits the keys of so few queries only without a bias or score_mod"
     return arguments.decline(forward.kernel(call), call)
 
 
@@ -39,5 +46,5 @@ def _decode_shape(call: Spec) -> decode.Shape | None:
     if call.packed or call.q.dtype not in registry.DECODE.dtypes or not few_over_many:
         return None
     shape = decode.choose_shape(call, call.q.shape[1])
-    declined = registry.DECODE.decline(call.q, sizes=decode.sizes(call, shape))
+    declined = registry.DECODE.decline(call.q, features=call.features(), sizes=decode.sizes(call, shape))
     return None if declined or paged.is_too_tall(call, shape) else shape

@@ -20,7 +20,8 @@ class _Kernels(NamedTuple):
 
 
 def decline(call: Spec, step: bool = False) -> str | None:
-    if (reason := arguments.decline(registry.DECODE, call)) is not None:  # which serves all that the other does
+    # Without ranges, the decode kernel serves all that the other does.
+    if (reason := arguments.decline(registry.FORWARD if call.masks_elements else registry.DECODE, call)) is not None:
         return reason
     if call.k.numel() and not (arguments.is_aligned(call.k) and arguments.is_aligned(call.v)):
         return "it needs a cache whose rows are contiguous and 16-byte aligned"
@@ -73,6 +74,8 @@ def choose_kernels(call: Spec, step: bool = False) -> _Kernels:
 
     The decode kernel takes on a `step` only where it serves every sequence.
     """
+    if call.masks_elements:
+        return _Kernels(None, forward=True)
     most = max(call.most_queries, 1)
     few = most <= (decode.choose_shape(call, None).queries if call.batch_invariant else decode.MAX_QUERIES)
     if few and not is_too_tall(call, shape := decode.choose_shape(call, most, step)):

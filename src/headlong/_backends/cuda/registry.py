@@ -55,15 +55,23 @@ class Kernel(NamedTuple):
 _HALF = (torch.bfloat16, torch.float16)
 _FLOAT = (*_HALF, torch.float32)
 _ATTENTION = ("packed", "windows", "softcap", "ALiBi", "sinks")
+_MASKS = ("key ranges", "BlockMask", "mask")
+_SCORES = ("score_mod", "bias", "dropout")
 _CACHE = (*_ATTENTION, "paged", "FP8 cache", "dynamic scales", "draft trees")
 
 # The kernels count these in 32 bits. A row is one head of one token, and each packed sequence pads the rows by a token.
 _ROWS = {"rows": 2**30}
 _BATCH = {**_ROWS, "packed sequences": 2**22}
+_LISTED = {**_BATCH, "keys under a mask": 2**24}
 
-FORWARD = Kernel("sm90/forward", "persistent, TMA and wgmma", _HALF, _CACHE, 256, _BATCH)
+FORWARD = Kernel("sm90/forward", "persistent, TMA and wgmma", _HALF, (*_CACHE, *_MASKS, *_SCORES), 256, _LISTED)
 FORWARD_FP8 = Kernel(
-    "sm90/forward_fp8", "persistent, TMA and wgmma", FP8_DTYPES, (*_ATTENTION, "FP8 keys", "FP8 output"), 256, _BATCH
+    "sm90/forward_fp8",
+    "persistent, TMA and wgmma",
+    FP8_DTYPES,
+    (*_ATTENTION, "FP8 keys", "FP8 output", *_MASKS),
+    256,
+    _LISTED,
 )
 DECODE = Kernel(
     "sm90/decode",
@@ -76,8 +84,17 @@ DECODE = Kernel(
 )
 MERGE_SPLITS = Kernel("smxx/merge_splits", "a merge of the forward kernel's KV splits", _HALF)
 WIDEN_KV = Kernel("smxx/widen_kv", "FP8 keys and values in 16 bits, for a long prefill", _HALF)
-BACKWARD = Kernel("sm90/backward", "persistent, TMA and wgmma", _HALF, _ATTENTION, 256, {**_BATCH, "work tiles": 2**30})
+BACKWARD = Kernel(
+    "sm90/backward",
+    "persistent, TMA and wgmma",
+    _HALF,
+    (*_ATTENTION, *_MASKS, *_SCORES),
+    256,
+    {**_LISTED, "work tiles": 2**30, "learned elements": 2**30},
+)
 BACKWARD_PREPROCESS = Kernel("sm90/backward_preprocess", "delta, and the gradients of unseen rows", _HALF)
+BLOCK_STATES = Kernel("smxx/block_states", "a BlockMask's lists as a table", (*_HALF, *FP8_DTYPES))
+TILE_MAP = Kernel("smxx/tile_map", "the tiles that a mask leaves", (*_HALF, *FP8_DTYPES))
 # A lane of these three holds 16 columns.
 APPEND_KV = Kernel("smxx/append_kv", "norm, RoPE and store", _HALF, max_head_dim=512, limits=_ROWS)
 ROTATE = Kernel("smxx/rotate", "norm and RoPE", _HALF, max_head_dim=512, limits=_ROWS)

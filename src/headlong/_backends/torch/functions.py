@@ -56,7 +56,9 @@ def evaluate(
         op, kind, sources, value = graph.nodes[index]
         inputs = [values[source] for source in sources]
         if op in ("number", "constant"):
-            values[index] = torch.full((), value, dtype=torch.float64 if kind == "float" else dtypes[kind], device=call.device).to(dtypes[kind])
+            values[index] = torch.full(
+                (), value, dtype=torch.float64 if kind == "float" else dtypes[kind], device=call.device
+            ).to(dtypes[kind])
         elif op == "load":
             tensor = call.captured.tensors()[int(value)]
             values[index] = tensor[tuple(_in_range(tensor, inputs))].to(dtypes[kind])
@@ -83,12 +85,17 @@ def chain_rule(
     Where `ds` is 0 the derivatives do not count. For a hidden key they may be NaN.
     """
     assert graph.derivative is not None
-    wanted = [graph.derivative, *(each for load, partial in graph.partials for each in (partial, *graph.nodes[load].inputs))]
+    wanted = [
+        graph.derivative,
+        *(each for load, partial in graph.partials for each in (partial, *graph.nodes[load].inputs)),
+    ]
     values, unused = dict(zip(wanted, evaluate(graph, wanted, call, indices, scores), strict=True)), ds == 0
     for load, partial in graph.partials:
         number = int(graph.nodes[load].value)
         tensor, place = call.captured.tensors()[number], ds.new_zeros(1, dtype=torch.int64)
-        for index, size in zip(_in_range(tensor, [values[each] for each in graph.nodes[load].inputs]), tensor.shape, strict=True):
+        for index, size in zip(
+            _in_range(tensor, [values[each] for each in graph.nodes[load].inputs]), tensor.shape, strict=True
+        ):
             place = place * size + index
         terms = (ds * values[partial]).masked_fill_(unused, 0).sum_to_size(place.shape).flatten()
         # Each of these adds in a fixed order on its own kind of device.

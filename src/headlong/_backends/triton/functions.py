@@ -16,7 +16,16 @@ from headlong._core.flex import Captured
 from headlong._core.functions.graph import HEAD, INPUTS, KEY, QUERY, Graph, Node
 
 _DTYPES = {"bool": "tl.int1", "int32": "tl.int32", "int64": "tl.int64", "float": "tl.float32"}
-_SIGNS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "shift_left": "<<", "shift_right": ">>"}
+_SIGNS = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "shift_left": "<<",
+    "shift_right": ">>",
+}
 _SIGNS |= {"lt": "<", "le": "<=", "eq": "=="}
 _EXPRESSIONS = {
     **{op: f"{{0}} {sign} {{1}}" for op, sign in _SIGNS.items()},
@@ -53,7 +62,12 @@ def describe(graph: Graph | None, captured: Captured, gradients: dict[int, Tenso
     places = []
     for number, tensor in enumerate(captured.tensors()):
         places.append(len(arguments))
-        arguments += tensor, *tensor.shape, *tensor.stride(), *([gradients[number]] if number in (gradients or ()) else ())  # type: ignore[index]
+        arguments += (
+            tensor,
+            *tensor.shape,
+            *tensor.stride(),
+            *([gradients[number]] if number in (gradients or ()) else ()),
+        )  # type: ignore[index]
     return Function(*_compile(structure, tuple(places)), tuple(arguments))
 
 
@@ -82,10 +96,17 @@ def _expression(node: Node, places: Sequence[int]) -> str:
     if node.op == "number":
         return f"tl.full([], arguments[{1 + node.value}], {dtype})"
     if node.op == "constant":
-        return f"tl.full([], {node.value!r}, {dtype})" if math.isfinite(node.value) else f"tl.full([], float('{node.value}'), {dtype})"
+        return (
+            f"tl.full([], {node.value!r}, {dtype})"
+            if math.isfinite(node.value)
+            else f"tl.full([], float('{node.value}'), {dtype})"
+        )
     if node.op == "load":
         first, rank = places[int(node.value)], len(inputs)
-        terms = (f" + in_range({x}, arguments[{first + 1 + axis}]) * arguments[{first + 1 + rank + axis}]" for axis, x in enumerate(inputs))
+        terms = (
+            f" + in_range({x}, arguments[{first + 1 + axis}]) * arguments[{first + 1 + rank + axis}]"
+            for axis, x in enumerate(inputs)
+        )
         inputs = [f"tl.load(arguments[{first}]{''.join(terms)})"]
     if node.op in ("cast", "load"):
         return f"~({inputs[0]} == 0)" if node.kind == "bool" else f"{inputs[0]}.to({dtype})"

@@ -54,7 +54,9 @@ def _lower_line(builder: Builder, name: str, dtype: torch.dtype, operands: list[
         if kind == "bool":
             return builder.add("constant", kind, value=int(bool(value)))
         half = 2**31 if kind == "int32" else 2**63
-        return builder.add("number", kind, value=float(value) if kind == "float" else (int(value) + half) % (2 * half) - half)
+        return builder.add(
+            "number", kind, value=float(value) if kind == "float" else (int(value) + half) % (2 * half) - half
+        )
 
     if name == "load":
         slot, *indices = operands

@@ -49,7 +49,9 @@ class _Traced(NamedTuple):
     indices: tuple[str, ...] = ()
 
 
-def trace(name: str, function: Any, score_dtype: torch.dtype | None, device: torch.device, captured: list[Tensor]) -> str:
+def trace(
+    name: str, function: Any, score_dtype: torch.dtype | None, device: torch.device, captured: list[Tensor]
+) -> str:
     """Trace a `score_mod`, or with no `score_dtype` a `mask_mod`. The tensors that it reads join `captured`."""
     if not callable(function):
         raise checks.wrong_type(name, function, "a function")
@@ -65,7 +67,9 @@ def trace(name: str, function: Any, score_dtype: torch.dtype | None, device: tor
             raise tracer.fault
     operand, found = tracer.operand(result, "its result")
     if score_dtype is None and found != torch.bool and not isinstance(found, bool):
-        raise TypeError(f"{name} gives {found if isinstance(found, torch.dtype) else 'a number'}; it must give torch.bool")
+        raise TypeError(
+            f"{name} gives {found if isinstance(found, torch.dtype) else 'a number'}; it must give torch.bool"
+        )
     tracer.write("to", torch.bool if score_dtype is None else torch.float64, [operand])
     return "\n".join(tracer.lines)
 
@@ -77,6 +81,7 @@ class _Tracer(TorchFunctionMode):
         self.lines: list[str] = []
         self.fault: TypeError | None = None
         self.traced: dict[Tensor, _Traced] = {}
+        self.changed: dict[Tensor, None] = {}  # in place
         self.slots: dict[Tensor, int] = {}
 
     def __torch_function__(
@@ -90,7 +95,9 @@ class _Tracer(TorchFunctionMode):
 
     def dispatch(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         name = "".join([function.__name__])  # Dynamo cannot call a method of the name itself
-        given = [part for each in (*args, *kwargs.values()) for part in (each if isinstance(each, (tuple, list)) else [each])]
+        given = [
+            part for each in (*args, *kwargs.values()) for part in (each if isinstance(each, (tuple, list)) else [each])
+        ]
         if name in _QUERIES or not any(self.is_traced(each) for each in given):
             # A stand-in's device is the call's.
             args = [self.device if isinstance(each, torch.device) and each == _META else each for each in args]
@@ -113,6 +120,7 @@ class _Tracer(TorchFunctionMode):
         if not in_place:
             return result
         self.traced[args[0]] = self.traced[self.call("to", [result, args[0].dtype], {})]
+        self.changed[args[0]] = None
         return args[0]
 
     def call(self, name: str, args: list[Any], options: Mapping[str, Any]) -> Tensor:
@@ -126,12 +134,17 @@ class _Tracer(TorchFunctionMode):
                 raise self.refusal("the name of a tensor type")
             return self.write("detach" if name == "detach" else "to", dtype, [self.operand(args[0], name)[0]])
         if name in _FILLS:
-            if name.startswith("new") and tuple(options.get("size", args[1] if len(args) > 1 else ())) not in ((), (1,)):
+            if name.startswith("new") and tuple(options.get("size", args[1] if len(args) > 1 else ())) not in (
+                (),
+                (1,),
+            ):
                 raise self.refusal(f"{name} with more than one element")
             value = options.get("fill_value", args[-1]) if _FILLS[name] is None else _FILLS[name]
             return self.write("to", options.get("dtype") or args[0].dtype, [self.operand(value, name)[0]])
         if name == "clamp":
-            low, high = (options.get(key, args[place] if len(args) > place else None) for place, key in ((1, "min"), (2, "max")))
+            low, high = (
+                options.get(key, args[place] if len(args) > place else None) for place, key in ((1, "min"), (2, "max"))
+            )
             result = args[0] if low is None else self.call("clamp_min", [args[0], low], {})
             return result if high is None else self.call("clamp_max", [result, high], {})
         if name in ("maximum", "minimum") and not all(isinstance(each, Tensor) for each in args):
@@ -192,7 +205,9 @@ class _Tracer(TorchFunctionMode):
                     f"of 1 to {MAX_LENGTH} each"
                 )
             if len(self.captured) == MAX_CAPTURED:
-                raise ValueError(f"{self.name} captures too many tensors; a call's functions may read {MAX_CAPTURED} in all")
+                raise ValueError(
+                    f"{self.name} captures too many tensors; a call's functions may read {MAX_CAPTURED} in all"
+                )
             self.slots[tensor] = len(self.captured)
             self.captured.append(tensor if self.differentiable or not tensor.requires_grad else tensor.detach())
         return self.write("load", tensor.dtype, [str(self.slots[tensor]), *indices])
@@ -234,7 +249,13 @@ class _Tracer(TorchFunctionMode):
         return tensor
 
     def is_traced(self, value: object) -> bool:
-        return isinstance(value, Tensor) and value in self.traced
+        if not isinstance(value, Tensor):
+            return False
+        if torch.compiler.is_dynamo_compiling() and value not in self.traced and value.is_meta:
+            known = [each for each in self.traced if each not in self.changed]  # since the `abs` may have come first
+            if (place := torch_compat.argument_of_abs(value, known)) >= 0:
+                self.traced[value] = self.traced[self.apply("abs", [known[place]], {})]
+        return value in self.traced
 
     def refusal(self, what: str) -> NotImplementedError:
         return NotImplementedError(f"{self.name} uses {what}, which headlong cannot compile into a kernel")

@@ -11,7 +11,7 @@ import torch
 
 KERNEL_FOLDER = Path(__file__).parent.parent / "kernels"
 
-_GENERATED = ("constants.cuh", "instructions.cuh")
+_GENERATED = ("constants.cuh", "instructions.cuh", "user_functions.cuh")
 
 Constants = Mapping[str, int | bool | torch.dtype]
 
@@ -24,10 +24,17 @@ class Source(NamedTuple):
     threads: int
     shared_bytes: int
     instructions: str  # its wgmma wrappers
+    functions: str = ""  # a call's `score_mod` and `mask_mod`
 
     @classmethod
     def of(
-        cls, path: str, constants: Constants, threads: int, shared_bytes: int = 0, instructions: str = ""
+        cls,
+        path: str,
+        constants: Constants,
+        threads: int,
+        shared_bytes: int = 0,
+        instructions: str = "",
+        functions: str = "",
     ) -> "Source":
         """The kernel reads `constants` by their names in capitals."""
         literals = (
@@ -39,6 +46,7 @@ class Source(NamedTuple):
             threads,
             shared_bytes,
             instructions,
+            functions,
         )
 
     @property
@@ -47,7 +55,7 @@ class Source(NamedTuple):
 
     def files(self) -> dict[str, str]:
         """Return the kernel's file and all that it includes, by the names that `#include` uses."""
-        generated = f'#pragma once\n#include "common.cuh"\n{self.constants}', self.instructions
+        generated = f'#pragma once\n#include "common.cuh"\n{self.constants}', self.instructions, self.functions
         return included(f"{self.path}.cu") | dict(zip(_GENERATED, generated, strict=True))
 
     def fingerprint(self, architecture: str) -> str:

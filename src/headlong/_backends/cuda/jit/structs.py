@@ -1,7 +1,7 @@
 """A kernel's arguments, packed by name from the one list of their fields: its `struct Arguments` in C++.
 
 The fields of such a struct, and of those inside it, come first in it and end at a blank line. The compiler checks each
-offset that is worked out here.
+offset that is worked out here. An `Optional` field of `Arguments` is there if the constant that it names is true.
 """
 
 import functools
@@ -64,10 +64,17 @@ _POINTER = Type("pointer", 8)
 _CODES = {"int": "i", "u32": "I", "i64": "q", "u64": "Q", "float": "f", "Format": "i"}
 _SIMPLE = {name: Type(name, struct.calcsize(code), code) for name, code in _CODES.items()}
 _SIMPLE["TensorMap"] = Type("TensorMap", 128)  # aligned to 64 bytes
+_SIMPLE["Absent"] = Type("Absent", 1)
 
 
 def arguments_of(source: Source) -> Type:
-    return _read(source.path, "Arguments")
+    return _arguments(source.path, source.constants)
+
+
+@functools.lru_cache(maxsize=1024)
+def _arguments(path: str, constants: str) -> Type:
+    flags = re.findall(r"Optional<(\w+)", _body(path, "Arguments"))
+    return _read(path, "Arguments", tuple(flag for flag in flags if f" {flag} = true;" in constants))
 
 
 @functools.cache
@@ -92,11 +99,18 @@ def assertions(kind: Type) -> Iterator[str]:
 
 
 @functools.cache
-def _read(path: str, name: str) -> Type:
+def _body(path: str, name: str) -> str:
+    return re.sub(
+        r"//.*|\bconst\b", "", re.split(r"\n\n|\n};", _text(path).split(f"\nstruct {name} {{")[1], maxsplit=1)[0]
+    )
+
+
+@functools.cache
+def _read(path: str, name: str, flags: tuple[str, ...] = ()) -> Type:
     if name in _SIMPLE:
         return _SIMPLE[name]
     body = re.sub(
-        r"//.*|\bconst\b", "", re.split(r"\n\n|\n};", _text(path).split(f"\nstruct {name} {{")[1], maxsplit=1)[0]
+        r"Optional<(\w+), (\w+)>", lambda found: found[2] if found[1] in flags else "Absent", _body(path, name)
     )
     members = {}
     for base, declarators in re.findall(r"(\w+)([^;]+);", body):

@@ -24,14 +24,29 @@ struct Optional {
   Part part;
 
   DEVICE Part& operator*() { return part; }
+  DEVICE const Part& operator*() const { return part; }
   DEVICE const Part* operator->() const { return &part; }
 };
 
 template <class Part>
 struct Optional<false, Part> {
   DEVICE Part& operator*() { return *reinterpret_cast<Part*>(this); }
+  DEVICE const Part& operator*() const { return *reinterpret_cast<const Part*>(this); }
   DEVICE const Part* operator->() const { return reinterpret_cast<const Part*>(this); }
 };
+
+template <bool CONDITION, class First, class Second>
+struct Conditional {
+  using Type = First;
+};
+
+template <class First, class Second>
+struct Conditional<false, First, Second> {
+  using Type = Second;
+};
+
+// A word with its lowest `count` bits set, for any count.
+DEVICE u32 low_bits(int count) { return __funnelshift_lc(~0u, 0u, max(count, 0)); }
 
 DEVICE int clamp(int value, int low, int high) { return min(max(value, low), high); }
 

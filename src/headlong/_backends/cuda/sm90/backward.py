@@ -6,19 +6,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headlong._backends.cuda import registry
+from headlong._backends.cuda import elementwise, registry
 from headlong._backends.cuda.arguments import INT_MAX, Fields, Problem, heads, readable
 from headlong._backends.cuda.jit import tensor_maps
 from headlong._backends.cuda.jit.program import Mapped, Program, Scratch
 from headlong._backends.cuda.jit.source import Constants, Source
 from headlong._backends.cuda.jit.tensor_maps import PANEL_COLUMNS, Layout
 from headlong._backends.cuda.jit.wgmma import wgmma_header
+from headlong._backends.cuda.sm90 import forward as forward_kernel
 from headlong._backends.cuda.sm90 import round_up
 from headlong._backends.cuda.sm90.backward_tiles import TILE_KEYS, Pass, Sizes, choose_passes, choose_slices
 from headlong._core.calls import BackwardCall, Gradients, Plan
 from headlong._core.spec import Spec
 
-_THREADS = 384
+_THREADS, _WORK_STAGES = 384, 2
 _QUERY_GROUP, _KEY_GROUP = 8, 16  # as in kernels/sm90/backward/accumulators.cuh
 _SCHEDULER_COUNTERS = 2  # one for each pass
 
@@ -37,6 +38,7 @@ class Variant(NamedTuple):
     packed: bool
     nonlinear: bool
     biased: bool
+    elements: elementwise.Variant = elementwise.PLAIN
 
 
 class _Accumulator(NamedTuple):
@@ -59,17 +61,24 @@ class _Accumulator(NamedTuple):
         )
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def source(variant: Variant, shape: Pass) -> Source:
-    constants = variant._asdict() | shape._asdict() | {"shared_bytes": shape.shared_bytes}
+    constants = (
+        variant._asdict() | variant.elements.constants() | shape._asdict() | {"shared_bytes": shape.shared_bytes}
+    )
+    del constants["elements"]
     instructions = wgmma_header(shape.widths, variant.input_format)
-    return Source.of(registry.BACKWARD.path, constants, _THREADS, shape.shared_bytes, instructions)
+    return Source.of(
+        registry.BACKWARD.path, constants, _THREADS, shape.shared_bytes, instructions, variant.elements.functions
+    )
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def preprocess_source(variant: Variant, output_format: torch.dtype) -> Source:
     constants: Constants = {
-        **dict(zip(variant._fields[:3], variant, strict=False)),  # the score does not matter
+        **dict(zip(variant._fields[:3], variant, strict=False)),
+        "listed": variant.elements.listed,
+        "unbounded": variant.elements.unbounded,
         "output_format": output_format,
         "threads": _PREPROCESS_THREADS,
         "tokens": _CTA_TOKENS,
@@ -80,13 +89,19 @@ def preprocess_source(variant: Variant, output_format: torch.dtype) -> Source:
 
 
 def plan(call: Spec) -> Plan:
-    first, *others = choose_passes(call.q.shape[-1], call.v.shape[-1], call.score.nonlinear)
+    first, *others = _passes(call)
     slices = choose_slices(_sizes(call), registry.target(call.device).sms)
+    earlier = f"{registry.FORWARD.name} for any rows whose LSE is too coarse, then " * call.score.unbounded
     return Plan(
-        kernel=f"{registry.BACKWARD} at head dims {first.head_dim}/{first.value_dim}"
+        kernel=f"{earlier}{elementwise.kernels(call)}{registry.BACKWARD} at head dims {first.head_dim}/{first.value_dim}"
         f"{', with a second launch for dv' if others else ''}, after {registry.BACKWARD_PREPROCESS.name}",
         tiles=f"{TILE_KEYS} keys × {first.tile_queries} queries, for {slices.heads_per_slice} heads in turn",
     )
+
+
+def _passes(call: Spec) -> tuple[Pass, ...]:
+    score, dropout = call.score, call.score.dropout_p > 0
+    return choose_passes(call.q.shape[-1], call.v.shape[-1], score.nonlinear or score.unbounded or dropout, dropout)
 
 
 def kv_tiles(call: Spec) -> int:
@@ -96,9 +111,10 @@ def kv_tiles(call: Spec) -> int:
 
 
 def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
+    """The kernel adds to `dbias` and `dcaptured`, which must be fp32 zeros."""
     forward, score, sizes = call.forward, call.forward.score, _sizes(call.forward)
     problem, dout = Problem(forward, readable(call.out), call.lse.contiguous()), readable(call.dout)
-    passes = choose_passes(sizes.head_dim, sizes.value_dim, score.nonlinear)
+    passes = _passes(forward)
     slices = choose_slices(sizes, program.target.sms)
     single_heads = sizes.sequences * sizes.heads - slices.wide_slices * slices.heads_per_slice
     work_tiles = kv_tiles(forward) * (slices.wide_slices + single_heads) // sizes.sequences * slices.max_q_splits
@@ -114,7 +130,12 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
     snapshot = counters.then(4 * len(indices) * (sizes.sequences + 1) * any(tensor is not None for tensor in indices))
     dq_sums = snapshot.then(4 * dq.floats)
     dkv_sums = dq_sums.then(4 * dkv.floats)
-    variant = Variant(forward.q.dtype, call.grad_dtype, forward.packed, score.nonlinear, score.alibi_slopes is not None)
+    rows = dkv_sums.then(16 * call.lse.numel() * score.unbounded)
+    options = score.nonlinear, score.alibi_slopes is not None, elementwise.Variant.of(forward, call)
+    variant, ctas = (
+        Variant(forward.q.dtype, call.grad_dtype, forward.packed, *options),
+        min(work_tiles, program.target.sms),
+    )
 
     batch = 1 if forward.packed else forward.batch
     query_ctas, key_ctas = (-(-batch * tensor.shape[-3] // _CTA_TOKENS) for tensor in (problem.q, problem.k))
@@ -134,16 +155,27 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
         snapshot=snapshot,
         query_ctas=query_ctas,
         dense_batch=batch,
+        rows=rows,
     )
+    elements = None
+    if variant.elements != elementwise.PLAIN:
+        elements = elementwise.Elementwise(program, forward, rows, call.wanted_captured)
+    if elements is not None and score.unbounded:
+        results = dict(rows=rows, delta=gradients.delta, whole_rows=call.whole_rows)
+        undropped = forward._replace(score=score._replace(dropout_p=0.0), out_dtype=forward.q.dtype)
+        forward_kernel.add(program, problem.of(undropped), renormalising=(elements, results))
+    sums = dict(rows=rows, dbias=elementwise.score_tensor(gradients.dbias), dcaptured=gradients.dcaptured)
     for index, shape in enumerate(passes):
+        fields = problem.fields(snapshot=snapshot, pools=False)
+        tiling = elementwise.Tiling(shape.tile_queries, TILE_KEYS, ctas * (_WORK_STAGES + 1), backward=True)
         by_query, by_key = dict(q=problem.q, dout=dout, dq=gradients.dq), dict(k=problem.k, v=problem.v)
         by_key |= dict(dk=gradients.dk, dv=gradients.dv)
         program.add(
             source(variant, shape),
-            (min(work_tiles, program.target.sms), 1),
+            (ctas, 1),
             **{name: _map(tensor, shape.tile_queries) for name, tensor in by_query.items()},
             **{name: _map(tensor, TILE_KEYS) for name, tensor in by_key.items()},
-            problem=problem.fields(snapshot=snapshot, pools=False),
+            problem=fields,
             schedule=dict(counter=Scratch(4, 4 * index), work_tiles=work_tiles, max_tiles=INT_MAX, **slices._asdict()),
             dq_accumulator=dq.fields(dq_sums, dq_counters),
             dkv_accumulator=dkv.fields(dkv_sums, dkv_counters, first_split),
@@ -154,13 +186,24 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
             scale=score.scale,
             inverse_scale=1 / score.scale if score.scale >= _SMALLEST_SCALE else 0,
             deterministic=call.deterministic,
+            elementwise=elements and elements.fields(fields, tiling, **sums),
         )
 
 
 def _sizes(call: Spec) -> Sizes:
     *_, queries, heads, head_dim = call.q.shape
     *_, keys, kv_heads, value_dim = call.v.shape
-    return Sizes(call.packed, call.batch, queries, keys, heads, heads // kv_heads, head_dim, value_dim)
+    return Sizes(
+        call.packed,
+        call.batch,
+        queries,
+        keys,
+        heads,
+        heads // kv_heads,
+        head_dim,
+        value_dim,
+        elementwise.varies_by_head(call),
+    )
 
 
 def _dq_accumulator(sizes: Sizes, shape: Pass) -> _Accumulator:

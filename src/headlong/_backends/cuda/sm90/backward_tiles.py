@@ -12,6 +12,7 @@ from headlong._backends.cuda.sm90 import L2_BYTES, SHARED_BYTES, round_up
 TILE_KEYS = 128  # as in kernels/sm90/backward/scheduler.cuh
 
 _QUERY_BYTES = 2 * (16 + 4)  # two stages of terms and statistics
+_DROPOUT_BYTES = 2 * 16
 _BOOKKEEPING_BYTES = 512  # barriers and descriptions
 
 
@@ -25,6 +26,7 @@ class Pass(NamedTuple):
     tile_queries: int
     store_buffers: int
     dout_stages: int
+    dropout: bool = False
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -40,7 +42,13 @@ class Pass(NamedTuple):
         if self.wants_dq_dk:  # the values, two stages of dS, and dq in fp32
             tiles += TILE_KEYS * (value_row + 4 * queries)
             buffer = max(buffer, 2 * queries * key_row)
-        return round_up(tiles + self.store_buffers * buffer + queries * _QUERY_BYTES + _BOOKKEEPING_BYTES, 1024)
+        return round_up(
+            tiles
+            + self.store_buffers * buffer
+            + queries * (_QUERY_BYTES + self.dropout * _DROPOUT_BYTES)
+            + _BOOKKEEPING_BYTES,
+            1024,
+        )
 
     @property
     def accumulators(self) -> int:
@@ -57,7 +65,7 @@ class Pass(NamedTuple):
 
 
 @functools.cache
-def choose_passes(head_dim: int, value_dim: int, nonlinear: bool) -> tuple[Pass, ...]:
+def choose_passes(head_dim: int, value_dim: int, nonlinear: bool, dropout: bool = False) -> tuple[Pass, ...]:
     """Return one pass if dk and dv fit the registers together, and otherwise two. A tall Q tile is worth most, then a
     second store buffer, then a second stage of dout."""
     dims = round_up(head_dim, 16), round_up(value_dim, 16)
@@ -70,7 +78,7 @@ def choose_passes(head_dim: int, value_dim: int, nonlinear: bool) -> tuple[Pass,
     def fitting(wants_dq_dk: bool, wants_dv: bool, heights: tuple[int, ...]) -> Iterator[Pass]:
         # dv holds its dout to the end of a step, so it needs the second stage.
         shapes = itertools.product(heights, (2, 1), (2,) if wants_dv else (2, 1))
-        return filter(fits, (Pass(*dims, wants_dq_dk, wants_dv, *shape) for shape in shapes))
+        return filter(fits, (Pass(*dims, wants_dq_dk, wants_dv, *shape, dropout) for shape in shapes))
 
     # With 32 queries a GEMM waits for shared memory so long that a second pass costs less.
     if together := next(fitting(True, True, (128, 96, 64)), None):
@@ -89,6 +97,7 @@ class Sizes(NamedTuple):
     group: int
     head_dim: int
     value_dim: int
+    masks_by_head: bool = False
 
 
 class Slices(NamedTuple):
@@ -104,18 +113,20 @@ class Slices(NamedTuple):
 def choose_slices(sizes: Sizes, sms: int) -> Slices:
     """A wide slice spares loads of K and V, and sums of dk and dv. But its q, dout and sums of dq must stay in the L2
     cache from one tile to the next, and the work tiles must be many enough to end together."""
-    packed, sequences, queries, keys, heads, group, head_dim, value_dim = sizes
+    packed, sequences, queries, keys, heads, group, head_dim, value_dim, masks_by_head = sizes
     cached_queries = L2_BYTES // (6 * head_dim + 2 * value_dim)
     if packed:  # as if all had one length, between the mean and the longest that there may be
         queries, keys, sequences = (round(count / math.sqrt(sequences)) or 1 for count in (queries, keys, sequences))
     tiles = -(-keys // TILE_KEYS)
     # Neighbouring tiles run close enough behind each other for two heads at any length.
     cached_heads = max(cached_queries // queries, 2)
-    most = min(cached_heads, sequences * heads * tiles // (2 * sms), group)
+    most = min(cached_heads, sequences * heads * tiles // (2 * sms), 1 if masks_by_head else group)
     width = max(count for count in range(1, max(most, 1) + 1) if group % count == 0)
     # Single heads at the end fill the time that the last wide work tiles take.
     split = 0 if packed or width == 1 else min(3 * sms // (4 * tiles), sequences * heads // (2 * width))
     # Each split of the queries adds a term to dk and dv, which may have to wait for the one before.
     q_splits = max(min(sms // (sequences * heads * tiles), math.isqrt(queries // 64)), 1)
+    if masks_by_head:  # the semaphores of dk and dv count on each head having as many splits
+        q_splits = 1
     # Sections are larger than the cache, since that puts more time between a tile and the next, which may wait for it.
     return Slices(width, sizes.sequences * heads // width - split, q_splits, 2 * cached_queries)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from headlong._backends.cuda import registry
+from headlong._backends.cuda import elementwise, registry
 from headlong._backends.cuda.arguments import INT_MAX, RESIZING, Fields, Problem, scale_table, score_scale
 from headlong._backends.cuda.jit import tensor_maps
 from headlong._backends.cuda.jit.program import Counters, Mapped, Program, Scratch
@@ -21,6 +21,7 @@ from headlong._core.spec import Spec
 _SMALLEST_SCALE = 1e-30
 _WIDTH_STEP = 32  # between the widths that a Q tile's first KV tile may have; 16 loses more in code size than it saves
 _MOST_GATHERED_KEYS = 96  # one for each lane of three warps
+_WORK_STAGES = 4  # as in kernels/sm90/forward/work.cuh
 _BOOKKEEPING_BYTES = 1024  # barriers and tile descriptions
 
 # (consumers, keys a KV tile) up to each value dim. A thread holds value_dim / 2 + 3 * keys / 4 registers of output,
@@ -162,31 +163,41 @@ class Variant(NamedTuple):
     drafts: bool = False
     dynamic_scales: bool = False
     gathered: bool = False
+    elements: elementwise.Variant = elementwise.PLAIN
+    renormalise: bool = False
 
     @property
     def widens_plainly(self) -> bool:
-        options = self.nonlinear, self.biased, self.drafts
+        options = self.nonlinear, self.biased, self.drafts, self.elements.listed
         return self.cache_format != self.input_format and self.gathered and not any(options)
 
     def tiles(self, head_dim: int, value_dim: int) -> Tiles | Fp8Tiles:
         if self.input_format in FP8_DTYPES:
             return choose_fp8_tiles(head_dim, value_dim)
-        # At most: a branch for each of 192 rows, and two scales for each key in 4 stages.
-        optional_bytes = self.splits * kv_splits.LIST_BYTES + self.drafts * 192 * 8
+        # At most: a branch or dropout's words for each of 192 rows, and two scales for each key in 4 stages.
+        optional_bytes = self.splits * kv_splits.LIST_BYTES + (self.drafts or self.elements.dropout) * 192 * 8
         optional_bytes += self.dynamic_scales * 4 * _MOST_GATHERED_KEYS * 8
         return choose_tiles(head_dim, value_dim, optional_bytes, self.gathered)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def source(variant: Variant, tiles: Tiles | Fp8Tiles) -> Source:
     if isinstance(tiles, Fp8Tiles):
         kernel, instructions = registry.FORWARD_FP8, fp8_wgmma_header(tiles.widths, *variant[:2])
     else:
         kernel, instructions = registry.FORWARD, wgmma_header(tiles.widths, variant.input_format)
-    constants = variant._asdict() | tiles.constants() | kv_splits.CONSTANTS
+    constants = variant._asdict() | variant.elements.constants() | tiles.constants() | kv_splits.CONSTANTS
+    del constants["elements"]
     if variant.widens_plainly and tiles.consumers == 3 and tiles.value_dim <= 128:  # whose consumers can spare some
         constants |= {"producer_registers": 56, "consumer_registers": 152}
-    return Source.of(kernel.path, constants, 128 * (1 + tiles.consumers), tiles.shared_bytes, instructions)
+    return Source.of(
+        kernel.path,
+        constants,
+        128 * (1 + tiles.consumers),
+        tiles.shared_bytes,
+        instructions,
+        variant.elements.functions,
+    )
 
 
 def kernel(call: Spec) -> registry.Kernel:
@@ -230,13 +241,26 @@ def choose_shape(call: Spec) -> Shape:
     rows = (choose_fp8_tiles if fp8 else choose_tiles)(*dims).rows
     # With `batch_invariant` the sizes may not count, since a tile's tokens decide where its KV tiles start.
     sizes = (MAX_LENGTH, 0) if call.batch_invariant else (tokens, batch * packed)
-    heads_per_tile = choose_heads_per_tile(heads // k.shape[-2], rows, *sizes)
+    group = 1 if elementwise.varies_by_head(call) else heads // k.shape[-2]  # of heads that visit the same tiles
+    heads_per_tile = choose_heads_per_tile(group, rows, *sizes)
     work_tiles = heads // heads_per_tile * count_q_tiles(tokens, batch, packed, rows // heads_per_tile)
     split_tiles = 0 if fp8 else kv_splits.count_tiles(call, tokens, batch, work_tiles, sms)
 
-    biased = call.score.alibi_slopes is not None or (not fp8 and score_scale(call) < _SMALLEST_SCALE)
+    biased = call.score.alibi_slopes is not None or (
+        not (fp8 or call.score.unbounded) and score_scale(call) < _SMALLEST_SCALE
+    )
     optional = paged or split_tiles > 0, call.mask.draft is not None, call.scales.k.dynamic, is_gathered(call)
-    variant = Variant(q.dtype, k.dtype, call.out_dtype, packed, paged, call.score.nonlinear, biased, *optional)
+    variant = Variant(
+        q.dtype,
+        k.dtype,
+        call.out_dtype,
+        packed,
+        paged,
+        call.score.nonlinear,
+        biased,
+        *optional,
+        elementwise.Variant.of(call),
+    )
     split_rows = split_tiles * min(tokens, rows // heads_per_tile) * heads_per_tile
     # The way that the keys are loaded follows from the pages and the capacity, which may not change the bits either.
     tiles = (variant._replace(gathered=True) if paged and call.batch_invariant else variant).tiles(*dims)
@@ -247,7 +271,7 @@ def choose_shape(call: Spec) -> Shape:
         heads_per_tile,
         ctas,
         split_rows,
-        wide_kv.choose_room(call, tokens, batch) if variant.gathered else None,
+        wide_kv.choose_room(call, tokens, batch) if variant.gathered and not call.masks_elements else None,
     )
 
 
@@ -257,15 +281,24 @@ def plan(call: Spec) -> Plan:
     merge = f", then {registry.MERGE_SPLITS}" if shape.split_rows else ""
     rows = f"{tiles.rows} rows ({shape.tokens_per_tile} tokens × {shape.heads_per_tile} heads)"
     return Plan(
-        kernel=f"{widen}{kernel(call)} at head dims {tiles.head_dim}/{tiles.value_dim}{merge}",
+        kernel=f"{widen}{elementwise.kernels(call)}{kernel(call)} at head dims {tiles.head_dim}/{tiles.value_dim}{merge}",
         tiles=f"{rows} × {tiles.tile_keys} keys",
     )
 
 
-def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
-    """Packed sequences in a cache that have at most `short_queries` are left to the decode kernel."""
+def add(
+    program: Program,
+    problem: Problem,
+    short_queries: int = 0,
+    renormalising: tuple[elementwise.Elementwise, Fields] | None = None,
+) -> None:
+    """Packed sequences in a cache that have at most `short_queries` are left to the decode kernel.
+
+    A backward pass that is `renormalising` gives its own launcher's part, and the fields for the results.
+    """
     call, scales = problem.call, problem.call.scales
     variant, tiles, heads_per_tile, ctas, split_rows, wide = shape = choose_shape(call)
+    variant = variant._replace(renormalise=True) if renormalising else variant
     paged, fp8, tokens_per_tile = variant.paged, isinstance(tiles, Fp8Tiles), shape.tokens_per_tile
     layouts = (Layout.of(tensor.shape, tensor.stride()) for tensor in (problem.q, problem.k, problem.v))
     q, k, v = (layout.in_pairs() if fp8 else layout for layout in layouts)
@@ -294,7 +327,9 @@ def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
         own |= dict(query_factor=scales.q.factor, output_factor=scales.out.factor)
     else:
         splits = kv_splits.scratch(split_rows, v.columns, wide.runs if wide else Scratch(0)) if split_rows else None
-        own = dict(out=Mapped(out_view, problem.out), splits=splits, wide=wide and wide.fields())
+        own = dict(
+            out=None if renormalising else Mapped(out_view, problem.out), splits=splits, wide=wide and wide.fields()
+        )
     read_once = size_class(call.most_queries) * (q.heads // k.heads) <= tiles.rows
     fields = problem.fields(short_queries, pools=paged or fp8, read_once=read_once)
     schedule = dict(
@@ -308,6 +343,12 @@ def add(program: Program, problem: Problem, short_queries: int = 0) -> None:
         cached_keys=L2_BYTES // (2 * (k.columns + v.columns)),
         row_to_token=-(-(1 << 16) // heads_per_tile),
     )
+    own["elementwise"] = None
+    if variant.elements != elementwise.PLAIN:
+        end = own["splits"]["list"] if split_rows else Scratch(0)
+        elements, more = renormalising or (elementwise.Elementwise(program, call, end), {})
+        tiling = elementwise.Tiling(elementwise.FORWARD_GROUP, tiles.tile_keys, ctas * (_WORK_STAGES + 1))
+        own["elementwise"] = elements.fields(fields, tiling, **more)
     if wide:
         wide_kv.add(program, call, fields, wide)
     program.add(

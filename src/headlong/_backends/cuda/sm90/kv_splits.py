@@ -38,6 +38,8 @@ def count_tiles(call: Spec, queries: int, batch: int, work_tiles: int, sms: int)
     reach = min(keys, call.mask.left + call.mask.right + queries)
     if call.batch_invariant or reach < _MANY_KEYS or not 0 < batch <= _MAX_MEASURED_SEQUENCES:
         return 0
+    if call.score.unbounded or call.score.dropout_p > 0:  # which the merge does not know
+        return 0
     if not call.kv.paged and keys < 2 * queries:  # which leaves self-attention as it is
         return 0
     ragged = call.sequences.key_start is not None or call.sequences.key_end is not None

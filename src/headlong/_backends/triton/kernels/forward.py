@@ -151,7 +151,9 @@ def attention_forward(
                         qk *= load_dynamic_scales(cache.k_dynamic, pages, offsets, kv_head, wanted)[None, :]
 
                     # Softmax
-                    scores = compute_scores(qk, score, scale, slopes, sequence, rows, first + in_tile, UNIT, 1, branches)
+                    scores = compute_scores(
+                        qk, score, scale, slopes, sequence, rows, first + in_tile, UNIT, 1, branches
+                    )
                     if loop == 0:
                         scores = apply_mask(scores, rows, first)
                         if batch.draft is not None:

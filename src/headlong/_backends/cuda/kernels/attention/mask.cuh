@@ -1,16 +1,24 @@
 // The mask policy: which tiles each kernel visits, which of those are partial, the element test for the partial ones,
-// and the order in which KV tiles add to a tile of dQ. Only this file knows that a query's keys are one range. The
-// kernels number their visits, and leave the fields of these lists to it.
+// and the order in which KV tiles add to a tile of dQ. The kernels number their visits, and leave the fields of
+// these lists to it. This file has the windows, under which a query's keys are one range. For other masks, sparse.cuh
+// has the element test and tile_map.cuh the lists.
 #pragma once
 #include "attention/drafts.cuh"
 #include "attention/sequences.cuh"
+
+// Of keys, queries or tiles. It may be empty, or inverted.
+struct Span {
+  int start, end;
+
+  // Bit i says whether it holds `first + i`.
+  DEVICE u32 bits_from(int first) const { return low_bits(end - first) & ~low_bits(start - first); }
+};
 
 // The tiles, or in the decode kernel the keys, that need no masking for a group of queries.
 struct FullRun {
   int start, end;
 
   DEVICE bool is_partial(int first, int count = 1) const { return first < start || first + count > end; }
-  DEVICE void make_all_partial(int end_of_all) { start = end_of_all; }
 };
 
 // The KV tiles that a Q tile visits, or a segment of those: see attention/promotion.cuh. They are numbered from 0.
@@ -23,6 +31,7 @@ struct KvTiles {
   int keys_left;  // for later segments
   int resumed;    // whether there were earlier ones
 
+  DEVICE int tile_of(int visit) const { return visit; }
   DEVICE int row_of(int tile) const { return first_row + tile * TILE; }
   DEVICE int keys_of(int tile) const { return min(keys - tile * TILE, TILE); }
   DEVICE int distance_of(int tile) const { return position - tile * TILE; }  // from its first key to the first query
@@ -63,6 +72,9 @@ struct alignas(16) Visits {
   int last, last_keys;  // the last tile that they see, or -1, and how many of its keys they need
   FullRun full;
 
+  static constexpr int first = 0;
+
+  DEVICE void make_all_partial() { full.start = last + 1; }
   DEVICE Visits uniform() const {
     return {warp_uniform(last), warp_uniform(last_keys), {warp_uniform(full.start), warp_uniform(full.end)}};
   }
@@ -95,6 +107,21 @@ struct Contribution {
 // side is 2^30. The sums below are ordered so that they cannot overflow.
 struct Mask {
   int left, right;
+
+  // The keys before `end` that a query at this position sees. There may be none, but the span is not far from 0.
+  DEVICE Span keys_of(int position, int end) const { return {first_key(position, 0), max(end_key(position, end), 0)}; }
+
+  // The keys that any of these queries may see, and those that all of them do.
+  template <bool TREE>
+  DEVICE Span keys_of_any(const Sequence& sequence, Span queries) const {
+    return {first_key(sequence.query_offset + (TREE ? 0 : queries.start), sequence.key_start),
+            max(end_key(sequence.query_offset + queries.end - 1, sequence.key_end), 0)};
+  }
+  template <bool TREE>
+  DEVICE Span keys_of_all(const Sequence& sequence, Span queries) const {
+    return {first_key(sequence.query_offset + queries.end - 1, sequence.key_start),
+            max(end_key(sequence.query_offset + (TREE ? -1 : queries.start), sequence.key_end), 0)};
+  }
 
   // ---- The forward kernels. Tokens count from the Q tile's first.
 
@@ -232,7 +259,6 @@ struct Mask {
   static DEVICE void keep_columns(float (&scores)[SIZE], int half, int first, int end) {
     constexpr int WIDTH = 2 * SIZE;
     const int own_first = own_columns_before<WIDTH>(first), own_end = own_columns_before<WIDTH>(end);
-    const auto low_bits = [](int count) { return __funnelshift_lc(~0u, 0u, max(count, 0)); };
 #pragma unroll
     for (int word = 0; word < WIDTH / 4; word += 32) {
       const u32 seen = low_bits(own_end - word) & ~low_bits(own_first - word);

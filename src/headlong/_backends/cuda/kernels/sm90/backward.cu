@@ -62,8 +62,13 @@ class Consumer {
     const TileKind kind = TileKind(warp_uniform(int(shared.stats[stage % 2].kind[warpgroup])));
     Scores scores, ds;
     Rounded p, rounded_ds;
+    Visible visible;
+    if (ELEMENTWISE && kind != TileKind::full) {
+      visible.find(arguments.problem, *arguments.elementwise, shared.work[tile % WORK_STAGES],
+                   (*shared.steps)[stage % 2], first_key());
+    }
     start_scores(scores, ds);
-    finish_p(scores, ds, kind);
+    SCORE_BY_SCORE ? finish_each_score(scores, ds, kind, visible) : finish_p(scores, ds, kind, visible);
     if constexpr (WANTS_DQ_DK) finish_ds(scores, ds, rounded_ds);
     if constexpr (WANTS_DV) {
       if constexpr (P_SCALE != 1) {
@@ -88,18 +93,18 @@ class Consumer {
     Terms::make_selector(selectors[1], 1);
     wgmma_fence();
     issue_gemm_ss(scores, fresh_operand(shared.keys, 64 * warpgroup), queries());
-    if constexpr (!NONLINEAR) terms.issue(scores, selectors[0]);
+    if constexpr (!NONLINEAR && !SCORE_BY_SCORE) terms.issue(scores, selectors[0]);
     wgmma_commit();
     if constexpr (WANTS_DQ_DK) {
       if constexpr (DOUT_STAGES == 1) shared.dout_pipeline.wait(stage);
       wgmma_fence();
       issue_gemm_ss(ds, fresh_operand(shared.values, 64 * warpgroup), dout());
-      terms.issue(ds, selectors[1]);
+      if constexpr (!DROPOUT) terms.issue(ds, selectors[1]);
       wgmma_commit();
     }
   }
 
-  DEVICE void finish_p(Scores& scores, Scores& ds, TileKind kind) {
+  DEVICE void finish_p(Scores& scores, Scores& ds, TileKind kind, const Visible& visible) {
     const Softmax softmax(arguments.problem, shared.stats[stage % 2], first_key() + lane_index() / 4,
                           shared.work[tile % WORK_STAGES].keys);
     wgmma_wait<WANTS_DQ_DK && !NONLINEAR>();
@@ -108,7 +113,19 @@ class Consumer {
       if constexpr (WANTS_DQ_DK) fence_operand(ds);
       softmax.apply_function(scores, ds);
     }
-    softmax.compute_p(scores, kind);
+    softmax.compute_p(scores, kind, visible);
+  }
+
+  // Gives dS too.
+  DEVICE void finish_each_score(Scores& scores, Scores& ds, TileKind kind, const Visible& visible) {
+    const ScoreByScore arithmetic(arguments.problem, *arguments.elementwise, shared.work[tile % WORK_STAGES], shared,
+                                  stage, first_key() + lane_index() / 4);
+    wgmma_wait<0>();
+    fence_operand(scores);
+    if constexpr (WANTS_DQ_DK) fence_operand(ds);
+    if (__builtin_expect(kind == TileKind::full, true)) return arithmetic.run<TileKind::full>(scores, ds, visible);
+    if (kind == TileKind::partial) return arithmetic.run<TileKind::partial>(scores, ds, visible);
+    arithmetic.run<TileKind::exact>(scores, ds, visible);
   }
 
   // dS = P * (dP - delta), where dS is the gradient of the scaled scores.
@@ -117,7 +134,7 @@ class Consumer {
     fence_operand(ds);
     if constexpr (DOUT_STAGES == 1) shared.dout_pipeline.release(stage);
 #pragma unroll
-    for (int index = 0; index < SCORES; index++) ds[index] *= p[index];
+    for (int index = 0; !SCORE_BY_SCORE && index < SCORES; index++) ds[index] *= p[index];
     round_pairs<INPUT_FORMAT>(ds, rounded);
     fence_operand(rounded);
   }
@@ -172,7 +189,8 @@ class Consumer {
       shared.key_pipeline.release(tile);
     }
     if (more_follow) return;
-    if constexpr (WANTS_DV) epilogue.stage_dkv(dv, arguments.problem.value_dim, 1 / P_SCALE);
+    const float rescale = DROPOUT ? arguments.elementwise->dropout.rescale : 1;
+    if constexpr (WANTS_DV) epilogue.stage_dkv(dv, arguments.problem.value_dim, rescale / P_SCALE);
     if constexpr (WANTS_DQ_DK) epilogue.stage_dkv(dk, arguments.problem.head_dim, arguments.scale);
   }
 

@@ -15,6 +15,7 @@ struct Arguments {
   int* snapshot;  // [5, sequences + 1], if there are any index tensors
   int query_ctas;
   int dense_batch;  // 1 when the tensors are packed
+  float4* rows;     // if UNBOUNDED, the `RowWeights` of attention/elementwise.cuh
 };
 
 constexpr int LANES = THREADS / TOKENS, HEADS_AT_ONCE = 4;
@@ -80,6 +81,7 @@ DEVICE void prepare_query(const Arguments& arguments, i64 token) {
       const i64 offset = problem.lse_at(batch_index, row, first + lane) - problem.lse;
       if (arguments.dlse != nullptr) own -= arguments.dlse[offset];
       arguments.delta[offset] = sequence.validity == Validity::outside ? 0 : own;
+      if constexpr (UNBOUNDED) arguments.rows[offset] = {problem.lse[offset], 1, own};
     }
   }
 }
@@ -120,12 +122,13 @@ DEVICE Batch take_snapshot(const Arguments& arguments) {
 
 // If the key offsets fall, some KV tiles would have no work tile, and others would wait for them for ever. So the
 // scheduler starts exhausted, and the gradients are NaN. Falling query offsets only make shared semaphores overshoot,
-// which holds up no one.
+// which holds up no one, unless sequences then share the rows of a tile map.
 DEVICE void start_scheduler(const Arguments& arguments) {
   const Batch batch = take_snapshot(arguments);
   bool falls = false;
   for (int index = threadIdx.x; PACKED && index < batch.sequences; index += THREADS) {
     falls |= batch.packed_key_start(index + 1) < batch.packed_key_start(index);
+    if constexpr (LISTED) falls |= batch.packed_start(index + 1) < batch.packed_start(index);
   }
   falls = __syncthreads_or(falls);
   if (threadIdx.x < SCHEDULER_COUNTERS) arguments.counters[threadIdx.x] = falls ? MAX_WORK_TILES : 0;

@@ -7,11 +7,13 @@
 //
 // If GATHERED, warps 1 to 3 load K and V together, and warp 0 takes over the work of warp 3.
 // With SPLITS, the keys of a Q tile may be shared out among several work tiles, which smxx/merge_splits.cu then merges.
+// If LISTED, warp 0 also lists the KV tiles that a sparse mask leaves. RENORMALISE serves the backward pass.
 //
 // sm90/forward.py sets the constants in capitals that are not defined here.
 #include "sm90/forward/consumer.cuh"
 #include "sm90/forward/dynamic_scales.cuh"
 #include "sm90/forward/gather.cuh"
+#include "sm90/forward/natural.cuh"
 #include "sm90/forward/softmax.cuh"
 
 struct Arguments {
@@ -20,11 +22,13 @@ struct Arguments {
   Schedule schedule;
   KvSplits splits;
   WideKv wide;  // if it has runs, k and v are the maps of their rows
+  Optional<ELEMENTWISE, Elementwise> elementwise;
 };
 
 constexpr bool FP32_OUTPUT = OUTPUT_FORMAT == Format::float32;
 static_assert(SPLITS || !PAGED, "a split shares out the check of the pages");
 static_assert(!QUANTISED || GATHERED);
+static_assert(!SPLITS || !(UNBOUNDED || DROPOUT));
 
 using QueryTile = SharedTile<64 * CONSUMERS, HEAD_DIM>;
 using OutputTile = SharedTile<64 * CONSUMERS, VALUE_DIM>;
@@ -39,7 +43,7 @@ struct Shared {
   KeyTile keys[KV_STAGES];
   ValueTile values[KV_STAGES];
   WorkTile work[WORK_STAGES];
-  Visits visits[WORK_STAGES][CONSUMERS];
+  OwnVisits visits[WORK_STAGES][CONSUMERS];
   Pipeline<WORK_STAGES, true> work_pipeline;  // a stage per Q tile: warp 0 to all the others
   Pipeline<Q_STAGES> q_pipeline;           // a stage per Q tile: warp 0 fills, the consumers use, and warp 3 frees it
   Barrier finished[Q_STAGES];              // in step with `q_pipeline`: the consumers to warp 3
@@ -49,7 +53,8 @@ struct Shared {
   Barrier pages_checked;                   // a phase per Q tile: warp 3 to the consumers
   int has_invalid_page;                    // with `pages_checked`; `finished` frees it
   Optional<SPLITS, SplitList> split_list;  // warp 0's own
-  Optional<DRAFTS, Branch[64 * CONSUMERS]> branches;  // each consumer warp's own
+  Optional<DRAFTS, Branch[64 * CONSUMERS]> branches;   // each consumer warp's own
+  Optional<DROPOUT, uint2[64 * CONSUMERS]> row_words;  // likewise
   // Loaded with the keys. The consumers read these until they release the next keys, hence the extra stage.
   Optional<DYNAMIC_SCALES, KeyScales<TILE_KEYS>[KV_STAGES + 1]> scales;
 
@@ -91,7 +96,7 @@ DEVICE void check_pages(const Problem& problem, Shared& shared, const WorkTile& 
 DEVICE void store_tile(const Arguments& arguments, Shared& shared, const WorkTile& work, u32 tile) {
   const int4 at = work.box(arguments.schedule.tokens_per_tile);
   shared.finished[tile % Q_STAGES].wait(shared.q_pipeline.parity(tile));
-  if (!FP32_OUTPUT && lane_index() == 0 && work.kv.is_last_segment() && !work.is_split()) {
+  if (!FP32_OUTPUT && !RENORMALISE && lane_index() == 0 && work.kv.is_last_segment() && !work.is_split()) {
     arguments.out.store(shared.rows[tile % Q_STAGES].output, at);
   }
   __syncwarp();
@@ -118,12 +123,10 @@ struct Chores {
 };
 
 // One warpgroup's 64 rows. Each KV tile's softmax overlaps the P·V of the tile before, and the other warpgroups' GEMMs.
-class Consumer : ConsumerBase<Shared> {
+class Consumer : public ConsumerBase<Shared> {
  public:
   DEVICE Consumer(const Arguments& arguments, Shared& shared, int warpgroup)
-      : ConsumerBase(arguments.problem, arguments.schedule, shared, warpgroup),
-        splits(arguments.splits),
-        wide(arguments.wide) {}
+      : ConsumerBase(arguments, shared, warpgroup), splits(arguments.splits), wide(arguments.wide) {}
 
   DEVICE void run() {
     Outer outer;
@@ -131,9 +134,10 @@ class Consumer : ConsumerBase<Shared> {
     for (; tile < schedule.max_tiles; tile++) {
       shared.work_pipeline.wait(tile);
       if (warp_uniform(work().tokens) == 0) return;
-      Visits visits = shared.visits[tile % WORK_STAGES][warpgroup].uniform();
+      OwnVisits visits = shared.visits[tile % WORK_STAGES][warpgroup].uniform();
       if constexpr (BIASED) load_biases();
       if constexpr (DRAFTS) load_branches();
+      if constexpr (DROPOUT) load_row_words();
       units = {};
       if constexpr (FOLDS_SCALE) fold_scale(visits);
 #pragma unroll 1
@@ -141,15 +145,19 @@ class Consumer : ConsumerBase<Shared> {
       shared.q_pipeline.wait(tile);
       if (visits.last >= 0) {
         const int folded = MAY_BE_FOLDED && wide.folded ? warp_uniform(wide.count(work().sequence, work().kv)) : 0;
-        start_tile<WIDTH_STEP>(visits, visits.last < folded);
+        Walk<OwnVisits> walk(*this, visits);
+        walk.enter(*this, visits.last);
+        start_tile<WIDTH_STEP>(walk, visits.last < folded);
         forget(output);
         int kv_tile = visits.last - 1;
 #pragma unroll 1
-        for (; kv_tile >= folded; kv_tile--) advance<false>(kv_tile, visits.full.is_partial(kv_tile));
+        for (; kv_tile >= (LISTED ? visits.first : folded); kv_tile--) advance<false>(walk, kv_tile);
 #pragma unroll 1
-        for (; MAY_BE_FOLDED && kv_tile >= 0; kv_tile--) advance<true>(kv_tile, visits.full.is_partial(kv_tile));
+        for (; MAY_BE_FOLDED && kv_tile >= 0; kv_tile--) advance<true>(walk, kv_tile);
         start_output<false>();
         finish_output();
+#pragma unroll 1
+        for (int skipped = 0; skipped < visits.first; skipped++) skip_kv_tile();
       } else {
         softmax.clear();
 #pragma unroll
@@ -167,7 +175,7 @@ class Consumer : ConsumerBase<Shared> {
  private:
   static constexpr int SHIFT = p_exponent(INPUT_FORMAT, DYNAMIC_SCALES ? INPUT_FORMAT : CACHE_FORMAT);
   static constexpr bool IN_UNITS = DYNAMIC_SCALES && INPUT_FORMAT == Format::float16;
-  static constexpr bool MAY_BE_FOLDED = DYNAMIC_SCALES && !IN_UNITS;  // see attention/wide_kv.cuh
+  static constexpr bool MAY_BE_FOLDED = DYNAMIC_SCALES && !IN_UNITS && !LISTED;  // see attention/wide_kv.cuh
   // Whether the softmax takes the keys' scale with its own, at no cost for each score.
   static constexpr bool FOLDS_SCALE = QUANTISED && !DYNAMIC_SCALES && !BIASED && !NONLINEAR;
   using Outer = OuterSums<VALUE_DIM / 2 + 4>;
@@ -183,25 +191,28 @@ class Consumer : ConsumerBase<Shared> {
 
   // The first KV tile holds the diagonal or the last keys, so it is cut to the narrowest width that covers them.
   template <int WIDTH>
-  DEVICE void start_tile(const Visits& visits, bool folded) {
+  DEVICE void start_tile(const Walk<OwnVisits>& walk, bool folded) {
     if constexpr (WIDTH < TILE_KEYS) {
-      if (visits.last_keys > WIDTH) return start_tile<WIDTH + WIDTH_STEP>(visits, folded);
+      if (walk.last_keys() > WIDTH) return start_tile<WIDTH + WIDTH_STEP>(walk, folded);
     }
     float scores[(WIDTH < TILE_KEYS ? WIDTH : TILE_KEYS) / 2];
     start_scores(scores, stage);
     finish_scores<0>(scores, stage);
     if constexpr (DYNAMIC_SCALES) ColumnScales(shared.scales_of(stage).keys).apply(scores);
-    adjust_scores(scores, visits.last, WIDTH < TILE_KEYS || visits.full.is_partial(visits.last));
+    adjust_scores(scores, walk, WIDTH < TILE_KEYS || walk.is_partial());
     softmax.start(scores, softmax_scale());
     softmax.add_to_sums(scores);
     if constexpr (DYNAMIC_SCALES) ColumnScales(shared.scales_of(stage).values).apply(scores, !folded);
+    if constexpr (DROPOUT) drop(scores, walk.tile);
     round_p(scores);
     has_output = false;
   }
 
   template <bool FOLDED>
-  DEVICE void advance(int kv_tile, bool masked) {
+  DEVICE void advance(Walk<OwnVisits>& walk, int visit) {
     constexpr bool FUSED = FOLDED && !NONLINEAR && !BIASED, WEIGHS_P = DYNAMIC_SCALES && !FOLDED;
+    walk.enter(*this, visit);
+    const bool masked = walk.is_partial();
     float scores[TILE_KEYS / 2];
     start_scores(scores, stage + 1);
     start_output<true>();
@@ -209,21 +220,42 @@ class Consumer : ConsumerBase<Shared> {
     const ColumnScales<DYNAMIC_SCALES ? 4 : 0> first_scales(FUSED ? scales.values : scales.keys);
     finish_scores<1>(scores, stage + 1);
     if constexpr (DYNAMIC_SCALES && !FUSED) first_scales.apply(scores);
-    adjust_scores(scores, kv_tile, masked);
+    adjust_scores(scores, walk, masked);
     if (!FUSED || !softmax.try_update(scores, softmax_scale(), MAX_RESIDUAL, first_scales)) {
       if constexpr (FUSED) ColumnScales(scales.keys).apply(scores);
       softmax.update(scores, softmax_scale());
     }
     if constexpr (WEIGHS_P) softmax.add_to_sums(scores), ColumnScales(scales.values).apply(scores);
+    if constexpr (DROPOUT) softmax.add_to_sums(scores), drop(scores, walk.tile);
     // The values have long arrived. This second wait is a branch, without which ptxas would hoist the wait for P·V
     // above the exponentials, and so undo the overlap.
     shared.value_pipeline.wait(stage);
     finish_output();
     if constexpr (IN_UNITS) softmax.rescale_rows(units.sizes);
-    if constexpr (!WEIGHS_P) softmax.add_to_sums(scores);
+    if constexpr (!WEIGHS_P && !DROPOUT) softmax.add_to_sums(scores);
     round_p(scores);
     IN_UNITS ? units.rescale(output) : softmax.rescale(output);
     has_output = true;
+  }
+
+  DEVICE uint2& row_words(int half) const { return (*shared.row_words)[first_row() + half * 8 + lane_index() / 4]; }
+
+  DEVICE void load_row_words() {
+    const Query query = work().query(place(lane_index() % 2));
+    const uint2 words = elementwise.dropout.row_words(query.sequence, query.head, query.index);
+    __syncwarp();
+    if (lane_index() % 4 < 2) row_words(lane_index() % 2) = words;
+    __syncwarp();
+  }
+
+  template <int SIZE>
+  DEVICE void drop(float (&scores)[SIZE], int kv_tile) const {
+    const uint2 words[2] = {row_words(0), row_words(1)};
+    const int first_key = work().first_key_of(kv_tile) + lane_index() % 4 * 2;
+#pragma unroll
+    for (int index = 0; index < SIZE; index++) {
+      if (!elementwise.dropout.keeps(words[row_half(index)], first_key + column_offset(index))) scores[index] = 0;
+    }
   }
 
   DEVICE float unit(int half) const { return IN_UNITS ? units.sizes[half] : 1; }
@@ -231,18 +263,21 @@ class Consumer : ConsumerBase<Shared> {
   // The epilogue. What it stores for one segment, the next overwrites.
   DEVICE void finish_tile() {
     float factors[2];
-    RowSum rows[2] = {softmax.finalise(0, softmax_scale()), softmax.finalise(1, softmax_scale())};
+    const float scale = UNBOUNDED ? 1 : softmax_scale();
+    RowSum rows[2] = {softmax.finalise(0, scale), softmax.finalise(1, scale)};
     if constexpr (PAGED) shared.pages_checked.wait(tile % 2);
     const Validity validity = PAGED && shared.has_invalid_page ? Validity::bad : work().validity;
     if (SPLITS && warp_uniform(work().is_split())) {
       store_split(rows, validity == Validity::bad);
+    } else if constexpr (RENORMALISE) {
+      if (warp_uniform(work().kv.is_last_segment())) renormalise_rows(*this, rows);
     } else {
-      finalise_rows(rows, factors, validity);
+      UNBOUNDED ? finalise_natural_rows(*this, rows, factors) : finalise_rows(rows, factors, validity);
 #pragma unroll
       for (int half = 0; half < 2; half++) {
         factors[half] *= power_of_two(-SHIFT);
         if (QUANTISED && rows[half].sum != 0) factors[half] *= work().value_scale;
-        factors[half] *= unit(half);
+        factors[half] *= DROPOUT ? elementwise.dropout.rescale : unit(half);
       }
       store_output(factors);
     }
@@ -271,26 +306,28 @@ class Consumer : ConsumerBase<Shared> {
   }
 
   // BIASED scores are scaled before the bias joins them. That also serves a scale that is zero or negative.
-  DEVICE float softmax_scale() const { return BIASED ? 1 : FOLDS_SCALE ? folded_scale : problem.score.scale; }
+  DEVICE float softmax_scale() const {
+    return UNBOUNDED ? LOG2_E : BIASED ? 1 : FOLDS_SCALE ? folded_scale : problem.score.scale;
+  }
 
   // The softmax needs a positive scale, so under a negative one every tile counts as partial, and is negated there.
-  DEVICE void fold_scale(Visits& visits) {
+  DEVICE void fold_scale(OwnVisits& visits) {
     const float own = work().kv.count > 0 ? work().key_scale * problem.score.scale : 1;
     const float scale = __int_as_float(warp_uniform(__float_as_int(own)));
     folded_scale = fabsf(scale) < SMALLEST_SCALE ? SMALLEST_SCALE : fabsf(scale);
-    if (scale < 0) visits.full.make_all_partial(visits.last + 1);
+    if (scale < 0) visits.make_all_partial();
   }
 
   template <int SIZE>
-  DEVICE void adjust_scores(float (&scores)[SIZE], int kv_tile, bool masked) {
+  DEVICE void adjust_scores(float (&scores)[SIZE], const Walk<OwnVisits>& walk, bool masked) {
     const float key_scale = QUANTISED ? work().key_scale : 1;
-    apply_score(scores, kv_tile, {key_scale, key_scale});
+    apply_score(scores, walk.tile, {key_scale, key_scale});
     if (!masked) return;
     if (FOLDS_SCALE && key_scale < 0) {
 #pragma unroll
       for (float& score : scores) score = -score;
     }
-    mask(scores, kv_tile);
+    mask(scores, walk);
   }
 
   // ---- O += P·V.
@@ -363,7 +400,7 @@ extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS),
   } else if (threadIdx.x == 32) {
     arguments.q.prefetch_map();
     if constexpr (!GATHERED) arguments.k.prefetch_map(), arguments.v.prefetch_map();
-    arguments.out.prefetch_map();
+    if constexpr (!RENORMALISE) arguments.out.prefetch_map();
   }
   if constexpr (SPLITS) fetch_parameters<sizeof(Arguments) - 4 * sizeof(TensorMap)>(&arguments.problem);
   finish_set_up();

@@ -19,6 +19,7 @@ struct Arguments {
   Schedule schedule;
   HeadTable query_scales, output_scales;
   float query_factor, output_factor;
+  Optional<ELEMENTWISE, Elementwise> elementwise;
 };
 
 constexpr int TRANSPOSING_WARPS = 3, PARTS = VALUE_DIM / PART_COLUMNS;
@@ -35,7 +36,7 @@ struct Shared {
   ArrivedTile arrived[V_LOAD_STAGES];
   ValueTile values[KV_STAGES];
   WorkTile work[WORK_STAGES];
-  Visits visits[WORK_STAGES][CONSUMERS];
+  OwnVisits visits[WORK_STAGES][CONSUMERS];
   Pipeline<WORK_STAGES, true> work_pipeline;  // a stage per Q tile: warp 0 to all the others
   Pipeline<Q_STAGES> q_pipeline;              // a stage per Q tile: warp 0 to the consumers
   Pipeline<KV_STAGES> key_pipeline;           // a stage per KV tile: warp 3 to the consumers
@@ -81,16 +82,16 @@ DEVICE void feed_kv_tiles(const Arguments& arguments, Shared& shared, int warp) 
 
 // One warpgroup's 64 rows. A KV tile's S and its P·V use the same registers in turn, so a warpgroup does one thing at a
 // time, and its softmax overlaps the other warpgroups' GEMMs.
-class Consumer : ConsumerBase<Shared> {
+class Consumer : public ConsumerBase<Shared> {
  public:
   DEVICE Consumer(const Arguments& arguments, Shared& shared, int warpgroup)
-      : ConsumerBase(arguments.problem, arguments.schedule, shared, warpgroup), arguments(arguments) {}
+      : ConsumerBase(arguments, shared, warpgroup), arguments(arguments) {}
 
   DEVICE void run() {
     for (; tile < schedule.work_tiles; tile++) {  // bounded for the reason in forward.cu
       shared.work_pipeline.wait(tile);
       if (warp_uniform(work().tokens) == 0) return;
-      const Visits visits = shared.visits[tile % WORK_STAGES][warpgroup].uniform();
+      const OwnVisits visits = shared.visits[tile % WORK_STAGES][warpgroup].uniform();
       start_tile();
 #pragma unroll 1
       for (int kv_tile = warp_uniform(work().kv.count) - 1; kv_tile > visits.last; kv_tile--) skip_kv_tile();
@@ -98,9 +99,18 @@ class Consumer : ConsumerBase<Shared> {
       if (visits.last < 0) shared.q_pipeline.release(tile);
       int kv_tile = visits.last;
       // The first KV tile holds the diagonal or the last keys, and often needs only half its width.
-      if (kv_tile >= 0 && visits.last_keys <= TILE_KEYS / 2) visit<TILE_KEYS / 2>(kv_tile--, true);
+      Walk<OwnVisits> walk(*this, visits);
+      if constexpr (!LISTED) {
+        walk.enter(*this, kv_tile);
+        if (kv_tile >= 0 && walk.last_keys() <= TILE_KEYS / 2) visit<TILE_KEYS / 2>(walk, true, kv_tile-- == 0);
+      }
 #pragma unroll 1
-      for (; kv_tile >= 0; kv_tile--) visit<TILE_KEYS>(kv_tile, visits.full.is_partial(kv_tile));
+      for (; kv_tile >= visits.first; kv_tile--) {
+        walk.enter(*this, kv_tile);
+        visit<TILE_KEYS>(walk, walk.is_partial(), kv_tile == visits.first);
+      }
+#pragma unroll 1
+      for (int skipped = 0; skipped < visits.first; skipped++) skip_kv_tile();
       finish_tile();
     }
   }
@@ -139,9 +149,9 @@ class Consumer : ConsumerBase<Shared> {
   }
 
   template <int WIDTH>
-  DEVICE void visit(int kv_tile, bool masked) {
+  DEVICE void visit(const Walk<OwnVisits>& walk, bool masked, bool final) {
     float scores[WIDTH / 2];
-    const bool unusual = masked | flipped | kv_tile == 0;
+    const bool unusual = masked | flipped | final;
     if (__builtin_expect(!keys_arrived, false)) shared.key_pipeline.wait(stage);
     gemm_ss(scores, Operand(shared.rows[tile % Q_STAGES].queries, warpgroup * 64),
             Operand(shared.keys[stage % KV_STAGES]));
@@ -149,14 +159,14 @@ class Consumer : ConsumerBase<Shared> {
     fence_operand(scores);
     shared.key_pipeline.release(stage);
 
-    apply_score(scores, kv_tile, scales);
+    apply_score(scores, walk.tile, scales);
     if (__builtin_expect(unusual, false)) {
-      if (kv_tile == 0) shared.q_pipeline.release(tile);
+      if (final) shared.q_pipeline.release(tile);
       if (flipped) {
 #pragma unroll
         for (int index = 0; index < WIDTH / 2; index++) scores[index] *= copysignf(1, scales[row_half(index)]);
       }
-      if (masked) mask(scores, kv_tile);
+      if (masked) mask(scores, walk);
     }
     u32 p[WIDTH / 8];
     softmax.compute_p(scores, {softmax_scale(0), softmax_scale(1)}, output, [&](int step, const u32(&operand)[4]) {

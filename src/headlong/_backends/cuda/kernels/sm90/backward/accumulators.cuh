@@ -5,6 +5,9 @@
 // all, reads the sum back, adds its own, rounds and stores the gradient. So nothing is zeroed before or converted
 // after. When `deterministic`, each waits for all before it, which makes the result deterministic.
 //
+// Under a sparse mask, a fixed order could keep a short work tile waiting for long ones. So unless `deterministic`,
+// dQ's contributors get their places as they come, from the upper half of the semaphore.
+//
 // The scratch holds the numbers in the order of the threads' registers, one group of rows after another. A tile that
 // ends early sends only the groups that it has.
 #pragma once
@@ -33,6 +36,13 @@ struct AccumulatorTile {
   int bytes;
   int before, increment;  // the count that the earlier work tiles add up to, and what this one adds
   bool last;
+  int contributors;  // if the places go as they come, or else 0
+
+  // The caller must need nothing more from any other CTA to send this tile, but the sums of those before it.
+  DEVICE void take_place() {
+    before = atomicAdd(counter, 1 << 16) >> 16;
+    last = before == contributors - 1;
+  }
 
   // Waits until this contribution may join the sum.
   DEVICE void wait_for_semaphore(bool deterministic) const {
@@ -41,7 +51,7 @@ struct AccumulatorTile {
     u32 count;
     do {
       asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
-    } while (count < needed);
+    } while ((LISTED && contributors > 0 ? count & 0xffff : count) < needed);
   }
 
   DEVICE void wait_to_send(bool deterministic) const {
@@ -77,11 +87,17 @@ DEVICE u64 run_number(u64 row, u64 sequence) {
   return (row + sequence * (RUN - 1)) / RUN;
 }
 
-DEVICE AccumulatorTile dq_tile(const Accumulator& accumulator, const Problem& problem, const WorkTile& work,
-                               const Step& step) {
+DEVICE AccumulatorTile dq_tile(const Accumulator& accumulator, const Problem& problem, const TileMap& map,
+                               bool in_order, const WorkTile& work, const Step& step) {
   const u32 row = work.batch * problem.batch.query_rows + work.live.query_row + step.first_query;
-  const auto [before, last] =
-      problem.mask.contribution<TILE_KEYS>(work.live, step.first_query, step.queries, work.tile);
+  auto [before, last] = problem.mask.contribution<TILE_KEYS>(work.live, step.first_query, step.queries, work.tile);
+  int contributors = 0;
+  if constexpr (LISTED) {
+    const int map_row = map.first_row<TILE_QUERIES>(problem.batch, work.sequence) + step.first_query / TILE_QUERIES;
+    const int2 counts = count_kv_tiles(map, step.head, map_row, work.tile, divide_up(work.live.keys, TILE_KEYS));
+    before = counts.x, last = counts.x == counts.y - 1;
+    if (!in_order && counts.y > 1 && counts.y <= 0xffff) contributors = counts.y;
+  }
   return {
       accumulator.sums +
           (step.head * accumulator.groups + run_number<QUERY_GROUP>(row, work.sequence)) * QUERY_GROUP_FLOATS,
@@ -90,6 +106,7 @@ DEVICE AccumulatorTile dq_tile(const Accumulator& accumulator, const Problem& pr
       before,
       1,
       last,
+      contributors,
   };
 }
 

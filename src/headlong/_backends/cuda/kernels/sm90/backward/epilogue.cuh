@@ -142,7 +142,8 @@ struct StoreDescriptor {
   DEVICE StoreDescriptor(const Arguments& arguments, const WorkTile& work, int index) {
     if (WANTS_DQ_DK && index < work.steps) {
       const Step step(work, index);
-      acc_tile = dq_tile(arguments.dq_accumulator, arguments.problem, work, step);
+      acc_tile = dq_tile(arguments.dq_accumulator, arguments.problem, arguments.elementwise->map,
+                         arguments.deterministic, work, step);
       row = work.live.query_row + step.first_query, rows = step.queries, head = step.head;
       panel = -1;
     } else {
@@ -175,11 +176,17 @@ struct StoreDescriptor {
 
 // The lane that `owns` the descriptor stores the CTA's number'th accumulator tile. All lanes wait for the consumers:
 // the next owner reuses the `EpilogueArguments` and the buffer, and racecheck follows only a thread's own waits.
-DEVICE void store_tile(const Arguments& arguments, Shared& shared, const StoreDescriptor& descriptor, bool owns,
-                       int batch, u32 number) {
-  const AccumulatorTile& acc_tile = descriptor.acc_tile;
+DEVICE void store_tile(const Arguments& arguments, Shared& shared, StoreDescriptor& descriptor, bool owns, int batch,
+                       u32 number) {
+  AccumulatorTile& acc_tile = descriptor.acc_tile;
   const u32 self = number % STORE_WARPS;
   if (owns) {
+    if (LISTED && acc_tile.contributors > 0) {
+      // Only once the tile before has left the consumers, and any shared buffer.
+      shared.staged[(number - 1) % STORE_WARPS].wait((number - 1) / STORE_WARPS % 2);
+      if (STORE_BUFFERS == 1) shared.buffer_free.wait(number % 2 ^ 1);
+      acc_tile.take_place();
+    }
     if (acc_tile.last) acc_tile.wait_for_semaphore(true);  // the consumers will read the sum
     if (STORE_BUFFERS == 1) shared.buffer_free.wait(number % 2 ^ 1);
     shared.epilogue_arguments[self] = {
@@ -213,7 +220,7 @@ DEVICE void run_store_warp(const Arguments& arguments, Shared& shared, int self)
 #pragma unroll 1
     for (int index = (acc_tiles_before ^ self) % STORE_WARPS; index < acc_tiles;) {
       const int own = index + STORE_WARPS * lane_index();
-      const StoreDescriptor descriptor(arguments, work, own);
+      StoreDescriptor descriptor(arguments, work, own);
 #pragma unroll 1
       for (const int end = min(index + 32 * STORE_WARPS, acc_tiles); index < end; index += STORE_WARPS) {
         store_tile(arguments, shared, descriptor, index == own, work.batch, acc_tiles_before + index);

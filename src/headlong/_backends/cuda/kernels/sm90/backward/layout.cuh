@@ -14,9 +14,11 @@ struct Arguments {
   float scale;
   float inverse_scale;  // 0 for a scale that the terms cannot take
   int deterministic;
+  Optional<ELEMENTWISE, Elementwise> elementwise;
 };
 
-constexpr int CONSUMER_WARPS = 8, STORE_WARPS = 2, WORK_STAGES = 2;
+constexpr int CONSUMER_WARPS = 8, STORE_WARPS = 2;
+constexpr bool SCORE_BY_SCORE = UNBOUNDED || DROPOUT;  // see sm90/backward/elementwise.cuh
 constexpr bool FP32_GRADIENTS = GRADIENT_FORMAT == Format::float32;
 
 using KeyTile = SharedTile<TILE_KEYS, HEAD_DIM>;
@@ -67,8 +69,17 @@ struct alignas(128) ColumnTerms {
 // Each query's -LSE / scale, to add to S, and -delta, to add to dP.
 using Terms = ColumnTerms<TILE_QUERIES>;
 
-// How a step's S becomes P. Under `exact`, or NONLINEAR, the LSE is in `QueryStats` and not in `Terms`.
+// How a step's S becomes P. Under `exact`, NONLINEAR or SCORE_BY_SCORE, the LSE is in `QueryStats` and not in `Terms`.
 enum class TileKind : int { full, partial, exact };
+
+struct StepPlace {
+  int head, first_query, queries;
+};
+
+struct alignas(16) DropoutRow {
+  uint2 words;
+  float delta;  // which must come off dP after dropout, and so is not in `Terms`
+};
 
 // What else the consumers need to know of a step's queries.
 struct alignas(16) QueryStats {
@@ -79,6 +90,12 @@ struct alignas(16) QueryStats {
 
   // Four neighbours are one thread's columns out of 16.
   static DEVICE int lse_index(int query) { return query & ~14 | (query & 6) << 1 | (query & 8) >> 2; }
+
+  // At the column of this thread's index'th score. Eight scores share one load.
+  DEVICE float lse_of(int index) const {
+    const float4 four = reinterpret_cast<const float4*>(lse)[index / 8 * 4 + lane_index() % 4];
+    return index % 8 < 4 ? (index % 2 ? four.y : four.x) : (index % 2 ? four.w : four.z);
+  }
 };
 
 // What a store warp tells the consumers about the next accumulator tile.
@@ -115,6 +132,8 @@ struct Shared {
   Barrier arguments_ready[STORE_WARPS];       // a phase per accumulator tile: its store warp to the consumers
   Barrier staged[STORE_WARPS];                // and back
   Barrier buffer_free;                        // a phase per accumulator tile: between store warps sharing a buffer
+  Optional<ELEMENTWISE, StepPlace[2]> steps;  // with `stats`
+  Optional<DROPOUT, DropoutRow[2][TILE_QUERIES]> dropout_rows;  // likewise
 
   // These come last because a pass for dV alone uses neither, and has no memory for them.
   ValueTile values;

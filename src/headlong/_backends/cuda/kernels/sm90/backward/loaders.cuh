@@ -2,9 +2,6 @@
 #pragma once
 #include "sm90/backward/layout.cuh"
 
-// Past this size the rounding of a score less its LSE begins to show: see `Softmax`.
-constexpr float LARGE_LSE = 1024;
-
 // Publishes the CTA's tile'th `WorkTile` and loads its K and V. Those have one buffer each, so they wait in the L2
 // cache until the previous work tile is done. Returns when the next is wanted.
 DEVICE void publish_work(const Arguments& arguments, Shared& shared, const WorkTile& work, u32 tile) {
@@ -32,10 +29,11 @@ DEVICE void publish_work(const Arguments& arguments, Shared& shared, const WorkT
 // Warp 0.
 DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared) {
   const Schedule& schedule = arguments.schedule;
-  u32 tile = 0;
+  u32 tile = 0, lists = 0;
   for (int work_tile = schedule.fetch(); work_tile < schedule.work_tiles; work_tile = schedule.fetch()) {
     WorkTile work;
-    if (!schedule.find(arguments.problem, work_tile, work)) continue;
+    if (!schedule.find(arguments.problem, arguments.elementwise->map, lists, work_tile, work)) continue;
+    lists++;
 #pragma unroll 1
     for (;; work.take_rest()) {
       work.keep_first_segment();
@@ -68,16 +66,25 @@ class StatsLoader {
 #pragma unroll
     for (int index = 0; index < EACH; index++) {
       const int query = 32 * index + lane_index();
-      lse[index] = query < step.queries ? first[query] : -infinity();
-      delta[index] = WANTS_DQ_DK && query < step.queries ? arguments.delta[first - problem.lse + query] : 0;
+      if constexpr (UNBOUNDED) {
+        const RowWeights* rows = arguments.elementwise->rows + (first - problem.lse);
+        const RowWeights row = query < step.queries ? rows[query] : RowWeights{-infinity(), 1, 0};
+        lse[index] = row.shift, delta[index] = row.delta, weighted |= row.weight != 1;
+      } else {
+        lse[index] = query < step.queries ? first[query] : -infinity();
+        delta[index] = WANTS_DQ_DK && query < step.queries ? arguments.delta[first - problem.lse + query] : 0;
+      }
     }
   }
 
   // Rows past the last query get P = 0.
-  DEVICE void write(Terms& terms, QueryStats& stats, const Arguments& arguments, const WorkTile& work,
+  DEVICE void write(Shared& shared, u32 stage, const Arguments& arguments, const WorkTile& work,
                     const Step& step) const {
+    constexpr bool FOLDS_LSE = !NONLINEAR && !SCORE_BY_SCORE;
     const Problem& problem = arguments.problem;
-    bool exact = !NONLINEAR && arguments.inverse_scale == 0;
+    Terms& terms = shared.terms[stage % 2];
+    QueryStats& stats = shared.stats[stage % 2];
+    bool exact = weighted || (FOLDS_LSE && arguments.inverse_scale == 0);
 #pragma unroll
     for (const float value : lse) exact |= !is_empty(value) && fabsf(value) > LARGE_LSE;
     exact = __any_sync(ALL_LANES, exact);
@@ -86,12 +93,21 @@ class StatsLoader {
       const int query = 32 * index + lane_index();
       const bool empty = is_empty(lse[index]);
       const float term = empty ? 1e38f : lse[index] * arguments.inverse_scale;
-      terms.set(query, NONLINEAR || exact ? 0 : -term, empty ? 0 : -delta[index]);
-      if (NONLINEAR || exact) stats.lse[QueryStats::lse_index(query)] = empty ? infinity() : lse[index] * LOG2_E;
+      terms.set(query, !FOLDS_LSE || exact ? 0 : -term, empty || DROPOUT ? 0 : -delta[index]);
+      const float unit = SCORE_BY_SCORE && exact ? 1 : LOG2_E;
+      if (!FOLDS_LSE || exact) stats.lse[QueryStats::lse_index(query)] = empty ? infinity() : lse[index] * unit;
+      if constexpr (DROPOUT) {
+        const int own = work.origin->query + step.first_query + query;
+        (*shared.dropout_rows)[stage % 2][query] = {
+            arguments.elementwise->dropout.row_words(work.sequence, step.head, own), empty ? 0 : delta[index]};
+      }
     }
     if (lane_index() < 2) {
       const int first_key = work.first_key() + 64 * lane_index();
-      const bool full = problem.mask.sees_all(work.live, step.first_query, step.queries, first_key, 64);
+      bool full =
+          LISTED ? !step.partial : problem.mask.sees_all(work.live, step.first_query, step.queries, first_key, 64);
+      if constexpr (UNBOUNDED) full &= step.queries == TILE_QUERIES;  // the others have no bias, and may give NaN
+      if (ELEMENTWISE && lane_index() == 0) (*shared.steps)[stage % 2] = {step.head, step.first_query, step.queries};
       stats.kind[lane_index()] = exact ? TileKind::exact : full ? TileKind::full : TileKind::partial;
       if (lane_index() == 0) stats.diagonal = work.first_key() - (work.live.position + step.first_query);
       if (BIASED && lane_index() == 0) stats.bias = problem.score.bias(work.sequence, step.head);
@@ -102,6 +118,7 @@ class StatsLoader {
  private:
   static constexpr int EACH = TILE_QUERIES / 32;
   float lse[EACH], delta[EACH];
+  bool weighted = false;
 };
 
 // Warp 1.
@@ -124,7 +141,7 @@ DEVICE void load_steps(const Arguments& arguments, Shared& shared) {
         if constexpr (DOUT_STAGES == 2) arguments.dout.expect_and_load(shared.douts[stage % 2], loaded, at);
       }
       __syncwarp();
-      loader.write(shared.terms[stage % 2], shared.stats[stage % 2], arguments, work, step);
+      loader.write(shared, stage, arguments, work, step);
       loaded.arrive();
       if constexpr (DOUT_STAGES == 1) {
         Barrier& dout_loaded = shared.dout_pipeline.acquire(stage);

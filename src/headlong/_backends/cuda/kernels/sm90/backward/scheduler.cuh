@@ -5,13 +5,19 @@
 // Several work tiles add to the same gradient, under a semaphore, in the order of their indices. So a CTA waits only
 // for lower work tiles, and those have been fetched by CTAs that are running: nothing can deadlock, however few of the
 // grid's CTAs are resident at once. Going last Q tile first puts the lower work tiles ahead at every Q tile.
+// Under a sparse mask it does not, so there dQ's contributors may take turns as they come: see accumulators.cuh.
 #pragma once
 #include "constants.cuh"
-#include "attention/problem.cuh"
+#include "attention/elementwise.cuh"
 #include "attention/scheduler.cuh"
 #include "attention/promotion.cuh"
 
-constexpr int TILE_KEYS = 128;
+constexpr int TILE_KEYS = 128, WORK_STAGES = 2;
+
+// The indices, within their sequence, of the first live query and key.
+struct Origin {
+  int query, key;
+};
 
 // A work tile's steps, or a segment of those: see attention/promotion.cuh.
 struct alignas(16) WorkTile {
@@ -20,14 +26,19 @@ struct alignas(16) WorkTile {
   int head, heads, kv_head;
   int sequence, batch;  // the batch is 0 when the tensors are packed
   int tile;             // of K and V; KV and Q tiles count from the first live key and query
-  QTiles<TILE_QUERIES> q_tiles;
+  Conditional<LISTED, ListedQTiles<TILE_QUERIES>, QTiles<TILE_QUERIES>>::Type q_tiles;
   int q_split, q_splits;
   Live live;
   int steps_left;  // for later segments
   int resumed;     // whether there were earlier ones
+  Optional<ELEMENTWISE, Origin> origin;
 
   DEVICE int first_key() const { return tile * TILE_KEYS; }
   DEVICE KvTile kv_tile() const { return {sequence, batch, kv_head, live.key_row + first_key(), keys}; }
+
+  DEVICE Query query(int head, int number) const {
+    return {sequence, head, origin->query + number, live.query_row + number};
+  }
 
   DEVICE void keep_first_segment() {
     steps_left = max(steps - segment_tiles() * heads, 0);
@@ -48,12 +59,20 @@ struct alignas(16) WorkTile {
 // One Q tile of one head.
 struct Step {
   int head, first_query, queries;
+  bool partial;  // if LISTED
 
   DEVICE Step(const WorkTile& work, int index) {
     const int tiles_done = static_cast<u32>(index) / static_cast<u32>(work.heads);
     head = work.head + index - tiles_done * work.heads;
-    first_query = work.q_tiles.first_query(tiles_done);
+    find(work.q_tiles, tiles_done);
     queries = min(work.live.queries - first_query, TILE_QUERIES);
+  }
+
+ private:
+  DEVICE void find(const QTiles<TILE_QUERIES>& tiles, int visit) { first_query = tiles.first_query(visit); }
+  DEVICE void find(const ListedQTiles<TILE_QUERIES>& tiles, int number) {
+    const Visit visit = tiles.visit(number);
+    first_query = visit.tile() * TILE_QUERIES, partial = visit.is_partial();
   }
 };
 
@@ -73,8 +92,8 @@ struct Schedule {
     return warp_uniform(fetched);
   }
 
-  // False for an index that stands for no tile.
-  DEVICE bool find(const Problem& problem, int work_tile, WorkTile& work) const {
+  // False for an index that stands for no tile. If LISTED, its Q tiles go into the CTA's number'th list.
+  DEVICE bool find(const Problem& problem, const TileMap& map, u32 number, int work_tile, WorkTile& work) const {
     const Batch& batch = problem.batch;
     work.heads = heads_per_slice;
     work.q_split = static_cast<u32>(work_tile) % max_q_splits;
@@ -88,7 +107,7 @@ struct Schedule {
       const int slices = problem.heads / heads_per_slice, tile = work_tile / slices;
       work.sequence = last_that(0, batch.sequences, [&](int index) { return tiles_before(index) <= tile; });
       work.batch = 0;
-      work.live = problem.mask.live(batch.sequence<true>(work.sequence));
+      locate(problem, work);
       const int tiles = divide_up(work.live.keys, TILE_KEYS);
       work_tile -= tiles_before(work.sequence) * slices;
       if (work_tile < 0 || work_tile >= tiles * slices) return false;
@@ -107,13 +126,13 @@ struct Schedule {
       const u32 head = heads_before + place.x * work.heads;
       work.sequence = work.batch = head / problem.heads;
       work.head = head - work.sequence * problem.heads;
-      work.live = problem.mask.live(batch.sequence<false>(work.sequence));
+      locate(problem, work);
     }
     work.kv_head = problem.group.divide(work.head);
     work.tile = place.y;
     work.keys = min(work.live.keys - work.first_key(), TILE_KEYS);
     if (work.keys <= 0) return false;
-    const u32 q_tiles = problem.mask.list(work.live, work.first_key(), work.keys, work.q_tiles);
+    const u32 q_tiles = list(problem, map, number, work, work.q_tiles);
     const u32 length = (q_tiles + max_q_splits - 1) / max_q_splits;
     work.q_splits = (q_tiles + length - 1) / length;
     work.q_tiles.skip(work.q_split * length);
@@ -123,6 +142,27 @@ struct Schedule {
   }
 
  private:
+  static DEVICE void locate(const Problem& problem, WorkTile& work) {
+    const Sequence sequence = problem.batch.sequence<PACKED>(work.sequence);
+    work.live = problem.mask.live(sequence);
+    if constexpr (ELEMENTWISE) {
+      *work.origin = {work.live.query_row - sequence.first_query, work.live.key_row - sequence.first_key};
+    }
+  }
+
+  // These list the Q tiles, of which there is at least one, and count them.
+  static DEVICE u32 list(const Problem& problem, const TileMap&, u32, const WorkTile& work,
+                         QTiles<TILE_QUERIES>& tiles) {
+    return problem.mask.list(work.live, work.first_key(), work.keys, tiles);
+  }
+  static DEVICE u32 list(const Problem& problem, const TileMap& map, u32 number, const WorkTile& work,
+                         ListedQTiles<TILE_QUERIES>& tiles) {
+    u32* entries = map.list<WORK_STAGES>(number);
+    tiles.list = entries;
+    return list_q_tiles(map, work.head, map.first_row<TILE_QUERIES>(problem.batch, work.sequence),
+                        divide_up(work.live.queries, TILE_QUERIES), work.tile, entries);
+  }
+
   DEVICE int2 order(u32 work_tile, u32 slices, u32 tiles, u32 rows_of_slice) const {
     return work_tile_coordinates(work_tile, slices, tiles, min(max(section_queries / rows_of_slice, 1u), slices));
   }

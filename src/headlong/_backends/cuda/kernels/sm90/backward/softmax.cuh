@@ -1,9 +1,7 @@
 // The arithmetic between the backward kernel's GEMMs, on a thread's fragment of 64 keys × TILE_QUERIES queries.
 #pragma once
-#include "sm90/backward/layout.cuh"
+#include "sm90/backward/elementwise.cuh"
 #include "ptx/store.cuh"
-
-constexpr int SCORES = TILE_QUERIES / 2;
 
 class Softmax {
  public:
@@ -21,14 +19,14 @@ class Softmax {
   }
 
   // Turns S into P. The usual case is one basic block, in which the instructions can interleave.
-  DEVICE void compute_p(float (&scores)[SCORES], TileKind kind) const {
+  DEVICE void compute_p(float (&scores)[SCORES], TileKind kind, const Visible& visible) const {
     if (__builtin_expect(kind == TileKind::full, true)) {
       scale_scores(scores);
       exponentiate(scores);
     } else {
       scale_scores(scores);
       if (kind == TileKind::exact) subtract_lse(scores);
-      mask(scores);
+      mask(scores, visible);
       exponentiate(scores);
     }
   }
@@ -44,18 +42,12 @@ class Softmax {
     for (float& score : scores) score = fast_exp2(score);
   }
 
-  // At the column of this thread's index'th score. Eight scores share one load.
-  DEVICE float lse_of(int index) const {
-    const float4 four = reinterpret_cast<const float4*>(stats.lse)[index / 8 * 4 + lane_index() % 4];
-    return index % 8 < 4 ? (index % 2 ? four.y : four.x) : (index % 2 ? four.w : four.z);
-  }
-
   // Scales to base 2, with the bias. NONLINEAR scores lose their LSE here, since the GEMM could not take it.
   DEVICE void scale_scores(float (&scores)[SCORES]) const {
     const float distance = BIASED ? stats.diagonal + own_key - lane_index() % 4 * 2 : 0;
 #pragma unroll
     for (int index = 0; index < SCORES; index++) {
-      scores[index] = scores[index] * problem.score.scale - (NONLINEAR ? lse_of(index) : 0);
+      scores[index] = scores[index] * problem.score.scale - (NONLINEAR ? stats.lse_of(index) : 0);
       if (BIASED)
         scores[index] = stats.bias.add(scores[index], distance + (8 * row_half(index) - column_offset(index)));
     }
@@ -65,14 +57,18 @@ class Softmax {
   DEVICE void subtract_lse(float (&scores)[SCORES]) const {
 #pragma unroll
     for (int index = 0; index < SCORES; index++) {
-      const float lse = lse_of(index), exponent = NONLINEAR ? scores[index] : scores[index] - lse;
+      const float lse = stats.lse_of(index), exponent = NONLINEAR ? scores[index] : scores[index] - lse;
       scores[index] = exponent > -0x1p-22f * fabsf(lse) ? 0 : exponent;
     }
   }
 
-  DEVICE void mask(float (&scores)[SCORES]) const {
+  DEVICE void mask(float (&scores)[SCORES], const Visible& visible) const {
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
+    for (int index = 0; LISTED && index < SCORES; index++) {
+      if (!visible[index]) scores[index] = -infinity();
+    }
+#pragma unroll
+    for (int half = 0; !LISTED && half < 2; half++) {
       const int key = own_key + 8 * half;
       problem.mask.apply_transposed(scores, half, stats.diagonal + key, key < keys);
     }

@@ -4,10 +4,100 @@
 #include "ptx/store.cuh"
 #include "attention/softmax.cuh"
 
+// A consumer's way through its visits, from the last down to the first.
+template <class Visits>
+class Walk {
+ public:
+  template <class Consumer>
+  DEVICE Walk(const Consumer&, const Visits& visits) : visits(visits) {}
+
+  // Moves to the next visit.
+  template <class Consumer>
+  DEVICE void enter(const Consumer&, int visit) {
+    tile = visit;
+  }
+
+  DEVICE bool is_partial() const { return visits.full.is_partial(tile); }
+  DEVICE int last_keys() const { return visits.last_keys; }  // that the consumer needs of the first tile that it enters
+
+  template <int SIZE>
+  DEVICE void hide(float (&)[SIZE]) const {}
+
+  int tile;
+
+ private:
+  const Visits& visits;
+};
+
+// Under a sparse mask it also runs the element test. That comes before the GEMM, while the scores take no registers.
+template <>
+class Walk<ListedVisits> {
+ public:
+  template <class Consumer>
+  DEVICE Walk(const Consumer& consumer, const ListedVisits& visits)
+      : visits(visits), next(visits.last < 0 ? Visit{} : consumer.work().kv.visit(visits.last)) {}
+
+  template <class Consumer>
+  DEVICE void enter(const Consumer& consumer, int visit) {
+    const Visit own{u32(warp_uniform(next.entry))};
+    next = consumer.work().kv.visit(max(visit - 1, 0));
+    tile = own.tile();
+    partial = own.is_partial(consumer.warpgroup) || visits.all_partial;
+    if (partial) test(consumer);
+  }
+
+  DEVICE bool is_partial() const { return partial; }
+  // At least a whole tile's unless `partial`, even if the lengths have changed since the map was made.
+  DEVICE int last_keys() const { return partial ? visits.end_key - tile * TILE_KEYS : TILE_KEYS; }
+
+  template <int SIZE>
+  DEVICE void hide(float (&scores)[SIZE]) const {
+#pragma unroll
+    for (int index = 0; index < SIZE; index++) {
+      const int side = column_offset(index) / Test::SIDE, column = column_offset(index) % Test::SIDE;
+      if (!(seen[column / 32] & 1u << column % 32 + 2 * row_half(index) + 4 * side)) scores[index] = -infinity();
+    }
+  }
+
+  int tile;
+
+ private:
+  using Test = TileTest<TILE_KEYS>;
+
+  const ListedVisits& visits;
+  Visit next;  // loaded a visit ahead
+  bool partial;
+  u32 seen[Test::WORDS];  // a byte for each eight keys of a side: two bits from each of the row's four lanes
+
+  // Those lanes take one side of one of their two rows each, and then swap the bits of their columns.
+  template <class Consumer>
+  DEVICE void test(const Consumer& consumer) {
+    const auto& work = consumer.work();
+    const Place place = consumer.place(lane_index() % 2);
+    const int first_key = work.first_key_of(tile), shift = work.first_key_of(0);
+    // A draft's window follows its branch, and is left to the mask policy.
+    const Span window =
+        DRAFTS ? Span{0, MAX_LENGTH} : consumer.problem.mask.keys_of(work.kv.position + place.token, work.kv.keys);
+    Test test;
+    test.run(consumer.elementwise.sparse, consumer.elementwise.captured, work.query(place), first_key,
+             lane_index() / 2 % 2, {min(window.start, MAX_LENGTH) + shift, window.end + shift});
+#pragma unroll
+    for (int word = 0; word < Test::WORDS; word++) {
+      seen[word] = 0;
+#pragma unroll
+      for (int lane = 0; lane < 4; lane++) {
+        seen[word] |= (__shfl_sync(ALL_LANES, test.words[word], lane, 4) >> lane_index() % 4 * 2 & 0x03030303)
+                      << 2 * lane;
+      }
+    }
+  }
+};
+
 template <class Shared>
 struct ConsumerBase {
   const Problem& problem;
   const Schedule& schedule;
+  const Elementwise& elementwise;  // if ELEMENTWISE
   Shared& shared;
   const int warpgroup;
 
@@ -15,8 +105,13 @@ struct ConsumerBase {
   u32 stage = 0;  // in the K and V pipelines
   Bias biases[2];
 
-  DEVICE ConsumerBase(const Problem& problem, const Schedule& schedule, Shared& shared, int warpgroup)
-      : problem(problem), schedule(schedule), shared(shared), warpgroup(warpgroup) {}
+  template <class Arguments>
+  DEVICE ConsumerBase(const Arguments& arguments, Shared& shared, int warpgroup)
+      : problem(arguments.problem),
+        schedule(arguments.schedule),
+        elementwise(*arguments.elementwise),
+        shared(shared),
+        warpgroup(warpgroup) {}
 
   // The `WorkTile` stays in shared memory, to spare registers.
   DEVICE const WorkTile& work() const { return shared.work[tile % WORK_STAGES]; }
@@ -63,9 +158,11 @@ struct ConsumerBase {
     return place(half).token;
   }
 
-  // `scales` multiply each row's q·k. BIASED scores come out in base 2, and others still need a scale.
+  // `scales` multiply each row's q·k. UNBOUNDED scores come out in natural units, other BIASED ones in base 2, and the
+  // rest still need a scale.
   template <int SIZE>
   DEVICE void apply_score(float (&scores)[SIZE], int kv_tile, const float (&scales)[2]) const {
+    if constexpr (UNBOUNDED) return apply_elementwise(scores, kv_tile);
     if constexpr (NONLINEAR) {
 #pragma unroll
       for (int index = 0; index < SIZE; index++) {
@@ -85,13 +182,33 @@ struct ConsumerBase {
   }
 
   template <int SIZE>
-  DEVICE void mask(float (&scores)[SIZE], int kv_tile) const {
+  DEVICE void apply_elementwise(float (&scores)[SIZE], int kv_tile) const {
+    const Query queries[2] = {work().query(place(0)), work().query(place(1))};
+    const int first_key = work().first_key_of(kv_tile) + lane_index() % 4 * 2;
+    const int origin = work().kv.distance_of(kv_tile) - lane_index() % 4 * 2;
+    const float distance[2] = {float(origin + position(0)), float(origin + position(1))};
+#pragma unroll
+    for (int index = 0; index < SIZE; index++) {
+      const int half = row_half(index), key = first_key + column_offset(index);
+      scores[index] =
+          elementwise
+              .template score<NONLINEAR, BIASED>(problem.score, scores[index], queries[half],
+                                                 BIAS ? min(key, problem.batch.key_rows - 1) : key,
+                                                 BIASED ? biases[half] : Bias{}, distance[half] - column_offset(index))
+              .value;
+    }
+  }
+
+  template <int SIZE>
+  DEVICE void mask(float (&scores)[SIZE], const Walk<OwnVisits>& walk) const {
+    const int kv_tile = walk.tile;
+    walk.hide(scores);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       if constexpr (DRAFTS) {
         if (BIASED && problem.score.biased()) move_drafts(scores, half, kv_tile);
         problem.mask.apply(scores, half, work().kv, kv_tile, place(half).token, branch(half));
-      } else {
+      } else if constexpr (!LISTED) {
         problem.mask.apply(scores, half, work().kv, kv_tile, place(half).token);
       }
     }

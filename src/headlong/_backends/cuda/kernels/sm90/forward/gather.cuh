@@ -115,7 +115,7 @@ class Gatherer {
       const WorkTile& work = shared.work[tile % WORK_STAGES];
       if (warp_uniform(work.tokens) == 0) return wait_gathers();
       const int count = warp_uniform(work.kv.count);
-      const int wide = QUANTISED ? warp_uniform(arguments.wide.count(work.sequence, work.kv)) : 0;
+      const int wide = QUANTISED && !LISTED ? warp_uniform(arguments.wide.count(work.sequence, work.kv)) : 0;
       if (count == 0) shared.work_wanted.arrive_as_warp();
       if (count > wide) gather_tiles(work, count, wide);
       if (wide > 0) load_wide_tiles(work, wide);
@@ -168,14 +168,15 @@ class Gatherer {
     // Pages are looked up a tile ahead. Only the first tile can lack keys. The check of the pages finds an int64 entry
     // whose upper half is wrong.
     const int row = min(band.first_row + Band::own_row(), TILE_KEYS - 1);
-    int key = work.kv.row_of(count - 1) + row;
-    int entry = row < work.kv.keys_of(count - 1) ? cache.look_up(work.sequence, key).low : -1;
+    const int first_tile = work.kv.tile_of(count - 1);
+    int key = work.kv.row_of(first_tile) + row;
+    int entry = row < work.kv.keys_of(first_tile) ? cache.look_up(work.sequence, key).low : -1;
 #pragma unroll 1
     for (int left = count - 1; left >= first; left--, stage++) {
       if (left == min(count - 1, KV_TILES_LEFT_AT_FETCH)) shared.work_wanted.arrive_as_warp();
       const int sequence = work.sequence, head = work.kv_head;
       const Slot slot = cache.slot({entry, entry >> 31}, key);
-      key -= left > 0 ? TILE_KEYS : 0;
+      key = LISTED ? work.kv.row_of(work.kv.tile_of(max(left - 1, 0))) + row : key - (left > 0 ? TILE_KEYS : 0);
       if (left > 0) entry = cache.look_up(sequence, key).low;
 
       start<true>(cache.keys, shared.keys, shared.key_pipeline, slot, head);

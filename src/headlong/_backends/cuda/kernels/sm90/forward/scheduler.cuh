@@ -3,6 +3,7 @@
 // With SPLITS, the first work tiles are the KV splits of attention/kv_splits.cuh, and the whole Q tiles follow.
 #pragma once
 #include "attention/promotion.cuh"
+#include "sm90/forward/listing.cuh"
 #include "sm90/forward/splits.cuh"
 
 // Turns an index into a `WorkTile`. A whole warp calls it.
@@ -10,6 +11,7 @@ struct Scheduler {
   const Schedule& schedule;
   const Problem& problem;
   const int& tokens_per_tile;  // the `SplitList`'s, if there is one
+  Lister& lister;
   const Batch& batch = problem.batch;
 
   // False for an index that stands for no tile.
@@ -33,7 +35,7 @@ struct Scheduler {
       sequence = batch.sequence<false>(work.sequence);
     }
     fill(sequence, place, tokens_per_tile, work);
-    return true;
+    return !RENORMALISE || has_coarse_lse(work);
   }
 
   DEVICE bool find(int work_tile, const SplitList& list, WorkTile& work) const {
@@ -60,12 +62,33 @@ struct Scheduler {
   }
 
   // Some of the rows, or all, may lie past the tile's tokens.
-  DEVICE Visits visits(const WorkTile& work, int first_row, int last_row) const {
-    return problem.mask.visits<DRAFTS>(work.kv, schedule.place(first_row).token,
+  DEVICE Visits visits(const WorkTile& work, const KvTiles<TILE_KEYS>& tiles, int first_row, int last_row) const {
+    return problem.mask.visits<DRAFTS>(tiles, schedule.place(first_row).token,
                                        min(schedule.place(last_row).token, work.tokens - 1));
+  }
+  DEVICE ListedVisits visits(const WorkTile& work, const ListedKvTiles<TILE_KEYS>& tiles, int, int last_row) const {
+    return lister.visits(tiles, min(schedule.place(last_row).token, work.tokens - 1));
   }
 
  private:
+  DEVICE bool has_coarse_lse(const WorkTile& work) const {
+    bool found = false;
+#pragma unroll
+    for (int row = 0; row < 64 * CONSUMERS; row += 32) {
+      const Query query = work.query(schedule.place(row + lane_index()));
+      const float lse = *problem.lse_at(work.batch, query.row, query.head);
+      found |= !is_empty(lse) && fabsf(lse) > LARGE_LSE;
+    }
+    return __any_sync(ALL_LANES, found);
+  }
+
+  DEVICE void list(const Sequence& sequence, int first_token, WorkTile& work, KvTiles<TILE_KEYS>& tiles) const {
+    problem.mask.list<DRAFTS>(sequence, first_token, work.tokens, tiles);
+  }
+  DEVICE void list(const Sequence& sequence, int first_token, WorkTile& work, ListedKvTiles<TILE_KEYS>& tiles) const {
+    lister.list(sequence, first_token, work, tiles);
+  }
+
   // Work tile index -> (slice, Q tile from the end), in sections whose K and V fit the L2 cache.
   DEVICE int2 order(u32 work_tile, u32 slices, u32 tiles, int keys) const {
     const u32 kv_heads = max(schedule.cached_keys / max(keys, 1), 1);
@@ -95,7 +118,8 @@ struct Scheduler {
     work.validity = sequence.validity;
     work.query_row = sequence.first_query + first_token;
     work.tokens = end_token - first_token;
-    problem.mask.list<DRAFTS>(sequence, first_token, work.tokens, work.kv);
+    if constexpr (ELEMENTWISE) *work.origin = {sequence.first_query, sequence.first_key};
+    list(sequence, first_token, work, work.kv);
   }
 };
 
@@ -113,7 +137,8 @@ DEVICE void publish_work(const Arguments& arguments, Shared& shared, const Sched
   const Schedule& schedule = arguments.schedule;
   const int lane = lane_index();
   Barrier& published = shared.work_pipeline.acquire(tile);
-  if (lane < CONSUMERS) shared.visits[tile % WORK_STAGES][lane] = scheduler.visits(work, 64 * lane, 64 * lane + 63);
+  if (lane < CONSUMERS)
+    shared.visits[tile % WORK_STAGES][lane] = scheduler.visits(work, work.kv, 64 * lane, 64 * lane + 63);
   if (lane == 0) {
     WorkTile& stored = shared.work[tile % WORK_STAGES] = work;
     if (QUANTISED && work.validity == Validity::valid) {
@@ -146,8 +171,9 @@ template <bool SEGMENTED, class Arguments, class Shared, class Chores = NoChores
 DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared, const SplitList* list = nullptr,
                            const Chores& chores = {}) {
   const Schedule& schedule = arguments.schedule;
-  const Scheduler scheduler{schedule, arguments.problem,
-                            SPLITS ? list->head.tokens_per_tile : schedule.tokens_per_tile};
+  Lister lister(arguments.problem, schedule, arguments.elementwise->map);
+  const Scheduler scheduler{schedule, arguments.problem, SPLITS ? list->head.tokens_per_tile : schedule.tokens_per_tile,
+                            lister};
   const int lane = lane_index();
   u32 tile = 0;
   const auto all_tiles = [&] { return SPLITS ? list->head.split_tiles + list->head.whole_tiles : schedule.work_tiles; };
@@ -163,6 +189,7 @@ DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared, const Spl
       if (!SEGMENTED || __builtin_expect(stored.kv.is_last_segment(), true)) break;
       work = stored;
     }
+    lister.keep();
   }
   Barrier& published = shared.work_pipeline.acquire(tile);
   if (lane == 0) shared.work[tile % WORK_STAGES].tokens = 0;

@@ -4,7 +4,7 @@
 // read the same keys.
 #pragma once
 #include "constants.cuh"
-#include "attention/problem.cuh"
+#include "attention/elementwise.cuh"
 #include "attention/scheduler.cuh"
 
 constexpr int CONSUMER_WARPS = 4 * CONSUMERS, WORK_STAGES = 4;
@@ -20,21 +20,40 @@ struct SplitPlace {
   int first_result;  // that of its first token and head
 };
 
+// What turns a work tile's rows of q and k into indices within their sequence.
+struct Origin {
+  int first_query, first_key;  // the sequence's
+};
+
+using VisitedTiles = Conditional<LISTED, ListedKvTiles<TILE_KEYS>, KvTiles<TILE_KEYS>>::Type;
+using OwnVisits = Conditional<LISTED, ListedVisits, Visits>::Type;
+
 // One Q tile, and the KV tiles that it visits or a segment of those.
 struct alignas(16) WorkTile {
   int batch;            // in all tensors but a cache; 0 when they are packed
   int query_row, head;  // in q: the tile's first token and head
   int tokens;           // 0 when the work has run out
   int kv_head;
-  KvTiles<TILE_KEYS> kv;
+  VisitedTiles kv;
   int sequence;
   Validity validity;
   float key_scale, value_scale;  // of an FP8 cache
   Optional<SPLITS, SplitPlace> split;
+  Optional<ELEMENTWISE, Origin> origin;
 
   DEVICE bool is_split() const { return SPLITS && split->count > 1; }
   DEVICE int4 box(int tile_tokens) const { return bounded_groups(tile_tokens, query_row, tokens, head, batch); }
-  DEVICE KvTile kv_tile(int tile) const { return {sequence, batch, kv_head, kv.row_of(tile), kv.keys_of(tile)}; }
+  DEVICE KvTile kv_tile(int visit) const {
+    const int tile = kv.tile_of(visit);
+    return {sequence, batch, kv_head, kv.row_of(tile), kv.keys_of(tile)};
+  }
+
+  // The last token stands in for those past it.
+  DEVICE Query query(Place place) const {
+    const int row = query_row + min(place.token, tokens - 1);
+    return {sequence, head + place.head, row - origin->first_query, row};
+  }
+  DEVICE int first_key_of(int tile) const { return kv.row_of(tile) - origin->first_key; }
 };
 
 struct Schedule {

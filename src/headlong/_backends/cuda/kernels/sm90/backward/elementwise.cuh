@@ -1,0 +1,154 @@
+// The backward kernel's element test, and its arithmetic between the GEMMs under a `score_mod`, a bias or dropout.
+#pragma once
+#include "sm90/backward/layout.cuh"
+
+constexpr int SCORES = TILE_QUERIES / 2;
+
+// Which of a thread's scores are visible.
+//
+// A lane tests two neighbouring queries of each 64 against the warp's 16 keys. Eight shuffles then transpose the bits.
+class Visible {
+ public:
+  // The warp's keys start at `first_key` of the KV tile.
+  DEVICE void find(const Problem& problem, const Elementwise& elementwise, const WorkTile& work, const StepPlace& step,
+                   int first_key) {
+    const int key = work.first_key() + first_key;
+#pragma unroll 1
+    for (int word = WORDS - 1; word >= 0; word--) {
+      u32 own = 0;
+#pragma unroll 1
+      for (int parity = 1; parity >= 0; parity--) {
+        const int column = 64 * word + 2 * lane_index() + parity,
+                  query = step.first_query + min(column, step.queries - 1);
+        const u32 window = problem.mask.keys_of(work.live.position + query, work.live.keys).bits_from(key);
+        own = own << 16 | elementwise.sparse.test<16>(work.query(step.head, query), work.origin->key + key,
+                                                      column < step.queries ? window : 0, elementwise.captured);
+      }
+      words[WORDS - 1] = words[0];
+      words[0] = 0;
+#pragma unroll
+      for (int group = 0; group < 8; group++) {
+        const u32 pair = __shfl_sync(ALL_LANES, own, 4 * group + lane_index() % 4);
+        words[0] |= (pair >> lane_index() / 4 & 0x01010101) << group;
+      }
+    }
+  }
+
+  DEVICE bool operator[](int index) const {
+    return words[index / 32] & 1u << index % 32 / 4 + 8 * row_half(index) + 16 * (index % 2);
+  }
+
+ private:
+  static constexpr int WORDS = divide_up(TILE_QUERIES, 64);
+  static_assert(WORDS <= 2);
+
+  u32 words[WORDS] = {};
+};
+
+DEVICE void reduce_add_if(bool active, const void* to, float term) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p red.global.add.f32 [%1], %2;}" ::"r"(u32{active}), "l"(to),
+               "f"(term));
+}
+
+// A thread's terms for the gradient of one load. Most go to the same element as the one before, so they are added here.
+class GradientSum {
+ public:
+  DEVICE void add(float* gradients, int own_place, float term) {
+    reduce_add_if(own_place != place && sum != 0, gradients + place, sum);
+    sum = own_place != place ? term : sum + term;
+    place = own_place;
+  }
+
+  // A whole warp calls it.
+  DEVICE void finish(float* gradients) {
+    float all = sum;
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) all += __shfl_xor_sync(ALL_LANES, all, distance);
+    if (__all_sync(ALL_LANES, place == warp_uniform(place))) sum = lane_index() == 0 ? all : 0;
+    reduce_add_if(sum != 0, gradients + place, sum);
+  }
+
+ private:
+  int place = 0;
+  float sum = 0;
+};
+
+// Takes each score all the way, in natural units: from q·k and dP to P after dropout and dS.
+class ScoreByScore {
+ public:
+  // This thread's keys are `own_key` of the KV tile, and the eighth after it.
+  DEVICE ScoreByScore(const Problem& problem, const Elementwise& elementwise, const WorkTile& work,
+                      const Shared& shared, u32 stage, int own_key)
+      : problem(problem),
+        elementwise(elementwise),
+        work(work),
+        stats(shared.stats[stage % 2]),
+        step((*shared.steps)[stage % 2]),
+        dropout_rows((*shared.dropout_rows)[stage % 2]),
+        own_key(own_key) {}
+
+  // Without DROPOUT, `ds` comes in with delta already taken off.
+  template <TileKind KIND>
+  DEVICE void run(float (&scores)[SCORES], float (&ds)[SCORES], const Visible& visible) const {
+    constexpr bool MASKED = KIND != TileKind::full;
+    const Query first = work.query(step.head, step.first_query);
+    const float distance = BIASED ? stats.diagonal + own_key - lane_index() % 4 * 2 : 0;
+    const int first_key = work.origin->key + work.first_key() + own_key;
+    GradientSum sums[LEARNED_LOADS + !LEARNED_LOADS];
+#pragma unroll
+    for (int index = 0; index < SCORES; index++) {
+      const int column = lane_index() % 4 * 2 + column_offset(index),
+                offset = MASKED ? min(column, step.queries - 1) : column;
+      const Query query{first.sequence, first.head, first.index + offset, first.row + offset};
+      int key = first_key + 8 * row_half(index);
+      if (BIAS && MASKED) key = min(key, problem.batch.key_rows - 1);
+      const auto score = elementwise.score<NONLINEAR, BIASED>(problem.score, scores[index], query, key, stats.bias,
+                                                              distance + (8 * row_half(index) - column_offset(index)));
+      const bool seen = !MASKED || visible[index];
+      const float unmasked = compute_p<KIND>(score.value, stats.lse_of(index), query), p = seen ? unmasked : 0;
+
+      float dp = ds[index];
+      scores[index] = p;
+      if constexpr (DROPOUT) {
+        const DropoutRow row = dropout_rows[column];
+        const bool kept = elementwise.dropout.keeps(row.words, key);
+        dp = fmaf(kept ? dp : 0, elementwise.dropout.rescale, -row.delta);
+        scores[index] = kept ? p : 0;
+      }
+      if constexpr (WANTS_DQ_DK) {
+        // A hidden score's derivatives may be NaN.
+        const auto times = [&](float derivative) { return !MASKED || !SCORE_MOD || seen ? p * dp * derivative : 0; };
+        if constexpr (WANTS_DBIAS) reduce_add_if(p != 0, elementwise.dbias.at(query, key), p * dp);
+#pragma unroll
+        for (int load = 0; load < LEARNED_LOADS; load++) {
+          sums[load].add(elementwise.dcaptured, score.places[load], times(score.partials[load]));
+        }
+        ds[index] = times(score.derivative);
+      }
+    }
+#pragma unroll
+    for (int load = 0; WANTS_DQ_DK && load < LEARNED_LOADS; load++) sums[load].finish(elementwise.dcaptured);
+  }
+
+ private:
+  const Problem& problem;
+  const Elementwise& elementwise;
+  const WorkTile& work;
+  const QueryStats& stats;
+  const StepPlace step;
+  const DropoutRow* dropout_rows;
+  const int own_key;
+
+  // `lse` is in natural units if the tile is exact, and otherwise in base 2.
+  template <TileKind KIND>
+  DEVICE float compute_p(float score, float lse, const Query& query) const {
+    if constexpr (KIND != TileKind::exact) {
+      return fast_exp2(fmaf(score, LOG2_E, -lse));
+    } else if constexpr (UNBOUNDED) {
+      const float weight = elementwise.rows[problem.lse_at(work.batch, query.row, query.head) - problem.lse].weight;
+      return real::min(fast_exp2((score - lse) * LOG2_E) * weight, 1);
+    } else {  // as in `Softmax`
+      return fast_exp2(score - lse > -0x1p-22f * fabsf(lse) ? 0 : (score - lse) * LOG2_E);
+    }
+  }
+};

@@ -127,6 +127,28 @@ def test_a_tensor_may_be_indexed_in_steps():
     assert torch.equal(found, (table[h, b, j] + table[0, b, j] + table[h, 1, -1]).expand(SHAPE))
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_other_ways_to_read_a_tensor(compiled):
+    places, slopes, scores = (randn(*shape, dtype=torch.float64) for shape in ((17, 2), (HEADS, 1, 1), SHAPE))
+    embedding = torch.nn.Embedding(17, HEADS, dtype=torch.float64).requires_grad_(False)
+
+    def function(s, b, h, i, j):
+        return places[i][..., 1] * slopes[h].squeeze() + embedding(j)[h] + s.new_tensor(0.25)
+
+    def text_and_tensors(x):
+        captured = []
+        return trace("score_mod", function, torch.float64, CPU, captured), captured, x + 1
+
+    tracer = torch.compile(text_and_tensors, fullgraph=True, backend="eager") if compiled else text_and_tensors
+    text, tensors, _ = tracer(scores)
+    call = SimpleNamespace(q=scores, device=CPU, captured=Captured(*tensors))
+    (found,) = evaluate(lower(text), [lower(text).result], call, Indices(*INDICES), scores)
+    _, h, i, j = INDICES
+    expected = places[i, 1] * slopes[h, 0, 0] + embedding.weight[j, h] + 0.25
+    torch.testing.assert_close(found.expand(SHAPE), expected.expand(SHAPE))
+
+
 def test_a_division_by_zero_does_not_trap():
     assert run(lambda b, h, i, j: (i * 0 - 2**31) // (j - 1) % (j - 2) * 0 == 0).all()
 
@@ -160,6 +182,7 @@ def _long(s, b, h, i, j):
         (lambda s, b, h, i, j: torch.add(s, i, alpha=2), NotImplementedError, "uses add with alpha"),
         (lambda s, b, h, i, j: s.round(decimals=1), NotImplementedError, "uses round with decimals"),
         (lambda s, b, h, i, j: s + TABLE[:, i], NotImplementedError, "uses a slice"),
+        (lambda s, b, h, i, j: torch.nn.functional.embedding(h, TABLE, 0)[j], NotImplementedError, "uses embedding"),
         (lambda s, b, h, i, j: s + TABLE[h], NotImplementedError, "uses a row of shape [9] in add"),
         (lambda s, b, h, i, j: s + TABLE, NotImplementedError, "uses a whole tensor of shape [4, 9] in add"),
         (lambda s, b, h, i, j: TABLE.add_(s), NotImplementedError, "add_ on a tensor that it captures"),

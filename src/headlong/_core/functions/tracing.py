@@ -28,6 +28,7 @@ _SYNONYMS = {
     **{"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge", "not_equal": "ne"},
     **{"special_expit": "sigmoid", "special_erf": "erf", "special_exp2": "exp2", "sgn": "sign", "type": "to"},
     **{"type_as": "to", "pos": "clone", "positive": "clone", "contiguous": "clone", "as_tensor": "to"},
+    **{"special_log1p": "log1p", "special_expm1": "expm1"},
 }
 _BINARY = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 # Python's reflected and augmented operators.
@@ -37,6 +38,8 @@ _CASTS = {"bool": torch.bool, "int": torch.int32, "long": torch.int64, "float": 
 _CASTS |= {"half": torch.float16, "bfloat16": torch.bfloat16, "short": torch.int16, "byte": torch.uint8}
 _FILLS = {"new_ones": 1, "new_zeros": 0, "ones_like": 1, "zeros_like": 0, "new_full": None, "full_like": None}
 _HARMLESS = {"alpha": 1, "inplace": False, "rounding_mode": None, "approximate": "none", "out": None}
+_EMBEDDING = {"padding_idx": None, "max_norm": None, "norm_type": 2, "scale_grad_by_freq": False, "sparse": False}
+_HARMLESS |= _EMBEDDING
 _QUERIES = ("__get__", "dim", "size", "numel", "is_floating_point", "__hash__")
 _TO_PYTHON = ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__")
 
@@ -105,8 +108,8 @@ class _Tracer(TorchFunctionMode):
             return function(*args, **({**kwargs, "device": self.device} if moved else kwargs))
         if name in _TO_PYTHON:
             raise TypeError(
-                f"{self.name} asks for the value of a score or an index ({name}), as `if`, `and`, `or`, `max` and `math` "
-                "do; use torch.where, &, | and PyTorch's functions"
+                f"{self.name} asks for the value of a score or an index ({name}), as `if`, `and`, `or`, `max` and "
+                "`math` do; use torch.where, &, | and PyTorch's functions"
             )
         bare = name.strip("_")
         in_place = bare in _AUGMENTED or (name.endswith("_") and not name.startswith("__")) or kwargs.get("inplace")
@@ -127,6 +130,10 @@ class _Tracer(TorchFunctionMode):
         """Rewrite an operator as those that the text has."""
         if name == "getitem":
             return self.index(args[0], args[1] if isinstance(args[1], tuple) else (args[1],))
+        if name == "embedding" and len(args) >= 2 and not options and all(map(_is_harmless, _EMBEDDING, args[2:])):
+            return self.index(args[1], (args[0],))
+        if name == "squeeze" and len(args) == 1 and not options and args[0].numel() == 1:
+            return self.index(args[0], (0,) * args[0].dim()) if args[0].dim() else args[0]
         if name == "to" or name in _CASTS or name in ("clone", "detach"):
             given = [each.dtype if isinstance(each, Tensor) else each for each in (*args, *options.values())]
             dtype = _CASTS.get(name) or [each for each in given if isinstance(each, torch.dtype)][-1]
@@ -141,6 +148,8 @@ class _Tracer(TorchFunctionMode):
                 raise self.refusal(f"{name} with more than one element")
             value = options.get("fill_value", args[-1]) if _FILLS[name] is None else _FILLS[name]
             return self.write("to", options.get("dtype") or args[0].dtype, [self.operand(value, name)[0]])
+        if name == "new_tensor" and len(args) == 2:
+            return self.write("to", options.get("dtype") or args[0].dtype, [self.operand(args[1], name)[0]])
         if name == "clamp":
             low, high = (
                 options.get(key, args[place] if len(args) > place else None) for place, key in ((1, "min"), (2, "max"))
@@ -180,6 +189,8 @@ class _Tracer(TorchFunctionMode):
 
     def index(self, source: Tensor, indices: Sequence[Any]) -> Tensor:
         found = self.traced[source] if self.is_traced(source) else _Traced("", source)
+        if indices and indices[0] is Ellipsis and len(indices) == source.dim() + 1:  # it stands for no dimension
+            indices = indices[1:]
         if found.tensor is None or len(found.indices) + len(indices) > found.tensor.dim():
             raise IndexError(f"{self.name} gives a tensor too many indices")
         operands = list(found.indices)
@@ -230,8 +241,9 @@ class _Tracer(TorchFunctionMode):
             raise checks.wrong_type(f"a value that {self.name} has in {use}", value, "a tensor or a number")
         number = 0.0 if isinstance(value, (float, torch.SymFloat)) else 0
         if torch.compiler.is_compiling() and not torch_compat.is_constant(value):
-            dtype = torch.float64 if isinstance(number, float) else torch.int64
-            return self.operand(torch.full((), value, dtype=dtype, device=self.device), use)[0], number
+            # A product, since the compiler makes a constant of a float that `torch.full` takes, and compiles for each.
+            one = torch.ones((), dtype=torch.float64 if isinstance(number, float) else torch.int64, device=self.device)
+            return self.operand(one * value, use)[0], number
         value = value if isinstance(value, bool) else float(value) if isinstance(number, float) else int(value)
         return f"{value}", value
 

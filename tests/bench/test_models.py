@@ -49,12 +49,16 @@ def test_the_rows_on_a_gpu():
     tables = models.tables(Settings(torch.device("cuda"), torch.bfloat16, 1))
     counts = {"train-forward": 18, "train-backward": 18, "serve": 17, "mla": 3, "cascade": 1, "fp8-cache": 1}
     counts |= {"tree": 3, "dynamic": 5, "sweep": 4 * (13 * 8 - 3)}
+    for name, count in {"mask-blocks": 4, "mask-ranges": 3, "builtin": 4, "mask-dense": 1}.items():
+        counts |= {f"{name}-forward": count, f"{name}-backward": count}
     rows = [row for table in tables for row in table.rows]
     assert {table.name: len(table.rows) for table in tables} == counts
     assert Counter(name for name in counts for row in rows if name in row) == counts  # a table's name selects it
     assert {
         "train-backward-deepseek-v3-1x8k-32/32-192/128-causal",
         "train-forward-wan-cross-1x32760x512-12/12-128-full",
+        "mask-ranges-backward-shared-prompt-1x8k-32/8-128-ranges",
+        "builtin-forward-alibi-1x8k-32/8-128-causal-alibi-score_mod",
         "serve-32-new-1x64k-32/8-128-bf16",
         "sweep-8/1-8x128k-4k-new",
     } <= set(rows)

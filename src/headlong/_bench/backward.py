@@ -25,7 +25,7 @@ from headlong._bench.candidates import (
 from headlong._bench.problems import Inputs, Problem
 from headlong._bench.reference import DropoutReference, GradientReference, WrongOutput
 from headlong._bench.results import Result, Results, Settings, Table
-from headlong._bench.timing import REST_SECONDS, Burst, capturable_stream, checked_burst, time_candidates
+from headlong._bench.timing import REST_SECONDS, Burst, Prepare, capturable_stream, checked_burst, time_candidates
 from headlong._core import torch_compat
 
 OPERATIONS_FACTOR = 2.5  # five GEMMs to the forward's two, however many a kernel spends
@@ -69,23 +69,28 @@ def _measure(problem: Problem, settings: Settings, unit_size: float, names: Sequ
 
 
 def measure(problem: Problem, settings: Settings, convert: Callable[[float], float], names: Sequence[str]) -> Results:
+    with capturable_stream(settings.device):
+        return time_candidates(names, preparer(problem, settings), settings.device, settings.rounds, convert)
+
+
+def preparer(problem: Problem, settings: Settings) -> Prepare:
+    """Call it, and its result, inside one `capturable_stream`."""
     device = settings.device
-    with capturable_stream(device):
-        inputs = problem.draw(device, settings.dtype)
-        dout = inputs.q.new_empty(*inputs.q.shape[:-1], inputs.v.shape[-1])
-        dout.normal_(generator=torch.Generator(device).manual_seed(1))
-        build = partial(GradientReference, inputs=inputs, dout=dout)
-        reference = DropoutReference(problem, build) if problem.dropout_p else build(problem)
+    inputs = problem.draw(device, settings.dtype)
+    dout = inputs.q.new_empty(*inputs.q.shape[:-1], inputs.v.shape[-1])
+    dout.normal_(generator=torch.Generator(device).manual_seed(1))
+    build = partial(GradientReference, inputs=inputs, dout=dout)
+    reference = DropoutReference(problem, build) if problem.dropout_p else build(problem)
 
-        def prepare(name: str) -> tuple[Result, Burst]:
-            bind_forward, note = find(FORWARDS, name), explain_backward(name, problem, inputs, dout)
-            bound = bind_backward(bind_forward, problem, inputs, dout)._replace(note=note)
-            checked = checked_burst(bound, reference, device, REST_SECONDS)
-            if name.endswith(DETERMINISTIC):
-                _check_repeats(bound)
-            return checked
+    def prepare(name: str) -> tuple[Result, Burst]:
+        bind_forward, note = find(FORWARDS, name), explain_backward(name, problem, inputs, dout)
+        bound = bind_backward(bind_forward, problem, inputs, dout)._replace(note=note)
+        checked = checked_burst(bound, reference, device, REST_SECONDS)
+        if name.endswith(DETERMINISTIC):
+            _check_repeats(bound)
+        return checked
 
-        return time_candidates(names, prepare, device, settings.rounds, convert)
+    return prepare
 
 
 def _check_repeats(bound: Bound) -> None:

@@ -103,7 +103,7 @@ def _first(result: Any) -> Any:
 def _sdpa(kernel: SDPBackend | None, problem: Problem, inputs: Inputs) -> Bound:
     if problem.packed or problem.window:
         raise Unavailable("PyTorch's attention takes neither offsets nor a window")
-    options = served_options(problem, inputs.q, "dropout_p", "mask", "bias")
+    options = served_options(problem._replace(form="dense"), inputs.q, "dropout_p", "mask", "bias")
     (q, k, v), group = _heads_first(inputs), problem.heads // problem.kv_heads
     attend = partial(
         scaled_dot_product_attention,
@@ -141,9 +141,11 @@ def bind_flash_attention(modules: tuple[str, ...], problem: Problem, inputs: Inp
 
 def _flex(problem: Problem, inputs: Inputs) -> Bound:
     require_gpu(inputs.q)
+    if problem.pattern:
+        return _flex_on_pattern("TRITON", problem, inputs)
     window, length = problem.window, problem.lengths[0]
     if problem.packed or window is None:
-        raise Unavailable("it compiles for seconds on each shape, so it runs only on windows")
+        raise Unavailable("it compiles for seconds on each shape, so it runs only on windows and masks")
     served_options(problem, inputs.q)
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -153,6 +155,29 @@ def _flex(problem: Problem, inputs: Inputs) -> Bound:
     block_mask = create_block_mask(visible, None, None, length, length, device=inputs.q.device)
     compiled = torch.compile(flex_attention, dynamic=False)
     return Bound(partial(compiled, *_heads_first(inputs), block_mask=block_mask, enable_gqa=True), output=_tokens_first)
+
+
+def _flex_on_flash(problem: Problem, inputs: Inputs) -> Bound:
+    require_gpu(inputs.q)
+    if not problem.pattern:
+        raise Unavailable("it compiles for seconds on each shape, so it runs only on masks")
+    import_any(("flash_attn.cute",))
+    return _flex_on_pattern("FLASH", problem, inputs)
+
+
+def _flex_on_pattern(backend: Literal["TRITON", "FLASH"], problem: Problem, inputs: Inputs) -> Bound:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    mask = served_options(problem._replace(form="blocks"), inputs.q, "mask")["mask"]
+    grouped = problem.heads != problem.kv_heads
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return flex_attention(q, k, v, block_mask=mask, enable_gqa=grouped, kernel_options={"BACKEND": backend})
+
+    # Dynamo compiles one code object only eight times, and the rows need more.
+    attend.__code__ = attend.__code__.replace()
+    compiled = torch.compile(attend, dynamic=False, fullgraph=True)
+    return Bound(partial(compiled, *_heads_first(inputs)), output=_tokens_first)
 
 
 def require_gpu(q: Tensor) -> None:
@@ -180,4 +205,5 @@ CANDIDATES: dict[str, Callable[..., Bound]] = {
     "fa3": partial(bind_flash_attention, ("flash_attn_interface", "fa3_fwd_interface")),
     "fa4": partial(bind_flash_attention, ("flash_attn.cute",)),
     "flex": _flex,
+    "flex-fa4": _flex_on_flash,
 }

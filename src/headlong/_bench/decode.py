@@ -6,13 +6,21 @@ from typing import Any, NamedTuple
 
 import torch
 
-from headlong._bench.candidates import ALL_OURS, CANDIDATES, Bound, Unavailable, find
+from headlong._bench.candidates import ALL_OURS, CANDIDATES, Bound, find
 from headlong._bench.floor import bind_floor
 from headlong._bench.paged_candidates import PAGED_CANDIDATES, headlong_apart
 from headlong._bench.problems import PagedInputs, PagedProblem, Problem
 from headlong._bench.reference import Reference
-from headlong._bench.results import BASE, FLOOR, Result, Results, Settings, Table
-from headlong._bench.timing import REST_SECONDS, Burst, burst_of, checked_burst, microseconds, time_candidates
+from headlong._bench.results import FLOOR, Result, Results, Settings, Table
+from headlong._bench.timing import (
+    REST_SECONDS,
+    Burst,
+    burst_of,
+    checked_burst,
+    microseconds,
+    time_against_base,
+    time_candidates,
+)
 from headlong._bench.vllm_candidates import PAGED_VLLM_CANDIDATES
 
 
@@ -146,14 +154,9 @@ def compare(
         inputs = problem.draw(settings.device, settings.dtype)
         return inputs, Reference(problem, inputs)
 
-    def prepare(name: str) -> tuple[Result, Burst]:
-        backend = name.removesuffix(BASE)
-        if backend not in ALL_OURS:
-            raise Unavailable("this table compares Headlong with itself")
-        side = problem if name == backend else base
-        bind = (binders if name == backend else base_binders)[backend]
+    def prepare(side: Problem | PagedProblem, binders: Binders, name: str) -> tuple[Result, Burst]:
         inputs, reference = draw(side)
-        return checked_burst(bind(side, inputs), reference, settings.device, rest)
+        return checked_burst(binders[name](side, inputs), reference, settings.device, rest)
 
-    sides = [side for name in names for side in ((name, name + BASE) if name in ALL_OURS else (name,))]
-    return time_candidates(sides, prepare, settings.device, settings.rounds, convert)
+    sides = partial(prepare, problem, binders), partial(prepare, base, base_binders)
+    return time_against_base(names, *sides, settings.device, settings.rounds, convert)

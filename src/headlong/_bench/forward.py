@@ -7,7 +7,7 @@ from headlong._bench.candidates import CANDIDATES, find
 from headlong._bench.problems import Problem
 from headlong._bench.reference import DropoutReference, Reference
 from headlong._bench.results import Result, Results, Settings, Table
-from headlong._bench.timing import REST_SECONDS, Burst, checked_burst, time_candidates
+from headlong._bench.timing import REST_SECONDS, Burst, Prepare, checked_burst, time_candidates
 from headlong._bench.vllm_candidates import VLLM_CANDIDATES
 
 _BATCHES = [(1024,) * 16, (4096,) * 4, (16384,)]
@@ -50,6 +50,10 @@ def _measure(problem: Problem, settings: Settings, unit_size: float, names: Sequ
 
 
 def measure(problem: Problem, settings: Settings, convert: Callable[[float], float], names: Sequence[str]) -> Results:
+    return time_candidates(names, preparer(problem, settings), settings.device, settings.rounds, convert)
+
+
+def preparer(problem: Problem, settings: Settings) -> Prepare:
     inputs = problem.draw(settings.device, settings.dtype)
     build = partial(Reference, inputs=inputs)
     reference = DropoutReference(problem, build) if problem.dropout_p else build(problem)
@@ -58,4 +62,4 @@ def measure(problem: Problem, settings: Settings, convert: Callable[[float], flo
         bound = find(CANDIDATES | VLLM_CANDIDATES, name)(problem, inputs)
         return checked_burst(bound, reference, settings.device, REST_SECONDS)
 
-    return time_candidates(names, prepare, settings.device, settings.rounds, convert)
+    return prepare

@@ -1,22 +1,24 @@
 """The `models` suite: the attention of real models, in training and in serving, beside every peer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from headlong._bench import backward, decode, forward, sweep
+from headlong._bench import backward, decode, forward, patterns, sweep
 from headlong._bench.candidates import ALL_OURS, AUTOMATIC
 from headlong._bench.paged_candidates import PAGED_CANDIDATES, headlong_cascade
 from headlong._bench.problems import PagedProblem, Problem
 from headlong._bench.results import FLOOR, Results, Settings, Table
-from headlong._bench.timing import REST_SECONDS, microseconds
+from headlong._bench.timing import REST_SECONDS, Prepare, capturable_stream, microseconds, time_against_base
 from headlong._bench.vllm_candidates import FLASH_MLA, VLLM_FA3
 
 K, E4M3 = 1024, torch.float8_e4m3fn
 
 _FEW_QUERIES = 16  # these draw too little power to need a rest between bursts
+_PASSES = {"forward": forward, "backward": backward}
+_SOFTCAP = 5.0  # so low that the check would notice if it were left out
 _CASCADE: decode.Binders = {backend: partial(headlong_cascade, backend) for backend in ALL_OURS}
 
 
@@ -30,6 +32,8 @@ class Shapes(NamedTuple):
     fp8_prefill: Mapping[str, PagedProblem]
     tree: Mapping[str, PagedProblem]
     dynamic: Mapping[str, PagedProblem]
+    masks: Mapping[str, Problem]
+    causal: Problem  # which is given in other ways too
 
 
 def _full(batch: int, length: int, *heads: Any, **options: Any) -> Problem:
@@ -99,7 +103,14 @@ def _gpu_shapes(dtype: torch.dtype) -> Shapes:
     }
     trees = among("4-drafts", "16-drafts") | {"64-drafts": cached(8, 64, 4 * K, *llama)}
     dynamic = among("decode-llama3-8b", "decode-llama3-70b-tp8", "16-drafts", "32-new", "2k-new")
-    return Shapes(train, serve, latent, among("8k-shared"), among("2k-new"), trees, dynamic)
+    masks = {
+        "prefix-lm": _full(1, 8 * K, *llama, pattern=patterns.prefix_lm(2 * K)),
+        "shared-prompt": _full(1, 8 * K, *llama, pattern=patterns.shared_prompt(2 * K, 512)),
+        "block-diffusion": _full(1, 8 * K, *llama, pattern=patterns.block_diffusion(4 * K, 32)),
+        "neighbourhood": _full(1, 8 * K, 16, 16, 128, pattern=patterns.neighbourhood(64, 8)),
+    }
+    causal = _causal(1, 8 * K, *llama)
+    return Shapes(train, serve, latent, among("8k-shared"), among("2k-new"), trees, dynamic, masks, causal)
 
 
 def _cpu_shapes(dtype: torch.dtype) -> Shapes:
@@ -108,7 +119,12 @@ def _cpu_shapes(dtype: torch.dtype) -> Shapes:
     drafts = {"7-drafts": cached(2, 7, 64, *heads)}
     serve = drafts | {"mixed": _mixed(cached(2, 1, 64, *heads), 16, 128)}
     latent = {"decode": cached(2, 1, 64, 4, 1, 576, latent=True)}
-    return Shapes(train, serve, latent, {"64-shared": cached(4, 1, 80, *heads, shared=64)}, drafts, drafts, drafts)
+    cascade = {"64-shared": cached(4, 1, 80, *heads, shared=64)}
+    masks = {
+        "block-diffusion": _full(1, 192, *heads, pattern=patterns.block_diffusion(96, 8)),
+        "neighbourhood": _full(1, 192, *heads, pattern=patterns.neighbourhood(16, 2)),
+    }
+    return Shapes(train, serve, latent, cascade, drafts, drafts, drafts, masks, _causal(1, 192, *heads))
 
 
 def tables(settings: Settings) -> list[Table]:
@@ -133,6 +149,21 @@ def tables(settings: Settings) -> list[Table]:
 
         return measure
 
+    def passes(name: str, title: str, problems: Mapping[str, Problem], *peers: str) -> Iterator[Table]:
+        for word, suite in _PASSES.items():
+            yield table(f"{name}-{word}", f"{title}, {word}", problems, partial(train, suite.measure), *peers)
+
+    def passes_against(
+        name: str, title: str, problems: Mapping[str, Problem], base: Callable[[Problem], Problem]
+    ) -> Iterator[Table]:
+        def measure(preparer: Callable[..., Prepare], problem: Problem, names: Sequence[str]) -> Results:
+            with capturable_stream(settings.device):
+                sides = preparer(problem, settings), preparer(base(problem), settings)
+                return time_against_base(names, *sides, settings.device, settings.rounds, microseconds)
+
+        for word, suite in _PASSES.items():
+            yield table(f"{name}-{word}", f"{title}, {word}", problems, partial(measure, suite.preparer))
+
     def changed(problems: Mapping[str, PagedProblem], **changes: Any) -> dict[str, PagedProblem]:
         return {label: problem._replace(**changes) for label, problem in problems.items()}
 
@@ -142,9 +173,27 @@ def tables(settings: Settings) -> list[Table]:
     both = on_gpu("cudnn", "fa2", "efficient", "fa3", "fa4", "flex") or ("sdpa",)
     fp8, trees = changed(shapes.fp8_prefill, cache_dtype=E4M3), changed(shapes.tree, tree=True)
     dynamic = changed(shapes.dynamic, cache_dtype=E4M3, scales="dynamic")
+    flex = on_gpu("flex", "flex-fa4") or ("sdpa",)
+    ranges = {
+        label: each._replace(form="ranges")
+        for label, each in shapes.masks.items()
+        if each.pattern and each.pattern.ranges
+    }
+    masked = shapes.causal._replace(causal=False, pattern=patterns.CAUSAL)
+    spelled_out = {
+        "causal-as-ranges": masked._replace(form="ranges"),
+        "causal-as-blocks": masked,
+        "softcap": shapes.causal._replace(softcap=_SOFTCAP, as_score_mod=True),
+        "alibi": shapes.causal._replace(alibi=True, as_score_mod=True),
+    }
+    dense = {"causal": masked._replace(form="dense")}
     return [
         table("train-forward", "Forward", shapes.train, partial(train, forward.measure), *both, *on_gpu(VLLM_FA3)),
         table("train-backward", "Backward", shapes.train, partial(train, backward.measure), *both),
+        *passes("mask-blocks", "A BlockMask", shapes.masks, *flex),
+        *passes("mask-ranges", "Key ranges", ranges, *flex),
+        *passes_against("builtin", "A mask or a score_mod against the built-in option", spelled_out, _with_builtins),
+        *passes_against("mask-dense", "A dense causal mask against no mask", dense, _without_mask),
         table("serve", "Serving", shapes.serve, serve, FLOOR, *on_gpu(VLLM_FA3, "flashinfer", "xqa")),
         table("mla", "Serving with MLA", shapes.latent, serve, FLOOR, *on_gpu(VLLM_FA3, FLASH_MLA)),
         table(
@@ -160,6 +209,15 @@ def tables(settings: Settings) -> list[Table]:
         table("dynamic", "Dynamic FP8 scales, against static ones", dynamic, against({"scales": "static"})),
         sweep.table(settings),
     ]
+
+
+def _with_builtins(problem: Problem) -> Problem:
+    """Return the same attention, with no causal pattern and no `score_mod`."""
+    return problem._replace(causal=True, pattern=None, as_score_mod=False)
+
+
+def _without_mask(problem: Problem) -> Problem:
+    return problem._replace(pattern=None)
 
 
 def _rest(problem: PagedProblem) -> float:

@@ -1,5 +1,6 @@
 """The shapes that are measured, dense, packed or over a paged cache, and their inputs."""
 
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from headlong import Quantized
+from headlong._bench.patterns import Form, Pattern
 
 # Calls cycle through copies of the cache that add up to several times any L2, so that none finds its keys there.
 COLD_BYTES = 256 << 20
@@ -36,12 +38,16 @@ class Problem(NamedTuple):
     window: int | None = None  # of a causal problem: how many keys a query sees, its own included
     value_dim: int | None = None  # if it is not `head_dim`
     softcap: float | None = None
+    alibi: bool = False
+    as_score_mod: bool = False  # the softcap or ALiBi, in place of its own keyword
     dropout_p: float = 0.0
     dtype: torch.dtype | None = None  # in place of the run's
     # For a problem that is neither packed nor causal:
     keys: int | None = None  # of each sequence, in cross-attention
     padding: range | None = None  # keys that a boolean mask hides
     bias: bool = False  # for each head, query and key; it needs no gradient
+    pattern: Pattern | None = None  # hides keys, though `operations` counts them
+    form: Form = "blocks"  # in which ours get the pattern
 
     @property
     def packed(self) -> bool:
@@ -57,7 +63,9 @@ class Problem(NamedTuple):
         size = "packed" if self.packed else size_name(self.lengths) + (f"x{short(self.keys)}" if self.keys else "")
         dims = f"{self.head_dim}/{self.value_dim}" if self.value_dim else self.head_dim
         pattern = f"window{short(self.window)}" if self.window else "causal" if self.causal else "full"
+        pattern = self.form if self.pattern else pattern
         options = {"softcap": self.softcap, "dropout": self.dropout_p, "mask": self.padding, "bias": self.bias}
+        options |= {"alibi": self.alibi, "score_mod": self.as_score_mod}
         others = [name for name, used in options.items() if used] + ([FORMAT_NAMES[self.dtype]] if self.dtype else [])
         return "-".join([f"{size}-{self.heads}/{self.kv_heads}-{dims}-{pattern}", *others])
 
@@ -66,6 +74,12 @@ class Problem(NamedTuple):
         options: dict[str, Any] = {"softcap": self.softcap, "dropout_p": self.dropout_p}
         options = {name: value for name, value in options.items() if value}
         keys = self.keys or self.lengths[0]
+        if self.alibi:
+            options["alibi_slopes"] = torch.exp2(torch.arange(1, self.heads + 1, device=q.device) * (-8 / self.heads))
+        if self.as_score_mod:
+            options["score_mod"] = _score_mod(options.pop("softcap", None), options.pop("alibi_slopes", None))
+        if self.pattern:
+            options |= self.pattern.options(self.form, keys, q.device)
         if self.padding:
             options["mask"] = q.new_ones(len(self.lengths), 1, 1, keys, dtype=torch.bool)
             options["mask"][..., self.padding.start : self.padding.stop] = False
@@ -107,6 +121,14 @@ class Problem(NamedTuple):
             )
         )
         return Inputs(q, k, v, torch.tensor(self.starts, dtype=torch.int32, device=device) if self.packed else None)
+
+
+def _score_mod(softcap: float | None, slopes: Tensor | None) -> Callable[..., Tensor]:
+    def score_mod(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        score = score if softcap is None else softcap * torch.tanh(score / softcap)
+        return score if slopes is None else score - slopes[h] * (i - j).abs()
+
+    return score_mod
 
 
 def size_name(lengths: tuple[int, ...]) -> str:

@@ -124,6 +124,9 @@ class _Attention:
     """A problem's attention, for some queries, in rising order, of sequences that are alike."""
 
     def __init__(self, problem: Problem | PagedProblem, q: Tensor) -> None:
+        self._pattern = None
+        if isinstance(problem, Problem):  # the form in which a candidate gets an option makes no difference here
+            self._pattern, problem = problem.pattern, problem._replace(pattern=None, as_score_mod=False)
         self._problem, self._options = problem, problem.options(q)
         self._generator = torch.Generator(q.device).manual_seed(5)
 
@@ -139,6 +142,8 @@ class _Attention:
         bounds = torch.tensor([(seen.start, seen.stop) for seen in ranges], device=q.device)
         positions = torch.arange(keys.start, keys.stop, device=q.device)
         visible = (bounds[:, :1] <= positions) & (positions < bounds[:, 1:])
+        if self._pattern:
+            visible &= self._pattern.sees(positions.new_tensor(queries)[:, None], positions)
         if "mask" in options:
             visible &= options["mask"][0, 0, :, keys]
         if "draft_mask" in options:
@@ -149,6 +154,9 @@ class _Attention:
         scores = torch.einsum("bihgd,bjhd->bhgij", q.unflatten(2, groups) / math.sqrt(q.shape[-1]), k)
         if "softcap" in options:
             scores = options["softcap"] * (scores / options["softcap"]).tanh()
+        if "alibi_slopes" in options:
+            distances = (positions.new_tensor(queries)[:, None] - positions).abs()
+            scores = scores - options["alibi_slopes"].double().view(*groups, 1, 1) * distances
         if "bias" in options:
             scores = scores + options["bias"][:, :, queries, keys].unflatten(1, groups)
         p = scores.masked_fill(~visible, -math.inf).softmax(-1)

@@ -1,10 +1,12 @@
 """Small transformers models with random weights, and ways to run and compare them."""
 
 import copy
+import random
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 VOCABULARY = 50
 
@@ -97,6 +99,79 @@ def with_images(kind, implementation="headlong"):
         for weight in model.model.multi_modal_projector.parameters():  # Gemma's start at 0
             weight.data.normal_(std=0.2)
     return model.eval()
+
+
+IMAGE_TOKENS = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+
+
+def word_tokenizer(special):
+    """Its ordinary words are their own numbers. `special` has more tokens, by their roles."""
+    import tokenizers
+
+    words = ["<pad>", "<bos>", "<eos>", *special.values(), *("\n" * count for count in range(1, 5))]
+    words += map(str, range(len(words), VOCABULARY))
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<pad>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Split(" ", "removed")
+    named = {f"{name}_token": f"<{name}>" for name in ("pad", "bos", "eos")}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **named, extra_special_tokens=special)
+
+
+def saved_gemma3(folder, window, **vision):
+    """Save a Gemma 3 that reads 16 tokens for each image, with its processor, and return both."""
+    tokenizer = word_tokenizer(IMAGE_TOKENS)
+    pixels = transformers.Gemma3ImageProcessor(size={"height": 32, "width": 32})
+    processor = transformers.Gemma3Processor(pixels, tokenizer, image_seq_length=16)
+    text = {**_COMMON, **DECODERS["gemma3_text"], "sliding_window": window, "max_position_embeddings": 256}
+    vision = {**_LAYERS, "image_size": 32, "patch_size": 8, "vision_use_head": False, **vision}
+    indices = {f"{role}_index": tokenizer.convert_tokens_to_ids(word) for role, word in IMAGE_TOKENS.items()}
+    config = transformers.Gemma3Config(
+        text_config=text | {"query_pre_attn_scalar": 16}, vision_config=vision, mm_tokens_per_image=16, **indices
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
+        for name, weight in model.named_parameters():
+            if "projector" in name or ("language_model" in name and weight.dim() == 2):
+                weight.data.normal_(std=0.2)
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    file = folder / "model.safetensors"  # the engines have the released checkpoints' names for the vision tower
+    weights = {name.replace("vision_tower.", "vision_tower.vision_model."): x for name, x in load_file(file).items()}
+    save_file(weights, file)
+    return model, processor
+
+
+def illustrated(*parts):
+    """A prompt's text and images. A number stands for that many words, and a letter for an image of noise."""
+    from PIL import Image
+
+    words, images = [], []
+    for part in parts:
+        draw = random.Random(part)
+        if isinstance(part, str):
+            words.append(IMAGE_TOKENS["boi_token"])
+            images.append(Image.frombytes("RGB", (32, 32), draw.randbytes(32 * 32 * 3)))
+        else:
+            words += (str(draw.randrange(20, VOCABULARY)) for _ in range(part))
+    return " ".join(words), images
+
+
+@torch.no_grad()
+def logprobs_with_images(model, processor, prompt, answer, spans=True):
+    """`[len(answer), vocabulary]`, after an `illustrated` prompt. Without `spans`, the mask is causal."""
+    text, images = prompt
+    inputs = processor(text=text, images=images or None, return_tensors="pt")
+    known = inputs["input_ids"].shape[1]
+    tokens = torch.cat([inputs["input_ids"], torch.tensor([answer[:-1]])], 1)
+    types = torch.nn.functional.pad(inputs["token_type_ids"], (0, len(answer) - 1)) * spans
+    logits = model(tokens, pixel_values=inputs.get("pixel_values"), token_type_ids=types, use_cache=False).logits
+    return logits[0, known - 1 :].float().log_softmax(1)
+
+
+def assert_greedy_with_images(model, processor, prompt, answer, logprobs, spans=True):
+    best = logprobs_with_images(model, processor, prompt, answer, spans).max(1)
+    assert list(answer) == best.indices.tolist()
+    torch.testing.assert_close(torch.tensor(logprobs), best.values, rtol=0, atol=3e-4)
 
 
 def tokens(*shape):

@@ -1,12 +1,14 @@
 """What the plug-ins for vLLM and SGLang share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import version
 from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from headlong import record
 
 # A sequence's queries choose the kernels: each height of the decode kernel's tiles and of Triton's, and a long prefill.
 _QUERIES = (*range(1, 10), 17, 65, 1024)
@@ -32,3 +34,52 @@ def warm_up(attend: Callable[..., Any], token: Tensor, block_table: Tensor, coun
         offsets = torch.nn.functional.pad(lengths + queries, (1, 0))  # the first sequence has all the queries
         batch = {"seq_lens": lengths, "block_table": table.expand(size, -1), "cu_seqlens_q": offsets}
         attend(token.new_zeros(queries, *token.shape), **batch, max_seqlen_q=queries)
+
+
+def warm_up_ranges(attend: Callable[..., Any], token: Tensor, block_table: Tensor) -> None:
+    """Like `warm_up`, for calls with one range of keys a query. `attend` also takes `key_ranges`."""
+
+    def ranged(q: Tensor, **batch: Any) -> None:
+        attend(q, **batch, key_ranges=q.new_zeros(len(q), 1, 2, dtype=torch.int32))
+
+    # The torch back end compiles nothing. Off the CPU it cannot read the lengths, and so would compute the whole
+    # table for every sequence and the most queries: for hours, in these batches.
+    if not token.is_cpu:
+        zeros = token.new_zeros(2, dtype=torch.int32)
+        empty = {"seq_lens": zeros[:1], "block_table": torch.zeros_like(block_table[:1, :1]), "cu_seqlens_q": zeros}
+        with record() as calls:
+            ranged(token.new_zeros(1, *token.shape), **empty, max_seqlen_q=1)
+        if any(call.backend == "torch" for call in calls):
+            return
+    warm_up(ranged, token, block_table)
+
+
+def positions(seq_lens: Tensor, offsets: Tensor, tokens: int) -> Tensor:
+    """Each packed query's place among its sequence's keys. Under speculation, only the device knows the lengths."""
+    rows = torch.arange(tokens, dtype=torch.int32, device=offsets.device)
+    return rows + (seq_lens - offsets[1:])[torch.bucketize(rows, offsets[1:-1], right=True)]
+
+
+def span_rows(spans: Iterable[Sequence[int]], row: int, queries: int, length: int) -> list[tuple[slice, int]]:
+    """Find a sequence's queries that see later keys, each run of them with the end of its keys.
+
+    `spans` have the first and the last position of tokens that see each other. The sequence has `length` keys, and its
+    `queries` start at `row` of the batch. A span's last query sees what the causal mask shows it, so decodes have none.
+    """
+    before = length - queries
+    parts = ((max(first, before), min(last, length - 1)) for first, last in spans)
+    return [(slice(row + first - before, row + last - before), last + 1) for first, last in parts if first < last]
+
+
+def span_ranges(rows: Iterable[tuple[slice, int]], seq_lens: Tensor, offsets: Tensor, tokens: int) -> Tensor:
+    """The `key_ranges` that are causal but for `span_rows`. They go with `span_options`."""
+    ends = torch.zeros(tokens, dtype=torch.int32, device="cpu", pin_memory=offsets.is_cuda)
+    for run, end in rows:
+        ends[run] = end
+    ends = ends.to(offsets.device, non_blocking=True).maximum(positions(seq_lens, offsets, tokens).int() + 1)
+    return torch.nn.functional.pad(ends[:, None, None], (1, 0))
+
+
+def span_options(left: int | None) -> dict[str, Any]:
+    """A window hides a span's earlier keys, whose pages may be gone, and none of its later ones."""
+    return {"causal": False, "window": None if left is None else (left, None)}

@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 SITE = str(Path(__file__).with_name("site"))
@@ -19,3 +20,9 @@ os.environ.update(
     CUDA_VISIBLE_DEVICES="",
 )
 torch.set_num_threads(1)  # and so a fork is safe
+
+
+@pytest.fixture
+def _llama4_without_rope(monkeypatch):
+    """SGLang's Llama 4 counts on a RoPE that works in place, and so has none on this CPU."""
+    monkeypatch.setattr("transformers.models.llama4.modeling_llama4.apply_rotary_emb", lambda q, k, *_, **__: (q, k))

@@ -44,12 +44,23 @@ SETTINGS = {
         **{"num_key_value_heads": 4, "q_lora_rank": 16, "first_k_dense_replace": 2, "moe_layer_freq": 1},
         "rope_parameters": {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 128},
     },
-    "llama4_text": {**GROUPED, "attention_chunk_size": 8, "intermediate_size_mlp": 64, "num_local_experts": 2},
+    "llama4_text": {
+        **GROUPED,
+        **{"attention_chunk_size": 8, "intermediate_size_mlp": 64, "num_local_experts": 2, "num_hidden_layers": 4},
+        **{"moe_layers": [], "interleave_moe_layer_step": 9},
+        "attn_temperature_tuning": False,  # which SGLang compiles
+        "use_qk_norm": False,  # which SGLang rounds to bf16
+    },
     "gemma3": {
         "text_config": GEMMA,
         "vision_config": {**COMMON, "image_size": 16, "patch_size": 8},
         "mm_tokens_per_image": 4,
     },
+}
+SETTINGS["llama4"] = {
+    "text_config": SETTINGS["llama4_text"],
+    "vision_config": {**COMMON, "image_size": 16, "patch_size": 8, "vision_output_dim": 64}
+    | {"projector_input_dim": 64, "projector_output_dim": 64},
 }
 
 

@@ -21,7 +21,9 @@ def test_replays_follow_the_batch(tmp_path, kind, page_size):
     assert any(call.queries == [1] * 5 for call in calls)
 
 
-def test_prefill_graphs_pad_the_tokens(tmp_path, monkeypatch):
+@pytest.mark.usefixtures("_llama4_without_rope")
+@pytest.mark.parametrize("kind", ["granite_swa", "llama4_text"])
+def test_prefill_graphs_pad_the_tokens(tmp_path, monkeypatch, kind):
     """A breakable graph runs attention eagerly, on the real rows and into a buffer of its own."""
     forward = radix_attention.RadixAttention.forward
 
@@ -36,7 +38,7 @@ def test_prefill_graphs_pad_the_tokens(tmp_path, monkeypatch):
     monkeypatch.setattr(radix_attention.RadixAttention, "forward", padded)
     for name in ("is_in_breakable_cuda_graph", "is_in_prefill_graph_scope"):
         monkeypatch.setattr(radix_attention, name, lambda: True)
-    model = models.build(tmp_path, "granite_swa")
+    model = models.build(tmp_path, kind)
     answers, calls = engine.run(tmp_path, engine.generate(models.prompts(5, 70, 23)), chunked_prefill_size=32)
     models.assert_greedy(model, answers)
     assert any(max(call.queries) > 1 for call in calls)

@@ -74,13 +74,13 @@ def test_mla(tmp_path):
         start(tmp_path)
 
 
-def test_chunked_local_attention(tmp_path):
+def test_chunked_local_attention_with_trees(tmp_path):
     models.build(tmp_path, "llama4_text")
-    with refused("attention_chunk_size"):
-        start(tmp_path)
+    with refused("chunked local attention with trees"):
+        start(tmp_path, speculative_algorithm="NGRAM")
 
 
-def test_image_spans(tmp_path, monkeypatch):
+def test_image_spans_in_chunks(tmp_path, monkeypatch):
     """Gemma 3 is served while SGLang keeps it to text, as it does by default."""
     model = models.build(tmp_path, "gemma3", transformers.AutoModelForImageTextToText)
     file = tmp_path / "model.safetensors"  # SGLang has other names for the vision tower's weights
@@ -89,7 +89,7 @@ def test_image_spans(tmp_path, monkeypatch):
     models.assert_greedy(model, answers)
     assert calls
     monkeypatch.setattr(TokenizerManager, "init_tokenizer_and_processor", lambda manager: time.sleep(60))  # no files
-    with refused("image spans"):
+    with refused("image spans with chunked prefill"):
         start(tmp_path, enable_multimodal=True)
 
 

@@ -142,3 +142,14 @@ def test_layers_of_other_kinds(tmp_path, kind, changes, monkeypatch):
     model = saved(tmp_path, kind, **changes)
     with started(tmp_path, enable_prefix_caching=False) as llm, served_by("store_kv", "paged_attention"):
         assert_greedy(generate(llm, prompts(3, 21, 70)), model, tolerance=1e-3)
+
+
+def test_local_chunks_after_a_cached_prefix(tmp_path):
+    """vLLM makes a sequence of each chunk. Steps of 24 tokens start and end inside them."""
+    layers = OTHER_LAYERS["llama4_text"] | {"num_hidden_layers": 4}  # the fourth sees all keys
+    model, first = saved(tmp_path, "llama4_text", **layers), prompts(3, 50, 90)
+    with started(tmp_path, max_num_batched_tokens=24) as llm:
+        results = generate(llm, first)
+        turns = generate(llm, [prompt + more for prompt, more in zip(first[1:], prompts(20, 9, seed=1), strict=True)])
+    assert [turn.num_cached_tokens for turn in turns] == [48, 80]
+    assert_greedy(results + turns, model, tolerance=1e-3)

@@ -12,6 +12,7 @@ from transformers.models.llama.modeling_llama import eager_attention_forward
 import headlong
 from headlong._backends.cuda.jit import program
 from tests.integrations import pretrained, tiny
+from tests.integrations.vllm import test_images
 from tests.integrations.vllm.engine import generate, logprobs, prompts, saved, started
 from tests.integrations.vllm.test_models import DECODERS, OTHER_LAYERS
 
@@ -77,6 +78,22 @@ def test_each_family(tmp_path, kind, monkeypatch):
     with serving(tmp_path) as llm:
         results = chat(llm)
     assert_close(results, model)
+
+
+def test_image_spans(tmp_path):
+    model, processor = tiny.saved_gemma3(tmp_path, window=20)
+    with serving(tmp_path, **test_images.OPTIONS | {"max_model_len": 256, "max_num_batched_tokens": 64}) as llm:
+        results = test_images.ask(llm, test_images.PROMPTS)
+    coarse, gaps = copy.deepcopy(model).bfloat16(), []
+    for prompt, result in zip(test_images.PROMPTS, results, strict=True):
+        answer = list(result.outputs[0].token_ids)
+        exact, rounded = (
+            tiny.logprobs_with_images(each, processor, prompt, answer)[range(len(answer)), answer]
+            for each in (model, coarse)
+        )
+        gaps.append([(found - exact).abs().mean() for found in (torch.tensor(logprobs(result)), rounded)])
+    ours, theirs = torch.tensor(gaps).T
+    assert (ours <= 3 * theirs.maximum(theirs.mean())).all()
 
 
 def test_an_fp8_cache(tmp_path):

@@ -10,8 +10,8 @@ from sglang.srt.runtime_context import get_spec
 from torch import Tensor
 
 from headlong import paged_attention, store_kv
-from headlong.integrations._engines import warm_up
-from headlong.integrations.sglang import _layers, _refusals, _trees
+from headlong.integrations._engines import warm_up, warm_up_ranges
+from headlong.integrations.sglang import _layers, _local, _refusals, _trees
 from headlong.integrations.sglang._step import Step, describe, longest_row
 from headlong.integrations.sglang._tables import Tables
 
@@ -33,6 +33,8 @@ class HeadlongBackend(AttentionBackend):
         self._device: torch.device = self.req_to_token_pool.req_to_token.device
         self._tables = Tables(runner)
         self._options = {layer: _layers.options_of(owner, layer) for owner, layer in layers}
+        self._rule = _local.rule_of(runner, self._options)
+        self._local_options = self._rule.options if self._rule else {}
         self._has_encoder: bool = runner.model_config.is_encoder_decoder
         self._has_trees = _trees.verifies_trees(runner)
         self._graph_trees: dict[int, Tensor] = {}  # by batch size
@@ -48,7 +50,7 @@ class HeadlongBackend(AttentionBackend):
         if self._has_trees and forward_batch.forward_mode.is_target_verify():
             trees = _trees.chains(forward_batch.batch_size, forward_batch.spec_info.draft_token_num, self._device)
             _trees.copy_trees(trees, forward_batch.spec_info.custom_mask, forward_batch.seq_lens)
-        self.forward_metadata = describe(forward_batch, self._tables, longest_row(forward_batch), trees)
+        self.forward_metadata = describe(forward_batch, self._tables, longest_row(forward_batch), trees, self._rule)
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         self._verify_mask = maybe_create_verify_mask(
@@ -71,7 +73,7 @@ class HeadlongBackend(AttentionBackend):
         """Is captured. The batch's tensors are then the runner's fixed buffers, so a replay builds its own tables."""
         _refusals.check_batch(forward_batch)
         trees = self._graph_trees[forward_batch.batch_size] if self._has_trees else None
-        self.forward_metadata = describe(forward_batch, self._tables, None, trees)
+        self.forward_metadata = describe(forward_batch, self._tables, None, trees, self._rule)
 
     def get_cuda_graph_seq_len_fill_value(self) -> int:
         return 1
@@ -110,7 +112,12 @@ class HeadlongBackend(AttentionBackend):
         if (out := forward_batch._attn_output) is not None:
             out = out.view(len(q), layer.tp_q_head_num, layer.v_head_dim)
         q = q.reshape(len(q), layer.tp_q_head_num, layer.qk_head_dim)
-        result: Tensor = paged_attention(q, k_cache, v_cache, **arguments, **self._options[layer], sinks=sinks, out=out)
+        options = self._options[layer]
+        if step.local is not None and layer in self._local_options:
+            arguments, options = arguments | step.local, self._local_options[layer]
+            if (ranges := arguments.get("key_ranges")) is not None and len(ranges) != len(q):  # by a graph's padding
+                arguments["key_ranges"] = torch.nn.functional.pad(ranges, (0, 0, 0, 0, 0, len(q) - len(ranges)))
+        result: Tensor = paged_attention(q, k_cache, v_cache, **arguments, **options, sinks=sinks, out=out)
         return result.flatten(1)
 
     forward_decode = forward_extend
@@ -122,9 +129,11 @@ class HeadlongBackend(AttentionBackend):
         seen = set()
         for owner, layer in layers:
             options = {**self._options[layer], "sinks": _layers.expected_sinks(owner)}
-            options["key_start"] = self._has_encoder and not layer.is_cross_attention
+            local = layer in self._local_options
+            chunked = local and isinstance(self._rule, _local.Chunks)
+            options["key_start"] = chunked or (self._has_encoder and not layer.is_cross_attention)
             shapes = (layer.tp_q_head_num, layer.tp_k_head_num, layer.qk_head_dim, layer.v_head_dim)
-            values = {**options, "k_scale": type(layer.k_scale)}.items()
+            values = {**options, "k_scale": type(layer.k_scale), "local": local}.items()
             kind = (*shapes, *((name, value.dtype if isinstance(value, Tensor) else value) for name, value in values))
             if kind not in seen:
                 seen.add(kind)
@@ -142,6 +151,8 @@ class HeadlongBackend(AttentionBackend):
 
         for table in tables:
             warm_up(attend, token, table)
+            if layer in self._local_options:
+                warm_up_ranges(partial(attend, **self._local_options[layer]), token, table)
         if self._has_trees:
             drafts = get_spec().speculative_num_draft_tokens
             warm_up(partial(attend, draft_mask=_trees.chains(1, drafts, self._device)), token, tables[-1], [drafts])

@@ -11,6 +11,7 @@ from sglang.srt.runtime_context import get_exec, get_memory, get_parallel, get_s
 
 from headlong._core.limits import FP8_DTYPES, MAX_DRAFTS
 from headlong.integrations.sglang._layers import is_bidirectional
+from headlong.integrations.sglang._local import has_image_spans, is_chunked
 from headlong.integrations.sglang._trees import verifies_trees
 
 _SPECULATION = ("NONE", "NGRAM", "EAGLE", "EAGLE3", "STANDALONE")
@@ -35,7 +36,13 @@ def check_engine(runner: Any) -> None:
     algorithm, pool = runner.spec_algorithm.name, runner.token_to_kv_pool
     _refuse({
         "MLA": runner.use_mla_backend,
-        "image spans, whose tokens see each other": config.is_multimodal and hasattr(model, "prepare_attn_masks"),
+        f"the image spans of {type(model).__name__}": (
+            config.is_multimodal and hasattr(model, "prepare_attn_masks") and not has_image_spans(runner)
+        ),
+        # A chunk may end inside an image, whose first tokens would then not see the rest.
+        "image spans with chunked prefill (pass --chunked-prefill-size -1)": (
+            has_image_spans(runner) and _chunks_prefill()
+        ),
         "cross_attention_custom_mask": hasattr(model, "_build_cross_attention_custom_mask"),
         "prefill-aware sliding windows": hasattr(model, "is_prefill_aware_swa") and model.is_prefill_aware_swa(),
         # SGLang then finds a decoder's last page without counting the encoder's tokens, and overwrites their keys.
@@ -62,11 +69,16 @@ def check_engine(runner: Any) -> None:
 
 def check_layer(runner: Any, layer: Any) -> None:
     pool = runner.token_to_kv_pool.layer_router.layer(layer.layer_id).view
+    chunked = is_chunked(runner, layer)
     _refuse({f"the KV pool {type(pool).__name__}": type(pool) is not MHATokenToKVPool})
     _refuse({
         f"--kv-cache-dtype {runner.kv_cache_dtype_str}": pool.is_quantized_kv_cache or pool.dtype not in _CACHE_DTYPES,
         f"the KV layout {pool.kv_cache_layout}": pool.kv_cache_layout not in ("nhd", "hnd"),
-        "chunked local attention (attention_chunk_size)": layer.use_irope and runner.attention_chunk_size,
+        # A draft's depth would choose its chunk, and ranges go by its place among the drafts.
+        "chunked local attention with trees of drafts": chunked and verifies_trees(runner),
+        "chunked local attention with an encoder or image spans": chunked and (
+            runner.model_config.is_encoder_decoder or is_bidirectional(runner, layer) or has_image_spans(runner)
+        ),
         f"logit_capping_method {layer.logit_capping_method}": layer.logit_cap and layer.logit_capping_method != "tanh",
         f"pos_encoding_mode {layer.pos_encoding_mode}": layer.pos_encoding_mode != "NONE",
         "xai_temperature_len": layer.xai_temperature_len > 0,

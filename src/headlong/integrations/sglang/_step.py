@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from headlong.integrations.sglang._local import Rule
 from headlong.integrations.sglang._tables import Tables
 
 
@@ -18,9 +19,10 @@ class Keys(NamedTuple):
 class Step(NamedTuple):
     own: list[Keys]  # for self-attention, in each pool
     encoder: Keys | None  # for cross attention
+    local: dict[str, Any] | None = None  # more arguments, for the layers that follow the model's `Rule`
 
 
-def describe(batch: Any, tables: Tables, longest: int | None, draft_mask: Tensor | None) -> Step:
+def describe(batch: Any, tables: Tables, longest: int | None, draft_mask: Tensor | None, rule: Rule | None) -> Step:
     """Nothing here waits for the device, so a CUDA graph can hold it. `longest` bounds a row of `req_to_token`.
 
     The result shares no memory with the batch or with `req_to_token`, which the scheduler may change from then on.
@@ -47,7 +49,7 @@ def describe(batch: Any, tables: Tables, longest: int | None, draft_mask: Tensor
         for slots, table in zip(tables.translate(batch.out_cache_loc), block_tables, strict=True)
     ]
     if encoder_lens is None:
-        return Step(own, None)
+        return Step(own, None, None if rule is None else rule.arguments(batch, shared))
     slots = None if batch.encoder_out_cache_loc is None else tables.translate(batch.encoder_out_cache_loc)[0]
     return Step(own, Keys(slots, {**queries, "seq_lens": encoder_lens, "block_table": block_tables[0]}))
 

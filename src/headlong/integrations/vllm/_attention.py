@@ -12,7 +12,7 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionType
 from vllm.v1.attention.ops.dcp import cp_lse_ag_out_rs, dcp_a2a_lse_reduce
 
 import headlong as hl
-from headlong.integrations._engines import warm_up
+from headlong.integrations._engines import span_options, warm_up, warm_up_ranges
 from headlong.integrations.vllm._metadata import BLOCK_MULTIPLE, HeadlongMetadata
 
 # vLLM keeps an FP8 cache as bytes.
@@ -53,6 +53,12 @@ class HeadlongImpl(AttentionImpl):
         # Without `causal`, the window reaches as far ahead as behind, as in vLLM's own back ends.
         self._options: dict[str, Any] = {"scale": self.scale, "window": window, "softcap": logits_soft_cap or None}
         self._options["batch_invariant"] = envs.VLLM_BATCH_INVARIANT
+        self._span_options = span_options(None if window is None else window - 1)
+        self._has_spans = config.model_config.is_mm_prefix_lm and attn_type == AttentionType.DECODER
+        # vLLM drops the spans that are longer than the model's window, unless they are to be cut to it.
+        cuts = getattr(config.model_config.hf_text_config, "mm_prefix_clamp_sliding_window", False)
+        longest_span = (not cuts and config.model_config.get_sliding_window()) or self._longest
+        self._spans_outgrow_window = window is not None and longest_span > window
         self._slopes, self._ready = alibi_slopes, False
         self._combine = dcp_a2a_lse_reduce if config.parallel_config.dcp_comm_backend == "a2a" else cp_lse_ag_out_rs
         self._kv_view_cache: tuple[Tensor, Tensor, Caches] | None = None  # vLLM clears this as it frees a cache
@@ -64,6 +70,9 @@ class HeadlongImpl(AttentionImpl):
             "ALiBi under decode context parallelism": sharded and alibi_slopes is not None,
             "cross attention under decode context parallelism": sharded and attn_type == AttentionType.ENCODER_DECODER,
             "a shared KV cache under decode context parallelism": sharded and kv_sharing_target_layer_name is not None,
+            "image spans under decode context parallelism": sharded and self._has_spans,
+            # A step with an image has another kernel for all its requests.
+            "batch invariance with image spans; pass --language-model-only": invariant and self._has_spans,
             # With these, other requests decide how many of a request's tokens a step has, and so its kernel.
             "batch invariance with chunked prefill; pass --no-enable-chunked-prefill": (
                 invariant and config.scheduler_config.enable_chunked_prefill
@@ -112,6 +121,10 @@ class HeadlongImpl(AttentionImpl):
             out.copy_(self._attend_sharded(q, key[:tokens], value[:tokens], self._caches(layer, kv_cache), batch))
         else:
             k_cache, v_cache = self._caches(layer, kv_cache)
+            causal, options = batch.causal, self._options
+            if batch.key_ranges is not None and layer.use_mm_prefix:
+                options = {**options, **self._span_options, "key_ranges": batch.key_ranges}
+                causal = options.pop("causal")
             hl.paged_attention(
                 q,
                 k_cache,
@@ -120,10 +133,10 @@ class HeadlongImpl(AttentionImpl):
                 batch.block_table,
                 cu_seqlens_q=batch.query_start_loc,
                 max_seqlen_q=batch.max_query_len,
-                causal=batch.causal,
+                causal=causal,
                 sinks=self.sinks,
                 out=out,
-                **self._options,
+                **options,
             )
         return output
 
@@ -166,6 +179,9 @@ class HeadlongImpl(AttentionImpl):
         vLLM's first run of the model measures memory, so that counts one sequence's scratch. Long prefills of several
         over an FP8 cache can take up to 256 MiB more, from the margin that vLLM leaves.
         """
+        spans = self._has_spans and layer.use_mm_prefix  # which the layer sets after it has made this object
+        if spans and self._spans_outgrow_window and not layer.mm_prefix_clamp_sliding_window:
+            raise NotImplementedError("Headlong does not serve image spans that reach behind a sliding window")
         if self._slopes is not None:
             self._options["alibi_slopes"] = torch.as_tensor(self._slopes, dtype=torch.float32, device=query.device)
         token, dims = query.new_empty(query.shape[1:]), (self.head_size, output.shape[-1])
@@ -185,4 +201,6 @@ class HeadlongImpl(AttentionImpl):
             else:
                 options = {"k_cache": caches[0], "v_cache": caches[1], "sinks": self.sinks, **self._options}
                 warm_up(partial(hl.paged_attention, **options), token, table)
+                if spans:
+                    warm_up_ranges(partial(hl.paged_attention, **options | self._span_options), token, table)
         self._ready = True

@@ -20,6 +20,7 @@ def _log(choice, call):
     if choice.operation != "paged":
         return
     draft = call.mask.draft
+    masks = {"draft": draft, "key_start": call.sequences.key_start, "key_ranges": call.mask.ranges}
     entry = {
         "on_hopper": [str(explanation) for explanation in _explanations],  # of this call, and of any store before it
         "process": os.getpid(),
@@ -35,10 +36,10 @@ def _log(choice, call):
         "branches": draft is not None and bool((draft[:, 1:] > draft[:, :-1]).any()),
         "features": [
             name
-            for name, value in {**call.score._asdict(), "draft": draft, "key_start": call.sequences.key_start}.items()
-            if name in ("softcap", "sinks", "alibi_slopes", "draft", "key_start") and value is not None
+            for name, value in {**call.score._asdict(), **masks}.items()
+            if name in ("softcap", "sinks", "alibi_slopes", *masks) and value is not None
         ],
-        "mask": repr(call.mask._replace(draft=None)),
+        "mask": repr(call.mask._replace(draft=None, ranges=None)),
     }
     _explanations.clear()
     with open(os.environ["SPY_LOG"], "a") as log:

@@ -79,7 +79,10 @@ class Expression:
             "gain": torch.tensor(0.75, dtype=dtype),
         }
         self.tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
-        self.function = eval(self.source, {"torch": torch, "F": F, **self.tensors})
+        self.function = self.over(self.tensors)
+
+    def over(self, tensors):
+        return eval(self.source, {"torch": torch, "F": F, **tensors})
 
     def _expand(self, form, depth):
         pieces = form.split("{")

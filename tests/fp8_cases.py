@@ -78,4 +78,15 @@ OUTPUTS = [
 ]
 # fmt: on
 
-FP8_CASES = [*ORDINARY, *SCALES, *FORMATS, *OUTPUTS]
+_MASKED = (
+    "ranges_shared_prompt",
+    "ranges_few",
+    "ranges_packed",
+    "blocks_video",
+    "blocks_listed",
+    "large_blocks_listed",
+)
+MASKS = [FP8Case.of(case) for case in cases.MASK_CASES if case.name in _MASKED]
+assert len(MASKS) == len(_MASKED)
+
+FP8_CASES = [*ORDINARY, *MASKS, *SCALES, *FORMATS, *OUTPUTS]

@@ -63,7 +63,6 @@ def test_packed(backend, kind):
     assert_same_bits((out[rows], lse[:, rows]), alone)
 
 
-@pytest.mark.not_on("cuda")
 def test_a_mask_whose_rows_are_aligned_only_when_padded(backend):
     q, k, v = draw(backend, (2, 20), (2, 160))
     mask = randn(2, 1, 20, 160, device=backend.device) > -1

@@ -42,7 +42,9 @@ def test_every_suite_as_tables_and_as_json(command, tmp_path, saved):
     comparisons = ["drafts", "page1", "invariant", "prefill", "mixed"]
     backwards = ["backward", "backward-packed", "backward-window"]
     errors = ["fp8-ones", "fp8-random", "fp8-shifted", "fp8-arithmetic", "fp8-total", "outliers"]
-    models = ["train-forward", "train-backward", "serve", "mla", "cascade", "fp8-cache", "tree", "dynamic", "sweep"]
+    models = ["train", "mask-blocks", "mask-ranges", "builtin", "mask-dense"]
+    models = [f"{name}-{word}" for name in models for word in ("forward", "backward")]
+    models += ["serve", "mla", "cascade", "fp8-cache", "tree", "dynamic", "sweep"]
     assert list(tables) == [
         "forward", "window", *backwards, "decode", *comparisons, "step", "bandwidth", "fp8", "fp8-other", "quantize",
         *errors, "scaling", "scaling-decode", "scaling-memory", "generate", *models, "host", "new-shapes",
@@ -62,7 +64,8 @@ def test_every_suite_as_tables_and_as_json(command, tmp_path, saved):
             assert row in out
             assert {result["status"] for result in candidates.values()} == {"ok"}
 
-    for name, peer in zip(models, ["sdpa"] * 2 + ["floor"] * 2 + ["headlong-base"] * 4 + ["floor"], strict=True):
+    beside = ["sdpa"] * 6 + ["headlong-base"] * 4 + ["floor"] * 2 + ["headlong-base"] * 4 + ["floor"]
+    for name, peer in zip(models, beside, strict=True):
         table = tables.pop(name)
         speedups = {row: found[peer]["value"] / found["headlong"]["value"] for row, found in table["rows"].items()}
         assert table["ratios"][f"{peer}/headlong"]["rows"] == speedups

@@ -23,6 +23,7 @@ ALIGNED = ["contiguous", "transposed", "length_first", "fused", "padded"]
 UNALIGNED = ["odd_rows", "unaligned", "every_other"]
 ALIGNED_POOLS = ["token_major", "head_major", "layer", "heads_first", "unlike", "padded"]
 FLOATS = [*SIXTEEN_BITS, torch.float32]
+BLOCK_MASKS = ["listed", "listed_with_function", "neighbourhood", "by_head"]
 GROUPS = [1, 1, 2, 3, 4, 4, 5, 7, 8, 16, 32, 71]
 
 # Multiply-adds of one product, for which the oracle takes a CPU about 50 ms. Larger calls are checked on the GPU.
@@ -41,8 +42,11 @@ def varlen_attention(dice):
 def backward(dice):
     case = _attention_case(dice, dice.form("packed", [False, True]), work=CPU_WORK / 3)
     directly = dice.form("directly", [False, True])
+    # The kernels sum these gradients in any order, and so decline the wish.
+    learns = not directly and {"torch": set(), "triton": {"score_mod"}, "cuda": {"score_mod", "bias"}}[dice.target.name]
+    deterministic = dice.signature("deterministic", [False, True]) and not (learns and learns & case.options.keys())
     return Backward(
-        replace(case, options=case.options | {"deterministic": dice.signature("deterministic", [False, True])}),
+        replace(case, options=case.options | {"deterministic": deterministic}),
         directly,
         with_dlse=dice.signature("dlse", [False, True]),
         dout_layout=_layout(dice),
@@ -174,9 +178,19 @@ def _attention_case(dice, packed, in_fp8=False, work=CPU_WORK):
     options["batch_invariant"] = dice.form("batch_invariant", [None, None, None, True])
     if dice.signature("q_offsets", [False, False, True]):
         options["q_offset"] = [dice.between(-70, 150) for _ in range(case.batch)]
-    for name in ("mask", "bias"):
-        if not packed and dice.target.name != "cuda" and dice.form(name, [False, False, True]):
+    # Where the cuda back end serves a bias or a score_mod: not in FP8, nor for the few queries whose keys it splits.
+    modifies = dice.target.name != "cuda" or not (
+        in_fp8 or sum(rows for rows, _ in lengths[: None if packed else 1]) <= 8
+    )
+    for name in ("mask", "bias")[: 1 + modifies]:
+        if not packed and dice.form(name, [False, False, False, True]):
             options[name] = tuple(dice.choose([1, size]) for size in (case.batch, case.heads[0], *lengths[0]))
+    if case.batch:
+        options["key_ranges"] = _ranges(dice)
+        if modifies and not in_fp8:
+            options["score_mod"] = dice.form("score_mod", [None] * 12 + ["relative", "gain", "alibi", "hiding"])
+        if not packed and 0 not in lengths[0] and (blocks := dice.form("blocks", [None] * 12 + BLOCK_MASKS)):
+            options["mask"] = f"{blocks}/{dice.choose([64, 128, '64x256', '192x64'])}"
     return replace(
         case,
         options={name: value for name, value in options.items() if value is not None},
@@ -184,6 +198,12 @@ def _attention_case(dice, packed, in_fp8=False, work=CPU_WORK):
         scores=dice.choose(["normal", "normal", "peaked"]),
         **_shared_fields(dice, large),
     )
+
+
+def _ranges(dice):
+    """Triton compiles in their number."""
+    name = dice.signature("ranges", ["documents", "prefix", "shared_prompt", "first_and_window", "few", "random"])
+    return name if dice.form("key_ranges", [False, False, False, True]) else None
 
 
 def _stretched(case, queries, keys):
@@ -201,7 +221,8 @@ def _paged_case(dice):
     cache_dtype = dice.form("cache_dtype", [None, None, None, E4M3, E4M3, E5M2, *([] if on_cuda else FLOATS)])
     kind = dice.form("kind", ["decode", "decode", "decode", "packed_decode", "chunk", "mixed"])
     invariant = dice.form("batch_invariant", [False, False, False, True])
-    widest = 512 if "decode" in kind and not invariant else 256
+    ranges = _ranges(dice)
+    widest = 512 if "decode" in kind and not invariant and not ranges else 256
     dims = _dims(dice, 16 if cache_dtype in FP8 else 8, widest)
     tree = dice.choose(["random", "deep", "deep", "chain", "flat"]) if dice.form("tree", [False, False, True]) else None
     while True:
@@ -229,6 +250,7 @@ def _paged_case(dice):
             break
 
     options = case.options | _score_options(dice, case.heads[0], len(case.lengths)) | {"batch_invariant": invariant}
+    options["key_ranges"] = ranges
     options["key_start"] = dice.signature("key_start", [None, options["key_start"]])
     if case.packed:
         options["max_seqlen_q"] = most if kind == "packed_decode" else dice.choose([None, longest, longest + 5])
@@ -345,8 +367,7 @@ def _other_dtype(dice, name):
 
 
 def _dropout(dice):
-    drops = dice.target.name != "cuda" and dice.form("dropout", [False] * 5 + [True])
-    return dice.choose([0.1, 0.5]) if drops else 0
+    return dice.choose([0.1, 0.5]) if dice.form("dropout", [False] * 5 + [True]) else 0
 
 
 def _large(dice):

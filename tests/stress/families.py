@@ -18,6 +18,12 @@ _PACKED_FP8 = _DECODE | {"queries": [2, 0, 1], "options": _OPTIONS | {"max_seqle
 _CHUNK = {"lengths": [150], "queries": 20, "options": _OPTIONS, "heads": (2, 1)}
 _TURN = _CHUNK | {"lengths": [1100, 30]}
 _MANY_ROWS = _CHUNK | {"queries": 32, "heads": (32, 1)}
+_MASKED = Case(
+    "masked", 130, 300, _OPTIONS | {"key_ranges": "random", "mask": "listed_with_function/64"}, batch=1, heads=(2, 1)
+)
+_SCORED = Case(
+    "scored", 70, 140, _OPTIONS | {"mask": (70, 140), "bias": (140,), "score_mod": "relative"}, batch=1, heads=(2, 1)
+)
 _TREE = {"tree": "deep", "cache_dtype": E4M3, "scales": "dynamic"}
 
 # By the name of the family: the kernels that its calls launch, and the calls.
@@ -42,6 +48,14 @@ FAMILIES = {
     "forward_fp8": ({"forward_fp8"}, [Fp8(FP8Case.of(_DENSE)), Fp8(FP8Case.of(_PACKED))]),
     "backward": ({"forward", "backward_preprocess", "backward"}, [Backward(_DENSE, with_dlse=True)]),
     "backward_packed": ({"forward", "backward_preprocess", "backward"}, [Backward(_PACKED)]),
+    "masks": (
+        {"block_states", "tile_map", "forward", "forward_fp8", "backward_preprocess", "backward"},
+        [Backward(_MASKED), Fp8(FP8Case.of(_MASKED))],
+    ),
+    "scores": (
+        {"tile_map", "forward", "backward_preprocess", "backward"},
+        [Backward(_SCORED, directly=False, dropout_p=0.25)],
+    ),
     "decode": (
         {"decode"},
         [

@@ -4,9 +4,11 @@ An oracle is hundreds of small kernels and dozens of waits. They take long where
 longer under a sanitizer. This way the GPU gets a few copies and Headlong's own kernels.
 """
 
+import copy
 import dataclasses
 
 import torch
+from torch.nn.attention.flex_attention import BlockMask
 
 
 def remote(function, device, writes=False):
@@ -21,17 +23,17 @@ def remote(function, device, writes=False):
         there, back = _Mover(device), _Mover("cpu")
 
         def send(tensor):
-            copy = there(tensor)
-            originals[id(copy)] = tensor
-            return copy
+            moved = there(tensor)
+            originals[id(moved)] = tensor
+            return moved
 
         sent = map_tensors(send, (positional, named))
         _poison_free_memory(device)
         result = function(*sent[0], **sent[1])
         if not there.storages:
             return result
-        for original, copy in there.storages.values() if writes else ():
-            original.copy_(copy)
+        for original, moved in there.storages.values() if writes else ():
+            original.copy_(moved)
         return map_tensors(lambda x: originals[id(x)] if id(x) in originals else back(x), result)
 
     return call
@@ -47,6 +49,9 @@ def map_tensors(function, value):
         return type(value)(map_tensors(function, item) for item in value)
     if dataclasses.is_dataclass(value):
         return dataclasses.replace(value, **map_tensors(function, vars(value)))
+    if isinstance(value, BlockMask):  # but for what its function captures
+        value = copy.copy(value)
+        vars(value).update(map_tensors(function, vars(value)))
     return value
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from headlong._core import checks
 from headlong._core.functions.graph import BATCH, HEAD, Graph, Node
 from headlong._core.functions.lowering import lower
-from headlong._core.functions.tracing import trace
+from headlong._core.functions.tracing import IDENTITY, trace
 from headlong._core.limits import BLOCK_MULTIPLE, INDEX_DTYPES, MAX_LENGTH, lse_dtype
 from headlong._core.records import check_data
 
@@ -141,6 +141,8 @@ def traced(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
     captured: list[Tensor] = []
     if score_mod is not None:
         score_mod = trace("score_mod", score_mod, lse_dtype(q.dtype), q.device, captured)
+        if score_mod == IDENTITY:  # which transformers passes for a model that needs none
+            score_mod = None
     if mask is not None and not isinstance(mask, Tensor):
         from torch.nn.attention.flex_attention import BlockMask  # slow to import, unless the caller has one
 

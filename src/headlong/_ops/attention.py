@@ -246,7 +246,9 @@ def describe_attention(arguments: Arguments, cast: dtypes.Cast = dtypes.cast) ->
     if (traced := arguments.get("traced")) is not None:
         blocks = blocks if traced[0] is None else flex.Blocks.checked(traced[0], q, k)
         score, captured = score._replace(score_mod=traced[1]), flex.Captured(*traced[2])
-        learned = {"a tensor that score_mod captures": each for each in traced[2] if each.requires_grad}
+        learned = {
+            "a tensor that score_mod captures": ([each for each in traced[2] if each.requires_grad] or [None])[0]
+        }
     if score.alibi_slopes is not None and score.alibi_slopes.requires_grad and torch.is_grad_enabled():
         raise ValueError(
             "alibi_slopes needs a gradient, and headlong computes none for it; detach it, or learn a bias in its place"

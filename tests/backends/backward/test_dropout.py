@@ -12,8 +12,6 @@ from tests.gradients import through_autograd, trainable, upstream
 from tests.inputs import Case, attend
 from tests.oracle import assert_gradients_match, assert_matches, assert_same_bits
 
-pytestmark = pytest.mark.not_on("cuda")
-
 DROPPING = {"dropout_p": 0.3, "causal": True}
 SMALL = Case("small", 20, 70, DROPPING | {"deterministic": True}, batch=1, heads=(2, 1))
 

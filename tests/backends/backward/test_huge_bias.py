@@ -11,8 +11,6 @@ from tests.backends.backward.test_dropout import kept
 from tests.gradients import directly, through_autograd, trainable, upstream
 from tests.inputs import Case, randn
 
-pytestmark = pytest.mark.not_on("cuda")
-
 LOWEST = torch.finfo(torch.float32).min
 PADDING = 20
 

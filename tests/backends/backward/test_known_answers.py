@@ -53,7 +53,6 @@ def test_a_huge_score_gets_the_weight_one(backend, dtype):
         assert gradients["k"].abs().max() <= bound
 
 
-@pytest.mark.not_on("cuda")
 def test_a_bias_of_minus_infinity_hides_keys_and_rows(backend):
     case = Case("hidden", 40, 70, {"bias": (1, 2, 40, 70)}, batch=1, heads=(2, 1))
     arguments = case.build(backend.device, backend.dtype)
@@ -62,7 +61,7 @@ def test_a_bias_of_minus_infinity_hides_keys_and_rows(backend):
     assert not gradients["bias"][arguments["bias"].isinf()].any()
 
 
-@pytest.mark.not_on("cuda", "interpreter")
+@pytest.mark.not_on("interpreter")
 @pytest.mark.parametrize("shape", [(), (2, 40, 1)], ids=["one_value", "of_rows"])
 def test_a_bias_that_a_row_s_keys_share_matters_only_to_its_lse_and_sink(backend, shape):
     case = Case("shared", 40, 30, {"causal": True, "bias": shape, "sinks": (2,)}, heads=(2, 1))

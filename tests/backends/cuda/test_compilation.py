@@ -9,10 +9,14 @@ import pytest
 import torch
 from torch import bfloat16, float8_e4m3fn, float8_e5m2, float16, float32
 
+import headlong
 from headlong._backends.cuda import merge
 from headlong._backends.cuda.jit import compiler
+from headlong._backends.cuda.jit.program import dry_run
 from headlong._backends.cuda.sm90 import backward, backward_tiles, decode, forward, kv_splits, wide_kv
 from headlong._backends.cuda.sm90.forward import Variant, choose_tiles
+from tests.gradients import through_autograd, upstream
+from tests.inputs import Case
 
 pytestmark = pytest.mark.compiles
 
@@ -140,3 +144,29 @@ def test_the_merge_of_splits_has_no_spill():
 
 def test_widening_has_no_spill():
     compile_cleanly(wide_kv.source(bfloat16, float8_e4m3fn, True))
+
+
+def kernels_of(options, dim):
+    arguments = Case("compiled", 200, None, options, dims=(dim, dim)).build()
+    with dry_run() as sources, headlong.use_backend("cuda"):
+        through_autograd(arguments, upstream(arguments)[0])
+    return [source for source in sources if source.stem != "backward_preprocess"]
+
+
+@pytest.mark.parametrize("options", [{"key_ranges": "prefix"}, {"mask": "neighbourhood"}], ids=["ranges", "blocks"])
+def test_a_sparse_mask_costs_the_consumers_no_spill(options, tmp_path):
+    sources = kernels_of(options, 128)
+    assert {"tile_map", "forward", "backward"} <= {source.stem for source in sources}
+    for source in sources:
+        compiled = compile_or_skip(source)
+        assert not re.search(r"warning|C75\d\d", compiled.log), compiled.log
+        if "HGMMA" in (code := disassemble(compiled.cubin, tmp_path)):  # 128 bits are the floats of `local_floats`
+            assert not re.search(r"\b(STL|LDL)(?!\.128)", code[code.index("HGMMA") : code.rindex("HGMMA")])
+
+
+def test_work_on_each_score_serialises_no_wgmma():
+    options = {"score_mod": "gain", "bias": (200, 200), "mask": (200, 200), "dropout_p": 0.1}
+    sources = kernels_of(options, 128)
+    assert {"forward", "backward"} <= {source.stem for source in sources}
+    for source in sources:
+        assert not re.search(r"warning|C75\d\d", compile_or_skip(source).log)

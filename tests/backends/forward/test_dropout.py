@@ -1,12 +1,11 @@
-"""Dropout's contract. Each back end has its own pattern, so the tests first find out which weights it kept."""
+"""Dropout's contract. The tests first find out which weights were kept."""
 
 import pytest
 import torch
 
+import headlong
 from tests.inputs import Case, attend, poison
 from tests.oracle import assert_matches, assert_same_bits
-
-pytestmark = pytest.mark.not_on("cuda")
 
 KEYS = 64
 DENSE = Case("dense", 70, KEYS)
@@ -57,6 +56,15 @@ def test_follows_the_seed(backend):
         patterns.append(kept(arguments, 0.5))
     assert torch.equal(patterns[0], patterns[2])
     assert not torch.equal(patterns[0], patterns[1])
+
+
+def test_every_back_end_draws_the_same_pattern(backend):
+    arguments = PACKED.build(backend.device, backend.dtype)
+    torch.manual_seed(6)
+    found = kept(arguments, 0.4)
+    torch.manual_seed(6)
+    with headlong.use_backend("torch"):
+        assert torch.equal(kept(arguments, 0.4), found)
 
 
 def test_probability_one_drops_everything_and_keeps_the_lse(backend):

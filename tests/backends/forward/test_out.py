@@ -34,8 +34,11 @@ def test_out_sets_the_dtype_and_each_call_fills_its_own_and_no_more(backend):
     assert whole[::2].isnan().all()
 
 
-@pytest.mark.not_on("cuda")
-@pytest.mark.parametrize("options", [{"dropout_p": 0.5}, {"out_scale": 0.25}], ids=["dropout", "fp8"])
+@pytest.mark.parametrize(
+    "options",
+    [{"dropout_p": 0.5}, pytest.param({"out_scale": 0.25}, marks=pytest.mark.not_on("cuda"))],
+    ids=["dropout", "fp8"],
+)
 def test_out_with_dropout_or_in_fp8(backend, options):
     arguments = CASE.build(backend.device, backend.dtype) | options
     dtype = torch.float8_e4m3fn if "out_scale" in options else backend.dtype

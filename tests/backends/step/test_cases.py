@@ -7,6 +7,7 @@ share a KV head. So most rows keep the defaults, and vary what is read at run ti
 import pytest
 from torch import bfloat16, float16, float32, float64
 
+from tests.mask_cases import range_cases
 from tests.paged_cases import EVERY_OPTION, MANY_SHORT, MIXED, PAIR, RAGGED, SKEWED, WIDE, dynamic_cases, tree_cases
 from tests.paged_inputs import E4M3, E5M2
 from tests.step_inputs import StepCase, check_step
@@ -146,6 +147,7 @@ LARGE = [
 # fmt: on
 
 CASES = ROTATIONS + PAGES + QUERIES + OPTIONS + DTYPES + DIMS + LARGE + tree_cases(StepCase) + dynamic_cases(StepCase)
+CASES += range_cases(StepCase)
 ALWAYS_INTERPRETED = {
     "positions_by_sequence", "no_table_entries", "drafts_past_the_keys_not_causal", "packed_drafts",
     "packed_no_sequences", "key_start_past_the_new_tokens", "float32_over_float16", "e4m3_scale_sequence", "dim_35_21",

@@ -1,6 +1,6 @@
 """Compile kernels for GPUs that need not be present, and print what each uses as a line of JSON.
 
-    python -m tests.backends.triton.compile_ahead TARGET... [--backward | --rotation | --fp8 | --long | --trees] [--all]
+    python -m tests.backends.triton.compile_ahead TARGET... [FAMILY] [--all]
 
 It is a program because Triton cannot compile in a process that has its interpreter on.
 """
@@ -41,6 +41,7 @@ from headlong._core.calls import (
     Rotation,
     StepCall,
 )
+from headlong._core.flex import traced
 from headlong._core.spec import KV
 from headlong._ops.attention import describe_attention
 from headlong._ops.paged import describe_paged
@@ -181,7 +182,7 @@ def by_name(function, **arguments):
 
 def describe(case, formats=(None, None, None)):
     function = headlong.varlen_attention if case.packed else headlong.attention
-    call = describe_attention(by_name(function, **in_fp8(case.build(), formats)))
+    call = describe_attention(traced(by_name(function, **in_fp8(case.build(), formats))))
     return call._replace(score=call.score._replace(dropout_seed=torch.zeros(1, dtype=torch.int64)))
 
 
@@ -306,6 +307,19 @@ def report_trees(target, everything):
     report(target, "store", store_launch(device, dynamic=True))
 
 
+def report_masks(target, everything):
+    device = TARGETS[target]
+    options = {"key_ranges": "shared_prompt", "mask": "documents/64", "score_mod": "buckets", "dropout_p": 0.1}
+    for dim in (64, 128, 256) if everything else (64,):
+        case = Case(f"masks_dim_{dim}", 400, None, options, dims=(dim, dim))
+        gradients = describe_backward(describe(case))._replace(wanted_captured=1)
+        steps = backward.prepare(gradients, gradients.new_outputs(), device)
+        report(target, case.name, *forward_launches(case, device), *(one for one, _ in steps))
+    for queries in (1, 70) if everything else ():
+        case = PagedCase(f"ranges_{queries}_queries", [1500, 70], queries, {"key_ranges": "prefix"}, dims=(128, 128))
+        report(target, case.name, *paged_launches(case, device))
+
+
 def check_fit(targets, *flags):
     """Run this program, check that each kernel fits its target, and return the kernels' names for each target."""
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -328,6 +342,7 @@ if __name__ == "__main__":
         ("--fp8", report_fp8, "likewise for FP8 queries and outputs, and quantising"),
         ("--long", report_long, "likewise for those of both passes whose sums run in segments"),
         ("--trees", report_trees, "likewise for trees of drafts and dynamic scales"),
+        ("--masks", report_masks, "likewise for those of both passes with key ranges, a BlockMask and a score_mod"),
     ):
         parser.add_argument(flag, dest="family", action="store_const", const=family, default=report_forward, help=words)
     parser.add_argument("--all", action="store_true", help="every kind of tile, and not only the widest")

@@ -14,7 +14,7 @@ def decline(call: BackwardCall) -> str | None:
     # A bias that has an element for each score gets one term in each.
     shared = bias is not None and bias.numel() < forward.q.shape[:-1].numel() * forward.k.shape[1]
     if (call.wanted_captured or shared) and call.deterministic:
-        return "it adds to the gradient of a broadcast bias or a captured tensor in any order, so not with deterministic=True"
+        return "it sums the gradient of a broadcast bias or a captured tensor in no fixed order"
     learned = sum(span.stop - span.start for span in forward.captured.spans(call.wanted_captured).values())
     return arguments.decline(registry.BACKWARD, forward, {"work tiles": work_tiles, "learned elements": learned})
 

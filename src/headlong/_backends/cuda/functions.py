@@ -49,6 +49,9 @@ _FAST = _EXACT | {
 _OF_SCORES = _FAST | {"tanh": "fast_tanh({0})"}  # as in the softcap
 
 _FEW_PRIMITIVES = 48  # a `mask_mod` with more is not unrolled over a whole word of keys
+_MANY_PRIMITIVES = (
+    96  # a `score_mod` with more is slow to compile, so the backward kernel has one copy of it, not three
+)
 
 
 def header(score_mod: Graph | None, mask_mod: Graph | None, captured: Captured) -> str:
@@ -70,6 +73,7 @@ def _header(score_mod: Graph | None, mask_mod: Graph | None, dtypes: tuple[torch
     indices = ", ".join(f"int x{index}" for index in range(1, len(INPUTS)))
     lines = [
         f"constexpr int LEARNED_LOADS = {loads}, MASK_MOD_UNROLL = {32 if len(mask) <= _FEW_PRIMITIVES else 4};",
+        f"constexpr bool LONG_SCORE_MOD = {int(len(score) > _MANY_PRIMITIVES)};",
         f"DEVICE ModifiedScore<LEARNED_LOADS> score_mod(const Captured& captured, float x0, {indices}) {{",
         *score,
         "}",

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -298,13 +298,13 @@ def dense_part(call: Spec, own: slice, tokens: Tensor, kv: KV, q_offsets: Tensor
 
     key_start = part(call.sequences.key_start, 1)
     draft, ranges = (None if x is None else by_token(x) for x in (call.mask.draft, call.mask.ranges))
-    lists = (part(x, rank) for x, rank in zip(call.blocks[:4], (3, 4, 3, 4), strict=True))
+    lists: list[Any] = [part(x, rank) for x, rank in zip(call.blocks[:4], (3, 4, 3, 4), strict=True)]
     return call._replace(
         q=by_token(call.q),
         kv=kv,
         sequences=Sequences(key_start=key_start, key_end=key_end[own], q_offsets=q_offsets[own]),
         mask=call.mask._replace(dense=part(call.mask.dense), draft=draft, ranges=ranges),
-        blocks=Blocks(*lists, *call.blocks[4:]),  # type: ignore[call-arg]
+        blocks=Blocks._make([*lists, *call.blocks[4:]]),
         score=call.score._replace(alibi_slopes=part(call.score.alibi_slopes, 2), bias=part(call.score.bias)),
         scales=Scales(*(scale.select(own) for scale in call.scales)),
         return_lse=True,

@@ -163,7 +163,8 @@ class Visibility:
 
     def _ranges(self, tile: QTile) -> tuple[Tensor, Tensor]:
         """Return the starts and ends of the tile's ranges among all the keys, [batch, rows, R] each."""
-        assert (ranges := self._call.mask.ranges) is not None
+        ranges = self._call.mask.ranges
+        assert ranges is not None
         ranges = ranges[None] if self._call.packed else ranges.expand(self._call.batch, -1, -1, -1)
         first = self.spans.first_key[tile.batch, tile.rows if self._call.packed else slice(None), None, None]
         start, end = (ranges[tile.batch, tile.rows].clamp(0, self._keys) + first).unbind(3)

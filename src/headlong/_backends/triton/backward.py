@@ -52,7 +52,7 @@ Step = tuple[Launch, list[Sum]]
 
 def decline(call: BackwardCall) -> str | None:
     if call.wanted_captured and call.deterministic:
-        return "it adds to the gradient of a captured tensor in any order, so not with deterministic=True"
+        return "it sums the gradient of a captured tensor in no fixed order"
     return forward.decline(call.forward)
 
 

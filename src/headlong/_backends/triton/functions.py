@@ -4,7 +4,7 @@ import functools
 import hashlib
 import linecache
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import triton
@@ -53,21 +53,16 @@ class Function(NamedTuple):
     end: None = None
 
 
-def describe(graph: Graph | None, captured: Captured, gradients: dict[int, Tensor] | None = None) -> Function | None:
+def describe(graph: Graph | None, captured: Captured, gradients: Mapping[int, Tensor] = {}) -> Function:
     """`gradients` are the vectors of those tensors that the graph has partial derivatives for."""
     if graph is None:
-        return None
+        return Function(None, None, None)
     structure, numbers = graph.without_numbers()
     arguments: list[Any] = [0, *numbers]  # Triton cannot take an empty tuple
     places = []
     for number, tensor in enumerate(captured.tensors()):
         places.append(len(arguments))
-        arguments += (
-            tensor,
-            *tensor.shape,
-            *tensor.stride(),
-            *([gradients[number]] if number in (gradients or ()) else ()),
-        )  # type: ignore[index]
+        arguments += tensor, *tensor.shape, *tensor.stride(), *([gradients[number]] if number in gradients else ())
     return Function(*_compile(structure, tuple(places)), tuple(arguments))
 
 
@@ -123,7 +118,8 @@ def _add_to_gradient(graph: Graph, load: int, partial: int, places: Sequence[int
             yield f"terms{load} = tl.sum(terms{load}, {axis}, keep_dims=True)"
     yield f"place{load} = tl.zeros(terms{load}.shape, tl.int64)"
     for axis, index in enumerate(indices):
-        yield f"place{load} = place{load} * arguments[{first + 1 + axis}] + in_range(x{index}, arguments[{first + 1 + axis}])"
+        size = f"arguments[{first + 1 + axis}]"
+        yield f"place{load} = place{load} * {size} + in_range(x{index}, {size})"
     gradient = f"arguments[{first + 1 + 2 * len(indices)}]"
     yield f"tl.atomic_add({gradient} + place{load}, terms{load}, ~(terms{load} == 0), sem='relaxed')"
 

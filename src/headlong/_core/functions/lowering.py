@@ -85,5 +85,5 @@ def _wrapped(term: Term, dtype: torch.dtype) -> Term:
     """Bring an int32 into the range of a narrower dtype."""
     if KINDS[dtype] != "int32" or dtype == torch.int32:
         return term
-    lowest, bits = torch.iinfo(dtype).min, 2 ** (8 * dtype.itemsize) - 1
+    lowest, bits = torch.iinfo(dtype).min, (1 << 8 * dtype.itemsize) - 1
     return (term - lowest & bits) + lowest

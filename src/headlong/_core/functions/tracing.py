@@ -19,6 +19,8 @@ from headlong._core.functions.lowering import KINDS
 from headlong._core.functions.operators import OPERATORS
 from headlong._core.limits import MAX_CAPTURED, MAX_CAPTURED_RANK, MAX_LENGTH, MAX_OPERATORS
 
+IDENTITY = "to torch.float64 %0"  # a `score_mod` that returns its score
+
 _META = torch.device("meta")
 _SYNONYMS = {
     **{"subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div", "truediv": "div"},

@@ -12,6 +12,7 @@ from headlong._backends.cuda.jit import compiler
 from headlong._backends.cuda.jit.program import dry_run
 from headlong._backends.cuda.jit.source import KERNEL_FOLDER
 from headlong._cli.workload import CALLS, Layer
+from tests.inputs import Case, attend
 
 LAYER = Layer(4, 2, 64, 64, torch.bfloat16, torch.float8_e4m3fn, softcap=True, alibi=True, qk_norm=True)
 
@@ -23,9 +24,12 @@ def kernels():
         for calls in CALLS.values():
             for call in calls(LAYER):
                 call()
+        options = {"key_ranges": "prefix", "mask": "documents", "score_mod": "gain"}
+        with dry_run() as masked:
+            attend(**Case("masked", 200, None, options).build())
         headlong.merge_states([torch.zeros(1, 1, 8)], [torch.zeros(1, 1)])
     ordered = sorted(sources, key=lambda source: (source.constants.count("true"), source))
-    return {source.stem: source for source in ordered}
+    return {source.stem: source for source in [*masked, *ordered]}
 
 
 @pytest.mark.parametrize("age", ["oldest", "newest"])

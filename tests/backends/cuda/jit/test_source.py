@@ -30,6 +30,7 @@ def test_the_name_in_the_cache_follows_what_the_kernel_includes_and_nothing_else
 
 def test_each_variant_and_architecture_has_its_own_name_in_the_cache():
     changes = {name: value or True for name, value in LOADED._asdict().items()}
+    changes["elements"] = PLAIN.elements._replace(dropout=True)
     variants = [PLAIN, *(PLAIN._replace(**{name: value}) for name, value in changes.items())]
     sources = [forward.source(variant, forward.choose_tiles(dim, dim)) for variant in variants for dim in (64, 80)]
     names = {each.fingerprint(architecture) for each in sources for architecture in ("sm_90", "sm_100")}

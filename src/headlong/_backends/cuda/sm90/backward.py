@@ -76,7 +76,7 @@ def source(variant: Variant, shape: Pass) -> Source:
 @functools.lru_cache(maxsize=1024)
 def preprocess_source(variant: Variant, output_format: torch.dtype) -> Source:
     constants: Constants = {
-        **dict(zip(variant._fields[:3], variant, strict=False)),
+        **dict(zip(variant._fields[:3], variant[:3], strict=True)),
         "listed": variant.elements.listed,
         "unbounded": variant.elements.unbounded,
         "output_format": output_format,
@@ -92,8 +92,9 @@ def plan(call: Spec) -> Plan:
     first, *others = _passes(call)
     slices = choose_slices(_sizes(call), registry.target(call.device).sms)
     earlier = f"{registry.FORWARD.name} for any rows whose LSE is too coarse, then " * call.score.unbounded
+    earlier += elementwise.kernels(call)
     return Plan(
-        kernel=f"{earlier}{elementwise.kernels(call)}{registry.BACKWARD} at head dims {first.head_dim}/{first.value_dim}"
+        kernel=f"{earlier}{registry.BACKWARD} at head dims {first.head_dim}/{first.value_dim}"
         f"{', with a second launch for dv' if others else ''}, after {registry.BACKWARD_PREPROCESS.name}",
         tiles=f"{TILE_KEYS} keys × {first.tile_queries} queries, for {slices.heads_per_slice} heads in turn",
     )

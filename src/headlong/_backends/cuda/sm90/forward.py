@@ -277,11 +277,11 @@ def choose_shape(call: Spec) -> Shape:
 
 def plan(call: Spec) -> Plan:
     tiles = (shape := choose_shape(call)).tiles
-    widen = f"{registry.WIDEN_KV}, then " if shape.wide else ""
+    earlier = f"{registry.WIDEN_KV}, then " if shape.wide else elementwise.kernels(call)
     merge = f", then {registry.MERGE_SPLITS}" if shape.split_rows else ""
     rows = f"{tiles.rows} rows ({shape.tokens_per_tile} tokens × {shape.heads_per_tile} heads)"
     return Plan(
-        kernel=f"{widen}{elementwise.kernels(call)}{kernel(call)} at head dims {tiles.head_dim}/{tiles.value_dim}{merge}",
+        kernel=f"{earlier}{kernel(call)} at head dims {tiles.head_dim}/{tiles.value_dim}{merge}",
         tiles=f"{rows} × {tiles.tile_keys} keys",
     )
 

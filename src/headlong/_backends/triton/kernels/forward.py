@@ -94,7 +94,7 @@ def attention_forward(
     branches = None
     if batch.draft is not None:
         rows, bounds, branches = follow_tree(batch, sequence, rows, bounds)
-    if score.sparse is not None:
+    if score.sparse.ranges is not None or score.sparse.states is not None:
         bounds = narrow(score.sparse, sequence, rows, bounds)
     tokens = sequence.first_query + rows.query
     dims, in_tile = tl.arange(0, DIMS), tl.arange(0, KEYS)
@@ -128,7 +128,9 @@ def attention_forward(
             first_step, end_step = segment_range(0, partial if loop == 0 else full, segment, SEGMENT)
             for index in range(first_step, end_step):
                 first = tile_start(bounds, leading, full, index, KEYS, loop == 0)
-                if score.sparse is None or may_see(score.sparse, sequence, rows, first, KEYS):
+                if (score.sparse.ranges is None and score.sparse.states is None) or may_see(
+                    score.sparse, sequence, rows, first, KEYS
+                ):
                     wanted = within(first, in_tile, bounds.start, bounds.end) if loop == 0 else None
 
                     # Q Kᵀ

@@ -27,8 +27,8 @@ class Score(NamedTuple):
     alibi_slopes: View | None
     bias: View | None
     mask: View | None
-    sparse: Sparse | None = None
-    mod: functions.Function | None = None
+    sparse: Sparse
+    mod: functions.Function
     end: None = None
 
 
@@ -84,7 +84,7 @@ def compute_scores(
 ) -> tl.tensor:
     """Return the scores times `UNIT`, with -inf where a mask or the ranges hide them. `scale` includes Q's and K's."""
     scores = qk * (scale * UNIT) if score.softcap is None else tanh(qk * scale) * (score.softcap * UNIT)
-    if score.mod is not None:  # under which `UNIT` is 1
+    if score.mod.apply is not None:  # under which `UNIT` is 1
         number, head, query, key = function_indices(sequence, rows, keys, KEY_AXIS)
         scores = tl.broadcast_to(score.mod.apply(score.mod.arguments, scores, number, head, query, key), qk.shape)
     if score.alibi_slopes is not None:
@@ -96,7 +96,7 @@ def compute_scores(
         scores += _load_per_score(score.bias, sequence, rows, keys, KEY_AXIS).to(tl.float32) * UNIT
     if score.mask is not None:
         scores = tl.where(_load_per_score(score.mask, sequence, rows, keys, KEY_AXIS), scores, float("-inf"))
-    if score.sparse is not None:
+    if score.sparse.ranges is not None or score.sparse.states is not None:
         scores = hide(scores, score.sparse, sequence, rows, keys, KEY_AXIS)
     return scores
 
@@ -119,7 +119,7 @@ def chain_rule(
     KEY_AXIS: tl.constexpr = 1,
 ) -> tl.tensor:
     """Turn the gradients of the scores into those of the scaled q·k. `counted` rows add to any captured tensors'."""
-    if score.mod is not None:
+    if score.mod.apply is not None:
         given = qk * score.scale if score.softcap is None else tanh(qk * score.scale) * score.softcap
         number, head, query, key = function_indices(sequence, rows, keys, KEY_AXIS)
         gradients = score.mod.chain_rule(score.mod.arguments, given, number, head, query, key, gradients, counted)

@@ -22,17 +22,15 @@ _FULL, _HIDDEN, _BLOCK_MULTIPLE, _MAX_LENGTH = map(tl.constexpr, (FULL, HIDDEN, 
 
 class Sparse(NamedTuple):
     ranges: Value  # a `View` for each range, with its start and end as columns
-    states: View | None  # of the blocks, with their rows as tokens
+    states: Value  # a `View` of the blocks, with their rows as tokens
     block_queries: Value
     block_keys: Value
-    mask_mod: functions.Function | None
+    mask_mod: functions.Function
     end: None = None
 
 
-def describe_sparse(call: Spec) -> Sparse | None:
+def describe_sparse(call: Spec) -> Sparse:
     ranges, blocks, states = call.mask.ranges, call.blocks, None
-    if ranges is None and not blocks.given:
-        return None
     if blocks.given:
         states = View(*row_view(blocks.states(call.k.shape[-3]).transpose(1, 2)))
     views = None if ranges is None else tuple(View(*row_view(one)) for one in ranges.split(1, -2))
@@ -110,7 +108,7 @@ def hide(
     if sparse.states is not None:
         states = tl.load(tl.expand_dims(_state_rows(sparse, sequence, rows), KEY_AXIS) + _state_column(sparse, key))
         kept = states != _HIDDEN
-        if sparse.mask_mod is not None:
+        if sparse.mask_mod.apply is not None:
             kept &= (states == _FULL) | sparse.mask_mod.apply(sparse.mask_mod.arguments, 0.0, number, head, query, key)
         scores = tl.where(kept, scores, float("-inf"))
     return scores

@@ -19,6 +19,7 @@ struct FullRun {
   int start, end;
 
   DEVICE bool is_partial(int first, int count = 1) const { return first < start || first + count > end; }
+  DEVICE void make_all_partial(int end_of_all) { start = end_of_all; }
 };
 
 // The KV tiles that a Q tile visits, or a segment of those: see attention/promotion.cuh. They are numbered from 0.
@@ -74,7 +75,7 @@ struct alignas(16) Visits {
 
   static constexpr int first = 0;
 
-  DEVICE void make_all_partial() { full.start = last + 1; }
+  DEVICE void make_all_partial() { full.make_all_partial(last + 1); }
   DEVICE Visits uniform() const {
     return {warp_uniform(last), warp_uniform(last_keys), {warp_uniform(full.start), warp_uniform(full.end)}};
   }

@@ -123,8 +123,10 @@ class Consumer {
     wgmma_wait<0>();
     fence_operand(scores);
     if constexpr (WANTS_DQ_DK) fence_operand(ds);
-    if (__builtin_expect(kind == TileKind::full, true)) return arithmetic.run<TileKind::full>(scores, ds, visible);
-    if (kind == TileKind::partial) return arithmetic.run<TileKind::partial>(scores, ds, visible);
+    if constexpr (!LONG_SCORE_MOD) {
+      if (__builtin_expect(kind == TileKind::full, true)) return arithmetic.run<TileKind::full>(scores, ds, visible);
+      if (kind == TileKind::partial) return arithmetic.run<TileKind::partial>(scores, ds, visible);
+    }
     arithmetic.run<TileKind::exact>(scores, ds, visible);
   }
 

@@ -90,12 +90,12 @@ def recompute_p(
     lse = tl.expand_dims(stats.lse, KEY_AXIS)
     exponents = scores - lse
     size = tl.abs(lse)
-    if score.bias is not None or score.mod is not None:
+    if score.bias is not None or score.mod.apply is not None:
         # Only q·k is rounded differently from kernel to kernel, and a bias can make the LSE far larger than that.
         size = tl.minimum(size, tl.abs(qk * plain_scale(score)))
     exponents = tl.where(exponents > size * -_LSE_ROUNDING, 0.0, exponents)
     p = tl.exp2(exponents * (LOG2_E / UNIT))
-    if score.bias is not None or score.mod is not None:
+    if score.bias is not None or score.mod.apply is not None:
         p *= tl.expand_dims(renorm, KEY_AXIS)
         p = tl.where(p > 1.0, 1.0, p)  # should a score differ from the one that went into `renorm`
     return p

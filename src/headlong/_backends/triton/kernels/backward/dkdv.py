@@ -163,7 +163,9 @@ def key_gradients(
                 query = tl.minimum(first + in_tile, sequence.queries - 1)
                 heads = head + tl.zeros([ROWS], tl.int64)
                 rows = Rows(query, query, heads, first + sequence.q_offset + in_tile, query, query)
-                if score.sparse is None or may_see(score.sparse, sequence, rows, tile.to(tl.int32) * KEYS, KEYS):
+                if (score.sparse.ranges is None and score.sparse.states is None) or may_see(
+                    score.sparse, sequence, rows, tile.to(tl.int32) * KEYS, KEYS
+                ):
                     # K Qᵀ, and Pᵀ
                     if DEPTH:
                         qk = stream_gemm(operands.k, k_rows, keys.live, operands.q, q_rows, wanted, DEPTH, PRECISION)

@@ -122,7 +122,7 @@ def query_gradients(
     if tile * ROWS >= sequence.queries.to(tl.int64) * batch.group:
         return
     rows, bounds = tile_rows(batch, sequence, kv_head, tile * ROWS, ROWS)
-    if score.sparse is not None:
+    if score.sparse.ranges is not None or score.sparse.states is not None:
         bounds = narrow(score.sparse, sequence, rows, bounds)
     number, tokens = sequence.number, sequence.first_query + rows.query
     in_tile, values = tl.arange(0, KEYS), tl.arange(0, VALUES)
@@ -164,7 +164,9 @@ def query_gradients(
             start, end = segment_range(start, end, segment, SEGMENT)
             for index in range(start, end):
                 first = tile_start(bounds, leading, full, tl.cast(index, tl.int32), KEYS, loop == 0)
-                if score.sparse is None or may_see(score.sparse, sequence, rows, first, KEYS):
+                if (score.sparse.ranges is None and score.sparse.states is None) or may_see(
+                    score.sparse, sequence, rows, first, KEYS
+                ):
                     wanted = within(first, in_tile, bounds.start, bounds.end) if loop == 0 else None
                     k_rows = k_first + first.to(tl.int64) * operands.k.token_stride
                     v_rows = v_first + first.to(tl.int64) * operands.v.token_stride
@@ -186,7 +188,7 @@ def query_gradients(
                         scores = apply_mask(scores, rows, first)
                     p = recompute_p(scores, qk, score, stats, renorm, UNIT)
                     ds = compute_ds(p, dp, stats, dropout, first + in_tile)
-                    counted = None if score.mod is None else (rows.live & (column_tile == 0))[:, None]
+                    counted = None if score.mod.apply is None else (rows.live & (column_tile == 0))[:, None]
                     ds = chain_rule(ds, qk, score, sequence, rows, first + in_tile, counted)
                     acc = gemm(acc, ds.to(k.dtype), k, PRECISION)
         if SEGMENT:

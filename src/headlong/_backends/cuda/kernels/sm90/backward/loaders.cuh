@@ -84,7 +84,7 @@ class StatsLoader {
     const Problem& problem = arguments.problem;
     Terms& terms = shared.terms[stage % 2];
     QueryStats& stats = shared.stats[stage % 2];
-    bool exact = weighted || (FOLDS_LSE && arguments.inverse_scale == 0);
+    bool exact = LONG_SCORE_MOD || weighted || (FOLDS_LSE && arguments.inverse_scale == 0);
 #pragma unroll
     for (const float value : lse) exact |= !is_empty(value) && fabsf(value) > LARGE_LSE;
     exact = __any_sync(ALL_LANES, exact);

@@ -61,7 +61,10 @@ def disagreements(target, cases, device):
         if served and case.large:  # slow to build, and its own test fails if it is declined
             continue
         for function, arguments in calls(case, device, target.dtype):
-            if ((reason := refusal(function, arguments)) is None) != served:
+            expected = served
+            if function is headlong.attention_backward:  # which splits no keys, as an invariant call does not
+                expected = target.serves(replace(case, large=False, options=case.options | {"batch_invariant": True}))
+            if ((reason := refusal(function, arguments)) is None) != expected:
                 yield f"{function.__name__} on {case}: {reason or 'accepted, but its tests are deselected'}"
 
 

@@ -270,7 +270,7 @@ def test_descales_leave_wider_tensors_alone(backend):
     draw = Draw(backend)
     inputs, descales = tokens(draw, (2, 5), (2, 9)), {f"{name}_descale": draw.positive(2, 2) for name in "qkv"}
     assert fa3.flash_attn_func(**inputs, **descales, num_splits=3, pack_gqa=True, sm_margin=8).equal(
-        fa3.flash_attn_func(**inputs)
+        fa3.flash_attn_func(**inputs, num_splits=3)  # since 1 asks for batch invariance, and so other tiles
     )
 
 

@@ -41,7 +41,7 @@ def test_no_batch_needs_another_kernel(target, heads, kv_heads, dim, ranges):
     assert kernels == warm
 
 
-def test_ranges_are_not_warmed_up_where_torch_would_compute_the_whole_table():
+def test_ranges_are_refused_where_torch_would_compute_the_whole_table():
     class OnADevice(torch.Tensor):
         is_cpu = False
 
@@ -52,5 +52,6 @@ def test_ranges_are_not_warmed_up_where_torch_would_compute_the_whole_table():
         plain = {name: x.as_subclass(torch.Tensor) if torch.is_tensor(x) else x for name, x in batch.items()}
         headlong.paged_attention(q.as_subclass(torch.Tensor), cache, cache, **plain)
 
-    warm_up_ranges(attend, torch.zeros(2, 16).as_subclass(OnADevice), torch.zeros(1, 8192, dtype=torch.int32))
+    with pytest.raises(NotImplementedError, match=r"(?s)image spans.*back end: torch"):
+        warm_up_ranges(attend, torch.zeros(2, 16).as_subclass(OnADevice), torch.zeros(1, 8192, dtype=torch.int32))
     assert shapes == [(1, 1, 1)]

@@ -122,12 +122,12 @@ def test_new_lambdas_tensors_and_numbers_need_no_new_kernel():
 
 
 @pytest.mark.parametrize("name", [*OPTIONS, "bias", "dropout_p"])
-def test_a_kernel_that_is_yet_to_run_on_a_gpu_is_not_the_default(name):
+def test_a_kernel_that_is_yet_to_be_tested_on_a_gpu_is_not_the_default(name):
     options = {name: (OPTIONS | {"bias": (70, 70), "dropout_p": 0.5})[name]}
     arguments = Case("untried", 70, None, options).build()
     explanation = headlong.explain(headlong.attention, **arguments, target="sm_90")
     assert explanation.backend == ("torch" if name in OPTIONS else "triton")
-    assert "are yet to run on a GPU" in repr(explanation)
+    assert "are yet to be tested on a GPU" in repr(explanation)
     with headlong.use_backend("cuda"):
         assert headlong.explain(headlong.attention, **arguments, target="sm_90").backend == "cuda"
 

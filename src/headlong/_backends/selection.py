@@ -17,7 +17,7 @@ from headlong._core.spec import Spec
 
 BACKENDS = ("cuda", "triton", "torch")
 
-# The features whose kernels are yet to run on a GPU. Only `use_backend` chooses those.
+# The features whose kernels are yet to pass all their tests on a GPU. Only `use_backend` chooses those.
 _UNTRIED: dict[str, tuple[str, ...]] = {"triton": ("key ranges", "BlockMask", "score_mod")}
 _UNTRIED["cuda"] = (*_UNTRIED["triton"], "mask", "bias", "dropout")
 
@@ -148,7 +148,11 @@ def _untried(backend: str, call: Any) -> str | None:
         return None
     features = spec.features()
     names = [name for name in _UNTRIED.get(backend, ()) if features[name]]
-    return f"its kernels for {' and '.join(names)} are yet to run on a GPU, so they need use_backend" if names else None
+    return (
+        f"its kernels for {' and '.join(names)} are yet to be tested on a GPU, so they need use_backend"
+        if names
+        else None
+    )
 
 
 @functools.cache

@@ -4,9 +4,13 @@ import pytest
 
 from tests.cases import CASES
 from tests.inputs import check
+from tests.mask_cases import MASK_CASES
+
+# Triton's interpreter takes seconds for each of the masks, so by default it runs every third.
+SLOW = {case.name: pytest.mark.slow_to_interpret for number, case in enumerate(MASK_CASES) if number % 3}
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [pytest.param(case, id=case.name, marks=SLOW.get(case.name, ())) for case in CASES])
 def test_case(backend, case):
     arguments = case.build(backend.device, backend.dtype)
     backend.must_run = arguments["q"].numel() > 0

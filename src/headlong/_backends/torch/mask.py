@@ -85,6 +85,18 @@ class Visibility:
 
     def q_tiles(self, batch: slice, rows: slice) -> Iterator[QTile]:
         """Yield Q tiles that together hold these queries."""
+        for tile in self._spanning_tiles(batch, rows):
+            yield self._within_blocks(tile) if self._states is not None and self._call.q.is_cpu and tile.keys else tile
+
+    def _within_blocks(self, tile: QTile) -> QTile:
+        """Narrow the tile's keys to the hull of its rows' listed blocks."""
+        size, states = self._call.blocks.keys, self._states_of(tile, slice(0, self._keys), coarse=True)
+        assert size is not None
+        columns = (states != HIDDEN).flatten(0, 2).any(0).nonzero()
+        start, end = (int(columns[0]) * size, (int(columns[-1]) + 1) * size) if len(columns) else (0, 0)
+        return tile._replace(keys=range(max(start, tile.keys.start), min(end, tile.keys.stop)) or range(0))
+
+    def _spanning_tiles(self, batch: slice, rows: slice) -> Iterator[QTile]:
         call, sequences, q_offset = self._call, self._call.sequences, self._call.sequences.q_offset
         if call.q.is_cpu and not (self.uniform and call.mask.ranges is None):
             yield from self._measured_tiles(batch, rows)

@@ -42,17 +42,15 @@ def warm_up_ranges(attend: Callable[..., Any], token: Tensor, block_table: Tenso
     def ranged(q: Tensor, **batch: Any) -> None:
         attend(q, **batch, key_ranges=q.new_zeros(len(q), 1, 2, dtype=torch.int32))
 
-    # Off the CPU the torch back end cannot read the lengths. It would compute the whole table for every sequence and the
-    # most queries, and one step could take hours.
+    # Off the CPU the torch back end cannot read the lengths. It would compute the whole table for every sequence and
+    # the most queries, and one step could take hours.
     if not token.is_cpu:
         zeros = token.new_zeros(2, dtype=torch.int32)
         empty = {"seq_lens": zeros[:1], "block_table": torch.zeros_like(block_table[:1, :1]), "cu_seqlens_q": zeros}
         with record() as calls:
             ranged(token.new_zeros(1, *token.shape), **empty, max_seqlen_q=1)
         if slow := [call for call in calls if call.backend == "torch"]:
-            raise NotImplementedError(
-                f"Headlong does not serve image spans or chunked local attention here, with no kernel for them:\n{slow[0]}"
-            )
+            raise NotImplementedError(f"Headlong has no kernel here for image spans or chunked attention:\n{slow[0]}")
     warm_up(ranged, token, block_table)
 
 

@@ -22,7 +22,8 @@ INTEGERS = [
     "({i}.byte() - bytes_[{i} % 11]).long()", "ids[{i} % 11]", "ids[{i} % 11 - 11]", "grid[h, {i} % 11]",
     "grid[-1, {i} % 11]", "({i} + offset)", "(offset * 2 - {i})", "({i} / 4).long()",
     "({i} / 4).floor().int()", "({i} / 2).round().int()", "({i} / 8).ceil().int()", "{i}.masked_fill({b}, {n})",
-    "({i} * 0.25).trunc().long()", "({i} * 0.5 // 2).int()", "torch.log2(abs({i}) + 1).floor().int()",
+    "({i} * 0.25).trunc().long()", "({i} * 0.5 // 2).int()", "({i} // 1.6).int()", "({i} % 0.2 * 9).int()",
+    "torch.log2(abs({i}) + 1).floor().int()",
     "({i} + torch.full_like({i}, {n}))",
 ]
 BOOLEANS = [

@@ -20,14 +20,14 @@ CPU, SHAPE = torch.device("cpu"), (2, HEADS, 13, 17)
 INDICES = indices(*SHAPE)
 
 
-def traced(function, kind="score_mod"):
+def traced(function, kind="score_mod", dtype=torch.float64):
     captured = []
-    text = trace(kind, function, torch.float64 if kind == "score_mod" else None, CPU, captured)
-    return text, SimpleNamespace(q=torch.empty(0, dtype=torch.float64), device=CPU, captured=Captured(*captured))
+    text = trace(kind, function, dtype, CPU, captured)
+    return text, SimpleNamespace(q=torch.empty(0, dtype=dtype), device=CPU, captured=Captured(*captured))
 
 
-def run(function, scores=None):
-    text, call = traced(function, "mask_mod" if scores is None else "score_mod")
+def run(function, scores=None, dtype=torch.float64):
+    text, call = traced(function, "mask_mod" if scores is None else "score_mod", dtype)
     return evaluate(lower(text), [lower(text).result], call, Indices(*INDICES), scores)[0].expand(SHAPE)
 
 
@@ -73,7 +73,7 @@ def test_dynamo_traces_the_same_function(kind):
 
         def text_and_tensors(x, function=drawn.function):
             captured = []
-            return trace(kind, function, torch.float64 if kind == "score_mod" else None, CPU, captured), captured, x + 1
+            return trace(kind, function, torch.float64, CPU, captured), captured, x + 1
 
         torch.compiler.reset()
         text, tensors, _ = torch.compile(text_and_tensors, fullgraph=True, backend="eager")(torch.ones(1))
@@ -86,7 +86,7 @@ def test_dynamo_traces_the_same_function(kind):
 @pytest.mark.usefixtures("fresh_compiler")
 def test_dynamo_traces_pythons_abs():
     def text(x):
-        return trace("mask_mod", lambda b, h, i, j: abs(abs(i - j)) < abs(h), None, CPU, []), x + 1
+        return trace("mask_mod", lambda b, h, i, j: abs(abs(i - j)) < abs(h), torch.float64, CPU, []), x + 1
 
     graph = lower(torch.compile(text, fullgraph=True, backend="eager")(torch.ones(1))[0])
     (found,) = evaluate(graph, [graph.result], traced(lambda s, *_: s)[1], Indices(*INDICES))
@@ -147,6 +147,64 @@ def test_other_ways_to_read_a_tensor(compiled):
     _, h, i, j = INDICES
     expected = places[i, 1] * slopes[h, 0, 0] + embedding.weight[j, h] + 0.25
     torch.testing.assert_close(found.expand(SHAPE), expected.expand(SHAPE))
+
+
+PLACES = torch.arange(17) * 0.1
+NARROW = PLACES.bfloat16()
+WIDE = PLACES.double() + 1.7e9
+ON_AN_EDGE = {
+    "fp32": lambda b, h, i, j: ((PLACES[i] - PLACES[j]).abs() <= 0.5) ^ (j * 0.1 <= i * 0.3),
+    "bf16": lambda b, h, i, j: (NARROW[j] <= 0.3) ^ (NARROW[i] * 3 < NARROW[j]) ^ (NARROW[i] + 256 >= j + 250),
+    "floor_divide": lambda b, h, i, j: (i // 1.6 == j // 1.6) ^ (-i // 0.2 < -5 * i),
+    "remainder": lambda b, h, i, j: (
+        (j % 0.2 < 0.1) ^ (i % math.inf < 3) ^ (i % -0.3 > -0.1) ^ (torch.fmod(-j, 0.1) < -0.05)
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("name", ON_AN_EDGE)
+def test_a_mask_has_pytorchs_roundings(name, dtype):
+    assert torch.equal(run(ON_AN_EDGE[name], dtype=dtype), ON_AN_EDGE[name](*INDICES).expand(SHAPE))
+
+
+@pytest.mark.parametrize("function", [lambda b, h, i, j: WIDE[i] >= WIDE[j], lambda b, h, i, j: i.double() + 2e9 > j])
+def test_fp64_is_refused_where_it_would_be_rounded(function):
+    with pytest.raises(NotImplementedError, match="float64 with q in another dtype"):
+        run(function, dtype=torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("function", [torch.log1p, torch.expm1, lambda x: torch.nn.functional.softplus(x - 20)])
+def test_small_values_keep_their_digits(function, dtype):
+    scores = (randn(*SHAPE).tanh() * torch.logspace(-8, 0, SHAPE[3]) / 2).to(dtype)
+    found = run(lambda s, *_: function(s), scores, dtype)
+    torch.testing.assert_close(found, function(scores), rtol=32 * torch.finfo(dtype).eps, atol=0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda s, b, h, i, j: (s * (i > 5)) ** (j % 3) + (s - s.detach()) ** (j % 3),
+        lambda s, b, h, i, j: s % (s.abs() / 3.3 + 0.1) + torch.fmod(7 * s, s.exp()),
+        lambda s, b, h, i, j: s * torch.clamp(input=s, min=0.1).where(condition=i > j, other=torch.tanh(input=s)),
+    ],
+    ids=["power_of_zero", "remainders", "keywords"],
+)
+def test_derivatives_that_are_easy_to_miss(function):
+    scores = randn(*SHAPE, dtype=torch.float64).requires_grad_()
+    (expected,) = torch.autograd.grad(function(scores, *INDICES).sum(), scores)
+    text, call = traced(function)
+    found = chain_rule(
+        differentiate(lower(text)), call, Indices(*INDICES), scores.detach(), torch.ones_like(scores), {}
+    )
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_cast_that_changes_nothing_is_no_copy_and_new_tensor_detaches():
+    assert run(lambda s, *_: (s.double().mul_(2), s)[1], torch.ones(SHAPE)).eq(2).all()
+    text, call = traced(lambda s, *_: s + s.new_tensor(s))
+    assert chain_rule(differentiate(lower(text)), call, Indices(*INDICES), *torch.ones(2, *SHAPE), {}).eq(1).all()
 
 
 def test_a_division_by_zero_does_not_trap():

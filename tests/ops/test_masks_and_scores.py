@@ -140,3 +140,32 @@ def test_a_score_mod_that_changes_nothing_runs_the_plain_kernels():
     )
     assert repr(found) == repr(plain)
     assert_same_bits(attend(**arguments, score_mod=lambda s, *_: s), attend(**arguments))
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.round()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize(
+    "inner", [StraightThrough.apply, torch.no_grad()(lambda s: s.round())], ids=["function", "no_grad"]
+)
+def test_a_derivative_that_tracing_cannot_see_is_refused(inner):
+    x = torch.randn(1, 5, 1, 8, requires_grad=True)
+
+    def call(x):
+        return headlong.attention(x, x, x, score_mod=lambda s, *_: inner(s), return_lse=True)
+
+    for function in (call, torch.compile(call, backend="aot_eager")):
+        with pytest.raises(NotImplementedError, match="no_grad or an autograd"):
+            function(x)
+    with torch.no_grad():
+        out, lse = call(x)
+        with pytest.raises(NotImplementedError, match="no_grad or an autograd"):
+            headlong.attention_backward(out, x, x, x, out, lse, score_mod=lambda s, *_: inner(s))

@@ -140,7 +140,7 @@ def traced(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
     q, blocks = check_data("q", arguments["q"]), None
     captured: list[Tensor] = []
     if score_mod is not None:
-        score_mod = trace("score_mod", score_mod, lse_dtype(q.dtype), q.device, captured)
+        score_mod = trace("score_mod", score_mod, lse_dtype(q.dtype), q.device, captured, (q, arguments["k"]))
         if score_mod == IDENTITY:  # which transformers passes for a model that needs none
             score_mod = None
     if mask is not None and not isinstance(mask, Tensor):
@@ -148,7 +148,7 @@ def traced(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
 
         if not isinstance(mask, BlockMask):
             raise checks.wrong_type("mask", mask, "a tensor or a BlockMask")
-        mask_mod = trace("mask_mod", mask.mask_mod, None, q.device, captured)
+        mask_mod = trace("mask_mod", mask.mask_mod, lse_dtype(q.dtype), q.device, captured)
         sizes = tuple(mask.BLOCK_SIZE), tuple(mask.seq_lengths)
         blocks, mask = (*(getattr(mask, name) for name in _LISTS), *sizes, mask_mod), None
     return {**arguments, "mask": mask, "score_mod": None, "traced": (blocks, score_mod, tuple(captured))}

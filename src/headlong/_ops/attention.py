@@ -149,9 +149,12 @@ def varlen_attention(
 
 
 def _backward(arguments: Arguments) -> tuple[Tensor, ...]:
+    if arguments["score_mod"] is not None or arguments["mask"] is not None:
+        with torch.enable_grad():  # so that the tracer sees a function turn it off
+            arguments = flex.traced(arguments)
     with torch.no_grad():
         mode = {"deterministic_mode": torch.are_deterministic_algorithms_enabled()}  # joins the signature
-        dq, dk, dv, *_ = execute({**flex.traced(arguments), **mode}, _backward_in_full)
+        dq, dk, dv, *_ = execute({**arguments, **mode}, _backward_in_full)
         dtype = arguments["grad_dtype"]
         return (dq, dk, dv) if dtype is None or dtype == dq.dtype else (dq.to(dtype), dk.to(dtype), dv.to(dtype))
 

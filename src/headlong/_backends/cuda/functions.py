@@ -30,7 +30,7 @@ _OF_INTEGERS |= {
 _EXACT = _OF_ANY_KIND | {
     **{op: f"__f{op}_rn({{0}}, {{1}})" for op in ("add", "sub", "mul", "div")},
     **{op: f"{op}f({{0}})" for op in ("floor", "exp", "exp2", "log", "log2", "sqrt", "tanh", "erf")},
-    **{op: f"real::{op}({{0}}, {{1}})" for op in ("min", "max")},
+    **{op: f"real::{op}({{0}}, {{1}})" for op in ("min", "max", "fmod")},
     **{op: f"__{op}f(real::reduce_angle({{0}}))" for op in ("sin", "cos")},
     **{f"round_{name}": f"real::round_to<Format::{name}>({{0}})" for name in ("bfloat16", "float16")},
     "round_float32": "{0}",

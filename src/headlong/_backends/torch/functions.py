@@ -29,7 +29,7 @@ def _rounding(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     return lambda x: x.to(dtype).to(x.dtype)
 
 
-_SAME_NAMES = "add sub mul div abs floor exp exp2 log log2 sqrt tanh erf sin cos lt le eq ne where detach"
+_SAME_NAMES = "add sub mul div fmod abs floor exp exp2 log log2 sqrt tanh erf sin cos lt le eq ne where detach"
 _PRIMITIVES: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in _SAME_NAMES.split()},
     **{name: getattr(torch, f"bitwise_{name}") for name in ("and", "or", "xor")},

@@ -30,7 +30,7 @@ _SIGNS |= {"lt": "<", "le": "<=", "eq": "=="}
 _EXPRESSIONS = {
     **{op: f"{{0}} {sign} {{1}}" for op, sign in _SIGNS.items()},
     **{op: f"tl.{op}({{0}})" for op in ("abs", "floor", "exp", "exp2", "log", "log2", "erf", "sin", "cos")},
-    **{op: f"{op}({{0}}, {{1}})" for op in ("floor_divide", "remainder")},
+    **{op: f"{op}({{0}}, {{1}})" for op in ("floor_divide", "remainder", "fmod")},
     **dict.fromkeys(("detach", "round_float32"), "{0}"),
     "ne": "~({0} == {1})",  # Triton's own is false for NaN
     "div": "divide({0}, {1})",

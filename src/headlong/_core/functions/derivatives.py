@@ -1,4 +1,4 @@
-"""Reverse-mode derivatives of a graph, with PyTorch's choices at ties and corners."""
+"""Reverse-mode derivatives of a graph, with PyTorch 2.11's choices at ties and corners."""
 
 import functools
 import math
@@ -19,6 +19,7 @@ _RULES: dict[str, Callable[..., tuple[Term | None, ...]]] = {
     "sub": lambda g, y, a, b: (g, -g),
     "mul": lambda g, y, a, b: (g * b, g * a),
     "div": lambda g, y, a, b: (g / b, -g * y / b),
+    "fmod": lambda g, y, a, b: (g, g * (y - a) / b),
     "max": lambda g, y, a, b: (g * _share(a, b), g * _share(b, a)),
     "min": lambda g, y, a, b: (g * _share(b, a), g * _share(a, b)),
     "where": lambda g, y, condition, a, b: (None, g.where(condition, 0), g.unless(condition, 0)),

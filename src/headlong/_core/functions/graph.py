@@ -9,6 +9,7 @@
 | `round_bfloat16`, `round_float16`, `round_float32` | Float | To that format and back |
 | `add`, `sub`, `mul`, `min`, `max` | Not bool | Integers wrap, and NaN propagates |
 | `div`, `abs`, `floor`, `exp`, `exp2`, `log`, `log2`, `sqrt`, `tanh`, `erf`, `sin`, `cos` | Float | |
+| `fmod` | Float | As in C. Kernels are exact for quotients below 2²⁴. |
 | `floor_divide`, `remainder` | Integer | As in Python. Division by 0 gives any number. |
 | `shift_left`, `shift_right` | Integer | By less than the width |
 | `and`, `or`, `xor` | Not float | |
@@ -69,7 +70,7 @@ class Graph(NamedTuple):
         steps = (
             index
             for index, node in enumerate(self.nodes)
-            if node.op == "floor" or (node.kind != "float" and node.op in ("cast", "lt", "le", "eq", "ne"))
+            if node.op in ("floor", "fmod") or (node.kind != "float" and node.op in ("cast", "lt", "le", "eq", "ne"))
         )
         return set(self.needed(steps)) - self.readers(SCORE)
 

@@ -66,9 +66,8 @@ def _lower_line(builder: Builder, name: str, dtype: torch.dtype, operands: list[
     if name == "detach":
         return of_kind(operands[0], KINDS[dtype]).apply("detach")
     if name == "to":
-        term = _wrapped(of_kind(source := operands[0], KINDS[dtype]), dtype)
-        narrows = isinstance(source, tuple) and torch.promote_types(source[1], dtype) != dtype
-        return term.apply(_ROUNDINGS[dtype]) if dtype in _ROUNDINGS and (narrows or dtype.itemsize == 2) else term
+        term = _wrapped(of_kind(operands[0], KINDS[dtype]), dtype)
+        return term.apply(_ROUNDINGS[dtype]) if dtype in _ROUNDINGS else term
 
     operator = OPERATORS[name]
     types: list[Operand] = [value[1] if isinstance(value, tuple) else value for value in operands]

@@ -74,11 +74,25 @@ def _round(x: Term) -> Term:
 
 
 def _floor_divide(x: Term, y: Term) -> Term:
-    return _floor(x / y) if x.kind == "float" else x.apply("floor_divide", _divisor(y))
+    if x.kind != "float":
+        return x.apply("floor_divide", _divisor(y))
+    rest = x.apply("fmod", y)  # since x / y may round up to a whole number
+    return (_round((x - rest) / y) - _signs_differ(rest, y).to("float")).unless(y.equals(0), x / y).apply("detach")
+
+
+def _signs_differ(rest: Term, y: Term) -> Term:
+    return rest.differs(0) & ((rest < 0) ^ (y < 0))
 
 
 def _remainder(x: Term, y: Term) -> Term:
-    return x - _floor(x / y) * y if x.kind == "float" else x.apply("remainder", _divisor(y))
+    if x.kind != "float":
+        return x.apply("remainder", _divisor(y))
+    rest = x.apply("fmod", y)
+    return rest.unless(_signs_differ(rest, y), rest + y)
+
+
+def _fmod(x: Term, y: Term) -> Term:
+    return x.apply("fmod", y) if x.kind == "float" else x - _trunc_divide(x, y) * y
 
 
 def _trunc_divide(x: Term, y: Term) -> Term:
@@ -107,8 +121,9 @@ def _power(x: Term, y: Term) -> Term:
         return (y * x.apply("log2")).apply("exp2")
     zero = x.equals(0)  # kept out of the logarithm, whose derivative would be infinite
     size = (y * _abs(x).unless(zero, 1).apply("log2")).apply("exp2")
-    signed = (size * (1 - _remainder(y, y.like(2)).apply("floor") * 2)).where(_floor(y).equals(y), math.nan)
-    return size.unless(x < 0, signed).unless(zero & y.differs(0), y.like(0).where(y > 0, math.inf))
+    signed = (size * (1 - (_floor(y) - _floor(y * 0.5) * 2) * 2)).where(_floor(y).equals(y), math.nan)
+    at_zero = x.where(y.equals(1), y.like(0).where(y > 0, math.inf))  # `x`, for its derivative
+    return size.unless(x < 0, signed).unless(zero & y.differs(0), at_zero)
 
 
 def _shift(op: str, x: Term, y: Term) -> Term:
@@ -122,8 +137,27 @@ def _sigmoid(x: Term) -> Term:
     return x.like(1).where(x >= 0, small) / (small + 1)
 
 
+def _polynomial(x: Term, coefficients: Sequence[float]) -> Term:
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
+def _log1p(x: Term) -> Term:
+    """Near 0, where x + 1 would lose x, a series in x / (x + 2) is good to fp64."""
+    near = x.where(is_near := _abs(x) < 1 / 16, 0)
+    ratio = near / (near + 2)
+    return (ratio * _polynomial(ratio * ratio, [2 / n for n in range(1, 11, 2)])).where(is_near, (x + 1).apply("log"))
+
+
+def _expm1(x: Term) -> Term:
+    near = x.where(is_near := _abs(x) < 1 / 16, 0)
+    return (near * _polynomial(near, [1 / math.factorial(n) for n in range(1, 9)])).where(is_near, x.apply("exp") - 1)
+
+
 def _softplus(x: Term) -> Term:
-    return x.where(x >= 0, 0) + ((-x).where(x >= 0, x).apply("exp") + 1).apply("log")
+    return x.where(x >= 0, 0) + _log1p((-x).where(x >= 0, x).apply("exp"))
 
 
 def _at_least(x: Term, low: Term) -> Term:
@@ -153,7 +187,7 @@ OPERATORS: dict[str, Operator] = {
     "floor_divide": Operator("arithmetic", "other", _floor_divide),
     "trunc_divide": Operator("arithmetic", "other", _trunc_divide),
     "remainder": Operator("arithmetic", "other", _remainder),
-    "fmod": Operator("arithmetic", "other", lambda x, y: x - _trunc_divide(x, y) * y),
+    "fmod": Operator("arithmetic", "other", _fmod),
     "pow": Operator("arithmetic", "exponent", _power),
     "clamp_min": Operator("arithmetic", "min", _at_least),
     "clamp_max": Operator("arithmetic", "max", _at_most),
@@ -161,8 +195,8 @@ OPERATORS: dict[str, Operator] = {
     "div": Operator("float", "other", _primitive("div")),
     **{op: Operator("float", "", _primitive(op)) for op in ("exp", "exp2", "log", "log2", "sqrt", "tanh")},
     **{op: Operator("float", "", _primitive(op)) for op in ("erf", "sin", "cos")},
-    "expm1": Operator("float", "", lambda x: x.apply("exp") - 1),
-    "log1p": Operator("float", "", lambda x: (x + 1).apply("log")),
+    "expm1": Operator("float", "", _expm1),
+    "log1p": Operator("float", "", _log1p),
     "log10": Operator("float", "", lambda x: x.apply("log") / math.log(10)),
     "rsqrt": Operator("float", "", lambda x: 1 / x.apply("sqrt")),
     "reciprocal": Operator("float", "", lambda x: 1 / x),

@@ -55,15 +55,25 @@ class _Traced(NamedTuple):
 
 
 def trace(
-    name: str, function: Any, score_dtype: torch.dtype | None, device: torch.device, captured: list[Tensor]
+    name: str,
+    function: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+    captured: list[Tensor],
+    sources: Sequence[Any] = (),
 ) -> str:
-    """Trace a `score_mod`, or with no `score_dtype` a `mask_mod`. The tensors that it reads join `captured`."""
+    """Trace a "score_mod" or "mask_mod" for scores of this dtype, which come from `sources`.
+
+    The tensors that it reads join `captured`.
+    """
     if not callable(function):
         raise checks.wrong_type(name, function, "a function")
-    tracer = _Tracer(name, device, captured, score_dtype is not None)
+    tracer = _Tracer(name, dtype, device, captured)
+    for source in sources:
+        tracer.follow(source)
     inputs = [tracer.stand_in(_Traced(f"%{index}"), torch.int32) for index in range(1, 5)]
-    if score_dtype is not None:
-        inputs = [tracer.stand_in(_Traced("%0"), score_dtype), *inputs]
+    if tracer.differentiable:
+        inputs = [tracer.stand_in(_Traced("%0"), dtype), *inputs]
     try:
         with tracer:
             result = function(*inputs)
@@ -71,18 +81,20 @@ def trace(
         if tracer.fault is not None:
             raise tracer.fault
     operand, found = tracer.operand(result, "its result")
-    if score_dtype is None and found != torch.bool and not isinstance(found, bool):
+    if not tracer.differentiable and found != torch.bool and not isinstance(found, bool):
         raise TypeError(
             f"{name} gives {found if isinstance(found, torch.dtype) else 'a number'}; it must give torch.bool"
         )
-    tracer.write("to", torch.bool if score_dtype is None else torch.float64, [operand])
-    return "\n".join(tracer.lines)
+    return "\n".join([*tracer.lines, f"to {torch.float64 if tracer.differentiable else torch.bool} {operand}"])
 
 
 class _Tracer(TorchFunctionMode):
-    def __init__(self, name: str, device: torch.device, captured: list[Tensor], differentiable: bool) -> None:
+    def __init__(self, name: str, dtype: torch.dtype, device: torch.device, captured: list[Tensor]) -> None:
         super().__init__()
-        self.name, self.device, self.captured, self.differentiable = name, device, captured, differentiable
+        self.name, self.dtype, self.device, self.captured = name, dtype, device, captured
+        self.differentiable = name == "score_mod"
+        self.recording = self.differentiable and torch.is_grad_enabled()
+        self.needs_gradient: Tensor | None = None
         self.lines: list[str] = []
         self.fault: TypeError | None = None
         self.traced: dict[Tensor, _Traced] = {}
@@ -113,6 +125,11 @@ class _Tracer(TorchFunctionMode):
                 f"{self.name} asks for the value of a score or an index ({name}), as `if`, `and`, `or`, `max` and "
                 "`math` do; use torch.where, &, | and PyTorch's functions"
             )
+        if self.recording and not torch.is_grad_enabled():  # its operators alone would give another derivative
+            raise self.refusal("torch.no_grad or an autograd.Function (write detach instead)")
+        first = "condition" if name == "where" else "input"
+        if first in kwargs and len(args) == int(function is Tensor.where):
+            args, kwargs = [*args, kwargs[first]], {key: value for key, value in kwargs.items() if key != first}
         bare = name.strip("_")
         in_place = bare in _AUGMENTED or (name.endswith("_") and not name.startswith("__")) or kwargs.get("inplace")
         if in_place and not self.is_traced(args[0]):
@@ -141,6 +158,13 @@ class _Tracer(TorchFunctionMode):
             dtype = _CASTS.get(name) or [each for each in given if isinstance(each, torch.dtype)][-1]
             if any(isinstance(each, str) and each.startswith("torch.") for each in given):
                 raise self.refusal("the name of a tensor type")
+            if (
+                name not in ("clone", "detach")
+                and self.is_traced(args[0])
+                and args[0].dtype == dtype
+                and not options.get("copy")
+            ):
+                return args[0]  # type: ignore[no-any-return]
             return self.write("detach" if name == "detach" else "to", dtype, [self.operand(args[0], name)[0]])
         if name in _FILLS:
             if name.startswith("new") and tuple(options.get("size", args[1] if len(args) > 1 else ())) not in (
@@ -151,7 +175,8 @@ class _Tracer(TorchFunctionMode):
             value = options.get("fill_value", args[-1]) if _FILLS[name] is None else _FILLS[name]
             return self.write("to", options.get("dtype") or args[0].dtype, [self.operand(value, name)[0]])
         if name == "new_tensor" and len(args) == 2:
-            return self.write("to", options.get("dtype") or args[0].dtype, [self.operand(args[1], name)[0]])
+            dtype = options.get("dtype") or args[0].dtype
+            return self.call("detach", [self.write("to", dtype, [self.operand(args[1], name)[0]])], {})
         if name == "clamp":
             low, high = (
                 options.get(key, args[place] if len(args) > place else None) for place, key in ((1, "min"), (2, "max"))
@@ -187,7 +212,17 @@ class _Tracer(TorchFunctionMode):
             raise TypeError(f"{self.name} applies {name} to {dtype}; it needs integers")
         if name == "where" and dtypes[0] != torch.bool and not isinstance(dtypes[0], bool):
             raise TypeError(f"{self.name} gives torch.where a condition that is not torch.bool")
-        return self.write(name, operator.result_dtype(dtypes), [each[0] for each in operands])
+        words, result = [each[0] for each in operands], operator.result_dtype(dtypes)
+        if self.differentiable or not dtype.is_floating_point or dtype == self.dtype:
+            return self.write(name, result, words)
+
+        # `create_block_mask` found the blocks with PyTorch's roundings, so a mask must have the same. A number is
+        # rounded too, unless it meets 16 bits in arithmetic, which is in fp32.
+        for place, own in enumerate(dtypes):
+            rounded = isinstance(own, torch.dtype) or dtype == torch.float32 or operator.family == "comparison"
+            if rounded and own != dtype and (name, place) not in (("where", 0), ("pow", 1)):
+                words[place] = self.traced[self.write("to", dtype, [words[place]])].operand
+        return self.write("to", result, [self.traced[self.write(name, result, words)].operand])
 
     def index(self, source: Tensor, indices: Sequence[Any]) -> Tensor:
         found = self.traced[source] if self.is_traced(source) else _Traced("", source)
@@ -221,6 +256,7 @@ class _Tracer(TorchFunctionMode):
                 raise ValueError(
                     f"{self.name} captures too many tensors; a call's functions may read {MAX_CAPTURED} in all"
                 )
+            self.follow(tensor)
             self.slots[tensor] = len(self.captured)
             self.captured.append(tensor if self.differentiable or not tensor.requires_grad else tensor.detach())
         return self.write("load", tensor.dtype, [str(self.slots[tensor]), *indices])
@@ -244,7 +280,7 @@ class _Tracer(TorchFunctionMode):
         number = 0.0 if isinstance(value, (float, torch.SymFloat)) else 0
         if torch.compiler.is_compiling() and not torch_compat.is_constant(value):
             # A product, since the compiler makes a constant of a float that `torch.full` takes, and compiles for each.
-            one = torch.ones((), dtype=torch.float64 if isinstance(number, float) else torch.int64, device=self.device)
+            one = torch.ones((), dtype=self.dtype if isinstance(number, float) else torch.int64, device=self.device)
             return self.operand(one * value, use)[0], number
         value = value if isinstance(value, bool) else float(value) if isinstance(number, float) else int(value)
         return f"{value}", value
@@ -252,6 +288,8 @@ class _Tracer(TorchFunctionMode):
     def write(self, name: str, dtype: torch.dtype, operands: list[str]) -> Tensor:
         if dtype not in KINDS:
             raise self.refusal(str(dtype))
+        if dtype == torch.float64 != self.dtype:  # whose extra digits, as in a time stamp, would be lost
+            raise self.refusal("torch.float64 with q in another dtype")
         if len(self.lines) == MAX_OPERATORS:
             raise ValueError(f"{self.name} has too many operators; the limit is {MAX_OPERATORS}")
         self.lines.append(" ".join([name, str(dtype), *operands]))
@@ -259,8 +297,15 @@ class _Tracer(TorchFunctionMode):
 
     def stand_in(self, traced: _Traced, dtype: torch.dtype, shape: Sequence[int] = ()) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype, device=_META)
+        if self.needs_gradient is not None and dtype.is_floating_point:
+            tensor = tensor + self.needs_gradient.to(dtype)
         self.traced[tensor] = traced
         return tensor
+
+    def follow(self, source: Any) -> None:
+        """Dynamo silently runs only the forward of an `autograd.Function`, unless an input needs a gradient."""
+        if self.recording and torch.compiler.is_compiling() and isinstance(source, Tensor) and source.requires_grad:
+            self.needs_gradient = source.to(_META).sum()
 
     def is_traced(self, value: object) -> bool:
         if not isinstance(value, Tensor):

@@ -32,6 +32,14 @@ def remainder(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def fmod(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """In fp64 the quotient does not round up to a whole number, and the product is exact."""
+    size, step = tl.abs(x).to(tl.float64), tl.abs(y).to(tl.float64)
+    rest = (size - tl.floor(size / step) * step).to(tl.float32)
+    return tl.where(size < step, x, tl.where(x < 0, -rest, rest))
+
+
+@triton.jit
 def floor_divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     divisor = tl.where((y == 0) | (y == -1), 1, y)
     rounded_up = (x % divisor != 0) & ((x ^ y) < 0)

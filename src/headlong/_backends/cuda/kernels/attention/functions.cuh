@@ -84,6 +84,12 @@ DEVICE float max(float x, float y) {
   return x;
 }
 
+// The quotient may round up to a whole number. The library's would loop.
+DEVICE float fmod(float x, float y) {
+  const float size = fabsf(x), step = fabsf(y), rest = fmaf(-floorf(__fdiv_rn(size, step)), step, size);
+  return size < step ? x : copysignf(rest < 0 ? rest + step : rest, x);
+}
+
 DEVICE float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -17,7 +17,7 @@ from headlong._backends.cuda.jit.program import dry_run
         (16, torch.bfloat16, {"max_seqlen_q": 40, "batch_invariant": True}, {"decode", "forward"}),
         (16, torch.float8_e4m3fn, {"max_seqlen_q": 40}, {"decode", "forward"}),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
 )
 def test_a_few_sequences_beside_a_long_one_get_no_launch_of_their_own(batch, dtype, options, stems):
     q, cache = torch.empty(64, 16, 64, dtype=torch.bfloat16), torch.empty(batch, 32, 8, 64, dtype=dtype)

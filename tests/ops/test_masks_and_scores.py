@@ -127,7 +127,7 @@ def test_a_kernel_that_is_yet_to_be_tested_on_a_gpu_is_not_the_default(name):
     arguments = Case("untried", 70, None, options).build()
     explanation = headlong.explain(headlong.attention, **arguments, target="sm_90")
     assert explanation.backend == ("torch" if name in OPTIONS else "triton")
-    assert "are yet to be tested on a GPU" in repr(explanation)
+    assert "are not yet the default" in repr(explanation)
     with headlong.use_backend("cuda"):
         assert headlong.explain(headlong.attention, **arguments, target="sm_90").backend == "cuda"
 

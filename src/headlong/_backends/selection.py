@@ -148,11 +148,7 @@ def _untried(backend: str, call: Any) -> str | None:
         return None
     features = spec.features()
     names = [name for name in _UNTRIED.get(backend, ()) if features[name]]
-    return (
-        f"its kernels for {' and '.join(names)} are yet to be tested on a GPU, so they need use_backend"
-        if names
-        else None
-    )
+    return f"its kernels for {' and '.join(names)} are not yet the default, so they need use_backend" if names else None
 
 
 @functools.cache

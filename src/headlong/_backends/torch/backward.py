@@ -1,12 +1,11 @@
 """The backward pass: the forward pass's tiles again, with each tile's P recomputed from the LSE."""
 
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from headlong._backends.torch.forward import Tiles, choose_tiles, slices
+from headlong._backends.torch.forward import Tiles, choose_tiles, key_tiles, slices
 from headlong._backends.torch.functions import chain_rule
 from headlong._backends.torch.mask import QTile, Visibility, tile_of
 from headlong._backends.torch.scores import Dropout, add_biases, capped_scores, modified, score_derivative
@@ -95,7 +94,7 @@ class Backward:
         dq = torch.zeros_like(q)
         renorm = self._renorm(tile, q, self.lse[place][..., None])
 
-        for keys in self._key_tiles(tile):
+        for keys in key_tiles(self.visibility, tile, self.tiles.keys):
             k, v = (x[tile.batch, :, keys].to(self.dtype) for x in (self.k, self.v))
             scores = capped_scores(call, q, k, shape)
             derivative = score_derivative(score, scores)
@@ -127,9 +126,6 @@ class Backward:
             dq += grouped(ds) @ _finite(k)
         return dq.mul_(score.scale).view(*shape, -1), delta if renorm is None else delta * renorm[..., 0]
 
-    def _key_tiles(self, tile: QTile) -> Iterator[slice]:
-        return (keys for keys in slices(tile.keys, self.tiles.keys) if not self.visibility.skips(tile, keys))
-
     def _sum_over_rows(self, left: Tensor, rows: Tensor) -> Tensor:
         """Return `leftᵀ rows` for each KV head. `rows` has its heads grouped."""
         batch, heads, count, keys = left.shape
@@ -149,7 +145,7 @@ class Backward:
         row_sum = torch.zeros_like(lse)
         if self.whole_rows and (sinks := self.call.score.sinks) is not None:
             row_sum += (sinks.to(self.dtype)[:, None, None] - lse).clamp_(max=0).exp_()
-        for keys in self._key_tiles(tile):
+        for keys in key_tiles(self.visibility, tile, self.tiles.keys):
             scores = capped_scores(self.call, q, self.k[tile.batch, :, keys].to(self.dtype), lse.shape[:3])
             p = self._recompute_p(scores, lse, tile, keys)
             if (hidden := self._hidden(tile, keys, None)) is not None:

@@ -120,9 +120,7 @@ class Forward:
         floor = torch.finfo(dtype).min
         state = None
 
-        for keys in slices(tile.keys, self.tiles.keys):
-            if self.visibility.skips(tile, keys):
-                continue
+        for keys in key_tiles(self.visibility, tile, self.tiles.keys):
             k, v = self.load(tile.batch, keys)
             scores = modified(call, capped_scores(call, q, k, shape), self.visibility, tile, keys)
             del k
@@ -283,6 +281,11 @@ def _extents(call: Spec, offsets: Tensor | None, tokens: int) -> tuple[Tensor, T
         return first, first + tokens
     offsets = offsets.long().clamp(0, tokens)
     return offsets[:-1], offsets.diff().clamp_(min=0)
+
+
+def key_tiles(visibility: Visibility, tile: QTile, size: int) -> Iterator[slice]:
+    """Yield the KV tiles that a Q tile visits, in either pass."""
+    return (keys for keys in slices(tile.keys, size) if not visibility.skips(tile, keys))
 
 
 def dense_part(call: Spec, own: slice, tokens: Tensor, kv: KV, q_offsets: Tensor, key_end: Tensor) -> Spec:

@@ -90,6 +90,7 @@ DEVICE float fmod(float x, float y) {
   return size < step ? x : copysignf(rest < 0 ? rest + step : rest, x);
 }
 
+// Unlike `fast_exp2` it is not volatile, so the compiler may share it among scores, or drop it with an unused result.
 DEVICE float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

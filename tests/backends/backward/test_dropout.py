@@ -17,14 +17,14 @@ SMALL = Case("small", 20, 70, DROPPING | {"deterministic": True}, batch=1, heads
 
 
 def kept(arguments, seed):
-    """[B, H, Sq, Sk], for the longest sequence. Each call's one-hot values reveal the weights of 64 keys."""
+    """[B, H, Sq, Sk], for the longest sequence. Each call's one-hot values reveal the weights of some keys."""
     q, v = arguments["q"], arguments["v"]
     key = torch.arange(v.shape[-3], device=v.device)
     if packed := "cu_seqlens_q" in arguments:
         key = torch.cat([key[:length] for length in arguments["cu_seqlens_k"].diff().tolist()])
     parts = []
-    for first in range(0, int(key.max()) + 1, 64):
-        one_hot = key[:, None, None] == torch.arange(first, first + 64, device=v.device)
+    for first in range(0, int(key.max()) + 1, v.shape[-1]):
+        one_hot = key[:, None, None] == torch.arange(first, first + v.shape[-1], device=v.device)
         torch.manual_seed(seed)
         parts.append(attend(**arguments | {"q": torch.zeros_like(q), "v": torch.zeros_like(v).add_(one_hot)}) != 0)
     keep = torch.cat(parts, -1)[..., : int(key.max()) + 1]
@@ -40,6 +40,13 @@ def kept(arguments, seed):
         pytest.param(Case("dense", 150, 270, DROPPING | {"sinks": (4,)}), marks=pytest.mark.slow_to_interpret),
         pytest.param(Case("packed", [140, 9, 70], [200, 66, 3], DROPPING), marks=pytest.mark.slow_to_interpret),
         pytest.param(Case("bias", 70, 90, DROPPING | {"bias": (1, 4, 70, 90)}), marks=pytest.mark.slow_to_interpret),
+        *(
+            pytest.param(
+                Case(f"dim_{dim}", 150, 140, DROPPING, batch=1, heads=(2, 1), dims=(dim, dim)),
+                marks=[pytest.mark.slow_to_interpret, pytest.mark.slow_to_compile],
+            )
+            for dim in (128, 256)
+        ),
     ],
     ids=lambda case: getattr(case, "name", None),
 )

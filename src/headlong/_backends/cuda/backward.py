@@ -2,7 +2,7 @@
 
 import torch
 
-from headlong._backends.cuda import arguments, registry
+from headlong._backends.cuda import arguments, elementwise, registry
 from headlong._backends.cuda.jit.program import Program
 from headlong._backends.cuda.sm90 import backward
 from headlong._core.calls import BackwardCall, Gradients, Plan, Repeat
@@ -21,7 +21,8 @@ def decline(call: BackwardCall) -> str | None:
 
 def plan(call: BackwardCall) -> Plan:
     q, k, v = call.forward.q, call.forward.k, call.forward.v
-    return backward.plan(call.forward)._replace(copies=arguments.copies(q=q, k=k, v=v, out=call.out, dout=call.dout))
+    copies = arguments.copies(q=q, k=k, v=v, out=call.out, dout=call.dout) + elementwise.copies(call.forward)
+    return backward.plan(call.forward)._replace(copies=copies)
 
 
 def run(call: BackwardCall, gradients: Gradients) -> Repeat | None:

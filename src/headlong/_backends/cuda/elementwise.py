@@ -10,7 +10,9 @@ from headlong._backends.cuda import functions, registry
 from headlong._backends.cuda.arguments import Fields, divisor, index_table
 from headlong._backends.cuda.jit.program import Program, Scratch
 from headlong._backends.cuda.jit.source import Constants, Source
+from headlong._backends.cuda.simplify import is_additive, simplify
 from headlong._core.calls import BackwardCall
+from headlong._core.functions.graph import Graph
 from headlong._core.limits import BLOCK_MULTIPLE
 from headlong._core.spec import Spec
 
@@ -26,6 +28,7 @@ class Variant(NamedTuple):
     dense_mask: bool = False
     mask_mod: bool = False
     score_mod: bool = False
+    additive: bool = True  # whether any `score_mod` only adds to the score
     bias_format: torch.dtype | None = None
     dropout: bool = False
     wants_dbias: bool = False
@@ -36,13 +39,14 @@ class Variant(NamedTuple):
         mask, score = call.mask, call.score
         if not (call.masks_elements or score.unbounded or score.dropout_p > 0):
             return PLAIN
-        score_mod, mask_mod = (score if backward is None else backward).function, call.blocks.function
+        score_mod, mask_mod = _score_mod(call, backward), call.blocks.function
         return cls(
             ranges=mask.ranges is not None,
             blocks=call.blocks.given,
             dense_mask=mask.dense is not None,
             mask_mod=mask_mod is not None,
             score_mod=score_mod is not None,
+            additive=score.function is None or is_additive(score.function),
             bias_format=None if score.bias is None else score.bias.dtype,
             dropout=score.dropout_p > 0,
             wants_dbias=backward is not None and backward.wants_dbias and score.bias is not None,
@@ -74,6 +78,30 @@ class Tiling(NamedTuple):
     tile_keys: int
     lists: int  # that all its CTAs keep at once
     backward: bool = False
+
+
+def _score_mod(call: Spec, backward: BackwardCall | None) -> Graph | None:
+    function = (call.score if backward is None else backward).function
+    return function and simplify(function, float(call.score.softcap or call.score.scale))
+
+
+def staged_bias_bytes(call: Spec) -> int:
+    """Return the size of an element if the bias can go through attention/bias.cuh, and otherwise 0."""
+    bias = call.score.bias
+    return bias.itemsize if bias is not None and bias.itemsize <= 4 and _steps(bias)[-1] != 0 else 0
+
+
+def bias_tile_bytes(element_bytes: int, rows: int, keys: int) -> int:
+    return element_bytes and rows * (keys * element_bytes + 16)
+
+
+def _is_strided(call: Spec) -> bool:
+    """Say whether the bias has its keys apart, as T5's has, and so is copied."""
+    return call.score.bias is not None and 0 < staged_bias_bytes(call) < _steps(call.score.bias)[-1]
+
+
+def copies(call: Spec) -> tuple[str, ...]:
+    return ("bias, whose rows are not contiguous",) * _is_strided(call)
 
 
 def varies_by_head(call: Spec) -> bool:
@@ -114,9 +142,11 @@ class Elementwise:
     It takes scratch from `end` on, and moves that along.
     """
 
-    def __init__(self, program: Program, call: Spec, end: Scratch, wanted_captured: int = 0) -> None:
-        self.program, self.call, self.end = program, call, end
-        score, mask = call.score, call.mask
+    def __init__(self, program: Program, call: Spec, end: Scratch, backward: BackwardCall | None = None) -> None:
+        self.program, self.call, self.end, self.backward = program, call, end, backward
+        score, mask, bias = call.score, call.mask, call.score.bias
+        if bias is not None and _is_strided(call):
+            bias = bias[tuple(slice(None if stride else 1) for stride in bias.stride())].contiguous()
         ranges = None
         if mask.ranges is not None:
             batch, row, step, _ = _steps(mask.ranges)
@@ -126,8 +156,7 @@ class Elementwise:
         rescale = 1 / (1 - score.dropout_p) if score.dropout_p < 1 else 0
         self._fields = dict(
             sparse=dict(ranges=ranges, blocks=blocks, dense=score_tensor(mask.dense), key_rows=call.kv.capacity),
-            captured=functions.fields(score.function, call.blocks.function, call.captured, wanted_captured),
-            bias=score_tensor(score.bias),
+            bias=score_tensor(bias),
             dropout=dict(seed=score.dropout_seed, threshold=round(score.dropout_p * 2**31), rescale=rescale),
             scale=score.softcap or score.scale,
             **dict.fromkeys(("map", "rows", "delta", "dbias", "dcaptured")),
@@ -136,7 +165,10 @@ class Elementwise:
 
     def fields(self, problem: Fields, tiling: Tiling, **more: Any) -> Fields:
         """Add the launch that maps the tiles, if there is a sparse mask."""
-        call, fields = self.call, self._fields | more
+        call, backward = self.call, self.backward if tiling.backward else None
+        wanted = 0 if backward is None else backward.wanted_captured
+        captured = functions.fields(_score_mod(call, backward), call.blocks.function, call.captured, wanted)
+        fields = self._fields | more | {"captured": captured}
         if not call.masks_elements:
             return fields
         queries, heads = call.q.shape[-3:-1]

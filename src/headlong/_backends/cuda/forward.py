@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from headlong._backends.cuda import arguments, paged, registry
+from headlong._backends.cuda import arguments, elementwise, paged, registry
 from headlong._backends.cuda.jit.program import Program
 from headlong._backends.cuda.sm90 import decode, forward
 from headlong._core.calls import Plan, Repeat
@@ -25,7 +25,7 @@ def decline(call: Spec) -> str | None:
 def plan(call: Spec) -> Plan:
     shape = _decode_shape(call)
     return (forward.plan(call) if shape is None else decode.plan(shape))._replace(
-        copies=arguments.copies(q=call.q, k=call.k, v=call.v)
+        copies=arguments.copies(q=call.q, k=call.k, v=call.v) + elementwise.copies(call)
     )
 
 

@@ -11,7 +11,7 @@ import torch
 
 from headlong._backends.cuda.arguments import Fields
 from headlong._core.flex import Captured
-from headlong._core.functions.graph import INPUTS, MAX_NUMBERS, SCORE, Graph, Node
+from headlong._core.functions.graph import INPUTS, KEY, MAX_NUMBERS, QUERY, SCORE, Graph, Node
 from headlong._core.limits import MAX_CAPTURED_RANK
 
 _TYPES = {"bool": "bool", "int32": "int", "int64": "i64", "float": "float"}
@@ -26,6 +26,7 @@ _OF_INTEGERS = _OF_ANY_KIND | {op: f"{op}({{0}}, {{1}})" for op in ("min", "max"
 _OF_INTEGERS |= {
     op: f"integer::{op}({{0}}, {{1}})" for op in ("add", "sub", "mul", "shift_left", "floor_divide", "remainder")
 }
+_OF_INTEGERS["abs"] = "integer::abs({0})"
 # As PyTorch rounds them, but for the sine and cosine.
 _EXACT = _OF_ANY_KIND | {
     **{op: f"__f{op}_rn({{0}}, {{1}})" for op in ("add", "sub", "mul", "div")},
@@ -48,13 +49,14 @@ _FAST = _EXACT | {
 }
 _OF_SCORES = _FAST | {"tanh": "fast_tanh({0})"}  # as in the softcap
 
+_DISTANCE = Node("sub", "int32", (QUERY, KEY))
+
 _FEW_PRIMITIVES = 48  # a `mask_mod` with more is not unrolled over a whole word of keys
-_MANY_PRIMITIVES = (
-    96  # a `score_mod` with more is slow to compile, so the backward kernel has one copy of it, not three
-)
+_MANY_PRIMITIVES = 96  # a `score_mod` with more compiles too slowly for a copy for each kind of tile
 
 
 def header(score_mod: Graph | None, mask_mod: Graph | None, captured: Captured) -> str:
+    """Here and in `fields`, the `score_mod` comes from `simplify`."""
     structures = (None if graph is None else graph.without_numbers()[0] for graph in (score_mod, mask_mod))
     return _header(*structures, tuple(tensor.dtype for tensor in captured.tensors()))
 
@@ -74,7 +76,8 @@ def _header(score_mod: Graph | None, mask_mod: Graph | None, dtypes: tuple[torch
     lines = [
         f"constexpr int LEARNED_LOADS = {loads}, MASK_MOD_UNROLL = {32 if len(mask) <= _FEW_PRIMITIVES else 4};",
         f"constexpr bool LONG_SCORE_MOD = {int(len(score) > _MANY_PRIMITIVES)};",
-        f"DEVICE ModifiedScore<LEARNED_LOADS> score_mod(const Captured& captured, float x0, {indices}) {{",
+        "DEVICE ModifiedScore<LEARNED_LOADS> score_mod(const Captured& captured,",
+        f"float x0, {indices}, float distance) {{",
         *score,
         "}",
         f"DEVICE bool mask_mod(const Captured& captured, {indices}) {{",
@@ -107,6 +110,8 @@ def _statements(graph: Graph, outputs: Sequence[int], numbers: str, dtypes: Sequ
             )
         elif node.op == "load":
             expression = _load(node, dtypes[int(node.value)])
+        elif (node.op, node.kind) == ("cast", "float") and last == _DISTANCE and index not in exact:
+            expression = "distance"
         elif node.op == "cast":
             converts = last.kind == "float" and node.kind != "bool"  # by these, whose overflow is not undefined
             expression = f"__float2{'int' if node.kind == 'int32' else 'll'}_rz({inputs[0]})" if converts else inputs[0]

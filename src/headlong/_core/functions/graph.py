@@ -7,8 +7,8 @@
 | `cast` | Any kind | To the node's kind, as in PyTorch |
 | `detach` | Any kind | Itself, with no derivative |
 | `round_bfloat16`, `round_float16`, `round_float32` | Float | To that format and back |
-| `add`, `sub`, `mul`, `min`, `max` | Not bool | Integers wrap, and NaN propagates |
-| `div`, `abs`, `floor`, `exp`, `exp2`, `log`, `log2`, `sqrt`, `tanh`, `erf`, `sin`, `cos` | Float | |
+| `add`, `sub`, `mul`, `abs`, `min`, `max` | Not bool | Integers wrap, and NaN propagates |
+| `div`, `floor`, `exp`, `exp2`, `log`, `log2`, `sqrt`, `tanh`, `erf`, `sin`, `cos` | Float | |
 | `fmod` | Float | As in C. Kernels are exact for quotients below 2²⁴. |
 | `floor_divide`, `remainder` | Integer | As in Python. Division by 0 gives any number. |
 | `shift_left`, `shift_right` | Integer | By less than the width |
@@ -142,6 +142,9 @@ class Term:
 
     def __neg__(self) -> "Term":
         return self * -1
+
+    def __abs__(self) -> "Term":
+        return self.apply("abs")
 
     def __and__(self, other: "Term | float") -> "Term":
         return self.apply("and", other)

@@ -52,10 +52,6 @@ def _divisor(x: Term) -> Term:
     return x if _literal(x) is None else x.like(_literal(x))
 
 
-def _abs(x: Term) -> Term:
-    return x.apply("abs") if x.kind == "float" else x.apply("max", -x)
-
-
 def _floor(x: Term) -> Term:
     return x.apply("floor") if x.kind == "float" else x
 
@@ -120,7 +116,7 @@ def _power(x: Term, y: Term) -> Term:
     if base is not None and 0 < base < math.inf:
         return (y * x.apply("log2")).apply("exp2")
     zero = x.equals(0)  # kept out of the logarithm, whose derivative would be infinite
-    size = (y * _abs(x).unless(zero, 1).apply("log2")).apply("exp2")
+    size = (y * abs(x).unless(zero, 1).apply("log2")).apply("exp2")
     signed = (size * (1 - (_floor(y) - _floor(y * 0.5) * 2) * 2)).where(_floor(y).equals(y), math.nan)
     at_zero = x.where(y.equals(1), y.like(0).where(y > 0, math.inf))  # `x`, for its derivative
     return size.unless(x < 0, signed).unless(zero & y.differs(0), at_zero)
@@ -146,13 +142,13 @@ def _polynomial(x: Term, coefficients: Sequence[float]) -> Term:
 
 def _log1p(x: Term) -> Term:
     """Near 0, where x + 1 would lose x, a series in x / (x + 2) is good to fp64."""
-    near = x.where(is_near := _abs(x) < 1 / 16, 0)
+    near = x.where(is_near := abs(x) < 1 / 16, 0)
     ratio = near / (near + 2)
     return (ratio * _polynomial(ratio * ratio, [2 / n for n in range(1, 11, 2)])).where(is_near, (x + 1).apply("log"))
 
 
 def _expm1(x: Term) -> Term:
-    near = x.where(is_near := _abs(x) < 1 / 16, 0)
+    near = x.where(is_near := abs(x) < 1 / 16, 0)
     return (near * _polynomial(near, [1 / math.factorial(n) for n in range(1, 9)])).where(is_near, x.apply("exp") - 1)
 
 
@@ -177,7 +173,7 @@ OPERATORS: dict[str, Operator] = {
     "maximum": Operator("arithmetic", "other", _primitive("max")),
     "minimum": Operator("arithmetic", "other", _primitive("min")),
     "neg": Operator("arithmetic", "", lambda x: -x),
-    "abs": Operator("arithmetic", "", _abs),
+    "abs": Operator("arithmetic", "", abs),
     "sign": Operator("arithmetic", "", Term.sign),
     "square": Operator("arithmetic", "", lambda x: x * x),
     "floor": Operator("arithmetic", "", _floor),
@@ -216,7 +212,7 @@ OPERATORS: dict[str, Operator] = {
     "gt": Operator("comparison", "other", lambda x, y: x > y),
     "ge": Operator("comparison", "other", lambda x, y: x >= y),
     "isnan": Operator("comparison", "", lambda x: x.differs(x)),
-    "isinf": Operator("comparison", "", lambda x: _abs(x.to("float")).equals(math.inf)),
-    "isfinite": Operator("comparison", "", lambda x: _abs(x.to("float")) < math.inf),
+    "isinf": Operator("comparison", "", lambda x: abs(x.to("float")).equals(math.inf)),
+    "isfinite": Operator("comparison", "", lambda x: abs(x.to("float")) < math.inf),
     "where": Operator("selection", "input other", lambda condition, x, y: x.where(condition, y)),
 }

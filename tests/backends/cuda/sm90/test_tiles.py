@@ -43,6 +43,16 @@ def test_heads_share_a_tile_where_that_saves_tiles(group, tokens, packed_sequenc
     assert choose_heads_per_tile(group, 192, tokens, packed_sequences) == heads
 
 
+def test_a_bias_goes_through_shared_memory_where_there_is_room():
+    for head_dim, value_dim, size in itertools.product(DIMS, DIMS, (2, 4)):
+        shapes = (
+            choose_tiles(head_dim, value_dim, bias_bytes=size),
+            *choose_passes(head_dim, value_dim, True, size),
+        )
+        assert all(shape.shared_bytes <= 227 * 1024 for shape in shapes)
+        assert max(head_dim, value_dim) > 64 or all(shape.bias_bytes == size for shape in shapes)
+
+
 def test_every_backward_fits_the_chip_and_gives_each_gradient_once():
     for head_dim, value_dim, nonlinear in itertools.product(DIMS, DIMS, (False, True)):
         passes = choose_passes(head_dim, value_dim, nonlinear)

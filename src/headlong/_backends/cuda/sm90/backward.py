@@ -102,7 +102,8 @@ def plan(call: Spec) -> Plan:
 
 def _passes(call: Spec) -> tuple[Pass, ...]:
     score, dropout = call.score, call.score.dropout_p > 0
-    return choose_passes(call.q.shape[-1], call.v.shape[-1], score.nonlinear or score.unbounded or dropout, dropout)
+    options = score.nonlinear or score.unbounded or dropout, elementwise.staged_bias_bytes(call)
+    return choose_passes(call.q.shape[-1], call.v.shape[-1], *options)
 
 
 def kv_tiles(call: Spec) -> int:
@@ -160,7 +161,7 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
     )
     elements = None
     if variant.elements != elementwise.PLAIN:
-        elements = elementwise.Elementwise(program, forward, rows, call.wanted_captured)
+        elements = elementwise.Elementwise(program, forward, rows, call)
     if elements is not None and score.unbounded:
         results = dict(rows=rows, delta=gradients.delta, whole_rows=call.whole_rows)
         undropped = forward._replace(score=score._replace(dropout_p=0.0), out_dtype=forward.q.dtype)

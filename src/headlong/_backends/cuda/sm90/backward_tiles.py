@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from headlong._backends.cuda.elementwise import bias_tile_bytes
 from headlong._backends.cuda.jit.tensor_maps import PANEL_COLUMNS
 from headlong._backends.cuda.sm90 import L2_BYTES, SHARED_BYTES, round_up
 
 TILE_KEYS = 128  # as in kernels/sm90/backward/scheduler.cuh
 
 _QUERY_BYTES = 2 * (16 + 4)  # two stages of terms and statistics
-_DROPOUT_BYTES = 2 * 16
 _BOOKKEEPING_BYTES = 512  # barriers and descriptions
 
 
@@ -26,7 +26,7 @@ class Pass(NamedTuple):
     tile_queries: int
     store_buffers: int
     dout_stages: int
-    dropout: bool = False
+    bias_bytes: int = 0  # of an element, if the bias goes through shared memory
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -45,7 +45,8 @@ class Pass(NamedTuple):
         return round_up(
             tiles
             + self.store_buffers * buffer
-            + queries * (_QUERY_BYTES + self.dropout * _DROPOUT_BYTES)
+            + queries * _QUERY_BYTES
+            + 2 * bias_tile_bytes(self.bias_bytes, queries, TILE_KEYS)
             + _BOOKKEEPING_BYTES,
             1024,
         )
@@ -65,9 +66,9 @@ class Pass(NamedTuple):
 
 
 @functools.cache
-def choose_passes(head_dim: int, value_dim: int, nonlinear: bool, dropout: bool = False) -> tuple[Pass, ...]:
+def choose_passes(head_dim: int, value_dim: int, nonlinear: bool, bias_bytes: int = 0) -> tuple[Pass, ...]:
     """Return one pass if dk and dv fit the registers together, and otherwise two. A tall Q tile is worth most, then a
-    second store buffer, then a second stage of dout."""
+    second store buffer, then a second stage of dout. A bias goes through shared memory only if one pass has room."""
     dims = round_up(head_dim, 16), round_up(value_dim, 16)
 
     def fits(shape: Pass) -> bool:
@@ -75,14 +76,15 @@ def choose_passes(head_dim: int, value_dim: int, nonlinear: bool, dropout: bool 
         plain = shape.tile_queries <= 64 or (max(dims) <= PANEL_COLUMNS and not nonlinear)
         return shape.shared_bytes <= SHARED_BYTES and shape.accumulators <= (192 if plain else 160)
 
-    def fitting(wants_dq_dk: bool, wants_dv: bool, heights: tuple[int, ...]) -> Iterator[Pass]:
+    def fitting(wants_dq_dk: bool, wants_dv: bool, heights: tuple[int, ...], bias_bytes: int = 0) -> Iterator[Pass]:
         # dv holds its dout to the end of a step, so it needs the second stage.
         shapes = itertools.product(heights, (2, 1), (2,) if wants_dv else (2, 1))
-        return filter(fits, (Pass(*dims, wants_dq_dk, wants_dv, *shape, dropout) for shape in shapes))
+        return filter(fits, (Pass(*dims, wants_dq_dk, wants_dv, *shape, bias_bytes) for shape in shapes))
 
     # With 32 queries a GEMM waits for shared memory so long that a second pass costs less.
-    if together := next(fitting(True, True, (128, 96, 64)), None):
-        return (together,)
+    for staged in (bias_bytes, 0):
+        if together := next(fitting(True, True, (128, 96, 64), staged), None):
+            return (together,)
     return next(fitting(True, False, (64, 32))), next(fitting(False, True, (128, 96, 64)))
 
 

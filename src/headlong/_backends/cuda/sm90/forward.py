@@ -40,6 +40,7 @@ class Tiles(NamedTuple):
     q_stages: int
     kv_stages: int
     optional_bytes: int = 0  # of shared memory, for what only some variants have
+    bias_bytes: int = 0  # of an element, if the bias goes through shared memory
 
     @property
     def rows(self) -> int:
@@ -55,7 +56,8 @@ class Tiles(NamedTuple):
         key_columns, value_columns = round_up(self.head_dim, PANEL_COLUMNS), round_up(self.value_dim, PANEL_COLUMNS)
         q_elements = self.q_stages * self.rows * max(key_columns, value_columns)
         kv_elements = self.kv_stages * self.tile_keys * (key_columns + value_columns)
-        return 2 * (q_elements + kv_elements) + round_up(_BOOKKEEPING_BYTES + self.optional_bytes, 1024)
+        bias = elementwise.bias_tile_bytes(self.bias_bytes, self.rows, self.tile_keys)
+        return 2 * (q_elements + kv_elements) + round_up(_BOOKKEEPING_BYTES + self.optional_bytes + bias, 1024)
 
     def constants(self) -> dict[str, int]:
         return _constants(self) | {"width_step": _WIDTH_STEP}
@@ -108,15 +110,17 @@ def _constants(tiles: Tiles | Fp8Tiles) -> dict[str, int]:
 
 
 @functools.cache
-def choose_tiles(head_dim: int, value_dim: int, optional_bytes: int = 0, gathered: bool = False) -> Tiles:
+def choose_tiles(
+    head_dim: int, value_dim: int, optional_bytes: int = 0, gathered: bool = False, bias_bytes: int = 0
+) -> Tiles:
     """Return the best shape that fits shared memory. A second stage of Q is worth most, then a wide KV tile, then a
-    third stage of K and V."""
+    third stage of K and V. A bias goes through shared memory if any shape has room for it."""
     dims = round_up(head_dim, 16), round_up(value_dim, 16)
     consumers, most_keys = next(shape for limit, shape in _SHAPES.items() if value_dim <= limit)
-    most_keys = min(most_keys, _MOST_GATHERED_KEYS) if gathered else most_keys
+    widths = range(min(most_keys, _MOST_GATHERED_KEYS) if gathered else most_keys, 63, -16)
     candidates = (
-        Tiles(*dims, consumers, keys, q_stages, kv_stages, optional_bytes)
-        for q_stages, keys, kv_stages in itertools.product((2, 1), range(most_keys, 63, -16), (3, 2))
+        Tiles(*dims, consumers, keys, q_stages, kv_stages, optional_bytes, staged)
+        for staged, q_stages, keys, kv_stages in itertools.product((bias_bytes, 0), (2, 1), widths, (3, 2))
     )
     return next(tiles for tiles in candidates if tiles.shared_bytes <= SHARED_BYTES)
 
@@ -171,13 +175,13 @@ class Variant(NamedTuple):
         options = self.nonlinear, self.biased, self.drafts, self.elements.listed
         return self.cache_format != self.input_format and self.gathered and not any(options)
 
-    def tiles(self, head_dim: int, value_dim: int) -> Tiles | Fp8Tiles:
+    def tiles(self, head_dim: int, value_dim: int, bias_bytes: int = 0) -> Tiles | Fp8Tiles:
         if self.input_format in FP8_DTYPES:
             return choose_fp8_tiles(head_dim, value_dim)
         # At most: a branch or dropout's words for each of 192 rows, and two scales for each key in 4 stages.
         optional_bytes = self.splits * kv_splits.LIST_BYTES + (self.drafts or self.elements.dropout) * 192 * 8
         optional_bytes += self.dynamic_scales * 4 * _MOST_GATHERED_KEYS * 8
-        return choose_tiles(head_dim, value_dim, optional_bytes, self.gathered)
+        return choose_tiles(head_dim, value_dim, optional_bytes, self.gathered, bias_bytes)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -263,7 +267,8 @@ def choose_shape(call: Spec) -> Shape:
     )
     split_rows = split_tiles * min(tokens, rows // heads_per_tile) * heads_per_tile
     # The way that the keys are loaded follows from the pages and the capacity, which may not change the bits either.
-    tiles = (variant._replace(gathered=True) if paged and call.batch_invariant else variant).tiles(*dims)
+    sized = variant._replace(gathered=True) if paged and call.batch_invariant else variant
+    tiles = sized.tiles(*dims, elementwise.staged_bias_bytes(call))
     ctas = sms if split_rows else min(work_tiles, sms)
     return Shape(
         variant,

@@ -57,6 +57,11 @@ DEVICE int sub(int x, int y) { return u32(x) - u32(y); }
 DEVICE i64 sub(i64 x, i64 y) { return u64(x) - u64(y); }
 DEVICE int mul(int x, int y) { return u32(x) * u32(y); }
 DEVICE i64 mul(i64 x, i64 y) { return u64(x) * u64(y); }
+DEVICE i64 abs(i64 x) { return x < 0 ? sub(i64{0}, x) : x; }
+DEVICE int abs(int x) {
+  asm("abs.s32 %0, %0;" : "+r"(x));
+  return x;
+}
 DEVICE int shift_left(int x, int y) { return u32(x) << y; }
 DEVICE i64 shift_left(i64 x, i64 y) { return u64(x) << y; }
 

@@ -55,7 +55,7 @@ struct Sparse {
   Ranges ranges;
   BlockStates blocks;
   ScoreTensor dense;
-  int key_rows;  // of the dense mask
+  int key_rows;  // of the dense mask and the bias
 
   // Which of the COUNT keys from `key` on the query sees, of those that are set in `seen`. A whole warp calls it.
   template <int COUNT>

@@ -93,7 +93,7 @@ class Consumer {
     Terms::make_selector(selectors[1], 1);
     wgmma_fence();
     issue_gemm_ss(scores, fresh_operand(shared.keys, 64 * warpgroup), queries());
-    if constexpr (!NONLINEAR && !SCORE_BY_SCORE) terms.issue(scores, selectors[0]);
+    if constexpr (FOLDS_LSE) terms.issue(scores, selectors[0]);
     wgmma_commit();
     if constexpr (WANTS_DQ_DK) {
       if constexpr (DOUT_STAGES == 1) shared.dout_pipeline.wait(stage);
@@ -116,14 +116,15 @@ class Consumer {
     softmax.compute_p(scores, kind, visible);
   }
 
-  // Gives dS too.
+  // Gives dS too, unless MODIFIES_FIRST.
   DEVICE void finish_each_score(Scores& scores, Scores& ds, TileKind kind, const Visible& visible) {
     const ScoreByScore arithmetic(arguments.problem, *arguments.elementwise, shared.work[tile % WORK_STAGES], shared,
                                   stage, first_key() + lane_index() / 4);
-    wgmma_wait<0>();
+    wgmma_wait<WANTS_DQ_DK && FOLDS_LSE>();
     fence_operand(scores);
-    if constexpr (WANTS_DQ_DK) fence_operand(ds);
-    if constexpr (!LONG_SCORE_MOD) {
+    if constexpr (WANTS_DQ_DK && !FOLDS_LSE) fence_operand(ds);
+    if constexpr (MODIFIES_FIRST) arithmetic.modify(scores, ds);
+    if constexpr (MODIFIES_FIRST || !LONG_SCORE_MOD) {
       if (__builtin_expect(kind == TileKind::full, true)) return arithmetic.run<TileKind::full>(scores, ds, visible);
       if (kind == TileKind::partial) return arithmetic.run<TileKind::partial>(scores, ds, visible);
     }
@@ -136,7 +137,7 @@ class Consumer {
     fence_operand(ds);
     if constexpr (DOUT_STAGES == 1) shared.dout_pipeline.release(stage);
 #pragma unroll
-    for (int index = 0; !SCORE_BY_SCORE && index < SCORES; index++) ds[index] *= p[index];
+    for (int index = 0; (!SCORE_BY_SCORE || MODIFIES_FIRST) && index < SCORES; index++) ds[index] *= p[index];
     round_pairs<INPUT_FORMAT>(ds, rounded);
     fence_operand(rounded);
   }
@@ -235,7 +236,8 @@ extern "C" __global__ __launch_bounds__(384, 1) void headlong_backward(const __g
     shared.work_wanted.initialise(1);
     shared.key_pipeline.initialise(CONSUMER_WARPS);
     shared.value_pipeline.initialise(CONSUMER_WARPS);
-    shared.query_pipeline.initialise(CONSUMER_WARPS, DOUT_STAGES + 32);  // Q, perhaps dO, and each lane's statistics
+    // Q, perhaps dO, and each lane's statistics and bias.
+    shared.query_pipeline.initialise(CONSUMER_WARPS, DOUT_STAGES + 32 * (1 + STAGES_BIAS));
     shared.dout_pipeline.initialise(CONSUMER_WARPS);
     shared.ds_stored.initialise(CONSUMER_WARPS);
     for (Barrier& barrier : shared.arguments_ready) barrier.initialise(1);

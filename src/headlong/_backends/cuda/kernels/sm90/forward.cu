@@ -53,8 +53,9 @@ struct Shared {
   Barrier pages_checked;                   // a phase per Q tile: warp 3 to the consumers
   int has_invalid_page;                    // with `pages_checked`; `finished` frees it
   Optional<SPLITS, SplitList> split_list;  // warp 0's own
-  Optional<DRAFTS, Branch[64 * CONSUMERS]> branches;   // each consumer warp's own
-  Optional<DROPOUT, uint2[64 * CONSUMERS]> row_words;  // likewise
+  Optional<DRAFTS, Branch[64 * CONSUMERS]> branches;                // each consumer warp's own
+  Optional<DROPOUT, uint2[64 * CONSUMERS]> row_words;               // likewise
+  Optional<STAGES_BIAS, BiasTile<64 * CONSUMERS, TILE_KEYS>> bias;  // likewise
   // Loaded with the keys. The consumers read these until they release the next keys, hence the extra stage.
   Optional<DYNAMIC_SCALES, KeyScales<TILE_KEYS>[KV_STAGES + 1]> scales;
 
@@ -146,6 +147,7 @@ class Consumer : public ConsumerBase<Shared> {
       if (visits.last >= 0) {
         const int folded = MAY_BE_FOLDED && wide.folded ? warp_uniform(wide.count(work().sequence, work().kv)) : 0;
         Walk<OwnVisits> walk(*this, visits);
+        if constexpr (STAGES_BIAS) stage_bias(*this, work().kv.tile_of(visits.last));
         walk.enter(*this, visits.last);
         start_tile<WIDTH_STEP>(walk, visits.last < folded);
         forget(output);
@@ -238,7 +240,7 @@ class Consumer : public ConsumerBase<Shared> {
     has_output = true;
   }
 
-  DEVICE uint2& row_words(int half) const { return (*shared.row_words)[first_row() + half * 8 + lane_index() / 4]; }
+  DEVICE uint2& row_words(int half) const { return (*shared.row_words)[row(half)]; }
 
   DEVICE void load_row_words() {
     const Query query = work().query(place(lane_index() % 2));
@@ -321,7 +323,8 @@ class Consumer : public ConsumerBase<Shared> {
   template <int SIZE>
   DEVICE void adjust_scores(float (&scores)[SIZE], const Walk<OwnVisits>& walk, bool masked) {
     const float key_scale = QUANTISED ? work().key_scale : 1;
-    apply_score(scores, walk.tile, {key_scale, key_scale});
+    UNBOUNDED ? apply_elementwise(*this, scores, walk.tile) : apply_score(scores, walk.tile, {key_scale, key_scale});
+    if (STAGES_BIAS && walk.has_next()) stage_bias(*this, walk.next_tile());
     if (!masked) return;
     if (FOLDS_SCALE && key_scale < 0) {
 #pragma unroll

@@ -84,39 +84,55 @@ class ScoreByScore {
         work(work),
         stats(shared.stats[stage % 2]),
         step((*shared.steps)[stage % 2]),
-        dropout_rows((*shared.dropout_rows)[stage % 2]),
-        own_key(own_key) {}
+        dropout_rows(shared.dropout_rows[stage % 2]),
+        first(work.query(step.head, step.first_query)),
+        first_key(work.origin->key + work.first_key() + own_key),
+        distance(first.index + column_of(0) - first_key),
+        alibi_distance(BIASED ? column_of(0) - own_key - stats.diagonal : 0) {
+#pragma unroll
+    for (int index = 0; STAGES_BIAS && index < 2; index++) {
+      const char* from = elementwise.bias.at(query_of<false>(index), first_key - own_key);
+      staged[index] = (*shared.bias)[stage % 2].reader(column_of(index), from, own_key);
+    }
+  }
 
-  // Without DROPOUT, `ds` comes in with delta already taken off.
+  // Takes q·k through the score's functions, and multiplies dP - delta by their derivative.
+  DEVICE void modify(float (&scores)[SCORES], float (&ds)[SCORES]) const {
+#pragma unroll
+    for (int index = 0; index < SCORES; index++) {
+      const auto score = score_of(scores[index], index, query_of < BIAS && !STAGES_BIAS > (index));
+      scores[index] = score.value;
+      if constexpr (WANTS_DQ_DK && !FOLDS_LSE) ds[index] *= score.derivative;
+    }
+  }
+
+  // Without DROPOUT, `ds` comes in with delta already taken off. After `modify` it leaves dS without its factor P.
   template <TileKind KIND>
   DEVICE void run(float (&scores)[SCORES], float (&ds)[SCORES], const Visible& visible) const {
     constexpr bool MASKED = KIND != TileKind::full;
-    const Query first = work.query(step.head, step.first_query);
-    const float distance = BIASED ? stats.diagonal + own_key - lane_index() % 4 * 2 : 0;
-    const int first_key = work.origin->key + work.first_key() + own_key;
     GradientSum sums[LEARNED_LOADS + !LEARNED_LOADS];
 #pragma unroll
     for (int index = 0; index < SCORES; index++) {
-      const int column = lane_index() % 4 * 2 + column_offset(index),
-                offset = MASKED ? min(column, step.queries - 1) : column;
-      const Query query{first.sequence, first.head, first.index + offset, first.row + offset};
-      int key = first_key + 8 * row_half(index);
-      if (BIAS && MASKED) key = min(key, problem.batch.key_rows - 1);
-      const auto score = elementwise.score<NONLINEAR, BIASED>(problem.score, scores[index], query, key, stats.bias,
-                                                              distance + (8 * row_half(index) - column_offset(index)));
-      const bool seen = !MASKED || visible[index];
+      const Query query = query_of<MASKED>(index);
+      const bool seen = !MASKED || visible[index];  // if not, the score and its derivatives may be NaN
+      const auto score =
+          MODIFIES_FIRST ? ModifiedScore<LEARNED_LOADS>{scores[index]} : score_of(scores[index], index, query);
       const float unmasked = compute_p<KIND>(score.value, stats.lse_of(index), query), p = seen ? unmasked : 0;
-
-      float dp = ds[index];
       scores[index] = p;
+      if constexpr (MODIFIES_FIRST) {
+        if (WANTS_DQ_DK && !ADDITIVE && !seen) ds[index] = 0;
+        continue;
+      }
+
+      const int key = first_key + 8 * row_half(index);
+      float dp = ds[index];
       if constexpr (DROPOUT) {
-        const DropoutRow row = dropout_rows[column];
+        const DropoutRow row = dropout_rows[column_of(index)];
         const bool kept = elementwise.dropout.keeps(row.words, key);
         dp = fmaf(kept ? dp : 0, elementwise.dropout.rescale, -row.delta);
         scores[index] = kept ? p : 0;
       }
       if constexpr (WANTS_DQ_DK) {
-        // A hidden score's derivatives may be NaN.
         const auto times = [&](float derivative) { return !MASKED || !SCORE_MOD || seen ? p * dp * derivative : 0; };
         if constexpr (WANTS_DBIAS) reduce_add_if(p != 0, elementwise.dbias.at(query, key), p * dp);
 #pragma unroll
@@ -137,13 +153,32 @@ class ScoreByScore {
   const QueryStats& stats;
   const StepPlace step;
   const DropoutRow* dropout_rows;
-  const int own_key;
+  const Query first;
+  const int first_key;
+  const float distance, alibi_distance;                      // of the thread's first score
+  BiasTile<TILE_QUERIES, TILE_KEYS>::Reader staged[2] = {};  // for its even and odd columns
+
+  static DEVICE int column_of(int index) { return lane_index() % 4 * 2 + column_offset(index); }
+
+  // If CLAMPED, the last query stands in for those past it.
+  template <bool CLAMPED>
+  DEVICE Query query_of(int index) const {
+    const int offset = CLAMPED ? min(column_of(index), step.queries - 1) : column_of(index);
+    return {first.sequence, first.head, first.index + offset, first.row + offset};
+  }
+
+  DEVICE ModifiedScore<LEARNED_LOADS> score_of(float qk, int index, const Query& query) const {
+    const int row = 8 * row_half(index), key = first_key + row, offset = column_offset(index) - row;
+    const float bias = STAGES_BIAS ? staged[index % 2].at(index / 4 * 8, row) : elementwise.load_bias(query, key);
+    return elementwise.score<NONLINEAR, BIASED>(problem.score, qk, query, key, distance + offset, stats.bias,
+                                                alibi_distance + offset, bias);
+  }
 
   // `lse` is in natural units if the tile is exact, and otherwise in base 2.
   template <TileKind KIND>
   DEVICE float compute_p(float score, float lse, const Query& query) const {
     if constexpr (KIND != TileKind::exact) {
-      return fast_exp2(fmaf(score, LOG2_E, -lse));
+      return fast_exp2(FOLDS_LSE ? score * LOG2_E : fmaf(score, LOG2_E, -lse));
     } else if constexpr (UNBOUNDED) {
       const float weight = elementwise.rows[problem.lse_at(work.batch, query.row, query.head) - problem.lse].weight;
       return real::min(fast_exp2((score - lse) * LOG2_E) * weight, 1);

@@ -1,6 +1,7 @@
 // The backward kernel's arguments and shared memory. sm90/backward.py sets the constants in capitals that are not
 // defined in a header.
 #pragma once
+#include "attention/bias.cuh"
 #include "sm90/backward/accumulators.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -19,6 +20,10 @@ struct Arguments {
 
 constexpr int CONSUMER_WARPS = 8, STORE_WARPS = 2;
 constexpr bool SCORE_BY_SCORE = UNBOUNDED || DROPOUT;  // see sm90/backward/elementwise.cuh
+// Whether all scores are modified before any becomes P, as they can be if nothing else needs P·dP.
+constexpr bool MODIFIES_FIRST = UNBOUNDED && !DROPOUT && !WANTS_DBIAS && LEARNED_LOADS == 0;
+// Whether the GEMM may take the LSE off q·k.
+constexpr bool FOLDS_LSE = !NONLINEAR && (!SCORE_BY_SCORE || (MODIFIES_FIRST && ADDITIVE));
 constexpr bool FP32_GRADIENTS = GRADIENT_FORMAT == Format::float32;
 
 using KeyTile = SharedTile<TILE_KEYS, HEAD_DIM>;
@@ -69,7 +74,7 @@ struct alignas(128) ColumnTerms {
 // Each query's -LSE / scale, to add to S, and -delta, to add to dP.
 using Terms = ColumnTerms<TILE_QUERIES>;
 
-// How a step's S becomes P. Under `exact`, NONLINEAR or SCORE_BY_SCORE, the LSE is in `QueryStats` and not in `Terms`.
+// How a step's S becomes P. Under `exact`, or without FOLDS_LSE, the LSE is in `QueryStats` and not in `Terms`.
 enum class TileKind : int { full, partial, exact };
 
 struct StepPlace {
@@ -119,7 +124,10 @@ struct Shared {
   QueryTile queries[2];
   DoutTile douts[DOUT_STAGES];
   StoreBuffer store_buffers[STORE_BUFFERS];
-  Terms terms[2];
+  union {  // under dropout no GEMM takes terms
+    Terms terms[2];
+    DropoutRow dropout_rows[2][TILE_QUERIES];
+  };
   QueryStats stats[2];
   WorkTile work[WORK_STAGES];
   EpilogueArguments epilogue_arguments[STORE_WARPS];
@@ -133,7 +141,7 @@ struct Shared {
   Barrier staged[STORE_WARPS];                // and back
   Barrier buffer_free;                        // a phase per accumulator tile: between store warps sharing a buffer
   Optional<ELEMENTWISE, StepPlace[2]> steps;  // with `stats`
-  Optional<DROPOUT, DropoutRow[2][TILE_QUERIES]> dropout_rows;  // likewise
+  Optional<STAGES_BIAS, BiasTile<TILE_QUERIES, TILE_KEYS>[2]> bias;  // likewise
 
   // These come last because a pass for dV alone uses neither, and has no memory for them.
   ValueTile values;

@@ -80,11 +80,10 @@ class StatsLoader {
   // Rows past the last query get P = 0.
   DEVICE void write(Shared& shared, u32 stage, const Arguments& arguments, const WorkTile& work,
                     const Step& step) const {
-    constexpr bool FOLDS_LSE = !NONLINEAR && !SCORE_BY_SCORE;
     const Problem& problem = arguments.problem;
     Terms& terms = shared.terms[stage % 2];
     QueryStats& stats = shared.stats[stage % 2];
-    bool exact = LONG_SCORE_MOD || weighted || (FOLDS_LSE && arguments.inverse_scale == 0);
+    bool exact = (LONG_SCORE_MOD && !MODIFIES_FIRST) || weighted || (FOLDS_LSE && arguments.inverse_scale == 0);
 #pragma unroll
     for (const float value : lse) exact |= !is_empty(value) && fabsf(value) > LARGE_LSE;
     exact = __any_sync(ALL_LANES, exact);
@@ -93,12 +92,12 @@ class StatsLoader {
       const int query = 32 * index + lane_index();
       const bool empty = is_empty(lse[index]);
       const float term = empty ? 1e38f : lse[index] * arguments.inverse_scale;
-      terms.set(query, !FOLDS_LSE || exact ? 0 : -term, empty || DROPOUT ? 0 : -delta[index]);
+      if constexpr (!DROPOUT) terms.set(query, !FOLDS_LSE || exact ? 0 : -term, empty ? 0 : -delta[index]);
       const float unit = SCORE_BY_SCORE && exact ? 1 : LOG2_E;
       if (!FOLDS_LSE || exact) stats.lse[QueryStats::lse_index(query)] = empty ? infinity() : lse[index] * unit;
       if constexpr (DROPOUT) {
         const int own = work.origin->query + step.first_query + query;
-        (*shared.dropout_rows)[stage % 2][query] = {
+        shared.dropout_rows[stage % 2][query] = {
             arguments.elementwise->dropout.row_words(work.sequence, step.head, own), empty ? 0 : delta[index]};
       }
     }
@@ -121,6 +120,21 @@ class StatsLoader {
   bool weighted = false;
 };
 
+// Starts copying a step's bias, eight rows at a time, and arrives when it has landed.
+DEVICE void stage_bias(const Arguments& arguments, Shared& shared, u32 stage, const WorkTile& work, const Step& step,
+                       Barrier& loaded) {
+  const ScoreTensor& bias = arguments.elementwise->bias;
+  const char* from =
+      bias.at(work.query(step.head, step.first_query + lane_index() / 4), work.origin->key + work.first_key());
+  const int keys = work.keys;
+#pragma unroll 1
+  for (int row = lane_index() / 4; row < step.queries; row += 8, from += 8 * bias.query_stride) {
+    (*shared.bias)[stage % 2].load(row, from, keys);
+  }
+  __syncwarp();
+  loaded.arrive_after_gathers();
+}
+
 // Warp 1.
 DEVICE void load_steps(const Arguments& arguments, Shared& shared) {
   for (u32 tile = 0, stage = 0;; tile++) {
@@ -141,6 +155,7 @@ DEVICE void load_steps(const Arguments& arguments, Shared& shared) {
         if constexpr (DOUT_STAGES == 2) arguments.dout.expect_and_load(shared.douts[stage % 2], loaded, at);
       }
       __syncwarp();
+      if constexpr (STAGES_BIAS) stage_bias(arguments, shared, stage, work, step, loaded);
       loader.write(shared, stage, arguments, work, step);
       loaded.arrive();
       if constexpr (DOUT_STAGES == 1) {

@@ -17,6 +17,8 @@ class Walk {
     tile = visit;
   }
 
+  DEVICE bool has_next() const { return tile > 0; }
+  DEVICE int next_tile() const { return tile - 1; }
   DEVICE bool is_partial() const { return visits.full.is_partial(tile); }
   DEVICE int last_keys() const { return visits.last_keys; }  // that the consumer needs of the first tile that it enters
 
@@ -41,11 +43,13 @@ class Walk<ListedVisits> {
   DEVICE void enter(const Consumer& consumer, int visit) {
     const Visit own{u32(warp_uniform(next.entry))};
     next = consumer.work().kv.visit(max(visit - 1, 0));
-    tile = own.tile();
+    tile = own.tile(), is_last = visit == visits.first;
     partial = own.is_partial(consumer.warpgroup) || visits.all_partial;
     if (partial) test(consumer);
   }
 
+  DEVICE bool has_next() const { return !is_last; }
+  DEVICE int next_tile() const { return next.tile(); }
   DEVICE bool is_partial() const { return partial; }
   // At least a whole tile's unless `partial`, even if the lengths have changed since the map was made.
   DEVICE int last_keys() const { return partial ? visits.end_key - tile * TILE_KEYS : TILE_KEYS; }
@@ -66,7 +70,7 @@ class Walk<ListedVisits> {
 
   const ListedVisits& visits;
   Visit next;  // loaded a visit ahead
-  bool partial;
+  bool partial, is_last;
   u32 seen[Test::WORDS];  // a byte for each eight keys of a side: two bits from each of the row's four lanes
 
   // Those lanes take one side of one of their two rows each, and then swap the bits of their columns.
@@ -118,8 +122,9 @@ struct ConsumerBase {
 
   DEVICE int first_row() const { return (threadIdx.x / 32 - 4) * 16; }
 
-  // Which of the tile's tokens and heads one of this thread's two rows is.
-  DEVICE Place place(int half) const { return schedule.place(first_row() + half * 8 + lane_index() / 4); }
+  // One of this thread's two rows, and which of the tile's tokens and heads that is.
+  DEVICE int row(int half) const { return first_row() + half * 8 + lane_index() / 4; }
+  DEVICE Place place(int half) const { return schedule.place(row(half)); }
 
   // Passes over a KV tile that only other warpgroups see.
   DEVICE void skip_kv_tile() {
@@ -138,7 +143,7 @@ struct ConsumerBase {
   }
 
   // The branches of the warp's rows stay in shared memory too.
-  DEVICE Branch& branch(int half) const { return (*shared.branches)[first_row() + half * 8 + lane_index() / 4]; }
+  DEVICE Branch& branch(int half) const { return (*shared.branches)[row(half)]; }
 
   DEVICE void load_branches() {
     const WorkTile& tile = work();
@@ -158,11 +163,9 @@ struct ConsumerBase {
     return place(half).token;
   }
 
-  // `scales` multiply each row's q·k. UNBOUNDED scores come out in natural units, other BIASED ones in base 2, and the
-  // rest still need a scale.
+  // `scales` multiply each row's q·k. BIASED scores come out in base 2, and the others still need a scale.
   template <int SIZE>
   DEVICE void apply_score(float (&scores)[SIZE], int kv_tile, const float (&scales)[2]) const {
-    if constexpr (UNBOUNDED) return apply_elementwise(scores, kv_tile);
     if constexpr (NONLINEAR) {
 #pragma unroll
       for (int index = 0; index < SIZE; index++) {
@@ -178,24 +181,6 @@ struct ConsumerBase {
         const float scale = NONLINEAR ? problem.score.scale : scales[half] * problem.score.scale;
         scores[index] = biases[half].add(scores[index] * scale, distance[half] - column_offset(index));
       }
-    }
-  }
-
-  template <int SIZE>
-  DEVICE void apply_elementwise(float (&scores)[SIZE], int kv_tile) const {
-    const Query queries[2] = {work().query(place(0)), work().query(place(1))};
-    const int first_key = work().first_key_of(kv_tile) + lane_index() % 4 * 2;
-    const int origin = work().kv.distance_of(kv_tile) - lane_index() % 4 * 2;
-    const float distance[2] = {float(origin + position(0)), float(origin + position(1))};
-#pragma unroll
-    for (int index = 0; index < SIZE; index++) {
-      const int half = row_half(index), key = first_key + column_offset(index);
-      scores[index] =
-          elementwise
-              .template score<NONLINEAR, BIASED>(problem.score, scores[index], queries[half],
-                                                 BIAS ? min(key, problem.batch.key_rows - 1) : key,
-                                                 BIASED ? biases[half] : Bias{}, distance[half] - column_offset(index))
-              .value;
     }
   }
 

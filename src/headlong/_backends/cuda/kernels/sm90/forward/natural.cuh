@@ -1,8 +1,48 @@
-// The forward kernel's epilogues for UNBOUNDED scores. Those are in natural units, and so is each `RowSum`'s exponent.
+// The forward kernel's UNBOUNDED scores and their epilogues. They are in natural units, as is each `RowSum`'s exponent.
 #pragma once
+#include "attention/bias.cuh"
 #include "sm90/forward/consumer.cuh"
 
 DEVICE float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
+
+// Starts copying the bias of the warp's own rows, once it has read that of the tile before.
+template <class Consumer>
+DEVICE void stage_bias(const Consumer& consumer, int kv_tile) {
+  const int key = consumer.work().first_key_of(kv_tile);
+  __syncwarp();
+#pragma unroll
+  for (int half = 0; half < 2; half++) {
+    const char* from = consumer.elementwise.bias.at(consumer.work().query(consumer.place(half)), key);
+    (*consumer.shared.bias).load(consumer.row(half), from, consumer.problem.batch.key_rows - key);
+  }
+}
+
+// As `apply_score`.
+template <class Consumer, int SIZE>
+DEVICE void apply_elementwise(const Consumer& consumer, float (&scores)[SIZE], int kv_tile) {
+  const Elementwise& elementwise = consumer.elementwise;
+  const WorkTile& work = consumer.work();
+  const int first_key = work.first_key_of(kv_tile), column = lane_index() % 4 * 2;
+  if constexpr (STAGES_BIAS) wait_gathers(), __syncwarp();
+#pragma unroll
+  for (int half = 0; half < 2; half++) {
+    const Query query = work.query(consumer.place(half));
+    const float distance = query.index - first_key - column;
+    const float alibi_distance = work.kv.distance_of(kv_tile) + consumer.position(half) - column;
+    const auto staged =
+        (*consumer.shared.bias).reader(consumer.row(half), elementwise.bias.at(query, first_key), column);
+#pragma unroll
+    for (int index = 0; index < SIZE; index++) {
+      if (row_half(index) != half) continue;
+      const int offset = column_offset(index), key = first_key + column + offset;
+      const float bias = STAGES_BIAS ? staged.at(0, offset) : elementwise.load_bias(query, key);
+      const auto score =
+          elementwise.score<NONLINEAR, BIASED>(consumer.problem.score, scores[index], query, key, distance - offset,
+                                               BIASED ? consumer.biases[half] : Bias{}, alibi_distance - offset, bias);
+      scores[index] = score.value;
+    }
+  }
+}
 
 // As `finalise_rows`. An LSE of -1e9 is rounded once, so that no score lies above it.
 template <class Consumer>

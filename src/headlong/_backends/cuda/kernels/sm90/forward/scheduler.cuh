@@ -118,7 +118,7 @@ struct Scheduler {
     work.validity = sequence.validity;
     work.query_row = sequence.first_query + first_token;
     work.tokens = end_token - first_token;
-    if constexpr (ELEMENTWISE) *work.origin = {sequence.first_query, sequence.first_key};
+    if constexpr (ELEMENTWISE) *work.start = {sequence.first_query, sequence.first_key};
     list(sequence, first_token, work, work.kv);
   }
 };

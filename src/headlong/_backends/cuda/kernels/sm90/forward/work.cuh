@@ -21,8 +21,8 @@ struct SplitPlace {
 };
 
 // What turns a work tile's rows of q and k into indices within their sequence.
-struct Origin {
-  int first_query, first_key;  // the sequence's
+struct SequenceStart {
+  int first_query, first_key;
 };
 
 using VisitedTiles = Conditional<LISTED, ListedKvTiles<TILE_KEYS>, KvTiles<TILE_KEYS>>::Type;
@@ -39,7 +39,7 @@ struct alignas(16) WorkTile {
   Validity validity;
   float key_scale, value_scale;  // of an FP8 cache
   Optional<SPLITS, SplitPlace> split;
-  Optional<ELEMENTWISE, Origin> origin;
+  Optional<ELEMENTWISE, SequenceStart> start;
 
   DEVICE bool is_split() const { return SPLITS && split->count > 1; }
   DEVICE int4 box(int tile_tokens) const { return bounded_groups(tile_tokens, query_row, tokens, head, batch); }
@@ -51,9 +51,9 @@ struct alignas(16) WorkTile {
   // The last token stands in for those past it.
   DEVICE Query query(Place place) const {
     const int row = query_row + min(place.token, tokens - 1);
-    return {sequence, head + place.head, row - origin->first_query, row};
+    return {sequence, head + place.head, row - start->first_query, row};
   }
-  DEVICE int first_key_of(int tile) const { return kv.row_of(tile) - origin->first_key; }
+  DEVICE int first_key_of(int tile) const { return kv.row_of(tile) - start->first_key; }
 };
 
 struct Schedule {

@@ -36,6 +36,9 @@ BLOCKS = [
     Case("blocks_few", 400, 300, {"mask": "few/64", "sinks": (4,)}, batch=1),
     Case("blocks_listed", 270, 400, {"mask": "listed/64"}, heads=(2, 2)),
     Case("blocks_listed_with_function", 270, 530, {"mask": "listed_with_function/128x64"}, batch=1),
+    # More partial tiles than the cuda back end's map has slots for.
+    Case("blocks_past_the_slots", 200, 1500, {"mask": "listed_with_function/64"}, batch=1, heads=(1, 1)),
+    Case("mask_past_the_slots", 200, 900, {"mask": (2, 200, 900), "window": (700, 9)}, **ONE),
     Case("blocks_decode", 3, 700, {"mask": "listed/64"}),
     Case("blocks_invariant", 70, 200, {"mask": "documents/64", "score_mod": "gain", "batch_invariant": True}),
     Case("blocks_every_option", 200, 310,

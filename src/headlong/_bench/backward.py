@@ -17,6 +17,7 @@ from headlong._bench.candidates import (
     CANDIDATES,
     DETERMINISTIC,
     Bound,
+    Unavailable,
     bind_flash_attention,
     bind_headlong,
     explain_on,
@@ -34,8 +35,16 @@ GPU_PROBLEMS = [problem for problem in forward.GPU_PROBLEMS if problem.causal or
 
 Forward = Callable[[Problem, Inputs], Bound]
 
+
+def _efficient(problem: Problem, inputs: Inputs) -> Bound:
+    if problem.dropout_p:  # a captured backward pass would read that seed on the GPU, which ends the process
+        raise Unavailable("its dropout keeps the seed on the host, so its backward pass cannot be captured alone")
+    return CANDIDATES["efficient"](problem, inputs)
+
+
 FORWARDS: dict[str, Forward] = {
     **CANDIDATES,
+    "efficient": _efficient,
     f"cuda{DETERMINISTIC}": partial(bind_headlong, "cuda", deterministic=True),
     "fa3": partial(bind_flash_attention, ("flash_attn_interface",)),  # the `fa3-fwd` package has no backward
 }

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from headlong._backends.cuda import functions, registry
 from headlong._backends.cuda.arguments import Fields, divisor, index_table
-from headlong._backends.cuda.jit.program import Program, Scratch
+from headlong._backends.cuda.jit.program import Mapped, Program, Scratch
 from headlong._backends.cuda.jit.source import Constants, Source
+from headlong._backends.cuda.jit.tensor_maps import Layout, plain_rows
 from headlong._backends.cuda.simplify import is_additive, simplify
 from headlong._core.calls import BackwardCall
 from headlong._core.functions.graph import Graph
@@ -17,7 +18,8 @@ from headlong._core.limits import BLOCK_MULTIPLE
 from headlong._core.spec import Spec
 
 FORWARD_GROUP, _WORD_TILES = 16, 16  # as in kernels/attention/tile_map.cuh
-_THREADS = 256
+_THREADS, _BACKWARD_THREADS = 256, 512  # the backward kernel's map has fewer rows, with more to test in each
+_MOST_SLOTS = 2**15
 
 
 class Variant(NamedTuple):
@@ -147,7 +149,7 @@ class Elementwise:
         score, mask, bias = call.score, call.mask, call.score.bias
         if bias is not None and _is_strided(call):
             bias = bias[tuple(slice(None if stride else 1) for stride in bias.stride())].contiguous()
-        ranges = None
+        self._bias, ranges = bias, None
         if mask.ranges is not None:
             batch, row, step, _ = _steps(mask.ranges)
             strides = dict(batch_stride=batch, row_stride=row, range_stride=step)
@@ -181,8 +183,10 @@ class Elementwise:
             rows, sequence_rows = sequence_rows, 0
         words, heads = max(-(-tiles // _WORD_TILES), 1), heads if varies_by_head(call) else 1
         list_size = max(-(-queries // tiling.group) if tiling.backward else tiles, 1)
+        slot_bytes = 1024 * -(-tiling.group // 64) if tiling.backward else 16 * FORWARD_GROUP
+        slots = min(call.q.nbytes // 2 // (heads * rows * slot_bytes), tiles, _MOST_SLOTS)
         fields["map"] = dict(
-            words=self.take(4 * heads * rows * words),
+            words=self.take(8 * heads * rows * words),
             head_stride=rows * words * (heads > 1),
             # The forward kernels read along a row, and the backward one down a column.
             row_stride=1 if tiling.backward else words,
@@ -190,14 +194,25 @@ class Elementwise:
             sequence_rows=sequence_rows,
             lists=self.take(4 * tiling.lists * list_size),
             list_size=list_size,
+            results=self.take(heads * rows * slots * slot_bytes),
+            head_rows=rows * (heads > 1),
+            slots=slots,
         )
         variant = Variant.of(call._replace(score=call.score._replace(bias=None, score_mod=None, dropout_p=0.0)))
-        threads = min(_THREADS, 32 << (words - 1).bit_length())
         source = map_source(variant, tiling._replace(lists=0), call.packed, call.mask.draft is not None)
-        self.program.add(
-            source._replace(threads=threads), (heads * rows, 1), problem=problem, elementwise=fields, rows=rows
-        )
+        self.program.add(source, (heads * rows, 1), problem=problem, elementwise=fields, rows=rows)
         return fields
+
+    def bias_map(self, queries: int, keys: int) -> Fields | None:
+        """Return a `BiasMap` for tiles of this size, if TMA can load them."""
+        call, bias = self.call, self._bias
+        if bias is None or not (size := staged_bias_bytes(call)):
+            return None
+        batch, head, query, _ = _steps(bias)
+        if (batch | head | query | bias.data_ptr()) % 16:
+            return None
+        layout = Layout(*call.q.shape[:-1], call.kv.capacity, batch // size, query // size, head // size)
+        return dict(map=Mapped(plain_rows(layout, queries, keys + 16 // size, size), bias), given=True)
 
     def take(self, size: int) -> Scratch:
         self.end = self.end.then(size)
@@ -244,9 +259,10 @@ def states_source() -> Source:
 
 @functools.lru_cache(maxsize=256)
 def map_source(variant: Variant, tiling: Tiling, packed: bool, drafts: bool) -> Source:
+    threads = _BACKWARD_THREADS if tiling.backward else _THREADS
     constants: Constants = {
         **variant.constants(),
         **dict(group=tiling.group, tile_keys=tiling.tile_keys, backward=tiling.backward, packed=packed, drafts=drafts),
-        **dict(threads=_THREADS, block_multiple=BLOCK_MULTIPLE),
+        **dict(threads=threads, block_multiple=BLOCK_MULTIPLE),
     }
-    return Source.of(registry.TILE_MAP.path, constants, _THREADS, functions=variant.functions)
+    return Source.of(registry.TILE_MAP.path, constants, threads, functions=variant.functions)

@@ -1,6 +1,6 @@
 """Tensor maps: the five-dimensional views of tensors through which TMA reads and writes.
 
-Their elements are 16 bits wide. An FP8 tensor goes as pairs of bytes.
+Their elements are 16 bits wide, but for an fp32 bias. An FP8 tensor goes as pairs of bytes.
 """
 
 import functools
@@ -15,8 +15,8 @@ PANEL_COLUMNS = 64  # as in kernels/ptx/tma.cuh
 BOX_ROWS = 16  # as in kernels/attention/kv.cuh
 
 MAP_ALIGNMENT = 64
-_ELEMENT_BYTES = 2
-_UINT16, _NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_128B, _FILL_WITH_ZEROS = 1, 0, 3, 2, 0
+_UNSIGNED_TYPES = {2: 1, 4: 2}  # a CUtensorMapDataType for each size of element
+_NO_INTERLEAVE, _NO_SWIZZLE, _SWIZZLE_128B, _L2_PROMOTION_128B, _FILL_WITH_ZEROS = 0, 0, 3, 2, 0
 _EVERY_ELEMENT = (c_uint32 * 5)(1, 1, 1, 1, 1)
 
 
@@ -47,10 +47,14 @@ class View:
     """A tensor map less its address. `strides` are those of the four outer dimensions, and `start` is the view's
     first element, counted from the tensor's."""
 
-    def __init__(self, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int], start: int = 0) -> None:
+    def __init__(
+        self, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int], start: int = 0, element_bytes: int = 2
+    ) -> None:
         self.sizes, self.box = struct.pack("5Q", *sizes), struct.pack("5I", *box)  # as the driver takes them
-        self.strides = struct.pack("4Q", *[stride * _ELEMENT_BYTES for stride in strides])
-        self.start_bytes = start * _ELEMENT_BYTES
+        self.strides = struct.pack("4Q", *[stride * element_bytes for stride in strides])
+        self.start_bytes = start * element_bytes
+        self.data_type = _UNSIGNED_TYPES[element_bytes]
+        self.swizzle = _SWIZZLE_128B if box[0] == PANEL_COLUMNS else _NO_SWIZZLE
 
 
 @functools.lru_cache(maxsize=256)
@@ -94,11 +98,22 @@ def page_rows(pool: Layout) -> View:
     )
 
 
+@functools.lru_cache(maxsize=256)
+def plain_rows(layout: Layout, tile_rows: int, tile_columns: int, element_bytes: int) -> View:
+    """View by (column, row, head, batch, 0), for a tile that has no panels."""
+    return View(
+        (layout.columns, layout.rows, layout.heads, layout.batch, 1),
+        (layout.row_stride, layout.head_stride, layout.batch_stride, 0),
+        (tile_columns, tile_rows, 1, 1, 1),
+        element_bytes=element_bytes,
+    )
+
+
 def encode(field: c_void_p, view: View, address: int) -> None:
     """Write the map to a field of a kernel's arguments, which is aligned. Needs a current context."""
     geometry = (c_void_p(address + view.start_bytes), view.sizes, view.strides, view.box, _EVERY_ELEMENT)
-    modes = (_NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_128B, _FILL_WITH_ZEROS)
-    check(library().cuTensorMapEncodeTiled(field, _UINT16, 5, *geometry, *modes))
+    modes = (_NO_INTERLEAVE, view.swizzle, _L2_PROMOTION_128B, _FILL_WITH_ZEROS)
+    check(library().cuTensorMapEncodeTiled(field, view.data_type, 5, *geometry, *modes))
 
 
 def move(field: c_void_p, view: View, address: int) -> None:

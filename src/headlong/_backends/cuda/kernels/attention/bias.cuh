@@ -1,32 +1,43 @@
 // A tile of a bias tensor in shared memory. Read score by score from global memory, it would take longer than the
 // rest of attention.
 //
-// Rows may start at any address, which rules out TMA. So cp.async copies the aligned chunks that a row meets, and the
-// readers skip the bytes that come before it.
+// Rows may start at any address. So the tile holds the aligned chunks that a row meets, and the readers skip the bytes
+// that come before it. What follows a row's last key is undefined.
 #pragma once
 #include "constants.cuh"
-#include "attention/functions.cuh"
+#include "ptx/tma.cuh"
 
 constexpr bool STAGES_BIAS = BIAS_BYTES != 0;
 
+// An unswizzled view of the bias, if TMA can read it.
+struct BiasMap {
+  TensorMap map;
+  int given;
+};
+
 template <int ROWS, int KEYS>
-struct BiasTile {
+struct alignas(128) BiasTile {
   static constexpr int CHUNKS = KEYS * BIAS_BYTES / 16 + 1;  // odd, which also spreads the rows over the banks
 
   uint4 rows[ROWS][CHUNKS];
 
-  // Four neighbouring lanes start copying a row that lies at `from`, and has this many keys left. Zeros follow those.
-  DEVICE void load(int row, const char* from, int keys) {
-    const int lane = lane_index() % 4, skipped = reinterpret_cast<u64>(from) % 16;
+  // Eight neighbouring lanes start copying a row that lies at `from`, and has this many keys left.
+  DEVICE void gather(int row, const char* from, int keys) {
+    const int lane = lane_index() % 8, skipped = reinterpret_cast<u64>(from) % 16;
     const int bytes = skipped + min(keys, KEYS) * BIAS_BYTES - 16 * lane;
 #pragma unroll
-    for (int chunk = 0; chunk < CHUNKS; chunk += 4) {
-      asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2;}" ::"r"(
+    for (int chunk = 0; chunk < CHUNKS; chunk += 8) {
+      asm volatile("{.reg .pred p; setp.gt.s32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2;}" ::"r"(
                        shared_address(rows[row] + chunk + lane)),
-                   "l"(from - skipped + 16 * (chunk + lane)), "r"(clamp(bytes - 16 * chunk, 0, 16)),
-                   "r"(u32{chunk + 4 <= CHUNKS || chunk + lane < CHUNKS})
+                   "l"(from - skipped + 16 * (chunk + lane)), "r"(min(bytes - 16 * chunk, 16))
                    : "memory");
     }
+  }
+
+  // One thread starts copying all the rows by TMA, if they are aligned. `at` is the query, head and sequence.
+  DEVICE void load(const TensorMap& map, Barrier& arrival, int key, int4 at) {
+    arrival.hold(sizeof(rows));
+    map.load_box(rows, arrival, key & -16 / max(BIAS_BYTES, 1), at);
   }
 
   // One key of a row that came from `from`. Rows that were a multiple of eight apart there skip as many bytes.

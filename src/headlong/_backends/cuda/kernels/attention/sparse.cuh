@@ -10,6 +10,8 @@ struct Query {
   int sequence, head;
   int index;  // in its sequence
   int row;    // in q
+
+  DEVICE Query after(int tokens) const { return {sequence, head, index + tokens, row + tokens}; }
 };
 
 // Broadcasts to [batch, heads, queries, keys]. Strides count bytes.
@@ -108,18 +110,71 @@ struct Sparse {
   }
 };
 
-// A warp's test of 16 queries against a tile of KEYS. Two lanes share a query, and each takes one side of the tile.
+// A warp's element tests, whose results lie as its scores do in a wgmma accumulator.
+
+// Of 16 queries against a tile of KEYS, for the forward kernels.
 template <int KEYS>
 struct TileTest {
-  static constexpr int SIDE = divide_up(KEYS, 32) * 16, WORDS = divide_up(SIDE, 32);
+  static constexpr int SIDE = divide_up(KEYS, 32) * 16;
 
-  u32 words[WORDS];
+  u32 rows[2];  // a byte for each eight keys of 32: two bits from each of four such runs
 
-  // The keys outside `span` are hidden too.
-  DEVICE void run(const Sparse& sparse, const Captured& captured, const Query& query, int first_key, int side,
-                  Span span) {
-    const int key = first_key + side * SIDE;
-    words[0] = sparse.test<SIDE == 16 ? 16 : 32>(query, key, span.bits_from(key), captured);
-    if constexpr (WORDS > 1) words[1] = sparse.test<SIDE - 32>(query, key + 32, span.bits_from(key + 32), captured);
+  // Each of a row pair's four lanes tests one side of the tile for one of those rows, which is `own_half`. Then they
+  // swap the bits of their columns. The keys outside `span` are hidden too.
+  static DEVICE int own_half() { return lane_index() % 2; }
+  DEVICE void run(const Sparse& sparse, const Captured& captured, const Query& query, int first_key, Span span) {
+    const int key = first_key + lane_index() / 2 % 2 * SIDE;
+    u32 words[2] = {sparse.test<SIDE == 16 ? 16 : 32>(query, key, span.bits_from(key), captured)};
+    if constexpr (SIDE > 32) words[1] = sparse.test<SIDE - 32>(query, key + 32, span.bits_from(key + 32), captured);
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      rows[half] = 0;
+#pragma unroll
+      for (int run = 0; run < 2 * divide_up(SIDE, 32); run++) {
+        const u32 word = __shfl_sync(ALL_LANES, words[run / 2], half + run % 2 * 2, 4);
+        rows[half] |= (word >> lane_index() % 4 * 2 & 0x03030303) << 2 * run;
+      }
+    }
+  }
+
+  DEVICE bool operator[](int index) const {
+    const int side = column_offset(index) / SIDE, column = column_offset(index) % SIDE;
+    return rows[row_half(index)] & 1u << column % 32 + 2 * side + column / 32 * 4;
+  }
+};
+
+// Of 16 keys against a tile of QUERIES, for the backward kernel.
+template <int QUERIES>
+struct TransposedTileTest {
+  static constexpr int WORDS = divide_up(QUERIES, 64);
+  static_assert(WORDS <= 2);
+
+  u32 words[WORDS] = {};
+
+  // A lane tests two neighbouring queries of each 64, and eight shuffles then transpose the bits. Only `queries` exist,
+  // from `first` on, and `window` gives the keys that one of them may see by its offset.
+  template <class Window>
+  DEVICE void run(const Sparse& sparse, const Captured& captured, const Query& first, int queries, int key,
+                  const Window& window) {
+#pragma unroll 1
+    for (int word = WORDS - 1; word >= 0; word--) {
+      u32 own = 0;
+#pragma unroll 1
+      for (int parity = 1; parity >= 0; parity--) {
+        const int column = 64 * word + 2 * lane_index() + parity, offset = min(column, queries - 1);
+        own = own << 16 | sparse.test<16>(first.after(offset), key, column < queries ? window(offset) : 0, captured);
+      }
+      words[WORDS - 1] = words[0];
+      words[0] = 0;
+#pragma unroll
+      for (int group = 0; group < 8; group++) {
+        const u32 pair = __shfl_sync(ALL_LANES, own, 4 * group + lane_index() % 4);
+        words[0] |= (pair >> lane_index() / 4 & 0x01010101) << group;
+      }
+    }
+  }
+
+  DEVICE bool operator[](int index) const {
+    return words[index / 32] & 1u << index % 32 / 4 + 8 * row_half(index) + 16 * (index % 2);
   }
 };

@@ -3,18 +3,31 @@
 //
 // The map has a row for each group of a sequence's queries. A word has two bits for each of 16 KV tiles: bit t says
 // that some query may see a key of tile t, and bit 16 + t that some query may not see one. So groups combine by OR.
+//
+// The results of the element tests are kept too, a tile in a slot, so that the heads need not each repeat them. A row
+// has only so many slots, which keeps the memory linear in length. The kernels test any further tiles themselves.
 #pragma once
 #include "constants.cuh"
 #include "attention/mask.cuh"
 
 constexpr int WORD_TILES = 16;
 
+struct alignas(8) MapWord {
+  u32 states;
+  u32 tests;  // a bit for each tile that needed one, under the slot of the first of those
+
+  DEVICE bool is_tested(u32 tile) const { return tests >> tile % WORD_TILES & 1; }
+  DEVICE int slot(u32 tile) const { return (tests >> WORD_TILES) + __popc(tests & low_bits(tile % WORD_TILES)); }
+};
+
 struct TileMap {
-  u32* words;
+  MapWord* words;
   i64 head_stride, row_stride, word_stride;  // the first is 0 if the heads share a mask
   int sequence_rows;                         // of a dense sequence, or 0 if all share theirs
   u32* lists;                                // [CTAs, slots, list_size]
   int list_size;
+  u32* results;          // [heads, rows, slots, ...]
+  int head_rows, slots;  // the first is 0 if the heads share a mask
 
   // Every earlier packed sequence counts as padded by a group less one query.
   template <int GROUP>
@@ -22,8 +35,13 @@ struct TileMap {
     return PACKED ? (batch.packed_start(sequence) + sequence * (GROUP - 1)) / GROUP : sequence * sequence_rows;
   }
 
-  DEVICE u32& at(int head, int row, int word) const {
+  DEVICE MapWord& at(int head, int row, int word) const {
     return words[head * head_stride + row * row_stride + word * word_stride];
+  }
+
+  template <int SLOT_WORDS>
+  DEVICE u32* slot(int head, int row, int number) const {
+    return results + ((static_cast<i64>(head) * head_rows + row) * slots + number) * SLOT_WORDS;
   }
 
   // For the CTA's number'th list. It is written before its work tile has a stage, so there is one slot more than those.
@@ -59,16 +77,17 @@ DEVICE u32 append_visits(u32* list, int& count, bool listed, int tile, u32 flags
 }
 
 // ---- The forward kernels. Groups end at a sequence's last query, as Q tiles do, and tiles start at its first live
-// key.
+// key. A slot has four words of a `TileTest` for each query.
 
-constexpr int FORWARD_GROUP = 16;
+constexpr int FORWARD_GROUP = 16, FORWARD_SLOT_WORDS = 4 * FORWARD_GROUP;
 
 DEVICE int first_group_start(const Sequence& sequence) { return -(-sequence.queries & FORWARD_GROUP - 1); }
 
 // `KvTiles` of which only some are visited. Splits and segments cut the list, and `keys_left` counts visits.
 template <int TILE>
 struct ListedKvTiles : KvTiles<TILE> {
-  int start;  // of these visits in the list
+  int start;                // of these visits in the list
+  int map_row, map_offset;  // of the first token, and its place in that group
   const u32* list;
 
   DEVICE Visit visit(int number) const { return Visit::load(list + start + number); }
@@ -104,6 +123,9 @@ struct alignas(16) ListedVisits {
 };
 
 // ---- The backward kernel. Groups are its Q tiles, and both they and the KV tiles start where `Live` does.
+// A slot has each word of a `TransposedTileTest` for all the consumers' threads.
+
+constexpr int BACKWARD_THREADS = 256;
 
 // `QTiles` of which only some visit a KV tile.
 template <int TILE>
@@ -124,7 +146,7 @@ DEVICE int list_q_tiles(const TileMap& map, int head, int first_row, int rows, i
 #pragma unroll
     for (int ahead = 0; ahead < AHEAD; ahead++) {
       const int row = top - 32 * ahead - lane_index();
-      bits[ahead] = row >= 0 ? map.at(head, first_row + row, kv_tile / WORD_TILES) >> kv_tile % WORD_TILES : 0;
+      bits[ahead] = row >= 0 ? map.at(head, first_row + row, kv_tile / WORD_TILES).states >> kv_tile % WORD_TILES : 0;
     }
 #pragma unroll
     for (int ahead = 0; ahead < AHEAD; ahead++) {
@@ -140,7 +162,7 @@ DEVICE int2 count_kv_tiles(const TileMap& map, int head, int row, int kv_tile, i
   int2 counts{};
 #pragma unroll 4
   for (int word = 0; word * WORD_TILES < kv_tiles; word++) {
-    const u32 visited = map.at(head, row, word) & low_bits(WORD_TILES);
+    const u32 visited = map.at(head, row, word).states & low_bits(WORD_TILES);
     counts.x += __popc(visited & low_bits(kv_tile - word * WORD_TILES));
     counts.y += __popc(visited);
   }

@@ -41,18 +41,20 @@ struct alignas(64) TensorMap {
 
   DEVICE void prefetch_map() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
 
-  // Copies the map's box at `at` into each panel of the tile. The caller tells `arrival` how many bytes to expect.
+  // Copies the map's box at `column` and `at`. The caller tells `arrival` how many bytes to expect.
+  DEVICE void load_box(void* to, Barrier& arrival, int column, int4 at) const {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(to)),
+        "l"(this), "r"(shared_address(&arrival)), "r"(column), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+        : "memory");
+  }
+
+  // Likewise into each panel of a tile.
   template <class Tile>
   DEVICE void load(Tile& tile, Barrier& arrival, int4 at) const {
 #pragma unroll
-    for (int panel = 0; panel < Tile::PANELS; panel++) {
-      asm volatile(
-          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(tile.panels[panel])),
-          "l"(this), "r"(shared_address(&arrival)), "r"(panel * PANEL_COLUMNS), "r"(at.x), "r"(at.y), "r"(at.z),
-          "r"(at.w)
-          : "memory");
-    }
+    for (int panel = 0; panel < Tile::PANELS; panel++) load_box(tile.panels[panel], arrival, panel * PANEL_COLUMNS, at);
   }
 
   // Likewise from one of its rows on, and with a `cache_policy`.

@@ -93,7 +93,7 @@ DEVICE AccumulatorTile dq_tile(const Accumulator& accumulator, const Problem& pr
   auto [before, last] = problem.mask.contribution<TILE_KEYS>(work.live, step.first_query, step.queries, work.tile);
   int contributors = 0;
   if constexpr (LISTED) {
-    const int map_row = map.first_row<TILE_QUERIES>(problem.batch, work.sequence) + step.first_query / TILE_QUERIES;
+    const int map_row = work.map_row(problem, map, step.first_query);
     const int2 counts = count_kv_tiles(map, step.head, map_row, work.tile, divide_up(work.live.keys, TILE_KEYS));
     before = counts.x, last = counts.x == counts.y - 1;
     if (!in_order && counts.y > 1 && counts.y <= 0xffff) contributors = counts.y;

@@ -5,44 +5,24 @@
 constexpr int SCORES = TILE_QUERIES / 2;
 
 // Which of a thread's scores are visible.
-//
-// A lane tests two neighbouring queries of each 64 against the warp's 16 keys. Eight shuffles then transpose the bits.
-class Visible {
- public:
-  // The warp's keys start at `first_key` of the KV tile.
+struct Visible : TransposedTileTest<TILE_QUERIES> {
+  // The warp's keys start at `first_key` of the KV tile. Results from the map land during the GEMMs.
   DEVICE void find(const Problem& problem, const Elementwise& elementwise, const WorkTile& work, const StepPlace& step,
                    int first_key) {
-    const int key = work.first_key() + first_key;
-#pragma unroll 1
-    for (int word = WORDS - 1; word >= 0; word--) {
-      u32 own = 0;
-#pragma unroll 1
-      for (int parity = 1; parity >= 0; parity--) {
-        const int column = 64 * word + 2 * lane_index() + parity,
-                  query = step.first_query + min(column, step.queries - 1);
-        const u32 window = problem.mask.keys_of(work.live.position + query, work.live.keys).bits_from(key);
-        own = own << 16 | elementwise.sparse.test<16>(work.query(step.head, query), work.origin->key + key,
-                                                      column < step.queries ? window : 0, elementwise.captured);
-      }
-      words[WORDS - 1] = words[0];
-      words[0] = 0;
+    if (const int slot = LISTED ? warp_uniform(step.slot) : -1; slot >= 0) {
+      const TileMap& map = elementwise.map;
+      const u32* results =
+          map.slot<WORDS * BACKWARD_THREADS>(step.head, work.map_row(problem, map, step.first_query), slot);
 #pragma unroll
-      for (int group = 0; group < 8; group++) {
-        const u32 pair = __shfl_sync(ALL_LANES, own, 4 * group + lane_index() % 4);
-        words[0] |= (pair >> lane_index() / 4 & 0x01010101) << group;
-      }
+      for (int word = 0; word < WORDS; word++) words[word] = results[word * BACKWARD_THREADS + threadIdx.x - 128];
+      return;
     }
+    const int key = work.first_key() + first_key;
+    run(elementwise.sparse, elementwise.captured, work.query(step.head, step.first_query), step.queries,
+        work.origin->key + key, [&](int offset) {
+          return problem.mask.keys_of(work.live.position + step.first_query + offset, work.live.keys).bits_from(key);
+        });
   }
-
-  DEVICE bool operator[](int index) const {
-    return words[index / 32] & 1u << index % 32 / 4 + 8 * row_half(index) + 16 * (index % 2);
-  }
-
- private:
-  static constexpr int WORDS = divide_up(TILE_QUERIES, 64);
-  static_assert(WORDS <= 2);
-
-  u32 words[WORDS] = {};
 };
 
 DEVICE void reduce_add_if(bool active, const void* to, float term) {
@@ -163,8 +143,7 @@ class ScoreByScore {
   // If CLAMPED, the last query stands in for those past it.
   template <bool CLAMPED>
   DEVICE Query query_of(int index) const {
-    const int offset = CLAMPED ? min(column_of(index), step.queries - 1) : column_of(index);
-    return {first.sequence, first.head, first.index + offset, first.row + offset};
+    return first.after(CLAMPED ? min(column_of(index), step.queries - 1) : column_of(index));
   }
 
   DEVICE ModifiedScore<LEARNED_LOADS> score_of(float qk, int index, const Query& query) const {

@@ -141,7 +141,7 @@ struct StoreDescriptor {
 
   DEVICE StoreDescriptor(const Arguments& arguments, const WorkTile& work, int index) {
     if (WANTS_DQ_DK && index < work.steps) {
-      const Step step(work, index);
+      const Step step(work, index, Step::visit_of(work, index));
       acc_tile = dq_tile(arguments.dq_accumulator, arguments.problem, arguments.elementwise->map,
                          arguments.deterministic, work, step);
       row = work.live.query_row + step.first_query, rows = step.queries, head = step.head;
@@ -182,7 +182,8 @@ DEVICE void store_tile(const Arguments& arguments, Shared& shared, StoreDescript
   const u32 self = number % STORE_WARPS;
   if (owns) {
     if (LISTED && acc_tile.contributors > 0) {
-      // Only once the tile before has left the consumers, and any shared buffer.
+      // Only once the tile before has left the consumers, and any shared buffer. A place taken sooner would also keep
+      // the last contributor waiting longer.
       shared.staged[(number - 1) % STORE_WARPS].wait((number - 1) / STORE_WARPS % 2);
       if (STORE_BUFFERS == 1) shared.buffer_free.wait(number % 2 ^ 1);
       acc_tile.take_place();

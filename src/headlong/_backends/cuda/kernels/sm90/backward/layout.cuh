@@ -16,6 +16,7 @@ struct Arguments {
   float inverse_scale;  // 0 for a scale that the terms cannot take
   int deterministic;
   Optional<ELEMENTWISE, Elementwise> elementwise;
+  Optional<BIAS, BiasMap> bias;
 };
 
 constexpr int CONSUMER_WARPS = 8, STORE_WARPS = 2;
@@ -79,6 +80,7 @@ enum class TileKind : int { full, partial, exact };
 
 struct StepPlace {
   int head, first_query, queries;
+  int slot;  // of the map, or -1 if that has not kept the element test's results
 };
 
 struct alignas(16) DropoutRow {

@@ -62,6 +62,10 @@ class StatsLoader {
   // Only starts the loads.
   DEVICE StatsLoader(const Arguments& arguments, const WorkTile& work, const Step& step) {
     const Problem& problem = arguments.problem;
+    if (LISTED && step.partial) {
+      const TileMap& map = arguments.elementwise->map;
+      word = map.at(step.head, work.map_row(problem, map, step.first_query), work.tile / WORD_TILES);
+    }
     const float* first = problem.lse_at(work.batch, work.live.query_row + step.first_query, step.head);
 #pragma unroll
     for (int index = 0; index < EACH; index++) {
@@ -106,7 +110,10 @@ class StatsLoader {
       bool full =
           LISTED ? !step.partial : problem.mask.sees_all(work.live, step.first_query, step.queries, first_key, 64);
       if constexpr (UNBOUNDED) full &= step.queries == TILE_QUERIES;  // the others have no bias, and may give NaN
-      if (ELEMENTWISE && lane_index() == 0) (*shared.steps)[stage % 2] = {step.head, step.first_query, step.queries};
+      if (ELEMENTWISE && lane_index() == 0) {
+        const bool kept = word.is_tested(work.tile) && word.slot(work.tile) < arguments.elementwise->map.slots;
+        (*shared.steps)[stage % 2] = {step.head, step.first_query, step.queries, kept ? word.slot(work.tile) : -1};
+      }
       stats.kind[lane_index()] = exact ? TileKind::exact : full ? TileKind::full : TileKind::partial;
       if (lane_index() == 0) stats.diagonal = work.first_key() - (work.live.position + step.first_query);
       if (BIASED && lane_index() == 0) stats.bias = problem.score.bias(work.sequence, step.head);
@@ -118,18 +125,23 @@ class StatsLoader {
   static constexpr int EACH = TILE_QUERIES / 32;
   float lse[EACH], delta[EACH];
   bool weighted = false;
+  MapWord word{};
 };
 
-// Starts copying a step's bias, eight rows at a time, and arrives when it has landed.
+// Starts copying a step's bias, and arrives when it has landed.
 DEVICE void stage_bias(const Arguments& arguments, Shared& shared, u32 stage, const WorkTile& work, const Step& step,
                        Barrier& loaded) {
-  const ScoreTensor& bias = arguments.elementwise->bias;
-  const char* from =
-      bias.at(work.query(step.head, step.first_query + lane_index() / 4), work.origin->key + work.first_key());
-  const int keys = work.keys;
-#pragma unroll 1
-  for (int row = lane_index() / 4; row < step.queries; row += 8, from += 8 * bias.query_stride) {
-    (*shared.bias)[stage % 2].load(row, from, keys);
+  auto& tile = (*shared.bias)[stage % 2];
+  const Query first = work.query(step.head, step.first_query);
+  const int key = work.origin->key + work.first_key(), keys = work.keys;
+  if (arguments.bias->given) {
+    if (elect_one()) tile.load(arguments.bias->map, loaded, key, make_int4(first.index, first.head, first.sequence, 0));
+  } else {
+    const ScoreTensor& bias = arguments.elementwise->bias;
+    const char* from = bias.at(first.after(lane_index() / 8), key);
+#pragma unroll 2
+    for (int row = lane_index() / 8; row < step.queries; row += 4, from += 4 * bias.query_stride)
+      tile.gather(row, from, keys);
   }
   __syncwarp();
   loaded.arrive_after_gathers();
@@ -140,12 +152,14 @@ DEVICE void load_steps(const Arguments& arguments, Shared& shared) {
   for (u32 tile = 0, stage = 0;; tile++) {
     const WorkTile& work = wait_for_work(shared, tile);
     if (work.steps == 0) return;
+    Visit visit = Step::visit_of(work, 0);  // a step ahead, since two loads in a row would take longer than a step
 #pragma unroll 1
     for (int index = 0; index < work.steps; index++, stage++) {
       // A work tile fetched late goes to a CTA that really is about to be free, so work tiles start in their order. The
-      // steps in the pipeline leave time to find the next KV tile and prefetch it to L2.
-      if (index == work.steps - 1) shared.work_wanted.arrive_as_warp();
-      const Step step(work, index);
+      // steps in the pipeline leave time to find the next KV tile and prefetch it to L2. A list takes longer to make.
+      if (index == (LISTED ? max(work.steps - 4, 0) : work.steps - 1)) shared.work_wanted.arrive_as_warp();
+      const Step step(work, index, visit);
+      visit = Step::visit_of(work, min(index + 1, work.steps - 1));
       const StatsLoader loader(arguments, work, step);
       const int4 at =
           bounded_rows(TILE_QUERIES, work.live.query_row + step.first_query, step.queries, step.head, work.batch);

@@ -40,6 +40,10 @@ struct alignas(16) WorkTile {
     return {sequence, head, origin->query + number, live.query_row + number};
   }
 
+  DEVICE int map_row(const Problem& problem, const TileMap& map, u32 query) const {
+    return map.first_row<TILE_QUERIES>(problem.batch, sequence) + query / TILE_QUERIES;
+  }
+
   DEVICE void keep_first_segment() {
     steps_left = max(steps - segment_tiles() * heads, 0);
     steps -= steps_left;
@@ -61,17 +65,22 @@ struct Step {
   int head, first_query, queries;
   bool partial;  // if LISTED
 
-  DEVICE Step(const WorkTile& work, int index) {
+  // If LISTED, starts loading what the step needs of the list.
+  static DEVICE Visit visit_of(const WorkTile& work, u32 index) { return load(work.q_tiles, index / u32(work.heads)); }
+
+  DEVICE Step(const WorkTile& work, int index, Visit visit) {
     const int tiles_done = static_cast<u32>(index) / static_cast<u32>(work.heads);
     head = work.head + index - tiles_done * work.heads;
-    find(work.q_tiles, tiles_done);
+    find(work.q_tiles, tiles_done, visit);
     queries = min(work.live.queries - first_query, TILE_QUERIES);
   }
 
  private:
-  DEVICE void find(const QTiles<TILE_QUERIES>& tiles, int visit) { first_query = tiles.first_query(visit); }
-  DEVICE void find(const ListedQTiles<TILE_QUERIES>& tiles, int number) {
-    const Visit visit = tiles.visit(number);
+  static DEVICE Visit load(const QTiles<TILE_QUERIES>&, int) { return {}; }
+  static DEVICE Visit load(const ListedQTiles<TILE_QUERIES>& tiles, int number) { return tiles.visit(number); }
+
+  DEVICE void find(const QTiles<TILE_QUERIES>& tiles, int number, Visit) { first_query = tiles.first_query(number); }
+  DEVICE void find(const ListedQTiles<TILE_QUERIES>&, int, Visit visit) {
     first_query = visit.tile() * TILE_QUERIES, partial = visit.is_partial();
   }
 };
@@ -159,8 +168,8 @@ struct Schedule {
                          ListedQTiles<TILE_QUERIES>& tiles) {
     u32* entries = map.list<WORK_STAGES>(number);
     tiles.list = entries;
-    return list_q_tiles(map, work.head, map.first_row<TILE_QUERIES>(problem.batch, work.sequence),
-                        divide_up(work.live.queries, TILE_QUERIES), work.tile, entries);
+    return list_q_tiles(map, work.head, work.map_row(problem, map, 0), divide_up(work.live.queries, TILE_QUERIES),
+                        work.tile, entries);
   }
 
   DEVICE int2 order(u32 work_tile, u32 slices, u32 tiles, u32 rows_of_slice) const {

@@ -31,7 +31,8 @@ class Walk {
   const Visits& visits;
 };
 
-// Under a sparse mask it also runs the element test. That comes before the GEMM, while the scores take no registers.
+// Under a sparse mask it also gets the element test's results. That comes before the GEMM, while the scores take no
+// registers.
 template <>
 class Walk<ListedVisits> {
  public:
@@ -45,7 +46,7 @@ class Walk<ListedVisits> {
     next = consumer.work().kv.visit(max(visit - 1, 0));
     tile = own.tile(), is_last = visit == visits.first;
     partial = own.is_partial(consumer.warpgroup) || visits.all_partial;
-    if (partial) test(consumer);
+    if (partial && !load_test(consumer)) run_test(consumer);
   }
 
   DEVICE bool has_next() const { return !is_last; }
@@ -58,42 +59,50 @@ class Walk<ListedVisits> {
   DEVICE void hide(float (&scores)[SIZE]) const {
 #pragma unroll
     for (int index = 0; index < SIZE; index++) {
-      const int side = column_offset(index) / Test::SIDE, column = column_offset(index) % Test::SIDE;
-      if (!(seen[column / 32] & 1u << column % 32 + 2 * row_half(index) + 4 * side)) scores[index] = -infinity();
+      if (!test[index]) scores[index] = -infinity();
     }
   }
 
   int tile;
 
  private:
-  using Test = TileTest<TILE_KEYS>;
-
   const ListedVisits& visits;
   Visit next;  // loaded a visit ahead
   bool partial, is_last;
-  u32 seen[Test::WORDS];  // a byte for each eight keys of a side: two bits from each of the row's four lanes
+  TileTest<TILE_KEYS> test;
 
-  // Those lanes take one side of one of their two rows each, and then swap the bits of their columns.
+  // False if the map had no slot for some of the warp's rows. The results land during the GEMM.
   template <class Consumer>
-  DEVICE void test(const Consumer& consumer) {
-    const auto& work = consumer.work();
-    const Place place = consumer.place(lane_index() % 2);
-    const int first_key = work.first_key_of(tile), shift = work.first_key_of(0);
+  DEVICE bool load_test(const Consumer& consumer) {
+    const WorkTile& work = consumer.work();
+    const TileMap& map = consumer.elementwise.map;
+    bool found = true;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const u32 query = work.kv.map_offset + min(consumer.place(half).token, work.tokens - 1);
+      const int row = work.kv.map_row + query / FORWARD_GROUP;
+      const MapWord word = map.at(work.head, row, u32(tile) / WORD_TILES);
+      const int slot = word.slot(tile);
+      found &= !word.is_tested(tile) || slot < map.slots;
+      test.rows[half] = -(word.states >> u32(tile) % WORD_TILES & 1);
+      if (word.is_tested(tile) && slot < map.slots) {
+        test.rows[half] =
+            map.slot<FORWARD_SLOT_WORDS>(work.head, row, slot)[query % FORWARD_GROUP * 4 + lane_index() % 4];
+      }
+    }
+    return __all_sync(ALL_LANES, found);
+  }
+
+  template <class Consumer>
+  DEVICE void run_test(const Consumer& consumer) {
+    const WorkTile& work = consumer.work();
+    const Place place = consumer.place(test.own_half());
+    const int shift = work.first_key_of(0);
     // A draft's window follows its branch, and is left to the mask policy.
     const Span window =
         DRAFTS ? Span{0, MAX_LENGTH} : consumer.problem.mask.keys_of(work.kv.position + place.token, work.kv.keys);
-    Test test;
-    test.run(consumer.elementwise.sparse, consumer.elementwise.captured, work.query(place), first_key,
-             lane_index() / 2 % 2, {min(window.start, MAX_LENGTH) + shift, window.end + shift});
-#pragma unroll
-    for (int word = 0; word < Test::WORDS; word++) {
-      seen[word] = 0;
-#pragma unroll
-      for (int lane = 0; lane < 4; lane++) {
-        seen[word] |= (__shfl_sync(ALL_LANES, test.words[word], lane, 4) >> lane_index() % 4 * 2 & 0x03030303)
-                      << 2 * lane;
-      }
-    }
+    test.run(consumer.elementwise.sparse, consumer.elementwise.captured, work.query(place), work.first_key_of(tile),
+             {min(window.start, MAX_LENGTH) + shift, window.end + shift});
   }
 };
 

@@ -22,14 +22,16 @@ class Lister {
     if (keys.start >= keys.end) return;
 
     const Span range{(keys.start - first_key) / TILE_KEYS, divide_up(tiles.keys, TILE_KEYS)};
-    const int first_row = map.first_row<FORWARD_GROUP>(problem.batch, work.sequence);
+    const u32 start = first_token - first_group_start(sequence);
+    tiles.map_row = map.first_row<FORWARD_GROUP>(problem.batch, work.sequence) + start / FORWARD_GROUP;
+    tiles.map_offset = start % FORWARD_GROUP;
 #pragma unroll 1
     for (int word = range.start / WORD_TILES; word * WORD_TILES < range.end; word += WORDS) {
       u32 states[CONSUMERS], any = 0;
 #pragma unroll
       for (int consumer = 0; consumer < CONSUMERS; consumer++) {
         const int own = min(word + lane_index() % WORDS, (range.end - 1) / WORD_TILES);
-        states[consumer] = load(work, consumer, first_row, first_token - first_group_start(sequence), own);
+        states[consumer] = load(work, consumer, tiles.map_row, tiles.map_offset, own);
         any |= states[consumer];
       }
       if (!__any_sync(ALL_LANES, any & low_bits(WORD_TILES))) continue;
@@ -73,7 +75,7 @@ class Lister {
     if (first_token > last_token) return 0;
     const int last_group = u32(start + last_token) / FORWARD_GROUP;
     const int group = min(int(u32(start + first_token) / FORWARD_GROUP) + lane_index() / WORDS, last_group);
-    return map.at(work.head, first_row + group, word) | map.at(work.head, first_row + last_group, word);
+    return map.at(work.head, first_row + group, word).states | map.at(work.head, first_row + last_group, word).states;
   }
 
   // Takes the 32 tiles of two words, one in each lane.

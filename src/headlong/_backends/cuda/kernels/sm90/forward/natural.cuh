@@ -10,10 +10,13 @@ template <class Consumer>
 DEVICE void stage_bias(const Consumer& consumer, int kv_tile) {
   const int key = consumer.work().first_key_of(kv_tile);
   __syncwarp();
+  const Place place = consumer.schedule.place(consumer.first_row() + lane_index() % 16);
+  const u64 own = reinterpret_cast<u64>(consumer.elementwise.bias.at(consumer.work().query(place), key));
 #pragma unroll
-  for (int half = 0; half < 2; half++) {
-    const char* from = consumer.elementwise.bias.at(consumer.work().query(consumer.place(half)), key);
-    (*consumer.shared.bias).load(consumer.row(half), from, consumer.problem.batch.key_rows - key);
+  for (int first = 0; first < 16; first += 4) {
+    const int row = first + lane_index() / 8;
+    const char* from = reinterpret_cast<const char*>(__shfl_sync(ALL_LANES, own, row));
+    (*consumer.shared.bias).gather(consumer.first_row() + row, from, consumer.problem.batch.key_rows - key);
   }
 }
 

@@ -177,8 +177,10 @@ DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared, const Spl
   const int lane = lane_index();
   u32 tile = 0;
   const auto all_tiles = [&] { return SPLITS ? list->head.split_tiles + list->head.whole_tiles : schedule.work_tiles; };
-  for (int work_tile = blockIdx.x; work_tile < all_tiles();
-       work_tile = SPLITS ? schedule.fetch(all_tiles()) : schedule.fetch()) {
+  // RENORMALISE mostly finds nothing to do, so the counter would take half its time.
+  for (int work_tile = blockIdx.x; work_tile < all_tiles(); work_tile = SPLITS        ? schedule.fetch(all_tiles())
+                                                                        : RENORMALISE ? work_tile + gridDim.x
+                                                                                      : schedule.fetch()) {
     WorkTile work;
     if (!(SPLITS ? scheduler.find(work_tile, *list, work) : scheduler.find(work_tile, work))) continue;
 #pragma unroll 1

@@ -62,6 +62,20 @@ def test_a_score_mod_that_learns_nothing(backend, name):
     oracle.assert_gradients_match(gradients, dout, **arguments, score_mod=visible)
 
 
+SINGULAR = {
+    "log": lambda _, s, b, h, i, j: s + torch.log(1 - (i - j) / 10),
+    "sqrt": lambda _, s, b, h, i, j: s * torch.sqrt(1 - (i - j).abs() / 10),
+    "quotients": lambda _, s, b, h, i, j: s + torch.tanh(4 / (j - i)) + torch.tanh(1 / (1 - (i - j) / 10)),
+}
+
+
+@pytest.mark.parametrize("name", SINGULAR)
+def test_a_zero_keeps_its_value_and_sign_at_a_singularity(backend, name):
+    """A reciprocal of 10 that is fused with the subtraction would leave -1.5e-8 at the window's edge."""
+    arguments = Case("edge", 40, None, {"causal": True, "window": 11}, batch=1).build(backend.device, backend.dtype)
+    check(**arguments, score_mod=ScoreMod(SINGULAR[name], None))
+
+
 def test_explain_names_the_copy_of_a_bias_whose_keys_lie_apart():
     arguments = Case("copied", 70, 90).build()
     for layout, copied in (("heads_last", True), ("odd_rows", False)):

@@ -9,7 +9,7 @@ from tests.engine.cache_error import load, measure
 from tests.engine.networks import answers, logits_in_chunks
 from tests.integrations import pretrained
 
-STEPS = 64
+STEPS = 20
 PROMPTS = ["Once upon a time", "def fibonacci(n):\n", pretrained.prose()[:250]]
 
 

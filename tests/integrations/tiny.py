@@ -198,7 +198,7 @@ def assert_close(ours, eager):
 
 
 def assert_no_dense_mask(calls):
-    """So the `cuda` back end would serve them."""
+    """A dense mask or a bias would cost memory and time."""
     assert calls
     assert all(call.mask.dense is None and call.score.bias is None for call in calls)
 

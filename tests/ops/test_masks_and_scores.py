@@ -122,14 +122,11 @@ def test_new_lambdas_tensors_and_numbers_need_no_new_kernel():
 
 
 @pytest.mark.parametrize("name", [*OPTIONS, "bias", "dropout_p"])
-def test_a_kernel_that_is_yet_to_be_tested_on_a_gpu_is_not_the_default(name):
+def test_the_tuned_kernels_are_the_default(name):
     options = {name: (OPTIONS | {"bias": (70, 70), "dropout_p": 0.5})[name]}
-    arguments = Case("untried", 70, None, options).build()
-    explanation = headlong.explain(headlong.attention, **arguments, target="sm_90")
-    assert explanation.backend == ("torch" if name in OPTIONS else "triton")
-    assert "are not yet the default" in repr(explanation)
-    with headlong.use_backend("cuda"):
-        assert headlong.explain(headlong.attention, **arguments, target="sm_90").backend == "cuda"
+    arguments = Case("default", 70, None, options).build()
+    for target, backend in (("sm_90", "cuda"), ("sm_80", "triton")):
+        assert headlong.explain(headlong.attention, **arguments, target=target).backend == backend
 
 
 def test_a_score_mod_that_changes_nothing_runs_the_plain_kernels():

@@ -34,6 +34,7 @@ def every_function(x):
     ]  # fmt: skip
 
 
+@pytest.mark.slow_to_interpret
 def test_every_call_is_recorded_each_time(backend):
     x = draw(backend.dtype, backend.device)
     every_function(x)  # which fills the launch cache
@@ -62,13 +63,13 @@ def test_the_table_counts_the_calls_and_gives_the_reasons():
     x = draw().transpose(1, 2)
     with headlong.record("sm_90") as calls:
         for _ in range(3):
-            scaled_dot_product_attention(x, x, x, dropout_p=0.1)
+            scaled_dot_product_attention(*[x.float()] * 3)
         scaled_dot_product_attention(x, x, x)
         scaled_dot_product_attention(*[x.double()] * 3)
-    heading, dropped, plain, wide, *more = repr(calls).splitlines()
+    heading, single, plain, wide, *more = repr(calls).splitlines()
     assert heading.split()[:2] == ["Calls", "Function"]
-    assert dropped.split()[:3] == ["3", "attention", "triton"]
-    assert "dropout" in dropped
+    assert single.split()[:3] == ["3", "attention", "triton"]
+    assert "torch.float32" in single
     assert plain.split() == ["1", "attention", "cuda"]
     assert wide.split()[:3] == ["1", "attention", "torch"]
     assert "triton declined: it has no fp64 kernels" in more[-1]

@@ -12,14 +12,9 @@ from torch import Tensor
 
 from headlong._backends import targets
 from headlong._core import torch_compat
-from headlong._core.calls import BackwardCall, Gradients, Plan, Repeat, StepCall
-from headlong._core.spec import Spec
+from headlong._core.calls import Gradients, Plan, Repeat
 
 BACKENDS = ("cuda", "triton", "torch")
-
-# The features whose kernels are yet to pass all their tests on a GPU. Only `use_backend` chooses those.
-_UNTRIED: dict[str, tuple[str, ...]] = {"triton": ("key ranges", "BlockMask", "score_mod")}
-_UNTRIED["cuda"] = (*_UNTRIED["triton"], "mask", "bias", "dropout")
 
 
 class Call(Protocol):
@@ -104,9 +99,7 @@ class Choice:
             module = _load(backend, operation)
             if isinstance(module, str):
                 declined[backend] = module
-            elif (
-                reason := module.decline(call) or _untried(backend, call) or _toolchain_fault(backend, call)
-            ) is not None:
+            elif (reason := module.decline(call) or _toolchain_fault(backend, call)) is not None:
                 declined[backend] = reason
             else:
                 self.backend, self.module = backend, module
@@ -140,15 +133,6 @@ def select(operation: str, call: Call) -> Choice:
         # Spares a CPU program the import of Triton, and keeps it out of Triton's interpreter.
         return Choice(operation, call, BACKENDS[-1:], {"cuda": reason, "triton": reason})
     return Choice(operation, call, BACKENDS, {})
-
-
-def _untried(backend: str, call: Any) -> str | None:
-    spec = call.forward if isinstance(call, BackwardCall) else call.attention if isinstance(call, StepCall) else call
-    if call.backend is not None or not isinstance(spec, Spec):
-        return None
-    features = spec.features()
-    names = [name for name in _UNTRIED.get(backend, ()) if features[name]]
-    return f"its kernels for {' and '.join(names)} are not yet the default, so they need use_backend" if names else None
 
 
 @functools.cache

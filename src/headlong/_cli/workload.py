@@ -1,4 +1,4 @@
-"""Small calls of the public functions which, between them, select every kernel that a model's attention can need."""
+"""Small calls of the public functions that select every kernel which a model with no mask or bias tensor can need."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ _PREFILL = 1024  # enough queries that an FP8 cache is widened ahead
 
 
 class Layer(NamedTuple):
-    """All about attention that chooses among kernels, other than the lengths."""
+    """All about such attention that chooses among kernels, other than the lengths."""
 
     heads: int
     kv_heads: int

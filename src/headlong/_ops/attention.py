@@ -63,7 +63,7 @@ def attention(
     out_scale: float | Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """Softmax attention over a batch of sequences, in memory that grows linearly with their length.
+    """Softmax attention over a batch of sequences, with no tensor of all their scores.
 
     Query `i` sits at position `p = i + q_offset`, and head `h` reads KV head `h // (H / Hkv)`. A query that sees no
     key gives 0, with an LSE of `-inf` (or its sink). Gradients flow from the output and the LSE to q, k, v, `bias`,

@@ -28,7 +28,14 @@ BUSY = Case("busy", 700, None, IN_ORDER, heads=(24, 8), large=True)
         Case("2_kv_heads", 2048, None, {"deterministic": True}, heads=(8, 2), **LONG),
         Case("1_kv_head", 2048, None, IN_ORDER | {"window": 700, "sinks": (16,)}, batch=1, heads=(16, 1), **LONG),
         replace(BUSY, name="packed", queries=[700, 1, 130, 0, 333, 64]),
-        replace(BUSY, name="bias", options=IN_ORDER | {"bias": (1, 24, 1, 700)}),
+        # The cuda back end leaves the ordered sum of a broadcast bias's gradient to triton.
+        pytest.param(
+            replace(BUSY, name="bias", options=IN_ORDER | {"bias": (1, 24, 1, 700)}), marks=pytest.mark.not_on("cuda")
+        ),
+        pytest.param(
+            replace(BUSY, name="whole_bias", options=IN_ORDER | {"bias": (2, 24, 700, 700)}),
+            marks=pytest.mark.only_on("cuda"),
+        ),
     ],
     ids=lambda case: case.name,
 )

@@ -10,6 +10,7 @@ from tests.oracle import assert_matches, assert_same_bits
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
+@pytest.mark.slow_to_interpret
 def test_one_graph_serves_every_length(backend):
     def layer(q, k, v, key_end):  # [B, H, S, D], as models hold them
         q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))

@@ -54,6 +54,7 @@ def test_out_with_dropout_or_in_fp8(backend, options):
 
 
 @pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.slow_to_interpret
 def test_a_compiled_call_fills_an_out_that_may_be_its_keys(backend):
     arguments = CASE.build(backend.device, backend.dtype)
     expected = headlong.varlen_attention(**arguments)

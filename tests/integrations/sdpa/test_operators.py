@@ -163,7 +163,6 @@ def test_a_gradient_with_no_memory(active, backend):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_lse_s_gradient_counts(backend, layout, dropout_p):
     """The kernels are called directly, since only a recent PyTorch passes it."""
-    backend.must_run = dropout_p == 0 or backend.name != "cuda"  # which leaves dropout to triton
     q, k, v = (LAYOUTS[layout](x).detach() for x in tensors(backend.device, *[(2, 40, 4, 64)] * 3))
     shared = None, None, 40, 40, dropout_p, True
     out, lse, *state, _ = _KERNELS["_flash_attention_forward"](q, k, v, *shared, False)

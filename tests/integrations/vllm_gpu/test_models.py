@@ -82,7 +82,8 @@ def test_each_family(tmp_path, kind, monkeypatch):
 
 def test_image_spans(tmp_path):
     model, processor = tiny.saved_gemma3(tmp_path, window=20)
-    with serving(tmp_path, **test_images.OPTIONS | {"max_model_len": 256, "max_num_batched_tokens": 64}) as llm:
+    options = {"max_model_len": 256, "max_num_batched_tokens": 64, "mm_encoder_attn_backend": "TORCH_SDPA"}
+    with serving(tmp_path, **test_images.OPTIONS | options) as llm:
         results = test_images.ask(llm, test_images.PROMPTS)
     coarse, gaps = copy.deepcopy(model).bfloat16(), []
     for prompt, result in zip(test_images.PROMPTS, results, strict=True):

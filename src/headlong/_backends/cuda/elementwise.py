@@ -211,7 +211,8 @@ class Elementwise:
         batch, head, query, _ = _steps(bias)
         if (batch | head | query | bias.data_ptr()) % 16:
             return None
-        layout = Layout(*call.q.shape[:-1], call.kv.capacity, batch // size, query // size, head // size)
+        shape = *call.q.shape[:-1], call.kv.capacity
+        layout = Layout.of(shape, (batch // size, query // size, head // size, 1))
         return dict(map=Mapped(plain_rows(layout, queries, keys + 16 // size, size), bias), given=True)
 
     def take(self, size: int) -> Scratch:

@@ -17,6 +17,13 @@ class _Product(NamedTuple):
     op: str = "constant"  # "number" once any of its factors is one
 
 
+class _Distance(NamedTuple):
+    """An integer node, as a float."""
+
+    term: Term
+    negated: bool
+
+
 @functools.lru_cache(maxsize=256)
 def simplify(graph: Graph, scale: float) -> Graph:
     """The result takes the score before `scale`. Its derivative is still by the scaled score."""
@@ -46,7 +53,7 @@ class _Rewriter:
         self.nodes, self.exact, self.builder = graph.nodes, graph.must_be_exact(), Builder()
         self.terms = {index: Term(self.builder, index) for index in range(len(INPUTS))}
         self.products = {SCORE: _Product(scale, self.terms.pop(SCORE), "number")}
-        self.distances: dict[int, Term] = {}  # integer nodes, as floats
+        self.distances: dict[int, _Distance] = {}
 
     def add(self, index: int) -> None:
         node = self.nodes[index]
@@ -56,7 +63,8 @@ class _Rewriter:
         elif is_free and node.op in ("mul", "div") and (product := self._folded(node.op, *node.inputs)):
             self.products[index] = product
         elif is_free and node.op == "cast" and node.inputs[0] in self.distances:
-            self.terms[index] = self.distances[node.inputs[0]]
+            term, negated = self.distances[node.inputs[0]]
+            self.terms[index] = 0 - term if negated else term  # a product with -1 would turn 0 into -0
         else:
             self.terms[index] = self.builder.add(node.op, node.kind, *map(self.term, node.inputs), value=node.value)
             if node.kind in ("int32", "int64") and (distance := self._as_distance(index)):
@@ -80,15 +88,14 @@ class _Rewriter:
         factor = first.factor * second.factor if op == "mul" else first.factor / second.factor
         return _Product(factor, first.term or second.term, "number" if "number" in (first.op, second.op) else first.op)
 
-    def _as_distance(self, index: int) -> Term | None:
+    def _as_distance(self, index: int) -> _Distance | None:
         op, _, inputs, _ = self.nodes[index]
         sources = [self.nodes[each].inputs[0] if self.nodes[each].op == "cast" else each for each in inputs]
         if op == "sub" and sorted(sources) == [QUERY, KEY]:
-            distance = (self.terms[QUERY] - self.terms[KEY]).to("float")
-            return distance if sources[0] == QUERY else -distance
+            return _Distance((self.terms[QUERY] - self.terms[KEY]).to("float"), sources[0] == KEY)
         if not inputs or inputs[0] not in self.distances:
             return None
         distance, last = self.distances[inputs[0]], self.nodes[inputs[-1]]
         if op == "mul" and (last.op, last.value) == ("constant", -1):
-            return -distance
-        return abs(distance) if op == "abs" else distance if op == "cast" else None
+            return distance._replace(negated=not distance.negated)
+        return _Distance(abs(distance.term), False) if op == "abs" else distance if op == "cast" else None

@@ -63,7 +63,8 @@ class Graph(NamedTuple):
         return self.result in self.readers(source)
 
     def must_be_exact(self) -> set[int]:
-        """Return the nodes that a kernel may not approximate, since a step follows them, as in T5's buckets.
+        """Return the nodes that a kernel may not approximate, since a step follows them, as in T5's buckets, or a
+        singularity does, as in `log(1 - distance / 10)`.
 
         The score has errors of its own, so what depends on it does not count.
         """
@@ -72,7 +73,8 @@ class Graph(NamedTuple):
             for index, node in enumerate(self.nodes)
             if node.op in ("floor", "fmod") or (node.kind != "float" and node.op in ("cast", "lt", "le", "eq", "ne"))
         )
-        return set(self.needed(steps)) - self.readers(SCORE)
+        singular = (node.inputs[-1] for node in self.nodes if node.op in ("log", "log2", "sqrt", "div"))
+        return set(self.needed([*steps, *singular])) - self.readers(SCORE)
 
     def without_numbers(self) -> tuple["Graph", tuple[int | float, ...]]:
         """Return a graph in which each number's `value` is its index, and the numbers. Only the first is compiled."""

@@ -32,12 +32,19 @@ def test_a_bias_in_any_layout(backend, layout, wide):
     check_backward(arguments)
 
 
+@pytest.mark.parametrize("heads", [(3, 3), (6, 2), (8, 1), (32, 1)], ids=str)
+@pytest.mark.slow_to_compile
+def test_an_aligned_bias_with_any_group_of_heads(backend, heads):
+    arguments = Case("groups", 77, 400, {"window": (200, 30)}, heads=heads).build(backend.device, backend.dtype)
+    check(**arguments, bias=2 * randn(heads[0], 77, 400, dtype=backend.dtype, device=backend.device))
+
+
 @pytest.mark.parametrize("dims", [(32, 32), (128, 128), (256, 256)], ids=str)
 @pytest.mark.slow_to_compile
 def test_a_bias_beside_a_mask_that_skips_tiles(backend, dims):
-    case = Case("skipped", 300, 397, {"key_ranges": "first_and_window"}, batch=1, heads=(2, 1), dims=dims)
+    case = Case("skipped", 300, 400, {"key_ranges": "first_and_window"}, batch=1, heads=(2, 1), dims=dims)
     arguments = case.build(backend.device, backend.dtype)
-    check_autograd(arguments | {"bias": randn(2, 300, 397, dtype=backend.dtype, device=backend.device)})
+    check_autograd(arguments | {"bias": randn(2, 300, 400, dtype=backend.dtype, device=backend.device)})
 
 
 FUNCTIONS = {

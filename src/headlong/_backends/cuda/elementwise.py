@@ -10,7 +10,7 @@ from headlong._backends.cuda import functions, registry
 from headlong._backends.cuda.arguments import Fields, divisor, index_table
 from headlong._backends.cuda.jit.program import Mapped, Program, Scratch
 from headlong._backends.cuda.jit.source import Constants, Source
-from headlong._backends.cuda.jit.tensor_maps import Layout, plain_rows
+from headlong._backends.cuda.jit.tensor_maps import Layout, plain_groups
 from headlong._backends.cuda.simplify import is_additive, simplify
 from headlong._core.calls import BackwardCall
 from headlong._core.functions.graph import Graph
@@ -203,7 +203,7 @@ class Elementwise:
         self.program.add(source, (heads * rows, 1), problem=problem, elementwise=fields, rows=rows)
         return fields
 
-    def bias_map(self, queries: int, keys: int) -> Fields | None:
+    def bias_map(self, heads: int, tokens: int, keys: int) -> Fields | None:
         """Return a `BiasMap` for tiles of this size, if TMA can load them."""
         call, bias = self.call, self._bias
         if bias is None or not (size := staged_bias_bytes(call)):
@@ -213,7 +213,7 @@ class Elementwise:
             return None
         shape = *call.q.shape[:-1], call.kv.capacity
         layout = Layout.of(shape, (batch // size, query // size, head // size, 1))
-        return dict(map=Mapped(plain_rows(layout, queries, keys + 16 // size, size), bias), given=True)
+        return dict(map=Mapped(plain_groups(layout, heads, tokens, keys + 16 // size, size), bias), given=True)
 
     def take(self, size: int) -> Scratch:
         self.end = self.end.then(size)

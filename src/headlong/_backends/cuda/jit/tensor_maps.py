@@ -99,12 +99,12 @@ def page_rows(pool: Layout) -> View:
 
 
 @functools.lru_cache(maxsize=256)
-def plain_rows(layout: Layout, tile_rows: int, tile_columns: int, element_bytes: int) -> View:
-    """View by (column, row, head, batch, 0), for a tile that has no panels."""
+def plain_groups(layout: Layout, heads: int, tokens: int, tile_columns: int, element_bytes: int) -> View:
+    """View by (column, head, row, batch, 0), for a tile of `heads` heads of each of `tokens` that has no panels."""
     return View(
-        (layout.columns, layout.rows, layout.heads, layout.batch, 1),
-        (layout.row_stride, layout.head_stride, layout.batch_stride, 0),
-        (tile_columns, tile_rows, 1, 1, 1),
+        (layout.columns, layout.heads, layout.rows, layout.batch, 1),
+        (layout.head_stride, layout.row_stride, layout.batch_stride, 0),
+        (tile_columns, heads, tokens, 1, 1),
         element_bytes=element_bytes,
     )
 

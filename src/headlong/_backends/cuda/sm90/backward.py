@@ -189,7 +189,7 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
             inverse_scale=1 / score.scale if score.scale >= _SMALLEST_SCALE else 0,
             deterministic=call.deterministic,
             elementwise=elements and elements.fields(fields, tiling, **sums),
-            bias=elements and elements.bias_map(shape.tile_queries, TILE_KEYS),
+            bias=elements and elements.bias_map(1, shape.tile_queries, TILE_KEYS),
         )
 
 

@@ -21,8 +21,10 @@ from headlong._core.spec import Spec
 _SMALLEST_SCALE = 1e-30
 _WIDTH_STEP = 32  # between the widths that a Q tile's first KV tile may have; 16 loses more in code size than it saves
 _MOST_GATHERED_KEYS = 96  # one for each lane of three warps
+_WARP_ROWS = 16
 _WORK_STAGES = 4  # as in kernels/sm90/forward/work.cuh
 _BOOKKEEPING_BYTES = 1024  # barriers and tile descriptions
+_BIAS_BOOKKEEPING_BYTES = 256  # barriers and alignment
 
 # (consumers, keys a KV tile) up to each value dim. A thread holds value_dim / 2 + 3 * keys / 4 registers of output,
 # S and P. Three consumers may hold 128, and are used wherever that leaves a tile of 64 keys: with two, the
@@ -56,7 +58,10 @@ class Tiles(NamedTuple):
         key_columns, value_columns = round_up(self.head_dim, PANEL_COLUMNS), round_up(self.value_dim, PANEL_COLUMNS)
         q_elements = self.q_stages * self.rows * max(key_columns, value_columns)
         kv_elements = self.kv_stages * self.tile_keys * (key_columns + value_columns)
-        bias = elementwise.bias_tile_bytes(self.bias_bytes, self.rows, self.tile_keys)
+        bias = (
+            self.bias_bytes
+            and elementwise.bias_tile_bytes(self.bias_bytes, self.rows, self.tile_keys) + _BIAS_BOOKKEEPING_BYTES
+        )
         return 2 * (q_elements + kv_elements) + round_up(_BOOKKEEPING_BYTES + self.optional_bytes + bias, 1024)
 
     def constants(self) -> dict[str, int]:
@@ -333,7 +338,10 @@ def add(
     else:
         splits = kv_splits.scratch(split_rows, v.columns, wide.runs if wide else Scratch(0)) if split_rows else None
         own = dict(
-            out=None if renormalising else Mapped(out_view, problem.out), splits=splits, wide=wide and wide.fields()
+            out=None if renormalising else Mapped(out_view, problem.out),
+            splits=splits,
+            wide=wide and wide.fields(),
+            bias=None,
         )
     read_once = size_class(call.most_queries) * (q.heads // k.heads) <= tiles.rows
     fields = problem.fields(short_queries, pools=paged or fp8, read_once=read_once)
@@ -354,6 +362,9 @@ def add(
         elements, more = renormalising or (elementwise.Elementwise(program, call, end), {})
         tiling = elementwise.Tiling(elementwise.FORWARD_GROUP, tiles.tile_keys, ctas * (_WORK_STAGES + 1))
         own["elementwise"] = elements.fields(fields, tiling, **more)
+        if not fp8 and heads_per_tile.bit_count() == 1:  # so that each warp's rows are one box
+            heads = min(heads_per_tile, _WARP_ROWS)
+            own["bias"] = elements.bias_map(heads, _WARP_ROWS // heads, tiles.tile_keys)
     if wide:
         wide_kv.add(program, call, fields, wide)
     program.add(

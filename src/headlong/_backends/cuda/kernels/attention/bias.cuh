@@ -5,6 +5,7 @@
 // that come before it. What follows a row's last key is undefined.
 #pragma once
 #include "constants.cuh"
+#include "attention/sparse.cuh"
 #include "ptx/tma.cuh"
 
 constexpr bool STAGES_BIAS = BIAS_BYTES != 0;
@@ -34,10 +35,17 @@ struct alignas(128) BiasTile {
     }
   }
 
-  // One thread starts copying all the rows by TMA, if they are aligned. `at` is the query, head and sequence.
-  DEVICE void load(const TensorMap& map, Barrier& arrival, int key, int4 at) {
-    arrival.hold(sizeof(rows));
-    map.load_box(rows, arrival, key & -16 / max(BIAS_BYTES, 1), at);
+  // A whole warp starts copying COUNT rows by TMA, which has far more bytes in flight. The first is that of `query`.
+  // Predicated, since after a branch ptxas would no longer know that the warp is whole.
+  template <int COUNT>
+  DEVICE void load(int row, const TensorMap& map, Barrier& arrival, const Query& query, int key) {
+    asm volatile(
+        "{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%2], %3;"
+        " @p cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%4, %5, %6, %7, %8}], [%2];}" ::"r"(shared_address(rows[row])),
+        "l"(&map), "r"(shared_address(&arrival)), "n"(COUNT * CHUNKS * 16), "r"(key & -16 / max(BIAS_BYTES, 1)),
+        "r"(query.head), "r"(query.index), "r"(query.sequence), "r"(0)
+        : "memory");
   }
 
   // One key of a row that came from `from`. Rows that were a multiple of eight apart there skip as many bytes.

@@ -23,6 +23,7 @@ struct Arguments {
   KvSplits splits;
   WideKv wide;  // if it has runs, k and v are the maps of their rows
   Optional<ELEMENTWISE, Elementwise> elementwise;
+  Optional<BIAS, BiasMap> bias;
 };
 
 constexpr bool FP32_OUTPUT = OUTPUT_FORMAT == Format::float32;
@@ -53,9 +54,9 @@ struct Shared {
   Barrier pages_checked;                   // a phase per Q tile: warp 3 to the consumers
   int has_invalid_page;                    // with `pages_checked`; `finished` frees it
   Optional<SPLITS, SplitList> split_list;  // warp 0's own
-  Optional<DRAFTS, Branch[64 * CONSUMERS]> branches;                // each consumer warp's own
-  Optional<DROPOUT, uint2[64 * CONSUMERS]> row_words;               // likewise
-  Optional<STAGES_BIAS, BiasTile<64 * CONSUMERS, TILE_KEYS>> bias;  // likewise
+  Optional<DRAFTS, Branch[64 * CONSUMERS]> branches;   // each consumer warp's own
+  Optional<DROPOUT, uint2[64 * CONSUMERS]> row_words;  // likewise
+  Optional<STAGES_BIAS, StagedBias> bias;              // likewise
   // Loaded with the keys. The consumers read these until they release the next keys, hence the extra stage.
   Optional<DYNAMIC_SCALES, KeyScales<TILE_KEYS>[KV_STAGES + 1]> scales;
 
@@ -127,7 +128,10 @@ struct Chores {
 class Consumer : public ConsumerBase<Shared> {
  public:
   DEVICE Consumer(const Arguments& arguments, Shared& shared, int warpgroup)
-      : ConsumerBase(arguments, shared, warpgroup), splits(arguments.splits), wide(arguments.wide) {}
+      : ConsumerBase(arguments, shared, warpgroup),
+        splits(arguments.splits),
+        wide(arguments.wide),
+        bias(*arguments.bias) {}
 
   DEVICE void run() {
     Outer outer;
@@ -147,7 +151,7 @@ class Consumer : public ConsumerBase<Shared> {
       if (visits.last >= 0) {
         const int folded = MAY_BE_FOLDED && wide.folded ? warp_uniform(wide.count(work().sequence, work().kv)) : 0;
         Walk<OwnVisits> walk(*this, visits);
-        if constexpr (STAGES_BIAS) stage_bias(*this, work().kv.tile_of(visits.last));
+        if constexpr (STAGES_BIAS) stage_bias(*this, bias, work().kv.tile_of(visits.last));
         walk.enter(*this, visits.last);
         start_tile<WIDTH_STEP>(walk, visits.last < folded);
         forget(output);
@@ -184,6 +188,8 @@ class Consumer : public ConsumerBase<Shared> {
 
   const KvSplits& splits;
   const WideKv& wide;
+  const BiasMap& bias;
+  u32 bias_tiles = 0;    // that the warp has read
   bool has_output;       // whether `output` holds any of this tile yet
   u32 p[TILE_KEYS / 4];  // of the KV tile in `stage`
   float output[VALUE_DIM / 2];
@@ -323,8 +329,9 @@ class Consumer : public ConsumerBase<Shared> {
   template <int SIZE>
   DEVICE void adjust_scores(float (&scores)[SIZE], const Walk<OwnVisits>& walk, bool masked) {
     const float key_scale = QUANTISED ? work().key_scale : 1;
+    if constexpr (STAGES_BIAS) (*shared.bias).loaded[first_row() / 16].wait(bias_tiles++ % 2);
     UNBOUNDED ? apply_elementwise(*this, scores, walk.tile) : apply_score(scores, walk.tile, {key_scale, key_scale});
-    if (STAGES_BIAS && walk.has_next()) stage_bias(*this, walk.next_tile());
+    if (STAGES_BIAS && walk.has_next()) stage_bias(*this, bias, walk.next_tile());
     if (!masked) return;
     if (FOLDS_SCALE && key_scale < 0) {
 #pragma unroll
@@ -400,6 +407,9 @@ extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS),
     shared.value_pipeline.initialise(CONSUMER_WARPS, ARRIVALS);
     shared.work_wanted.initialise(GATHERED ? GATHER_WARPS : 1);
     if constexpr (PAGED) shared.pages_checked.initialise(1);
+    if constexpr (STAGES_BIAS) {
+      for (Barrier& barrier : (*shared.bias).loaded) barrier.initialise(32);
+    }
   } else if (threadIdx.x == 32) {
     arguments.q.prefetch_map();
     if constexpr (!GATHERED) arguments.k.prefetch_map(), arguments.v.prefetch_map();

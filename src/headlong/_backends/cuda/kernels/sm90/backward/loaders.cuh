@@ -135,7 +135,7 @@ DEVICE void stage_bias(const Arguments& arguments, Shared& shared, u32 stage, co
   const Query first = work.query(step.head, step.first_query);
   const int key = work.origin->key + work.first_key(), keys = work.keys;
   if (arguments.bias->given) {
-    if (elect_one()) tile.load(arguments.bias->map, loaded, key, make_int4(first.index, first.head, first.sequence, 0));
+    tile.load<TILE_QUERIES>(0, arguments.bias->map, loaded, first, key);
   } else {
     const ScoreTensor& bias = arguments.elementwise->bias;
     const char* from = bias.at(first.after(lane_index() / 8), key);

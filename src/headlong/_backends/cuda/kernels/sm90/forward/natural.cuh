@@ -5,19 +5,33 @@
 
 DEVICE float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
 
-// Starts copying the bias of the warp's own rows, once it has read that of the tile before.
+// Each consumer warp copies the bias of its own rows, a KV tile ahead.
+struct StagedBias {
+  BiasTile<64 * CONSUMERS, TILE_KEYS> tile;
+  Barrier loaded[CONSUMER_WARPS];  // a phase per KV tile that the warp visits: its lanes to each other
+};
+
+// Starts the copy, once the warp has read the bias of the tile before.
 template <class Consumer>
-DEVICE void stage_bias(const Consumer& consumer, int kv_tile) {
-  const int key = consumer.work().first_key_of(kv_tile);
+DEVICE void stage_bias(const Consumer& consumer, const BiasMap& bias, int kv_tile) {
+  StagedBias& staged = *consumer.shared.bias;
+  const WorkTile& work = consumer.work();
+  const int key = work.first_key_of(kv_tile), first_row = consumer.first_row();
+  Barrier& loaded = staged.loaded[first_row / 16];
   __syncwarp();
-  const Place place = consumer.schedule.place(consumer.first_row() + lane_index() % 16);
-  const u64 own = reinterpret_cast<u64>(consumer.elementwise.bias.at(consumer.work().query(place), key));
+  if (bias.given) {
+    staged.tile.load<16>(first_row, bias.map, loaded, work.query(consumer.schedule.place(first_row)), key);
+  } else {
+    const Place place = consumer.schedule.place(first_row + lane_index() % 16);
+    const u64 own = reinterpret_cast<u64>(consumer.elementwise.bias.at(work.query(place), key));
 #pragma unroll
-  for (int first = 0; first < 16; first += 4) {
-    const int row = first + lane_index() / 8;
-    const char* from = reinterpret_cast<const char*>(__shfl_sync(ALL_LANES, own, row));
-    (*consumer.shared.bias).gather(consumer.first_row() + row, from, consumer.problem.batch.key_rows - key);
+    for (int first = 0; first < 16; first += 4) {
+      const int row = first + lane_index() / 8;
+      const char* from = reinterpret_cast<const char*>(__shfl_sync(ALL_LANES, own, row));
+      staged.tile.gather(first_row + row, from, consumer.problem.batch.key_rows - key);
+    }
   }
+  loaded.arrive_after_gathers();
 }
 
 // As `apply_score`.
@@ -26,14 +40,13 @@ DEVICE void apply_elementwise(const Consumer& consumer, float (&scores)[SIZE], i
   const Elementwise& elementwise = consumer.elementwise;
   const WorkTile& work = consumer.work();
   const int first_key = work.first_key_of(kv_tile), column = lane_index() % 4 * 2;
-  if constexpr (STAGES_BIAS) wait_gathers(), __syncwarp();
 #pragma unroll
   for (int half = 0; half < 2; half++) {
     const Query query = work.query(consumer.place(half));
     const float distance = query.index - first_key - column;
     const float alibi_distance = work.kv.distance_of(kv_tile) + consumer.position(half) - column;
     const auto staged =
-        (*consumer.shared.bias).reader(consumer.row(half), elementwise.bias.at(query, first_key), column);
+        (*consumer.shared.bias).tile.reader(consumer.row(half), elementwise.bias.at(query, first_key), column);
 #pragma unroll
     for (int index = 0; index < SIZE; index++) {
       if (row_half(index) != half) continue;

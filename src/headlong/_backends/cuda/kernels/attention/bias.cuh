@@ -36,7 +36,7 @@ struct alignas(128) BiasTile {
   }
 
   // A whole warp starts copying COUNT rows by TMA, which has far more bytes in flight. The first is that of `query`.
-  // Predicated, since after a branch ptxas would no longer know that the warp is whole.
+  // Predicated, since a branch would split the warp between two wgmma instructions.
   template <int COUNT>
   DEVICE void load(int row, const TensorMap& map, Barrier& arrival, const Query& query, int key) {
     asm volatile(

@@ -80,7 +80,7 @@ class ScoreByScore {
   DEVICE void modify(float (&scores)[SCORES], float (&ds)[SCORES]) const {
 #pragma unroll
     for (int index = 0; index < SCORES; index++) {
-      const auto score = score_of(scores[index], index, query_of < BIAS && !STAGES_BIAS > (index));
+      const auto score = score_of(scores[index], index, query_of<(BIAS && !STAGES_BIAS)>(index));
       scores[index] = score.value;
       if constexpr (WANTS_DQ_DK && !FOLDS_LSE) ds[index] *= score.derivative;
     }

@@ -177,10 +177,11 @@ DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared, const Spl
   const int lane = lane_index();
   u32 tile = 0;
   const auto all_tiles = [&] { return SPLITS ? list->head.split_tiles + list->head.whole_tiles : schedule.work_tiles; };
-  // RENORMALISE mostly finds nothing to do, so the counter would take half its time.
-  for (int work_tile = blockIdx.x; work_tile < all_tiles(); work_tile = SPLITS        ? schedule.fetch(all_tiles())
-                                                                        : RENORMALISE ? work_tile + gridDim.x
-                                                                                      : schedule.fetch()) {
+  const auto after = [&](int work_tile) -> int {
+    if constexpr (RENORMALISE) return work_tile + gridDim.x;  // it mostly finds nothing, which is quicker than a fetch
+    return SPLITS ? schedule.fetch(all_tiles()) : schedule.fetch();
+  };
+  for (int work_tile = blockIdx.x; work_tile < all_tiles(); work_tile = after(work_tile)) {
     WorkTile work;
     if (!(SPLITS ? scheduler.find(work_tile, *list, work) : scheduler.find(work_tile, work))) continue;
 #pragma unroll 1

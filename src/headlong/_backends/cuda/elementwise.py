@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from headlong._backends.cuda import functions, registry
-from headlong._backends.cuda.arguments import Fields, divisor, index_table
+from headlong._backends.cuda.arguments import Fields, divisor, index_table, is_aligned
 from headlong._backends.cuda.jit.program import Mapped, Program, Scratch
 from headlong._backends.cuda.jit.source import Constants, Source
 from headlong._backends.cuda.jit.tensor_maps import Layout, plain_groups
@@ -206,11 +206,9 @@ class Elementwise:
     def bias_map(self, heads: int, tokens: int, keys: int) -> Fields | None:
         """Return a `BiasMap` for tiles of this size, if TMA can load them."""
         call, bias = self.call, self._bias
-        if bias is None or not (size := staged_bias_bytes(call)):
+        if bias is None or not (size := staged_bias_bytes(call)) or not is_aligned(bias):
             return None
         batch, head, query, _ = _steps(bias)
-        if (batch | head | query | bias.data_ptr()) % 16:
-            return None
         shape = *call.q.shape[:-1], call.kv.capacity
         layout = Layout.of(shape, (batch // size, query // size, head // size, 1))
         return dict(map=Mapped(plain_groups(layout, heads, tokens, keys + 16 // size, size), bias), given=True)

@@ -1,0 +1,95 @@
+"""What a back end is told of `sparse_attention`, in which each query names its keys. See `spec` for the conventions."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from headlong._core.spec import NO_SCALES, Scales, new_lse
+
+# The bytes a token of the two layouts of a `LatentCache`, and the head dim that each stands for.
+V32_BYTES, V4_BYTES = 656, 584
+LATENT_HEAD_DIMS = {V32_BYTES: 576, V4_BYTES: 512}
+LATENT_VALUE_DIM = 512
+
+
+class SparseCall(NamedTuple):
+    """Query t attends to the slots `page * page_size + offset` in its first `counts[t]` entries of `indices`.
+
+    - A negative entry is skipped, and a repeated one counts twice. Rows that no entry names may hold anything.
+    - A query with no keys gets an output of 0, and an LSE of -inf or its sink.
+    - A query is *bad* if its count is outside 0 to K, or one of the entries that count is past the slots. The heads
+      that read that list get NaN, and no other query is harmed.
+    """
+
+    q: Tensor  # [T, H, D], or with `q_rope` its first columns
+    q_rope: Tensor | None  # [T, H, the other columns], in q's dtype
+    k: Tensor  # [pages, page_size, Hkv, D], where flat rows are one page; or a `LatentCache`'s bytes
+    v: Tensor  # likewise with Dv. It may be a view of k, and is k for a `LatentCache`
+    indices: Tensor  # [T, Hkv or 1, K]
+    counts: Tensor | None  # [T]
+    scale: float
+    sinks: Tensor | None  # [H]
+    out_dtype: torch.dtype
+    return_lse: bool
+    backend: str | None
+    scales: Scales = NO_SCALES  # of FP8 k and v: one value, or one for each head
+    batch_invariant: bool = False
+    deterministic: bool | None = None
+    return_max: bool = False  # each row's exact largest scaled score without its sink, or -inf; like the LSE
+
+    @property
+    def device(self) -> torch.device:
+        return self.q.device
+
+    @property
+    def latent_bytes(self) -> int:
+        """The bytes a token of a `LatentCache`, or 0."""
+        return self.k.shape[-1] if self.k.dtype == torch.uint8 else 0
+
+    @property
+    def head_dim(self) -> int:
+        return self.q.shape[-1] + (0 if self.q_rope is None else self.q_rope.shape[-1])
+
+    @property
+    def value_dim(self) -> int:
+        return LATENT_VALUE_DIM if self.latent_bytes else self.v.shape[-1]
+
+    def new_outputs(self, out: Tensor | None = None) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Allocate the contiguous output, unless it is given, and the LSE and the largest scores if they are wanted."""
+        if out is None:
+            out = self.q.new_empty(*self.q.shape[:-1], self.value_dim, dtype=self.out_dtype)
+        return out, new_lse(self.q) if self.return_lse else None, new_lse(self.q) if self.return_max else None
+
+
+class SparseBackwardCall(NamedTuple):
+    """The backward pass of `forward`, whose k and v are in q's dtype, and whose q is whole.
+
+    A row that no entry names gets a `dk` and `dv` of 0. A query with no keys gets a `dq` of 0. The heads of a bad query
+    get a `dq` of NaN, and add nothing to `dk` and `dv`.
+    """
+
+    forward: SparseCall
+    out: Tensor  # in q's dtype, or fp32
+    lse: Tensor
+    dout: Tensor  # in q's dtype
+    dlse: Tensor | None  # in the LSE's dtype
+    folds_dv: bool  # v is k's first columns, and its gradient is added to theirs
+
+    @property
+    def device(self) -> torch.device:
+        return self.forward.device
+
+    @property
+    def backend(self) -> str | None:
+        return self.forward.backend
+
+    @property
+    def deterministic(self) -> bool:
+        wish = self.forward.deterministic
+        return torch.are_deterministic_algorithms_enabled() if wish is None else wish
+
+    def new_outputs(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
+        """Allocate the contiguous dq, dk and dv, and delta as in `Gradients`. A back end writes every element."""
+        q, k, v = self.forward.q, self.forward.k, self.forward.v
+        return q.new_empty(q.shape), k.new_empty(k.shape), None if self.folds_dv else v.new_empty(v.shape), new_lse(q)

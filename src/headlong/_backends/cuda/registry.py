@@ -73,6 +73,14 @@ FORWARD_FP8 = Kernel(
     256,
     _LISTED,
 )
+WIDE = Kernel(
+    "sm90/wide",
+    "persistent, a warpgroup for the softmax and two for the output",
+    _HALF,
+    (*_ATTENTION, "paged", "FP8 cache", "draft trees", "q as a pair"),
+    576,
+    _BATCH,
+)
 DECODE = Kernel(
     "sm90/decode",
     "split keys, merged in the kernel",
@@ -92,7 +100,20 @@ BACKWARD = Kernel(
     256,
     {**_LISTED, "work tiles": 2**30, "learned elements": 2**30},
 )
+BACKWARD_WIDE = Kernel("sm90/backward_wide", "head dims over 256, by way of P and dS", _HALF, _ATTENTION, 576, _BATCH)
 BACKWARD_PREPROCESS = Kernel("sm90/backward_preprocess", "delta, and the gradients of unseen rows", _HALF)
+SPARSE_BACKWARD_DQ = Kernel(
+    "sm90/sparse_backward_dq",
+    "dq, P and dS of sparse attention",
+    _HALF,
+    max_head_dim=576,
+    # A longer sum would need the promotion of attention/promotion.cuh.
+    limits={**_ROWS, "rows of k": 2**30, "entries a query": 2**15, "heads a KV head": 128},
+)
+SPARSE_BACKWARD_DKV = Kernel("sm90/sparse_backward_dkv", "each entry's share of dk and dv", _HALF)
+SPARSE_BACKWARD_SUM = Kernel("sm90/sparse_backward_sum", "those shares, added in a fixed order", _HALF)
+SPARSE_BACKWARD_PREPROCESS = Kernel("sm90/sparse_backward_preprocess", "delta, and the checked indices", _HALF)
+SPARSE_BACKWARD_POSTPROCESS = Kernel("sm90/sparse_backward_postprocess", "dk and dv from their sums", _HALF)
 BLOCK_STATES = Kernel("smxx/block_states", "a BlockMask's lists as a table", (*_HALF, *FP8_DTYPES))
 TILE_MAP = Kernel("smxx/tile_map", "the tiles that a mask leaves", (*_HALF, *FP8_DTYPES))
 # A lane of these three holds 16 columns.

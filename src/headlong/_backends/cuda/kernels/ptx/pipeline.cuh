@@ -82,6 +82,8 @@ struct Pipeline {
     return full[index(stage)];
   }
 
+  DEVICE bool is_free(u32 stage) { return empty[index(stage)].test_wait(parity(stage) ^ 1); }
+
   // The consumers' side. Each releases a stage once.
   DEVICE void wait(u32 stage) { full[index(stage)].wait(parity(stage)); }
   DEVICE bool is_full(u32 stage) { return full[index(stage)].test_wait(parity(stage)); }
@@ -113,4 +115,16 @@ DEVICE void setmaxnreg_dec() {
 template <int REGISTERS>
 DEVICE void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+// A named barrier of COUNT threads, in whole warps. `__syncthreads` has number 0. Unlike an mbarrier it does not wait
+// for its turn at shared memory.
+template <int NUMBER, int COUNT>
+DEVICE void named_barrier_sync() {
+  asm volatile("bar.sync %0, %1;" ::"n"(NUMBER), "n"(COUNT) : "memory");
+}
+
+template <int NUMBER, int COUNT>
+DEVICE void named_barrier_arrive() {
+  asm volatile("bar.arrive %0, %1;" ::"n"(NUMBER), "n"(COUNT) : "memory");
 }

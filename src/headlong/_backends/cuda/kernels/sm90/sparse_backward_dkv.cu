@@ -1,0 +1,115 @@
+// Each entry's share of dK = dSᵀ·Q and dV = Pᵀ·dO, summed over all the heads of its list, and added to its row's sums.
+// If DETERMINISTIC it is stored instead, in a row of its own.
+//
+// The additions in the L2 cache set the time. A CTA takes one list and a slice of SLICE_PANELS panels, and all lists
+// have one slice before any has the next, so that only that slice of the sums need stay in the cache. Warpgroups take
+// tiles in turn and never wait for each other, so the loads and GEMMs of some run under the additions of others.
+#include "ptx/wgmma.cuh"
+#include "sm90/sparse_backward/sums.cuh"
+
+struct Arguments {
+  TensorMap q, dout;
+  Lists lists;
+  Weights weights;
+  float4* sums;  // if DETERMINISTIC, the chunk's entries' own rows
+  float scale;
+};
+
+using Panel = SharedTile<HEADS, PANEL_COLUMNS>;
+
+struct Shared {
+  Panel panels[SLICE_PANELS][1 + FOLDS_DV];  // of Q, of dO, or of both
+  Barrier loaded;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// Whether a panel of the sums, from this column on, has terms of each kind.
+DEVICE bool has_dk(int column) { return FOLDS_DV || column < HEAD_DIM; }
+DEVICE bool has_dv(int column) { return FOLDS_DV ? column < VALUE_DIM : column >= HEAD_DIM; }
+
+DEVICE void load_operand(u32 (&words)[HEADS / 4], const uint4* from, bool wanted) {
+#pragma unroll
+  for (int step = 0; step < HEADS / 16; step++) {
+    const uint4 four = wanted ? __ldcs(from + 128 * step) : uint4{};
+    words[4 * step] = four.x, words[4 * step + 1] = four.y, words[4 * step + 2] = four.z, words[4 * step + 3] = four.w;
+  }
+}
+
+// Sends one of this thread's rows of a panel. Four lanes fill two sectors.
+DEVICE void send(bool active, float4* to, const float (&sums)[PANEL_COLUMNS / 2], int half) {
+#pragma unroll
+  for (int step = 0; step < PANEL_COLUMNS / 16; step++) {
+    const float* own = sums + 8 * step + 2 * half;
+    if constexpr (DETERMINISTIC) {
+      asm volatile(
+          "{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.f32 [%1], {%2, %3, %4, %5};}" ::"r"(u32{active}),
+          "l"(to + 4 * step), "f"(own[0]), "f"(own[1]), "f"(own[4]), "f"(own[5]));
+    } else {
+      asm volatile(
+          "{.reg .pred p; setp.ne.u32 p, %0, 0; @p red.global.add.v4.f32 [%1], {%2, %3, %4, %5};}" ::"r"(u32{active}),
+          "l"(to + 4 * step), "f"(own[0]), "f"(own[1]), "f"(own[4]), "f"(own[5]));
+    }
+  }
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_CTAS) void headlong_sparse_backward_dkv(
+    const __grid_constant__ Arguments arguments) {
+  extern __shared__ __align__(1024) char shared_bytes[];
+  Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+  if (threadIdx.x == 0) shared.loaded.initialise(1);
+  finish_set_up();
+
+  const Lists& lists = arguments.lists;
+  const int list = lists.first + blockIdx.x, first_column = blockIdx.y * SLICE_PANELS * PANEL_COLUMNS;
+  const int panels = min(SLICE_PANELS, (SUM_COLUMNS - first_column) / PANEL_COLUMNS);
+  const int tiles = divide_up(warp_uniform(lists.lengths[list]), TILE_KEYS);
+  if (tiles == 0) return;
+  const int warp = warp_uniform(threadIdx.x / 32);
+  if (warp == 0 && elect_one()) {
+    for (int panel = 0; panel < panels; panel++) {
+      const int column = first_column + panel * PANEL_COLUMNS;
+      shared.loaded.hold((has_dk(column) + has_dv(column)) * sizeof(Panel));
+      if (has_dk(column)) arguments.q.load_box(shared.panels[panel], shared.loaded, column, lists.box(list, 0));
+      if (has_dv(column)) {
+        arguments.dout.load_box(shared.panels[panel] + FOLDS_DV, shared.loaded, column - FIRST_DV_COLUMN,
+                                lists.box(list, 0));
+      }
+    }
+    shared.loaded.arrive();
+  }
+  __syncwarp();
+
+  const int last_column = first_column + (panels - 1) * PANEL_COLUMNS;
+#pragma unroll 1
+  for (int tile = warp / 4; tile < tiles; tile += THREADS / 128) {
+    u32 ds[HEADS / 4], p[HEADS / 4];
+    load_operand(ds, arguments.weights.at(lists, list, tile, Weights::ds, 0), has_dk(first_column));
+    load_operand(p, arguments.weights.at(lists, list, tile, Weights::p, 0), FOLDS_DV || has_dv(last_column));
+    const int entry = tile * TILE_KEYS + warp % 4 * 16 + lane_index() / 4;
+    const int rows[2] = {lists.rows_of(list)[entry], lists.rows_of(list)[entry + 8]};
+    shared.loaded.wait(0);
+#pragma unroll 1
+    for (int panel = 0; panel < panels; panel++) {
+      const int column = first_column + panel * PANEL_COLUMNS;
+      float sums[PANEL_COLUMNS / 2];
+      forget(sums);
+      if (has_dk(column)) {
+        gemm_rs(sums, ds, fresh_operand(shared.panels[panel][0]), false);
+        wgmma_wait<0>();
+        fence_operand(sums), fence_operand(ds);
+#pragma unroll
+        for (float& sum : sums) sum *= arguments.scale * P_SCALE;
+      }
+      if (has_dv(column)) {
+        gemm_rs(sums, p, fresh_operand(shared.panels[panel][FOLDS_DV]), FOLDS_DV);
+        wgmma_wait<0>();
+        fence_operand(sums), fence_operand(p);
+      }
+#pragma unroll
+      for (int half = 0; half < 2; half++) {
+        const i64 row = DETERMINISTIC ? i64{blockIdx.x} * lists.tiles * TILE_KEYS + entry + 8 * half : rows[half];
+        send(rows[half] != NO_ROW, sums_of(arguments.sums, row) + column / 4 + lane_index() % 4, sums, half);
+      }
+    }
+  }
+}

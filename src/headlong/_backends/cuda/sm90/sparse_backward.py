@@ -1,0 +1,183 @@
+"""The launcher of the sparse backward pass.
+
+A list is what one token names for one KV head. Every entry adds a whole row to the fp32 sums of dk and dv, and those
+additions cost more than the GEMMs. To make them once for all the heads, which no one CTA has room for, P and dS pass
+through global memory, a chunk of lists at a time:
+
+    preprocess     checks and compacts the lists, and finds delta
+    dq             for each chunk: dq, P and dS
+    dkv            for each chunk: each entry's row, added to the sums; or if deterministic, stored
+    sum            for each chunk, if deterministic: adds those rows in the order of a stable sort
+    postprocess    rounds the sums
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from headlong._backends.cuda import registry
+from headlong._backends.cuda.arguments import Fields, divisor, heads, index_table, readable
+from headlong._backends.cuda.jit import tensor_maps
+from headlong._backends.cuda.jit.program import Mapped, Program
+from headlong._backends.cuda.jit.source import Source
+from headlong._backends.cuda.jit.tensor_maps import PANEL_COLUMNS, Layout
+from headlong._backends.cuda.jit.wgmma import wgmma_header
+from headlong._backends.cuda.sm90 import SHARED_BYTES, round_up
+from headlong._core.calls import Plan
+from headlong._core.sparse import LATENT_VALUE_DIM, SparseBackwardCall
+
+TILE_KEYS = 64  # as in kernels/sm90/sparse_backward/lists.cuh
+CHUNK_BYTES = 1 << 30  # the most scratch of a chunk
+
+_MAX_BLOCK_HEADS = 64  # whose dQ fills two warpgroups' registers
+_BARRIER_BYTES = 1024
+_THREADS = 256  # of all but the dq kernel
+_SLICE_PANELS, _RESIDENT_CTAS = 3, 2  # of the dkv kernel
+
+
+class Variant(NamedTuple):
+    """All about a call that needs kernels of its own."""
+
+    input_format: torch.dtype
+    head_dim: int
+    head_blocks: int  # the dq kernel's CTAs for a list
+    block_heads: int
+    folds_dv: bool
+    deterministic: bool
+
+    @classmethod
+    def of(cls, call: SparseBackwardCall) -> "Variant":
+        q, group = call.forward.q, call.forward.q.shape[1] // call.forward.k.shape[2]
+        blocks = -(-group // _MAX_BLOCK_HEADS)
+        return cls(q.dtype, q.shape[2], blocks, round_up(-(-group // blocks), 16), call.folds_dv, call.deterministic)
+
+    @property
+    def heads(self) -> int:
+        return self.head_blocks * self.block_heads
+
+    @property
+    def sum_columns(self) -> int:
+        return self.head_dim + LATENT_VALUE_DIM * (not self.folds_dv)
+
+    def chunk_lists(self, entries: int, sms: int) -> int:
+        """Whole waves of the dq kernel's CTAs, if the scratch holds one."""
+        lists = CHUNK_BYTES // (entries * 4 * (self.heads + self.sum_columns * self.deterministic))
+        return lists - lists % max(sms // self.head_blocks, 1) or lists
+
+
+class Sources(NamedTuple):
+    preprocess: Source
+    dq: Source
+    dkv: Source
+    sum: Source
+    postprocess: Source
+
+
+@functools.lru_cache(maxsize=256)
+def sources(variant: Variant, output_format: torch.dtype) -> Sources:
+    dtype, dim, block_heads = variant.input_format, variant.head_dim, variant.block_heads
+
+    def source(kernel: registry.Kernel, threads: int, width: int = 0, **constants: int | torch.dtype) -> Source:
+        shared_bytes = constants.get("shared_bytes", 0)
+        assert isinstance(shared_bytes, int)
+        constants |= dict(input_format=dtype, threads=threads)
+        return Source.of(kernel.path, constants, threads, shared_bytes, wgmma_header([width] * (width > 0), dtype))
+
+    key_bytes, p_bytes = 2 * TILE_KEYS * dim, 4 * TILE_KEYS * round_up(block_heads, 32)
+    held_bytes = 2 * block_heads * (dim + LATENT_VALUE_DIM) + p_bytes + _BARRIER_BYTES
+    stages = (SHARED_BYTES - held_bytes) // key_bytes
+    dq = dict(head_dim=dim, heads=block_heads, stages=stages, shared_bytes=held_bytes + stages * key_bytes)
+    sums = dict(head_dim=dim, folds_dv=variant.folds_dv)
+    slice_bytes = 2 * _SLICE_PANELS * PANEL_COLUMNS * variant.heads * (1 + variant.folds_dv)
+    dkv = dict(heads=variant.heads, deterministic=variant.deterministic, shared_bytes=slice_bytes + _BARRIER_BYTES)
+    dkv |= dict(slice_panels=_SLICE_PANELS, resident_ctas=_RESIDENT_CTAS)
+    return Sources(
+        source(registry.SPARSE_BACKWARD_PREPROCESS, _THREADS, output_format=output_format),
+        source(registry.SPARSE_BACKWARD_DQ, 384, block_heads, **dq),
+        source(registry.SPARSE_BACKWARD_DKV, _THREADS, PANEL_COLUMNS, **sums, **dkv),
+        source(registry.SPARSE_BACKWARD_SUM, _THREADS, **sums),
+        source(registry.SPARSE_BACKWARD_POSTPROCESS, _THREADS, **sums),
+    )
+
+
+def plan(call: SparseBackwardCall) -> Plan:
+    variant = Variant.of(call)
+    lists = variant.chunk_lists(_padded_entries(call), registry.target(call.device).sms)
+    in_order = f", then a sort and {registry.SPARSE_BACKWARD_SUM.name}" * variant.deterministic
+    return Plan(
+        kernel=f"{registry.SPARSE_BACKWARD_DQ}, then {registry.SPARSE_BACKWARD_DKV}{in_order}",
+        tiles=f"{TILE_KEYS} keys × {variant.block_heads} heads, in chunks of up to {lists} lists of keys",
+    )
+
+
+def run(call: SparseBackwardCall, dq: Tensor, dk: Tensor, dv: Tensor | None, delta: Tensor) -> None:
+    forward, variant, program = call.forward, Variant.of(call), Program(call.device)
+    q, k, dout, kernels = (
+        readable(forward.q),
+        readable(forward.k),
+        readable(call.dout),
+        sources(variant, call.out.dtype),
+    )
+    (tokens, query_heads, _), (pages, page_size, kv_heads, _) = q.shape, forward.k.shape
+    count, entries, group = tokens * kv_heads, _padded_entries(call), query_heads // kv_heads
+    chunk = min(variant.chunk_lists(entries, program.target.sms), count)
+
+    rows, lengths = (q.new_empty(count, size, dtype=torch.int32) for size in (entries, 1))
+    weights = dict(data=q.new_empty(chunk, entries, 2, variant.heads), steps=variant.heads // 16)
+    sums = q.new_zeros(pages * page_size * kv_heads, variant.sum_columns, dtype=torch.float32)
+    terms = sums.new_empty(chunk, entries, variant.sum_columns) if variant.deterministic else sums
+    lists = dict(rows=rows, lengths=lengths, tiles=entries // TILE_KEYS, first=0, tokens=tokens, group=group)
+    lists |= dict(kv_heads=divisor(kv_heads))
+    dq_arguments = dict(
+        **{name: _map(x, group, variant.block_heads) for name, x in dict(q=q, dout=dout, dq=dq).items()},
+        keys=heads(k),
+        page_size=divisor(max(page_size, 1)),
+        lse=call.lse.contiguous(),
+        delta=delta,
+        head_blocks=variant.head_blocks,
+    )
+    dkv_arguments = dict(q=_map(q, group, variant.heads), dout=_map(dout, group, variant.heads), sums=terms)
+    slices = -(-variant.sum_columns // (_SLICE_PANELS * PANEL_COLUMNS))
+
+    program.add(kernels.preprocess, (count, 1), lists=lists, **_inputs(call), dout=heads(dout), delta=delta)
+    for first in range(0, count, chunk):
+        size, common = min(chunk, count - first), dict(lists=lists | {"first": first}, weights=weights)
+        program.add(kernels.dq, (size * variant.head_blocks, 1), **common, **dq_arguments, scale=forward.scale)
+        program.add(kernels.dkv, (size, slices), **common, **dkv_arguments, scale=forward.scale)
+        if variant.deterministic:
+            program.run()
+            program, (ordered, places) = Program(call.device), rows[first : first + size].flatten().sort(stable=True)
+            grid = -(-len(places) // _THREADS), 1
+            program.add(kernels.sum, grid, rows=ordered, entries=places, terms=terms, sums=sums, count=len(places))
+    if len(sums):
+        grid = -(-sums.numel() // (16 * _THREADS)), 1
+        program.add(kernels.postprocess, grid, sums=sums, dk=dk, dv=dv, rows=len(sums))
+    program.run()
+
+
+def _padded_entries(call: SparseBackwardCall) -> int:
+    return round_up(max(call.forward.indices.shape[2], 1), TILE_KEYS)
+
+
+def _inputs(call: SparseBackwardCall) -> Fields:
+    """What only the preprocessing kernel reads."""
+    indices, k = call.forward.indices, call.forward.k
+    return dict(
+        indices=index_table(indices),
+        token_stride=indices.stride(0) * indices.itemsize,
+        head_stride=indices.stride(1) * indices.itemsize * (indices.shape[1] > 1),
+        counts=index_table(call.forward.counts),
+        entries=indices.shape[2],
+        slots=k.shape[0] * k.shape[1],
+        out=heads(readable(call.out)),
+        dlse=None if call.dlse is None else call.dlse.contiguous(),
+    )
+
+
+def _map(tensor: Tensor, group: int, tile_heads: int) -> Mapped:
+    """View `[T, H, D]` by (column, head of its group, KV head, token), so that a tile ends with its group."""
+    grouped = tensor.unflatten(1, (-1, group))
+    layout = Layout.of(grouped.shape, grouped.stride())
+    return Mapped(tensor_maps.plain_groups(layout, tile_heads, 1, PANEL_COLUMNS, tensor.itemsize), tensor)

@@ -27,10 +27,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 pytest.register_assert_rewrite("tests.oracle", "tests.fp8_oracle", "tests.rotary_oracle")
 
 import headlong  # noqa: E402
+from headlong._backends.selection import OPERATIONS  # noqa: E402
 from headlong._ops import launch_cache  # noqa: E402
 from tests.targets import TARGETS, Target  # noqa: E402
 
-OPERATIONS = ("forward", "backward", "merge", "paged", "store", "rotate", "rotate_backward", "step", "quantize")
 _CASES = pytest.StashKey()
 
 

@@ -47,16 +47,17 @@ def merge_states(outs, lses):
 def assert_matches(result, q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, **options):
     """`result`, an output or an `(out, lse)`, keeps the accuracy promise."""
     offsets = cu_seqlens_q, cu_seqlens_k
-    _assert_accurate(result, q, options, lambda dtype, **more: _reference(dtype, q, k, v, offsets, options | more))
+    assert_accurate(result, q, options, lambda dtype, **more: _reference(dtype, q, k, v, offsets, options | more))
 
 
 def assert_paged_matches(result, q, k_cache, v_cache, seq_lens, block_table=None, **options):
     """Likewise for `paged_attention`. A `score_error`, laid out like the LSE, is how far q's own errors move scores."""
-    cache = k_cache, v_cache, seq_lens, block_table
-    _assert_accurate(result, q, options, lambda dtype, **more: _paged(dtype, q, *cache, options | more))
+    cache, q = (k_cache, v_cache, seq_lens, block_table), torch.cat(q, -1) if isinstance(q, tuple) else q
+    assert_accurate(result, q, options, lambda dtype, **more: _paged(dtype, q, *cache, options | more))
 
 
-def _assert_accurate(result, q, options, reference):
+def assert_accurate(result, q, options, reference):
+    """`reference(dtype, **options)` gives the `Reference` whose intermediate results are rounded to `dtype`."""
     out, lse = result if isinstance(result, tuple) else (result, None)
     assert lse is not None or not options.get("return_lse")
     exact = reference(torch.float64, arithmetic=Arithmetic.of(q.dtype))
@@ -75,13 +76,13 @@ def _assert_accurate(result, q, options, reference):
 def _promised_bounds(exact, dtype, out_dtype, options, reference):
     """On the error of each element of the output, and of the LSE, for inputs of `dtype`. Then what plain attention's
     error allows each element."""
-    largest = _largest(exact.out)
+    largest = largest_size(exact.out)
     capped = options.get("softcap") is not None
 
     # The oracle cannot measure its own rounding, so in fp64 a fixed allowance stands in for it.
     errors = 2**-44 * exact.out if dtype == torch.float64 else reference(dtype).out - exact.out
     errors *= 3 if capped else 2
-    plain_error = _largest(errors)
+    plain_error = largest_size(errors)
     assert math.isfinite(plain_error), "plain attention overflows on these inputs, so the promise would say nothing"
     last_place = max(unit_in_last_place(largest, dtype), unit_in_last_place(largest, out_dtype))
     score_error = options.get("score_error", torch.zeros_like(exact.lse))
@@ -111,17 +112,22 @@ def assert_gradients_match(result, dout, q, k, v, cu_seqlens_q=None, cu_seqlens_
     """
     result = result if isinstance(result, dict) else dict(zip("qkv", result, strict=True))
     problem = dout, dlse, q, k, v, (cu_seqlens_q, cu_seqlens_k), options
-    exact = _differentiate(torch.float64, *problem)
-    plain = None if q.dtype == torch.float64 else _differentiate(q.dtype, *problem).gradients
+    assert_derivatives(result, q, options, lambda dtype: _differentiate(dtype, *problem))
+
+
+def assert_derivatives(result, q, options, differentiate):
+    """`differentiate(dtype)` gives the `Derivatives` of attention whose intermediate results are rounded to `dtype`."""
+    exact = differentiate(torch.float64)
+    plain = None if q.dtype == torch.float64 else differentiate(q.dtype).gradients
     unseen = ~(exact.gradients["k"].any(-1) | exact.gradients["v"].any(-1))
     for name, gradient in result.items():
         right = exact.gradients[name]
         given = options["score_mod"].table if name == "score_mod" else options.get(name)
         assert gradient.dtype == (options.get("grad_dtype") or q.dtype if given is None else given.dtype)
         assert gradient.device == q.device
-        largest = _largest(right)
+        largest = largest_size(right)
         errors = 2**-44 * right if plain is None else plain[name] - right
-        plain_error = _largest(errors)
+        plain_error = largest_size(errors)
         assert math.isfinite(plain_error), "plain attention overflows on these inputs, so the promise would say nothing"
         last_place = max(unit_in_last_place(largest, q.dtype), unit_in_last_place(largest, gradient.dtype))
         bound = 3 * plain_error + 4 * last_place + exact.cancellation[name] + options.get("score_error", 0) * largest
@@ -129,12 +135,12 @@ def assert_gradients_match(result, dout, q, k, v, cu_seqlens_q=None, cu_seqlens_
         if name == "score_mod":  # whose sums follow no axis, and have no model of their rounding
             continue
         # Each element of a bias or of the sinks is a sum of its own, and so a row.
-        found, right, errors = (x if name in "qkv" else x[..., None] for x in (gradient, right, errors))
+        found, right, errors = (x if name in ("q", "k", "v", "kv") else x[..., None] for x in (gradient, right, errors))
         floor = exact.floors[name] + shared_error(Arithmetic.of(q.dtype)) * right.norm(dim=-1)
         assert_rows(f"d{name}", found, right, floor + _last_rounding(right, gradient.dtype), 3 * errors)
         if name == "q":
             assert not gradient[exact.empty_rows].any(), "dq is not exactly 0 for a row that sees no key"
-        elif name in ("k", "v"):
+        elif name in ("k", "v", "kv"):
             assert not gradient[unseen].any(), f"d{name} is not exactly 0 for a key that no query sees"
 
 
@@ -181,7 +187,7 @@ def _differentiate(dtype, dout, dlse, q, k, v, offsets, options):
         rounding = (
             4 * torch.finfo(torch.promote_types(q.dtype, torch.float32)).eps * (dout * out.detach()).abs().sum(-1)
         )
-        moves = {name: _largest(move) for name, move in pull_back((lse, rounding.mT)).items()}
+        moves = {name: largest_size(move) for name, move in pull_back((lse, rounding.mT)).items()}
         out, lse = out.detach(), lse.detach()  # frees the graph
         floors = _floors(softmaxes, dout, torch.zeros_like(lse) if dlse is None else dlse, q, k, offsets, options)
     return Derivatives(found, moves, empty.mT, floors)
@@ -209,7 +215,7 @@ def _floors(softmaxes, dout, dlse, q, k, offsets, options):
         )
         for name, place in (("q", rows), ("k", keys), ("v", keys)):
             squares[name][place] = own[name].mT
-        squares["sinks"] += own["sinks"]
+        squares["sinks"] += own["sinks"].sum((0, 2))
         squares["bias"] = own.get("bias", dout.new_zeros(()))
     return {name: square.sqrt() for name, square in squares.items()}
 
@@ -220,8 +226,8 @@ def assert_merged(result, outs, lses):
     assert lse.dtype == lses[0].dtype
     lse_bound = 8 * torch.finfo(lse.dtype).eps * (1 + exact_lse.nan_to_num(neginf=0).abs())
     _assert_within("lse", lse, exact_lse, lse_bound)
-    largest = _largest(exact_out)
-    _assert_within("out", out, exact_out, unit_in_last_place(largest, out.dtype) + _largest(lse_bound) * largest)
+    largest = largest_size(exact_out)
+    _assert_within("out", out, exact_out, unit_in_last_place(largest, out.dtype) + largest_size(lse_bound) * largest)
 
     # A part's weight has the error of the LSE, and of an exponent as large as its distance from the LSE.
     gaps = (exact_lse - torch.stack(list(lses)).double()).nan_to_num(math.inf, math.inf, math.inf)
@@ -319,7 +325,7 @@ def unit_in_last_place(value, dtype):
     return info.eps * 2.0 ** math.floor(math.log2(max(value, info.smallest_normal)))
 
 
-def _largest(tensor):
+def largest_size(tensor):
     return tensor.abs().max().item() if tensor.numel() else 0.0
 
 
@@ -342,7 +348,7 @@ def _reference(dtype, q, k, v, offsets, options, recorded=False):
     """Matmul, softmax, matmul, with every intermediate result rounded to `dtype`."""
     options = {name: value for name, value in options.items() if value is not None}
     with torch.autocast(q.device.type, enabled=False), torch.set_grad_enabled(recorded):
-        return _dense(dtype, q, k, v, options) if offsets[0] is None else _packed(dtype, q, k, v, offsets, options)
+        return dense(dtype, q, k, v, options) if offsets[0] is None else _packed(dtype, q, k, v, offsets, options)
 
 
 def _spans(offsets):
@@ -367,7 +373,7 @@ def _packed(dtype, q, k, v, offsets, options):
             own["keep"] = own["keep"][b : b + 1, :, : rows.stop - rows.start, : keys.stop - keys.start]
         if torch.is_tensor(own.get("score_error")):
             own["score_error"] = own["score_error"].expand(lse.shape)[None, :, rows]
-        part = _dense(dtype, q[None, rows], k[None, keys], v[None, keys], own)
+        part = dense(dtype, q[None, rows], k[None, keys], v[None, keys], own)
         out[rows], lse[:, rows], largest_score[:, rows], floor[:, rows] = (tensor[0] for tensor in part)
     return Reference(out, lse, largest_score, floor)
 
@@ -404,7 +410,7 @@ def _paged(dtype, q, k_cache, v_cache, seq_lens, block_table, options):
             by_row = own["score_error"].mT.expand(q.shape[:-1]).flatten(0, -2)
             own["score_error"] = by_row[span].unflatten(0, (len(members), queries)).mT
         with torch.autocast(q.device.type, enabled=False):
-            part = _dense(dtype, rows[span].unflatten(0, (len(members), queries)), k, v, own)
+            part = dense(dtype, rows[span].unflatten(0, (len(members), queries)), k, v, own)
         out[span] = part.out.flatten(0, 1)
         lse[span], largest_score[span], floor[span] = (tensor.mT.flatten(0, 1) for tensor in part[1:])
     return Reference(out.unflatten(0, q.shape[:-2]), *(x.view(q.shape[:-1]).mT for x in (lse, largest_score, floor)))
@@ -424,7 +430,8 @@ def _gather(cache, block_table, batch, length):
     return values * (scale[batch] if scale.dim() == 4 and scale.numel() > 1 else scale)
 
 
-def _dense(dtype, q, k, v, options):
+def dense(dtype, q, k, v, options):
+    """The sinks may also be one for each head and query, flattened in that order."""
     heads, group = q.shape[2], q.shape[2] // k.shape[2]
     visible, distance = _visible(q, k, options)
     q, k, v = q.transpose(1, 2), *(tensor.transpose(1, 2).repeat_interleave(group, 1) for tensor in (k, v))
@@ -457,7 +464,7 @@ def _dense(dtype, q, k, v, options):
     if "bias" in options:
         scores = (scores + options["bias"]).to(dtype)
 
-    sinks = padding + (options["sinks"].to(dtype)[:, None, None] if "sinks" in options else -math.inf)
+    sinks = padding + (options["sinks"].to(dtype).reshape(heads, -1, 1) if "sinks" in options else -math.inf)
     scores = torch.cat([torch.where(visible, scores, -math.inf), sinks], 3)
     empty = (scores == -math.inf).all(3, keepdim=True)
     scores = torch.where(empty, 0, scores)  # keeps NaN out of the gradients

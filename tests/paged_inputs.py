@@ -18,7 +18,7 @@ E4M3, E5M2 = FP8
 def check_paged(**arguments):
     """Call with poisoned memory, compare the output and LSE with the oracle's, and return them."""
     arguments.setdefault("return_lse", True)
-    poison(arguments["q"].device)
+    poison(arguments["seq_lens"].device)
     result = headlong.paged_attention(**arguments)
     assert_paged_matches(result, **arguments)
     return result
@@ -62,6 +62,16 @@ def with_dynamic_scales(pools, layout="token_major"):
     """The pools as `Quantized`, with dynamic scales that hold NaN, in one of `new_pools`'s layouts."""
     scales = new_pools(*pools[0].shape[:3], (1, 1), torch.float32, pools[0].device, layout)
     return tuple(headlong.Quantized(pool, scale, dynamic=True) for pool, scale in zip(pools, scales, strict=True))
+
+
+def as_pair(q, layout, dims):
+    """q as `(q_latent, q_rope)`: two tensors ("pair"), two slices of q ("pair_of_views"), or as engines have them
+    ("pair_heads_first"): the result of a `bmm` over the heads, and the end of each head of another projection."""
+    latent, rope = q.split(dims[1] if dims[1] < dims[0] else max(dims[0] - 64, (dims[0] + 1) // 2), -1)
+    if layout == "pair_heads_first":
+        wide = q.new_full((*q.shape[:-1], 128 + rope.shape[-1]), math.nan)
+        return latent.movedim(-2, 0).contiguous().movedim(0, -2), wide[..., 128:].copy_(rope)
+    return (latent, rope) if layout == "pair_of_views" else (latent.contiguous(), rope.contiguous())
 
 
 def draw_trees(counts, width, generator, shape="random"):
@@ -123,7 +133,7 @@ class PagedCase:
     tree: str | None = None  # one of `draw_trees`'s shapes; strided as `indices` says
     tree_width: int | None = None  # of a packed `draft_mask`; the most queries by default
     pool: str = "token_major"  # one of `new_pools`'s layouts, which dynamic scales have too
-    layout: str = "contiguous"  # q's; one of `relayout`'s
+    layout: str = "contiguous"  # q's; one of `relayout`'s, or of `as_pair`'s
     q_size: float = 1.0  # multiplies q
     indices: str = "int32"  # or "int64", "strided"
     narrow: bool = False  # sinks and slopes in q's dtype, and strided
@@ -172,7 +182,9 @@ class PagedCase:
                 cache.scale[place] = (self.sign / 2 * self._row_sizes(len(key), generator)).to(device)
         else:
             k_cache, v_cache = with_scales(pools, self.scales, batch, generator, self.sign)
-        arguments = {"q": relayout(q.to(device, dtype), self.layout), "k_cache": k_cache, "v_cache": v_cache}
+        q = q.to(device, dtype)
+        q = as_pair(q, self.layout, self.dims) if self.layout.startswith("pair") else relayout(q, self.layout)
+        arguments = {"q": q, "k_cache": k_cache, "v_cache": v_cache}
         if self.page_size is not None:
             table = table.to(device, torch.int64 if self.indices == "int64" else torch.int32)
             arguments["block_table"] = table.T.contiguous().T if self.indices == "strided" else table

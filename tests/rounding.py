@@ -101,7 +101,7 @@ def output_floor(softmax, arithmetic, score_error=0):
 def gradient_floors(softmax, arithmetic, dout, dlse, out_underflow, kv_heads, bias_shape=None, score_error=0):
     """The squares of the independent errors, by the inputs' names, so that the shares of several calls add up.
 
-    They are [B, H, Sq] for q, [B, Hkv, Sk] for k and v, and shaped like the input for the bias and sinks. See
+    They are [B, H, Sq] for q and the sinks, [B, Hkv, Sk] for k and v, and shaped like the input for the bias. See
     `shared_error` for the rest.
     """
     q, k, v, out = softmax[:4]
@@ -142,7 +142,7 @@ def gradient_floors(softmax, arithmetic, dout, dlse, out_underflow, kv_heads, bi
     if not arithmetic.narrow:  # a P that is flushed takes its dS with it
         gain = gain + pad((2 * largest_flow + dlse.abs()).flatten(), (0, 1)).max()
     dsinks = sink * (delta_error + relative[..., 0] * (dlse - delta).abs()) + underflow(torch.float32) * delta.abs()
-    floors["sinks"] = dsinks.square().sum((0, 2))
+    floors["sinks"] = dsinks.square()
 
     errors = (dscores * relative).square_()
     if bias_shape is not None:

@@ -41,6 +41,8 @@ class Target:
     def serves(self, case):
         if (case.dtype or self.dtype) not in self.dtypes or (case.large and self.device == "cpu"):
             return False
+        if hasattr(case, "entries"):
+            return self.name != "cuda" or self._cuda_serves_sparse(case)
         if hasattr(case, "rotary_dim") and self.name == "cuda" and not self._cuda_serves_rotation(case):
             return False
         if hasattr(case, "tokens"):
@@ -53,6 +55,21 @@ class Target:
             dims_fit = all(dim % 8 == 0 and dim <= 256 for dim in case.dims)
             return dims_fit and not ({"bias", "score_mod"} & case.options.keys() and self._would_split(case))
         return True
+
+    def _cuda_serves_sparse(self, case):
+        if case.latent:
+            return (case.dtype or self.dtype) == torch.bfloat16 and (
+                case.page_size * case.latent + case.padding
+            ) % 16 == 0
+        latent_shape = case.shared and case.dims in ((576, 512), (512, 512))
+        if case.backward:
+            return latent_shape
+        multiple = 16 if case.cache_dtype in FP8 else 8
+        return (
+            case.scales != "dynamic"
+            and case.pool not in ("odd_rows", "unaligned", "every_other")
+            and (latent_shape or all(dim % multiple == 0 and 64 < dim <= 512 for dim in case.dims))
+        )
 
     def _would_split(self, case):
         queries, keys = (sum(each) if case.packed else each[0] for each in zip(*case.sizes, strict=True))

@@ -3,7 +3,7 @@
 from torch.serialization import add_safe_globals as _add_safe_globals
 
 from headlong._backends.selection import use_backend
-from headlong._core.records import QKNorm, Quantized, Rope
+from headlong._core.records import LatentCache, QKNorm, Quantized, Rope
 from headlong._kv_cache import CacheFullError, PagedKVCache
 from headlong._ops.attention import attention, attention_backward, varlen_attention
 from headlong._ops.explain import explain, record
@@ -11,6 +11,7 @@ from headlong._ops.merge import merge_states
 from headlong._ops.norm_rope import qk_norm_rope
 from headlong._ops.paged import paged_attention
 from headlong._ops.quantize import quantize
+from headlong._ops.sparse import sparse_attention
 from headlong._ops.step import attention_step
 from headlong._ops.store import store_kv
 
@@ -18,6 +19,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CacheFullError",
+    "LatentCache",
     "PagedKVCache",
     "QKNorm",
     "Quantized",
@@ -31,11 +33,12 @@ __all__ = [
     "qk_norm_rope",
     "quantize",
     "record",
+    "sparse_attention",
     "store_kv",
     "use_backend",
     "varlen_attention",
 ]
 
 # A saved file names the class of each object, so these go by their public names, which never move.
-Quantized.__module__ = QKNorm.__module__ = Rope.__module__ = __name__
-_add_safe_globals([Quantized, QKNorm, Rope])
+Quantized.__module__ = LatentCache.__module__ = QKNorm.__module__ = Rope.__module__ = __name__
+_add_safe_globals([Quantized, LatentCache, QKNorm, Rope])

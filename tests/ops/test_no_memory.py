@@ -6,13 +6,12 @@ import pytest
 import torch
 
 import headlong
+from headlong._backends.selection import OPERATIONS
 from headlong._core.calls import Repeat
 from headlong._ops import launch_cache
 from tests.inputs import indices, randn
 
 pytestmark = pytest.mark.usefixtures("one_thread")
-
-OPERATIONS = ("forward", "backward", "merge", "paged", "store", "rotate", "rotate_backward", "step", "quantize")
 
 
 def rotate(q, k, weight, cos):

@@ -15,10 +15,14 @@ from headlong._core import torch_compat
 from headlong._core.calls import Gradients, Plan, Repeat
 
 BACKENDS = ("cuda", "triton", "torch")
+OPERATIONS = (
+    *("forward", "backward", "paged", "step", "sparse", "sparse_backward"),
+    *("store", "rotate", "rotate_backward", "merge", "quantize"),
+)
 
 
 class Call(Protocol):
-    """A `Spec`, or one of the records in `_core.calls`."""
+    """A `Spec`, or one of the records in `_core.calls` and `_core.sparse`."""
 
     @property
     def backend(self) -> str | None: ...

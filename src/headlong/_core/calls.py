@@ -15,13 +15,17 @@ from headlong._core.functions.derivatives import differentiate
 from headlong._core.functions.graph import Graph
 from headlong._core.limits import FLOAT_DTYPES, INDEX_DTYPES, MAX_FACTOR, MAX_LENGTH
 from headlong._core.records import QKNorm, Rope
-from headlong._core.spec import KV, Arguments, Scales, Spec, ancestors, new_lse
+from headlong._core.spec import KV, Arguments, Scale, Scales, Spec, ancestors, new_lse
 
 # Past this size, an LSE is rounded by more than the softmax's own arithmetic rounds P.
 COARSE_LSE = 16.0
 
 # Up to this, each size, and each bound on a sequence's queries, has a plan of its own.
 EXACT_SIZES = 8
+
+
+# Among a plan's copies.
+JOINED_Q = "q, to join its two parts"
 
 
 class Gradients(NamedTuple):
@@ -104,10 +108,13 @@ class StoreCall(NamedTuple):
 
     A store to FP8 divides by the scale, rounds to nearest and saturates. NaN stays NaN. It first sets a dynamic
     scale. Caches with those share no memory with each other or with their scales.
+
+    Without `v`, only k is stored, and `cache.v` and `scales.v` mean nothing. `cache.k` may then be the bytes of a
+    `LatentCache`: see `latent.Layout`.
     """
 
     k: Tensor  # [B, S, Hkv, D], or [T, Hkv, D]
-    v: Tensor  # likewise with Dv; its dtype is k's, and need not be the cache's
+    v: Tensor | None  # likewise with Dv; its dtype is k's, and need not be the cache's
     cache: KV
     scales: Scales  # of the cache; one for each sequence only if k is [B, S, Hkv, D]
     slots: Tensor  # [B, S] or [T]
@@ -116,6 +123,11 @@ class StoreCall(NamedTuple):
     @property
     def device(self) -> torch.device:
         return self.k.device
+
+    def sides(self) -> list[tuple[Tensor, Tensor, Scale]]:
+        """List the tokens, the cache and its scale for K, and then for any V."""
+        keys = self.k, self.cache.k, self.scales.k
+        return [keys] if self.v is None else [keys, (self.v, self.cache.v, self.scales.v)]
 
 
 class Rotation(NamedTuple):

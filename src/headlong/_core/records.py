@@ -1,4 +1,4 @@
-"""The records that users pass and save: `Quantized`, `QKNorm` and `Rope`."""
+"""The records that users pass and save: `Quantized`, `LatentCache`, `QKNorm` and `Rope`."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from headlong._core import checks
+from headlong._core.latent import LAYOUTS, check_latent
 from headlong._core.limits import CACHE_DTYPES, FP8_DTYPES, MAX_FACTOR, MAX_HEAD_DIM, MAX_LENGTH
 
 
@@ -47,18 +48,37 @@ class Quantized:
         return data.float() * scale
 
 
-def data_of(value: Tensor | Quantized) -> Tensor:
-    return value.data if isinstance(value, Quantized) else value
+@dataclass(frozen=True, eq=False)
+class LatentCache:
+    """A pool of latent rows in one of FlashMLA's FP8 layouts, which `store_kv` writes and `sparse_attention` reads.
+
+    A row's last 64 columns are bf16, and the others are E4M3 with a scale for each block. Its first 512 are the values.
+
+    Attributes:
+        data: uint8 `[pages, page_size, 1, bytes]`, with each page contiguous. 656 bytes a token are DeepSeek-V3.2's
+            rows of 576 columns, and 584 are DeepSeek-V4's rows of 512.
+    """
+
+    data: Tensor
+
+    def dequantize(self) -> Tensor:
+        """The rows in fp32, `[pages, page_size, 1, 576 or 512]`."""
+        layout = LAYOUTS[int(check_latent("data", self.data).shape[3])]
+        return layout.decode(*layout.parts(self.data))[:, :, None]
 
 
-def stored_parts(values: Iterable[Tensor | Quantized | None]) -> list[Tensor]:
+def data_of(value: Tensor | Quantized | LatentCache) -> Tensor:
+    return value.data if isinstance(value, (Quantized, LatentCache)) else value
+
+
+def stored_parts(values: Iterable[Tensor | Quantized | LatentCache | None]) -> list[Tensor]:
     """List the tensors that a store to these would write: their data, and any dynamic scale."""
     parts: list[Any] = []
     for value in values:
         if isinstance(value, Quantized):
             parts += (value.data, value.scale) if value.dynamic else (value.data,)
         elif value is not None:
-            parts.append(value)
+            parts.append(value.data if type(value) is LatentCache else value)
     return parts
 
 

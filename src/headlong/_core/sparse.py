@@ -5,11 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from headlong._core.latent import LAYOUTS
+from headlong._core.limits import FP8_DTYPES, lse_dtype
 from headlong._core.spec import NO_SCALES, Scales, new_lse
 
 # The bytes a token of the two layouts of a `LatentCache`, and the head dim that each stands for.
 V32_BYTES, V4_BYTES = 656, 584
-LATENT_HEAD_DIMS = {V32_BYTES: 576, V4_BYTES: 512}
+LATENT_HEAD_DIMS = {size: layout.head_dim for size, layout in LAYOUTS.items()}
 LATENT_VALUE_DIM = 512
 
 
@@ -20,6 +22,9 @@ class SparseCall(NamedTuple):
     - A query with no keys gets an output of 0, and an LSE of -inf or its sink.
     - A query is *bad* if its count is outside 0 to K, or one of the entries that count is past the slots. The heads
       that read that list get NaN, and no other query is harmed.
+
+    With `flash_mla`, FlashMLA's conventions hold instead. An entry past the slots is skipped. The LSE leaves the sink
+    out, and is +inf for a row with no keys. It and the largest scores lie in memory as [T, H]. It has no gradients.
     """
 
     q: Tensor  # [T, H, D], or with `q_rope` its first columns
@@ -33,10 +38,11 @@ class SparseCall(NamedTuple):
     out_dtype: torch.dtype
     return_lse: bool
     backend: str | None
-    scales: Scales = NO_SCALES  # of FP8 k and v: one value, or one for each head
+    scales: Scales = NO_SCALES  # of FP8 k and v: one value, one for each head, or dynamic
     batch_invariant: bool = False
     deterministic: bool | None = None
     return_max: bool = False  # each row's exact largest scaled score without its sink, or -inf; like the LSE
+    flash_mla: bool = False
 
     @property
     def device(self) -> torch.device:
@@ -55,11 +61,27 @@ class SparseCall(NamedTuple):
     def value_dim(self) -> int:
         return LATENT_VALUE_DIM if self.latent_bytes else self.v.shape[-1]
 
+    def features(self) -> dict[str, bool]:
+        """Say which features the call uses, as `Spec.features` does."""
+        rows = {"FP8 cache": self.k.dtype in FP8_DTYPES, "LatentCache": bool(self.latent_bytes)}
+        return {
+            "sinks": self.sinks is not None,
+            "q as a pair": self.q_rope is not None,
+            **rows,
+            **self.scales.features(),
+        }
+
     def new_outputs(self, out: Tensor | None = None) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Allocate the contiguous output, unless it is given, and the LSE and the largest scores if they are wanted."""
         if out is None:
             out = self.q.new_empty(*self.q.shape[:-1], self.value_dim, dtype=self.out_dtype)
-        return out, new_lse(self.q) if self.return_lse else None, new_lse(self.q) if self.return_max else None
+        return out, self._new_numbers() if self.return_lse else None, self._new_numbers() if self.return_max else None
+
+    def _new_numbers(self) -> Tensor:
+        if not self.flash_mla:
+            return new_lse(self.q)
+        tokens, heads, _ = self.q.shape
+        return self.q.new_empty_strided((heads, tokens), (1, heads), dtype=lse_dtype(self.q.dtype))
 
 
 class SparseBackwardCall(NamedTuple):
@@ -89,7 +111,12 @@ class SparseBackwardCall(NamedTuple):
         wish = self.forward.deterministic
         return torch.are_deterministic_algorithms_enabled() if wish is None else wish
 
+    @property
+    def has_pairs(self) -> bool:
+        """Whether there is a query, an entry and a slot. Otherwise no back end is asked to run."""
+        return bool(self.forward.indices.numel() and self.forward.k.numel())
+
     def new_outputs(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
         """Allocate the contiguous dq, dk and dv, and delta as in `Gradients`. A back end writes every element."""
         q, k, v = self.forward.q, self.forward.k, self.forward.v
-        return q.new_empty(q.shape), k.new_empty(k.shape), None if self.folds_dv else v.new_empty(v.shape), new_lse(q)
+        return q.new_empty(q.shape), q.new_empty(k.shape), None if self.folds_dv else q.new_empty(v.shape), new_lse(q)

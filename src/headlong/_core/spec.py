@@ -172,13 +172,14 @@ class KV(NamedTuple):
             raise ValueError(
                 f"v has shape {list(v_shape)}; all but its last size must be k's, which is {list(k_shape)}"
             )
-        _check_heads(heads, kv_heads, head_dim, value_dim, "k", "v", layout)
+        check_heads(heads, kv_heads, head_dim, value_dim, "k", "v", layout)
         return cls(k, v)
 
     @classmethod
     def checked_caches(cls, arguments: Arguments, device: torch.device) -> "KV":
         """Check the arguments `k_cache` and `v_cache` by themselves. `check_read_by` checks the table."""
-        k, v = _cache("k_cache", arguments["k_cache"], device), _cache("v_cache", arguments["v_cache"], device)
+        k = check_cache("k_cache", arguments["k_cache"], device)
+        v = check_cache("v_cache", arguments["v_cache"], device)
         if v.dtype is not k.dtype:
             raise TypeError(f"k_cache and v_cache have dtypes {k.dtype} and {v.dtype}; they must have the same one")
         k_shape, v_shape = k.shape, v.shape
@@ -188,15 +189,15 @@ class KV(NamedTuple):
             )
         return cls(k, v, True, arguments.get("block_table"))
 
-    def check_read_by(self, q: Tensor, batch: int) -> None:
-        (*_, queries, heads, head_dim), (pages, _, kv_heads, k_dim) = q.shape, self.k.shape
+    def check_read_by(self, q_shape: tuple[int, ...], batch: int) -> None:
+        (*_, queries, heads, head_dim), (pages, _, kv_heads, k_dim) = q_shape, self.k.shape
         if k_dim != head_dim:
             raise ValueError(
-                f"k_cache has shape {list(self.k.shape)}; it must have the head dim of q, which is {list(q.shape)}"
+                f"k_cache has shape {list(self.k.shape)}; it must have the head dim of q, which is {list(q_shape)}"
             )
-        _check_heads(heads, kv_heads, head_dim, self.v.shape[3], "k_cache", "v_cache", CACHE_LAYOUT)
+        check_heads(heads, kv_heads, head_dim, self.v.shape[3], "k_cache", "v_cache", CACHE_LAYOUT)
         if self.block_table is not None:
-            shape = checks.check_tensor("block_table", self.block_table, INDEX_DTYPES, q.device).shape
+            shape = checks.check_tensor("block_table", self.block_table, INDEX_DTYPES, self.k.device).shape
             if len(shape) != 2 or shape[0] != batch:
                 raise ValueError(
                     f"block_table has shape {list(shape)}; it must be [batch, max_pages], with a batch of {batch}"
@@ -223,7 +224,7 @@ class KV(NamedTuple):
         return self.k.shape[-3] * (1 if self.block_table is None else self.block_table.shape[1])
 
 
-def _cache(name: str, value: object, device: torch.device) -> Tensor:
+def check_cache(name: str, value: object, device: torch.device) -> Tensor:
     data = check_data(name, value, device)
     if data.dim() != 4:
         raise ValueError(f"{name} has shape {list(data.shape)}; it must be {CACHE_LAYOUT}")
@@ -232,7 +233,7 @@ def _cache(name: str, value: object, device: torch.device) -> Tensor:
     return data
 
 
-def _check_heads(heads: int, kv_heads: int, head_dim: int, value_dim: int, k: str, v: str, layout: str) -> None:
+def check_heads(heads: int, kv_heads: int, head_dim: int, value_dim: int, k: str, v: str, layout: str) -> None:
     """`k` and `v` are the names of those arguments."""
     if heads < 1 or kv_heads < 1 or heads % kv_heads:
         raise ValueError(
@@ -405,12 +406,12 @@ class Scale(NamedTuple):
         return cls(1.0, scale)
 
     @classmethod
-    def of(cls, name: str, arguments: Arguments, batch: int | None) -> "Scale":
+    def of(cls, name: str, arguments: Arguments, batch: int | None, cache: bool = False) -> "Scale":
         """Check the scale of the argument `name`, whose data has been checked."""
         if not isinstance(value := arguments[name], Quantized):
             return _UNIT
         if value.dynamic is not False and checks.check_flag(f"{name}.dynamic", value.dynamic):
-            if name not in ("k_cache", "v_cache"):
+            if not cache:
                 raise ValueError(f"{name}.dynamic is True; only a cache may have dynamic scales, so dequantize it")
             return cls(1.0, check_dynamic_scale(f"{name}.scale", value.scale, value.data), True)
         return cls.checked(f"{name}.scale", value.scale, batch, value.data.shape[-2], value.data.device)
@@ -444,10 +445,12 @@ class Scales(NamedTuple):
     out: Scale = _UNIT  # an FP8 output is divided by it, rounded to nearest and saturated
 
     @classmethod
-    def of_caches(cls, arguments: Arguments, batch: int | None, q: Scale = _UNIT) -> "Scales":
-        k, v = Scale.of("k_cache", arguments, batch), Scale.of("v_cache", arguments, batch)
+    def of_caches(
+        cls, arguments: Arguments, batch: int | None, q: Scale = _UNIT, names: tuple[str, str] = ("k_cache", "v_cache")
+    ) -> "Scales":
+        k, v = Scale.of(names[0], arguments, batch, cache=True), Scale.of(names[1], arguments, batch, cache=True)
         if k.dynamic != v.dynamic:
-            dynamic, other = ("k_cache", "v_cache") if k.dynamic else ("v_cache", "k_cache")
+            dynamic, other = names if k.dynamic else names[::-1]
             raise ValueError(f"{dynamic} has dynamic scales and {other} has not; both must have them, or neither")
         return cls(q, k, v)
 
@@ -466,7 +469,7 @@ NO_SCALES = Scales()
 class Spec(NamedTuple):
     """One forward pass. If k is FP8 or paged, q may have any dtype, though fp64 goes with FP8 only in a cache."""
 
-    q: Tensor  # [B, Sq, H, D], or packed [Tq, H, D]
+    q: Tensor  # [B, Sq, H, D], or packed [Tq, H, D]; with `q_rope`, its first columns
     kv: KV
     sequences: Sequences
     mask: Mask
@@ -479,6 +482,15 @@ class Spec(NamedTuple):
     deterministic: bool | None = None  # the caller's wish for the backward pass; every forward kernel repeats its bits
     blocks: Blocks = NO_BLOCKS
     captured: Captured = NOTHING_CAPTURED
+    q_rope: Tensor | None = None  # q's other columns, in its dtype, which is not FP8; only in `paged_attention`
+
+    @property
+    def head_dim(self) -> int:
+        return self.q.shape[-1] + (0 if self.q_rope is None else self.q_rope.shape[-1])
+
+    def joined(self) -> "Spec":
+        """Return the call with a whole q, which for a pair is a copy."""
+        return self if self.q_rope is None else self._replace(q=torch.cat([self.q, self.q_rope], -1), q_rope=None)
 
     @property
     def k(self) -> Tensor:
@@ -525,7 +537,7 @@ class Spec(NamedTuple):
     def features(self) -> dict[str, bool]:
         """Say which features the call uses, by the names under which a kernel declares them."""
         parts = {**self.sequences.features(), **self.kv.features(self.q), **self.mask.features()}
-        parts["BlockMask"] = self.blocks.given
+        parts["BlockMask"], parts["q as a pair"] = self.blocks.given, self.q_rope is not None
         return {**parts, **self.score.features(), **self.scales.features(), "FP8 output": self.out_dtype in FP8_DTYPES}
 
     def with_sequences(self, **changes: Any) -> "Spec":

@@ -172,6 +172,20 @@ def modes_disabled() -> AbstractContextManager[Any]:
     return disable()  # type: ignore[no-any-return]
 
 
+# ---- Whether the gradient of an intermediate tensor may be asked for. In doubt, it may.
+
+
+def in_plain_backward() -> bool:
+    """Say whether autograd is in a `backward()` with no `inputs`, and not in `autograd.grad`."""
+    return bool((ask := find("torch.autograd:_is_checkpoint_valid")) and ask())
+
+
+def in_traced_backward() -> bool:
+    """Say whether AOTAutograd is tracing its own backward graph, which gives only the gradients of a graph's inputs."""
+    meta = find("torch.fx.traceback:get_current_meta")
+    return bool(meta and meta().get("partitioner_tag") == "is_backward")
+
+
 # ---- A `score_mod` in a traced graph.
 
 

@@ -2,6 +2,8 @@
 
 import importlib
 
+from headlong._backends.selection import OPERATIONS
+
 # Not left to the first call, since a fork during another thread's import leaves that module locked in the child.
-for _name in ("forward", "backward", "merge", "paged", "store", "rotate", "rotate_backward", "step", "quantize"):
+for _name in OPERATIONS:
     importlib.import_module(f"headlong._backends.torch.{_name}")

@@ -9,7 +9,7 @@ from torch.autograd.graph import increment_version
 
 from headlong._core import checks
 from headlong._core.calls import StepCall, StoreCall
-from headlong._core.records import Quantized, data_of, stored_parts
+from headlong._core.records import LatentCache, Quantized, data_of, stored_parts
 from headlong._core.spec import KV, Scales
 from headlong._ops.dtypes import Cast
 from headlong._ops.overlap import first_column, has_address, overlap, overlaps_itself, views_overlap
@@ -37,7 +37,7 @@ def check_storable(cache: KV, scales: Scales) -> None:
             scale.check_divisor(f"{name}.scale")
 
 
-def mark_written(*tensors: Tensor | Quantized | None) -> None:
+def mark_written(*tensors: Tensor | Quantized | LatentCache | None) -> None:
     """Let autograd notice that a kernel has changed them. The launch cache only launches, so this follows it."""
     if not torch.compiler.is_compiling():
         increment_version(stored_parts(tensors))
@@ -47,9 +47,13 @@ def check_caches(call: StoreCall | StepCall) -> None:
     """The caches of a store may overlap only as MLA's do: V is some of K's columns, so both writes are the same."""
     k_cache, v_cache, (_, k_scale, v_scale, _) = call.cache.k, call.cache.v, call.scales
     _check_elements("k_cache", k_cache)
+    if call.v is None:
+        if k_scale.dynamic:
+            _check_dynamic(PART_NAMES[::2], cache_parts(call.cache, call.scales)[::2])
+        return
     _check_elements("v_cache", v_cache)
     if k_scale.dynamic:
-        _check_dynamic(cache_parts(call.cache, call.scales))
+        _check_dynamic(PART_NAMES, cache_parts(call.cache, call.scales))
     if not overlap(k_cache, v_cache):
         return
 
@@ -70,10 +74,10 @@ def check_caches(call: StoreCall | StepCall) -> None:
             )
 
 
-def _check_dynamic(parts: Sequence[Tensor]) -> None:
+def _check_dynamic(names: Sequence[str], parts: Sequence[Tensor]) -> None:
     """A row of V would get another scale than the row of K that it lies in, so not even MLA's caches may overlap."""
-    named = list(zip(PART_NAMES, parts, strict=True))
-    for name, scale in named[2:]:
+    named = list(zip(names, parts, strict=True))
+    for name, scale in named[len(named) // 2 :]:
         _check_elements(name, scale)
     for (name, one), (other_name, other) in combinations(named, 2):
         if overlap(one, other):

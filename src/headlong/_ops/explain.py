@@ -14,7 +14,8 @@ from headlong._backends import selection, targets
 from headlong._core.calls import BackwardCall, Plan, StepCall, StoreCall
 from headlong._core.limits import FP8_DTYPES
 from headlong._core.records import Quantized, data_of
-from headlong._ops import collisions, paged, step
+from headlong._core.sparse import SparseBackwardCall
+from headlong._ops import collisions, paged, queries, sparse, step
 from headlong._ops.attention import (
     attention,
     attention_backward,
@@ -37,12 +38,14 @@ _FUNCTIONS: dict[Callable[..., Any], tuple[str, Callable[..., Any], str]] = {
     merge_states: ("merge", describe_merge, ""),
     paged.paged_attention: ("paged", paged.describe_paged, "q"),
     step.attention_step: ("step", step.describe_step, "qkv"),
+    sparse.sparse_attention: ("sparse", sparse.describe_sparse, "qkv"),
     qk_norm_rope: ("rotate", describe_rotate, "qk"),
     store_kv: ("store", describe_store, "kv"),
     quantize: ("quantize", describe_quantize, ""),
 }
 _NAMES = {entry[0]: function.__name__ for function, entry in reversed(_FUNCTIONS.items())}
-_NAMES["rotate_backward"] = "qk_norm_rope_backward"
+_NAMES |= {"rotate_backward": "qk_norm_rope_backward", "sparse_backward": "sparse_attention_backward"}
+_WRITES_DIRECTLY: dict[str, Any] = {"step": step.step_writes_directly, "sparse": sparse.writes_directly}
 _NO_PAIRS = Plan("none, since no query meets a key", "none")
 
 
@@ -98,12 +101,15 @@ def explain(function: Callable[..., Any], /, *args: Any, target: str | None = No
     stand_in = _StandIn()
     with torch.set_grad_enabled(torch.is_grad_enabled() and operation != "backward"):
         call = describe(arguments, stand_in) if castable else describe(arguments)
+    if operation == "sparse":
+        call = sparse.as_pools(call, stand_in)
     if operation == "rotate" and arguments["norm"] is None and arguments["rope"] is None:
         return Explanation(name, "torch", "back end: torch\nkernel: none, since there is neither a norm nor a rope")
     if operation == "quantize" and not call.x.numel():
         return Explanation(name, "torch", "back end: torch\nkernel: none, since x is empty")
-    cast = [each for each in castable if id(arguments[each]) in stand_in.originals]
-    dequantised = any(data_of(arguments[each]).dtype in FP8_DTYPES for each in cast)
+    parts = {each: arguments[each] if queries.is_pair(arguments[each]) else [arguments[each]] for each in castable}
+    cast = [each for each in castable if any(id(part) in stand_in.originals for part in parts[each])]
+    dequantised = any(data_of(parts[each][0]).dtype in FP8_DTYPES for each in cast)
     copies = [f"{each}, {'to fp32, since a new token is FP8' if dequantised else 'cast by autocast'}" for each in cast]
     for each in ("dout", "out", "dlse") if operation == "backward" else ():
         if (tensor := getattr(call, each)) is not arguments[each]:
@@ -111,7 +117,7 @@ def explain(function: Callable[..., Any], /, *args: Any, target: str | None = No
     if operation in ("store", "step"):
         copies += _check_writes(call)
     out = None if operation == "backward" else arguments.get("out")
-    if out is not None and not (step.step_writes_directly if operation == "step" else writes_directly)(call, out):
+    if out is not None and not _WRITES_DIRECTLY.get(operation, writes_directly)(call, out):
         copies.append("out, through a temporary, since it is not contiguous, is misaligned or overlaps an input")
     with targets.assuming(gpu):
         return _explanation(name, selection.select(operation, call), call, copies)
@@ -152,7 +158,8 @@ def _now(change: Callable[[Any], None], observer: Any) -> None:
 
 
 def _explanation(name: str, choice: selection.Choice, call: Any, copies: Sequence[str] = ()) -> Explanation:
-    plan = _NO_PAIRS if isinstance(call, BackwardCall) and not call.has_pairs else choice.module.plan(call)
+    idle = isinstance(call, (BackwardCall, SparseBackwardCall)) and not call.has_pairs
+    plan = _NO_PAIRS if idle else choice.module.plan(call)
     forced = call.backend == choice.backend
     reasons = [f"{backend} declined: {reason}" for backend, reason in choice.declined.items()]
     lines = [
@@ -168,7 +175,8 @@ def _explanation(name: str, choice: selection.Choice, call: Any, copies: Sequenc
 def _check_writes(call: StoreCall | StepCall) -> list[str]:
     """Refuse caches that collide, and list the tokens that are copied because they lie in one."""
     caches = collisions.cache_parts(call.cache, call.scales)
-    tokens = ({"q": call.attention.q} if isinstance(call, StepCall) else {}) | {"k": call.k, "v": call.v}
+    tokens = ({"q": call.attention.q} if isinstance(call, StepCall) else {}) | {"k": call.k}
+    tokens |= {} if call.v is None else {"v": call.v}
     if not all(map(has_address, (*caches, *tokens.values()))):
         return []
     collisions.check_caches(call)

@@ -69,7 +69,7 @@ def run(call: Spec, out: Tensor | None = None) -> tuple[Any, ...]:
 _run_or_repeat = launch_cache.for_op(Spec, run)
 
 
-def _save(context: Any, values: Sequence[Any], out: Tensor, lse: Tensor | None) -> None:
+def save(context: Any, values: Sequence[Any], out: Tensor, lse: Tensor | None) -> None:
     """Every tensor goes through autograd, so that it notices changes to them, and checkpointing can drop them."""
     context.set_materialize_grads(False)
     kept, tensors = list(values), {}
@@ -80,14 +80,20 @@ def _save(context: Any, values: Sequence[Any], out: Tensor, lse: Tensor | None) 
     context.save_for_backward(out, lse, *tensors.values())
 
 
-def _gradients(
-    context: Any, dout: Tensor | None, dlse: Tensor | None, wants_dbias: bool, wants_dsinks: bool, *wanted: bool
-) -> tuple[Tensor | None, ...]:
-    """Return the gradients of q, k, v, bias and sinks, and of as many captured tensors as `wanted` has flags for."""
+def saved(context: Any) -> tuple[list[Any], Tensor, Tensor]:
+    """Return the values, the output and the LSE that `save` was given."""
     out, lse, *tensors = context.saved_tensors
     values = list(context.values)
     for place, tensor in zip(context.places, tensors, strict=True):
         values[place] = tensor
+    return values, out, lse
+
+
+def _gradients(
+    context: Any, dout: Tensor | None, dlse: Tensor | None, wants_dbias: bool, wants_dsinks: bool, *wanted: bool
+) -> tuple[Tensor | None, ...]:
+    """Return the gradients of q, k, v, bias and sinks, and of as many captured tensors as `wanted` has flags for."""
+    values, out, lse = saved(context)
     q, k, _, bias, sinks = [values[place] for place in _DIFFERENTIABLE]
     if k.dtype in FP8_DTYPES or out.dtype in FP8_DTYPES:  # in a graph that was traced for inference
         raise NotImplementedError("attention that reads or writes FP8 has no gradients")
@@ -105,12 +111,12 @@ def _gradients(
     dq, dk, dv, dbias, delta, flat = differentiate(values, results, wants_dbias and row_bias is None, True, bits)
     dsinks = None
     if sinks is not None and wants_dsinks:
-        dsinks = _of_sinks(sinks, lse, delta).sum(1 if q.dim() == 3 else (0, 2)).to(sinks.dtype)
+        dsinks = of_sinks(sinks, lse, delta).sum(1 if q.dim() == 3 else (0, 2)).to(sinks.dtype)
     if row_bias is not None:
         # The gradients of a row's scores, its sink among them, add up to dlse.
         rows = torch.zeros_like(lse) if dlse is None else dlse.masked_fill(lse == -math.inf, 0)
         if sinks is not None:
-            rows = rows - _of_sinks(sinks, lse, delta)
+            rows = rows - of_sinks(sinks, lse, delta)
         dbias = rows[..., None].sum_to_size(row_bias.shape).to(row_bias.dtype)
     dcaptured: list[Tensor | None] = [None] * len(wanted)
     if flat is not None:
@@ -120,7 +126,7 @@ def _gradients(
     return dq, dk, dv, dbias, dsinks, *dcaptured
 
 
-def _of_sinks(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
+def of_sinks(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
     """Return each row's share of its sink's gradient. A sink is a key whose value is 0."""
     weights = (sinks.to(lse.dtype)[:, None] - lse).clamp(max=0).exp()
     return (weights * -delta).masked_fill(lse == -math.inf, 0)
@@ -130,7 +136,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, values: list[Any], *inputs: Tensor | None) -> tuple[Tensor, Tensor | None]:
         out, lse = _run_or_repeat(values)
-        _save(context, values, out, lse)
+        save(context, values, out, lse)
         return out, lse
 
     @staticmethod
@@ -140,11 +146,11 @@ class _Attention(torch.autograd.Function):
 
 def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     if inputs[_SEED] is None or torch_compat.in_transform():
-        _save(ctx, inputs, *output)
+        save(ctx, inputs, *output)
         return
     # A selective checkpoint may keep the output but draw the seed again, from a generator that has skipped the draws of
     # other kept ops. So the seed is held where no checkpoint replaces it.
-    _save(ctx, (*inputs[:_SEED], None, *inputs[_SEED + 1 :]), *output)
+    save(ctx, (*inputs[:_SEED], None, *inputs[_SEED + 1 :]), *output)
     ctx.values[_SEED] = inputs[_SEED]
 
 

@@ -1,10 +1,13 @@
 """The internal API: all that `integrations` and `distributed` need beyond the public functions and `_core`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from headlong._backends.selection import select
 from headlong._core.spec import Arguments, Spec, flatten
+from headlong._ops import sparse
 from headlong._ops.attention import attention, describe_attention
 from headlong._ops.backward import differentiate
 from headlong._ops.forward import forward_op
@@ -27,6 +30,27 @@ def check_paged(arguments: Arguments) -> None:
     call = describe_paged({**(paged_attention.__kwdefaults__ or {}), **arguments})
     select("paged", call)
     check_values(call)
+
+
+def sparse_forward(
+    q: Any,
+    k: Any,
+    v: Any,
+    indices: Tensor,
+    *,
+    counts: Tensor | None = None,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
+    return_max: bool = False,
+    flash_mla: bool = False,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return the output and LSE of `sparse_attention`, and the largest scores. `SparseCall` defines the last flags."""
+    rows = {"q": q, "k": k, "v": v, "indices": indices, "counts": counts, "scale": scale, "sinks": sinks, "out": out}
+    options = {"batch_invariant": batch_invariant, "return_max": return_max, "flash_mla": flash_mla}
+    out, lse, largest = sparse.attend({**rows, **options, "deterministic": None, "out_dtype": None, "return_lse": True})
+    return out, lse, largest if return_max else None
 
 
 def seeded_forward(q: Tensor, k: Tensor, v: Tensor, options: Arguments, rng_state: Tensor) -> tuple[Tensor, Tensor]:

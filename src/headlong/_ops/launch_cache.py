@@ -1,11 +1,11 @@
 """Repeats an eager call whose signature has been seen before, without checking, choosing or planning it again.
 
 The checks and the back end's choices depend on nothing but the signature, and on whether a written tensor overlaps
-another, which each repeat tests. Each layer of a model repeats the signature of the first. A call against a cache may
-also follow one of other sizes: see `resizing`.
+another, which each repeat tests. Each layer of a model repeats the signature of the first. A call against a cache, or a
+sparse one, may also follow one of other sizes: see `resizing`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import combinations
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from headlong._core.spec import leaves, unflatten
 from headlong._core.torch_compat import is_watched
 from headlong._ops.library import Run
 from headlong._ops.overlap import extent, overlap
-from headlong._ops.resizing import BY_TOKEN, is_resizable
+from headlong._ops.resizing import by_token, is_resizable
 from headlong._ops.survey import Signature, Survey, survey_for
 from headlong._ops.values import checks_wanted
 
@@ -37,6 +37,7 @@ class Accesses(NamedTuple):
 
     written: tuple[Any, ...] = ()
     read: tuple[Any, ...] = ()
+    shared: tuple[Any, ...] = ()  # in a sequence of arguments, the keys and values that it attends to
 
 
 _NO_WRITES = Accesses()
@@ -81,7 +82,7 @@ def execute(arguments: Any, in_full: _InFull, accesses: Accesses = _NO_WRITES) -
         if signature := survey(values):
             break
     else:
-        if not (signature := _survey_anew(arguments, values, in_full)):
+        if not (signature := _survey_anew(arguments, values, in_full, accesses)):
             return in_full(arguments, False)[:-1]
     key, sizes, tensors, addresses = signature
     if (min(addresses) < _LOW_ADDRESS and _lack_memory(tensors)) or (len(tensors) > 3 and checks_wanted(first)):
@@ -104,8 +105,8 @@ def execute(arguments: Any, in_full: _InFull, accesses: Accesses = _NO_WRITES) -
     return tuple(outputs)
 
 
-def _survey_anew(arguments: Any, values: Any, in_full: _InFull) -> Signature | None:
-    if (survey := survey_for(arguments)) is None or (signature := survey(values)) is None:
+def _survey_anew(arguments: Any, values: Any, in_full: _InFull, accesses: Accesses) -> Signature | None:
+    if (survey := survey_for(arguments, accesses.shared)) is None or (signature := survey(values)) is None:
         return None
     _surveys[in_full] = (survey, *_surveys.get(in_full, ()))[:_MOST_STRUCTURES]
     return signature
@@ -133,7 +134,9 @@ def _fitting(key: tuple[object, ...], addresses: list[int], rows: int) -> _Entry
 def for_op(record: Any, run: Callable[[Any], Sequence[Any]], accesses: Accesses = _NO_WRITES) -> Run:
     """Make the body of an op, which takes a flattened `record` that was checked. Later values join the signature."""
     names = list(leaves(record))
-    by_index = Accesses(*(tuple(map(names.index, each)) for each in accesses))
+    keys = next((name for name in names if name.endswith("kv.k") or name in ("k", "forward.k")), None)
+    shared = (keys, f"{keys[:-1]}v") if keys and f"{keys[:-1]}v" in names else ()
+    by_index = Accesses(*(tuple(map(names.index, each)) for each in (accesses.written, accesses.read, shared)))
 
     def in_full(values: Sequence[Any], plain: bool) -> Sequence[Any]:
         if not plain:
@@ -159,7 +162,7 @@ def _remember(
     if None in (launched := [places.get(id(tensor)) for tensor in repeat.tensors]):  # a copy, or a cast
         return
     written = stored_parts([arguments[name] for name in accesses.written])
-    read = stored_parts([arguments[name] for name in accesses.read]) if written else []
+    read = stored_parts(_unpaired([arguments[name] for name in accesses.read])) if written else []
 
     # The launches cannot tell apart arguments that were one tensor.
     tied = [(first, place, 0) for place, first in enumerate(firsts[: len(inputs)]) if first != place]
@@ -169,8 +172,10 @@ def _remember(
         tied += [(one, other, addresses[other] - addresses[one]) for one, other in pairs]
 
     rows, launch = sizes[0], repeat.launch
-    resized = repeat.resized if rows and not tied and is_resizable(arguments) else None
-    growing = {id(arguments.get(name)) for name in BY_TOKEN} if resized else set()
+    resized = repeat.resized if rows and is_resizable(arguments) else None
+    growing = set(map(id, _unpaired(map(arguments.get, by_token(arguments))))) if resized else set()
+    if any(id(inputs[one]) in growing or id(inputs[other]) in growing for one, other, _ in tied):
+        resized, growing = None, set()
     spans = [(places[id(x)], extent(x), x.stride(0) * x.itemsize if id(x) in growing else 0) for x in (*written, *read)]
     apart = [
         (one, other, addresses[other] - addresses[one], -other_bytes, one_bytes, other_row_bytes, one_row_bytes)
@@ -185,9 +190,16 @@ def _remember(
     )
 
 
+def _unpaired(values: Iterable[Any]) -> list[Any]:
+    return [part for value in values for part in (value if type(value) in (tuple, list) else (value,))]
+
+
 def _maker(output: Tensor, first: Tensor, resizable: bool) -> Callable[[Tensor, int], Tensor]:
-    """Return the quickest way to allocate a tensor like `output`, which is contiguous."""
+    """Return the quickest way to allocate a tensor like `output`, which is contiguous or a transposed LSE."""
     shape, dtype = output.shape, output.dtype
+    if not output.is_contiguous():
+        heads = shape[0]
+        return lambda first, rows: first.new_empty_strided((heads, first.shape[0]), (1, heads), dtype=dtype)
     if (shape, output.stride(), dtype) == (first.shape, first.stride(), first.dtype):
         return lambda first, rows: torch.empty_like(first)
     if not resizable:

@@ -130,7 +130,7 @@ def define_mutating_op(
     """Define `torch.ops.headlong.<name>`, which stores the record's `k` and `v` in its fields named `written`.
 
     Those are the caches, and then any dynamic scales. Other scales may be shared or expanded, so they must not count as
-    written, and the two kinds take an op each.
+    written, and the two kinds take an op each. If `v` is omitted, so are its cache and scale.
 
     Where a compiled function takes a view and a custom op writes to it, PyTorch (2.11 to 2.14) rebuilds the view at the
     wrong offset if that is symbolic or the base has an offset itself. So this op is traced as a second one, which is
@@ -138,16 +138,17 @@ def define_mutating_op(
     columns go the same way: an MLA cache needs them to stay a view, and Inductor may give them a buffer of their own.
     """
     parameters = _Parameters(record, omitted)
-    *targets, k, v = map(list(parameters.kinds).index, (*written, "k", "v"))
+    *targets, k = map(list(parameters.kinds).index, (*written, "k"))
+    v, labels = k + 1, PART_NAMES if (has_values := "v" not in omitted) else PART_NAMES[::2]
     count = len(parameters.kinds)
 
     def split(*arguments: Any) -> Any:
         values, places, columns = list(arguments), [], []
-        for label, index in zip(PART_NAMES, targets, strict=False):
+        for label, index in zip(labels, targets, strict=False):
             refuse_shared_input(label, values[index])
             values[index], place = base_and_place(label, values[index])
             places.append(place)
-        if (column := traced_column(values[v], values[k])) is not None:
+        if has_values and (column := traced_column(values[v], values[k])) is not None:
             values[v], columns = values[k], [column, values[v].shape[-1]]
         return in_bases(*values, *places, columns)
 

@@ -26,21 +26,22 @@ def writes_directly(call: Spec, out: Tensor) -> bool:
     """Say whether a kernel can write to the caller's `out`, which is known not to overlap a cache."""
     if not out.is_contiguous() or out.data_ptr() % 16 or overlap(out, call.q):
         return False
+    if call.q_rope is not None and overlap(out, call.q_rope):
+        return False
     return call.kv.paged or not (overlap(out, call.k) or overlap(out, call.v))
 
 
 def deliver(outcome: Sequence[Any], out: Tensor | None, kv: KV, scales: Scales = NO_SCALES) -> Sequence[Any]:
     """See that the caller's `out` is filled, and then put None in its place, so that a repeat allocates none."""
-    result, lse, repeat = outcome
     if out is None:
         return outcome
-    if result is out:
-        return None, lse, repeat
+    if (result := outcome[0]) is out:
+        return None, *outcome[1:]
     if torch.compiler.is_compiling():
         _fill_op(out, result, list(collisions.cache_parts(kv, scales)))
     else:
         out.copy_(result)
-    return None, lse, None
+    return None, *outcome[1:-1], None
 
 
 def _fill_traced(out: Tensor, result: Tensor, cache_parts: list[Tensor]) -> None:

@@ -11,7 +11,7 @@ from headlong._core import checks
 from headlong._core.limits import FP8_DTYPES
 from headlong._core.records import Quantized, check_data
 from headlong._core.spec import KV, NO_SCALES, Arguments, Mask, Scale, Scales, Score, Sequences, Spec, Window, flatten
-from headlong._ops import collisions, dtypes, forward
+from headlong._ops import collisions, dtypes, forward, queries
 from headlong._ops.launch_cache import Accesses, execute
 from headlong._ops.library import needs_dispatcher
 from headlong._ops.out import check_out, deliver, writes_directly
@@ -29,7 +29,7 @@ def _paged_attention(arguments: Arguments) -> Any:
 
 @implemented_by(_paged_attention)
 def paged_attention(
-    q: Tensor | Quantized,
+    q: Tensor | Quantized | tuple[Tensor, Tensor],
     k_cache: Tensor | Quantized,
     v_cache: Tensor | Quantized,
     seq_lens: Tensor,
@@ -57,7 +57,8 @@ def paged_attention(
     those of `attention`. No gradient is recorded.
 
     Args:
-        q: `[B, Sq, H, D]`, or `[T, H, D]` with `cu_seqlens_q`. FP8 queries give bf16 output by default.
+        q: `[B, Sq, H, D]`, or `[T, H, D]` with `cu_seqlens_q`. FP8 queries give bf16 output by default. A pair
+            `(q_latent, q_rope)`, as MLA has, stands for their concatenation.
         k_cache: `[pages, page_size, Hkv, D]`, with any strides, in any of q's dtypes or FP8. It is read in place.
         v_cache: `[pages, page_size, Hkv, Dv]`, in the dtype of `k_cache`.
         seq_lens: `[B]`; each sequence's keys, the new tokens included. 0 marks a padding row, whose output is 0.
@@ -87,19 +88,23 @@ def _in_full(arguments: Arguments, plain: bool) -> Sequence[Any]:
 
 def describe_paged(arguments: Arguments, cast: dtypes.Cast = dtypes.cast) -> Spec:
     """Check the arguments, and cast q if autocast asks for it."""
-    q = check_data("q", arguments["q"])
-    device, q_shape = q.device, q.shape
-    if q.requires_grad:
+    given = arguments["q"]
+    q, q_rope = queries.check_pair(given) if queries.is_pair(given) else (check_data("q", given), None)
+    device, q_shape = q.device, tuple(q.shape)
+    if q.requires_grad or (q_rope is not None and q_rope.requires_grad):
         checks.refuse_gradient("q")
     if len(q_shape) != (4 if arguments["cu_seqlens_q"] is None else 3):
         raise ValueError(
             f"q has shape {list(q_shape)}; it must be [batch, length, heads, head_dim], "
             "or [tokens, heads, head_dim] if and only if cu_seqlens_q is given"
         )
+    if q_rope is not None:
+        q_shape = (*q_shape[:-1], q_shape[-1] + q_rope.shape[-1])
+        arguments = arguments if arguments["scale"] is not None else {**arguments, "scale": q_shape[-1] ** -0.5}
     kv = KV.checked_caches(arguments, device)
     sequences = Sequences.checked(arguments, q, kv)
     batch = sequences.batch(q)
-    kv.check_read_by(q, batch)
+    kv.check_read_by(q_shape, batch)
     mask, score = Mask.checked(arguments, q, kv.k), Score.checked(arguments, q, kv.k, batch)
     scales = NO_SCALES
     if q.itemsize == 1 or kv.k.itemsize == 1:
@@ -117,4 +122,6 @@ def describe_paged(arguments: Arguments, cast: dtypes.Cast = dtypes.cast) -> Spe
             checks.refuse_gradient("out")
         out_dtype = out.dtype
     q, out_dtype = q if dtype is q.dtype else cast(q, dtype), out_dtype or dtypes.default_out_dtype(dtype)
-    return Spec(q, kv, sequences, mask, score, scales, out_dtype, return_lse, forced_backend(), batch_invariant)
+    q_rope = q_rope if q_rope is None or q_rope.dtype is dtype else cast(q_rope, dtype)
+    options = out_dtype, return_lse, forced_backend(), batch_invariant
+    return Spec(q, kv, sequences, mask, score, scales, *options, q_rope=q_rope)

@@ -98,6 +98,7 @@ def step_writes_directly(call: StepCall, out: Tensor) -> bool:
 
 def describe_step(arguments: Arguments, cast: dtypes.Cast = dtypes.cast) -> StepCall:
     """Check the arguments, and cast q, k and v if autocast asks for it."""
+    check_data("q", arguments["q"])  # which is not a pair here
     call = paged.describe_paged(arguments, cast)
     collisions.check_storable(call.kv, call.scales)
     q, offsets, new = call.q, call.sequences.cu_seqlens_q, []

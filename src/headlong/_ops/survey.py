@@ -1,4 +1,5 @@
-"""Reads a call's signature: everything about its arguments but the tensors' addresses, of which the alignment counts.
+"""Reads a call's signature: everything about its arguments but the tensors' addresses, of which the alignment counts,
+and whether v starts where k does: a kernel may then read both from one tile.
 
 A loop over the arguments would take a third of an eager call's host time. So a function with no loop is generated for
 each structure: which arguments are given, and their types. Its source holds no value of the caller's.
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from headlong._core.calls import size_class
 from headlong._core.checks import PLAIN_TYPES
-from headlong._core.records import QKNorm, Quantized, Rope
+from headlong._core.records import LatentCache, QKNorm, Quantized, Rope
 from headlong._ops.library import SIMPLE_TYPES
 from headlong._ops.resizing import first_sizes
 
@@ -23,12 +24,15 @@ Signature = tuple[tuple[object, ...], Sizes, tuple[Tensor, ...], list[int]]
 Survey = Callable[[Iterable[Any]], Signature | None]
 
 _MOST_TESTS = 256  # room for the most parts of a merge that one launch takes
-_RECORDS = (Quantized, QKNorm, Rope)
+_RECORDS = (Quantized, LatentCache, QKNorm, Rope)
 _TYPE_NAMES = {kind: kind.__name__ for kind in (*SIMPLE_TYPES, *_RECORDS, tuple, list)}
 
 
-def survey_for(arguments: Any) -> Survey | None:
-    """`arguments` is a dict or a sequence. None if one of them is not understood here."""
+def survey_for(arguments: Any, shared: tuple[Any, ...] = ()) -> Survey | None:
+    """`arguments` is a dict or a sequence. None if one of them is not understood here.
+
+    In a sequence, `shared` has the places of k and v.
+    """
     named: dict[Any, Any] = arguments if type(arguments) is dict else dict(enumerate(arguments))
     writer, (rows, batch, expected) = _Writer(), first_sizes(named)
     variables = {name: f"v{place}" for place, name in enumerate(named)}
@@ -36,10 +40,13 @@ def survey_for(arguments: Any) -> Survey | None:
     if not all(writer.add(variables[name], value, expected.get(name)) for name, value in named.items()):
         return None
     key = [part for part in writer.key if part != bound]
+    shared = shared or (("k_cache", "v_cache") if "k_cache" in named else ("k", "v"))
+    if None not in (both := [writer.firsts.get(variables.get(name, "")) for name in shared]):
+        key.append("{}_at == {}_at".format(*both))
     sizes = "0, 0, 0"
     if expected:
         key += "size_class(rows)", "size_class(batch)", f"size_class({bound} if {bound} < rows else rows)"
-        writer.steps.append(f"rows, batch = {variables[rows]}_0, {variables[batch]}_0")
+        writer.steps.append(f"rows, batch = {writer.firsts[variables[rows]]}_0, {writer.firsts[variables[batch]]}_0")
         sizes = f"rows, batch, {bound}"
     lines = [
         f"{_listed(variables.values())} = values",
@@ -57,6 +64,7 @@ class _Writer:
         self.steps: list[str] = []
         self.key: list[str] = []
         self.tensors: list[str] = []
+        self.firsts: dict[str, str] = {}  # the first tensor of each value that has one
 
     def add(self, name: str, value: Any, first_size: str | None = None) -> bool:
         """Of a tensor that should have a `first_size`, the key holds only how far it is from that."""
@@ -67,6 +75,7 @@ class _Writer:
             if not value.dim():  # so has no first size, and a tensor that has one must not take its place
                 self.tests.append(f"not {name}.dim()")
             self.tensors.append(name)
+            self.firsts[name] = name
             self.steps.append(f"{name}_at = {name}.data_ptr()")
             self.key += [f"{name}.{each}" for each in ("stride()", "dtype", "device", "requires_grad", "is_neg()")]
             self.key.append(f"{name}_at & 15")
@@ -90,8 +99,10 @@ class _Writer:
                 parts = {f"[{index}]": part for index, part in enumerate(value)}
             for place, (path, part) in enumerate(parts.items()):
                 self.tests.append(f"({name}p{place} := {name}{path}) is not ...")  # which only names it
-                if not self.add(f"{name}p{place}", part):
+                if not self.add(f"{name}p{place}", part, first_size):
                     return False
+            if first := self.firsts.get(f"{name}p0"):
+                self.firsts[name] = first
         return True
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from headlong._core.calls import RotateCall, StepCall, StoreCall
 from headlong._core.limits import MAX_LENGTH
+from headlong._core.sparse import SparseCall
 from headlong._core.spec import Scales, Spec, ancestors
 
 
@@ -67,6 +68,19 @@ def _check_trees(call: Spec, draft: Tensor) -> None:
     parent = torch.where(earlier, column, -1).amax(1)
     inherited = rows[(torch.arange(len(rows), device=call.device) - query + parent).clamp(0, len(rows) - 1)]
     refuse((column < parent[:, None]) & (rows != inherited), "as in the row of the token's last ancestor")
+
+
+def check_sparse_values(call: SparseCall) -> None:
+    """The call's k and indices may have the ranks that the caller gave them."""
+    if not checks_wanted(call.q):
+        return
+    indices, counts, entries, rows = call.indices, call.counts, call.indices.shape[-1], call.k.shape[:-2].numel()
+    past = indices.long() >= rows
+    if counts is not None:
+        _refuse("counts", counts, (counts < 0) | (counts > entries), f"from 0 to {entries}, the entries of a query")
+        past &= torch.arange(entries, device=call.device) < counts.view(len(counts), *[1] * (indices.dim() - 1))
+    if not call.flash_mla:
+        _refuse("indices", indices, past, f"below {rows}, the rows in k, or negative to be skipped")
 
 
 def check_store_values(call: StoreCall) -> None:

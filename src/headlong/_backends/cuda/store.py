@@ -31,7 +31,11 @@ def source(source_format: torch.dtype, cache_format: torch.dtype, columns: int, 
 
 
 def decline(call: StoreCall) -> str | None:
-    features = {"an fp64 cache": call.cache.k.dtype == torch.float64, **call.scales.features()}
+    features = {
+        "an fp64 cache": call.cache.k.dtype == torch.float64,
+        "latent rows": call.v is None,
+        **call.scales.features(),
+    }
     if (reason := registry.SCATTER.decline(call.k, features=features)) is not None:
         return reason
     if call.scales.k.dynamic and _threads_a_head(call) > 32:

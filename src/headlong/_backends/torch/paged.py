@@ -10,7 +10,7 @@ from torch import Tensor
 from headlong._backends.torch import forward
 from headlong._backends.torch.forward import INVARIANT_TILES, Forward, Tiles, dense_part, round_up, slices, take
 from headlong._core import torch_compat
-from headlong._core.calls import Plan
+from headlong._core.calls import JOINED_Q, Plan
 from headlong._core.limits import lse_dtype, sum_scale
 from headlong._core.spec import KV, Scale, Scales, Spec
 
@@ -23,12 +23,14 @@ def decline(call: Spec) -> str | None:
 
 
 def plan(call: Spec) -> Plan:
-    q = call.q.new_empty(()).expand(1, call.most_queries, *call.q.shape[-2:])
+    q = call.q.new_empty(()).expand(1, call.most_queries, call.q.shape[-2], call.head_dim)
     tiles = _choose_tiles(call._replace(q=q, kv=_shapes(call, 1)))
-    return Plan(f"PyTorch matmuls and an online softmax over gathered pages, in {lse_dtype(call.q.dtype)}", str(tiles))
+    kernel = f"PyTorch matmuls and an online softmax over gathered pages, in {lse_dtype(call.q.dtype)}"
+    return Plan(kernel, str(tiles), () if call.q_rope is None else (JOINED_Q,))
 
 
 def run(call: Spec, out: Tensor, lse: Tensor | None) -> None:
+    call = call.joined()
     q, tokens, heads = call.q, call.q.shape[:-2].numel(), call.q.shape[-2]
     if (offsets := call.sequences.cu_seqlens_q) is None:
         offsets = torch.arange(call.batch + 1, device=call.device) * call.q.shape[1]

@@ -2,9 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from headlong._backends.torch.quantize import find_scale, saturated
 from headlong._core.calls import Plan, StoreCall
+from headlong._core.latent import Layout, layout_of
 from headlong._core.limits import FP8_DTYPES, MIN_SCALE, lse_dtype
 from headlong._core.spec import Scale
 
@@ -33,13 +35,29 @@ def run(call: StoreCall) -> None:
         tokens = tokens.flatten(0, -3)[source].to(cache.dtype)
         cache[slots // page_size, slots % page_size] = torch.where(kept.any(), tokens, cache[0, 0])
 
-    for tokens, cache, scale in ((call.k, call.cache.k, call.scales.k), (call.v, call.cache.v, call.scales.v)):
+    if (layout := layout_of(call.cache.k)) is not None:
+        for tokens, part in zip(_encode(call.k, layout), layout.parts(call.cache.k), strict=True):
+            put(tokens.view(torch.uint8), part[:, :, None])
+        return
+    for tokens, cache, scale in call.sides():
         if scale.dynamic and scale.tensor is not None:
             put(found := find_scale(tokens, (-1,), cache.dtype, MIN_SCALE), scale.tensor)
             scale = Scale(1.0, found)
         if cache.dtype in FP8_DTYPES:  # PyTorch indexes FP8 only on some devices
             tokens, cache = _quantize(tokens, cache.dtype, scale).view(torch.uint8), cache.view(torch.uint8)
         put(tokens, cache)
+
+
+def _encode(rows: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the rows' FP8 columns, scales and bf16 columns, each contiguous."""
+    rows = rows.float().contiguous()
+    blocks = rows[..., : layout.fp8_dim].unflatten(-1, (layout.blocks, layout.block))
+    # 448 is 1.75 × 2^8, so the exponent is 8 less than the size's, or 7 less if the sum carries.
+    exponents = (blocks.abs().nan_to_num_(0, 0, 0).amax(-1).view(torch.int32) + 0x1FFFFF >> 23) - 8
+    scales = (exponents.clamp_(min=127 + layout.least_exponent) << 23).view(torch.float32)
+    fp8 = saturated(blocks, scales[..., None], torch.float8_e4m3fn).to(torch.float8_e4m3fn).flatten(-2)
+    rope = rows[..., layout.fp8_dim :].bfloat16().contiguous()
+    return fp8, pad(exponents.byte(), (0, 1)) if layout.e8m0 else scales, rope
 
 
 def _quantize(tokens: Tensor, dtype: torch.dtype, scale: Scale) -> Tensor:

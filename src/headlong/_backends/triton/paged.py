@@ -11,7 +11,7 @@ from headlong._backends.triton.forward import ForwardPass, describe_shape
 from headlong._backends.triton.forward_tiles import FEW_QUERIES
 from headlong._backends.triton.kernels.formats import raw_view
 from headlong._backends.triton.kernels.sequences import ANY_LENGTH, Cache, describe_batch
-from headlong._core.calls import Plan
+from headlong._core.calls import JOINED_Q, Plan
 from headlong._core.spec import Spec
 
 
@@ -20,6 +20,9 @@ def decline(call: Spec) -> str | None:
 
 
 def plan(call: Spec) -> Plan:
+    if call.q_rope is not None:
+        whole = call.q.new_empty(*call.q.shape[:-1], call.head_dim)
+        return plan(call._replace(q=whole, q_rope=None))._replace(copies=(JOINED_Q,))
     out = torch.empty((*call.q.shape[:-1], call.v.shape[-1]), dtype=call.out_dtype, device="meta")
     first, *others = (one.plan() for one in _choose_passes(call, out, devices.describe(call.device)))
     if not others:
@@ -29,7 +32,7 @@ def plan(call: Spec) -> Plan:
 
 
 def run(call: Spec, out: Tensor, lse: Tensor | None) -> None:
-    for step in prepare(call, out, lse, devices.describe(call.device)):
+    for step in prepare(call.joined(), out, lse, devices.describe(call.device)):
         launch.start(step, call.device)
 
 

@@ -11,6 +11,8 @@ _TILE = 2048  # elements: one 16-byte store of FP8 for each thread
 
 
 def decline(call: StoreCall) -> str | None:
+    if call.v is None:
+        return "it does not store latent rows"
     return devices.decline(call.device, call.k, call.cache.k)
 
 

@@ -47,8 +47,9 @@ def _few_copies(monkeypatch, one_thread):
 
 def test_the_rows_on_a_gpu():
     tables = models.tables(Settings(torch.device("cuda"), torch.bfloat16, 1))
-    counts = {"train-forward": 18, "train-backward": 18, "serve": 17, "mla": 3, "cascade": 1, "fp8-cache": 1}
+    counts = {"train-forward": 18, "train-backward": 18, "serve": 17, "mla": 7, "cascade": 1, "fp8-cache": 1}
     counts |= {"tree": 3, "dynamic": 5, "sweep": 4 * (13 * 8 - 3)}
+    counts |= {"sparse-backward": 2, "wide-forward": 1, "wide-backward": 1}
     for name, count in {"mask-blocks": 4, "mask-ranges": 3, "builtin": 4, "mask-dense": 1}.items():
         counts |= {f"{name}-forward": count, f"{name}-backward": count}
     rows = [row for table in tables for row in table.rows]
@@ -60,6 +61,7 @@ def test_the_rows_on_a_gpu():
         "mask-ranges-backward-shared-prompt-1x8k-32/8-128-ranges",
         "builtin-forward-alibi-1x8k-32/8-128-causal-alibi-score_mod",
         "serve-32-new-1x64k-32/8-128-bf16",
+        "mla-sparse-decode-tp8-64x2kof1024k-16/1-576-fp8",
         "sweep-8/1-8x128k-4k-new",
     } <= set(rows)
     assert {name for table in tables for name in table.candidates} <= set(CANDIDATE_NAMES)

@@ -44,7 +44,8 @@ def test_every_suite_as_tables_and_as_json(command, tmp_path, saved):
     errors = ["fp8-ones", "fp8-random", "fp8-shifted", "fp8-arithmetic", "fp8-total", "outliers"]
     models = ["train", "mask-blocks", "mask-ranges", "builtin", "mask-dense"]
     models = [f"{name}-{word}" for name in models for word in ("forward", "backward")]
-    models += ["serve", "mla", "cascade", "fp8-cache", "tree", "dynamic", "sweep"]
+    models += ["serve", "mla", "sparse-backward", "wide-forward", "wide-backward"]
+    models += ["cascade", "fp8-cache", "tree", "dynamic", "sweep"]
     assert list(tables) == [
         "forward", "window", *backwards, "decode", *comparisons, "step", "bandwidth", "fp8", "fp8-other", "quantize",
         *errors, "scaling", "scaling-decode", "scaling-memory", "generate", *models, "host", "new-shapes",
@@ -64,10 +65,16 @@ def test_every_suite_as_tables_and_as_json(command, tmp_path, saved):
             assert row in out
             assert {result["status"] for result in candidates.values()} == {"ok"}
 
-    beside = ["sdpa"] * 6 + ["headlong-base"] * 4 + ["floor"] * 2 + ["headlong-base"] * 4 + ["floor"]
-    for name, peer in zip(models, beside, strict=True):
+    rates = ["sparse-backward", "wide-forward", "wide-backward"]
+    for name in rates:
         table = tables.pop(name)
-        speedups = {row: found[peer]["value"] / found["headlong"]["value"] for row, found in table["rows"].items()}
+        assert table["unit"] == "GFLOP/s"
+        assert all(0 < found["headlong"]["error"] < 2**-16 for found in table["rows"].values())
+    beside = ["sdpa"] * 6 + ["headlong-base"] * 4 + ["floor"] * 2 + ["headlong-base"] * 4 + ["floor"]
+    for name, peer in zip([name for name in models if name not in rates], beside, strict=True):
+        table = tables.pop(name)
+        rows = {row: found for row, found in table["rows"].items() if "mla-sparse" not in row}  # which have no floor
+        speedups = {row: found[peer]["value"] / found["headlong"]["value"] for row, found in rows.items()}
         assert table["ratios"][f"{peer}/headlong"]["rows"] == speedups
         assert all(0 < found["headlong"]["error"] < 2**-16 for found in table["rows"].values())
 

@@ -96,13 +96,13 @@ def preparer(problem: Problem, settings: Settings) -> Prepare:
         bound = bind_backward(bind_forward, problem, inputs, dout)._replace(note=note)
         checked = checked_burst(bound, reference, device, REST_SECONDS)
         if name.endswith(DETERMINISTIC):
-            _check_repeats(bound)
+            check_repeats(bound)
         return checked
 
     return prepare
 
 
-def _check_repeats(bound: Bound) -> None:
+def check_repeats(bound: Bound) -> None:
     with bound.context():
         if not all(map(torch.equal, bound.call(), bound.call())):
             raise WrongOutput("two runs gave different gradients")

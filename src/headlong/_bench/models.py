@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from headlong._bench import backward, decode, forward, patterns, sweep
-from headlong._bench.candidates import ALL_OURS, AUTOMATIC
+from headlong._bench import backward, decode, forward, patterns, sparse, sweep
+from headlong._bench.candidates import ALL_OURS, AUTOMATIC, DETERMINISTIC
 from headlong._bench.paged_candidates import PAGED_CANDIDATES, headlong_cascade
-from headlong._bench.problems import PagedProblem, Problem
+from headlong._bench.problems import PagedProblem, Problem, SparseProblem
 from headlong._bench.results import FLOOR, Results, Settings, Table
 from headlong._bench.timing import REST_SECONDS, Prepare, capturable_stream, microseconds, time_against_base
 from headlong._bench.vllm_candidates import FLASH_MLA, VLLM_FA3
@@ -27,7 +27,9 @@ class Shapes(NamedTuple):
 
     train: Mapping[str, Problem]
     serve: Mapping[str, PagedProblem]
-    latent: Mapping[str, PagedProblem]
+    latent: Mapping[str, PagedProblem | SparseProblem]
+    sparse: Mapping[str, SparseProblem]  # for training
+    wide: Mapping[str, Problem]
     cascade: Mapping[str, PagedProblem]
     fp8_prefill: Mapping[str, PagedProblem]
     tree: Mapping[str, PagedProblem]
@@ -96,11 +98,20 @@ def _gpu_shapes(dtype: torch.dtype) -> Shapes:
     def among(*names: str) -> dict[str, PagedProblem]:
         return {name: serve[name] for name in names}
 
-    latent = {
+    prefills = {
+        "sparse-prefill": SparseProblem(2 * K, 128, 2 * K, 32 * K),
+        "sparse-prefill-tp8": SparseProblem(2 * K, 16, 2 * K, 32 * K),
+    }
+    latent: dict[str, PagedProblem | SparseProblem] = {
         "decode-tp8": cached(64, 1, 4 * K, 16, 1, 576, latent=True),
         "decode": cached(64, 1, 4 * K, 128, 1, 576, latent=True),
         "2-drafts": cached(64, 2, 4 * K, 128, 1, 576, latent=True),
+        **prefills,
+        "sparse-decode": SparseProblem(256, 128, 2 * K, K * K, fp8=True),
+        "sparse-decode-tp8": SparseProblem(64, 16, 2 * K, K * K, fp8=True),
     }
+    top_k = {label.removeprefix("sparse-"): problem for label, problem in prefills.items()}
+    wide = {"gemma4-global": train["gemma4-global"]}
     trees = among("4-drafts", "16-drafts") | {"64-drafts": cached(8, 64, 4 * K, *llama)}
     dynamic = among("decode-llama3-8b", "decode-llama3-70b-tp8", "16-drafts", "32-new", "2k-new")
     masks = {
@@ -110,7 +121,7 @@ def _gpu_shapes(dtype: torch.dtype) -> Shapes:
         "neighbourhood": _full(1, 8 * K, 16, 16, 128, pattern=patterns.neighbourhood(64, 8)),
     }
     causal = _causal(1, 8 * K, *llama)
-    return Shapes(train, serve, latent, among("8k-shared"), among("2k-new"), trees, dynamic, masks, causal)
+    return Shapes(train, serve, latent, top_k, wide, among("8k-shared"), among("2k-new"), trees, dynamic, masks, causal)
 
 
 def _cpu_shapes(dtype: torch.dtype) -> Shapes:
@@ -118,13 +129,17 @@ def _cpu_shapes(dtype: torch.dtype) -> Shapes:
     train = {"decoder": _causal(2, 64, *heads, value_dim=16), "cross": _full(2, 64, *heads, keys=48, bias=True)}
     drafts = {"7-drafts": cached(2, 7, 64, *heads)}
     serve = drafts | {"mixed": _mixed(cached(2, 1, 64, *heads), 16, 128)}
-    latent = {"decode": cached(2, 1, 64, 4, 1, 576, latent=True)}
+    top_k, wide = {"prefill": SparseProblem(8, 4, 16, 64)}, {"decoder": _causal(1, 32, 2, 1, 512)}
+    latent: dict[str, PagedProblem | SparseProblem] = {
+        "decode": cached(2, 1, 64, 4, 1, 576, latent=True),
+        "sparse-decode": SparseProblem(2, 4, 16, 64, fp8=True),
+    }
     cascade = {"64-shared": cached(4, 1, 80, *heads, shared=64)}
     masks = {
         "block-diffusion": _full(1, 192, *heads, pattern=patterns.block_diffusion(96, 8)),
         "neighbourhood": _full(1, 192, *heads, pattern=patterns.neighbourhood(16, 2)),
     }
-    return Shapes(train, serve, latent, cascade, drafts, drafts, drafts, masks, _causal(1, 192, *heads))
+    return Shapes(train, serve, latent, top_k, wide, cascade, drafts, drafts, drafts, masks, _causal(1, 192, *heads))
 
 
 def tables(settings: Settings) -> list[Table]:
@@ -141,6 +156,20 @@ def tables(settings: Settings) -> list[Table]:
 
     def serve(problem: PagedProblem, names: Sequence[str]) -> Results:
         return decode.measure(problem, problem.draw(settings.device, settings.dtype), settings, names, _rest(problem))
+
+    def mla(problem: PagedProblem | SparseProblem, names: Sequence[str]) -> Results:
+        return serve(problem, names) if isinstance(problem, PagedProblem) else train(sparse.measure, problem, names)
+
+    def throughput(
+        name: str, title: str, problems: Mapping[str, Any], measure: Callable[..., Results], factor: float, *peers: str
+    ) -> Table:
+        unit, unit_size = settings.throughput_unit
+
+        def rated(problem: Problem | SparseProblem, names: Sequence[str]) -> Results:
+            work = factor * problem.operations() / unit_size
+            return measure(problem, settings, lambda seconds: work / seconds, names)
+
+        return table(name, title, problems, rated, *peers)._replace(unit=unit, speedups=False)
 
     def against(changes: Mapping[str, Any], binders: decode.Binders = PAGED_CANDIDATES) -> Callable[..., Results]:
         def measure(problem: PagedProblem, names: Sequence[str]) -> Results:
@@ -187,6 +216,8 @@ def tables(settings: Settings) -> list[Table]:
         "alibi": shapes.causal._replace(alibi=True, as_score_mod=True),
     }
     dense = {"causal": masked._replace(form="dense")}
+    more, repeatable = backward.OPERATIONS_FACTOR, on_gpu(f"cuda{DETERMINISTIC}")
+    any_width = on_gpu("cudnn", "efficient") or ("sdpa",)
     return [
         table("train-forward", "Forward", shapes.train, partial(train, forward.measure), *both, *on_gpu(VLLM_FA3)),
         table("train-backward", "Backward", shapes.train, partial(train, backward.measure), *both),
@@ -195,7 +226,12 @@ def tables(settings: Settings) -> list[Table]:
         *passes_against("builtin", "A mask or a score_mod against the built-in option", spelled_out, _with_builtins),
         *passes_against("mask-dense", "A dense causal mask against no mask", dense, _without_mask),
         table("serve", "Serving", shapes.serve, serve, FLOOR, *on_gpu(VLLM_FA3, "flashinfer", "xqa")),
-        table("mla", "Serving with MLA", shapes.latent, serve, FLOOR, *on_gpu(VLLM_FA3, FLASH_MLA)),
+        table("mla", "Serving with MLA", shapes.latent, mla, FLOOR, *on_gpu(VLLM_FA3, FLASH_MLA)),
+        throughput(
+            "sparse-backward", "Sparse MLA, backward", shapes.sparse, sparse.measure_backward, more, *repeatable
+        ),
+        throughput("wide-forward", "Head dim 512, forward", shapes.wide, forward.measure, 1, *any_width),
+        throughput("wide-backward", "Head dim 512, backward", shapes.wide, backward.measure, more, *any_width),
         table(
             "cascade",
             "A shared prefix in two calls and a merge, against one call",

@@ -1,4 +1,4 @@
-"""The shapes that are measured, dense, packed or over a paged cache, and their inputs."""
+"""The shapes that are measured, dense, packed, sparse or over a paged cache, and their inputs."""
 
 from collections.abc import Callable
 from itertools import accumulate
@@ -15,6 +15,9 @@ COLD_BYTES = 256 << 20
 MAX_COPIES = 64
 
 LATENT_DIM = 512  # MLA's values are the first columns of its keys
+ROPE_DIM = 64  # the other columns
+SCALE_GROUP = 128  # latent columns that share a scale, in DeepSeek-V3.2's FP8 rows
+_SPARSE_PAGE_SIZE = 64
 
 FORMAT_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 FORMAT_NAMES |= {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
@@ -260,3 +263,57 @@ class PagedProblem(NamedTuple):
         block_table[1:, :shared] = block_table[0, :shared]
         q, offsets = self.draw_queries(device, dtype), indices(self.starts) if self.packed else None
         return PagedInputs(q, caches, indices(self.lengths), block_table, offsets)
+
+
+class SparseInputs(NamedTuple):
+    q: Tensor  # [T, H, 576]
+    caches: list[Tensor]  # equal copies of the rows, `[keys, 1, 576]`, or in FP8 bytes `[pages, 64, 1, 656]`
+    indices: Tensor  # int32 [T, top_k]
+
+
+class SparseProblem(NamedTuple):
+    """Sparse MLA: each token attends to its own random `top_k` of `keys` latent rows."""
+
+    tokens: int
+    heads: int
+    top_k: int
+    keys: int
+    fp8: bool = False  # DeepSeek-V3.2's rows
+
+    @property
+    def name(self) -> str:
+        size = f"{short(self.tokens)}x{short(self.top_k)}of{short(self.keys)}"
+        return f"{size}-{self.heads}/1-{LATENT_DIM + ROPE_DIM}" + ("-fp8" if self.fp8 else "")
+
+    def operations(self) -> int:
+        return 2 * (2 * LATENT_DIM + ROPE_DIM) * self.heads * self.tokens * self.top_k
+
+    def rows(self, inputs: SparseInputs, tokens: Tensor) -> Tensor:
+        """Return the keys of some tokens in fp64, `[tokens, top_k, 576]`."""
+        rows = inputs.caches[0].flatten(0, -2)[inputs.indices[tokens]]
+        if not self.fp8:
+            return rows.double()
+        data, scales, rope = rows.tensor_split([LATENT_DIM, -2 * ROPE_DIM], -1)
+        scales = scales.view(torch.float32).repeat_interleave(SCALE_GROUP, -1)
+        return torch.cat([data.view(torch.float8_e4m3fn).double() * scales, rope.view(torch.bfloat16).double()], -1)
+
+    def draw(self, device: torch.device, dtype: torch.dtype) -> SparseInputs:
+        generator = torch.Generator(device).manual_seed(0)
+        q, rows = (
+            torch.randn(*shape, LATENT_DIM + ROPE_DIM, generator=generator, device=device, dtype=dtype)
+            for shape in ((self.tokens, self.heads), (self.keys, 1))
+        )
+        indices = q.new_empty(self.tokens, self.top_k, dtype=torch.int32)
+        for own in indices:
+            own.copy_(torch.randperm(self.keys, generator=generator, device=device)[: self.top_k])
+        if self.fp8:  # in parts, since the steps are in fp32
+            rows = torch.cat([_fp8_rows(part) for part in rows.chunk(16)]).unflatten(0, (-1, _SPARSE_PAGE_SIZE))
+        read = rows.nbytes // self.keys * min(self.keys, indices.numel())
+        return SparseInputs(q, [rows, *(rows.clone() for _ in range(cold_copies(read) - 1))], indices)
+
+
+def _fp8_rows(rows: Tensor) -> Tensor:
+    groups = rows[..., :LATENT_DIM].float().unflatten(-1, (-1, SCALE_GROUP))
+    scales = groups.abs().amax(-1) / torch.finfo(torch.float8_e4m3fn).max
+    parts = (groups / scales[..., None]).to(torch.float8_e4m3fn).flatten(-2), scales, rows[..., LATENT_DIM:].bfloat16()
+    return torch.cat([part.view(torch.uint8) for part in parts], -1)

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from headlong._bench.candidates import Unavailable
-from headlong._bench.problems import Inputs, PagedProblem, Problem
+from headlong._bench.problems import LATENT_DIM, Inputs, PagedProblem, Problem, SparseInputs, SparseProblem
 
 SCORES_AT_ONCE = 2**26  # 512 MB
 QUERIES_AT_ONCE = 128  # for gradients; their scores take 512 MB with 32 heads and 16k keys
 EVENLY_SAMPLED_TOKENS = 512
 SAMPLED_QUERIES = 16  # of each sequence, roughly
+SAMPLED_SPARSE_TOKENS = 64  # roughly
+SPARSE_TOKENS_AT_ONCE = 8  # their keys take 75 MB with a top-k of 2048
 
 # The largest relative L2 error allowed in any one row. Rounding P and the output costs a 16-bit kernel
 # about half an epsilon; these are two. In fp32 the sums' own rounding counts for more.
@@ -236,3 +238,34 @@ class DropoutReference:
                 raise WrongOutput(f"{name} is off by {error:.2g} of its mean, and has {spread:.2g} times the spread")
             worst = max(worst, error)
         return worst
+
+
+class SparseReference:
+    """Compares a sample of the tokens, and the others need only be finite. With `dout` it checks dq and all of dk."""
+
+    def __init__(self, problem: SparseProblem, inputs: SparseInputs, dout: Tensor | None = None) -> None:
+        tokens = torch.arange(problem.tokens, device=inputs.q.device)
+        # An odd step, so that the tokens fall all over a kernel's tiles.
+        self._sampled = (tokens % (problem.tokens // SAMPLED_SPARSE_TOKENS | 1) == 0) | (tokens == problem.tokens - 1)
+        self._dk = None if dout is None else torch.zeros_like(inputs.caches[0], dtype=torch.float64)
+        self._dtype, parts = inputs.q.dtype, []
+        for chosen in (tokens[self._sampled] if dout is None else tokens).split(SPARSE_TOKENS_AT_ONCE):
+            q, k = (
+                x.requires_grad_(dout is not None) for x in (inputs.q[chosen].double(), problem.rows(inputs, chosen))
+            )
+            result = (q @ k.mT / math.sqrt(q.shape[-1])).softmax(-1) @ k[..., :LATENT_DIM]
+            if dout is not None and self._dk is not None:
+                result, dk = torch.autograd.grad(result, (q, k), dout[chosen].double())
+                self._dk[:, 0].index_add_(0, inputs.indices[chosen].flatten(), dk.flatten(0, 1))
+            parts.append(result[self._sampled[chosen]])
+        self._expected = torch.cat(parts)  # of the output, or of dq
+
+    def check(self, results: Any, precision: torch.dtype | None = None) -> float:
+        """Return the relative error of the worst row of the output, or of `(dq, dk)`. Unnamed keys' dk must be 0."""
+        limit = ERROR_LIMITS[precision or self._dtype]
+        name, rows = ("the output", results) if self._dk is None else ("dq", results[0])
+        check_shape_and_finite(name, rows, (len(self._sampled), *self._expected.shape[1:]))
+        error = check_rows(f"the sample of {name}", rows[self._sampled], self._expected, limit)
+        if self._dk is None:
+            return error
+        return max(error, check_rows("dk", results[1], self._dk, limit, self._dk.norm(dim=-1).clamp(min=1e-300)))

@@ -1,6 +1,7 @@
 """vLLM's builds of FlashAttention-3 and FlashMLA. Their plans are not timed: an engine makes one for all layers."""
 
 from collections.abc import Callable
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -8,9 +9,12 @@ from torch import Tensor
 
 from headlong._bench.candidates import Bound, Unavailable, flash_options, import_any, require_gpu
 from headlong._bench.paged_candidates import rotating
-from headlong._bench.problems import LATENT_DIM, Inputs, PagedInputs, PagedProblem, Problem
+from headlong._bench.problems import LATENT_DIM, Inputs, PagedInputs, PagedProblem, Problem, SparseInputs, SparseProblem
 
 VLLM_FA3, FLASH_MLA = "vllm-fa3", "flashmla"
+
+_FLASH_MLA_MODULES = ("vllm.third_party.flashmla.flash_mla_interface",)
+_LEAST_DECODE_HEADS = 64  # of FlashMLA over FP8 rows
 
 
 def _flash_attention() -> Any:
@@ -75,14 +79,54 @@ def _flash_mla(problem: PagedProblem, inputs: PagedInputs) -> Bound:
     require_gpu(inputs.q)
     if not problem.latent:
         raise Unavailable("it serves only MLA")
-    module = import_any(("vllm.third_party.flashmla.flash_mla_interface",))
+    module = import_any(_FLASH_MLA_MODULES)
     plan, _ = module.get_mla_metadata()  # which the first call fills
     arguments = inputs.block_table, inputs.seq_lens, LATENT_DIM, plan
     return rotating(inputs, lambda k, v: module.flash_mla_with_kvcache(inputs.q, k, *arguments, causal=True)[0])
+
+
+def _sparse(problem: SparseProblem, inputs: SparseInputs) -> Bound:
+    """As in vLLM's own sparse back end: each token is a sequence over pages of one row, and there is no plan."""
+    require_gpu(q := inputs.q)
+    if problem.fp8:
+        raise Unavailable("it cannot read these FP8 rows")
+    attend = _flash_attention().flash_attn_varlen_func
+    caches = cycle({"k": rows[:, None, :, LATENT_DIM:], "v": rows[:, None, :, :LATENT_DIM]} for rows in inputs.caches)
+    arguments = {
+        "q": q[..., LATENT_DIM:],
+        "q_v": q[..., :LATENT_DIM],
+        "max_seqlen_q": 1,
+        "cu_seqlens_q": torch.arange(problem.tokens + 1, dtype=torch.int32, device=q.device),
+        "max_seqlen_k": problem.top_k,
+        "seqused_k": inputs.indices.new_full((problem.tokens,), problem.top_k),
+        "block_table": inputs.indices,
+        "softmax_scale": q.shape[-1] ** -0.5,
+    }
+    return Bound(lambda: attend(**next(caches), **arguments, causal=True, fa_version=3), period=len(inputs.caches))
+
+
+def _sparse_flash_mla(problem: SparseProblem, inputs: SparseInputs) -> Bound:
+    """Its prefill reads 16-bit rows, and its decode FP8 ones. Padding q's heads for that is not timed."""
+    require_gpu(q := inputs.q)
+    module, caches, indices = import_any(_FLASH_MLA_MODULES), cycle(inputs.caches), inputs.indices[:, None]
+    if not problem.fp8:
+        scale = q.shape[-1] ** -0.5
+        return Bound(lambda: module.flash_mla_sparse_fwd(q, next(caches), indices, scale)[0], period=len(inputs.caches))
+    q = torch.nn.functional.pad(q, (0, 0, 0, max(_LEAST_DECODE_HEADS - problem.heads, 0)))[:, None]
+    arguments = None, None, LATENT_DIM, module.get_mla_metadata()[0]
+    return Bound(
+        lambda: module.flash_mla_with_kvcache(q, next(caches), *arguments, is_fp8_kvcache=True, indices=indices)[0],
+        output=lambda out: out[:, 0, : problem.heads],
+        period=len(inputs.caches),
+    )
 
 
 VLLM_CANDIDATES: dict[str, Callable[..., Bound]] = {VLLM_FA3: _dense}
 PAGED_VLLM_CANDIDATES: dict[str, Callable[[PagedProblem, PagedInputs], Bound]] = {
     VLLM_FA3: _paged,
     FLASH_MLA: _flash_mla,
+}
+SPARSE_VLLM_CANDIDATES: dict[str, Callable[[SparseProblem, SparseInputs], Bound]] = {
+    VLLM_FA3: _sparse,
+    FLASH_MLA: _sparse_flash_mla,
 }

@@ -20,11 +20,11 @@ def registered(one_thread):
 
 @pytest.fixture
 def aliases_undone(monkeypatch):
-    """Undoes the FlashAttention modules' `install()` after the test."""
+    """Undoes the drop-ins' `install()` after the test."""
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     monkeypatch.setattr(aliases._finder, "distributions", {})
     yield
-    for name in [name for name in sys.modules if name.startswith("flash_attn")]:
+    for name in [name for name in sys.modules if name.startswith(("flash_attn", "flash_mla"))]:
         del sys.modules[name]
 
 

@@ -63,7 +63,7 @@ class Target:
             ) % 16 == 0
         latent_shape = case.shared and case.dims in ((576, 512), (512, 512))
         if case.backward:
-            return latent_shape
+            return latent_shape and case.heads[0] <= 128 * case.heads[1]
         multiple = 16 if case.cache_dtype in FP8 else 8
         return (
             case.scales != "dynamic"

@@ -85,8 +85,8 @@ def sources(variant: Variant, output_format: torch.dtype) -> Sources:
         constants |= dict(input_format=dtype, threads=threads)
         return Source.of(kernel.path, constants, threads, shared_bytes, wgmma_header([width] * (width > 0), dtype))
 
-    key_bytes, p_bytes = 2 * TILE_KEYS * dim, 4 * TILE_KEYS * round_up(block_heads, 32)
-    held_bytes = 2 * block_heads * (dim + LATENT_VALUE_DIM) + p_bytes + _BARRIER_BYTES
+    key_bytes, ds_bytes = 2 * TILE_KEYS * dim, 2 * TILE_KEYS * PANEL_COLUMNS
+    held_bytes = 2 * block_heads * (dim + LATENT_VALUE_DIM) + ds_bytes + _BARRIER_BYTES
     stages = (SHARED_BYTES - held_bytes) // key_bytes
     dq = dict(head_dim=dim, heads=block_heads, stages=stages, shared_bytes=held_bytes + stages * key_bytes)
     sums = dict(head_dim=dim, folds_dv=variant.folds_dv)
@@ -120,7 +120,7 @@ def run(call: SparseBackwardCall, dq: Tensor, dk: Tensor, dv: Tensor | None, del
         readable(call.dout),
         sources(variant, call.out.dtype),
     )
-    (tokens, query_heads, _), (pages, page_size, kv_heads, _) = q.shape, forward.k.shape
+    (tokens, query_heads, _), (pages, page_size, kv_heads, _) = q.shape, k.shape
     count, entries, group = tokens * kv_heads, _padded_entries(call), query_heads // kv_heads
     chunk = min(variant.chunk_lists(entries, program.target.sms), count)
 
@@ -133,7 +133,7 @@ def run(call: SparseBackwardCall, dq: Tensor, dk: Tensor, dv: Tensor | None, del
     dq_arguments = dict(
         **{name: _map(x, group, variant.block_heads) for name, x in dict(q=q, dout=dout, dq=dq).items()},
         keys=heads(k),
-        page_size=divisor(max(page_size, 1)),
+        page_size=divisor(page_size),
         lse=call.lse.contiguous(),
         delta=delta,
         head_blocks=variant.head_blocks,
@@ -151,14 +151,13 @@ def run(call: SparseBackwardCall, dq: Tensor, dk: Tensor, dv: Tensor | None, del
             program, (ordered, places) = Program(call.device), rows[first : first + size].flatten().sort(stable=True)
             grid = -(-len(places) // _THREADS), 1
             program.add(kernels.sum, grid, rows=ordered, entries=places, terms=terms, sums=sums, count=len(places))
-    if len(sums):
-        grid = -(-sums.numel() // (16 * _THREADS)), 1
-        program.add(kernels.postprocess, grid, sums=sums, dk=dk, dv=dv, rows=len(sums))
+    grid = -(-sums.numel() // (16 * _THREADS)), 1
+    program.add(kernels.postprocess, grid, sums=sums, dk=dk, dv=dv, rows=len(sums))
     program.run()
 
 
 def _padded_entries(call: SparseBackwardCall) -> int:
-    return round_up(max(call.forward.indices.shape[2], 1), TILE_KEYS)
+    return round_up(call.forward.indices.shape[2], TILE_KEYS)
 
 
 def _inputs(call: SparseBackwardCall) -> Fields:

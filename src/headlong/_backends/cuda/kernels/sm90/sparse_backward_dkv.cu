@@ -35,21 +35,44 @@ DEVICE void load_operand(u32 (&words)[HEADS / 4], const uint4* from, bool wanted
   }
 }
 
-// Sends one of this thread's rows of a panel. Four lanes fill two sectors.
-DEVICE void send(bool active, float4* to, const float (&sums)[PANEL_COLUMNS / 2], int half) {
-#pragma unroll
-  for (int step = 0; step < PANEL_COLUMNS / 16; step++) {
-    const float* own = sums + 8 * step + 2 * half;
-    if constexpr (DETERMINISTIC) {
-      asm volatile(
-          "{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.f32 [%1], {%2, %3, %4, %5};}" ::"r"(u32{active}),
-          "l"(to + 4 * step), "f"(own[0]), "f"(own[1]), "f"(own[4]), "f"(own[5]));
-    } else {
-      asm volatile(
-          "{.reg .pred p; setp.ne.u32 p, %0, 0; @p red.global.add.v4.f32 [%1], {%2, %3, %4, %5};}" ::"r"(u32{active}),
-          "l"(to + 4 * step), "f"(own[0]), "f"(own[1]), "f"(own[4]), "f"(own[5]));
-    }
+// Predicated, since a branch would split the warp between two GEMMs.
+DEVICE void send(bool active, float4* to, const float (&four)[4]) {
+  if constexpr (DETERMINISTIC) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.f32 [%1], {%2, %3, %4, %5};}" ::"r"(u32{active}),
+                 "l"(to), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]));
+  } else {
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %0, 0; @p red.global.add.v4.f32 [%1], {%2, %3, %4, %5};}" ::"r"(u32{active}),
+        "l"(to), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]));
   }
+}
+
+// Sends a panel's rows `rows.x` and `rows.y`, which eight lanes have in this half of their accumulators. Those trade
+// numbers so that each instruction fills whole 128-byte lines, of which the L2 cache takes a fifth more than of halves.
+DEVICE void send_rows(float4* panel, int2 rows, const float (&sums)[PANEL_COLUMNS / 2], int half) {
+  const bool second = lane_index() / 4 % 2;
+  panel += lane_index() % 8;
+#pragma unroll
+  for (int line = 0; line < PANEL_COLUMNS / 32; line++) {
+    float of_first[4], of_second[4];
+#pragma unroll
+    for (int word = 0; word < 4; word++) {
+      const int index = 16 * line + word / 2 * 4 + 2 * half + word % 2;
+      const float left = sums[index], right = sums[index + 8];
+      const float traded = __shfl_xor_sync(ALL_LANES, second ? left : right, 4);
+      of_first[word] = second ? traded : left, of_second[word] = second ? right : traded;
+    }
+    send(rows.x != NO_ROW, sums_of(panel, rows.x) + 8 * line, of_first);
+    send(rows.y != NO_ROW, sums_of(panel, rows.y) + 8 * line, of_second);
+  }
+}
+
+// The rows to which an even entry of the list and the next one go.
+DEVICE int2 find_rows(const Lists& lists, int list, int entry) {
+  const int2 rows = __ldcg(reinterpret_cast<const int2*>(lists.rows_of(list) + entry));
+  if constexpr (!DETERMINISTIC) return rows;
+  const int own = (list - lists.first) * lists.tiles * TILE_KEYS + entry;
+  return {rows.x == NO_ROW ? NO_ROW : own, rows.y == NO_ROW ? NO_ROW : own + 1};
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_CTAS) void headlong_sparse_backward_dkv(
@@ -85,8 +108,8 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_CTAS) void headlong_sp
     u32 ds[HEADS / 4], p[HEADS / 4];
     load_operand(ds, arguments.weights.at(lists, list, tile, Weights::ds, 0), has_dk(first_column));
     load_operand(p, arguments.weights.at(lists, list, tile, Weights::p, 0), FOLDS_DV || has_dv(last_column));
-    const int entry = tile * TILE_KEYS + warp % 4 * 16 + lane_index() / 4;
-    const int rows[2] = {lists.rows_of(list)[entry], lists.rows_of(list)[entry + 8]};
+    const int entry = tile * TILE_KEYS + warp % 4 * 16 + lane_index() / 8 * 2;
+    const int2 rows[2] = {find_rows(lists, list, entry), find_rows(lists, list, entry + 8)};
     shared.loaded.wait(0);
 #pragma unroll 1
     for (int panel = 0; panel < panels; panel++) {
@@ -106,10 +129,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_CTAS) void headlong_sp
         fence_operand(sums), fence_operand(p);
       }
 #pragma unroll
-      for (int half = 0; half < 2; half++) {
-        const i64 row = DETERMINISTIC ? i64{blockIdx.x} * lists.tiles * TILE_KEYS + entry + 8 * half : rows[half];
-        send(rows[half] != NO_ROW, sums_of(arguments.sums, row) + column / 4 + lane_index() % 4, sums, half);
-      }
+      for (int half = 0; half < 2; half++) send_rows(arguments.sums + column / 4, rows[half], sums, half);
     }
   }
 }

@@ -3,8 +3,8 @@
 // columns.
 //
 //   warpgroup 0   gathers the keys, which are the values too
-//   warpgroup 1   Sᵀ and Pᵀ, and the even panels of dQᵀ = Kᵀ·dSᵀ
-//   warpgroup 2   dPᵀ and dSᵀ, and the other panels
+//   warpgroup 1   Sᵀ, dPᵀ, Pᵀ and dSᵀ, and three panels of dQᵀ
+//   warpgroup 2   the other panels
 //
 // Beside the Q and dO of 64 heads there is room for one tile of keys. So a tile comes and goes in PARTS: each is filled
 // again once its panels of dQ are done, and S and dP start on the first while the others are on their way.
@@ -27,25 +27,21 @@ using KeyTile = SharedTile<TILE_KEYS, HEAD_DIM>;
 using QueryTile = SharedTile<HEADS, HEAD_DIM>;
 using DoutTile = SharedTile<HEADS, VALUE_DIM>;
 using DsTile = SharedTile<TILE_KEYS, HEADS>;
+using Mma = Wgmma<HEADS>;
 
 constexpr int CONSUMER_WARPS = 8, SCORES = HEADS / 2;
 
 // A part is two panels, and the last has any ninth too.
 constexpr int PARTS = 4;
 DEVICE constexpr int part_of(int panel) { return panel < 2 * PARTS ? panel / 2 : PARTS - 1; }
-DEVICE constexpr bool starts_part(int panel) { return panel == 2 * part_of(panel); }
 
-// Named barriers of both consumer warpgroups, with a phase per tile.
-constexpr int P_STORED = 1, DS_STORED = 2;
+constexpr int DS_STORED = 1;  // a named barrier of both consumer warpgroups, with a phase per tile and one for dQ
 
 struct Shared {
   QueryTile queries;  // and at the end dQ
   DoutTile douts;
   KeyTile keys[STAGES];
-  union {                                       // a warp's rows of dS lie over the P that it alone reads
-    float4 p[divide_up(SCORES, 16)][4][4][32];  // by 16 scores, warp, 4 scores and lane
-    DsTile ds;
-  };
+  DsTile ds;
   Pipeline<STAGES * PARTS> key_pipeline;  // a stage per part: warpgroup 0 to the consumers
   Barrier queries_loaded;                 // with dO
 };
@@ -117,129 +113,22 @@ class Gatherer {
   }
 };
 
-template <Weights::Kind KIND>
-class Consumer {
+// A warpgroup's panels of dQᵀ = Kᵀ·dSᵀ. The two take panels in turn, and the second has the rest.
+template <bool FIRST>
+class DqPanels {
  public:
-  DEVICE Consumer(const Arguments& arguments, Shared& shared, Work work)
-      : arguments(arguments), shared(shared), work(work) {}
+  DEVICE DqPanels(const Arguments& arguments, Shared& shared) : arguments(arguments), shared(shared) {}
 
-  DEVICE void run() {
-    load_terms();
-    shared.queries_loaded.wait(0);
-#pragma unroll 1
-    for (int tile = 0; tile < work.tiles(); tile++) {
-      float scores[SCORES];
-      u32 rounded[SCORES / 2];
-      MAKES_P ? multiply(scores, shared.queries, tile) : multiply(scores, shared.douts, tile);
-      MAKES_P ? finish_p(scores, rounded, tile) : finish_ds(scores, rounded);
-      if constexpr (MAKES_P) save(rounded, tile);
-      named_barrier_sync<DS_STORED, 32 * CONSUMER_WARPS>();
-      accumulate_dq(rounded, tile);
-    }
-    store_dq();
-  }
-
- private:
-  static constexpr bool MAKES_P = KIND == Weights::p;
-  static constexpr int OWN_PANELS = MAKES_P ? PARTS : KeyTile::PANELS - PARTS;
-  static DEVICE constexpr int panel_of(int own) { return own < PARTS ? 2 * own + !MAKES_P : 2 * PARTS; }
-  using Mma = Wgmma<HEADS>;
-
-  const Arguments& arguments;
-  Shared& shared;
-  const Work work;
-  const int warp = warp_uniform(threadIdx.x / 32 % 4);
-
-  float dq[OWN_PANELS][SCORES] = {};
-  float terms[SCORES / 2];  // of this thread's heads: the LSE to base two, or delta
-
-  static DEVICE constexpr int term_of(int score) { return score / 4 * 2 + score % 2; }
-  DEVICE float4& shared_p(int score) const { return shared.p[score / 16][warp][score / 4 % 4][lane_index()]; }
-
-  // Heads past the group's last get P = 0, like those with no keys.
-  DEVICE void load_terms() {
-#pragma unroll
-    for (int score = 0; score < SCORES; score++) {
-      if (row_half(score) != 0) continue;
-      const int head = work.first_head + lane_index() % 4 * 2 + column_offset(score), group = arguments.lists.group;
-      const i64 index = arguments.lists.lse_index(work.list, min(head, group - 1));
-      const float lse = arguments.lse[index], term = MAKES_P ? lse * LOG2_E : arguments.delta[index];
-      terms[term_of(score)] = head >= group | is_empty(lse) ? (MAKES_P ? infinity() : 0) : term;
-    }
-  }
-
-  // Sᵀ = K·Qᵀ, or dPᵀ = V·dOᵀ.
-  template <class Right>
-  DEVICE void multiply(float (&scores)[SCORES], const Right& held, int tile) {
-    const auto keys = fresh_operand(shared.keys[tile % STAGES]);
-    const auto right = fresh_operand(held);
-#pragma unroll
-    for (int step = 0; step < Right::COLUMNS / 16; step++) {
-      if (step % 4 == 0 && starts_part(step / 4)) {
-        shared.key_pipeline.wait(tile * PARTS + part_of(step / 4));
-        fence_async_proxy();
-        wgmma_fence();
-      }
-      if (step == 0) Mma::start<false>(scores, keys.columns(step), right.columns(step));
-      if (step > 0) Mma::add<false>(scores, keys.columns(step), right.columns(step), true);
-      if (step % 4 == 3 && (starts_part(step / 4 + 1) || step + 1 == Right::COLUMNS / 16)) wgmma_commit();
-    }
-    wgmma_wait<0>();
-    fence_operand(scores);
-  }
-
-  DEVICE void finish_p(float (&scores)[SCORES], u32 (&rounded)[SCORES / 2], int tile) {
-    const int keys_after = work.length - tile * TILE_KEYS - 16 * warp - lane_index() / 4;
-    const float scale = arguments.scale * LOG2_E;
-    // The last tile's dS must have been read. With one buffer, this tile's keys could not have come before that.
-    if (STAGES > 1) shared.key_pipeline.acquire((tile + STAGES) * PARTS - 1);
-#pragma unroll
-    for (int index = 0; index < SCORES; index++) {
-      // A score within the LSE's own rounding error of it gets P = 1, or that error alone could make P 0 or infinite.
-      const float lse = terms[term_of(index)], exponent = scores[index] * scale - lse;
-      const float p = fast_exp2(exponent > -0x1p-22f * fabsf(lse) ? 0 : exponent);
-      scores[index] = 8 * row_half(index) < keys_after ? p : 0;
-      if (index % 4 == 3) shared_p(index) = {scores[index - 3], scores[index - 2], scores[index - 1], scores[index]};
-    }
-    named_barrier_arrive<P_STORED, 32 * CONSUMER_WARPS>();
-#pragma unroll
-    for (float& p : scores) p *= P_SCALE;
-    round_pairs<INPUT_FORMAT>(scores, rounded);
-  }
-
-  // dS = P * (dP - delta), where dS is the gradient of the scaled scores.
-  DEVICE void finish_ds(float (&scores)[SCORES], u32 (&rounded)[SCORES / 2]) {
-#pragma unroll
-    for (int index = 0; index < SCORES; index++) scores[index] -= terms[term_of(index)];
-    fence_operand(scores);
-    named_barrier_sync<P_STORED, 32 * CONSUMER_WARPS>();
-#pragma unroll
-    for (int index = 0; index < SCORES; index += 4) {
-      const float4 p = shared_p(index);
-      scores[index] *= p.x, scores[index + 1] *= p.y, scores[index + 2] *= p.z, scores[index + 3] *= p.w;
-    }
-    __syncwarp();
-    stage_rows<INPUT_FORMAT>(shared.ds, 16 * warp, scores, {1, 1});
-    round_pairs<INPUT_FORMAT>(scores, rounded);
-  }
-
-  DEVICE void save(const u32 (&rounded)[SCORES / 2], int tile) const {
-    uint4* to = arguments.weights.at(arguments.lists, work.list, tile, KIND, work.first_head / 16);
-#pragma unroll
-    for (int step = 0; step < HEADS / 16; step++) {
-      const u32* words = rounded + 4 * step;
-      __stcs(to + 128 * step, make_uint4(words[0], words[1], words[2], words[3]));
-    }
-  }
-
-  DEVICE void accumulate_dq(const u32 (&rounded)[SCORES / 2], int tile) {
+  // Waits for the tile's dS, and releases its keys.
+  DEVICE void accumulate(int tile) {
     const auto keys = fresh_operand(shared.keys[tile % STAGES]);
     const auto ds = fresh_operand(shared.ds);
+    named_barrier_sync<DS_STORED, 32 * CONSUMER_WARPS>();
 #pragma unroll
     for (auto& panel : dq) fence_operand(panel);
     wgmma_fence();
 #pragma unroll
-    for (int part = 0; part < PARTS; part++) {
+    for (int part = 0; part < OWN_PARTS; part++) {
 #pragma unroll
       for (int own = 0; own < OWN_PANELS; own++) {
         if (part_of(panel_of(own)) != part) continue;
@@ -249,21 +138,21 @@ class Consumer {
         }
       }
       wgmma_commit();
-      if (!MAKES_P && part == 0) save(rounded, tile);
-      if (part > 0) {
-        wgmma_wait<1>();
-        shared.key_pipeline.release(tile * PARTS + part - 1);
-      }
+      if (part == 0) continue;
+      wgmma_wait<1>();
+      shared.key_pipeline.release(tile * PARTS + part - 1);
     }
     wgmma_wait<0>();
-    shared.key_pipeline.release(tile * PARTS + PARTS - 1);
+#pragma unroll
+    for (int part = OWN_PARTS - 1; part < PARTS; part++) shared.key_pipeline.release(tile * PARTS + part);
 #pragma unroll
     for (auto& panel : dq) fence_operand(panel);
   }
 
   // The last S was done before its dS, so Q's memory is free.
-  DEVICE void store_dq() {
+  DEVICE void store(Work work) {
     const float factor = work.length == BAD_LIST ? not_a_number() : arguments.scale;
+    const int warp = warp_uniform(threadIdx.x / 32 % 4);
 #pragma unroll
     for (int own = 0; own < OWN_PANELS; own++) {
       u32 rounded[SCORES / 2];
@@ -274,11 +163,148 @@ class Consumer {
     }
     fence_async_proxy();
     named_barrier_sync<DS_STORED, 32 * CONSUMER_WARPS>();
-    if (MAKES_P && warp == 0 && elect_one()) {
+    if (FIRST && warp == 0 && elect_one()) {
       arguments.dq.store(shared.queries, arguments.lists.box(work.list, work.first_head));
     }
   }
+
+ private:
+  static constexpr int TURNS = 3;
+  static constexpr int OWN_PANELS = FIRST ? TURNS : KeyTile::PANELS - TURNS, OWN_PARTS = FIRST ? TURNS : PARTS;
+  static DEVICE constexpr int panel_of(int own) { return own < TURNS ? 2 * own + !FIRST : own + TURNS; }
+
+  const Arguments& arguments;
+  Shared& shared;
+  float dq[OWN_PANELS][SCORES] = {};
 };
+
+// Warpgroup 1.
+class Scorer {
+ public:
+  DEVICE Scorer(const Arguments& arguments, Shared& shared, Work work)
+      : arguments(arguments), shared(shared), work(work) {}
+
+  DEVICE void run() {
+    DqPanels<true> dq(arguments, shared);
+    load_statistics();
+    shared.queries_loaded.wait(0);
+#pragma unroll 1
+    for (int tile = 0; tile < work.tiles(); tile++) {
+      Scores p, ds;
+      start_scores(p, ds, tile);
+      finish_p(p, tile);
+      finish_ds(p, ds, tile);
+      dq.accumulate(tile);
+      save(p, P_SCALE, tile, Weights::p);  // under the other warpgroup's last panels
+      save(ds, 1, tile, Weights::ds);
+    }
+    dq.store(work);
+  }
+
+ private:
+  // The parts of dP that come before the end of S, and give the last keys time to land. The others hide the
+  // exponentials.
+  static constexpr int EARLY_PARTS = 2;
+  using Scores = float[SCORES];
+
+  const Arguments& arguments;
+  Shared& shared;
+  const Work work;
+  const int first_key = 16 * warp_uniform(threadIdx.x / 32 % 4);  // of this warp, in a tile
+  float lse[SCORES / 2], delta[SCORES / 2];                       // of this thread's heads; the LSE to base two
+
+  static DEVICE constexpr int own_head(int score) { return score / 4 * 2 + score % 2; }
+
+  // Heads past the group's last get P = 0, like those with no keys.
+  DEVICE void load_statistics() {
+#pragma unroll
+    for (int score = 0; score < SCORES; score++) {
+      if (row_half(score) != 0) continue;
+      const int head = work.first_head + lane_index() % 4 * 2 + column_offset(score), group = arguments.lists.group;
+      const i64 index = arguments.lists.lse_index(work.list, min(head, group - 1));
+      const float own_lse = arguments.lse[index], own_delta = arguments.delta[index];
+      const bool empty = head >= group | is_empty(own_lse);
+      lse[own_head(score)] = empty ? infinity() : own_lse * LOG2_E;
+      delta[own_head(score)] = empty ? 0 : own_delta;
+    }
+  }
+
+  // One part's instructions of result = keys · rightᵀ.
+  template <class Right>
+  static DEVICE void issue(Scores& result, Operand<KeyTile> keys, Operand<Right> right, int part) {
+    if (part == 0) Mma::start<false>(result, keys.columns(0), right.columns(0));
+#pragma unroll
+    for (int step = 1; step < Right::COLUMNS / 16; step++) {
+      if (part_of(step / 4) == part) Mma::add<false>(result, keys.columns(step), right.columns(step), true);
+    }
+  }
+
+  // Starts Sᵀ = K·Qᵀ, and in `ds` dPᵀ = V·dOᵀ.
+  DEVICE void start_scores(Scores& scores, Scores& ds, int tile) {
+    const auto keys = fresh_operand(shared.keys[tile % STAGES]);
+    const auto queries = fresh_operand(shared.queries);
+    const auto douts = fresh_operand(shared.douts);
+#pragma unroll
+    for (int part = 0; part < PARTS; part++) {
+      shared.key_pipeline.wait(tile * PARTS + part);
+      fence_async_proxy();
+      wgmma_fence();
+      issue(scores, keys, queries, part);
+      if (part < EARLY_PARTS) issue(ds, keys, douts, part);
+      wgmma_commit();
+    }
+#pragma unroll
+    for (int part = EARLY_PARTS; part < PARTS; part++) issue(ds, keys, douts, part);
+    wgmma_commit();
+  }
+
+  DEVICE void finish_p(Scores& scores, int tile) const {
+    const int keys_after = work.length - tile * TILE_KEYS - first_key - lane_index() / 4;
+    const float scale = arguments.scale * LOG2_E;
+    wgmma_wait<1>();
+    fence_operand(scores);
+#pragma unroll
+    for (int index = 0; index < SCORES; index++) {
+      // A score within the LSE's own rounding error of it gets P = 1, or that error alone could make P 0 or infinite.
+      const float own_lse = lse[own_head(index)], exponent = scores[index] * scale - own_lse;
+      const float p = fast_exp2(exponent * 0x1p22f > -fabsf(own_lse) ? 0 : exponent);
+      scores[index] = 8 * row_half(index) < keys_after ? p : 0;
+    }
+    fence_operand(scores);
+  }
+
+  // dS = P * (dP - delta), where dS is the gradient of the scaled scores.
+  DEVICE void finish_ds(const Scores& p, Scores& ds, int tile) const {
+    // Until the last tile's dS has been read. With one buffer that is long past, but without this loop ptxas would put
+    // the exponentials after the wait for dP.
+    shared.key_pipeline.acquire((tile + STAGES) * PARTS - 1);
+    wgmma_wait<0>();
+    fence_operand(ds);
+#pragma unroll
+    for (int index = 0; index < SCORES; index++) ds[index] = p[index] * (ds[index] - delta[own_head(index)]);
+    stage_rows<INPUT_FORMAT>(shared.ds, first_key, ds, {1, 1});
+  }
+
+  DEVICE void save(const Scores& values, float factor, int tile, Weights::Kind kind) const {
+    uint4* to = arguments.weights.at(arguments.lists, work.list, tile, kind, work.first_head / 16);
+#pragma unroll
+    for (int step = 0; step < HEADS / 16; step++) {
+      const auto pair = [&](int word) {
+        return pack_pair<INPUT_FORMAT>(values[8 * step + 2 * word] * factor, values[8 * step + 2 * word + 1] * factor);
+      };
+      __stcs(to + 128 * step, make_uint4(pair(0), pair(1), pair(2), pair(3)));
+    }
+  }
+};
+
+// Warpgroup 2.
+DEVICE void accumulate_dq(const Arguments& arguments, Shared& shared, Work work) {
+  DqPanels<false> dq(arguments, shared);
+  shared.queries_loaded.wait(0);
+#pragma unroll 1
+  for (int tile = 0; tile < work.tiles(); tile++) dq.accumulate(tile);
+  dq.store(work);
+}
 
 extern "C" __global__ __launch_bounds__(384, 1) void headlong_sparse_backward_dq(
     const __grid_constant__ Arguments arguments) {
@@ -303,9 +329,9 @@ extern "C" __global__ __launch_bounds__(384, 1) void headlong_sparse_backward_dq
     Gatherer(arguments, shared, work).run();
   } else if (warp < 8) {
     setmaxnreg_inc<232>();
-    Consumer<Weights::p>(arguments, shared, work).run();
+    Scorer(arguments, shared, work).run();
   } else {
     setmaxnreg_inc<232>();
-    Consumer<Weights::ds>(arguments, shared, work).run();
+    accumulate_dq(arguments, shared, work);
   }
 }

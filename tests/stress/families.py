@@ -48,6 +48,14 @@ FAMILIES = {
     "forward_fp8": ({"forward_fp8"}, [Fp8(FP8Case.of(_DENSE)), Fp8(FP8Case.of(_PACKED))]),
     "backward": ({"forward", "backward_preprocess", "backward"}, [Backward(_DENSE, with_dlse=True)]),
     "backward_packed": ({"forward", "backward_preprocess", "backward"}, [Backward(_PACKED)]),
+    "backward_wide": (
+        {"wide", "backward_preprocess", "backward_wide"},
+        [
+            Backward(Case("tiles", [130, 0, 9], [140, 5, 9], _OPTIONS, heads=(2, 1), dims=(264, 72))),
+            # So large a group takes several rounds.
+            Backward(Case("rounds", 3, 20, _OPTIONS, batch=1, heads=(129, 1), dims=(264, 72))),
+        ],
+    ),
     "masks": (
         {"block_states", "tile_map", "forward", "forward_fp8", "backward_preprocess", "backward"},
         [Backward(_MASKED), Fp8(FP8Case.of(_MASKED))],

@@ -21,7 +21,7 @@ from headlong._core.spec import Spec
 
 _THREADS, _WORK_STAGES = 384, 2
 _QUERY_GROUP, _KEY_GROUP = 8, 16  # as in kernels/sm90/backward/accumulators.cuh
-_SCHEDULER_COUNTERS = 2  # one for each pass
+SCHEDULER_COUNTERS = 2  # one for each pass
 
 # Of the preprocessing kernel.
 _PREPROCESS_THREADS, _CTA_TOKENS, _CTA_HEADS, _MAX_GRID_HEIGHT = 128, 16, 8, 65535
@@ -82,7 +82,7 @@ def preprocess_source(variant: Variant, output_format: torch.dtype) -> Source:
         "output_format": output_format,
         "threads": _PREPROCESS_THREADS,
         "tokens": _CTA_TOKENS,
-        "scheduler_counters": _SCHEDULER_COUNTERS,
+        "scheduler_counters": SCHEDULER_COUNTERS,
         "max_work_tiles": registry.BACKWARD.limits["work tiles"],
     }
     return Source.of(registry.BACKWARD_PREPROCESS.path, constants, _PREPROCESS_THREADS)
@@ -90,7 +90,7 @@ def preprocess_source(variant: Variant, output_format: torch.dtype) -> Source:
 
 def plan(call: Spec) -> Plan:
     first, *others = _passes(call)
-    slices = choose_slices(_sizes(call), registry.target(call.device).sms)
+    slices = choose_slices(sizes_of(call), registry.target(call.device).sms)
     earlier = f"{registry.FORWARD.name} for any rows whose LSE is too coarse, then " * call.score.unbounded
     earlier += elementwise.kernels(call)
     return Plan(
@@ -114,7 +114,7 @@ def kv_tiles(call: Spec) -> int:
 
 def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
     """The kernel adds to `dbias` and `dcaptured`, which must be fp32 zeros."""
-    forward, score, sizes = call.forward, call.forward.score, _sizes(call.forward)
+    forward, score, sizes = call.forward, call.forward.score, sizes_of(call.forward)
     problem, dout = Problem(forward, readable(call.out), call.lse.contiguous()), readable(call.dout)
     passes = _passes(forward)
     slices = choose_slices(sizes, program.target.sms)
@@ -125,11 +125,10 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
     whole = slices.heads_per_slice == sizes.group and slices.max_q_splits == 1
     first_split = slices.wide_slices * slices.heads_per_slice // sizes.heads if whole else 0
     dq, dkv = _dq_accumulator(sizes, passes[0]), _dkv_accumulator(sizes, sizes.sequences - first_split)
-    counters = Scratch(4 * (_SCHEDULER_COUNTERS + dq.counters + dkv.counters))
-    dq_counters = Scratch(4 * dq.counters, 4 * _SCHEDULER_COUNTERS)
+    counters = Scratch(4 * (SCHEDULER_COUNTERS + dq.counters + dkv.counters))
+    dq_counters = Scratch(4 * dq.counters, 4 * SCHEDULER_COUNTERS)
     dkv_counters = Scratch(4 * dkv.counters, dq_counters.start + dq_counters.size)
-    indices = forward.sequences.index_tensors().values()
-    snapshot = counters.then(4 * len(indices) * (sizes.sequences + 1) * any(tensor is not None for tensor in indices))
+    snapshot = counters.then(snapshot_bytes(forward))
     dq_sums = snapshot.then(4 * dq.floats)
     dkv_sums = dq_sums.then(4 * dkv.floats)
     rows = dkv_sums.then(16 * call.lse.numel() * score.unbounded)
@@ -139,26 +138,7 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
         min(work_tiles, program.target.sms),
     )
 
-    batch = 1 if forward.packed else forward.batch
-    query_ctas, key_ctas = (-(-batch * tensor.shape[-3] // _CTA_TOKENS) for tensor in (problem.q, problem.k))
-    program.add(
-        preprocess_source(variant, problem.out.dtype),
-        (query_ctas + key_ctas, min(-(-sizes.heads // _CTA_HEADS), _MAX_GRID_HEIGHT)),
-        problem=problem.fields(pools=False),
-        out=heads(problem.out),
-        dout=heads(dout),
-        dlse=None if call.dlse is None else call.dlse.contiguous(),
-        delta=gradients.delta,
-        dq=gradients.dq,
-        dk=gradients.dk,
-        dv=gradients.dv,
-        counters=counters,
-        counter_count=counters.size // 4,
-        snapshot=snapshot,
-        query_ctas=query_ctas,
-        dense_batch=batch,
-        rows=rows,
-    )
+    add_preprocess(program, variant, problem, call._replace(dout=dout), gradients, counters, snapshot, rows)
     elements = None
     if variant.elements != elementwise.PLAIN:
         elements = elementwise.Elementwise(program, forward, rows, call)
@@ -175,8 +155,8 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
         program.add(
             source(variant, shape),
             (ctas, 1),
-            **{name: _map(tensor, shape.tile_queries) for name, tensor in by_query.items()},
-            **{name: _map(tensor, TILE_KEYS) for name, tensor in by_key.items()},
+            **{name: rows_map(tensor, shape.tile_queries) for name, tensor in by_query.items()},
+            **{name: rows_map(tensor, TILE_KEYS) for name, tensor in by_key.items()},
             problem=fields,
             schedule=dict(counter=Scratch(4, 4 * index), work_tiles=work_tiles, max_tiles=INT_MAX, **slices._asdict()),
             dq_accumulator=dq.fields(dq_sums, dq_counters),
@@ -193,7 +173,45 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
         )
 
 
-def _sizes(call: Spec) -> Sizes:
+def snapshot_bytes(call: Spec) -> int:
+    indices = call.sequences.index_tensors().values()
+    return 4 * len(indices) * (call.batch + 1) * any(tensor is not None for tensor in indices)
+
+
+def add_preprocess(
+    program: Program,
+    variant: Variant,
+    problem: Problem,
+    call: BackwardCall,
+    gradients: Gradients,
+    counters: Scratch,
+    snapshot: Scratch,
+    rows: Scratch | None = None,
+) -> None:
+    """`call.dout` must be `readable`. The counters after the first `SCHEDULER_COUNTERS` become 0."""
+    batch = 1 if call.forward.packed else call.forward.batch
+    query_ctas, key_ctas = (-(-batch * tensor.shape[-3] // _CTA_TOKENS) for tensor in (problem.q, problem.k))
+    program.add(
+        preprocess_source(variant, problem.out.dtype),
+        (query_ctas + key_ctas, min(-(-problem.q.shape[-2] // _CTA_HEADS), _MAX_GRID_HEIGHT)),
+        problem=problem.fields(pools=False),
+        out=heads(problem.out),
+        dout=heads(call.dout),
+        dlse=None if call.dlse is None else call.dlse.contiguous(),
+        delta=gradients.delta,
+        dq=gradients.dq,
+        dk=gradients.dk,
+        dv=gradients.dv,
+        counters=counters,
+        counter_count=counters.size // 4,
+        snapshot=snapshot,
+        query_ctas=query_ctas,
+        dense_batch=batch,
+        rows=rows,
+    )
+
+
+def sizes_of(call: Spec) -> Sizes:
     *_, queries, heads, head_dim = call.q.shape
     *_, keys, kv_heads, value_dim = call.v.shape
     return Sizes(
@@ -221,7 +239,7 @@ def _dkv_accumulator(sizes: Sizes, sequences: int) -> _Accumulator:
     return _Accumulator.of(lines, rows, sequences, _KEY_GROUP, TILE_KEYS, PANEL_COLUMNS)
 
 
-def _map(tensor: Tensor, tile_rows: int) -> Mapped | None:
+def rows_map(tensor: Tensor, tile_rows: int) -> Mapped | None:
     if tensor.dtype == torch.float32:
         return None
     return Mapped(tensor_maps.bounded_rows(Layout.of(tensor.shape, tensor.stride()), tile_rows), tensor)

@@ -3,6 +3,7 @@
 // CTAs and of k and v in the others.
 #include "constants.cuh"
 #include "attention/problem.cuh"
+#include "sm90/backward/delta.cuh"
 
 struct Arguments {
   Problem problem;
@@ -19,7 +20,6 @@ struct Arguments {
 };
 
 constexpr int LANES = THREADS / TOKENS, HEADS_AT_ONCE = 4;
-constexpr bool FP32_OUTPUT = OUTPUT_FORMAT == Format::float32;
 constexpr int GRADIENTS_IN_16_BYTES = GRADIENT_FORMAT == Format::float32 ? 4 : 8;
 
 // The token's lanes in all CTAs of the grid's second dimension share its row of a gradient.
@@ -28,21 +28,6 @@ DEVICE void fill_token(uint4* gradient, i64 token, int heads, int columns, u32 b
   for (i64 chunk = blockIdx.y * LANES + threadIdx.x % LANES; chunk < chunks; chunk += gridDim.y * LANES) {
     gradient[token * chunks + chunk] = make_uint4(bits, bits, bits, bits);
   }
-}
-
-// dO·O over the index'th vec8.
-DEVICE float partial_dot(const uint4* out, const uint4* dout, int index) {
-  const uint4 gradients = __ldg(dout + index);
-  const uint4 outputs[2] = {__ldg(out + (FP32_OUTPUT ? 2 * index : index)),
-                            FP32_OUTPUT ? __ldg(out + 2 * index + 1) : uint4{}};
-  float sum = 0;
-#pragma unroll
-  for (int column = 0; column < 8; column++) {
-    const float output = FP32_OUTPUT ? reinterpret_cast<const float*>(outputs)[column]
-                                     : widen(reinterpret_cast<const u16*>(outputs)[column], OUTPUT_FORMAT);
-    sum = fmaf(output, widen(reinterpret_cast<const u16*>(&gradients)[column], INPUT_FORMAT), sum);
-  }
-  return sum;
 }
 
 DEVICE void prepare_query(const Arguments& arguments, i64 token) {

@@ -33,8 +33,8 @@ CHUNK_BYTES = 1 << 30  # the most scratch of a chunk
 
 _MAX_BLOCK_HEADS = 64  # whose dQ fills two warpgroups' registers
 _BARRIER_BYTES = 1024
-_THREADS = 256  # of all but the dq kernel
-_SLICE_PANELS, _RESIDENT_CTAS = 3, 2  # of the dkv kernel
+_THREADS, _DQ_THREADS, _DKV_THREADS = 256, 384, 512
+_SLICE_PANELS, _RESIDENT_CTAS = 3, 1  # of the dkv kernel
 
 
 class Variant(NamedTuple):
@@ -62,9 +62,9 @@ class Variant(NamedTuple):
         return self.head_dim + LATENT_VALUE_DIM * (not self.folds_dv)
 
     def chunk_lists(self, entries: int, sms: int) -> int:
-        """Whole waves of the dq kernel's CTAs, if the scratch holds one."""
+        """Whole waves of CTAs, if the scratch holds one."""
         lists = CHUNK_BYTES // (entries * 4 * (self.heads + self.sum_columns * self.deterministic))
-        return lists - lists % max(sms // self.head_blocks, 1) or lists
+        return lists - lists % sms or lists
 
 
 class Sources(NamedTuple):
@@ -95,8 +95,8 @@ def sources(variant: Variant, output_format: torch.dtype) -> Sources:
     dkv |= dict(slice_panels=_SLICE_PANELS, resident_ctas=_RESIDENT_CTAS)
     return Sources(
         source(registry.SPARSE_BACKWARD_PREPROCESS, _THREADS, output_format=output_format),
-        source(registry.SPARSE_BACKWARD_DQ, 384, block_heads, **dq),
-        source(registry.SPARSE_BACKWARD_DKV, _THREADS, PANEL_COLUMNS, **sums, **dkv),
+        source(registry.SPARSE_BACKWARD_DQ, _DQ_THREADS, block_heads, **dq),
+        source(registry.SPARSE_BACKWARD_DKV, _DKV_THREADS, PANEL_COLUMNS, **sums, **dkv),
         source(registry.SPARSE_BACKWARD_SUM, _THREADS, **sums),
         source(registry.SPARSE_BACKWARD_POSTPROCESS, _THREADS, **sums),
     )

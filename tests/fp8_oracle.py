@@ -7,13 +7,13 @@ import torch
 
 from tests.oracle import (
     _assert_within,
-    _largest,
     _lse_bound,
     _paged,
     _promised_bounds,
     _reference,
     assert_rows,
     data_and_scale,
+    largest_size,
 )
 from tests.rounding import FP8_TENSOR_CORES, Arithmetic, underflow
 from tests.targets import FP8
@@ -94,7 +94,7 @@ def _on_tensor_cores(q, k, v, options, reference):
     relative = (1 + 2**-4 + 2**-7) * (2 * lse_bound).exp().mT[..., None] - 1
     sizes = reference(torch.float64, (q, k, v.abs())).out
     # A weight far below the largest of its own tile is subnormal in E4M3: up to 256 of them, each off by 2^-18.
-    return exact, relative * sizes + 2**-10 * _largest(v.nan_to_num(0, 0, 0)), lse_bound, None
+    return exact, relative * sizes + 2**-10 * largest_size(v.nan_to_num(0, 0, 0)), lse_bound, None
 
 
 def _binade(size):

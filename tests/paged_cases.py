@@ -236,3 +236,65 @@ LARGE = [
 PAGED_CASES = (
     PAGES + QUERIES + PACKED + OPTIONS + DTYPES + DIMS + LARGE + tree_cases(PagedCase) + dynamic_cases(PagedCase)
 ) + range_cases(PagedCase)
+
+
+# MLA: one KV head of 576 columns, whose first 512 are the values.
+def mla(name, lengths, queries=1, options=None, heads=16, **fields):
+    fields = {"page_size": 64, "dims": (576, 512), "pool": "v_in_k", **fields}
+    return PagedCase(f"mla_{name}", lengths, queries, options or {}, heads=(heads, 1), **fields)
+
+
+FP8_ROWS = {"cache_dtype": E4M3, "scales": "one"}
+TURNS = {"lengths": MIXED["lengths"], "queries": MIXED["queries"]}
+# fmt: off
+LATENT_CASES = [
+    *(mla(f"{heads}_heads", RAGGED, heads=heads) for heads in (8, 16, 20, 32, 40, 64, 96, 128)),
+    *(mla(f"{heads}_heads_e4m3", RAGGED, heads=heads, **FP8_ROWS) for heads in (8, 20, 64, 128)),
+    *(mla(f"{heads}_heads_{count}_drafts", [count, 67, 0, 129], count, heads=heads)
+      for heads, count in ((8, 8), (16, 2), (16, 4), (20, 3), (40, 2), (96, 3), (128, 2))),
+    *(mla(f"page_{size}", [255, 257, 0, 600], 2, page_size=size) for size in (1, 16, 48, 256, None)),
+    *(mla(f"page_{size}_e4m3", [255, 1, 600], page_size=size, **FP8_ROWS) for size in (1, 16, 48, 256)),
+    *(mla(layout, PAIR, 2, heads=20, layout=layout) for layout in ("pair", "pair_of_views", "pair_heads_first")),
+    *(mla(f"{layout}_packed", **TURNS, heads=8, layout=layout, margins=(0, 3))
+      for layout in ("pair", "pair_heads_first")),
+    mla("pair_e4m3", RAGGED, heads=128, layout="pair_heads_first", **FP8_ROWS),
+    mla("q_unaligned", PAIR, layout="unaligned"),
+    mla("float16", RAGGED, 2, heads=40, dtype=float16),
+    mla("float16_e4m3", PAIR, heads=64, dtype=float16, cache_dtype=E4M3, scales="number"),
+    mla("float32", PAIR, heads=8, dtype=float32, layout="pair"),
+    mla("to_float32", PAIR, 1, {"out_dtype": float32}),
+    mla("deepseek_scale", [300, 77], 2, {"scale": 0.1352337788608801}, heads=32),
+    mla("peaked", [300, 77], heads=64, q_size=6),
+    mla("not_causal", PAIR, 4, {"causal": False}),
+    mla("past_the_keys", [2, 0, 5, 1], 4, heads=20),
+    mla("no_keys", [0, 0], 1, {"sinks": (16,)}),
+    mla("int64", PAIR, 2, {"key_start": [3, 70]}, indices="int64"),
+    mla("strided_indices", PAIR, 2, {"key_start": [3, 70]}, indices="strided"),
+    mla("chunk", [70, 261], 70, heads=8),
+    mla("mixed", **TURNS, heads=20, margins=(3, 70)),
+    mla("mixed_with_bound", **TURNS, options={"max_seqlen_q": 70}, page_size=16, **FP8_ROWS),
+    mla("packed_decode", RAGGED, [1] * 5, {"max_seqlen_q": 1}, heads=128, margins=(0, 3)),
+    mla("packed_drafts", RAGGED, [3, 0, 2, 8, 1], {"max_seqlen_q": 8}, heads=40),
+    mla("every_option", **TURNS, options=EVERY_OPTION | {"scale": 0.05}, heads=4, page_size=48),
+    *(mla(f"tree_of_{count}", [count, 67, 0, 131], count, heads=heads, tree="deep")
+      for heads, count in ((128, 4), (20, 8), (8, 33))),
+    mla("tree_packed", FOREST["lengths"], FOREST["queries"], heads=8, tree="random", **FP8_ROWS),
+    mla("batch_invariant", [600, 0, 17], 2, {"batch_invariant": True}, heads=20),
+    mla("batch_invariant_mixed", **TURNS, options={"batch_invariant": True}, heads=8),
+    mla("k_is_v_512", RAGGED, 2, {"sinks": (64,), "window": 128}, heads=64, dims=(512, 512)),
+    mla("dynamic", RAGGED, **DYNAMIC),
+    *(mla(f"long_{heads}_heads", [9000, 3, 4099], count, heads=heads, q_size=3, layout="pair", large=True)
+      for heads, count in ((16, 1), (96, 1), (128, 2))),
+    mla("long_e4m3", [20001], heads=128, q_size=3, **FP8_ROWS, large=True),
+    mla("long_page_1", [5000, 5], page_size=1, q_size=3, large=True),
+    mla("long_tree", [4099, 8], 8, heads=32, tree="deep", large=True),
+    mla("many_short", MANY_SHORT[:300], heads=8, page_size=16, large=True),
+    mla("large_mixed", [*[700] * 6, 1500, 3000, 0], [*[1] * 6, 200, 3, 1], large=True),
+    # Other models' wide heads, and a pair beside a narrow one.
+    *(PagedCase(f"wide_{dim}_chunk", [70, 200], 70, {"window": 90}, heads=(4, 2), dims=(dim, dim))
+      for dim in (320, 384, 512)),
+    PagedCase("wide_512_mixed", **MIXED, options=EVERY_OPTION | {"scale": 0.05}, dims=(512, 512)),
+    PagedCase("wide_512_chunk_e4m3", [150], 70, heads=(2, 1), dims=(512, 512), cache_dtype=E4M3, scales="head"),
+    PagedCase("pair_192_128", PAIR, 2, dims=(192, 128), layout="pair"),
+]
+# fmt: on

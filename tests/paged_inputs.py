@@ -26,9 +26,10 @@ def check_paged(**arguments):
 
 def check_store(k, v, k_cache, v_cache, slots, store=headlong.store_kv):
     """Store, and compare every slot and scale of both caches with the oracle's."""
-    expected = [(stored(cache, x, slots), stored_scales(cache, x, slots)) for cache, x in ((k_cache, k), (v_cache, v))]
+    sides = [(cache, x) for cache, x in ((k_cache, k), (v_cache, v)) if x is not None]
+    expected = [(stored(cache, x, slots), stored_scales(cache, x, slots)) for cache, x in sides]
     assert store(k, v, k_cache, v_cache, slots) is None
-    found = [(contents(cache), data_and_scale(cache)[1].cpu()) for cache in (k_cache, v_cache)]
+    found = [(contents(cache), data_and_scale(cache)[1].cpu()) for cache, _ in sides]
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 

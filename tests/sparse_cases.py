@@ -72,7 +72,7 @@ PLAIN = [
 ]
 
 QUICK_FP8 = [
-    Case("v32_cache", 2, 20, heads=(2, 1), latent=656, page_size=3, padding=1, any_scales=True, rows=30),
+    Case("v32_cache", 2, 20, heads=(2, 1), latent=656, page_size=3, padding=4, any_scales=True, rows=30),
     Case("v4_cache", 2, 20, **V4, **_sinks(2), latent=584, page_size=5, padding=8, rows=30, lists="negatives"),
     Case("scales_by_head", 2, 20, heads=(4, 2), **SMALL, cache_dtype=E5M2, scales="head"),
     Case("dynamic_scales", 2, 20, heads=(4, 2), **SMALL, cache_dtype=E4M3, scales="dynamic", lists="repeats"),

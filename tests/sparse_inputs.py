@@ -29,7 +29,7 @@ def with_leaves(arguments):
     q = q.detach().requires_grad_() if torch.is_tensor(q) else tuple(part.detach().requires_grad_() for part in q)
     leaves = {"q": q, "kv" if shared else "k": (keys := k.detach().requires_grad_())}
     if shared:
-        values = keys if v is k else keys[..., : v.shape[-1]]
+        values = keys if v.shape == k.shape else keys[..., : v.shape[-1]]
     else:
         leaves["v"] = values = v.detach().requires_grad_()
     if arguments.get("sinks") is not None:
@@ -37,14 +37,15 @@ def with_leaves(arguments):
     return arguments | {"q": q, "k": keys, "v": values, "sinks": leaves.get("sinks")}, leaves
 
 
-def sparse_gradients(arguments, with_dlse=False, function=headlong.sparse_attention):
-    """The gradients by name from a plain `backward()` with poisoned memory, and the `dout` and `dlse` that it took."""
+def sparse_gradients(arguments, with_dlse=False, function=headlong.sparse_attention, poisoned=True):
+    """The gradients by name from a plain `backward()`, and the `dout` and `dlse` that it took."""
     given, leaves = with_leaves(arguments)
     out, lse = function(**given | {"return_lse": True})
     dout = randn(*out.shape, dtype=out.dtype, device=out.device, seed=1)
     dout = dout.to(sparse_oracle.whole(given["q"]).dtype).to(out.dtype)
     dlse = randn(*lse.shape, dtype=lse.dtype, device=out.device, seed=2) if with_dlse else None
-    poison(out.device)
+    if poisoned:
+        poison(out.device)
     torch.autograd.backward(*(((out, lse), (dout, dlse)) if with_dlse else (out, dout)))
     found = {
         name: x.grad if torch.is_tensor(x) else torch.cat([part.grad for part in x], -1) for name, x in leaves.items()
@@ -56,6 +57,15 @@ def check_sparse_gradients(arguments, with_dlse=False, function=headlong.sparse_
     found, dout, dlse = sparse_gradients(arguments, with_dlse, function)
     sparse_oracle.assert_gradients_match(found, dout, **arguments, dlse=dlse)
     return found
+
+
+def check_latent_store(k, cache, slots, store=headlong.store_kv):
+    """Store, and compare every byte of the `LatentCache` with the oracle's. Only a NaN's own bits may differ."""
+    expected = sparse_oracle.stored_latent(cache.data, k, slots)
+    assert store(k, None, cache, None, slots) is None
+    rows = sparse_oracle.latent_rows(expected)
+    torch.testing.assert_close(cache.dequantize().cpu().double(), rows, rtol=0, atol=0, equal_nan=True)
+    assert (cache.data.cpu() != expected).sum() <= 2 * k.isnan().sum()
 
 
 def new_latent_cache(pages, page_size, size, device, padding=0):

@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 from tests import oracle
 from tests.rounding import Arithmetic, gradient_floors, underflow
 
+_PASSED_ON = ("scale", "sinks", "arithmetic", "softmaxes", "score_error")
 _CHUNK_ELEMENTS = 2**25  # of gathered keys
 # By the bytes a token: the FP8 columns, those that share a scale, and the least scale that a store sets.
 LATENT = {656: (512, 128, 2**-13), 584: (448, 64, 2**-22)}
@@ -102,9 +103,7 @@ def _attend(dtype, q, k, v, entries, seen, options):
     """k and v have a spare last row. The results are laid out for a dense batch [T, group, Hkv, ...]."""
     kv_head = torch.arange(k.shape[1], device=q.device)
     keys, values = (rows[entries.mT, kv_head] for rows in (k, v))
-    own = {
-        name: options[name] for name in ("scale", "sinks", "arithmetic", "softmaxes") if options.get(name) is not None
-    }
+    own = {name: options[name] for name in _PASSED_ON if options.get(name) is not None}
     with torch.autocast(q.device.type, enabled=False):
         return oracle.dense(dtype, _by_group(q, len(kv_head)), keys, values, own | {"mask": seen[:, :, None]})
 
@@ -206,7 +205,14 @@ def _differentiate(dtype, dout, dlse, q, k, v, indices, options, shared):
         least = max(underflow(q.dtype), underflow(options.get("out_dtype") or q.dtype))
         with torch.no_grad():
             floors = gradient_floors(
-                softmaxes[0], Arithmetic.of(q.dtype), own_dout.transpose(1, 2), own_dlse, least, kv_heads
+                softmaxes[0],
+                Arithmetic.of(q.dtype),
+                own_dout.transpose(1, 2),
+                own_dlse,
+                least,
+                kv_heads,
+                None,
+                options.get("score_error", 0),
             )
         squares["q"][own] = floors["q"].flatten(1)
         if "sinks" in squares:

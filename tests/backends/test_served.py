@@ -7,6 +7,9 @@ import torch
 
 import headlong
 from headlong._backends.cuda.jit.program import dry_run
+from headlong._backends.selection import select
+from headlong._core.sparse import SparseBackwardCall
+from headlong._ops.sparse import as_pools, describe_sparse
 from tests.backends import test_rotate as test_rotate_cases
 from tests.backends.step import test_cases as test_step_cases
 from tests.backward_cases import SUMS
@@ -15,12 +18,15 @@ from tests.fp8_cases import FP8_CASES
 from tests.fp8_inputs import FP8Case
 from tests.gradients import FORWARD_ONLY
 from tests.inputs import Case
-from tests.paged_cases import PAGED_CASES
+from tests.paged_cases import LATENT_CASES, PAGED_CASES
 from tests.paged_inputs import PagedCase
+from tests.sparse_cases import FP8, PLAIN, QUICK, QUICK_FP8, with_gradients
+from tests.sparse_inputs import SparseCase
 from tests.step_inputs import RotateCase, StepCase
 from tests.targets import Target
 
 TABLES = [*CASES, *SUMS, *FP8_CASES, *PAGED_CASES, *test_step_cases.CASES, *test_rotate_cases.CASES]
+TABLES += [*LATENT_CASES, *QUICK, *PLAIN, *QUICK_FP8, *FP8, *with_gradients(QUICK + PLAIN)]
 # These stand for the tests that are deselected by their `dtype`.
 EACH_DTYPE = [
     replace(case, dtype=dtype)
@@ -32,6 +38,9 @@ EACH_DTYPE = [
 def calls(case, device, dtype):
     """Each function that tests call with this case, and its arguments."""
     arguments = case.build(device, dtype)
+    if isinstance(case, SparseCase):
+        yield sparse_backward if case.backward else headlong.sparse_attention, arguments
+        return
     functions = {RotateCase: headlong.qk_norm_rope, StepCase: headlong.attention_step}
     if isinstance(case, (PagedCase, RotateCase)):
         yield functions.get(type(case), headlong.paged_attention), arguments
@@ -45,9 +54,18 @@ def calls(case, device, dtype):
         yield headlong.attention_backward, shared | {"dout": out, "out": out, "lse": lse}
 
 
+def sparse_backward(**arguments):
+    """Choose the back end of both passes. The backward one has no public function to explain."""
+    call = as_pools(describe_sparse(headlong.sparse_attention.__kwdefaults__ | arguments))
+    select("sparse", call)
+    out, lse, _ = call._replace(return_lse=True).new_outputs()
+    q = call.q if call.q_rope is None else torch.cat([call.q, call.q_rope], -1)
+    select("sparse_backward", SparseBackwardCall(call._replace(q=q, q_rope=None), out, lse, out, None, False))
+
+
 def refusal(function, arguments):
     try:
-        headlong.explain(function, **arguments)
+        function(**arguments) if function is sparse_backward else headlong.explain(function, **arguments)
     except ValueError as error:
         if "back end cannot serve this call" not in str(error):
             raise

@@ -35,6 +35,14 @@ def test_dynamic_scales_are_saved(tmp_path):
     assert torch.load(tmp_path / "cache.pt", weights_only=True).dequantize().flatten().tolist() == [3, 12]
 
 
+def test_a_latent_cache_is_saved(tmp_path):
+    cache = headlong.LatentCache(torch.zeros(1, 2, 1, 584, dtype=torch.uint8))
+    headlong.store_kv(torch.full((1, 1, 512), 3.0), None, cache, None, torch.tensor([1]))
+    torch.save(cache, tmp_path / "cache.pt")
+    assert b"headlong._" not in (tmp_path / "cache.pt").read_bytes()
+    assert torch.load(tmp_path / "cache.pt", weights_only=True).dequantize().sum(3).flatten().tolist() == [0, 3 * 512]
+
+
 def test_a_saved_record_names_no_private_module(tmp_path):
     torch.save(torch.load(SAVED), tmp_path / "again.pt")
     content = (tmp_path / "again.pt").read_bytes()

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 import headlong
+from tests import sparse_oracle
 from tests.backends.backward.test_dropout import kept
 from tests.backends.forward.test_fp8_caches import quantized
 from tests.backends.test_quantize import assert_quantized
@@ -24,6 +25,7 @@ from tests.oracle import (
 )
 from tests.paged_inputs import PagedCase, check_store, new_pools, with_scales
 from tests.rotary_oracle import assert_rotated, assert_rotation_gradients, assert_step_matches, placed_tokens
+from tests.sparse_inputs import SparseCase, check_latent_store, new_latent_cache, sparse_gradients
 from tests.step_inputs import Memory, RotateCase, StepCase, rotation_gradients
 from tests.stress.remote import remote
 
@@ -50,7 +52,7 @@ def _allowing_for_sums(check, arguments, as_number=False):
     try:
         check()
     except AssertionError:
-        q = arguments["q"]
+        q = sparse_oracle.whole(arguments["q"]) if isinstance(arguments["q"], tuple) else arguments["q"]
         if not torch.is_tensor(q) or q.dtype != torch.float32:
             raise
         scale = arguments.get("scale", q.shape[-1] ** -0.5)
@@ -62,7 +64,7 @@ def _allowing_for_sums(check, arguments, as_number=False):
 
 def _longest(tensor):
     """The largest norm of a head. Unused ones are not finite."""
-    data, scale = data_and_scale(tensor)
+    data, scale = data_and_scale(sparse_oracle.latent_rows(tensor.data) if sparse_oracle.is_latent(tensor) else tensor)
     return (data.double().nan_to_num(0, 0, 0).norm(dim=-1).max() * scale.nan_to_num(0).abs().max()).item()
 
 
@@ -130,7 +132,7 @@ class Paged:
 
     def check(self, target):
         arguments, given = _build(self.case, target), {}
-        q = arguments["q"]
+        q = sparse_oracle.whole(arguments["q"])
         if self.q_format is not None:
             arguments["q"] = quantized(q, self.q_format, "sequence", len(self.case.lengths))
         if self.out_layout is not None:
@@ -141,6 +143,56 @@ class Paged:
         assert not given or (result[0] if isinstance(result, tuple) else result) is given["out"]
         check = assert_paged_matches if self.q_format is None else assert_fp8_paged_matches
         return _allowing_for_sums(partial(check, result, **arguments), arguments)
+
+
+@dataclass(frozen=True)
+class Sparse:
+    case: SparseCase
+    out_layout: str | None = None  # of the caller's own `out`
+
+    def check(self, target):
+        arguments, given = _build(self.case, target), {}
+        if self.out_layout is not None:
+            q = sparse_oracle.whole(arguments["q"])
+            out = q.new_full((*q.shape[:-1], self.case.dims[1]), math.nan, dtype=arguments.get("out_dtype"))
+            given["out"] = relayout(out, self.out_layout)
+        result = remote(headlong.sparse_attention, target.device, writes=bool(given))(**arguments, **given)
+        assert not given or (result[0] if isinstance(result, tuple) else result) is given["out"]
+        return _allowing_for_sums(partial(sparse_oracle.assert_matches, result, **arguments), arguments)
+
+
+@dataclass(frozen=True)
+class SparseBackward:
+    case: SparseCase
+    with_dlse: bool = False
+    folded: bool = True  # or a hook asks for the own gradient of values that are a view of the keys
+
+    def check(self, target):
+        arguments = _build(self.case, target)
+        out, (found, dout, dlse) = remote(self._differentiate, target.device)(arguments)
+        check = partial(sparse_oracle.assert_gradients_match, found, dout, **arguments)
+        try:
+            return _allowing_for_sums(partial(check, dlse=dlse), arguments, as_number=True)
+        except AssertionError:  # as in `Backward`
+            if out.dtype != found["q"].dtype or out.dtype.itemsize >= 4:
+                raise
+            rounding = (dout.double() * (out - sparse_oracle.attention(**arguments)[0])).sum(-1).mT
+            check(dlse=(0 if dlse is None else dlse) - rounding)
+            return "right given the rounding of the output"
+
+    def _differentiate(self, arguments):
+        outs = []
+
+        def attend(v, **others):
+            if not self.folded:
+                v = v.view_as(v)
+                v.register_hook(lambda gradient: None)
+            out, lse = headlong.sparse_attention(v=v, **others)
+            outs.append(out.detach())
+            return out, lse
+
+        results = sparse_gradients(arguments, self.with_dlse, attend, poisoned=False)
+        return outs[0], results
 
 
 @dataclass(frozen=True)
@@ -184,6 +236,8 @@ class Store:
     layout: str = "contiguous"
     pool: str = "token_major"
     wide_slots: bool = False
+    keys_only: bool = False
+    latent: int | None = None  # the bytes a token of a `LatentCache`, which has one head and only keys
 
     def build(self):
         """The call's arguments, all by name. About one slot in five is negative."""
@@ -197,10 +251,18 @@ class Store:
         slots = torch.randperm(pages * self.page_size, generator=generator)[:count]
         slots = torch.where(torch.rand(count, generator=generator) < 0.2, -1 - slots, slots).view(tokens)
         slots = slots if self.wide_slots else slots.int()
+        if self.latent:
+            k_cache = new_latent_cache(pages, self.page_size, self.latent, "cpu", padding=self.seed % 3 * 8)
+        if self.latent or self.keys_only:
+            v = v_cache = None
         return {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}
 
     def check(self, target):
-        check_store(**self.build(), store=remote(headlong.store_kv, target.device, writes=True))
+        arguments, store = self.build(), remote(headlong.store_kv, target.device, writes=True)
+        if self.latent:
+            check_latent_store(arguments["k"], arguments["k_cache"], arguments["slots"], store)
+        else:
+            check_store(**arguments, store=store)
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,28 @@ from tests.backends.forward import test_drawn_calls
 from tests.backends.paged import test_drawn_calls as test_paged_drawn_calls
 from tests.backends.step.test_drawn_calls import draw_rotate, draw_rotation
 from tests.fp8_inputs import E4M3, E5M2, FP8Case
+from tests.sparse_inputs import SparseCase
 from tests.step_inputs import StepCase
-from tests.stress.checks import Attention, Backward, Fp8, Merge, Paged, Quantize, Rotate, Step, Store
+from tests.stress.checks import (
+    Attention,
+    Backward,
+    Fp8,
+    Merge,
+    Paged,
+    Quantize,
+    Rotate,
+    Sparse,
+    SparseBackward,
+    Step,
+    Store,
+)
 from tests.targets import FP8, SIXTEEN_BITS
 
 ALIGNED = ["contiguous", "transposed", "length_first", "fused", "padded"]
 UNALIGNED = ["odd_rows", "unaligned", "every_other"]
 ALIGNED_POOLS = ["token_major", "head_major", "layer", "heads_first", "unlike", "padded"]
+PAIRS = ["pair", "pair_of_views", "pair_heads_first"]
+MLA_HEADS = [1, 8, 16, 16, 20, 32, 40, 64, 96, 128, 128]
 FLOATS = [*SIXTEEN_BITS, torch.float32]
 BLOCK_MASKS = ["listed", "listed_with_function", "neighbourhood", "by_head"]
 GROUPS = [1, 1, 2, 3, 4, 4, 5, 7, 8, 16, 32, 71]
@@ -75,10 +90,23 @@ def fp8(dice):
 
 
 def paged_attention(dice):
-    case = _paged_case(dice)
+    case = _paged_case(dice, dice.form("family", [None] * 5 + ["mla", "mla", "wide"]))
     in_fp8 = dice.target.name != "cuda" and torch.float64 not in (case.dtype, case.cache_dtype)
     q_format = dice.form("q_format", [None, None, None, E4M3, E5M2]) if in_fp8 else None
+    if q_format is None and case.pool == "v_in_k" and dice.choose([False, True]):
+        case = replace(case, layout=dice.choose(PAIRS))
     return Paged(case, dice.choose([None, None, "contiguous", "transposed"]), q_format)
+
+
+def sparse_attention(dice):
+    rows = dice.form("rows", [None, None, E4M3, 656, 584])
+    return Sparse(_sparse_case(dice, rows, backward=False), dice.choose([None, None, "contiguous", "transposed"]))
+
+
+def sparse_backward(dice):
+    case = _sparse_case(dice, None, backward=True)
+    case = replace(case, options=case.options | {"deterministic": dice.form("deterministic", [False, True])})
+    return SparseBackward(case, dice.signature("dlse", [False, True]), dice.form("folded", [True, True, False]))
 
 
 def attention_step(dice):
@@ -104,10 +132,11 @@ def store_kv(dice):
     scales = dice.signature("scales", [None, "number", (dice.choose(kinds), dice.choose(kinds))])
     dynamic = cache_dtype in FP8 and _dynamic(dice)
     aligned = dynamic and dice.target.name == "cuda"  # which declines other wide rows
+    latent = dice.form("latent", [None, None, None, 656, 584])
     return Store(
         dice.seed(),
-        (*tokens, dice.between(1, 8)),
-        _dims(dice, 16, widest=512),
+        (*tokens, 1 if latent else dice.between(1, 8)),
+        {656: (576, 512), 584: (512, 512)}.get(latent) or _dims(dice, 16, widest=512),
         dtype,
         cache_dtype,
         "dynamic" if dynamic else scales if cache_dtype in FP8 else None,
@@ -115,6 +144,8 @@ def store_kv(dice):
         layout=dice.choose(ALIGNED) if aligned else _layout(dice),
         pool=dice.choose(ALIGNED_POOLS if aligned or _aligned(dice) else UNALIGNED),
         wide_slots=_indices(dice) == "int64",
+        keys_only=dice.form("keys_only", [False, False, True]),
+        latent=latent,
     )
 
 
@@ -150,13 +181,14 @@ DRAWERS = {
     drawer.__name__: drawer
     for drawer in (
         backward, attention_step, paged_attention, fp8, attention, varlen_attention, qk_norm_rope, store_kv,
-        merge_states, quantize,
+        merge_states, quantize, sparse_attention, sparse_backward,
     )
 }  # fmt: skip
 
 
 def _attention_case(dice, packed, in_fp8=False, work=CPU_WORK):
-    dims, large = _dims(dice, 16 if in_fp8 else 8), _large(dice)
+    wide = not in_fp8 and _is_wide(dice)
+    dims, large = _wide_dims(dice, 8) if wide else _dims(dice, 16 if in_fp8 else 8), _large(dice)
     decoding = not packed and dice.form("decoding", [False, False, False, True])
     while True:
         case = test_drawn_calls.draw_case(dice.seed(), few_kernels=True)
@@ -191,6 +223,8 @@ def _attention_case(dice, packed, in_fp8=False, work=CPU_WORK):
             options["score_mod"] = dice.form("score_mod", [None] * 12 + ["relative", "gain", "alibi", "hiding"])
         if not packed and 0 not in lengths[0] and (blocks := dice.form("blocks", [None] * 12 + BLOCK_MASKS)):
             options["mask"] = f"{blocks}/{dice.choose([64, 128, '64x256', '192x64'])}"
+    if wide and dice.target.name == "cuda":
+        options |= dict.fromkeys(("mask", "bias", "key_ranges", "score_mod"))
     return replace(
         case,
         options={name: value for name, value in options.items() if value is not None},
@@ -216,14 +250,60 @@ def _stretched(case, queries, keys):
     )
 
 
-def _paged_case(dice):
+def _sparse_case(dice, rows, backward):
+    """`rows` is None for those in q's dtype, a format of FP8, or the bytes a token of a `LatentCache`."""
+    on_cuda, large, latent = dice.target.name == "cuda", _large(dice), rows if isinstance(rows, int) else None
+    dims = {656: (576, 512), 584: (512, 512)}.get(latent) or dice.form("shared", [(576, 512), (576, 512), (512, 512)])
+    pool, kv_heads = "v_in_k", 1 if latent else dice.choose([1, 1, 1, 2, 3])
+    if not latent and not (on_cuda and backward) and dice.form("apart", [False, False, True]):
+        dims = _wide_dims(dice, 16) if on_cuda else _dims(dice, 16, widest=512)
+        pool = dice.choose(ALIGNED_POOLS if on_cuda or _aligned(dice) else UNALIGNED)
+    group = dice.form("group", MLA_HEADS)
+    while True:
+        queries = dice.choose([1, 2, dice.between(1, 9), dice.between(1, 300 if large else 40)])
+        entries = dice.choose([dice.between(1, 70), dice.between(1, 700), 64 * dice.between(1, 32)])
+        cost = queries * entries * kv_heads * max(group, 24) * sum(dims) * (3 if backward else 1)
+        if cost <= (GPU_WORK / 4 if large else 2 * CPU_WORK):
+            break
+    page_size = dice.choose([1, 16, 64, 64, dice.between(2, 300), *[None] * 3 * (not latent)])
+    options = _score_options(dice, group * kv_heads, 1) | {"softcap": None, "alibi_slopes": None}
+    options["batch_invariant"] = dice.form("batch_invariant", [None, None, None, True])
+    scales = dice.signature("scales", [None, "number", "one", "head", *["dynamic"] * (not on_cuda)])
+    fields = _shared_fields(dice, large) | ({"dtype": torch.bfloat16} if latent and on_cuda else {})
+    return SparseCase(
+        queries=queries,
+        entries=entries,
+        options={name: value for name, value in options.items() if value is not None},
+        rows=dice.choose([3, entries + 2, dice.between(entries, 2 * entries + 99)]),
+        page_size=page_size,
+        heads=(group * kv_heads, kv_heads),
+        dims=dims,
+        cache_dtype=rows if rows in FP8 else None,
+        scales=scales if rows in FP8 else None,
+        latent=latent,
+        padding=-page_size * latent % 16 + 16 * dice.between(0, 2) if latent else 0,
+        any_scales=latent == 656 and fields["dtype"] != torch.float16 and dice.choose([False, True]),
+        pool=pool,
+        layout=dice.choose(PAIRS) if dims[0] > 1 and dice.choose([False, True]) else _layout(dice),
+        lists=dice.choose(["distinct", "distinct", "repeats", "negatives", "padded", "same"]),
+        by_head=dice.choose([False, True]),
+        counts=dice.signature("counts", [None, "random"]),
+        q_size=dice.choose([1, 1, 4]),
+        backward=backward,
+        **fields,
+    )
+
+
+def _paged_case(dice, family=None):
+    """The family "wide" has a head dim over 256 whatever its queries, and "mla" has values in its keys."""
     on_cuda, large = dice.target.name == "cuda", _large(dice)
     cache_dtype = dice.form("cache_dtype", [None, None, None, E4M3, E4M3, E5M2, *([] if on_cuda else FLOATS)])
     kind = dice.form("kind", ["decode", "decode", "decode", "packed_decode", "chunk", "mixed"])
     invariant = dice.form("batch_invariant", [False, False, False, True])
-    ranges = _ranges(dice)
+    ranges = None if family and on_cuda else _ranges(dice)
     widest = 512 if "decode" in kind and not invariant and not ranges else 256
-    dims = _dims(dice, 16 if cache_dtype in FP8 else 8, widest)
+    multiple = 16 if cache_dtype in FP8 else 8
+    dims = (576, 512) if family == "mla" else _wide_dims(dice, multiple) if family else _dims(dice, multiple, widest)
     tree = dice.choose(["random", "deep", "deep", "chain", "flat"]) if dice.form("tree", [False, False, True]) else None
     while True:
         case = test_paged_drawn_calls.draw_case(dice.seed(), few_kernels=True)
@@ -234,6 +314,8 @@ def _paged_case(dice):
             group = dice.form("group", GROUPS)
         queries = {"decode": most, "packed_decode": [dice.between(0, most or 0) for _ in case.lengths]}
         stretch, kv_heads = dice.choose([1, 4]) if large else 1, case.heads[1] * (4 if large and group < 16 else 1)
+        if family == "mla":
+            group, kv_heads = dice.form("mla_heads", MLA_HEADS), 1
         case = replace(
             case,
             lengths=[stretch * length for length in case.lengths],
@@ -246,7 +328,7 @@ def _paged_case(dice):
         longest = max(case.queries) if case.packed else case.queries
         cost = len(case.lengths) * max(case.lengths) * max(longest, 24) * case.heads[0] * (sum(dims) + 100) / 2
         suits = {"mixed": longest > 8, "chunk": _suits_tiles(dice, case)}.get(kind, True)
-        if cost <= (GPU_WORK / 4 if large else CPU_WORK) and suits:
+        if cost <= (GPU_WORK / 4 if large else CPU_WORK * (8 if family == "mla" else 1)) and suits:
             break
 
     options = case.options | _score_options(dice, case.heads[0], len(case.lengths)) | {"batch_invariant": invariant}
@@ -258,7 +340,8 @@ def _paged_case(dice):
             bound = options["max_seqlen_q"] = options["max_seqlen_q"] and min(options["max_seqlen_q"], 64)
             case = replace(case, tree_width=dice.choose([bound or longest, 64]))
     tables = dice.choose(["one", "head", "sequence"]), dice.choose(["one", "head", "sequence"])
-    scales = "dynamic" if _dynamic(dice) else dice.signature("scales", [None, "number", tables, tables])
+    dynamic = _dynamic(dice) and not (family and on_cuda)
+    scales = "dynamic" if dynamic else dice.signature("scales", [None, "number", tables, tables])
     pools = [*ALIGNED_POOLS, *["halves"] * (dims[0] == dims[1])] if on_cuda or _aligned(dice) else UNALIGNED
     return replace(
         case,
@@ -269,7 +352,7 @@ def _paged_case(dice):
         scales=scales if cache_dtype in FP8 else None,
         spread=dice.choose([2, 2, 12]),
         tree=tree,
-        pool=dice.choose(pools),
+        pool="v_in_k" if family == "mla" else dice.choose(pools),
         layout=_layout(dice),
         q_size=dice.choose([1, 1, 4]),
         **_shared_fields(dice, large),
@@ -337,6 +420,16 @@ def _dims(dice, multiple, widest=256):
     return dice.form("dims", [*usual, *[any_dims] * 5, *[(any_dims[0],) * 2] * 3])
 
 
+def _is_wide(dice):
+    return dice.form("wide", [False] * 6 + [True])
+
+
+def _wide_dims(dice, multiple):
+    """One is over 256, and both are over 64."""
+    wide, other = (dice.form(name, range(least, 513, multiple)) for name, least in (("wide_dim", 272), ("other", 80)))
+    return dice.form("wide_dims", [(512, 512), (512, 512), (384, 384), (wide, wide), (wide, other), (other, wide)])
+
+
 def _dynamic(dice):
     return dice.form("dynamic", [False, True])
 
@@ -367,6 +460,8 @@ def _other_dtype(dice, name):
 
 
 def _dropout(dice):
+    if dice.target.name == "cuda" and _is_wide(dice):
+        return 0
     return dice.choose([0.1, 0.5]) if dice.form("dropout", [False] * 5 + [True]) else 0
 
 

@@ -17,16 +17,18 @@ from tests.stress.dice import Dice
 from tests.stress.draws import DRAWERS
 from tests.targets import TARGETS
 
-# The operation that must run, and the forms on the triton and cuda back ends: about 60 and 250 kernels in all.
+# The operation that must run, and the forms on the triton and cuda back ends: about 80 and 300 kernels in all.
 FUNCTIONS = {
     "backward": ("backward", 3, 24),
     "attention_step": ("step", 3, 30),
     "paged_attention": ("paged", 4, 34),
+    "sparse_attention": ("sparse", 4, 16),
+    "sparse_backward": ("sparse_backward", 2, 8),
     "fp8": ("forward", 4, 22),
     "attention": ("forward", 4, 16),
     "varlen_attention": ("forward", 3, 12),
     "qk_norm_rope": ("rotate_backward", 2, 8),
-    "store_kv": ("store", 2, 6),
+    "store_kv": ("store", 3, 10),
     "merge_states": ("merge", 1, 4),
     "quantize": ("quantize", 1, 4),
 }

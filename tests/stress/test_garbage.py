@@ -15,6 +15,7 @@ import torch
 
 import headlong
 from headlong._backends.cuda.sm90 import wide_kv
+from tests import sparse_oracle
 from tests.backends.backward import test_bad_values as test_backward_bad_values
 from tests.backends.forward import test_bad_values
 from tests.backends.forward.test_drawn_calls import draw_case
@@ -25,8 +26,11 @@ from tests.backends.step.test_drawn_calls import draw_rotate, draw_step
 from tests.gradients import directly, upstream
 from tests.inputs import attend
 from tests.oracle import assert_gradients_match, assert_paged_matches, assert_same_bits, bits, data_and_scale
+from tests.paged_cases import mla
 from tests.paged_inputs import E4M3, PagedCase, check_paged, check_store
 from tests.rotary_oracle import Tokens
+from tests.sparse_cases import V4_CACHE, V32_CACHE
+from tests.sparse_inputs import SparseCase, check_latent_store, check_sparse, sparse_gradients
 from tests.step_inputs import Memory, check_rotate, check_step, rotation_gradients
 from tests.stress.checks import Store
 from tests.stress.remote import map_tensors, storage_bytes, viewing
@@ -45,6 +49,8 @@ INDEX_TENSORS = {
     "seq_lens",
     "block_table",
     "positions",
+    "indices",
+    "counts",
 }
 CACHES = ("k_cache", "v_cache")
 
@@ -118,11 +124,14 @@ class Garbage(random.Random):
 
 
 def with_guards(arguments):
-    """Each cache in the middle of a larger buffer."""
+    """Each cache in the middle of a larger buffer. Caches that share their memory still do."""
+    buffers = {}
 
     def fenced(tensor):
         memory = storage_bytes(tensor)
-        return viewing(torch.nn.functional.pad(memory, (GUARD_BYTES, GUARD_BYTES), value=255), tensor, GUARD_BYTES)
+        if memory.data_ptr() not in buffers:
+            buffers[memory.data_ptr()] = torch.nn.functional.pad(memory, (GUARD_BYTES, GUARD_BYTES), value=255)
+        return viewing(buffers[memory.data_ptr()], tensor, GUARD_BYTES)
 
     return arguments | map_tensors(fenced, {name: arguments[name] for name in CACHES})
 
@@ -347,6 +356,103 @@ def test_store_kv(backend, garbage, cache_dtype, scales):
         check_store(**arguments)
         slots = slots[(slots >= 0) & (slots < room)]
         before.assert_unchanged(Tokens(None, None, None, slots // case.page_size, slots % case.page_size))
+
+
+@pytest.mark.only_on("gpu")
+@each_packing
+@each_cache
+def test_mla(backend, garbage, cache_dtype, packed):
+    for number in range(ROUNDS):
+        lengths = [garbage.choice([garbage.randint(1, 200), garbage.randint(1, 1500)]) for _ in range(4)]
+        queries = [garbage.choice([0, 1, 2, 12]) for _ in lengths] if packed else garbage.randint(1, 3)
+        fields = {"page_size": garbage.choice([1, 16, 64]), "indices": ["int32", "int64", "strided"][number % 3]}
+        case = mla(
+            "garbage",
+            lengths,
+            queries,
+            {"key_start": [0] * 4},
+            [16, 128][number % 2],
+            cache_dtype=cache_dtype,
+            **fields,
+        )
+        good = case.build(backend.device, backend.dtype)
+        good = with_guards(good) if number < ROUNDS // 2 else good
+        before, (changes, victims) = Memory(good), poison_cache(garbage, case, good)
+        for _ in range(SCRAMBLES):
+            headlong.paged_attention(**good | garbage.scramble(good), return_lse=True)
+        test_paged_bad_values.assert_poisons(rows_of(victims, case, case.queries, backend.device), good, changes)
+        before.assert_unchanged()
+
+
+def sparse_calls(garbage, backend, **fields):
+    """A round's good arguments, the changes that make some queries bad, and which those are."""
+    on_gpu = backend.device == "cuda"
+    for number in range(ROUNDS if on_gpu else 1):
+        queries, entries = garbage.randint(1, 9), garbage.randint(1, 900 if on_gpu else 9)
+        counts, indices = (
+            [garbage.randint(1, entries) for _ in range(queries)],
+            ["int32", "int64", "strided"][number % 3],
+        )
+        heads = garbage.choice([16, 128]) if on_gpu else 1, 1
+        case = SparseCase(
+            "garbage", queries, entries, rows=2 * entries + 9, heads=heads, counts=counts, indices=indices, **fields
+        )
+        good = case.build(backend.device, backend.dtype)
+        slots, victims = good["k"].data.shape[:-2].numel(), garbage.victims(range(queries))
+        changes = {name: good[name].clone() for name in ("indices", "counts")}
+        for victim in victims:
+            if garbage.random() < 0.3:
+                changes["counts"][victim] = garbage.outside(0, entries, good["counts"].dtype)
+            else:
+                entry = garbage.outside(-(2**63), slots - 1, good["indices"].dtype)
+                changes["indices"][victim, garbage.randrange(counts[victim])] = entry
+        yield good, changes, victims
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"cache_dtype": E4M3, "page_size": 16}, V32_CACHE, V4_CACHE, {"dims": (320, 320), "pool": "token_major"}],
+    ids=["16_bits", "e4m3", "v32", "v4", "apart"],
+)
+def test_sparse_attention(backend, garbage, fields):
+    for good, changes, victims in sparse_calls(garbage, backend, **fields):
+        clean, rows = check_sparse(**good), storage_bytes(good["k"].data).clone()
+        out, lse = headlong.sparse_attention(**good | changes, return_lse=True)
+        assert out[victims].isnan().all()
+        assert lse[:, victims].isnan().all()
+        out[victims], lse[:, victims] = clean[0][victims], clean[1][:, victims]
+        assert_same_bits((out, lse), clean)
+        for _ in range(SCRAMBLES):
+            headlong.sparse_attention(**good | garbage.scramble(good), return_lse=True)
+        assert torch.equal(storage_bytes(good["k"].data), rows)
+        assert_same_bits(headlong.sparse_attention(**good, return_lse=True), clean)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_sparse_backward(backend, garbage, deterministic):
+    for good, changes, victims in sparse_calls(garbage, backend, options={"deterministic": deterministic}):
+        for _ in range(SCRAMBLES):
+            sparse_gradients(good | garbage.scramble(good), poisoned=False)
+        found, dout, _ = sparse_gradients(good | changes)
+        assert found["q"][victims].isnan().all()
+        found["q"][victims] = good["counts"][victims] = 0
+        sparse_oracle.assert_gradients_match(found, dout, **good)
+
+
+@pytest.mark.parametrize("size", [656, 584])
+def test_store_kv_to_a_latent_cache(backend, garbage, size):
+    for number in range(ROUNDS):
+        shape, dims = (garbage.randint(1, 20), 1), (576 if size == 656 else 512, 1)
+        page_size = garbage.choice([1, 3, 16])
+        case = Store(garbage.getrandbits(32), shape, dims, page_size=page_size, wide_slots=number % 3 == 0, latent=size)
+        good = map_tensors(lambda tensor: viewing(storage_bytes(tensor).to(backend.device), tensor), case.build())
+        good = with_guards(good) if number % 2 else good
+        data = good["k_cache"].data
+        ranges = {"slots": lambda _, data=data: (0, data.shape[:2].numel() - 1)}
+        slots = garbage.poison(good, ranges, garbage.victims(range(shape[0])))["slots"]
+        check_latent_store(good["k"], good["k_cache"], slots)
+        data.fill_(255)
+        assert (storage_bytes(data) == 255).all()
 
 
 def test_qk_norm_rope(backend, garbage):

@@ -5,11 +5,17 @@ import pytest
 from tests.sparse_cases import FP8, PLAIN, QUICK, QUICK_FP8, with_gradients
 from tests.sparse_inputs import check_sparse, check_sparse_gradients
 
-MANY = [pytest.mark.slow_to_interpret, pytest.mark.slow_to_compile]
+# A CPU runs the quick cases and these. Triton compiles a kernel for most cases, so it runs those and a few more.
+ON_A_CPU = {"no_entries", "no_rows", "invariant", "fp64", "dims_20_100", "v32_fp16"}
+ALWAYS_COMPILED = {"heads_128", "entries_1100", "v32_128_heads", "v4_16_heads", "e4m3_dynamic", "prefill_128"}
 
 
 def cases(quick, others):
-    given = [pytest.param(case, id=case.name, marks=MANY * (case in others)) for case in (*quick, *others)]
+    def marks(case):
+        slow = [pytest.mark.slow_to_compile] * (case.name not in ALWAYS_COMPILED)
+        return [pytest.mark.slow_to_interpret, *slow, *[pytest.mark.not_on("torch-cpu")] * (case.name not in ON_A_CPU)]
+
+    given = [pytest.param(case, id=case.name, marks=marks(case) * (case in others)) for case in (*quick, *others)]
     return pytest.mark.parametrize("case", given)
 
 

@@ -28,6 +28,8 @@ from headlong._backends.triton import (
     quantize,
     rotate,
     rotate_backward,
+    sparse,
+    sparse_backward,
     step,
     store,
 )
@@ -42,12 +44,15 @@ from headlong._core.calls import (
     StepCall,
 )
 from headlong._core.flex import traced
+from headlong._core.sparse import SparseBackwardCall
 from headlong._core.spec import KV
 from headlong._ops.attention import describe_attention
 from headlong._ops.paged import describe_paged
+from headlong._ops.sparse import as_pools, describe_sparse
 from headlong._ops.store import describe_store
 from tests.inputs import Case
 from tests.paged_inputs import E4M3, E5M2, PagedCase
+from tests.sparse_inputs import SparseCase
 
 # AMD's is from its CDNA 3 specification.
 DEVICES = {name: of_target(target) for name, target in targets.TARGETS.items()}
@@ -155,6 +160,23 @@ def every_tree_kind():
     yield PagedCase("tree_dynamic_fp32", [1500, 70], 20, dims=(128, 128), dtype=torch.float32, **dynamic, **tree)
 
 
+def every_sparse_kind():
+    """Yield a case for each way of loading named rows, at each height of tile. The first has a backward pass."""
+    yield SparseCase("sparse", 2, 600, {"sinks": (128,)}, 700, heads=(128, 1), counts="random", backward=True)
+    rows = {
+        "v32": {"latent": 656},
+        "v4": {"latent": 584, "dims": (512, 512)},
+        "e4m3": {"cache_dtype": E4M3},
+        "plain": {},
+    }
+    rows["dynamic"] = {"cache_dtype": E4M3, "scales": "dynamic", "dims": (128, 128), "pool": "token_major"}
+    rows["unaligned"] = {"dims": (100, 20), "pool": "token_major"}
+    for kind, heads, dtype in itertools.product(rows, (128, 64, 16), (torch.bfloat16, torch.float16, torch.float32)):
+        if heads != 64 or dtype == torch.bfloat16:
+            shape = {"heads": (heads, 1), "page_size": 16, "dtype": dtype, "backward": kind in ("plain", "unaligned")}
+            yield SparseCase(f"sparse_{kind}_{heads}_heads_{dtype}", 2, 200, rows=300, **shape, **rows[kind])
+
+
 def in_fp8(arguments, formats):
     """Quantise the arguments, with a scale for each head."""
     q_format, cache_format, out_format = formats
@@ -205,6 +227,21 @@ def backward_launches(case, device):
 def paged_launches(case, device, q_format=None):
     call = describe_paged(by_name(headlong.paged_attention, **in_fp8(case.build(), (q_format, None, None))))
     return list(paged.prepare(call, *call.new_outputs(), device))
+
+
+def sparse_launches(case, device):
+    """Return those of the forward pass, any backward pass with atomics and without, and a `LatentCache`'s store."""
+    arguments = case.build()
+    call = as_pools(describe_sparse(by_name(headlong.sparse_attention, **arguments) | {"return_max": case.backward}))
+    out, lse, largest = call.new_outputs()
+    launches = list(sparse.prepare(call, out, lse, largest, device))
+    for ordered in (False, True) if case.backward else ():
+        gradients = SparseBackwardCall(call._replace(deterministic=ordered), out, lse, out, lse, case.shared)
+        launches += list(sparse_backward.prepare(gradients, *gradients.new_outputs(), device))[3 * ordered :]
+    if case.latent:
+        rows = {"k": call.q[:, :1], "v": None, "k_cache": arguments["k"], "v_cache": None, "slots": torch.arange(2)}
+        launches.append(store.prepare(describe_store(rows), device))
+    return launches
 
 
 def store_launch(device, dynamic=False):
@@ -320,6 +357,11 @@ def report_masks(target, everything):
         report(target, case.name, *paged_launches(case, device))
 
 
+def report_sparse(target, everything):
+    for case in itertools.islice(every_sparse_kind(), None if everything else 2):
+        report(target, case.name, *sparse_launches(case, TARGETS[target]))
+
+
 def check_fit(targets, *flags):
     """Run this program, check that each kernel fits its target, and return the kernels' names for each target."""
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -343,6 +385,7 @@ if __name__ == "__main__":
         ("--long", report_long, "likewise for those of both passes whose sums run in segments"),
         ("--trees", report_trees, "likewise for trees of drafts and dynamic scales"),
         ("--masks", report_masks, "likewise for those of both passes with key ranges, a BlockMask and a score_mod"),
+        ("--sparse", report_sparse, "likewise for those of sparse attention and of a LatentCache"),
     ):
         parser.add_argument(flag, dest="family", action="store_const", const=family, default=report_forward, help=words)
     parser.add_argument("--all", action="store_true", help="every kind of tile, and not only the widest")

@@ -121,6 +121,7 @@ APPEND_KV = Kernel("smxx/append_kv", "norm, RoPE and store", _HALF, max_head_dim
 ROTATE = Kernel("smxx/rotate", "norm and RoPE", _HALF, max_head_dim=512, limits=_ROWS)
 ROTATE_BACKWARD = ROTATE._replace(path="smxx/rotate_backward", summary="the gradients of norm and RoPE")
 SCATTER = Kernel("smxx/scatter", "a store to a cache", _FLOAT, ("dynamic scales",))
+STORE_LATENT = Kernel("smxx/store_latent", "a store to a LatentCache", _FLOAT)
 MERGE = Kernel("smxx/merge", "a merge of partial results", _FLOAT, limits={"parts": 32})  # which fit 4 KB of arguments
 QUANTIZE = Kernel(
     "smxx/quantize",

@@ -6,17 +6,24 @@ import torch
 from torch import Tensor
 
 from headlong._backends.cuda import registry
-from headlong._backends.cuda.arguments import INT_MAX, Fields, is_aligned
+from headlong._backends.cuda.arguments import INT_MAX, Fields, copies, is_aligned, readable
 from headlong._backends.cuda.jit.program import Program, Resizing
 from headlong._backends.cuda.jit.source import Constants, Source
 from headlong._core.calls import Plan, Repeat, StoreCall
+from headlong._core.latent import Layout, layout_of
 from headlong._core.spec import Scale
 
 _THREADS = 256
 
 
 @functools.cache
-def source(source_format: torch.dtype, cache_format: torch.dtype, columns: int, dynamic_scales: bool = False) -> Source:
+def source(
+    source_format: torch.dtype,
+    cache_format: torch.dtype,
+    columns: int,
+    dynamic_scales: bool = False,
+    keys_only: bool = False,
+) -> Source:
     constants: Constants = {
         "source_format": source_format,
         "source_bytes": source_format.itemsize,
@@ -25,17 +32,29 @@ def source(source_format: torch.dtype, cache_format: torch.dtype, columns: int, 
         "same_format": cache_format is source_format,
         "columns": columns,
         "dynamic_scales": dynamic_scales,
+        "keys_only": keys_only,
         "threads": _THREADS,
     }
     return Source.of(registry.SCATTER.path, constants, _THREADS)
 
 
-def decline(call: StoreCall) -> str | None:
-    features = {
-        "an fp64 cache": call.cache.k.dtype == torch.float64,
-        "latent rows": call.v is None,
-        **call.scales.features(),
+@functools.cache
+def latent_source(source_format: torch.dtype, layout: Layout) -> Source:
+    constants: Constants = {
+        "source_format": source_format,
+        "source_bytes": source_format.itemsize,
+        "columns": 16,
+        "threads": _THREADS,
+        **{name: getattr(layout, name) for name in ("fp8_dim", "block", "row_bytes", "least_exponent", "e8m0")},
     }
+    return Source.of(registry.STORE_LATENT.path, constants, _THREADS)
+
+
+def decline(call: StoreCall) -> str | None:
+    if layout_of(pool := call.cache.k) is not None:
+        aligned = pool.data_ptr() % 8 == 0 and (len(pool) == 1 or pool.stride(0) % 8 == 0)
+        return registry.STORE_LATENT.decline(call.k) or (None if aligned else "it needs 8-byte aligned pages")
+    features = {"an fp64 cache": pool.dtype == torch.float64, **call.scales.features()}
     if (reason := registry.SCATTER.decline(call.k, features=features)) is not None:
         return reason
     if call.scales.k.dynamic and _threads_a_head(call) > 32:
@@ -46,33 +65,38 @@ def decline(call: StoreCall) -> str | None:
 
 
 def plan(call: StoreCall) -> Plan:
+    if layout_of(call.cache.k) is not None:
+        return Plan(registry.STORE_LATENT.name, f"{_THREADS} threads, a warp for each token", copies(k=call.k))
     return Plan(kernel=registry.SCATTER.name, tiles=f"{_THREADS} threads × {_columns_a_thread(call)} columns")
 
 
 def run(call: StoreCall) -> Repeat:
-    program, columns, slots = Program(call.device), _columns_a_thread(call), call.slots
-    pages, page_size, heads, _ = call.cache.k.shape
-    chunks = _threads_a_head(call)
+    program, slots, pool = Program(call.device), call.slots, call.cache.k
+    pages, page_size, heads, _ = pool.shape
+    if (layout := layout_of(pool)) is not None:
+        kernel, chunks, k = latent_source(call.k.dtype, layout), 32, readable(call.k)
+        first_scale, scale_stride = layout.scale_place(page_size)
+        strides = [stride * k.itemsize for stride in (0, *k.stride())[-4:-2]]
+        own: Fields = dict(source=k, source_strides=strides, cache=pool, page_stride=pool.stride(0))
+        own |= dict(first_scale=first_scale, scale_stride=scale_stride)
+    else:
+        sides, chunks = [_side(*side) for side in call.sides()], _threads_a_head(call)
+        kernel = source(call.k.dtype, pool.dtype, _columns_a_thread(call), call.scales.k.dynamic, call.v is None)
+        own = dict(k=sides[0], v=sides[-1], heads=heads, chunks=chunks)
     row_chunks, packed, tokens = slots.shape[1:].numel() * heads * chunks, slots.dim() == 1, slots.shape[-1]
 
     def ctas(rows: int, batch: int = 0) -> int:
         return min(-(-rows * row_chunks // _THREADS), INT_MAX)  # past this, each thread takes several chunks
 
+    table = dict(pointer=slots, strides=(0, *slots.stride())[-2:], bytes=slots.itemsize)
     program.add(
-        source(call.k.dtype, call.cache.k.dtype, columns, call.scales.k.dynamic),
+        kernel,
         (ctas(len(slots)), 1),
         Resizing("sequences", ctas),
-        k=_side(call.k, call.cache.k, call.scales.k),
-        v=_side(call.v, call.cache.v, call.scales.v),
-        slots=slots,
-        slot_strides=(0, *slots.stride())[-2:],
-        slot_bytes=slots.itemsize,
+        slots=dict(**table, page_size=page_size, count=pages * page_size),
         sequences=1 if packed else len(slots),
         tokens=tokens,
-        heads=heads,
-        chunks=chunks,
-        page_size=page_size,
-        all_slots=pages * page_size,
+        **own,
     )
     return program.run(lambda rows, batch: (1, rows) if packed else (rows, tokens))
 
@@ -89,11 +113,11 @@ def _side(new: Tensor, cache: Tensor, scale: Scale) -> Fields:
 
 
 def _threads_a_head(call: StoreCall) -> int:
-    threads = max(call.k.shape[-1], call.v.shape[-1]) // _columns_a_thread(call)
+    threads = max(tokens.shape[-1] for tokens, _, _ in call.sides()) // _columns_a_thread(call)
     return 1 << (threads - 1).bit_length() if call.scales.k.dynamic else threads
 
 
 def _columns_a_thread(call: StoreCall) -> int:
     columns = 16 // min(call.k.itemsize, call.cache.k.itemsize)
-    tensors = (call.k, call.v, call.cache.k, call.cache.v)
+    tensors = [tensor for side in call.sides() for tensor in side[:2]]
     return columns if all(tensor.shape[-1] % columns == 0 and is_aligned(tensor) for tensor in tensors) else 1

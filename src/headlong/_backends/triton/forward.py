@@ -75,19 +75,23 @@ class ForwardPass(NamedTuple):
             return Plan(kernel, text)
         return Plan(f"{kernel}, then merge_splits", f"{text}, at most {self.splits.max_splits} KV splits")
 
-    def launches(self, lse: Tensor | None) -> Iterator[Launch]:
+    def launches(self, lse: Tensor | None, /, **numbers: View) -> Iterator[Launch]:
+        """`numbers` are more of each row's `Results`."""
         call, shape, tiles, scales = self.call, self.shape, self.tiles, self.call.scales
         q, k, v, out = self.views
-        q_fp8, fp8, out_fp8 = (fp8_format(dtype, self.device) for dtype in (call.q.dtype, call.k.dtype, call.out_dtype))
+        k_dtype = call.k.dtype if self.cache.rope is None else torch.float8_e4m3fn
+        q_fp8, fp8, out_fp8 = (fp8_format(dtype, self.device) for dtype in (call.q.dtype, k_dtype, call.out_dtype))
         inputs = Inputs(q, k, v, scale_view(scales.q))
         divisors = None if out_fp8 is None else float(scales.out.factor), scale_view(scales.out)
-        dropout, unit, scale = describe_dropout(call), score_unit(call), p_scale(call.q.dtype, call.v.dtype)
+        dropout, scale = describe_dropout(call), p_scale(call.q.dtype, call.v.dtype)
+        unit = 1.0 if "largest" in numbers else score_unit(call)
         if scales.v.dynamic:  # the values may be of any size
             scale, shift = sum_scale(torch.float32), 0
         else:  # scores in natural units need all their digits, which a shift would cost them
             scale, shift = (scale, 0) if unit == 1 else (1.0, round(math.log2(scale)))
         factors = dropout.rescale * scales.v.factor / scale, scale_view(scales.v)
         results = Results(out, None if lse is None else lse_view(lse), head_view(call.score.sinks), *factors, *divisors)
+        results = results._replace(**numbers) if numbers else results
         grid, tile_count = self.grid()
         arguments = (inputs, results, self.batch, self._score(), dropout, grid, self.cache)
         stream_dims = shape.head_dim > tiles.dims

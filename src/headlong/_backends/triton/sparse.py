@@ -1,8 +1,81 @@
-"""Sparse attention."""
+"""Sparse attention on the forward kernel: each query is a sequence of its own, whose keys are its entries."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from headlong._backends.triton import devices, forward_tiles, launch
+from headlong._backends.triton.arguments import AlignedView, View, alike, lse_view, row_view
+from headlong._backends.triton.forward import ForwardPass, describe_shape
+from headlong._backends.triton.kernels.formats import raw_view
+from headlong._backends.triton.kernels.latent import decline_latent, latent_views
+from headlong._backends.triton.kernels.sequences import Cache, describe_batch
+from headlong._backends.triton.paged import describe_cache
+from headlong._core.calls import JOINED_Q, Plan
+from headlong._core.sparse import SparseCall
+from headlong._core.spec import KV, Mask, Score, Sequences, Spec
 
 
-def decline(call: object) -> str | None:
-    return "it has no kernel for sparse attention"
+def decline(call: SparseCall) -> str | None:
+    return devices.decline_attention(call.q, call.k) or decline_latent(call.k)
 
 
-run = None
+def plan(call: SparseCall) -> Plan:
+    out = torch.empty((*call.q.shape[:-1], call.value_dim), dtype=call.out_dtype, device="meta")
+    q = call.q if call.q_rope is None else call.q.new_empty(*call.q.shape[:-1], call.head_dim)
+    whole = _choose_pass(call._replace(q=q, q_rope=None), out, devices.describe(call.device))
+    return whole.plan()._replace(copies=() if call.q_rope is None else (JOINED_Q,))
+
+
+def run(call: SparseCall, out: Tensor, lse: Tensor | None, largest: Tensor | None) -> None:
+    for step in prepare(call, out, lse, largest, devices.describe(call.device)):
+        launch.start(step, call.device)
+
+
+def prepare(
+    call: SparseCall, out: Tensor, lse: Tensor | None, largest: Tensor | None, device: devices.Device
+) -> Iterator[launch.Launch]:
+    if call.q_rope is not None:
+        call = call._replace(q=torch.cat([call.q, call.q_rope], -1), q_rope=None)
+    given = {"bare_lse" if call.flash_mla else "lse": lse, "largest": largest}
+    numbers = {name: lse_view(each.T[..., None]) for name, each in given.items() if each is not None}
+    return _choose_pass(call, out, device).launches(None, **numbers)
+
+
+def as_batch(call: SparseCall) -> Spec:
+    """Describe the queries as a dense batch. A `LatentCache` stands as bf16 rows that have a shape but no data."""
+    k, v = call.k, call.v
+    if call.latent_bytes:
+        nothing = torch.empty((), dtype=torch.bfloat16, device="meta")
+        k, v = (nothing.expand(*k.shape[:3], dim) for dim in (call.head_dim, call.value_dim))
+    parts = KV(k, v, paged=True), Sequences(key_end=call.counts), Mask(), Score(call.scale, sinks=call.sinks)
+    return Spec(call.q[:, None], *parts, call.scales, call.out_dtype, False, call.backend, call.batch_invariant)
+
+
+def describe_lists(call: SparseCall, spec: Spec) -> Cache:
+    last_entry = torch.iinfo(torch.int64).max if call.flash_mla else call.k.shape[:2].numel() - 1
+    lists = View(*row_view(call.indices))
+    return describe_cache(spec)._replace(page_size=call.k.shape[1], lists=lists, last_entry=last_entry)
+
+
+def _choose_pass(call: SparseCall, out: Tensor, device: devices.Device) -> ForwardPass:
+    spec, entries = as_batch(call), call.indices.shape[2]
+    cache = describe_lists(call, spec)
+    if call.latent_bytes:
+        fp8, scales, rope = latent_views(call.k)
+        k, rope = alike([fp8, rope])
+        v, cache = k, cache._replace(block_scales=scales, rope=rope)
+    else:
+        k, v = alike([raw_view(call.k), raw_view(call.v)])
+    q, out_view, _ = alike([row_view(spec.q), row_view(out[:, None]), k])  # an unaligned q need not slow K's loads
+    shape = describe_shape(spec, 1, isinstance(k, AlignedView), device)
+    tiles = forward_tiles.choose(shape, device)._replace(loops=1)  # any tile may have entries that are skipped
+    if call.latent_bytes:  # whose rows go through registers in fp32
+        tiles = tiles._replace(keys=min(tiles.keys, 32))
+    whole = ForwardPass(
+        spec, (q, k, v, out_view), describe_batch(spec)._replace(keys=entries), shape, tiles, cache, device
+    )
+    if call.batch_invariant:
+        return whole
+    return whole._replace(splits=forward_tiles.choose_splits(whole.programs(), tiles, entries, device))

@@ -1,22 +1,25 @@
-"""Storing tokens in a cache: from a call to a launch of `store_tokens`."""
+"""Storing tokens in a cache: from a call to a launch of `store_tokens` or `store_latent_tokens`."""
 
 from headlong._backends.triton import devices, launch
 from headlong._backends.triton.arguments import AlignedView, View, alike, note_on_loads, row_view, slot_view, tile_width
-from headlong._backends.triton.kernels.append_kv import Pool, describe_move, store_tokens
+from headlong._backends.triton.kernels.append_kv import Pool, describe_move, store_latent_tokens, store_tokens
 from headlong._backends.triton.kernels.formats import fp8_format, raw_view
+from headlong._backends.triton.kernels.latent import decline_latent, latent_views
 from headlong._backends.triton.kernels.memory import Sizes
 from headlong._core.calls import Plan, StoreCall
+from headlong._core.latent import layout_of
 
 _TILE = 2048  # elements: one 16-byte store of FP8 for each thread
+_LATENT_ROWS = 4
 
 
 def decline(call: StoreCall) -> str | None:
-    if call.v is None:
-        return "it does not store latent rows"
-    return devices.decline(call.device, call.k, call.cache.k)
+    return devices.decline(call.device, call.k, call.cache.k) or decline_latent(call.cache.k)
 
 
 def plan(call: StoreCall) -> Plan:
+    if layout_of(call.cache.k) is not None:
+        return Plan("store_latent_tokens", f"{_LATENT_ROWS} rows")
     rows, dims, values = _tile(call)
     aligned = isinstance(_views(call)[0], AlignedView)
     return Plan("store_tokens" + note_on_loads(aligned), f"{rows} rows × {dims} columns of K and {values} of V")
@@ -28,20 +31,23 @@ def run(call: StoreCall) -> None:
 
 
 def prepare(call: StoreCall, device: devices.Device) -> launch.Launch:
-    k, v, k_cache, v_cache = _views(call)
-    rows, dims, values = _tile(call)
     pages, page_size, heads, _ = call.cache.k.shape
     sizes = Sizes(call.slots.numel() * heads, call.slots.shape[-1], heads)
-    moves = describe_move(k, k_cache, call.scales.k), describe_move(v, v_cache, call.scales.v)
-    arguments = (*moves, slot_view(call.slots), sizes, Pool(page_size, pages * page_size))
+    places = slot_view(call.slots), sizes, Pool(page_size, pages * page_size)
+    if (layout := layout_of(call.cache.k)) is not None:
+        parts = row_view(call.k), *latent_views(call.cache.k), layout.least_exponent, *places
+        return launch.Launch(store_latent_tokens, -(-sizes.rows // _LATENT_ROWS), parts, (_LATENT_ROWS,), 4, 1)
+    (rows, dims, values), views = _tile(call), _views(call)
+    moves = describe_move(views[0], views[1], call.scales.k), describe_move(views[-2], views[-1], call.scales.v)
     constants = (rows, dims, values, fp8_format(call.cache.k.dtype, device))
-    return launch.Launch(store_tokens, -(-sizes.rows // rows), arguments, constants, warps=4, stages=1)
+    return launch.Launch(store_tokens, -(-sizes.rows // rows), (*moves, *places), constants, warps=4, stages=1)
 
 
 def _views(call: StoreCall) -> list[View]:
-    return [*alike([row_view(call.k), row_view(call.v), raw_view(call.cache.k), raw_view(call.cache.v)])]
+    """Of each side's tokens and cache, in turn."""
+    return [*alike([view for tokens, cache, _ in call.sides() for view in (row_view(tokens), raw_view(cache))])]
 
 
 def _tile(call: StoreCall) -> tuple[int, int, int]:
-    dims, values = tile_width(call.k.shape[-1]), tile_width(call.v.shape[-1])
+    dims, values = tile_width(call.k.shape[-1]), 0 if call.v is None else tile_width(call.v.shape[-1])
     return _TILE // max(dims, values), dims, values

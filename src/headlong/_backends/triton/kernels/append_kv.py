@@ -7,6 +7,7 @@ import triton.language as tl
 
 from headlong._backends.triton.arguments import Value, Vector, View, dynamic_scale_view, scale_view
 from headlong._backends.triton.kernels.formats import narrow_to_bf16, narrow_to_fp8
+from headlong._backends.triton.kernels.latent import store_latent
 from headlong._backends.triton.kernels.memory import (
     Sizes,
     TokenRows,
@@ -76,6 +77,14 @@ def _move_rows(move: Move, places: Places, COLUMNS: tl.constexpr, FP8: tl.conste
 
 
 @triton.jit
+def _find_slots(slots: View, sizes: Sizes, pool: Pool, tile: tl.tensor, ROWS: tl.constexpr) -> Places:
+    rows = find_rows(sizes, tile, ROWS)
+    slot = tl.load(pointers_to(slots, rows), rows.live, other=-1).to(tl.int64)
+    kept = (slot >= 0) & (slot < pool.slots)
+    return Places(TokenRows(kept, rows.batch, rows.token, rows.head), slot // pool.page_size, slot % pool.page_size)
+
+
+@triton.jit
 def store_tokens(
     k: Move,
     v: Move,
@@ -88,14 +97,31 @@ def store_tokens(
     VALUES: tl.constexpr,
     FP8: tl.constexpr,
 ) -> None:
-    """Run `store_kv`. A program moves a tile of rows of both K and V."""
-    rows = find_rows(sizes, first_program + tl.program_id(0).to(tl.int64), ROWS)
-    slot = tl.load(pointers_to(slots, rows), rows.live, other=-1).to(tl.int64)
-    kept = (slot >= 0) & (slot < pool.slots)
-    places = Places(TokenRows(kept, rows.batch, rows.token, rows.head), slot // pool.page_size, slot % pool.page_size)
+    """Run `store_kv`. A program moves a tile of rows of K, and of V unless `VALUES` is 0."""
+    places = _find_slots(slots, sizes, pool, first_program + tl.program_id(0).to(tl.int64), ROWS)
     _move_rows(k, places, DIMS, FP8)
-    tl.debug_barrier()  # where the V cache is a view of the K cache, V is written last
-    _move_rows(v, places, VALUES, FP8)
+    if VALUES:
+        tl.debug_barrier()  # where the V cache is a view of the K cache, V is written last
+        _move_rows(v, places, VALUES, FP8)
+
+
+@triton.jit
+def store_latent_tokens(
+    source: View,
+    fp8: View,
+    scales: View,
+    rope: View,
+    least_exponent: tl.tensor,
+    slots: View,
+    sizes: Sizes,
+    pool: Pool,
+    first_program: tl.tensor,
+    ROWS: tl.constexpr,
+) -> None:
+    """Run `store_kv` on a `LatentCache`."""
+    places = _find_slots(slots, sizes, pool, first_program + tl.program_id(0).to(tl.int64), ROWS)
+    rows = pointers_to(source, places.rows)
+    store_latent(source, rows, fp8, scales, rope, places.page, places.offset, places.rows.live, least_exponent)
 
 
 @triton.jit

@@ -8,6 +8,8 @@ import triton.language as tl
 from headlong._backends.triton.arguments import View
 from headlong._backends.triton.kernels.formats import widen
 from headlong._backends.triton.kernels.gemm import count_segments, gemm, segment_range
+from headlong._backends.triton.kernels.indexed import find_slots, has_bad_entry
+from headlong._backends.triton.kernels.latent import load_latent
 from headlong._backends.triton.kernels.mask import apply_mask, count_tiles, live_keys, tile_rows, tile_start, within
 from headlong._backends.triton.kernels.memory import load_rows, row_pointers
 from headlong._backends.triton.kernels.scores import Dropout, Score, compute_scores, kept, load_slopes, row_words
@@ -41,6 +43,27 @@ class Inputs(NamedTuple):
     v: View
     q_scale: View | None
     end: None = None
+
+
+@triton.jit
+def _load_keys(
+    view: View,
+    rows: tl.tensor,
+    cache: Cache,
+    pages: tl.tensor,
+    offsets: tl.tensor,
+    first: tl.tensor,
+    wanted: "tl.tensor | None",
+    COLUMNS: tl.constexpr,
+    DTYPE: tl.constexpr,
+    FP8: tl.constexpr,
+) -> tl.tensor:
+    """Load `COLUMNS` of K or V from `first`."""
+    if cache.rope is not None:
+        tile = load_latent(view, cache.block_scales, cache.rope, pages, offsets, first, wanted, COLUMNS, FP8).to(DTYPE)
+    else:
+        tile = widen(load_rows(view, rows, first + tl.arange(0, COLUMNS), wanted), DTYPE, FP8)
+    return tile
 
 
 @triton.jit
@@ -84,10 +107,13 @@ def attention_forward(
         sequence, splits = split_keys(split_kv, batch, sequence, split)
         if split >= splits:
             return
-    if cache.table is not None:
+    if cache.table is not None or cache.lists is not None:
         # A page out of range poisons every row of its sequence with NaN, even those that do not see it.
         start, end = live_keys(batch, sequence)
-        bad = sequence.bad | has_invalid_page(cache, sequence, start, end)
+        if cache.lists is not None:
+            bad = sequence.bad | has_bad_entry(cache, sequence.number, kv_head, start, end)
+        else:
+            bad = sequence.bad | has_invalid_page(cache, sequence, start, end)
         sequence = with_keys(sequence, tl.where(bad, 0, start), tl.where(bad, 0, end), bad)
     number = sequence.number
     rows, bounds = tile_rows(batch, sequence, kv_head, tile * ROWS, ROWS)
@@ -98,7 +124,8 @@ def attention_forward(
         bounds = narrow(score.sparse, sequence, rows, bounds)
     tokens = sequence.first_query + rows.query
     dims, in_tile = tl.arange(0, DIMS), tl.arange(0, KEYS)
-    columns = value_tile.to(tl.int32) * VALUES + tl.arange(0, VALUES)
+    first_column = value_tile.to(tl.int32) * VALUES
+    columns = first_column + tl.arange(0, VALUES)
 
     q_rows = row_pointers(inputs.q, number, tokens, rows.head)
     if not STREAM_DIMS:
@@ -134,7 +161,10 @@ def attention_forward(
                     wanted = within(first, in_tile, bounds.start, bounds.end) if loop == 0 else None
 
                     # Q Kᵀ
-                    if cache.table is None:
+                    if cache.lists is not None:
+                        pages, offsets, wanted = find_slots(cache, number, kv_head, first + in_tile, wanted)
+                        k_rows = row_pointers(inputs.k, pages, offsets, kv_head)
+                    elif cache.table is None:
                         pages, offsets = number, first + in_tile
                         k_rows = k_first + first.to(tl.int64) * inputs.k.token_stride
                     else:
@@ -144,10 +174,10 @@ def attention_forward(
                         qk = tl.zeros([ROWS, KEYS], tl.float32)
                         for dim in range(0, inputs.q.columns.to(tl.int32), DIMS):
                             q_chunk = widen(load_rows(inputs.q, q_rows, dim + dims), DTYPE, Q_FP8)
-                            k_chunk = widen(load_rows(inputs.k, k_rows, dim + dims, wanted), DTYPE, FP8)
+                            k_chunk = _load_keys(inputs.k, k_rows, cache, pages, offsets, dim, wanted, DIMS, DTYPE, FP8)
                             qk = gemm(qk, q_chunk, tl.trans(k_chunk), PRECISION)
                     else:
-                        k = widen(load_rows(inputs.k, k_rows, dims, wanted), DTYPE, FP8)
+                        k = _load_keys(inputs.k, k_rows, cache, pages, offsets, 0, wanted, DIMS, DTYPE, FP8)
                         qk = tl.dot(q, tl.trans(k), input_precision=PRECISION)
                     if cache.k_dynamic is not None:
                         qk *= load_dynamic_scales(cache.k_dynamic, pages, offsets, kv_head, wanted)[None, :]
@@ -156,7 +186,9 @@ def attention_forward(
                     scores = compute_scores(
                         qk, score, scale, slopes, sequence, rows, first + in_tile, UNIT, 1, branches
                     )
-                    if loop == 0:
+                    if cache.lists is not None:
+                        scores = tl.where(wanted[None, :], scores, float("-inf"))
+                    elif loop == 0:
                         scores = apply_mask(scores, rows, first)
                         if batch.draft is not None:
                             scores = hide_other_branches(scores, branches, sequence, first + in_tile)
@@ -167,11 +199,11 @@ def attention_forward(
                         p *= P_SCALE
 
                     # P V
-                    if cache.table is None:
+                    if cache.table is None and cache.lists is None:
                         v_rows = v_first + first.to(tl.int64) * inputs.v.token_stride
                     else:
                         v_rows = row_pointers(inputs.v, pages, offsets, kv_head)
-                    v = widen(load_rows(inputs.v, v_rows, columns, wanted), P_DTYPE, FP8)
+                    v = _load_keys(inputs.v, v_rows, cache, pages, offsets, first_column, wanted, VALUES, P_DTYPE, FP8)
                     if cache.v_dynamic is not None:
                         v_scales = load_dynamic_scales(cache.v_dynamic, pages, offsets, kv_head, wanted)
                         p, factor, acc_scale = scale_by_key(p, v_scales, acc_scale, factor)

@@ -211,6 +211,10 @@ class Cache(NamedTuple):
     k_scale: View | None = None  # K's factor is part of the scores' scale
     k_dynamic: View | None = None  # dynamic scales, of both or of neither
     v_dynamic: View | None = None
+    lists: View | None = None  # in place of a table: each sequence's slots, as in `indexed`
+    last_entry: Value = None  # of a list that is not bad
+    block_scales: View | None = None  # these two are a `LatentCache`'s, whose FP8 columns are K and V
+    rope: View | None = None
     end: None = None
 
 

@@ -89,6 +89,8 @@ class Results(NamedTuple):
     v_scale: View | None
     out_factor: Value  # an FP8 output is divided by these two
     out_scale: View | None
+    largest: View | None = None  # each row's largest score, which needs a running max with no shift
+    bare_lse: View | None = None  # FlashMLA's LSE: without the sink, and +inf for a row that sees nothing
     end: None = None
 
 
@@ -108,6 +110,12 @@ def store_results(
     """Add the sinks, normalise and store. `row_max` is in natural units."""
     number, tokens = sequence.number, sequence.first_query + rows.query
     factor = tl.where(sequence.bad, float("nan"), tl.full(row_max.shape, 1.0, tl.float32) * results.factor)
+    if results.largest is not None:
+        largest = tl.where(sequence.bad | (row_sum != row_sum), float("nan"), row_max)
+        tl.store(row_pointers(results.largest, number, tokens, rows.head), largest, rows.live & with_lse)
+    if results.bare_lse is not None:
+        bare = tl.where(sequence.bad, float("nan"), tl.where(row_sum == 0, float("inf"), finish(row_max, row_sum)[1]))
+        tl.store(row_pointers(results.bare_lse, number, tokens, rows.head), bare, rows.live & with_lse)
     if results.sinks is not None:
         sinks = tl.load(row_pointers(results.sinks, number, tokens, rows.head)).to(tl.float32)
         row_max, row_sum, sink_factor, _ = add_score(row_max, row_sum, tl.where(sequence.real, sinks, float("-inf")))

@@ -1,8 +1,7 @@
 // Writes new keys and values to their slots in a cache. A thread takes COLUMNS neighbouring columns of one head of one
 // token, from K and from V: 16 bytes of the narrower format where every tensor allows that, and otherwise 1.
-// With DYNAMIC_SCALES, the threads of a head are a power of two, and lie in one warp.
-#include "constants.cuh"
-#include "ptx/convert.cuh"
+// With DYNAMIC_SCALES, the threads of a head are a power of two, and lie in one warp. With KEYS_ONLY, there is no V.
+#include "smxx/chunks.cuh"
 
 // Packed tokens are a batch of one.
 struct Side {
@@ -18,11 +17,8 @@ struct Side {
 
 struct Arguments {
   Side k, v;
-  const void* slots;
-  i64 slot_strides[2];  // batch, token
-  i64 slot_bytes;
+  Slots slots;
   u64 sequences, tokens, heads, chunks;  // the last are those of the wider side's head
-  u64 page_size, all_slots;
 };
 
 struct Place {
@@ -30,41 +26,6 @@ struct Place {
 
   DEVICE i64 index(const i64 (&strides)[4]) const {
     return outer * strides[0] + inner * strides[1] + head * strides[2] + column * (COLUMNS == 1 ? strides[3] : 1);
-  }
-};
-
-// COLUMNS elements, held as words. Given an array of elements, the compiler would store them one by one.
-template <int BYTES>
-struct Chunk {
-  static constexpr int WORDS = (COLUMNS * BYTES + 3) / 4;
-  u32 words[WORDS];
-
-  DEVICE void load(const char* address) {
-    if constexpr (COLUMNS == 1) {
-      words[0] = BYTES == 4 ? *reinterpret_cast<const u32*>(address) : *reinterpret_cast<const u16*>(address);
-    } else {
-#pragma unroll
-      for (int word = 0; word < WORDS; word += 4) {
-        const uint4 four = *reinterpret_cast<const uint4*>(address + 4 * word);
-        words[word] = four.x, words[word + 1] = four.y, words[word + 2] = four.z, words[word + 3] = four.w;
-      }
-    }
-  }
-
-  DEVICE void store(char* address) const {
-    if constexpr (COLUMNS > 1) {
-#pragma unroll
-      for (int word = 0; word < WORDS; word += 4) {
-        const uint4 four = {words[word], words[word + 1], words[word + 2], words[word + 3]};
-        *reinterpret_cast<uint4*>(address + 4 * word) = four;
-      }
-    } else if constexpr (BYTES == 4) {
-      *reinterpret_cast<u32*>(address) = words[0];
-    } else if constexpr (BYTES == 2) {
-      *reinterpret_cast<u16*>(address) = words[0];
-    } else {
-      *address = words[0];
-    }
   }
 };
 
@@ -83,31 +44,11 @@ DEVICE Loaded load(const Side& side, Place from) {
   return loaded;
 }
 
-DEVICE void widen_chunk(float (&values)[COLUMNS], const Chunk<SOURCE_BYTES>& source) {
-#pragma unroll
-  for (int column = 0; column < COLUMNS; column++) {
-    const u32 word = source.words[column * SOURCE_BYTES / 4];
-    values[column] = SOURCE_BYTES == 4 ? __uint_as_float(word) : widen(word >> column % 2 * 16, SOURCE_FORMAT);
-  }
-}
-
 DEVICE Chunk<CACHE_BYTES> convert(const Chunk<SOURCE_BYTES>& source, float divisor) {
   float values[COLUMNS];
   widen_chunk(values, source);
   if constexpr (CACHE_BYTES == 1) divide(values, divisor);
-
-  Chunk<CACHE_BYTES> chunk = {};
-#pragma unroll
-  for (int column = 0; column < COLUMNS; column++) {
-    const int byte = column * CACHE_BYTES;
-    if constexpr (CACHE_BYTES == 4) {
-      chunk.words[column] = __float_as_uint(values[column]);
-    } else if (column % 2 == 0) {
-      chunk.words[byte / 4] |= narrow_pair<CACHE_FORMAT>(values[column], values[(column + 1) % COLUMNS])
-                               << byte % 4 * 8;
-    }
-  }
-  return chunk;
+  return narrow_chunk<CACHE_FORMAT, CACHE_BYTES>(values);
 }
 
 DEVICE void store(const Side& side, const Place& to, Loaded loaded, int chunks) {
@@ -136,14 +77,12 @@ extern "C" __global__ __launch_bounds__(THREADS) void headlong_scatter(const __g
     const u64 token = row / arguments.heads, head = row % arguments.heads;
     const Place from = {token / arguments.tokens, token % arguments.tokens, head, column};
 
-    const i64 slot_index = from.outer * arguments.slot_strides[0] + from.inner * arguments.slot_strides[1];
-    const u64 slot = arguments.slot_bytes == 4 ? static_cast<const int*>(arguments.slots)[slot_index]
-                                               : static_cast<const i64*>(arguments.slots)[slot_index];
-    if (slot >= arguments.all_slots) continue;  // unsigned, so negative slots too
+    const u64 slot = arguments.slots.of(from.outer, from.inner);
+    if (slot >= arguments.slots.count) continue;
 
-    const Loaded k = load(arguments.k, from), v = load(arguments.v, from);
-    const Place to = {slot / arguments.page_size, slot % arguments.page_size, head, column};
+    const Loaded k = load(arguments.k, from), v = KEYS_ONLY ? k : load(arguments.v, from);
+    const Place to = {slot / arguments.slots.page_size, slot % arguments.slots.page_size, head, column};
     store(arguments.k, to, k, arguments.chunks);
-    store(arguments.v, to, v, arguments.chunks);
+    if constexpr (!KEYS_ONLY) store(arguments.v, to, v, arguments.chunks);
   }
 }

@@ -29,13 +29,13 @@ def decline(call: BackwardCall) -> str | None:
 def plan(call: BackwardCall) -> Plan:
     q, k, v = call.forward.q, call.forward.k, call.forward.v
     copies = arguments.copies(q=q, k=k, v=v, out=call.out, dout=call.dout) + elementwise.copies(call.forward)
-    return (backward_wide if _is_wide(call) else backward).plan(call.forward)._replace(copies=copies)
+    return (backward_wide.plan if _is_wide(call) else backward.plan)(call.forward)._replace(copies=copies)
 
 
 def run(call: BackwardCall, gradients: Gradients) -> Repeat | None:
     program, dbias, dcaptured = Program(call.device), gradients.dbias, gradients.dcaptured
     if dbias is None and dcaptured is None:
-        (backward_wide if _is_wide(call) else backward).add(program, call, gradients)
+        (backward_wide.add if _is_wide(call) else backward.add)(program, call, gradients)
         return program.run()
     sums = dbias if dbias is None or dbias.dtype == torch.float32 else torch.empty_like(dbias, dtype=torch.float32)
     backward.add(program, call, gradients._replace(dbias=sums))

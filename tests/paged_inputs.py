@@ -68,7 +68,7 @@ def with_dynamic_scales(pools, layout="token_major"):
 def as_pair(q, layout, dims):
     """q as `(q_latent, q_rope)`: two tensors ("pair"), two slices of q ("pair_of_views"), or as engines have them
     ("pair_heads_first"): the result of a `bmm` over the heads, and the end of each head of another projection."""
-    latent, rope = q.split(dims[1] if dims[1] < dims[0] else max(dims[0] - 64, (dims[0] + 1) // 2), -1)
+    latent, rope = q.tensor_split([dims[1] if dims[1] < dims[0] else max(dims[0] - 64, (dims[0] + 1) // 2)], -1)
     if layout == "pair_heads_first":
         wide = q.new_full((*q.shape[:-1], 128 + rope.shape[-1]), math.nan)
         return latent.movedim(-2, 0).contiguous().movedim(0, -2), wide[..., 128:].copy_(rope)

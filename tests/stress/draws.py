@@ -315,7 +315,7 @@ def _paged_case(dice, family=None):
         queries = {"decode": most, "packed_decode": [dice.between(0, most or 0) for _ in case.lengths]}
         stretch, kv_heads = dice.choose([1, 4]) if large else 1, case.heads[1] * (4 if large and group < 16 else 1)
         if family == "mla":
-            group, kv_heads = dice.form("mla_heads", MLA_HEADS), 1
+            group, kv_heads = dice.form("mla_heads", MLA_HEADS[: 3 if dice.target.device == "cpu" else None]), 1
         case = replace(
             case,
             lengths=[stretch * length for length in case.lengths],
@@ -328,7 +328,7 @@ def _paged_case(dice, family=None):
         longest = max(case.queries) if case.packed else case.queries
         cost = len(case.lengths) * max(case.lengths) * max(longest, 24) * case.heads[0] * (sum(dims) + 100) / 2
         suits = {"mixed": longest > 8, "chunk": _suits_tiles(dice, case)}.get(kind, True)
-        if cost <= (GPU_WORK / 4 if large else CPU_WORK * (8 if family == "mla" else 1)) and suits:
+        if cost <= (GPU_WORK / 4 if large else CPU_WORK * (max(group / 8, 1) if family == "mla" else 1)) and suits:
             break
 
     options = case.options | _score_options(dice, case.heads[0], len(case.lengths)) | {"batch_invariant": invariant}

@@ -6,9 +6,23 @@ import torch
 from tests.cases import CAUSAL
 from tests.fp8_inputs import FP8Case
 from tests.inputs import Case
+from tests.paged_cases import mla
 from tests.paged_inputs import E4M3, PagedCase
+from tests.sparse_inputs import SparseCase
 from tests.step_inputs import RotateCase, StepCase
-from tests.stress.checks import Attention, Backward, Fp8, Merge, Paged, Quantize, Rotate, Step, Store
+from tests.stress.checks import (
+    Attention,
+    Backward,
+    Fp8,
+    Merge,
+    Paged,
+    Quantize,
+    Rotate,
+    Sparse,
+    SparseBackward,
+    Step,
+    Store,
+)
 
 _OPTIONS = CAUSAL | {"return_lse": True}
 _DENSE = Case("dense", 130, 300, _OPTIONS | {"key_start": [3]}, batch=1, heads=(2, 1), dims=(128, 128))
@@ -24,6 +38,7 @@ _MASKED = Case(
 _SCORED = Case(
     "scored", 70, 140, _OPTIONS | {"mask": (70, 140), "bias": (140,), "score_mod": "relative"}, batch=1, heads=(2, 1)
 )
+_LISTS = {"entries": 70, "heads": (20, 1), "lists": "repeats", "counts": "random"}
 _TREE = {"tree": "deep", "cache_dtype": E4M3, "scales": "dynamic"}
 
 # By the name of the family: the kernels that its calls launch, and the calls.
@@ -83,6 +98,37 @@ FAMILIES = {
     "append_kv": (
         {"append_kv", "forward"},
         [Step(StepCase("chunk", **_CHUNK)), Step(StepCase("tree", **_CHUNK, **_TREE))],
+    ),
+    "mla": (
+        {"wide", "merge_splits"},
+        [
+            Paged(mla("split", [600, 0, 17], 2, {"return_lse": True}, heads=8, layout="pair")),
+            Paged(mla("gathers", [70, 9], [3, 1], heads=40, page_size=3, cache_dtype=E4M3, tree="deep")),
+        ],
+    ),
+    "wide": ({"wide"}, [Attention(Case("wide", [70, 0, 9], [140, 5, 9], _OPTIONS, heads=(2, 1), dims=(320, 264)))]),
+    "sparse": (
+        {"wide", "merge_splits"},
+        [
+            Sparse(SparseCase("split", 2, 600, {"return_lse": True}, 700, heads=(4, 1), lists="padded")),
+            Sparse(SparseCase("v32", **_LISTS, latent=656, page_size=16, layout="pair")),
+            Sparse(SparseCase("v4", **_LISTS, latent=584, page_size=16, dims=(512, 512))),
+        ],
+    ),
+    "sparse_backward": (
+        {"wide", *(f"sparse_backward_{part}" for part in ("preprocess", "dq", "dkv", "sum", "postprocess"))},
+        [
+            SparseBackward(SparseCase("atomic", **_LISTS), with_dlse=True),
+            SparseBackward(SparseCase("ordered", **_LISTS, options={"deterministic": True}), folded=False),
+        ],
+    ),
+    "store_latent": (
+        {"store_latent", "scatter"},
+        [
+            Store(0, (9, 1), (576, 512), latent=656),
+            Store(1, (2, 5, 1), (512, 512), page_size=3, latent=584),
+            Store(2, (9, 1), (576, 512), keys_only=True),
+        ],
     ),
     "rotate": ({"rotate", "rotate_backward"}, [Rotate(RotateCase("tokens", (2, 9), positions="token"))]),
     "merge": ({"merge"}, [Merge(0, (2, 5, 3, 64), [(torch.bfloat16, "contiguous"), (torch.float32, "transposed")])]),

@@ -51,8 +51,11 @@ class Target:
             return self._cuda_serves_paged(case)
         if hasattr(case, "formats"):
             return self.name != "cuda" or self._cuda_serves_fp8(case)
+        if self.name == "cuda" and max(case.dims) > 256:  # both passes; the backward one alone takes other dims too
+            dims_fit = all(dim % 8 == 0 and (64 < dim <= 512 or dim == 576) for dim in case.dims)
+            return dims_fit and not {"key_ranges", "mask", "bias", "score_mod", "dropout_p"} & case.options.keys()
         if self.name == "cuda":
-            dims_fit = all(dim % 8 == 0 and dim <= 256 for dim in case.dims)
+            dims_fit = all(dim % 8 == 0 for dim in case.dims)
             return dims_fit and not ({"bias", "score_mod"} & case.options.keys() and self._would_split(case))
         return True
 

@@ -21,7 +21,7 @@ from headlong._backends.cuda import registry
 from headlong._backends.cuda.arguments import Fields, divisor, heads, index_table, readable
 from headlong._backends.cuda.jit import tensor_maps
 from headlong._backends.cuda.jit.program import Mapped, Program
-from headlong._backends.cuda.jit.source import Source
+from headlong._backends.cuda.jit.source import Constants, Source
 from headlong._backends.cuda.jit.tensor_maps import PANEL_COLUMNS, Layout
 from headlong._backends.cuda.jit.wgmma import wgmma_header
 from headlong._backends.cuda.sm90 import SHARED_BYTES, round_up
@@ -33,8 +33,10 @@ CHUNK_BYTES = 1 << 30  # the most scratch of a chunk
 
 _MAX_BLOCK_HEADS = 64  # whose dQ fills two warpgroups' registers
 _BARRIER_BYTES = 1024
-_THREADS, _DQ_THREADS, _DKV_THREADS = 256, 384, 512
-_SLICE_PANELS, _RESIDENT_CTAS = 3, 1  # of the dkv kernel
+_THREADS, _GEMM_THREADS = 256, 384
+
+# Each slice of the dkv kernel reads P and dS again. With more panels, the sums of 32k rows would overflow the L2 cache.
+_SLICE_PANELS = 3
 
 
 class Variant(NamedTuple):
@@ -78,27 +80,26 @@ class Sources(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def sources(variant: Variant, output_format: torch.dtype) -> Sources:
     dtype, dim, block_heads = variant.input_format, variant.head_dim, variant.block_heads
-
-    def source(kernel: registry.Kernel, threads: int, width: int = 0, **constants: int | torch.dtype) -> Source:
-        shared_bytes = constants.get("shared_bytes", 0)
-        assert isinstance(shared_bytes, int)
-        constants |= dict(input_format=dtype, threads=threads)
-        return Source.of(kernel.path, constants, threads, shared_bytes, wgmma_header([width] * (width > 0), dtype))
-
     key_bytes, ds_bytes = 2 * TILE_KEYS * dim, 2 * TILE_KEYS * PANEL_COLUMNS
     held_bytes = 2 * block_heads * (dim + LATENT_VALUE_DIM) + ds_bytes + _BARRIER_BYTES
     stages = (SHARED_BYTES - held_bytes) // key_bytes
-    dq = dict(head_dim=dim, heads=block_heads, stages=stages, shared_bytes=held_bytes + stages * key_bytes)
-    sums = dict(head_dim=dim, folds_dv=variant.folds_dv)
-    slice_bytes = 2 * _SLICE_PANELS * PANEL_COLUMNS * variant.heads * (1 + variant.folds_dv)
-    dkv = dict(heads=variant.heads, deterministic=variant.deterministic, shared_bytes=slice_bytes + _BARRIER_BYTES)
-    dkv |= dict(slice_panels=_SLICE_PANELS, resident_ctas=_RESIDENT_CTAS)
+    slice_bytes = 2 * _SLICE_PANELS * PANEL_COLUMNS * variant.heads * (1 + variant.folds_dv) + _BARRIER_BYTES
+
+    def plain(kernel: registry.Kernel, constants: Constants) -> Source:
+        return Source.of(kernel.path, {**constants, "input_format": dtype, "threads": _THREADS}, _THREADS)
+
+    def with_gemms(kernel: registry.Kernel, constants: Constants, width: int, shared_bytes: int) -> Source:
+        constants = {**constants, "input_format": dtype, "threads": _GEMM_THREADS, "shared_bytes": shared_bytes}
+        return Source.of(kernel.path, constants, _GEMM_THREADS, shared_bytes, wgmma_header([width], dtype))
+
+    dq, sums = dict(head_dim=dim, heads=block_heads, stages=stages), dict(head_dim=dim, folds_dv=variant.folds_dv)
+    dkv = sums | dict(heads=variant.heads, deterministic=variant.deterministic, slice_panels=_SLICE_PANELS)
     return Sources(
-        source(registry.SPARSE_BACKWARD_PREPROCESS, _THREADS, output_format=output_format),
-        source(registry.SPARSE_BACKWARD_DQ, _DQ_THREADS, block_heads, **dq),
-        source(registry.SPARSE_BACKWARD_DKV, _DKV_THREADS, PANEL_COLUMNS, **sums, **dkv),
-        source(registry.SPARSE_BACKWARD_SUM, _THREADS, **sums),
-        source(registry.SPARSE_BACKWARD_POSTPROCESS, _THREADS, **sums),
+        plain(registry.SPARSE_BACKWARD_PREPROCESS, dict(output_format=output_format)),
+        with_gemms(registry.SPARSE_BACKWARD_DQ, dq, block_heads, held_bytes + stages * key_bytes),
+        with_gemms(registry.SPARSE_BACKWARD_DKV, dkv, PANEL_COLUMNS, slice_bytes),
+        plain(registry.SPARSE_BACKWARD_SUM, sums),
+        plain(registry.SPARSE_BACKWARD_POSTPROCESS, sums),
     )
 
 
@@ -114,12 +115,8 @@ def plan(call: SparseBackwardCall) -> Plan:
 
 def run(call: SparseBackwardCall, dq: Tensor, dk: Tensor, dv: Tensor | None, delta: Tensor) -> None:
     forward, variant, program = call.forward, Variant.of(call), Program(call.device)
-    q, k, dout, kernels = (
-        readable(forward.q),
-        readable(forward.k),
-        readable(call.dout),
-        sources(variant, call.out.dtype),
-    )
+    kernels = sources(variant, call.out.dtype)
+    q, k, dout = readable(forward.q), readable(forward.k), readable(call.dout)
     (tokens, query_heads, _), (pages, page_size, kv_heads, _) = q.shape, k.shape
     count, entries, group = tokens * kv_heads, _padded_entries(call), query_heads // kv_heads
     chunk = min(variant.chunk_lists(entries, program.target.sms), count)
@@ -145,7 +142,8 @@ def run(call: SparseBackwardCall, dq: Tensor, dk: Tensor, dv: Tensor | None, del
     for first in range(0, count, chunk):
         size, common = min(chunk, count - first), dict(lists=lists | {"first": first}, weights=weights)
         program.add(kernels.dq, (size * variant.head_blocks, 1), **common, **dq_arguments, scale=forward.scale)
-        program.add(kernels.dkv, (size, slices), **common, **dkv_arguments, scale=forward.scale)
+        grid = (slices, size) if variant.deterministic else (size, slices)
+        program.add(kernels.dkv, grid, **common, **dkv_arguments, scale=forward.scale)
         if variant.deterministic:
             program.run()
             program, (ordered, places) = Program(call.device), rows[first : first + size].flatten().sort(stable=True)

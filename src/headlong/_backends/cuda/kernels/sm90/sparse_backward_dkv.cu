@@ -1,9 +1,11 @@
 // Each entry's share of dK = dSᵀ·Q and dV = Pᵀ·dO, summed over all the heads of its list, and added to its row's sums.
-// If DETERMINISTIC it is stored instead, in a row of its own.
 //
 // The additions in the L2 cache set the time. A CTA takes one list and a slice of SLICE_PANELS panels, and all lists
 // have one slice before any has the next, so that only that slice of the sums need stay in the cache. Warpgroups take
 // tiles in turn and never wait for each other, so the loads and GEMMs of some run under the additions of others.
+//
+// If DETERMINISTIC, each share is stored in a row of its own. Then a list's slices run side by side, and it is their P
+// and dS that stay in the cache.
 #include "ptx/wgmma.cuh"
 #include "sm90/sparse_backward/sums.cuh"
 
@@ -30,12 +32,11 @@ DEVICE bool has_dv(int column) { return FOLDS_DV ? column < VALUE_DIM : column >
 DEVICE void load_operand(u32 (&words)[HEADS / 4], const uint4* from, bool wanted) {
 #pragma unroll
   for (int step = 0; step < HEADS / 16; step++) {
-    const uint4 four = wanted ? __ldcs(from + 128 * step) : uint4{};
+    const uint4 four = !wanted ? uint4{} : DETERMINISTIC ? __ldcg(from + 128 * step) : __ldcs(from + 128 * step);
     words[4 * step] = four.x, words[4 * step + 1] = four.y, words[4 * step + 2] = four.z, words[4 * step + 3] = four.w;
   }
 }
 
-// Predicated, since a branch would split the warp between two GEMMs.
 DEVICE void send(bool active, float4* to, const float (&four)[4]) {
   if constexpr (DETERMINISTIC) {
     asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.f32 [%1], {%2, %3, %4, %5};}" ::"r"(u32{active}),
@@ -75,7 +76,7 @@ DEVICE int2 find_rows(const Lists& lists, int list, int entry) {
   return {rows.x == NO_ROW ? NO_ROW : own, rows.y == NO_ROW ? NO_ROW : own + 1};
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_CTAS) void headlong_sparse_backward_dkv(
+extern "C" __global__ __launch_bounds__(THREADS, 1) void headlong_sparse_backward_dkv(
     const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) char shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
@@ -83,7 +84,8 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_CTAS) void headlong_sp
   finish_set_up();
 
   const Lists& lists = arguments.lists;
-  const int list = lists.first + blockIdx.x, first_column = blockIdx.y * SLICE_PANELS * PANEL_COLUMNS;
+  const int list = lists.first + (DETERMINISTIC ? blockIdx.y : blockIdx.x);
+  const int first_column = (DETERMINISTIC ? blockIdx.x : blockIdx.y) * SLICE_PANELS * PANEL_COLUMNS;
   const int panels = min(SLICE_PANELS, (SUM_COLUMNS - first_column) / PANEL_COLUMNS);
   const int tiles = divide_up(warp_uniform(lists.lengths[list]), TILE_KEYS);
   if (tiles == 0) return;

@@ -3,7 +3,7 @@
 // columns.
 //
 //   warpgroup 0   gathers the keys, which are the values too
-//   warpgroup 1   Sᵀ, dPᵀ, Pᵀ and dSᵀ, and the last panels of dQᵀ
+//   warpgroup 1   Sᵀ, dPᵀ, Pᵀ and dSᵀ, and three panels of dQᵀ
 //   warpgroup 2   the other panels
 //
 // Beside the Q and dO of 64 heads there is room for one tile of keys. So a tile comes and goes in PARTS: each is filled
@@ -29,24 +29,21 @@ using DoutTile = SharedTile<HEADS, VALUE_DIM>;
 using DsTile = SharedTile<TILE_KEYS, HEADS>;
 using Mma = Wgmma<HEADS>;
 
-constexpr int CONSUMER_THREADS = 256, SCORES = HEADS / 2;
+constexpr int CONSUMER_WARPS = 8, SCORES = HEADS / 2;
 
-// A part is two panels, and the last has any ninth too. That one is the dQ of warpgroup 1.
-constexpr int PARTS = 4, LAST_PART = PARTS - 1;
+// A part is two panels, and the last has any ninth too.
+constexpr int PARTS = 4;
 DEVICE constexpr int part_of(int panel) { return panel < 2 * PARTS ? panel / 2 : PARTS - 1; }
-
-// Named barriers. For each tile, warpgroup 1 tells warpgroup 2 and itself of dS. At the end both meet.
-constexpr int DS_STORED = 1, OWN_DS_STORED = 2, DQ_STAGED = 3;
-
-constexpr float LARGE_LSE = 1024;  // as in attention/elementwise.cuh
 
 struct Shared {
   QueryTile queries;  // and at the end dQ
   DoutTile douts;
   KeyTile keys[STAGES];
   DsTile ds;
-  Pipeline<STAGES * PARTS> key_pipeline;  // a stage per part: warpgroup 0 to the one with its dQ
+  Pipeline<STAGES * PARTS> key_pipeline;  // a stage per part: warpgroup 0 to the consumers
   Barrier queries_loaded;                 // with dO
+  Barrier ds_stored;                      // a phase per tile: warpgroup 1 to both
+  Barrier dq_staged;                      // both to the thread that stores it
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -116,32 +113,38 @@ class Gatherer {
   }
 };
 
-// A warpgroup's panels of dQᵀ = Kᵀ·dSᵀ: those of the parts from FIRST_PART up to END_PART.
-template <int FIRST_PART, int END_PART>
+// A warpgroup's panels of dQᵀ = Kᵀ·dSᵀ. The two take panels in turn, and the second has the rest.
+template <bool FIRST>
 class DqPanels {
  public:
   DEVICE DqPanels(const Arguments& arguments, Shared& shared) : arguments(arguments), shared(shared) {}
 
-  // After DS_STORED, and so after S and dP, nothing else reads these parts of the tile. Releases them.
+  // Waits for the tile's dS, and releases its keys.
   DEVICE void accumulate(int tile) {
     const auto keys = fresh_operand(shared.keys[tile % STAGES]);
     const auto ds = fresh_operand(shared.ds);
+    shared.ds_stored.wait(tile % 2);
 #pragma unroll
     for (auto& panel : dq) fence_operand(panel);
     wgmma_fence();
 #pragma unroll
-    for (int panel = FIRST_PANEL; panel < END_PANEL; panel++) {
+    for (int part = 0; part < OWN_PARTS; part++) {
 #pragma unroll
-      for (int step = 0; step < TILE_KEYS / 16; step++) {
-        Mma::add<true, true>(dq[panel - FIRST_PANEL], keys.rows(step, panel), ds.rows(step), true);
+      for (int own = 0; own < OWN_PANELS; own++) {
+        if (part_of(panel_of(own)) != part) continue;
+#pragma unroll
+        for (int step = 0; step < TILE_KEYS / 16; step++) {
+          Mma::add<true, true>(dq[own], keys.rows(step, panel_of(own)), ds.rows(step), true);
+        }
       }
       wgmma_commit();
-      if (panel == FIRST_PANEL || part_of(panel) == part_of(panel - 1)) continue;
+      if (part == 0) continue;
       wgmma_wait<1>();
-      shared.key_pipeline.release(tile * PARTS + part_of(panel - 1));
+      shared.key_pipeline.release(tile * PARTS + part - 1);
     }
     wgmma_wait<0>();
-    shared.key_pipeline.release(tile * PARTS + END_PART - 1);
+#pragma unroll
+    for (int part = OWN_PARTS - 1; part < PARTS; part++) shared.key_pipeline.release(tile * PARTS + part);
 #pragma unroll
     for (auto& panel : dq) fence_operand(panel);
   }
@@ -151,26 +154,29 @@ class DqPanels {
     const float factor = work.length == BAD_LIST ? not_a_number() : arguments.scale;
     const int warp = warp_uniform(threadIdx.x / 32 % 4);
 #pragma unroll
-    for (int own = 0; own < END_PANEL - FIRST_PANEL; own++) {
+    for (int own = 0; own < OWN_PANELS; own++) {
       u32 rounded[SCORES / 2];
 #pragma unroll
       for (float& value : dq[own]) value *= factor;
       round_pairs<INPUT_FORMAT>(dq[own], rounded);
-      stage_transposed(shared.queries, 0, (FIRST_PANEL + own) * PANEL_COLUMNS + 16 * warp, rounded);
+      stage_transposed(shared.queries, 0, panel_of(own) * PANEL_COLUMNS + 16 * warp, rounded);
     }
     fence_async_proxy();
-    named_barrier_sync<DQ_STAGED, CONSUMER_THREADS>();
-    if (FIRST_PART == 0 && warp == 0 && elect_one()) {
+    shared.dq_staged.arrive();
+    if (FIRST && warp == 0 && elect_one()) {
+      shared.dq_staged.wait(0);
       arguments.dq.store(shared.queries, arguments.lists.box(work.list, work.first_head));
     }
   }
 
  private:
-  static constexpr int FIRST_PANEL = 2 * FIRST_PART, END_PANEL = END_PART < PARTS ? 2 * END_PART : KeyTile::PANELS;
+  static constexpr int TURNS = 3;
+  static constexpr int OWN_PANELS = FIRST ? TURNS : KeyTile::PANELS - TURNS, OWN_PARTS = FIRST ? TURNS : PARTS;
+  static DEVICE constexpr int panel_of(int own) { return own < TURNS ? 2 * own + !FIRST : own + TURNS; }
 
   const Arguments& arguments;
   Shared& shared;
-  float dq[END_PANEL - FIRST_PANEL][SCORES] = {};
+  float dq[OWN_PANELS][SCORES] = {};
 };
 
 // Warpgroup 1.
@@ -180,27 +186,25 @@ class Scorer {
       : arguments(arguments), shared(shared), work(work) {}
 
   DEVICE void run() {
-    DqPanels<LAST_PART, PARTS> dq(arguments, shared);
+    DqPanels<true> dq(arguments, shared);
     load_statistics();
     shared.queries_loaded.wait(0);
 #pragma unroll 1
     for (int tile = 0; tile < work.tiles(); tile++) {
       Scores p, ds;
-      find_p(p, ds, tile);
+      start_scores(p, ds, tile);
+      finish_p(p, tile);
       finish_ds(p, ds, tile);
-      named_barrier_arrive<DS_STORED, CONSUMER_THREADS>();
-      // These stores take as long as the other warpgroup's panels.
-      save(p, P_SCALE, tile, Weights::p);
-      save(ds, 1, tile, Weights::ds);
-      named_barrier_sync<OWN_DS_STORED, 128>();
       dq.accumulate(tile);
+      save(p, P_SCALE, tile, Weights::p);  // under the other warpgroup's last panels
+      save(ds, 1, tile, Weights::ds);
     }
     dq.store(work);
   }
 
  private:
-  // The panels of dP that follow S, and hide the exponentials. The others give the last keys time to land.
-  static constexpr int LATE_PANELS = 4, EARLY_PANELS = DoutTile::PANELS - LATE_PANELS;
+  // The parts of dP that come before the end of S, and so give the last keys time to land.
+  static constexpr int EARLY_PARTS = 2;
   using Scores = float[SCORES];
 
   const Arguments& arguments;
@@ -208,13 +212,11 @@ class Scorer {
   const Work work;
   const int first_key = 16 * warp_uniform(threadIdx.x / 32 % 4);  // of this warp, in a tile
   float lse[SCORES / 2], delta[SCORES / 2];                       // of this thread's heads; the LSE to base two
-  int plain_tiles;  // the first ones, which are full, unless an LSE is large
 
   static DEVICE constexpr int own_head(int score) { return score / 4 * 2 + score % 2; }
 
   // Heads past the group's last get P = 0, like those with no keys.
   DEVICE void load_statistics() {
-    bool large = false;
 #pragma unroll
     for (int score = 0; score < SCORES; score++) {
       if (row_half(score) != 0) continue;
@@ -224,79 +226,64 @@ class Scorer {
       const bool empty = head >= group | is_empty(own_lse);
       lse[own_head(score)] = empty ? infinity() : own_lse * LOG2_E;
       delta[own_head(score)] = empty ? 0 : own_delta;
-      large |= !empty & fabsf(own_lse) > LARGE_LSE;
     }
-    plain_tiles = warp_uniform(__any_sync(ALL_LANES, large) ? 0 : work.length / TILE_KEYS);
   }
 
-  // One panel's instructions of result = keys · rightᵀ.
+  // One part's instructions of result = keys · rightᵀ.
   template <class Right>
-  static DEVICE void issue(Scores& result, Operand<KeyTile> keys, Operand<Right> right, int panel) {
+  static DEVICE void issue(Scores& result, Operand<KeyTile> keys, Operand<Right> right, int part) {
+    if (part == 0) Mma::start<false>(result, keys.columns(0), right.columns(0));
 #pragma unroll
-    for (int step = 4 * panel; step < 4 * panel + 4; step++) {
-      if (step == 0) Mma::start<false>(result, keys.columns(step), right.columns(step));
-      if (step > 0) Mma::add<false>(result, keys.columns(step), right.columns(step), true);
+    for (int step = 1; step < Right::COLUMNS / 16; step++) {
+      if (part_of(step / 4) == part) Mma::add<false>(result, keys.columns(step), right.columns(step), true);
     }
   }
 
-  // Finds Pᵀ from Sᵀ = K·Qᵀ, and starts dPᵀ = V·dOᵀ.
-  DEVICE void find_p(Scores& p, Scores& dp, int tile) {
+  // Starts Sᵀ = K·Qᵀ, and in `ds` dPᵀ = V·dOᵀ.
+  DEVICE void start_scores(Scores& scores, Scores& ds, int tile) {
     const auto keys = fresh_operand(shared.keys[tile % STAGES]);
     const auto queries = fresh_operand(shared.queries);
     const auto douts = fresh_operand(shared.douts);
 #pragma unroll
-    for (int panel = 0; panel < KeyTile::PANELS; panel++) {
-      if (panel == 2 * part_of(panel)) {
-        shared.key_pipeline.wait(tile * PARTS + part_of(panel));
-        fence_async_proxy();
-      }
+    for (int part = 0; part < PARTS; part++) {
+      shared.key_pipeline.wait(tile * PARTS + part);
+      fence_async_proxy();
       wgmma_fence();
-      issue(p, keys, queries, panel);
-      if (panel < EARLY_PANELS) issue(dp, keys, douts, panel);
+      issue(scores, keys, queries, part);
+      if (part < EARLY_PARTS) issue(ds, keys, douts, part);
       wgmma_commit();
     }
-    // A warp can run only a few instructions ahead of the tensor cores, so the arithmetic must lie between those.
 #pragma unroll
-    for (int late = 0; late < LATE_PANELS; late++) {
-      wgmma_fence();
-      issue(dp, keys, douts, EARLY_PANELS + late);
-      wgmma_commit();
-      if (late == 0) wgmma_wait<1>();
-      fence_operand(p);
-      __builtin_expect(tile < plain_tiles, true) ? exponentiate<false>(p, late, tile)
-                                                 : exponentiate<true>(p, late, tile);
-      fence_operand(p);
-    }
+    for (int part = EARLY_PARTS; part < PARTS; part++) issue(ds, keys, douts, part);
+    wgmma_commit();
   }
 
-  // Turns a share of S into P. If CAREFUL, it hides the rows past the list's end, and a score within the LSE's own
-  // rounding error of it gets P = 1, or that error alone could make P 0 or infinite.
-  template <bool CAREFUL>
-  DEVICE void exponentiate(Scores& scores, int share, int tile) const {
+  DEVICE void finish_p(Scores& scores, int tile) const {
     const int keys_after = work.length - tile * TILE_KEYS - first_key - lane_index() / 4;
+    const float scale = arguments.scale * LOG2_E;
+    wgmma_wait<1>();
+    fence_operand(scores);
 #pragma unroll
-    for (int count = 0; count < SCORES / LATE_PANELS; count++) {
-      const int index = share * (SCORES / LATE_PANELS) + count;
-      const float own_lse = lse[own_head(index)];
-      float exponent = scores[index] * (arguments.scale * LOG2_E) - own_lse;
-      if (CAREFUL && exponent * 0x1p22f > -fabsf(own_lse)) exponent = 0;
-      if (CAREFUL && 8 * row_half(index) >= keys_after) exponent = -infinity();
-      scores[index] = fast_exp2(exponent);
+    for (int index = 0; index < SCORES; index++) {
+      // A score within the LSE's own rounding error of it gets P = 1, or that error alone could make P 0 or infinite.
+      const float own_lse = lse[own_head(index)], exponent = scores[index] * scale - own_lse;
+      const float p = fast_exp2(exponent * 0x1p22f > -fabsf(own_lse) ? 0 : exponent);
+      scores[index] = 8 * row_half(index) < keys_after ? p : 0;
     }
+    fence_operand(scores);
   }
 
   // dS = P * (dP - delta), where dS is the gradient of the scaled scores.
   DEVICE void finish_ds(const Scores& p, Scores& ds, int tile) const {
-    // Until both warpgroups have read the last tile's dS. With one buffer, these keys could not have come before.
-#pragma unroll
-    for (int part = LAST_PART - 1; STAGES > 1 && part < PARTS; part++) {
-      shared.key_pipeline.acquire((tile + STAGES - 1) * PARTS + part);
-    }
+    // Until the last tile's dS has been read. With one buffer that is long past, but without this loop ptxas would put
+    // the exponentials after the wait for dP.
+    shared.key_pipeline.acquire((tile + STAGES) * PARTS - 1);
     wgmma_wait<0>();
     fence_operand(ds);
 #pragma unroll
     for (int index = 0; index < SCORES; index++) ds[index] = p[index] * (ds[index] - delta[own_head(index)]);
     stage_rows<INPUT_FORMAT>(shared.ds, first_key, ds, {1, 1});
+    shared.ds_stored.arrive();
   }
 
   DEVICE void save(const Scores& values, float factor, int tile, Weights::Kind kind) const {
@@ -313,23 +300,22 @@ class Scorer {
 
 // Warpgroup 2.
 DEVICE void accumulate_dq(const Arguments& arguments, Shared& shared, Work work) {
-  DqPanels<0, LAST_PART> dq(arguments, shared);
+  DqPanels<false> dq(arguments, shared);
   shared.queries_loaded.wait(0);
 #pragma unroll 1
-  for (int tile = 0; tile < work.tiles(); tile++) {
-    named_barrier_sync<DS_STORED, CONSUMER_THREADS>();
-    dq.accumulate(tile);
-  }
+  for (int tile = 0; tile < work.tiles(); tile++) dq.accumulate(tile);
   dq.store(work);
 }
 
-extern "C" __global__ __launch_bounds__(384, 1) void headlong_sparse_backward_dq(
+extern "C" __global__ __launch_bounds__(THREADS, 1) void headlong_sparse_backward_dq(
     const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) char shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   if (threadIdx.x == 0) {
-    shared.key_pipeline.initialise(4, 128);
+    shared.key_pipeline.initialise(CONSUMER_WARPS, 128);
     shared.queries_loaded.initialise(2);
+    shared.ds_stored.initialise(128);
+    shared.dq_staged.initialise(32 * CONSUMER_WARPS);
   }
   finish_set_up();
 

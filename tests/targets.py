@@ -48,6 +48,8 @@ class Target:
         if hasattr(case, "tokens"):
             return self.name != "cuda" or (case.dim % 8 == 0 and case.dim <= 512)
         if self.name == "cuda" and hasattr(case, "page_size"):
+            if hasattr(case, "rotary_dim") and max(case.dims) > 512:  # a step
+                return False
             return self._cuda_serves_paged(case)
         if hasattr(case, "formats"):
             return self.name != "cuda" or self._cuda_serves_fp8(case)
@@ -71,7 +73,7 @@ class Target:
         return (
             case.scales != "dynamic"
             and case.pool not in ("odd_rows", "unaligned", "every_other")
-            and (latent_shape or all(dim % multiple == 0 and 64 < dim <= 512 for dim in case.dims))
+            and all(dim % multiple == 0 and (64 < dim <= 512 or dim == 576) for dim in case.dims)
         )
 
     def _would_split(self, case):
@@ -94,9 +96,10 @@ class Target:
         queries = queries if case.tree is None else min(queries, case.width)
         multiple = 16 if case.cache_dtype in FP8 else 8
         on_decode = queries <= 8 and not case.options.get("batch_invariant") and "key_ranges" not in case.options
-        widest = 512 if on_decode else 256
+        on_wide = "key_ranges" not in case.options and case.scales != "dynamic" and min(case.dims) > 64
+        widest = 512 if on_decode or on_wide else 256
         return (
             case.cache_dtype in (None, *FP8)
             and case.pool not in ("odd_rows", "unaligned", "every_other")
-            and all(dim % multiple == 0 and dim <= widest for dim in case.dims)
+            and all(dim % multiple == 0 and (dim <= widest or (on_wide and dim == 576)) for dim in case.dims)
         )

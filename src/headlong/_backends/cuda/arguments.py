@@ -41,6 +41,10 @@ def copies(**tensors: Tensor) -> tuple[str, ...]:
     )
 
 
+def query_copies(call: Spec) -> tuple[str, ...]:
+    return copies(q=call.q) if call.q_rope is None else copies(**{"q[0]": call.q, "q[1]": call.q_rope})
+
+
 @functools.lru_cache(maxsize=1024)
 def _strides_are_aligned(shape: tuple[int, ...], strides: tuple[int, ...], element_bytes: int) -> bool:
     outer = zip(shape[:-1], strides, strict=False)

@@ -1,11 +1,14 @@
 """Dense and packed attention: on a forward kernel, or for a few queries over many keys on the decode kernel."""
 
+from types import ModuleType
+
 from torch import Tensor
 
 from headlong._backends.cuda import arguments, elementwise, paged, registry
 from headlong._backends.cuda.jit.program import Program
-from headlong._backends.cuda.sm90 import decode, forward
+from headlong._backends.cuda.sm90 import decode, forward, wide
 from headlong._core.calls import Plan, Repeat
+from headlong._core.limits import FP8_DTYPES
 from headlong._core.spec import Spec
 
 _MANY_KEYS = 512  # by estimate, the forward kernel takes fewer in about the time of a split call
@@ -19,12 +22,14 @@ def decline(call: Spec) -> str | None:
         and not call.batch_invariant
     ):
         return "it splits the keys of so few queries only without a bias or score_mod"
+    if _prefill(call) is wide:
+        return wide.decline(call)
     return arguments.decline(forward.kernel(call), call)
 
 
 def plan(call: Spec) -> Plan:
     shape = _decode_shape(call)
-    return (forward.plan(call) if shape is None else decode.plan(shape))._replace(
+    return (_prefill(call).plan(call) if shape is None else decode.plan(shape))._replace(
         copies=arguments.copies(q=call.q, k=call.k, v=call.v) + elementwise.copies(call)
     )
 
@@ -32,10 +37,14 @@ def plan(call: Spec) -> Plan:
 def run(call: Spec, out: Tensor, lse: Tensor | None) -> Repeat:
     program, shape = Program(call.device), _decode_shape(call)
     if shape is None:
-        forward.add(program, arguments.Problem(call, out, lse))
+        _prefill(call).add(program, arguments.Problem(call, out, lse))
     else:
         decode.add(program, arguments.Problem(call, out, lse), shape, alone=True)
     return program.run()
+
+
+def _prefill(call: Spec) -> ModuleType:
+    return forward if call.q.dtype in FP8_DTYPES else paged.prefill_kernel(call)
 
 
 def _decode_shape(call: Spec) -> decode.Shape | None:
@@ -43,7 +52,7 @@ def _decode_shape(call: Spec) -> decode.Shape | None:
     few_over_many = 0 < call.q.shape[1] <= decode.MAX_QUERIES and (
         call.batch_invariant or call.k.shape[1] >= _MANY_KEYS
     )
-    if call.packed or call.q.dtype not in registry.DECODE.dtypes or not few_over_many:
+    if call.packed or call.q.dtype not in registry.DECODE.dtypes or not few_over_many or paged.is_latent(call):
         return None
     shape = decode.choose_shape(call, call.q.shape[1])
     declined = registry.DECODE.decline(call.q, features=call.features(), sizes=decode.sizes(call, shape))

@@ -1,14 +1,15 @@
-"""Attention over a cache: short sequences of queries on the decode kernel, and long ones on the forward kernel."""
+"""Attention over a cache: short sequences of queries on the decode kernel, and long ones on a forward kernel."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import NamedTuple
 
 from torch import Tensor
 
 from headlong._backends.cuda import arguments, registry
 from headlong._backends.cuda.jit.program import Program
-from headlong._backends.cuda.sm90 import decode, forward
-from headlong._core.calls import Plan, Repeat, size_class
+from headlong._backends.cuda.sm90 import decode, forward, wide
+from headlong._core.calls import JOINED_Q, Plan, Repeat, size_class
 from headlong._core.spec import Spec
 
 _MOST_DECODE_ROWS = 32
@@ -20,32 +21,67 @@ class _Kernels(NamedTuple):
 
 
 def decline(call: Spec, step: bool = False) -> str | None:
-    # Without ranges, the decode kernel serves all that the other does.
-    if (reason := arguments.decline(registry.FORWARD if call.masks_elements else registry.DECODE, call)) is not None:
+    call = _as_if_joined(call)
+    if call.masks_elements or is_latent(call):
+        reason = _decline_prefill(call)
+    else:  # the decode kernel serves all that the others do
+        reason = arguments.decline(registry.DECODE, call)
+    if reason is not None:
         return reason
     if call.k.numel() and not (arguments.is_aligned(call.k) and arguments.is_aligned(call.v)):
         return "it needs a cache whose rows are contiguous and 16-byte aligned"
     shape, prefills = choose_kernels(call, step)
     # With `batch_invariant`, the rest of the batch may not pick the back end.
-    if (prefills or call.batch_invariant) and (reason := registry.FORWARD.decline(call.q, call.k, call.v)):
+    if (prefills or call.batch_invariant) and (reason := _decline_prefill(call)):
         return f"{reason}, and is needed with batch_invariant or over {decode.MAX_QUERIES} queries a sequence"
     return shape and registry.DECODE.decline(call.q, sizes=decode.sizes(call, shape))
 
 
 def plan(call: Spec, step: bool = False) -> Plan:
+    copies, call = (JOINED_Q,) if _joins(call) else arguments.query_copies(call), _as_if_joined(call)
     shape, prefills = choose_kernels(call, step)
-    plans = [*([] if shape is None else [decode.plan(shape)]), *([forward.plan(call)] if prefills else [])]
+    plans = [*([] if shape is None else [decode.plan(shape)]), *([prefill_kernel(call).plan(call)] if prefills else [])]
     return Plan(
         kernel=", then ".join(part.kernel for part in plans),
         tiles="; ".join(part.tiles for part in plans),
-        copies=arguments.copies(q=call.q),
+        copies=copies,
     )
 
 
 def run(call: Spec, out: Tensor, lse: Tensor | None) -> Repeat:
+    call = call.joined() if _joins(call) else call
     program, kernels = Program(call.device), choose_kernels(call)
     add(program, call, out, lse, kernels)
     return program.run(resized_numbers(call, kernels.decode))
+
+
+def _joins(call: Spec) -> bool:
+    return call.q_rope is not None and not (is_latent(call) and wide.takes_pair(call))
+
+
+def _as_if_joined(call: Spec) -> Spec:
+    """Return the call that `run` would make, but with a q that has only its shape."""
+    if not _joins(call):
+        return call
+    return call._replace(q=call.q[..., :1].expand(*call.q.shape[:-1], call.head_dim), q_rope=None)
+
+
+def prefill_kernel(call: Spec) -> ModuleType:
+    """Return the launcher for sequences that are not the decode kernel's."""
+    return wide if wide.is_wide(call) else forward
+
+
+def _decline_prefill(call: Spec) -> str | None:
+    return wide.decline(call) if wide.is_wide(call) else arguments.decline(registry.FORWARD, call)
+
+
+def is_latent(call: Spec) -> bool:
+    """Say whether the wide kernel takes every sequence: where it alone loads V with K, or can hold the keys at all."""
+    if not wide.is_wide(call):
+        return False
+    return call.head_dim > (registry.DECODE.max_head_dim or 0) or (
+        not wide.decline(call) and wide.tiles_of(call).latent
+    )
 
 
 def resized_numbers(call: Spec, shape: decode.Shape | None) -> Callable[[int, int], tuple[int, int]] | None:
@@ -66,7 +102,7 @@ def add(program: Program, call: Spec, out: Tensor, lse: Tensor | None, kernels: 
     if shape is not None:
         decode.add(program, problem, shape, alone=not prefills)
     if prefills:
-        forward.add(program, problem, 0 if shape is None else shape.queries)
+        prefill_kernel(call).add(program, problem, 0 if shape is None else shape.queries)
 
 
 def choose_kernels(call: Spec, step: bool = False) -> _Kernels:
@@ -74,7 +110,7 @@ def choose_kernels(call: Spec, step: bool = False) -> _Kernels:
 
     The decode kernel takes on a `step` only where it serves every sequence.
     """
-    if call.masks_elements:
+    if call.masks_elements or is_latent(call):
         return _Kernels(None, forward=True)
     most = max(call.most_queries, 1)
     few = most <= (decode.choose_shape(call, None).queries if call.batch_invariant else decode.MAX_QUERIES)
@@ -103,4 +139,4 @@ def is_too_tall(call: Spec, shape: decode.Shape) -> bool:
     tall = shape.row_tiles > 1 or (shape.rows > _MOST_DECODE_ROWS and not shape.tiles.step)
     if not tall or call.batch_invariant or call.k.dtype != call.q.dtype:
         return False
-    return registry.FORWARD.decline(call.q, call.k, call.v) is None
+    return _decline_prefill(call) is None

@@ -18,7 +18,7 @@ from headlong._core.calls import Plan, size_class
 from headlong._core.limits import FP8_DTYPES, MAX_LENGTH
 from headlong._core.spec import Spec
 
-_SMALLEST_SCALE = 1e-30
+SMALLEST_SCALE = 1e-30
 _WIDTH_STEP = 32  # between the widths that a Q tile's first KV tile may have; 16 loses more in code size than it saves
 _MOST_GATHERED_KEYS = 96  # one for each lane of three warps
 _WARP_ROWS = 16
@@ -196,6 +196,7 @@ def source(variant: Variant, tiles: Tiles | Fp8Tiles) -> Source:
     else:
         kernel, instructions = registry.FORWARD, wgmma_header(tiles.widths, variant.input_format)
     constants = variant._asdict() | variant.elements.constants() | tiles.constants() | kv_splits.CONSTANTS
+    constants["cluster"] = 1
     del constants["elements"]
     if variant.widens_plainly and tiles.consumers == 3 and tiles.value_dim <= 128:  # whose consumers can spare some
         constants |= {"producer_registers": 56, "consumer_registers": 152}
@@ -256,7 +257,7 @@ def choose_shape(call: Spec) -> Shape:
     split_tiles = 0 if fp8 else kv_splits.count_tiles(call, tokens, batch, work_tiles, sms)
 
     biased = call.score.alibi_slopes is not None or (
-        not (fp8 or call.score.unbounded) and score_scale(call) < _SMALLEST_SCALE
+        not (fp8 or call.score.unbounded) and score_scale(call) < SMALLEST_SCALE
     )
     optional = paged or split_tiles > 0, call.mask.draft is not None, call.scales.k.dynamic, is_gathered(call)
     variant = Variant(

@@ -2,6 +2,8 @@
 
 import functools
 
+import torch
+
 from headlong._backends.cuda import registry
 from headlong._backends.cuda.arguments import RESIZING, Fields, Problem, divisor
 from headlong._backends.cuda.jit.program import Program, Scratch
@@ -27,14 +29,17 @@ _THREADS, _CTAS_PER_SM = 512, 2
 
 
 @functools.cache
-def source() -> Source:
-    constants = CONSTANTS | {"threads": _THREADS, "ctas_per_sm": _CTAS_PER_SM}
+def source(indexed: bool = False) -> Source:
+    constants = CONSTANTS | {"threads": _THREADS, "ctas_per_sm": _CTAS_PER_SM, "indexed": indexed}
     return Source.of(registry.MERGE_SPLITS.path, constants, _THREADS)
 
 
-def count_tiles(call: Spec, queries: int, batch: int, work_tiles: int, sms: int) -> int:
-    """Return how many splits of Q tiles a call of these sizes needs room for: 0 if it could gain nothing."""
-    keys = call.kv.capacity
+def count_tiles(call: Spec, queries: int, batch: int, work_tiles: int, sms: int, keys: int | None = None) -> int:
+    """Return how many splits of Q tiles a call of these sizes needs room for: 0 if it could gain nothing.
+
+    `keys` replaces the call's capacity.
+    """
+    keys = call.kv.capacity if keys is None else keys
     reach = min(keys, call.mask.left + call.mask.right + queries)
     if call.batch_invariant or reach < _MANY_KEYS or not 0 < batch <= _MAX_MEASURED_SEQUENCES:
         return 0
@@ -54,18 +59,22 @@ def scratch(rows: int, value_dim: int, after: Scratch) -> Fields:
     return dict(values=values, softmaxes=softmaxes, list=softmaxes.then(LIST_BYTES), capacity=rows)
 
 
-def add_merge(program: Program, problem: Problem, fields: Fields, splits: Fields) -> None:
-    """Take the forward kernel's arguments."""
+def add_merge(
+    program: Program, problem: Problem, fields: Fields, splits: Fields, row_results: Fields | None = None
+) -> None:
+    """Take the arguments of the kernel before it. Only sparse attention has `row_results`."""
     call, ctas = problem.call, _CTAS_PER_SM * program.target.sms
+    scaled = call.scales.v.dynamic or call.k.dtype == torch.uint8  # values with the range of the queries' format
     program.add(
-        source(),
+        source(row_results is not None),
         (ctas, 1),
         RESIZING,
         problem=fields,
         splits=splits,
         heads=divisor(call.q.shape[-2]),
         input_format=FORMATS[call.q.dtype],
-        value_format=FORMATS[call.q.dtype if call.scales.v.dynamic else call.k.dtype],
+        value_format=FORMATS[call.q.dtype if scaled else call.k.dtype],
         output_format=FORMATS[call.out_dtype],
         packed=call.packed,
+        row_results=row_results,
     )

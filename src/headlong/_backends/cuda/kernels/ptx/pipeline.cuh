@@ -82,8 +82,6 @@ struct Pipeline {
     return full[index(stage)];
   }
 
-  DEVICE bool is_free(u32 stage) { return empty[index(stage)].test_wait(parity(stage) ^ 1); }
-
   // The consumers' side. Each releases a stage once.
   DEVICE void wait(u32 stage) { full[index(stage)].wait(parity(stage)); }
   DEVICE bool is_full(u32 stage) { return full[index(stage)].test_wait(parity(stage)); }
@@ -122,6 +120,17 @@ DEVICE void setmaxnreg_inc() {
 template <int NUMBER, int COUNT>
 DEVICE void named_barrier_sync() {
   asm volatile("bar.sync %0, %1;" ::"n"(NUMBER), "n"(COUNT) : "memory");
+}
+
+// Likewise, and true in all those threads if `vote` is in any.
+template <int NUMBER, int COUNT>
+DEVICE bool named_barrier_any(bool vote) {
+  u32 any;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.u32 %0, 1, 0, p;}"
+               : "=r"(any)
+               : "r"(u32{vote}), "n"(NUMBER), "n"(COUNT)
+               : "memory");
+  return any;
 }
 
 template <int NUMBER, int COUNT>

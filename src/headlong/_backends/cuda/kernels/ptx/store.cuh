@@ -26,8 +26,25 @@ DEVICE void store_fp32_row(float* row, int columns, const float (&values)[SIZE],
   }
 }
 
+// Likewise in 16 bits. Neighbouring lanes swap pairs, so that four again fill a sector. The whole warp calls it.
+template <Format FORMAT, int SIZE>
+DEVICE void store_rounded_row(u16* row, int columns, const float (&values)[SIZE], int half, float factor) {
+  const int odd = lane_index() % 2;
+  row += odd * 8 + (lane_index() & 2) * 2;
+  columns -= odd * 8;
+#pragma unroll
+  for (int index = 2 * half; index < SIZE; index += 8) {
+    const u32 early = pack_pair<FORMAT>(values[index] * factor, values[index + 1] * factor);
+    const u32 late = pack_pair<FORMAT>(values[index + 4] * factor, values[index + 5] * factor);
+    const u32 other = __shfl_xor_sync(ALL_LANES, odd ? early : late, 1);
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3};}" ::"r"(
+                     u32{column_offset(index) < columns}),
+                 "l"(row + column_offset(index)), "r"(odd ? other : early), "r"(odd ? late : other));
+  }
+}
+
 // Rounds the rows, each times its factor, into a tile from `first_row` on, ready for a TMA store.
-template <Format FORMAT, class Tile>
+template <Format FORMAT, bool FENCED = true, class Tile>
 DEVICE void stage_rows(Tile& tile, int first_row, const float (&values)[Tile::COLUMNS / 2], const float (&factors)[2]) {
   const int lane = lane_index();
 #pragma unroll
@@ -43,7 +60,7 @@ DEVICE void stage_rows(Tile& tile, int first_row, const float (&values)[Tile::CO
                  "r"(words[1]), "r"(words[2]), "r"(words[3])
                  : "memory");
   }
-  fence_async_proxy();
+  if constexpr (FENCED) fence_async_proxy();
 }
 
 // Rounds an accumulator into the A operand of a GEMM.

@@ -26,6 +26,22 @@ struct alignas(1024) SharedTile {
   static DEVICE u32 along(u32 address, u32 chunks) { return (address ^ chunks % 8 * 16) + chunks / 8 * PANEL_BYTES; }
 };
 
+// A chunk by its address. Unlike the compiler's own accesses, these stay in the order in which they are written.
+DEVICE uint4 load_shared(u32 address) {
+  uint4 words;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(address)
+               : "memory");
+  return words;
+}
+
+DEVICE void store_shared(u32 address, uint4 words) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words.x), "r"(words.y), "r"(words.z),
+               "r"(words.w)
+               : "memory");
+}
+
 // What is read `once` is the first to leave the L2 cache, which then keeps the tables and partial results.
 DEVICE u64 cache_policy(bool once) {
   u64 first, normal;
@@ -50,7 +66,26 @@ struct alignas(64) TensorMap {
         : "memory");
   }
 
-  // Likewise into each panel of a tile.
+  // Likewise with a `cache_policy`, to the same place and barrier in each of a cluster's CTAS.
+  template <int CTAS>
+  DEVICE void load_box(void* to, Barrier& arrival, int column, int4 at, u64 policy) const {
+    if constexpr (CTAS == 1) {
+      asm volatile(
+          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+          " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(shared_address(to)),
+          "l"(this), "r"(shared_address(&arrival)), "r"(column), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "l"(policy)
+          : "memory");
+    } else {
+      asm volatile(
+          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+          ".L2::cache_hint [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %9, %8;" ::"r"(shared_address(to)),
+          "l"(this), "r"(shared_address(&arrival)), "r"(column), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
+          "l"(policy), "h"(u16{(1 << CTAS) - 1})
+          : "memory");
+    }
+  }
+
+  // Copies a box into each panel of a tile.
   template <class Tile>
   DEVICE void load(Tile& tile, Barrier& arrival, int4 at) const {
 #pragma unroll
@@ -62,13 +97,7 @@ struct alignas(64) TensorMap {
   DEVICE void load(Tile& tile, Barrier& arrival, int4 at, int first_row, u64 policy) const {
 #pragma unroll
     for (int panel = 0; panel < Tile::PANELS; panel++) {
-      asm volatile(
-          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-          " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(
-              shared_address(tile.panels[panel] + first_row * PANEL_ROW_BYTES)),
-          "l"(this), "r"(shared_address(&arrival)), "r"(panel * PANEL_COLUMNS), "r"(at.x), "r"(at.y), "r"(at.z),
-          "r"(at.w), "l"(policy)
-          : "memory");
+      load_box<1>(tile.panels[panel] + first_row * PANEL_ROW_BYTES, arrival, panel * PANEL_COLUMNS, at, policy);
     }
   }
 
@@ -93,11 +122,11 @@ struct alignas(64) TensorMap {
 
   // Brings the boxes that `load` would as far as the L2 cache.
   template <class Tile>
-  DEVICE void prefetch(int4 at) const {
+  DEVICE void prefetch(int4 at, int first_panel = 0) const {
 #pragma unroll
     for (int panel = 0; panel < Tile::PANELS; panel++) {
       asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(this),
-                   "r"(panel * PANEL_COLUMNS), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+                   "r"((first_panel + panel) * PANEL_COLUMNS), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
                    : "memory");
     }
   }

@@ -369,7 +369,7 @@ class Consumer : public ConsumerBase<Shared> {
   DEVICE void store_split(const RowSum (&rows)[2], bool bad) {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const int index = work().split->first_result + place(half).token * problem.heads + place(half).head;
+      const int index = work().split_result(problem, place(half));
       const bool exists = place(half).token < work().tokens;
       store_fp32_row(splits.values + index * problem.value_dim, exists ? problem.value_dim : 0, output, half,
                      unit(half));

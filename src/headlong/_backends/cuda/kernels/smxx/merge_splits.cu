@@ -2,6 +2,7 @@
 //
 // A warp takes some vec4s of one row. If there are few rows with many splits, it takes fewer vec4s, and its lanes share
 // out the splits. A short merge takes as long as its instructions take to issue, so it has no divisions.
+#include "attention/indexed.cuh"
 #include "attention/kv_splits.cuh"
 #include "attention/partials.cuh"
 #include "attention/problem.cuh"
@@ -15,6 +16,7 @@ struct Arguments {
   Format input_format, value_format;  // that chose P's shift
   Format output_format;
   int packed;
+  Optional<INDEXED, RowResults> row_results;
 };
 
 using Own = Partial<1>;
@@ -51,7 +53,8 @@ DEVICE void store(const Arguments& arguments, const SplitSequence& sequence, int
   const Problem& problem = arguments.problem;
   const int query = arguments.heads.divide(row), head = row - query * problem.heads;
   const int batch = arguments.packed ? 0 : sequence.index, token = sequence.first_query + query;
-  RowSum row_sum(result.softmax.row_max, result.softmax.sum);
+  const RowSum without_sink(result.softmax.row_max, result.softmax.sum);
+  RowSum row_sum = without_sink;
   if (problem.score.has_sinks()) row_sum.add_sink(problem.score.sink(head));
   const float factor = row_sum.factor * power_of_two(-p_exponent(arguments.input_format, arguments.value_format));
   const float value_scale =
@@ -61,6 +64,10 @@ DEVICE void store(const Arguments& arguments, const SplitSequence& sequence, int
   store_vec4(problem.out, arguments.output_format, problem.out_index(batch, token, head) + 4 * vec4,
              {finish(sums.x), finish(sums.y), finish(sums.z), finish(sums.w)});
   if (problem.lse != nullptr && vec4 == 0) *problem.lse_at(batch, token, head) = row_sum.lse * LN_2;
+  if (INDEXED && vec4 == 0) {
+    arguments.row_results->store(token, problem.batch.query_rows, head, problem.heads, without_sink, row_sum.lse,
+                                 row_sum.sum != row_sum.sum);
+  }
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, CTAS_PER_SM) void headlong_merge_splits(

@@ -221,6 +221,15 @@ struct ConsumerBase {
     }
   }
 
+  DEVICE void store_split_softmaxes(const KvSplits& splits, const RowSum (&rows)[2], bool bad) const {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      store_if(place(half).token < work().tokens && lane_index() % 4 == 0,
+               &splits.softmaxes[work().split_result(problem, place(half))].x, rows[half].exponent,
+               bad ? not_a_number() : rows[half].sum);
+    }
+  }
+
   // Works out what normalises each row, and stores the LSE. Each step treats both rows, so their latencies overlap.
   DEVICE void finalise_rows(RowSum (&rows)[2], float (&factors)[2], Validity validity) {
     if (__builtin_expect(problem.score.has_sinks() && validity == Validity::valid, false)) {

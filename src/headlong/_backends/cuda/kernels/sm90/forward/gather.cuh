@@ -65,7 +65,7 @@ class Band {
           __syncwarp();  // the other lanes have loaded what this one overwrites
           if (exists) store(down(to, step), bytes.x, bytes.y), store(down(to ^ 16, step), bytes.z, bytes.w);
         }
-        if (ahead < STEPS) loaded[ahead] = has(4 * ahead) ? load(down(from, ahead)) : uint4{};
+        if (ahead < STEPS) loaded[ahead] = has(4 * ahead) ? load_shared(down(from, ahead)) : uint4{};
       }
     }
   }
@@ -79,22 +79,11 @@ class Band {
   // From a chunk's address to that of the same chunk so many steps on.
   static DEVICE u32 down(u32 address, int steps) { return (address ^ steps % 2 * 64) + 4 * steps * PANEL_ROW_BYTES; }
 
-  static DEVICE uint4 load(u32 address) {
-    uint4 words;
-    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-                 : "r"(address)
-                 : "memory");
-    return words;
-  }
-
   // Widens eight numbers into a chunk.
   static DEVICE void store(u32 address, u32 first, u32 second) {
     const uint2 early = widen_four<CACHE_FORMAT, INPUT_FORMAT>(first),
                 late = widen_four<CACHE_FORMAT, INPUT_FORMAT>(second);
-    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(early.x), "r"(early.y), "r"(late.x),
-                 "r"(late.y)
-                 : "memory");
+    store_shared(address, {early.x, early.y, late.x, late.y});
   }
 };
 

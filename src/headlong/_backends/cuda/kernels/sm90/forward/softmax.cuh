@@ -86,6 +86,19 @@ class Softmax {
     if (needs_rescale) factors[0] *= correction[0], factors[1] *= correction[1];
   }
 
+  // Moves each running max to the exact one, of which `largest` is this lane's part. `rescale` must follow.
+  DEVICE void adopt_row_max(const float (&largest)[2], float scale) {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const float pair = fmaxf(largest[half], __shfl_xor_sync(ALL_LANES, largest[half], 1));
+      const float exact = fmaxf(pair, __shfl_xor_sync(ALL_LANES, pair, 2));
+      correction[half] = exact == row_max[half] ? 1 : fast_exp2((row_max[half] - exact) * scale);
+      row_max[half] = exact;
+      row_sum[half] *= correction[half];
+    }
+    needs_rescale = true;
+  }
+
   // The sum is that of P without its shift.
   DEVICE RowSum finalise(int half, float scale) const {
     const float pair = row_sum[half] + __shfl_xor_sync(ALL_LANES, row_sum[half], 1);

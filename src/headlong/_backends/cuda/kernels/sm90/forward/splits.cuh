@@ -41,7 +41,8 @@ class SplitChooser {
       return __syncwarp();
     }
     const int filled = CONSUMERS - warp / (MAX_WAVES + 1);
-    own = {max(schedule.place(64 * filled).token, 1), warp % (MAX_WAVES + 1)};
+    own = {CONSUMERS == 1 ? schedule.tokens_per_tile : max(schedule.place(64 * filled).token, 1),
+           warp % (MAX_WAVES + 1)};
 #pragma unroll 1
     for (int entry = threadIdx.x; entry < entries; entry += blockDim.x)
       storage.extents[entry] = measure(entry - PACKED);
@@ -112,7 +113,7 @@ class SplitChooser {
     for (int entry = lane_index(); entry < entries; entry += 32) {
       work += float(q_tiles(storage.extents[entry])) * storage.extents[entry].kv_tiles;
     }
-    own.share = fmaxf(__fdividef(warp_sum(work), gridDim.x), 1);
+    own.share = fmaxf(__fdividef(warp_sum(work), workers()), 1);
   }
 
   DEVICE int splits_of(const Extent& extent) const {
@@ -129,7 +130,7 @@ class SplitChooser {
     for (int entry = lane_index(); entry < entries; entry += 32) {
       const Extent extent = storage.extents[entry];
       const int count = splits_of(extent);
-      const int busy = divide_up(min(extent.queries, own.tokens_per_tile) * schedule.heads_per_tile, 64);
+      const int busy = divide_up(min(extent.queries, own.tokens_per_tile) * schedule.heads_per_tile, 64 * CLUSTER);
       const float pace = (busy + IDLE_CONSUMER * (CONSUMERS - busy)) * (1.0f / CONSUMERS);
       const float tiles = float(q_tiles(extent)) * count, size = __fdividef(extent.kv_tiles, count);
       const float time = tiles * (size * pace + SET_UP);
@@ -143,8 +144,8 @@ class SplitChooser {
     const int results = __reduce_add_sync(ALL_LANES, int(fminf(rows, splits.capacity + 1)));
     all = warp_sum(all), large_time = warp_sum(large_time);
     if (listed > MAX_SPLIT_SEQUENCES || results > splits.capacity) return infinity();
-    const float in_waves = ceilf(__fdividef(large - 0.5f, gridDim.x)) * __fdividef(large_time, fmaxf(large, 1));
-    return fmaxf(fmaxf(longest, in_waves), __fdividef(all, gridDim.x)) + (listed > 0 ? MERGE + MERGE_ROW * results : 0);
+    const float in_waves = ceilf(__fdividef(large - 0.5f, workers())) * __fdividef(large_time, fmaxf(large, 1));
+    return fmaxf(fmaxf(longest, in_waves), __fdividef(all, workers())) + (listed > 0 ? MERGE + MERGE_ROW * results : 0);
   }
 
   // The winner fits the scratch and the list, or `estimate` would have ruled it out.

@@ -14,6 +14,10 @@ constexpr bool QUANTISED = is_fp8(CACHE_FORMAT);
 // tiles, and those in the pipeline, leave time to find the next Q tile and load it.
 constexpr int KV_TILES_LEFT_AT_FETCH = 3;
 
+// A worker takes one work tile at a time: it is a CTA, or a CLUSTER of them.
+DEVICE u32 worker() { return blockIdx.x / CLUSTER; }
+DEVICE u32 workers() { return gridDim.x / CLUSTER; }
+
 // Which KV split of its Q tile a work tile is. One that is not split is number 0 of 1.
 struct SplitPlace {
   int number, count;
@@ -42,6 +46,9 @@ struct alignas(16) WorkTile {
   Optional<ELEMENTWISE, SequenceStart> start;
 
   DEVICE bool is_split() const { return SPLITS && split->count > 1; }
+  DEVICE int split_result(const Problem& problem, Place place) const {
+    return split->first_result + place.token * problem.heads + place.head;
+  }
   DEVICE int4 box(int tile_tokens) const { return bounded_groups(tile_tokens, query_row, tokens, head, batch); }
   DEVICE KvTile kv_tile(int visit) const {
     const int tile = kv.tile_of(visit);
@@ -83,9 +90,9 @@ struct Schedule {
   // With SPLITS the number of work tiles follows from the lengths, on which the CTAs disagree if those change under the
   // launch. So the counter does not wrap, and the last CTA to `leave` clears it.
   DEVICE int fetch(int all_tiles) const {
-    if (all_tiles <= gridDim.x) return all_tiles;
+    if (all_tiles <= workers()) return all_tiles;
     int fetched = 0;
-    if (lane_index() == 0) fetched = gridDim.x + atomicAdd(counter, 1);
+    if (lane_index() == 0) fetched = workers() + atomicAdd(counter, 1);
     return warp_uniform(fetched);
   }
 
@@ -94,9 +101,9 @@ struct Schedule {
     u32 earlier;
     asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
                  : "=r"(earlier)
-                 : "l"(counter + 1), "r"(gridDim.x - 1)
+                 : "l"(counter + 1), "r"(workers() - 1)
                  : "memory");
-    if (earlier == gridDim.x - 1) __stcg(counter, 0);
+    if (earlier == workers() - 1) __stcg(counter, 0);
   }
 };
 

@@ -8,11 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headlong import record
+from headlong import record, varlen_attention
 
 # A sequence's queries choose the kernels: each height of the decode kernel's tiles and of Triton's, and a long prefill.
 _QUERIES = (*range(1, 10), 17, 65, 1024)
 _BATCHES = (1, 4096)  # Triton has other kernels for a batch that fills the GPU with no KV splits
+_SPARSE_TOKENS = (1, 1024)  # with KV splits, and without
+
+# The most queries of a sequence that attend to MLA's latent rows. Each costs 3.4 times what it would over expanded
+# keys, but expanding a key costs as much as several hundred queries do.
+MOST_LATENT_QUERIES = 512
 
 
 def check_version(engine: str, supported: str) -> None:
@@ -52,6 +57,19 @@ def warm_up_ranges(attend: Callable[..., Any], token: Tensor, block_table: Tenso
         if slow := [call for call in calls if call.backend == "torch"]:
             raise NotImplementedError(f"Headlong has no kernel here for image spans or chunked attention:\n{slow[0]}")
     warm_up(ranged, token, block_table)
+
+
+def warm_up_sparse(attend: Callable[[Tensor, Tensor, Tensor], Any], token: Tensor, top_k: int) -> None:
+    """Like `warm_up`, for `sparse_attention`. `attend` takes q, the indices and the counts."""
+    for tokens in _SPARSE_TOKENS:
+        indices = token.new_full((tokens, top_k), -1, dtype=torch.int32)
+        attend(token.new_zeros(tokens, *token.shape), indices, indices.new_zeros(tokens))
+
+
+def warm_up_expanded(token: Tensor, value_dim: int, **options: Any) -> None:
+    """Likewise for `varlen_attention`, over MLA's expanded keys."""
+    q, offsets = token.new_zeros(1, *token.shape), token.new_tensor([0, 1], dtype=torch.int32)
+    varlen_attention(q, q, q.new_zeros(1, len(token), value_dim), offsets, offsets, **options)
 
 
 def positions(seq_lens: Tensor, offsets: Tensor, tokens: int) -> Tensor:

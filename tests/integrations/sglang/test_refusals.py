@@ -68,12 +68,6 @@ def test_fields_of_a_layer(tmp_path, monkeypatch, name, value):
         start(tmp_path)
 
 
-def test_mla(tmp_path):
-    models.build(tmp_path, "deepseek_v3")
-    with refused("MLA"):
-        start(tmp_path)
-
-
 def test_chunked_local_attention_with_trees(tmp_path):
     models.build(tmp_path, "llama4_text")
     with refused("chunked local attention with trees"):

@@ -49,3 +49,20 @@ def test_it_compares_speeds_and_shows_a_wrong_scale(bench, tmp_path, monkeypatch
 def test_a_prefix_that_was_not_cached_is_no_result(bench):
     with pytest.raises(SystemExit, match="where they need 32"):
         bench(enable_prefix_caching=False)
+
+
+def test_both_forms_of_mla_get_the_drawn_weights(bench, tmp_path, monkeypatch):
+    """A prompt of 40 tokens is absorbed in one run, and expanded in the other."""
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "q_lora_rank": 64}
+    model = (
+        "--model",
+        "deepseek",
+        "--shape",
+        json.dumps({name: SHAPE[name] for name in SHAPE if name != "head_dim"} | heads),
+    )
+    bench(*model, "--json", tmp_path / "first.json")
+    monkeypatch.setattr("headlong.integrations.vllm._mla.MLABuilder.reorder_batch_threshold", 1)
+    with headlong.record() as calls:
+        text = bench(*model, "--against", tmp_path / "first.json")
+    assert "varlen_attention" in {call.function for call in calls}
+    assert re.findall(r"differ by (\S+)", text) == ["0.0000"] * 3

@@ -20,7 +20,7 @@ BACKEND = "headlong.integrations.vllm._backend"
 def test_registering_twice_imports_no_back_end(monkeypatch):
     monkeypatch.delitem(sys.modules, BACKEND, raising=False)
     register(), register()
-    assert registry.AttentionBackendEnum["HEADLONG"].get_path() == f"{BACKEND}.HeadlongBackend"
+    assert registry.AttentionBackendEnum["HEADLONG"].get_path() == f"{BACKEND}.for_this_model"
     assert BACKEND not in sys.modules
 
 
@@ -44,7 +44,7 @@ def test_another_version_is_refused_once_the_back_end_is_chosen(monkeypatch):
     [
         ("qwen3", {"kv_cache_dtype": "int8_per_token_head"}, "kv_cache_dtype not supported"),
         ("qwen3", {"block_size": 8}, "block_size not supported"),
-        ("deepseek_v3", {}, "MLA not supported"),
+        ("deepseek_v3", {}, "head_size not supported"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

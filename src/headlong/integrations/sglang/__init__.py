@@ -23,6 +23,16 @@ def _create(runner: Any) -> Any:
     from headlong.integrations._engines import check_version
 
     check_version("sglang", "1.0")  # before the imports that another version may lack
+    from sglang.srt.configs.model_config import is_deepseek_dsa
+
+    if is_deepseek_dsa(runner.model_config.hf_config):
+        from headlong.integrations.sglang._sparse import SparseBackend
+
+        return SparseBackend(runner)
+    if runner.use_mla_backend:
+        from headlong.integrations.sglang._mla import MLABackend
+
+        return MLABackend(runner)
     from headlong.integrations.sglang._backend import HeadlongBackend
 
     return HeadlongBackend(runner)

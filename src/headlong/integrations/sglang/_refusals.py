@@ -4,18 +4,22 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, MHATokenToKVPool
+from sglang.srt.configs.model_config import is_kimi_k31
+from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, HybridLinearKVPool, MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.model_executor.cuda_graph_config import check_cuda_graph_backend
 from sglang.srt.runtime_context import get_exec, get_memory, get_parallel, get_schedule, get_spec
 
 from headlong._core.limits import FP8_DTYPES, MAX_DRAFTS
-from headlong.integrations.sglang._layers import is_bidirectional
+from headlong._core.sparse import LATENT_HEAD_DIMS, V32_BYTES
+from headlong.integrations.sglang._layers import find_layers, is_bidirectional
 from headlong.integrations.sglang._local import has_image_spans, is_chunked
 from headlong.integrations.sglang._trees import verifies_trees
 
 _SPECULATION = ("NONE", "NGRAM", "EAGLE", "EAGLE3", "STANDALONE")
-_POOLS = (MHATokenToKVPool, SWAKVPool, HybridLinearKVPool)  # their subclasses keep other things, or in other ways
+# Their subclasses keep other things, or in other ways.
+_LATENT_POOLS = (MLATokenToKVPool, DSATokenToKVPool)
+_POOLS = (MHATokenToKVPool, SWAKVPool, HybridLinearKVPool, *_LATENT_POOLS)
 _CACHE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, *FP8_DTYPES)
 
 # Fields of a ForwardBatch that change what a query sees, and that requests or models set as they run.
@@ -35,7 +39,10 @@ def check_engine(runner: Any) -> None:
     config, model, execution, parallel = runner.model_config, runner.model, get_exec(), get_parallel()
     algorithm, pool = runner.spec_algorithm.name, runner.token_to_kv_pool
     _refuse({
-        "MLA": runner.use_mla_backend,
+        # Only the absorbed form is given them.
+        "MLA with learnable sinks": runner.use_mla_backend and any(
+            getattr(module, "learnable_sink_param", None) is not None for module in model.modules()
+        ),
         f"the image spans of {type(model).__name__}": (
             config.is_multimodal and hasattr(model, "prepare_attn_masks") and not has_image_spans(runner)
         ),
@@ -70,10 +77,17 @@ def check_engine(runner: Any) -> None:
 def check_layer(runner: Any, layer: Any) -> None:
     pool = runner.token_to_kv_pool.layer_router.layer(layer.layer_id).view
     chunked = is_chunked(runner, layer)
-    _refuse({f"the KV pool {type(pool).__name__}": type(pool) is not MHATokenToKVPool})
+    latent = runner.use_mla_backend
+    _refuse({f"the KV pool {type(pool).__name__}": type(pool) not in (_LATENT_POOLS if latent else [MHATokenToKVPool])})
+    layout = "nhd" if latent else pool.kv_cache_layout
     _refuse({
-        f"--kv-cache-dtype {runner.kv_cache_dtype_str}": pool.is_quantized_kv_cache or pool.dtype not in _CACHE_DTYPES,
-        f"the KV layout {pool.kv_cache_layout}": pool.kv_cache_layout not in ("nhd", "hnd"),
+        f"--kv-cache-dtype {runner.kv_cache_dtype_str}": (
+            pool.dtype not in _CACHE_DTYPES or (not latent and pool.is_quantized_kv_cache)
+        ),
+        f"the KV layout {layout}": layout not in ("nhd", "hnd"),
+        "MLA with a sliding window, chunks or an encoder": latent and (
+            (layer.sliding_window_size or -1) >= 0 or chunked or runner.model_config.is_encoder_decoder
+        ),
         # A draft's depth would choose its chunk, and ranges go by its place among the drafts.
         "chunked local attention with trees of drafts": chunked and verifies_trees(runner),
         "chunked local attention with an encoder or image spans": chunked and (
@@ -88,6 +102,33 @@ def check_layer(runner: Any, layer: Any) -> None:
         "bidirectional attention over part of a prompt (pass --disable-radix-cache --chunked-prefill-size -1)": (
             is_bidirectional(runner, layer) and (_chunks_prefill() or not get_memory().disable_radix_cache)
         ),
+    })  # fmt: skip
+
+
+def check_indexer(runner: Any, backend: Any) -> None:
+    """`backend` is SGLang's own for sparse MLA, which has read the indexer's settings."""
+    head_dim, width = backend.kv_lora_rank + backend.qk_rope_head_dim, backend.kv_cache_dim
+    layers = [layer for _, layer in find_layers(runner)]
+    _refuse({
+        "sparse MLA with SGLANG_DSA_FUSE_TOPK=0": not backend.use_fused_topk,
+        "sparse MLA with pooled index keys (index_kpool)": backend.dsa_index_kpool > 1,
+        "sparse MLA with trees of drafts": verifies_trees(runner),
+        "sparse MLA with softcap, or that is not causal": any(
+            layer.logit_cap or is_bidirectional(runner, layer) for layer in layers
+        ),
+        "Kimi K3.1's sparse MLA": is_kimi_k31(runner.model_config.hf_config),
+        "--enable-hisparse": backend.hisparse_coordinator is not None,
+        f"FP8 rows of {width} bytes": width != head_dim and (width != V32_BYTES or head_dim != LATENT_HEAD_DIMS[width]),
+    })  # fmt: skip
+
+
+def check_expanded(batch: Any, stores: bool) -> None:
+    """Models with a choice of forms of their own may ask for these."""
+    _refuse({
+        "MLA's expanded form over a prefix in chunks": (
+            batch.mha_return_lse or (not batch.mha_one_shot and any(batch.extend_prefix_lens_cpu or ()))
+        ),
+        "storing MLA's expanded keys": stores,
     })  # fmt: skip
 
 

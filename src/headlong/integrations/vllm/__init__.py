@@ -19,7 +19,7 @@ def _member() -> Any:
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
     if "HEADLONG" not in AttentionBackendEnum.__members__:
-        register_backend("HEADLONG", f"{__name__}._backend.HeadlongBackend")
+        register_backend("HEADLONG", f"{__name__}._backend.for_this_model")
         # A process that vLLM spawns unpickles the configuration before it loads any plug-in.
         AttentionBackendEnum["HEADLONG"].__reduce_ex__ = lambda protocol: (_member, ())
     return AttentionBackendEnum["HEADLONG"]

@@ -24,6 +24,10 @@ _LEAST_WARM_UP_KEYS = 1024  # enough for KV splits, which a table that is padded
 Caches = tuple[Any, Any]  # K and V, each a tensor or a `Quantized`
 
 
+def warm_up_table(longest: int, page_size: int, device: torch.device) -> Tensor:
+    return torch.zeros(1, -(-max(longest, _LEAST_WARM_UP_KEYS) // page_size), dtype=torch.int32, device=device)
+
+
 class HeadlongImpl(AttentionImpl):
     can_return_lse_for_decode = True
     supports_dcp = True
@@ -195,7 +199,7 @@ class HeadlongImpl(AttentionImpl):
             page = 1, self.num_kv_heads, BLOCK_MULTIPLE, sum(dims)
             caches = self._split(layer, query.new_zeros(page, dtype=CACHE_DTYPES[self.kv_cache_dtype]))
             hl.store_kv(k, v, *caches, torch.arange(len(k), device=query.device))
-            table = offsets.new_zeros(1, -(-max(self._longest, _LEAST_WARM_UP_KEYS) // BLOCK_MULTIPLE))
+            table = warm_up_table(self._longest, BLOCK_MULTIPLE, query.device)
             if sharded:
                 warm_up(partial(self._attend_shard, caches=caches), token.repeat(self.dcp_world_size, 1), table)
             else:

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 import torch
+from vllm.config import get_current_vllm_config_or_none
 from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
 
 from headlong.integrations._engines import check_version
@@ -11,6 +12,18 @@ check_version("vllm", "0.36")
 
 from headlong.integrations.vllm._attention import CACHE_DTYPES, HeadlongImpl  # noqa: E402
 from headlong.integrations.vllm._metadata import BLOCK_MULTIPLE, HeadlongBuilder  # noqa: E402
+
+
+def __getattr__(name: str) -> type[AttentionBackend]:
+    """vLLM wants a class for each kind of attention, and finds it by one name. So the model being built chooses."""
+    if name != "for_this_model":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    model = getattr(get_current_vllm_config_or_none(), "model_config", None)
+    if model is None or not model.use_mla:
+        return HeadlongBackend
+    from headlong.integrations.vllm import _mla, _sparse
+
+    return _sparse.SparseBackend if hasattr(model.hf_text_config, "index_topk") else _mla.MLABackend
 
 
 class HeadlongBackend(AttentionBackend):

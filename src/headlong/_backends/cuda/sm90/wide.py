@@ -168,7 +168,7 @@ def choose_shape(call: Spec, indexed: Indexed | None = None) -> Shape:
     sizes = (1, 0) if indexed else (MAX_LENGTH, 0) if call.batch_invariant else (tokens, batch * packed)
     work_heads = heads_per_tile = forward.choose_heads_per_tile(group, _ROWS, *sizes)
     work_tokens, cluster = 1 if indexed else _ROWS // heads_per_tile, 1
-    if not gathered:
+    if not gathered and sms > 1:
         token_tiles = -(-sizes[0] // (work_tokens * max(sizes[1], 1)))
         if group // heads_per_tile % 2 == 0:
             work_heads, cluster = 2 * work_heads, 2

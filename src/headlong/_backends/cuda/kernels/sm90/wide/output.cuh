@@ -96,7 +96,8 @@ class OutputWarpgroup {
     if constexpr (QUANTISED) {
       const u32 stage = key_stage - half;
       landed_of<true>(shared, stage).wait(shared.key_pipeline.parity(stage));
-      if (half == 0) shared.key_pipeline.full[stage % KEY_STAGES].arrive();
+      if (lane_index() < 16) shared.key_pipeline.full[stage % KEY_STAGES].arrive();  // so both must have seen it land
+      __syncwarp();
     }
     key_stage++;
     if constexpr (ROPE) {

@@ -433,6 +433,8 @@ def _gather(cache, block_table, batch, length):
 def dense(dtype, q, k, v, options):
     """The sinks may also be one for each head and query, flattened in that order."""
     heads, group = q.shape[2], q.shape[2] // k.shape[2]
+    if k.shape[2] == 1 and not (k.requires_grad or v.requires_grad):
+        group = 1  # one KV head broadcasts, where a copy for each of 128 heads would take gigabytes
     visible, distance = _visible(q, k, options)
     q, k, v = q.transpose(1, 2), *(tensor.transpose(1, 2).repeat_interleave(group, 1) for tensor in (k, v))
     k, v = (torch.where(visible.any(2)[..., None], x, 0) for x in (k, v))  # a key that no query sees may hold anything

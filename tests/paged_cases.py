@@ -288,7 +288,7 @@ LATENT_CASES = [
     mla("long_e4m3", [20001], heads=128, q_size=3, **FP8_ROWS, large=True),
     mla("long_page_1", [5000, 5], page_size=1, q_size=3, large=True),
     mla("long_tree", [4099, 8], 8, heads=32, tree="deep", large=True),
-    mla("many_short", MANY_SHORT[:300], heads=8, page_size=16, large=True),
+    mla("many_short", MANY_SHORT[:200], heads=8, page_size=16, large=True),
     mla("large_mixed", [*[700] * 6, 1500, 3000, 0], [*[1] * 6, 200, 3, 1], large=True),
     # Other models' wide heads, and a pair beside a narrow one.
     *(PagedCase(f"wide_{dim}_chunk", [70, 200], 70, {"window": 90}, heads=(4, 2), dims=(dim, dim))

@@ -47,7 +47,7 @@ def underflow(dtype):
 
 
 class Softmax(NamedTuple):
-    """Exact attention on a dense batch, with k and v repeated for each head and 0 where no query sees them."""
+    """Exact attention on a dense batch, with k and v for each head or for all, and 0 where no query sees them."""
 
     q: torch.Tensor
     k: torch.Tensor

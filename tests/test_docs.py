@@ -62,6 +62,7 @@ def given(packed=False):
         "torch": torch, "headlong": hl, "hl": hl, "n": 8,
         **{name: ones[0] if packed else ones.clone() for name in ("q", "k", "v", "out", "dout", "k_cache", "v_cache")},
         "lse": lse, "outs": [ones, ones], "lses": [lse, lse], "slots": places, "positions": places,
+        "indices": places.T,
         "cu_seqlens": places.new_tensor([0, 16]), "seq_lens": places.new_tensor([16]), "block_table": places[:, :1],
         "norm": hl.QKNorm(ones[0, 0, 0], ones[0, 0, 0]), "rope": hl.Rope.build(64, 16, device=DEVICE),
     }  # fmt: skip
@@ -70,7 +71,7 @@ def given(packed=False):
 def run_overview(block, names):
     """Each line stands alone, with tensors of the shapes that it needs."""
     for statement in map(ast.unparse, ast.parse(block.code).body):
-        block._replace(code=statement).run(given(packed="varlen" in statement))
+        block._replace(code=statement).run(given(packed=bool(re.search("varlen|sparse", statement))))
 
 
 def run_calibration(block, names):

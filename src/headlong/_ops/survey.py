@@ -101,8 +101,8 @@ class _Writer:
                 self.tests.append(f"({name}p{place} := {name}{path}) is not ...")  # which only names it
                 if not self.add(f"{name}p{place}", part, first_size):
                     return False
-            if first := self.firsts.get(f"{name}p0"):
-                self.firsts[name] = first
+            if f"{name}p0" in self.firsts:
+                self.firsts[name] = self.firsts[f"{name}p0"]
         return True
 
 

@@ -102,9 +102,8 @@ def test_the_largest_scores_and_flash_mlas_conventions(backend, entries):
         assert largest.mT.is_contiguous()
         assert (lse[:, 0] == math.inf).all()
         sparse_oracle.assert_matches(out, **arguments, sinks=sinks)
-        torch.testing.assert_close(
-            lse[:, 1:], sparse_oracle.attention(**arguments)[1][:, 1:].float(), rtol=0, atol=1e-3
-        )
+        without_sinks = sparse_oracle.attention(**arguments)[1].float()
+        torch.testing.assert_close(lse, without_sinks.nan_to_num(neginf=math.inf), rtol=0, atol=1e-3)
         torch.testing.assert_close(largest, right, rtol=1e-5, atol=1e-5)
     assert not sparse_forward(**past, sinks=sinks.fill_(math.inf), flash_mla=True)[0].any()
 

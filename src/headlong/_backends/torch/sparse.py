@@ -62,7 +62,7 @@ class Lists:
 
     def by_group(self, rows: Tensor) -> Tensor:
         """Copy the tile's [queries, heads, columns] to [queries, KV heads, group, columns], in the dtype of sums."""
-        return rows.to(self.dtype).contiguous().unflatten(1, (self.call.k.shape[2], -1))
+        return rows.to(self.dtype).contiguous().view(len(rows), self.call.k.shape[2], -1, rows.shape[2])
 
     def tiles(self, entries: int) -> Iterator[Keys]:
         call = self.call

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -75,7 +75,7 @@ class ForwardPass(NamedTuple):
             return Plan(kernel, text)
         return Plan(f"{kernel}, then merge_splits", f"{text}, at most {self.splits.max_splits} KV splits")
 
-    def launches(self, lse: Tensor | None, /, **numbers: View) -> Iterator[Launch]:
+    def launches(self, lse: Tensor | None, /, **numbers: Any) -> Iterator[Launch]:
         """`numbers` are more of each row's `Results`."""
         call, shape, tiles, scales = self.call, self.shape, self.tiles, self.call.scales
         q, k, v, out = self.views

@@ -1,7 +1,7 @@
 """The backward pass of sparse attention: from a call to launches of the kernels in `backward.indexed`."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from headlong._backends.triton import devices, launch, sparse
 from headlong._backends.triton.arguments import AlignedView, View, alike, lse_view, note_on_loads, row_view, tile_width
 from headlong._backends.triton.forward import describe_shape
 from headlong._backends.triton.kernels.backward import indexed
+from headlong._backends.triton.kernels.formats import FP16_P_SCALE
 from headlong._backends.triton.kernels.gemm import choose_segment
 from headlong._backends.triton.kernels.scores import describe_scores, score_unit
 from headlong._backends.triton.kernels.sequences import describe_batch
@@ -58,6 +59,19 @@ def _operands(call: SparseBackwardCall) -> list[View]:
     return [*alike([row_view(x) for x in (call.forward.q, call.forward.k, call.forward.v, call.dout)])]
 
 
+class _Gradient(NamedTuple):
+    """dk or dv: its sum in fp32, and the arguments of `sparse_dkdv` that give its terms."""
+
+    result: Tensor
+    total: Tensor
+    operands: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, result: Tensor, *operands: Any) -> "_Gradient":
+        total = result.zero_() if result.itemsize == 4 else torch.zeros_like(result, dtype=torch.float32)
+        return cls(result, total, operands)
+
+
 def prepare(
     call: SparseBackwardCall, dq: Tensor, dk: Tensor, dv: Tensor | None, delta: Tensor, device: devices.Device
 ) -> Iterator[Launch]:
@@ -67,54 +81,49 @@ def prepare(
     group, cache, aligned = heads // kv_heads, sparse.describe_lists(forward, spec), isinstance(q, AlignedView)
     tiles, precision = Tiles.of(forward.q, forward.k, aligned), describe_shape(spec, 1, aligned, device).precision
     head_tiles, key_tiles = -(-group // tiles.heads), -(-entries // tiles.keys)
-    counts = dq.new_empty(tokens, kv_heads, dtype=torch.int32)
+    scale, p_scale = float(forward.scale), FP16_P_SCALE if dq.dtype == torch.float16 else 1.0
+    counts, sizes = dq.new_empty(tokens, kv_heads, dtype=torch.int32), (tiles.heads, tiles.keys, tiles.columns)
 
-    def over(
-        queries: range, kernel: object, programs: int, arguments: tuple[object, ...], *constants: object
-    ) -> Launch:
+    def over(queries: range, kernel: Any, programs: int, arguments: tuple[Any, ...], *constants: Any) -> Launch:
         own = indexed.Run(queries.start, kv_heads, group, programs, counts)
         return Launch(kernel, len(queries) * kv_heads * programs, (own, *arguments), constants, warps=4, stages=2)
 
-    dlse = None if call.dlse is None else lse_view(call.dlse)
-    arguments = describe_batch(spec)._replace(keys=entries), cache, row_view(call.out), dout, dlse, lse_view(delta)
-    yield over(
-        range(tokens), indexed.sparse_delta, -(-group // _DELTA_HEADS), arguments, _DELTA_HEADS, tile_width(v.columns)
-    )
+    batch, dlse = describe_batch(spec)._replace(keys=entries), None if call.dlse is None else lse_view(call.dlse)
+    rows, programs = (batch, cache, row_view(call.out), dout, dlse, lse_view(delta)), -(-group // _DELTA_HEADS)
+    yield over(range(tokens), indexed.sparse_delta, programs, rows, _DELTA_HEADS, tile_width(v.columns))
 
     padded, widest = key_tiles * tiles.keys, max(head_dim, v.columns)
     query_bytes = padded * (2 * heads * dq.itemsize + call.deterministic * kv_heads * 4 * widest)
     room = min(max(MAX_WORKSPACE // query_bytes, 1), tokens)
     p, ds = map(row_view, dq.new_empty(2, room, heads, padded))
-    parts = dq.new_empty(room * kv_heads * padded * widest * call.deterministic, dtype=torch.float32)
-    # Each gradient's sum in fp32, and the operands of its GEMMs.
-    folded = (p, dout) if dv is None else (None, None)
-    terms = [(dk, (float(forward.scale), ds, q, *folded)), *([] if dv is None else [(dv, (1.0, p, dout, None, None))])]
-    totals = [each.zero_() if each.itemsize == 4 else torch.zeros_like(each, dtype=torch.float32) for each, _ in terms]
+    terms = dq.new_empty(room * kv_heads * padded * widest * call.deterministic, dtype=torch.float32)
+    if dv is None:
+        gradients = [_Gradient.of(dk, scale, ds, q, p, dout)]
+    else:
+        gradients = [_Gradient.of(dk, scale, ds, q, None, None), _Gradient.of(dv, 1 / p_scale, p, dout, None, None)]
 
+    def add_terms(queries: range, gradient: _Gradient) -> Iterator[Launch]:
+        width, places = gradient.total.shape[3], dq.new_empty(len(queries), kv_heads, padded, dtype=torch.int64)
+        targets: tuple[View, View | None] = row_view(gradient.total.flatten(0, 1)), None
+        if call.deterministic:
+            targets = row_view(terms[: places.numel() * width].view(*places.shape, width)), row_view(places)
+        arguments, programs = (cache, *gradient.operands, *targets), key_tiles * -(-width // tiles.columns)
+        yield over(queries, indexed.sparse_dkdv, programs, arguments, *sizes, p_scale, precision)
+        if call.deterministic:
+            ordered = terms, *places.flatten().sort(stable=True), places.numel(), width, gradient.total
+            yield Launch(indexed.sum_entries, places.numel(), ordered, (tile_width(width),), warps=2, stages=1)
+
+    scores = cache, describe_scores(spec), q, k, v, dout, lse_view(call.lse), lse_view(delta), p, ds
+    constants = tiles.heads, tiles.keys, tiles.depth, score_unit(spec), p_scale, precision
+    dq_tiles, segment = head_tiles * -(-head_dim // tiles.columns), choose_segment(entries, tiles.keys, dq.dtype)
     for first in range(0, tokens, room):
         queries = range(first, min(first + room, tokens))
-        operands = cache, describe_scores(spec), q, k, v, dout, lse_view(call.lse), lse_view(delta), p, ds
+        yield over(queries, indexed.sparse_scores, head_tiles * key_tiles, scores, *constants)
         yield over(
-            queries, indexed.sparse_scores, head_tiles * key_tiles, operands, *tiles[:3], score_unit(spec), precision
+            queries, indexed.sparse_dq, dq_tiles, (cache, scale, k, ds, row_view(dq)), *sizes, segment, precision
         )
-        sizes, segment = (tiles.heads, tiles.keys, tiles.columns), choose_segment(entries, tiles.keys, dq.dtype)
-        programs, factors = (
-            head_tiles * -(-head_dim // tiles.columns),
-            (cache, float(forward.scale), k, ds, row_view(dq)),
-        )
-        yield over(queries, indexed.sparse_dq, programs, factors, *sizes, segment, precision)
-        for total, (_, term) in zip(totals, terms, strict=True):
-            width = total.shape[3]
-            programs = key_tiles * -(-width // tiles.columns)
-            if not call.deterministic:
-                sums = row_view(total.flatten(0, 1))
-                yield over(queries, indexed.sparse_dkdv, programs, (cache, *term, sums, None), *sizes, precision)
-                continue
-            places = dq.new_empty(len(queries), kv_heads, padded, dtype=torch.int64)
-            own = row_view(parts[: places.numel() * width].view(*places.shape, width))
-            yield over(queries, indexed.sparse_dkdv, programs, (cache, *term, own, row_view(places)), *sizes, precision)
-            ordered = parts, *places.flatten().sort(stable=True), places.numel(), width, total
-            yield Launch(indexed.sum_entries, places.numel(), ordered, (tile_width(width),), warps=2, stages=1)
-    for total, (gradient, _) in zip(totals, terms, strict=True):
-        if total is not gradient:
-            gradient.copy_(total)
+        for gradient in gradients:
+            yield from add_terms(queries, gradient)
+    for gradient in gradients:
+        if gradient.total is not gradient.result:
+            gradient.result.copy_(gradient.total)

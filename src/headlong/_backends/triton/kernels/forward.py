@@ -187,7 +187,7 @@ def attention_forward(
                         qk, score, scale, slopes, sequence, rows, first + in_tile, UNIT, 1, branches
                     )
                     if cache.lists is not None:
-                        scores = tl.where(wanted[None, :], scores, float("-inf"))
+                        scores = tl.where(tl.expand_dims(wanted, 0), scores, float("-inf"))
                     elif loop == 0:
                         scores = apply_mask(scores, rows, first)
                         if batch.draft is not None:

@@ -106,6 +106,7 @@ def sparse_scores(
     KEYS: tl.constexpr,
     DEPTH: tl.constexpr,
     UNIT: tl.constexpr,
+    P_SCALE: tl.constexpr,  # multiplies the P that is stored
     PRECISION: tl.constexpr,
 ) -> None:
     """A program stores one tile of P and of dS, unless all its entries are past the count."""
@@ -128,7 +129,7 @@ def sparse_scores(
     stats = make_stats(numbers[0], numbers[1], (heads, heads), UNIT)  # which has no dropout to read those words
     p = tl.where(seen[None, :], recompute_p(qk * (score.scale * UNIT), qk, score, stats, heads, UNIT), 0.0)
     ds = tl.where(seen[None, :], p * (dp - stats.delta[:, None]), 0.0)
-    store_rows(p_out, _rows(p_out, work.own, heads), entries, live, p)
+    store_rows(p_out, _rows(p_out, work.own, heads), entries, live, p * P_SCALE)
     store_rows(ds_out, _rows(ds_out, work.own, heads), entries, live, ds)
 
 
@@ -200,6 +201,7 @@ def sparse_dkdv(
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    P_SCALE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """A program finds some entries and columns of `scale weightsᵀ rows`, which is dk or dv, plus any `pᵀ dout`.
@@ -220,8 +222,8 @@ def sparse_dkdv(
         return
     acc = tl.zeros([KEYS, COLUMNS], tl.float32)
     acc = _add_product(acc, run, work, weights, rows, entries, columns, HEADS, PRECISION) * scale
-    if p is not None and first_column < dout.columns:
-        acc = _add_product(acc, run, work, p, dout, entries, columns, HEADS, PRECISION)
+    if dout is not None and first_column < dout.columns:
+        acc = _add_product(acc * P_SCALE, run, work, p, dout, entries, columns, HEADS, PRECISION) * (1 / P_SCALE)
     if places is not None:
         store_rows(sums, row_pointers(sums, work.own, work.kv_head, entries), columns, seen, acc)
     else:

@@ -46,7 +46,6 @@ def local_floats(source):
     return {
         "forward": known["VALUE_DIM"] // 2 + 4,
         "forward_fp8": known["TILE_KEYS"] // 2,
-        "wide": -(-known["VALUE_DIM"] // 128) * known["TILE_ROWS"] // 2,
         "decode": known["FRAGMENTS"] * (known["VALUE_DIM"] // 4 + 4),
         "backward": (known["WANTS_DQ_DK"] * known["HEAD_DIM"] + known["WANTS_DV"] * known["VALUE_DIM"]) // 2,
     }.get(source.stem, 0)

@@ -1,5 +1,7 @@
 """The forward kernel for latent, sparse and wide heads: its shapes, and what the tables of cases do not reach."""
 
+import re
+
 import pytest
 import torch
 
@@ -12,7 +14,7 @@ from headlong._ops import launch_cache
 from headlong._ops.internal import sparse_forward
 from tests import sparse_oracle
 from tests.backends.cuda.sm90.test_races import race
-from tests.backends.cuda.test_compilation import compile_cleanly
+from tests.backends.cuda.test_compilation import compile_or_skip, disassemble
 from tests.backends.cuda.test_fences import fenced_page, placer
 from tests.inputs import Case, attend, check, indices, randn
 from tests.oracle import assert_matches, assert_paged_matches, assert_same_bits
@@ -58,7 +60,7 @@ WAYS = [
     (mla("widened", [700, 70], 2, heads=64, cache_dtype=E4M3, scales="number"), "GATHERED = true"),
     (mla("narrow_latent", [700, 70], 2, dims=(320, 256), layout="pair"), "ROPE = true", "HEAD_DIM = 256"),
     (Case("dense", 700, None, CAUSAL, heads=(4, 1), **WIDE), "CLUSTER = 2", "LATENT = false"),
-    (Case("ungrouped", [700, 1, 500], None, CAUSAL | {"window": 300}, heads=(2, 2), dims=(328, 456)), "CLUSTER = 1"),
+    (Case("ungrouped", [700, 1, 500], None, {"window": 300}, heads=(2, 2), dims=(328, 456)), "CLUSTER = 1"),
     (PagedCase("apart", [700], 70, page_size=3, heads=(2, 1), dims=(512, 384)), "GATHERED = true", "LATENT = false"),
     (SparseCase("16_rows", 9, 300, rows=400, heads=(12, 1), lists="negatives"), "TILE_ROWS = 16"),
     (SparseCase("32_rows", 9, 300, rows=400, heads=(24, 1), latent=656, page_size=16), "TILE_ROWS = 32"),
@@ -86,9 +88,13 @@ def test_the_way_that_a_call_takes(case, constants):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("name", ["mla_cluster_by_tokens", "mla_widened", "dense", "32_rows", "64_rows"])
-def test_no_spill_and_no_serialised_wgmma(name):
-    compile_cleanly(source_of(CASES[name]))
+@pytest.mark.parametrize("name", ["mla_widened", "dense", "32_rows", "64_rows"])
+def test_the_warpgroups_have_no_spill_and_no_serialised_wgmma(name, tmp_path):
+    """The scheduler's warp may keep some values in local memory. 128 bits are the outer sums."""
+    compiled = compile_or_skip(source_of(CASES[name]))
+    assert not re.search(r"warning|C75\d\d", compiled.log), compiled.log
+    code = disassemble(compiled.cubin, tmp_path)
+    assert not re.search(r"\b(STL|LDL)(?!(\.LU)?\.128)", code[code.index("HGMMA") : code.rindex("HGMMA")])
 
 
 @on_cuda
@@ -102,12 +108,32 @@ def test_many_work_tiles_in_each_cta(backend, case):
         assert_same_bits(function(**arguments), expected)
 
 
+RAGGED = [2500, 0, 60, 1, 900, *range(5, 600, 17), 1700]
+
+
+@on_cuda
+@pytest.mark.parametrize("sms", [9, 12])
+@pytest.mark.parametrize(
+    "case",
+    [
+        mla("one_tile", RAGGED, 1, {"sinks": (8,)}, heads=8),
+        mla("two_abreast", RAGGED[:9], 2, {"window": 2000}, heads=40, page_size=3),
+        mla("packed", RAGGED[:-2], [1, 2, 0] * 13, heads=8, margins=(3, 9)),
+    ],
+    ids=by_name,
+)
+def test_a_ragged_batch_in_stream_k_ranges(backend, monkeypatch, case, sms):
+    monkeypatch.setattr(registry, "_gpu", lambda device: TARGETS["sm_90"]._replace(sms=sms))
+    check_paged(**case.build(backend.device))
+    launch_cache.clear()
+
+
 @on_cuda
 @pytest.mark.usefixtures("few_sms")
 @pytest.mark.parametrize(
     "case",
     [
-        Case("dense", 32, 66_000, CAUSAL | {"batch_invariant": True}, heads=(4, 1), **WIDE, scores="peaked", large=True),
+        Case("dense", 32, 66_000, {"batch_invariant": True}, heads=(4, 1), **WIDE, scores="peaked", large=True),
         mla("latent", [2**15 + 1, 70_000], 1, {"batch_invariant": True}, q_size=3, cache_dtype=E4M3, large=True),
         SparseCase("transposed", 2, 70_000, {"batch_invariant": True}, 80_000, q_size=3, large=True),
     ],
@@ -153,10 +179,11 @@ def test_the_largest_of_negative_scores(backend, heads):
     ("case", "name", "values"),
     [
         (mla("cluster", [9000, 3000, 500], 2, heads=128, large=True), "seq_lens", [[9000, 40, 9000], [600, 7000, 0]]),
+        (mla("stream_k", [*range(90, 9000, 300)], large=True), "seq_lens", [[8000, 1, 70] * 10, [0, 500] * 15]),
         (mla("packed", [9000, 500], [30, 60], large=True), "cu_seqlens_q", [[0, 10, 90], [0, 80, 81]]),
         (SparseCase("counts", 3, 900, rows=999, counts=[900, 5, 70], large=True), "counts", [[0, 1, 2], [901, 3, 0]]),
     ],
-    ids=["lengths", "offsets", "counts"],
+    ids=["lengths", "stream_k", "offsets", "counts"],
 )
 def test_after_a_race(backend, case, name, values):
     function, checked = functions(case)

@@ -250,7 +250,9 @@ def add(
             row_to_token=-(-(1 << 16) // tile_heads),
         )
 
-    read_once = size_class(call.most_queries) <= work_tokens and heads // kv_heads == work_heads
+    # Sparse queries that name fewer rows than there are, as when decoding, seldom name the same one.
+    sharers = size_class(call.most_queries) * (indexed.entries / max(call.k.shape[:2].numel(), 1) if indexed else 1)
+    read_once = sharers <= work_tokens and heads // kv_heads == work_heads
     fields = problem.fields(short_queries, pools=variant.paged, read_once=read_once)
     if indexed:
         fields["batch"] |= dict(sequences=1, key_rows=indexed.entries)

@@ -12,16 +12,18 @@ struct Slot {
 
 constexpr Slot NO_SLOT{-1, 0};
 
-// Starts copying 16 bytes to shared memory, or zeros.
+// Starts copying 16 bytes to shared memory, or zeros, with a `cache_policy`.
+DEVICE void copy_chunk(u32 to, const char* from, u32 zeros, u64 policy) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3;}" ::"r"(to),
+      "l"(from), "r"(zeros), "l"(policy)
+      : "memory");
+}
+
 template <bool ONCE>
 DEVICE void copy_chunk(u32 to, const char* from, u32 zeros) {
   if constexpr (ONCE) {
-    const u64 policy = cache_policy(true);
-    asm volatile(
-        "{.reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3;}" ::"r"(
-            to),
-        "l"(from), "r"(zeros), "l"(policy)
-        : "memory");
+    copy_chunk(to, from, zeros, cache_policy(true));
   } else {
     asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(to),
                  "l"(from), "r"(zeros)

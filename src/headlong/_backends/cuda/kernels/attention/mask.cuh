@@ -54,6 +54,14 @@ struct KvTiles {
     keys = min(keys, end) - start;
   }
 
+  // Likewise for these tiles, as far as there are any.
+  DEVICE void keep_tiles(int first, int end) {
+    const int start = min(first * TILE, keys);
+    first_row += start;
+    position -= start;
+    keys = min(keys, end * TILE) - start;
+  }
+
   DEVICE void keep_first(int max_tiles) {
     keys_left = max(keys - max_tiles * TILE, 0);
     keys -= keys_left;

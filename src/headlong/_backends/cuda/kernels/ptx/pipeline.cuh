@@ -132,8 +132,3 @@ DEVICE bool named_barrier_any(bool vote) {
                : "memory");
   return any;
 }
-
-template <int NUMBER, int COUNT>
-DEVICE void named_barrier_arrive() {
-  asm volatile("bar.arrive %0, %1;" ::"n"(NUMBER), "n"(COUNT) : "memory");
-}

@@ -88,8 +88,8 @@ extern "C" __global__ __launch_bounds__(512, 1)
   finish_set_up();
   if (cluster_rank() == 0) {
     auto& storage = *reinterpret_cast<SplitChooser::Storage*>(shared.keys);
-    SplitChooser(arguments.problem, arguments.cluster_schedule, arguments.splits, storage)
-        .choose(shared.split_list, warp);
+    StreamKChooser(arguments.problem, arguments.cluster_schedule, arguments.splits, storage)
+        .choose(shared.split_list, shared.stream_k, warp);
   }
 
   if (warp < 4) {

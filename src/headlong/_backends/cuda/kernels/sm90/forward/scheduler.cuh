@@ -61,6 +61,16 @@ struct Scheduler {
     return true;
   }
 
+  // Likewise for a number among one sequence's Q tiles, of all slices.
+  DEVICE bool find(int index, const Sequence& sequence, u32 number, WorkTile& work) const {
+    const int q_tile = number / schedule.slices;
+    if (q_tile * tokens_per_tile >= sequence.queries || is_left_to_decode(problem, sequence)) return false;
+    work.sequence = index;
+    work.batch = PACKED ? 0 : index;
+    fill(sequence, make_int2(number - q_tile * schedule.slices, q_tile), tokens_per_tile, work);
+    return true;
+  }
+
   // Some of the rows, or all, may lie past the tile's tokens.
   DEVICE Visits visits(const WorkTile& work, const KvTiles<TILE_KEYS>& tiles, int first_row, int last_row) const {
     return problem.mask.visits<DRAFTS>(tiles, schedule.place(first_row).token,

@@ -64,7 +64,7 @@ class SplitChooser {
     fence_async_proxy_as_warp();
   }
 
- private:
+ protected:
   static constexpr float SET_UP = 2;                            // starting and ending a work tile
   static constexpr float MERGE = 2;                             // a merge, beyond the launch that finds nothing to do
   static constexpr float MERGE_ROW = 0.05f / (64 * CONSUMERS);  // each row of each split
@@ -124,7 +124,7 @@ class SplitChooser {
 
   // The longest work tile sets the time, or the waves of the large ones do, or the sum of all.
   DEVICE float estimate() const {
-    float longest = 0, all = 0, large_time = 0, rows = 0;
+    float longest = 0, all = 0, large_time = 0, rows = 0, work_tiles = 0;
     int large = 0, listed = 0;
 #pragma unroll 1
     for (int entry = lane_index(); entry < entries; entry += 32) {
@@ -135,7 +135,7 @@ class SplitChooser {
       const float tiles = float(q_tiles(extent)) * count, size = __fdividef(extent.kv_tiles, count);
       const float time = tiles * (size * pace + SET_UP);
       if (tiles > 0) longest = fmaxf(longest, ceilf(__fdividef(extent.most_kv_tiles - 0.5f, count)) * pace + SET_UP);
-      all += time;
+      all += time, work_tiles += tiles;
       if (size * (MAX_WAVES + 1) > own.share) large += int(tiles), large_time += time;
       if (count > 1) listed++, rows += float(extent.queries) * problem.heads * count;
     }
@@ -145,7 +145,11 @@ class SplitChooser {
     all = warp_sum(all), large_time = warp_sum(large_time);
     if (listed > MAX_SPLIT_SEQUENCES || results > splits.capacity) return infinity();
     const float in_waves = ceilf(__fdividef(large - 0.5f, workers())) * __fdividef(large_time, fmaxf(large, 1));
-    return fmaxf(fmaxf(longest, in_waves), __fdividef(all, workers())) + (listed > 0 ? MERGE + MERGE_ROW * results : 0);
+    float even = __fdividef(all, workers());
+    // Work tiles come in no order, so a long one may come last. That matters where stream-K is the alternative.
+    if (CONSUMERS == 1 && (work_tiles = warp_sum(work_tiles)) > workers())
+      even += longest - __fdividef(all, work_tiles);
+    return fmaxf(fmaxf(longest, in_waves), even) + (listed > 0 ? MERGE + MERGE_ROW * results : 0);
   }
 
   // The winner fits the scratch and the list, or `estimate` would have ruled it out.

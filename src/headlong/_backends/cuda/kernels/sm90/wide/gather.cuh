@@ -119,6 +119,7 @@ class Gatherer {
     constexpr int CHUNKS = PANELS * (NARROW ? 4 : 8);
     const int lane = lane_index() % 8;
     const u32 first = tile.chunk_address(first_row + lane_index() / 8, 8 * first_panel + lane);
+    const u64 policy = cache_policy(pool.read_once);
     const u32 own_absent = absent >> lane_index() / 8;
 #pragma unroll
     for (int step = 0; step < STEPS; step++) {
@@ -127,8 +128,8 @@ class Gatherer {
       for (int line = 0; line < CHUNKS; line += 8) {
         if (line + 8 > CHUNKS && line + lane >= CHUNKS) break;
         const bool inside = LATENT || start + (line + lane) * 16 < pool.row_bytes;
-        copy_chunk<false>(to + line / 8 * (1 + NARROW) * Tile::PANEL_BYTES, rows[step] + start + line * 16,
-                          (inside ? own_absent : ~0u) & 1 << 4 * step);
+        copy_chunk(to + line / 8 * (1 + NARROW) * Tile::PANEL_BYTES, rows[step] + start + line * 16,
+                   (inside ? own_absent : ~0u) & 1 << 4 * step, policy);
       }
     }
   }

@@ -3,6 +3,7 @@
 #include "attention/indexed.cuh"
 #include "ptx/cluster.cuh"
 #include "sm90/forward/consumer.cuh"
+#include "sm90/wide/stream_k.cuh"
 
 struct Arguments {
   TensorMap q, q_rope, k, v;
@@ -81,6 +82,7 @@ struct Shared {
   Pipeline<1> mailbox_pipeline;         // a stage per Q tile: between the warps 0 of a cluster
   WorkTile mailbox;
   SplitList split_list;                                               // warp 0's own
+  StreamKRange stream_k;                                              // likewise
   Optional<INDEXED, Holes[KEY_STAGES]> holes;                         // with the first half of the keys
   alignas(16) Optional<TRANSPOSED, float[2][TILE_ROWS][4]> exchange;  // between the softmax warps
   Optional<DRAFTS, Branch[64]> branches;                              // each softmax warp's own

@@ -13,16 +13,20 @@ DEVICE void keep_counted_keys(const Arguments& arguments, WorkTile& work) {
 }
 
 // Gives it no tokens when the work has run out.
-DEVICE void find_work(const Arguments& arguments, const SplitList& list, u32 tile, WorkTile& work) {
+DEVICE void find_work(const Arguments& arguments, Shared& shared, u32 tile, WorkTile& work) {
+  const SplitList& list = shared.split_list;
   const Schedule& schedule = arguments.cluster_schedule;
   Lister lister(arguments.problem, schedule, arguments.elementwise->map);
   const Scheduler scheduler{schedule, arguments.problem, list.head.tokens_per_tile, lister};
-  const int all_tiles = list.head.split_tiles + list.head.whole_tiles;
-  for (int index = tile == 0 ? worker() : schedule.fetch(all_tiles); index < all_tiles;
-       index = schedule.fetch(all_tiles)) {
-    if (!scheduler.find(index, list, work)) continue;
-    if constexpr (INDEXED) keep_counted_keys(arguments, work);
-    return work.kv.keep_first(MAX_LENGTH / TILE_KEYS);
+  if (!INDEXED && warp_uniform(shared.stream_k.width) > 0) {
+    if (shared.stream_k.next(scheduler, work)) return work.kv.keep_first(MAX_LENGTH / TILE_KEYS);
+  } else {
+    const int all = list.head.split_tiles + list.head.whole_tiles;
+    for (int index = tile == 0 ? worker() : schedule.fetch(all); index < all; index = schedule.fetch(all)) {
+      if (!scheduler.find(index, list, work)) continue;
+      if constexpr (INDEXED) keep_counted_keys(arguments, work);
+      return work.kv.keep_first(MAX_LENGTH / TILE_KEYS);
+    }
   }
   work.tokens = 0;
   schedule.leave();
@@ -60,7 +64,7 @@ DEVICE void keep_own_rows(const Arguments& arguments, WorkTile& work) {
 DEVICE bool publish_next_work(const Arguments& arguments, Shared& shared, u32 tile) {
   const Problem& problem = arguments.problem;
   WorkTile work{};
-  if (cluster_rank() == 0) find_work(arguments, shared.split_list, tile, work);
+  if (cluster_rank() == 0) find_work(arguments, shared, tile, work);
   if constexpr (CLUSTER > 1) share_work(shared, tile, work), keep_own_rows(arguments, work);
   Barrier& published = shared.work_pipeline.acquire(tile);
   if (lane_index() == 0) {

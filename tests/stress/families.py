@@ -56,7 +56,7 @@ FAMILIES = {
         {"forward", "merge_splits"},
         [Paged(PagedCase("turn", **_TURN)), Paged(PagedCase("tree", **_TURN, **_TREE))],
     ),
-    "forward_wide": (
+    "widen_kv": (
         {"widen_kv", "forward"},
         [Paged(PagedCase("static", **_MANY_ROWS, cache_dtype=E4M3)), Paged(PagedCase("tree", **_MANY_ROWS, **_TREE))],
     ),

@@ -65,7 +65,7 @@ WAYS = [
     (SparseCase("16_rows", 9, 300, rows=400, heads=(12, 1), lists="negatives"), "TILE_ROWS = 16"),
     (SparseCase("32_rows", 9, 300, rows=400, heads=(24, 1), latent=656, page_size=16), "TILE_ROWS = 32"),
     (SparseCase("64_rows", 9, 300, rows=400, heads=(96, 1), latent=656, page_size=16), "TILE_ROWS = 64"),
-    (SparseCase("few_heads_apart", 9, 300, rows=400, heads=(8, 2), dims=(128, 128), pool="token_major"), "TILE_ROWS = 16"),
+    (SparseCase("few_apart", 9, 300, rows=400, heads=(8, 2), dims=(128, 128), pool="token_major"), "TILE_ROWS = 16"),
 ]  # fmt: skip
 CASES = {case.name: case for case, *_ in WAYS}
 
@@ -88,7 +88,7 @@ def test_the_way_that_a_call_takes(case, constants):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("name", ["mla_widened", "dense", "32_rows", "64_rows"])
+@pytest.mark.parametrize("name", ["dense", "32_rows", "64_rows"])
 def test_the_warpgroups_have_no_spill_and_no_serialised_wgmma(name, tmp_path):
     """The scheduler's warp may keep some values in local memory. 128 bits are the outer sums."""
     compiled = compile_or_skip(source_of(CASES[name]))

@@ -67,10 +67,10 @@ def viewing(memory, tensor, offset=0):
 
 
 class _Mover:
-    """Copies whole storages, each once, so that views of one buffer stay so."""
+    """Copies whole storages, each once, so that views of one buffer stay so, and one tensor stays one."""
 
     def __init__(self, device):
-        self.device, self.storages = device, {}
+        self.device, self.storages, self._moved = device, {}, {}
 
     def __call__(self, tensor):
         if tensor.device.type == self.device:
@@ -79,7 +79,7 @@ class _Mover:
         key = memory.data_ptr(), len(memory)
         if key not in self.storages:
             self.storages[key] = memory, memory.to(self.device)
-        return viewing(self.storages[key][1], tensor)
+        return self._moved.setdefault(id(tensor), (tensor, viewing(self.storages[key][1], tensor)))[1]
 
 
 def _poison_free_memory(device):

@@ -110,6 +110,19 @@ def test_no_batch_or_length_needs_another_kernel(layer, monkeypatch):
     assert len(needed) >= 0.85 * len(ahead)
 
 
+def test_nor_do_wide_heads():
+    layer = Layer(8, 1, 512, 512, BF16, BF16)
+    ahead, refusals = find_sources(layer, ["forward", "paged", "step"])
+    assert not refusals
+    draw = random.Random(0)
+    with dry_run() as needed, hl.use_backend("cuda"):
+        for _ in range(60):
+            serve(layer, draw)
+        for queries in (3, 24, 40, 200):
+            hl.attention(*layer.tokens(queries, 300))
+    assert needed <= ahead
+
+
 def test_a_dry_run_ends(command, compiled):
     assert command(*SMALL).status == 0
     x = torch.ones(1, 9, 1, 16, dtype=BF16)
@@ -155,10 +168,10 @@ def test_reads_a_model_s_configuration_alone(command, compiled, tmp_path, family
 
 
 def test_says_which_calls_are_left_to_triton(command, compiled):
-    status, _, err = command("compile", "--heads", 1, "--head-dim", 512, "--calls", "paged")
+    status, _, err = command("compile", "--heads", 1, "--head-dim", 512, "--kv-dtype", "fp8", "--calls", "paged")
     assert status == 0
     assert "left to triton" in err
-    assert {source.stem for source in compiled} == {"decode", "rotate", "scatter"}
+    assert {source.stem for source in compiled} >= {"decode", "wide", "rotate", "scatter"}
 
 
 @pytest.mark.parametrize(
@@ -167,7 +180,7 @@ def test_says_which_calls_are_left_to_triton(command, compiled):
         ((), "give --model"),
         (("--heads", 8), "--head-dim"),
         (("--heads", 8, "--kv-heads", 3, "--head-dim", 64), "not a multiple"),
-        (("--heads", 4, "--head-dim", 576, "--value-dim", 512), "576, above 512, goes to triton"),
+        (("--heads", 4, "--head-dim", 576, "--value-dim", 512), "is 576; it takes at most 512"),
         (("--heads", 10**9, "--head-dim", 64), "at most 1024 heads"),
         (("--heads", 8, "--head-dim", 20, "--calls", "step"), "multiples of 8"),
         (("--model", "./nowhere"), "no such folder"),

@@ -50,5 +50,5 @@ def in_e4m3(x, scale=1.0):
 def in_groups(latent):
     """As DeepSeek-V3.2's rows of 656 bytes hold it, with scales that are powers of two."""
     groups = latent.float().unflatten(-1, (-1, 128))
-    scales = groups.abs().amax(-1, keepdim=True) / 448
+    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-4) / 448  # the padding token has rows of 0
     return in_e4m3(groups, scales.log2().ceil().exp2()).flatten(-2)

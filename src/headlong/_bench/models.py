@@ -151,7 +151,7 @@ def tables(settings: Settings) -> list[Table]:
         rows = {f"{name}-{label}-{problem.name}": partial(measure, problem) for label, problem in problems.items()}
         return Table(name, title, "µs", rows, (AUTOMATIC, *peers), speedups=True)
 
-    def train(measure: Callable[..., Results], problem: Problem, names: Sequence[str]) -> Results:
+    def train(measure: Callable[..., Results], problem: Problem | SparseProblem, names: Sequence[str]) -> Results:
         return measure(problem, settings, microseconds, names)
 
     def serve(problem: PagedProblem, names: Sequence[str]) -> Results:

@@ -55,7 +55,8 @@ def _backward(backend: Ours, problem: SparseProblem, inputs: SparseInputs, dout:
     return Bound(call, context, note="\n".join(map(str, ran)))
 
 
-SPARSE_CANDIDATES = {**{backend: partial(_headlong, backend) for backend in ALL_OURS}, **SPARSE_VLLM_CANDIDATES}
+_FORWARDS: dict[str, Callable[..., Bound]] = {backend: partial(_headlong, backend) for backend in ALL_OURS}
+_FORWARDS |= SPARSE_VLLM_CANDIDATES
 _BACKWARDS: dict[str, Callable[..., Bound]] = {backend: partial(_backward, backend) for backend in ALL_OURS}
 _BACKWARDS[f"cuda{DETERMINISTIC}"] = partial(_backward, "cuda", deterministic=True)
 
@@ -67,7 +68,7 @@ def measure(
     reference = SparseReference(problem, inputs)
 
     def prepare(name: str) -> tuple[Result, Burst]:
-        return checked_burst(find(SPARSE_CANDIDATES, name)(problem, inputs), reference, settings.device, REST_SECONDS)
+        return checked_burst(find(_FORWARDS, name)(problem, inputs), reference, settings.device, REST_SECONDS)
 
     return time_candidates(names, prepare, settings.device, settings.rounds, convert)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import headlong as hl
+from headlong._backends.cuda import registry
 from headlong._backends.cuda.sm90.decode import MAX_QUERIES
 from headlong._core.limits import MAX_DRAFTS
 
@@ -17,6 +18,7 @@ Calls = Iterator[Callable[[], object]]
 _KEYS = 1024  # enough that `attention` splits them for a few queries
 _QUERIES = range(1, MAX_QUERIES + 2)  # each height of the decode kernel's tiles, and then prefill
 _PREFILL = 1024  # enough queries that an FP8 cache is widened ahead
+_SMALL_PAGE = 16  # the wide kernel loads such pages in smaller boxes
 
 
 class Layer(NamedTuple):
@@ -32,6 +34,10 @@ class Layer(NamedTuple):
     alibi: bool = False
     qk_norm: bool = False
     rope: str = "halves"
+
+    @property
+    def wide(self) -> bool:
+        return max(self.head_dim, self.value_dim) > (registry.FORWARD.max_head_dim or 0)
 
     def tokens(self, queries: int, keys: int) -> list[Tensor]:
         """q, k and v of one sequence."""
@@ -71,6 +77,8 @@ def _forward(layer: Layer) -> Calls:
         for queries, invariant in itertools.product(_QUERIES, (False, True)):
             yield partial(_attend, layer, layer.tokens(queries, _KEYS), packed, batch_invariant=invariant)
         yield partial(_attend, layer, layer.tokens(16, 16), packed)  # with no KV splits
+        if layer.wide:  # in clusters
+            yield partial(_attend, layer, layer.tokens(_PREFILL, _KEYS), packed)
     yield lambda: hl.qk_norm_rope(*layer.tokens(1, 1)[:2], **layer.rotation())
 
 
@@ -97,7 +105,11 @@ def _batches(layer: Layer, most: int = _PREFILL) -> Iterator[tuple[list[Tensor],
         tokens = layer.tokens(queries, queries)
         arguments = common | {"k_cache": k_cache, "v_cache": v_cache, "batch_invariant": invariant}
         # With a table and a first key, the forward kernel gathers its keys, as it does from small pages.
-        for pages in ({}, {"block_table": torch.tensor([[0]]), "key_start": torch.tensor([0])}):
+        layouts: list[dict[str, Any]] = [{}, {"block_table": torch.tensor([[0]]), "key_start": torch.tensor([0])}]
+        if layer.wide and isinstance(k_cache, Tensor):
+            small = [cache.view(-1, _SMALL_PAGE, *cache.shape[2:]) for cache in (k_cache, v_cache)]
+            layouts.append({"k_cache": small[0], "v_cache": small[1], "block_table": torch.arange(len(small[0]))[None]})
+        for pages in layouts:
             yield tokens, arguments | pages
             yield [x[0] for x in tokens], arguments | pages | {"cu_seqlens_q": torch.tensor([0, queries])}
 

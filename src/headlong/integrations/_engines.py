@@ -14,6 +14,7 @@ from headlong import record, varlen_attention
 _QUERIES = (*range(1, 10), 17, 65, 1024)
 _BATCHES = (1, 4096)  # Triton has other kernels for a batch that fills the GPU with no KV splits
 _SPARSE_TOKENS = (1, 1024)  # with KV splits, and without
+_EXPANDED_KEYS = (1024, 1)  # likewise
 
 # The most queries of a sequence that attend to MLA's latent rows. Each costs 3.4 times what it would over expanded
 # keys, but expanding a key costs as much as several hundred queries do.
@@ -68,8 +69,9 @@ def warm_up_sparse(attend: Callable[[Tensor, Tensor, Tensor], Any], token: Tenso
 
 def warm_up_expanded(token: Tensor, value_dim: int, **options: Any) -> None:
     """Likewise for `varlen_attention`, over MLA's expanded keys."""
-    q, offsets = token.new_zeros(1, *token.shape), token.new_tensor([0, 1], dtype=torch.int32)
-    varlen_attention(q, q, q.new_zeros(1, len(token), value_dim), offsets, offsets, **options)
+    for keys in _EXPANDED_KEYS:
+        k, v = (token.new_zeros(keys, len(token), dim) for dim in (token.shape[1], value_dim))
+        varlen_attention(k[:1], k, v, *token.new_tensor([[0, 1], [0, keys]], dtype=torch.int32), **options)
 
 
 def positions(seq_lens: Tensor, offsets: Tensor, tokens: int) -> Tensor:

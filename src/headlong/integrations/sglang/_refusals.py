@@ -86,7 +86,7 @@ def check_layer(runner: Any, layer: Any) -> None:
         ),
         f"the KV layout {layout}": layout not in ("nhd", "hnd"),
         "MLA with a sliding window, chunks or an encoder": latent and (
-            (layer.sliding_window_size or -1) >= 0 or chunked or runner.model_config.is_encoder_decoder
+            layer.sliding_window_size not in (None, -1) or chunked or runner.model_config.is_encoder_decoder
         ),
         # A draft's depth would choose its chunk, and ranges go by its place among the drafts.
         "chunked local attention with trees of drafts": chunked and verifies_trees(runner),

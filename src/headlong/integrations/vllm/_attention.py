@@ -195,11 +195,13 @@ class HeadlongImpl(AttentionImpl):
             out, lse = self._attend_new(token.new_zeros(len(k), *token.shape), k, v, offsets, return_lse=True)
             if sharded:
                 hl.merge_states([out, out], [lse, lse])
-        if self._cached:
-            page = 1, self.num_kv_heads, BLOCK_MULTIPLE, sum(dims)
+        # The page size is not settled yet, and for heads over 256 it chooses the kernel.
+        page_sizes = (BLOCK_MULTIPLE, 64) if max(dims) > 256 else (BLOCK_MULTIPLE,)
+        for page_size in page_sizes if self._cached else ():
+            page = 1, self.num_kv_heads, page_size, sum(dims)
             caches = self._split(layer, query.new_zeros(page, dtype=CACHE_DTYPES[self.kv_cache_dtype]))
             hl.store_kv(k, v, *caches, torch.arange(len(k), device=query.device))
-            table = warm_up_table(self._longest, BLOCK_MULTIPLE, query.device)
+            table = warm_up_table(self._longest, page_size, query.device)
             if sharded:
                 warm_up(partial(self._attend_shard, caches=caches), token.repeat(self.dcp_world_size, 1), table)
             else:

@@ -84,7 +84,7 @@ def refuse(features: dict[str, object]) -> None:
 
 def refuse_options(layer: dict[str, Any]) -> None:
     """vLLM's base classes take these and drop them."""
-    refuse({name: layer[name] is not None for name in ("alibi_slopes", "sliding_window", "logits_soft_cap")})
+    refuse({name: layer.get(name) is not None for name in ("alibi_slopes", "sliding_window", "logits_soft_cap")})
 
 
 @dataclass

@@ -18,14 +18,24 @@ def _sinks(heads):
 
 # Few and small, since they run in Triton's interpreter too.
 QUICK = [
-    Case("mla", 2, 40, heads=(3, 1), layout="pair"),
-    Case("k_is_v", 2, 20, **V4, **_sinks(4), page_size=16, lists="repeats"),
     Case("gqa", 4, heads=(6, 2), **SMALL, by_head=True, lists="negatives", counts="random", options={"sinks": (6,)}),
-    Case("one_list_for_all_heads", 2, 9, {"scale": -0.3}, heads=(4, 2), **SMALL, page_size=3, dtype=torch.float32),
+    Case(
+        "one_list_for_all_heads",
+        2,
+        9,
+        {"scale": -0.3},
+        heads=(4, 2),
+        **SMALL,
+        page_size=3,
+        dtype=torch.float32,
+        layout="pair",
+    ),
 ]
 
 # With 16-bit or wider rows, so with gradients too.
 PLAIN = [
+    Case("mla", 2, 40, heads=(3, 1), layout="pair"),
+    Case("k_is_v", 2, 20, **V4, **_sinks(4), page_size=16, lists="repeats"),
     *(Case(f"heads_{heads}", heads=(heads, 1)) for heads in (1, 8, 16, 20, 32, 40, 64, 96, 128, 130)),
     *(Case(f"entries_{entries}", 2, entries, rows=1500) for entries in (1, 2, 63, 64, 65, 128, 129, 513, 1100)),
     *(Case(f"pages_of_{size}", page_size=size, rows=600, heads=(16, 1)) for size in (1, 16, 48, 64, 256)),
@@ -72,7 +82,7 @@ PLAIN = [
 ]
 
 QUICK_FP8 = [
-    Case("v32_cache", 2, 20, heads=(2, 1), latent=656, page_size=3, padding=4, any_scales=True, rows=30),
+    Case("v32_cache", 1, 20, heads=(2, 1), latent=656, page_size=3, padding=4, any_scales=True, rows=30),
     Case("v4_cache", 2, 20, **V4, **_sinks(2), latent=584, page_size=5, padding=8, rows=30, lists="negatives"),
     Case("scales_by_head", 2, 20, heads=(4, 2), **SMALL, cache_dtype=E5M2, scales="head"),
     Case("dynamic_scales", 2, 20, heads=(4, 2), **SMALL, cache_dtype=E4M3, scales="dynamic", lists="repeats"),

@@ -5,6 +5,8 @@ import weakref
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint
 
 import headlong
@@ -148,6 +150,35 @@ def test_training_compiles_into_one_graph_for_any_token_count():
     check_sparse_gradients(CASE.build(), with_dlse=True, function=compiled)
     with torch.compiler.set_stance("fail_on_recompile"):
         check_sparse_gradients(SparseCase(**vars(CASE) | {"queries": 4}).build(), with_dlse=True, function=compiled)
+
+
+def test_a_program_that_was_exported_for_inference_can_be_trained():
+    class Layer(torch.nn.Module):
+        def forward(self, q, k, lists):
+            return headlong.sparse_attention(q, k, k[..., :6], lists)
+
+    k = K.clone().requires_grad_()
+    torch.export.export(Layer(), (Q, K, LISTS)).module()(Q, k, LISTS).sum().backward()
+    torch.testing.assert_close(k.grad, together())
+
+
+def test_values_that_a_compiler_copies_return_to_the_keys(monkeypatch):
+    def copy_values(graph, inputs):
+        (node,) = graph.graph.find_nodes(op="call_function", target=torch.ops.headlong.sparse_attention.default)
+        with graph.graph.inserting_before(node):
+            node.update_arg(3, graph.graph.call_function(torch.clone, (node.args[3],)))
+        graph.recompile()
+        return make_boxed_func(graph)
+
+    calls, original = [], sparse.run
+    monkeypatch.setattr(sparse, "run", lambda call, *more: calls.append(call) or original(call, *more))
+    for first in (0, 2):
+
+        def attend(k, first=first):
+            return headlong.sparse_attention(Q, k := 2 * k, k[..., first : first + 6], LISTS)
+
+        assert_same_bits(torch.compile(attend, backend=aot_autograd(fw_compiler=copy_values))(K), attend(K))
+    assert [call.v.data_ptr() == call.k.data_ptr() for call in calls[::2]] == [True, False]
 
 
 def test_a_latent_step_compiles_into_one_graph():

@@ -43,6 +43,7 @@ class SparseCall(NamedTuple):
     deterministic: bool | None = None
     return_max: bool = False  # each row's exact largest scaled score without its sink, or -inf; like the LSE
     flash_mla: bool = False
+    v_in_k: bool = False  # v is known to equal k's first columns. By the time a back end sees it, it is that view
 
     @property
     def device(self) -> torch.device:

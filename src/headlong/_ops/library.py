@@ -80,6 +80,14 @@ def define_op(name: str, record: Any, run: Run, outputs: int = 2, omitted: tuple
     return getattr(torch.ops.headlong, name).default
 
 
+def define_traced_op(name: str, record: Any, function: Callable[..., Any], outputs: int) -> Any:
+    """Define an op on the record's fields that Dynamo does not look into, and that AOTAutograd traces through."""
+    schema = f"({_Parameters(record, ()).schema()}) -> ({', '.join(['Tensor'] * outputs)})"
+    torch.library.define(f"headlong::{name}", schema)
+    torch.library.impl(f"headlong::{name}", "CompositeImplicitAutograd", function)
+    return getattr(torch.ops.headlong, name).default
+
+
 def _all_tensors(first: Tensor, *others: Tensor | None) -> tuple[Tensor, ...]:
     """An op cannot return None, so an empty tensor stands for it."""
     return first, *(first.new_empty(0) if other is None else other for other in others)

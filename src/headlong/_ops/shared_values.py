@@ -27,9 +27,9 @@ class SliceWatch:
     def of(cls, v: Tensor, k: Tensor) -> "SliceWatch | None":
         """Return None if v's gradient must be delivered in any case."""
         if v is k or not (v.requires_grad or k.requires_grad):
-            return cls(lambda: True) if v is k or _are_first_columns(v, k) else None
+            return cls(lambda: True) if v is k or are_first_columns(v, k) else None
         node: Any = v.grad_fn
-        if node is None or node.name() not in _SLICES or not _leads_to(node, k) or not _are_first_columns(v, k):
+        if node is None or node.name() not in _SLICES or not _leads_to(node, k) or not are_first_columns(v, k):
             return None
         if not has_address(v):
             return cls(torch_compat.in_traced_backward)
@@ -43,7 +43,7 @@ class SliceWatch:
         return cls(is_unseen)
 
 
-def _are_first_columns(v: Tensor, k: Tensor) -> bool:
+def are_first_columns(v: Tensor, k: Tensor) -> bool:
     if has_address(v) and has_address(k):
         return first_column(v, k, v.data_ptr() - k.data_ptr()) == 0
     return (column := traced_column(v, k)) is not None and bool(column == 0)

@@ -1,5 +1,6 @@
 """`sparse_attention`, and its way to a back end. Its ops and autograd follow those of `forward`."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,10 +18,10 @@ from headlong._core.spec import KV, NO_SCALES, Arguments, Scales, check_heads, f
 from headlong._ops import collisions, dtypes, forward, queries
 from headlong._ops.backward import cast_for_backward
 from headlong._ops.launch_cache import Accesses, execute, for_op, through_view
-from headlong._ops.library import define_backward_op, define_op, needs_dispatcher, with_gradients
+from headlong._ops.library import define_backward_op, define_op, define_traced_op, needs_dispatcher, with_gradients
 from headlong._ops.out import deliver
 from headlong._ops.overlap import first_column, overlap
-from headlong._ops.shared_values import SliceWatch
+from headlong._ops.shared_values import SliceWatch, are_first_columns
 from headlong._ops.signatures import implemented_by
 from headlong._ops.values import check_sparse_values
 
@@ -173,7 +174,8 @@ def as_pools(call: SparseCall, cast: dtypes.Cast = dtypes.cast) -> SparseCall:
     This comes after autograd and the ops, which must see the caller's own k and v to know that one is a view of the
     other. Values that are the keys' first columns stay so through autocast.
     """
-    k, v, scales, dtype = call.k, call.v, call.scales, call.q.dtype
+    k, scales, dtype = call.k, call.scales, call.q.dtype
+    v = k[..., : call.v.shape[-1]] if call.v_in_k else call.v
     if k.itemsize != 1 and not k.dtype is v.dtype is dtype:
         shared, k = first_column(v, k, v.data_ptr() - k.data_ptr()) == 0, cast(k, dtype)
         v = k[..., : v.shape[-1]] if shared else cast(v, dtype)
@@ -202,14 +204,25 @@ def _in_full(arguments: Arguments, plain: bool) -> Sequence[Any]:
     if trains and (torch.compiler.is_compiling() or not torch_compat.is_jit_tracing()):
         _ready_for_training(values)
         watched = needs_dispatcher(values, False)
-        result, lse, largest = _op(*values) if watched else _SparseAttention.apply(values, *inputs)
+        result, lse, largest = _dispatch(values) if watched else _SparseAttention.apply(values, *inputs)
         return result.to(call.out_dtype), lse, largest.detach() if call.return_max else None, None
     if not plain and needs_dispatcher([*values, out]):
-        with torch.set_grad_enabled(trains):  # scales may be parameters
-            outcome = *_op(*values), None
+        with torch.no_grad() if call.k.itemsize == 1 else contextlib.nullcontext():  # scales may be parameters
+            outcome = *_dispatch(values), None
     else:
         outcome = _run(call, out if out is not None and writes_directly(call, out) else None)
     return deliver(outcome, out, KV(call.k, call.v))
+
+
+def _dispatch(values: list[Any]) -> Any:
+    return (_traced_op if torch.compiler.is_compiling() else _op)(*values)
+
+
+def _trace(*arguments: Any) -> Any:
+    """Inductor may give a slice of k a buffer of its own. Dynamo cannot ask what aliases, but AOTAutograd runs this."""
+    values = list(arguments)
+    values[_PLACES["v_in_k"]] = are_first_columns(values[_V], values[_K])
+    return _op(*values)
 
 
 def _run(given: SparseCall, out: Tensor | None = None) -> tuple[Any, ...]:
@@ -223,6 +236,7 @@ def _with_given(repeat: Repeat | None, call: SparseCall, given: SparseCall) -> R
     """Put the caller's tensors in place of the views that `as_pools` took. A cast one has none to stand for it."""
     if call.k.dtype is not given.k.dtype or call.v.dtype is not given.v.dtype:
         return None
+    given = given._replace(v=given.k) if given.v_in_k else given
     views, tensors = ((each.k, each.v, each.indices, *each.scales.of_tokens()) for each in (call, given))
     for view, tensor in zip(views, tensors, strict=True):
         repeat = through_view(repeat, view, tensor)
@@ -230,9 +244,7 @@ def _with_given(repeat: Repeat | None, call: SparseCall, given: SparseCall) -> R
 
 
 def _run_backward(given: SparseBackwardCall) -> tuple[Any, ...]:
-    forward = given.forward
-    if given.folds_dv:  # a compiler may have given v a buffer of its own
-        forward = forward._replace(v=forward.k[..., : forward.v.shape[-1]])
+    forward = given.forward._replace(v_in_k=True) if given.folds_dv else given.forward
     backend = select("sparse_backward", call := given._replace(forward=as_pools(forward)))
     dq, dk, dv, delta = gradients = given.new_outputs()
     if not call.has_pairs:
@@ -245,7 +257,7 @@ def _run_backward(given: SparseBackwardCall) -> tuple[Any, ...]:
         dq.masked_fill_(call.lse.mT.isnan()[..., None], torch.nan)
         return *gradients, None
     pools = [each if each is None or each.dim() == 4 else each[None] for each in (dk, dv)]
-    repeat = _with_given(backend.run(call, dq, *pools, delta), call.forward, given.forward)
+    repeat = _with_given(backend.run(call, dq, *pools, delta), call.forward, forward)
     for view, gradient in zip(pools, (dk, dv), strict=True):
         repeat = repeat if gradient is None else through_view(repeat, view, gradient)
     return *gradients, repeat
@@ -314,6 +326,7 @@ _op = with_gradients(
     lambda ctx, inputs, output: _save(ctx, inputs, *output[:2]),
     _backward_of_op,
 )
+_traced_op = define_traced_op("_trace_sparse_attention", SparseCall, _trace, outputs=3)
 _backward_op = define_backward_op(
     "sparse_attention_backward",
     SparseBackwardCall,

@@ -54,7 +54,8 @@ def _in_full(arguments: Arguments, plain: bool) -> tuple[Repeat | None]:
     if plain or not needs_dispatcher(values := flatten(call)):
         return _run(call)
     with torch.no_grad():  # scales may be parameters
-        _OPS[call.v is None][call.scales.k.dynamic](*values)
+        static, dynamic = _KEY_OPS if call.v is None else _OPS
+        (dynamic if call.scales.k.dynamic else static)(*values)
     return (None,)
 
 
@@ -162,13 +163,11 @@ def _define_op(name: str, *written: str, omitted: tuple[str, ...] = ()) -> Any:
 
 
 _VALUES = ("v", "cache.v", "scales.v.")
-_OPS = (  # by whether only keys are stored, and then by whether the scales are dynamic
-    (
-        _define_op("store_kv", "cache.k", "cache.v"),
-        _define_op("store_kv_dynamic", "cache.k", "cache.v", "scales.k.tensor", "scales.v.tensor"),
-    ),
-    (
-        _define_op("store_keys", "cache.k", omitted=_VALUES),
-        _define_op("store_keys_dynamic", "cache.k", "scales.k.tensor", omitted=_VALUES),
-    ),
+_OPS = (
+    _define_op("store_kv", "cache.k", "cache.v"),
+    _define_op("store_kv_dynamic", "cache.k", "cache.v", "scales.k.tensor", "scales.v.tensor"),
+)
+_KEY_OPS = (
+    _define_op("store_keys", "cache.k", omitted=_VALUES),
+    _define_op("store_keys_dynamic", "cache.k", "scales.k.tensor", omitted=_VALUES),
 )

@@ -6,8 +6,17 @@ from tests.sparse_cases import FP8, PLAIN, QUICK, QUICK_FP8, with_gradients
 from tests.sparse_inputs import check_sparse, check_sparse_gradients
 
 # A CPU runs the quick cases and these. Triton compiles a kernel for most cases, so it runs those and a few more.
-ON_A_CPU = {"no_entries", "no_rows", "invariant", "fp64", "dims_20_100", "v32_fp16"}
-ALWAYS_COMPILED = {"heads_128", "entries_1100", "v32_128_heads", "v4_16_heads", "e4m3_dynamic", "prefill_128"}
+ON_A_CPU = {"mla", "k_is_v", "no_entries", "no_rows", "invariant", "fp64", "dims_20_100", "v32_fp16"}
+ALWAYS_COMPILED = {
+    "mla",
+    "k_is_v",
+    "heads_128",
+    "entries_1100",
+    "v32_128_heads",
+    "v4_16_heads",
+    "e4m3_dynamic",
+    "prefill_128",
+}
 
 
 def cases(quick, others):

@@ -106,7 +106,13 @@ FAMILIES = {
             Paged(mla("gathers", [70, 9], [3, 1], heads=40, page_size=3, cache_dtype=E4M3, tree="deep")),
         ],
     ),
-    "wide": ({"wide"}, [Attention(Case("wide", [70, 0, 9], [140, 5, 9], _OPTIONS, heads=(2, 1), dims=(320, 264)))]),
+    "wide": (
+        {"wide"},
+        [
+            Attention(Case("packed", [70, 0, 9], [140, 5, 9], _OPTIONS, heads=(2, 1), dims=(320, 264))),
+            Attention(Case("cluster", 60, 200, _OPTIONS, batch=1, heads=(2, 1), dims=(320, 264))),
+        ],
+    ),
     "sparse": (
         {"wide", "merge_splits"},
         [

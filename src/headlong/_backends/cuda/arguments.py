@@ -26,6 +26,12 @@ def is_aligned(tensor: Tensor) -> bool:
     return tensor.data_ptr() % 16 == 0 and _strides_are_aligned(tensor.shape, tensor.stride(), tensor.itemsize)
 
 
+def starts_with(whole: Tensor, part: Tensor) -> bool:
+    """Say whether `part` is a view of the first columns of `whole`, as far as it is no wider."""
+    strides = zip(part.shape, part.stride(), whole.stride(), strict=True)
+    return part.data_ptr() == whole.data_ptr() and all(size == 1 or own == other for size, own, other in strides)
+
+
 def readable(tensor: Tensor) -> Tensor:
     if tensor.numel() == 0:  # no keys: nothing is read, but a tensor map needs a real address
         return tensor.new_empty([1] * (tensor.dim() - 2) + list(tensor.shape[-2:]))

@@ -5,16 +5,12 @@ import torch
 from headlong._backends.cuda import arguments, elementwise, registry
 from headlong._backends.cuda.jit.program import Program
 from headlong._backends.cuda.sm90 import backward, backward_wide
+from headlong._backends.cuda.sm90.wide import is_wide
 from headlong._core.calls import BackwardCall, Gradients, Plan, Repeat
 
 
-def _is_wide(call: BackwardCall) -> bool:
-    widest = registry.BACKWARD.max_head_dim
-    return widest is not None and max(call.forward.q.shape[-1], call.forward.v.shape[-1]) > widest
-
-
 def decline(call: BackwardCall) -> str | None:
-    if _is_wide(call):
+    if is_wide(call.forward):
         return arguments.decline(registry.BACKWARD_WIDE, call.forward)
     work_tiles = backward.kv_tiles(call.forward) * call.forward.q.shape[-2]  # each query head with each KV tile
     forward, bias = call.forward, call.forward.score.bias if call.wants_dbias else None
@@ -29,13 +25,13 @@ def decline(call: BackwardCall) -> str | None:
 def plan(call: BackwardCall) -> Plan:
     q, k, v = call.forward.q, call.forward.k, call.forward.v
     copies = arguments.copies(q=q, k=k, v=v, out=call.out, dout=call.dout) + elementwise.copies(call.forward)
-    return (backward_wide.plan if _is_wide(call) else backward.plan)(call.forward)._replace(copies=copies)
+    return (backward_wide.plan if is_wide(call.forward) else backward.plan)(call.forward)._replace(copies=copies)
 
 
 def run(call: BackwardCall, gradients: Gradients) -> Repeat | None:
     program, dbias, dcaptured = Program(call.device), gradients.dbias, gradients.dcaptured
     if dbias is None and dcaptured is None:
-        (backward_wide.add if _is_wide(call) else backward.add)(program, call, gradients)
+        (backward_wide.add if is_wide(call.forward) else backward.add)(program, call, gradients)
         return program.run()
     sums = dbias if dbias is None or dbias.dtype == torch.float32 else torch.empty_like(dbias, dtype=torch.float32)
     backward.add(program, call, gradients._replace(dbias=sums))

@@ -77,7 +77,7 @@ WIDE = Kernel(
     "sm90/wide",
     "persistent, a warpgroup for the softmax and two for the output",
     _HALF,
-    (*_ATTENTION, "paged", "FP8 cache", "draft trees", "q as a pair"),
+    (*_ATTENTION, "paged", "FP8 cache", "draft trees", "q as a pair", "LatentCache"),
     576,
     _BATCH,
 )
@@ -90,7 +90,7 @@ DECODE = Kernel(
     # More queries fill the forward kernel's tiles well enough.
     {**_BATCH, "queries a sequence": 8, "16-key units": 2**30},
 )
-MERGE_SPLITS = Kernel("smxx/merge_splits", "a merge of the forward kernel's KV splits", _HALF)
+MERGE_SPLITS = Kernel("smxx/merge_splits", "a merge of a forward kernel's KV splits", _HALF)
 WIDEN_KV = Kernel("smxx/widen_kv", "FP8 keys and values in 16 bits, for a long prefill", _HALF)
 BACKWARD = Kernel(
     "sm90/backward",

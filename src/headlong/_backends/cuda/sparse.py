@@ -18,7 +18,7 @@ def decline(call: SparseCall) -> str | None:
         if call.q.dtype != torch.bfloat16:
             return f"it reads a LatentCache under bfloat16 queries, not {call.q.dtype}"
         aligned = k.data_ptr() % 16 == 0 and (len(k) == 1 or k.stride(0) % 16 == 0)
-        reason = registry.WIDE.decline(call.q, sizes={"rows": call.q.shape[:2].numel()})
+        reason = registry.WIDE.decline(call.q, features=call.features(), sizes={"rows": call.q.shape[:2].numel()})
     else:
         aligned, reason = arguments.is_aligned(k) and arguments.is_aligned(call.v), wide.decline(spec)
     if reason is not None:

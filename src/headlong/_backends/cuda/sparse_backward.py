@@ -19,7 +19,7 @@ def decline(call: SparseBackwardCall) -> str | None:
         return reason
     if k.shape[-1] not in _HEAD_DIMS or v.shape[-1] != LATENT_VALUE_DIM:
         return f"{kernel.name} serves head dims of 576/512 and 512/512, not {k.shape[-1]}/{v.shape[-1]}"
-    if not (call.folds_dv or _starts(v, k)):
+    if not (call.folds_dv or arguments.starts_with(k, v)):
         return f"{kernel.name} needs v to be a view of k's first columns"
     if not (arguments.is_narrow(forward.indices) and arguments.is_narrow(forward.counts)):
         return "it needs index tensors whose entries are less than 2 GiB apart"
@@ -33,8 +33,3 @@ def plan(call: SparseBackwardCall) -> Plan:
 
 def run(call: SparseBackwardCall, dq: Tensor, dk: Tensor, dv: Tensor | None, delta: Tensor) -> None:
     sparse_backward.run(call, dq, dk, dv, delta)
-
-
-def _starts(v: Tensor, k: Tensor) -> bool:
-    strides = zip(v.shape, v.stride(), k.stride(), strict=True)
-    return v.data_ptr() == k.data_ptr() and all(size == 1 or own == other for size, own, other in strides)

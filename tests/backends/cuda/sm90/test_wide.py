@@ -83,12 +83,19 @@ def few_sms(backend, monkeypatch):
 
 
 @pytest.mark.parametrize(("case", "constants"), [(case, constants) for case, *constants in WAYS], ids=by_name)
-def test_the_way_that_a_call_takes(case, constants):
+def test_the_way_that_a_call_takes(monkeypatch, case, constants):
+    monkeypatch.setitem(TARGETS, "sm_90", TARGETS["sm_90"]._replace(sms=2))
     assert all(f" {constant};" in source_of(case).constants for constant in constants)
 
 
+def test_values_are_the_keys_whatever_the_stride_of_a_single_head():
+    rows, q = torch.zeros(9, 576, dtype=torch.bfloat16), torch.zeros(1, 8, 576, dtype=torch.bfloat16)
+    call = q, rows.unsqueeze(1), rows[:, :512].unsqueeze(1), indices([[3]], "cpu")
+    assert "V read from K" in str(headlong.explain(headlong.sparse_attention, *call, target="sm_90"))
+
+
 @pytest.mark.compiles
-@pytest.mark.parametrize("name", ["dense", "32_rows", "64_rows"])
+@pytest.mark.parametrize("name", ["mla_boxes", "dense", "32_rows", "64_rows"])
 def test_the_warpgroups_have_no_spill_and_no_serialised_wgmma(name, tmp_path):
     """The scheduler's warp may keep some values in local memory. 128 bits are the outer sums."""
     compiled = compile_or_skip(source_of(CASES[name]))
@@ -117,6 +124,7 @@ RAGGED = [2500, 0, 60, 1, 900, *range(5, 600, 17), 1700]
     "case",
     [
         mla("one_tile", RAGGED, 1, {"sinks": (8,)}, heads=8),
+        mla("outright", [1500, 130], 1, heads=8),
         mla("two_abreast", RAGGED[:9], 2, {"window": 2000}, heads=40, page_size=3),
         mla("packed", RAGGED[:-2], [1, 2, 0] * 13, heads=8, margins=(3, 9)),
     ],

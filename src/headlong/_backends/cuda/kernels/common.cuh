@@ -53,6 +53,7 @@ DEVICE int clamp(int value, int low, int high) { return min(max(value, low), hig
 // Where a thread's numbers lie in a wgmma accumulator: see ptx/wgmma.cuh.
 DEVICE constexpr int row_half(int index) { return index / 2 % 2; }
 DEVICE constexpr int column_offset(int index) { return index / 4 * 8 + index % 2; }
+DEVICE constexpr int own_column(int index) { return index / 4 * 2 + index % 2; }  // counted among the thread's
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 

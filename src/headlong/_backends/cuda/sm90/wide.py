@@ -15,14 +15,14 @@ from headlong._backends.cuda.jit.tensor_maps import PANEL_COLUMNS, Layout
 from headlong._backends.cuda.jit.wgmma import wgmma_header
 from headlong._backends.cuda.sm90 import L2_BYTES, SHARED_BYTES, forward, kv_splits, round_up
 from headlong._core.calls import Plan, size_class
+from headlong._core.latent import LAYOUTS
 from headlong._core.limits import MAX_HEAD_DIM, MAX_LENGTH, MAX_VALUE_DIM
-from headlong._core.sparse import LATENT_VALUE_DIM, V4_BYTES
+from headlong._core.sparse import LATENT_VALUE_DIM
 from headlong._core.spec import Spec
 
 _ROWS, _TILE_KEYS, _THREADS = 64, 64, 512
 _FEW_HEADS = (16, 32)  # the rows of a transposed tile
 _BOOKKEEPING_BYTES = 4096 + kv_splits.LIST_BYTES
-_V4_ROW_BYTES = 576  # without the scales, which follow all of a page's rows
 _MANY_TILES = 8  # of one sequence's queries, so that a cluster's odd one out costs little
 
 
@@ -112,14 +112,12 @@ def source(variant: Variant, tiles: Tiles) -> Source:
 
 
 def is_wide(call: Spec) -> bool:
-    """Say whether the heads are past the other forward kernels'."""
+    """Say whether the heads are too wide for the other kernels, in either pass."""
     return max(call.head_dim, call.v.shape[-1]) > (registry.FORWARD.max_head_dim or 0)
 
 
 def tiles_of(call: Spec, rows: int = _ROWS) -> Tiles:
-    k, v = call.kv.k, call.kv.v
-    aliased = k.data_ptr() == v.data_ptr() and k.stride() == v.stride()
-    return choose_tiles(call.head_dim, _value_dim(call), aliased, rows)
+    return choose_tiles(call.head_dim, _value_dim(call), arguments.starts_with(call.k, call.v), rows)
 
 
 def _value_dim(call: Spec) -> int:
@@ -168,16 +166,19 @@ def choose_shape(call: Spec, indexed: Indexed | None = None) -> Shape:
     sizes = (1, 0) if indexed else (MAX_LENGTH, 0) if call.batch_invariant else (tokens, batch * packed)
     work_heads = heads_per_tile = forward.choose_heads_per_tile(group, _ROWS, *sizes)
     work_tokens, cluster = 1 if indexed else _ROWS // heads_per_tile, 1
-    if not gathered and sms > 1:
+
+    def count_tiles() -> int:
+        return heads // work_heads * forward.count_q_tiles(tokens, batch, packed, work_tokens)
+
+    # A cluster takes 3 µs longer to start, which a few tiles over a latent cache would not win back.
+    few = tiles_of(call).latent and 2 * count_tiles() <= sms
+    if not gathered and not few and sms > 1:
         token_tiles = -(-sizes[0] // (work_tokens * max(sizes[1], 1)))
         if group // heads_per_tile % 2 == 0:
             work_heads, cluster = 2 * work_heads, 2
         elif not call.batch_invariant and (token_tiles >= _MANY_TILES or (token_tiles % 2 == 0 and not packed)):
             work_tokens, cluster = 2 * work_tokens, 2
-    work_tiles, workers = (
-        heads // work_heads * forward.count_q_tiles(tokens, batch, packed, work_tokens),
-        sms // cluster,
-    )
+    work_tiles, workers = count_tiles(), sms // cluster
     split_tiles = kv_splits.count_tiles(call, tokens, batch, work_tiles, workers, indexed and indexed.entries)
     latent_bytes = k.shape[-1] if k.dtype == torch.uint8 else 0
     whole_boxes = call.kv.block_table is None or k.shape[1] % _TILE_KEYS == 0
@@ -257,8 +258,8 @@ def add(
     if indexed:
         fields["batch"] |= dict(sequences=1, key_rows=indexed.entries)
         fields["value_dim"] = value_dim
-        if variant.latent_bytes == V4_BYTES:
-            fields["cache"]["keys"]["row_stride"] = _V4_ROW_BYTES
+        if variant.latent_bytes:
+            fields["cache"]["keys"]["row_stride"] = LAYOUTS[variant.latent_bytes].row_bytes
     splits = kv_splits.scratch(split_rows, value_dim, Scratch(0)) if split_rows else None
     program.add(
         source(variant, tiles),

@@ -9,6 +9,9 @@ DEVICE constexpr int p_exponent(Format p_format, Format v_format) {
   return p_format == Format::float16 ? 7 : v_format == Format::bfloat16 ? -16 : 0;
 }
 
+// In a backward pass P is normalised, and so mostly tiny. dV takes it in the upper part of fp16's range.
+DEVICE constexpr float backward_p_scale(Format format) { return format == Format::float16 ? 0x1p14f : 1; }
+
 constexpr float SMALLEST_SCALE = 1e-30f;  // gives a uniform P as 0 does, and keeps a masked score at -inf
 
 DEVICE constexpr float power_of_two(int exponent) { return exponent < 0 ? 1.0f / (1 << -exponent) : 1 << exponent; }

@@ -7,6 +7,7 @@
 //   warps 4...   two consumer warpgroups of 64 keys each
 //
 // Heads too wide for both dK and dV to fit the registers take two launches: WANTS_DQ_DK, and WANTS_DV.
+#include "attention/softmax.cuh"
 #include "sm90/backward/epilogue.cuh"
 #include "sm90/backward/softmax.cuh"
 
@@ -38,8 +39,7 @@ class Consumer {
   }
 
  private:
-  // The normalised P is mostly tiny, so dV takes it in the upper part of fp16's range.
-  static constexpr float P_SCALE = INPUT_FORMAT == Format::float16 ? 0x1p14f : 1;
+  static constexpr float P_SCALE = backward_p_scale(INPUT_FORMAT);
   static constexpr int DK_SUMS = WANTS_DQ_DK * HEAD_DIM / 2;
   using Outer = OuterSums<DK_SUMS + WANTS_DV * VALUE_DIM / 2>;
 

@@ -5,6 +5,7 @@
 //   warp 0      fetches work tiles, and publishes each as a `WorkTile`
 //   warp 1      loads each step's operands
 //   warps 4...  two consumer warpgroups, each with 64 of a work tile's rows
+#include "attention/softmax.cuh"
 #include "attention/promotion.cuh"
 #include "sm90/backward_wide/epilogue.cuh"
 #include "sm90/backward_wide/loaders.cuh"
@@ -41,8 +42,7 @@ class Consumer {
   }
 
  private:
-  // The normalised P is mostly tiny, so dV takes it in the upper part of fp16's range.
-  static constexpr float P_SCALE = INPUT_FORMAT == Format::float16 ? 0x1p14f : 1;
+  static constexpr float P_SCALE = backward_p_scale(INPUT_FORMAT);
   using Outer = OuterSums<HEAD_COLUMNS / 2>;
 
   const Arguments& arguments;

@@ -213,8 +213,6 @@ class Scorer {
   const int first_key = 16 * warp_uniform(threadIdx.x / 32 % 4);  // of this warp, in a tile
   float lse[SCORES / 2], delta[SCORES / 2];                       // of this thread's heads; the LSE to base two
 
-  static DEVICE constexpr int own_head(int score) { return score / 4 * 2 + score % 2; }
-
   // Heads past the group's last get P = 0, like those with no keys.
   DEVICE void load_statistics() {
 #pragma unroll
@@ -224,8 +222,8 @@ class Scorer {
       const i64 index = arguments.lists.lse_index(work.list, min(head, group - 1));
       const float own_lse = arguments.lse[index], own_delta = arguments.delta[index];
       const bool empty = head >= group | is_empty(own_lse);
-      lse[own_head(score)] = empty ? infinity() : own_lse * LOG2_E;
-      delta[own_head(score)] = empty ? 0 : own_delta;
+      lse[own_column(score)] = empty ? infinity() : own_lse * LOG2_E;
+      delta[own_column(score)] = empty ? 0 : own_delta;
     }
   }
 
@@ -266,7 +264,7 @@ class Scorer {
 #pragma unroll
     for (int index = 0; index < SCORES; index++) {
       // A score within the LSE's own rounding error of it gets P = 1, or that error alone could make P 0 or infinite.
-      const float own_lse = lse[own_head(index)], exponent = scores[index] * scale - own_lse;
+      const float own_lse = lse[own_column(index)], exponent = scores[index] * scale - own_lse;
       const float p = fast_exp2(exponent * 0x1p22f > -fabsf(own_lse) ? 0 : exponent);
       scores[index] = 8 * row_half(index) < keys_after ? p : 0;
     }
@@ -281,7 +279,7 @@ class Scorer {
     wgmma_wait<0>();
     fence_operand(ds);
 #pragma unroll
-    for (int index = 0; index < SCORES; index++) ds[index] = p[index] * (ds[index] - delta[own_head(index)]);
+    for (int index = 0; index < SCORES; index++) ds[index] = p[index] * (ds[index] - delta[own_column(index)]);
     stage_rows<INPUT_FORMAT>(shared.ds, first_key, ds, {1, 1});
     shared.ds_stored.arrive();
   }

@@ -10,7 +10,8 @@
 //   first half of O     | P·V(0) |                 | P·V(1) |
 //   second half of O                  | P·V(0)     |             | P·V(1)     |
 //
-// The second half is held back, so that the tensor cores have work during each softmax. K and V come in halves too,
+// The second half is held back, so that the tensor cores have work during each softmax. So is the first, where the
+// values have buffers of their own and so hold up no keys. K and V come in halves too,
 // and each buffer is refilled as soon as its half is used. If LATENT, the values are the keys' first columns, which
 // are loaded once. A CLUSTER of two CTAs shares its loads.
 #include "sm90/wide/few_heads.cuh"

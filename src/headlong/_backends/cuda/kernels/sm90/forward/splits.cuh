@@ -35,31 +35,13 @@ class SplitChooser {
 
   // Every thread calls this. Warp 0 writes `list`.
   DEVICE void choose(SplitList& list, int warp) {
-    if (splits.capacity == 0) {
-      if (threadIdx.x == 0)
-        list.head = {0, 0, 0, 0, count_whole_tiles(schedule.tokens_per_tile), schedule.tokens_per_tile};
-      return __syncwarp();
-    }
-    const int filled = CONSUMERS - warp / (MAX_WAVES + 1);
-    own = {CONSUMERS == 1 ? schedule.tokens_per_tile : max(schedule.place(64 * filled).token, 1),
-           warp % (MAX_WAVES + 1)};
-#pragma unroll 1
-    for (int entry = threadIdx.x; entry < entries; entry += blockDim.x)
-      storage.extents[entry] = measure(entry - PACKED);
-    __syncthreads();
-    if (warp < CANDIDATES) {
-      find_share();
-      own.time = estimate();
-      if (lane_index() == 0) storage.candidates[warp] = own;
-    }
+    if (splits.capacity == 0) return split_nothing(list);
+    measure_all(warp);
+    if (warp < CANDIDATES) propose(warp);
     fence_async_proxy();
     __syncthreads();
     if (warp != 0) return;
-    // Positive floats order as their bits do. Among equals the first wins, which has the tallest tiles.
-    const int lane = min(lane_index(), CANDIDATES - 1);
-    own =
-        storage
-            .candidates[__reduce_min_sync(ALL_LANES, __float_as_uint(storage.candidates[lane].time) & ~31 | lane) % 32];
+    take_best();
     fill(list);
     fence_async_proxy_as_warp();
   }
@@ -77,6 +59,36 @@ class SplitChooser {
   Storage& storage;
   const int entries = problem.batch.sequences + 2 * PACKED;  // with the rows outside the offsets
   Candidate own;
+
+  DEVICE void split_nothing(SplitList& list) const {
+    if (threadIdx.x == 0)
+      list.head = {0, 0, 0, 0, count_whole_tiles(schedule.tokens_per_tile), schedule.tokens_per_tile};
+    __syncwarp();
+  }
+
+  DEVICE void measure_all(int warp) {
+    const int filled = CONSUMERS - warp / (MAX_WAVES + 1);
+    own = {CONSUMERS == 1 ? schedule.tokens_per_tile : max(schedule.place(64 * filled).token, 1),
+           warp % (MAX_WAVES + 1)};
+#pragma unroll 1
+    for (int entry = threadIdx.x; entry < entries; entry += blockDim.x)
+      storage.extents[entry] = measure(entry - PACKED);
+    __syncthreads();
+  }
+
+  DEVICE void propose(int warp) {
+    find_share();
+    own.time = estimate();
+    if (lane_index() == 0) storage.candidates[warp] = own;
+  }
+
+  // Positive floats order as their bits do. Among equals the first wins, which has the tallest tiles.
+  DEVICE void take_best() {
+    const int lane = min(lane_index(), CANDIDATES - 1);
+    own =
+        storage
+            .candidates[__reduce_min_sync(ALL_LANES, __float_as_uint(storage.candidates[lane].time) & ~31 | lane) % 32];
+  }
 
   static DEVICE float warp_sum(float value) {
 #pragma unroll

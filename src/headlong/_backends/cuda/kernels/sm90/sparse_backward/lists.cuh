@@ -1,13 +1,13 @@
 // What the kernels of the sparse backward pass hand to each other. sm90/sparse_backward.py describes the pass.
 #pragma once
+#include "attention/softmax.cuh"
 #include "constants.cuh"
 #include "attention/tables.cuh"
 
 constexpr int TILE_KEYS = 64, VALUE_DIM = 512;
 constexpr int BAD_LIST = -1, NO_ROW = -1;
 
-// The normalised P is mostly tiny, so dV takes it in the upper part of fp16's range. The sums carry this factor.
-constexpr float P_SCALE = INPUT_FORMAT == Format::float16 ? 0x1p14f : 1;
+constexpr float P_SCALE = backward_p_scale(INPUT_FORMAT);  // the sums carry this factor
 
 // A list for each KV head of each token, of the rows that it names. A row is `slot * kv_heads + kv_head`.
 struct Lists {

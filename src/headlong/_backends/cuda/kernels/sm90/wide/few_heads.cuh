@@ -8,8 +8,7 @@
 
 constexpr int OWN_HEADS = TILE_ROWS / 4;
 
-// Which of a thread's heads its index'th number of an accumulator is for, and which of the tile's heads that is.
-DEVICE constexpr int own_head(int index) { return index / 4 * 2 + index % 2; }
+// The head in one of a thread's own columns.
 DEVICE int tile_head(int own) { return own / 2 * 8 + lane_index() % 4 * 2 + own % 2; }
 
 class TransposedScores {
@@ -60,7 +59,7 @@ class TransposedScores {
     bool outgrown = false;
 #pragma unroll
     for (int index = 0; index < SIZE; index++) {
-      const int own = own_head(index);
+      const int own = own_column(index);
       scores[index] = absent >> 8 * row_half(index) & 1 ? -infinity() : __fmul_rn(scores[index], scale);
       outgrown |= scores[index] - states[own].row_max > HEADROOM;
       if constexpr (TRACKS_MAX) largest[own] = fmaxf(largest[own], scores[index]);
@@ -78,8 +77,8 @@ class TransposedScores {
     }
 #pragma unroll
     for (int index = 0; index < SIZE; index++) {
-      scores[index] = fast_exp2(scores[index] - states[own_head(index)].row_max + SHIFT);
-      states[own_head(index)].sum += scores[index];
+      scores[index] = fast_exp2(scores[index] - states[own_column(index)].row_max + SHIFT);
+      states[own_column(index)].sum += scores[index];
     }
     u32 p[SIZE / 2];
     round_pairs<INPUT_FORMAT>(scores, p);
@@ -194,7 +193,7 @@ struct TransposedOutput {
     static constexpr int COUNT = OWN_HEADS;
 
     static DEVICE int row(int own) { return tile_head(own); }
-    static DEVICE constexpr int own(int index) { return own_head(index % PANEL_SIZE); }
+    static DEVICE constexpr int own(int index) { return own_column(index % PANEL_SIZE); }
   };
 
   float values[SIZE];

@@ -75,7 +75,7 @@ struct Shared {
   // A stage per KV tile: the softmax warpgroup to the output warpgroups. If ROPE, there is one before those for Q, and
   // it is the loader that acquires each. What it loads there arrives with the stage of `keys` that it last acquired.
   Pipeline<PANEL_STAGES, true> panel_pipeline;
-  Barrier softmax_begun[PANEL_STAGES];  // in step with it: to the second output warpgroup, when the next tile's S is
+  Barrier softmax_begun[PANEL_STAGES];  // in step with it: to those that are held back, when the next tile's S is
                                         // nearly done
   Barrier pages_checked[WORK_STAGES];   // in step with `work_pipeline`: the output warps to the softmax warpgroup
   Barrier finalised[WORK_STAGES];       // and back, with `factors`

@@ -44,7 +44,7 @@ class ScoreWarpgroup : public ConsumerBase<Shared> {
   Softmax<SHIFT> softmax;
   float largest[2];  // of this lane's scores, if TRACKS_MAX
   bool has_invalid_entry;
-  bool holds_back = false;  // whether the second output warpgroup still waits to take the last P
+  bool holds_back = false;  // whether a GEMM on the last P still waits
 
   DEVICE float softmax_scale() const { return BIASED ? 1 : problem.score.scale; }
 
@@ -75,8 +75,7 @@ class ScoreWarpgroup : public ConsumerBase<Shared> {
   DEVICE void advance(const Walk<Visits>& walk, u32 loaded_tiles, bool is_first) {
     Scores scores;
     if (!holds_back) shared.key_pipeline.wait(stage);
-    const u64 absent = INDEXED ? read_holes(shared, stage, has_invalid_entry) : 0;
-    multiply(scores, loaded_tiles, is_first, walk.tile == 0);
+    const u64 absent = multiply(scores, loaded_tiles, is_first, walk.tile == 0);
     const float key_scale = SCALED ? work().key_scale : 1;
     if constexpr (SCALED && !BIASED && !NONLINEAR) {
 #pragma unroll
@@ -93,7 +92,7 @@ class ScoreWarpgroup : public ConsumerBase<Shared> {
     softmax.add_to_sums(scores);
     const bool has_next = shared.key_pipeline.is_full(stage);
     store_p(scores);
-    // The second output warpgroup's GEMM is kept for the next softmax, unless there is nothing else to do until then.
+    // Some of P·V is kept for the next softmax, unless there is nothing else to do until then.
     holds_back = true;
     if (walk.tile == 0 || !__all_sync(ALL_LANES, has_next)) let_output_go();
   }
@@ -101,15 +100,15 @@ class ScoreWarpgroup : public ConsumerBase<Shared> {
   // The softmax's own bound will do, unless all of a lane's scores so far are negative.
   DEVICE void track_max(const Scores& scores) {
     float bounds[2] = {upper_bound(scores, 0), upper_bound(scores, 1)};
-    const bool negative = (bounds[0] == 0 && largest[0] < 0) || (bounds[1] == 0 && largest[1] < 0);
+    const bool negative = (bounds[0] == 0) & (largest[0] < 0) | (bounds[1] == 0) & (largest[1] < 0);
     if (__builtin_expect(__any_sync(ALL_LANES, negative), false)) {
       bounds[0] = row_maximum(scores, 0), bounds[1] = row_maximum(scores, 1);
     }
     largest[0] = fmaxf(largest[0], bounds[0]), largest[1] = fmaxf(largest[1], bounds[1]);
   }
 
-  // S, in a group of MMAs for the first half of the keys, and one for the rest.
-  DEVICE void multiply(Scores& scores, u32 loaded_tiles, bool is_first, bool is_last) {
+  // S, in a group of MMAs for the first half of the keys, and one for the rest. Returns the absent entries.
+  DEVICE u64 multiply(Scores& scores, u32 loaded_tiles, bool is_first, bool is_last) {
     const auto first = fresh_operand(shared.keys[stage % KEY_STAGES]);
     const auto second = fresh_operand(shared.keys[(stage + 1) % KEY_STAGES]);
     const auto resident = fresh_operand(shared.queries);
@@ -134,12 +133,14 @@ class ScoreWarpgroup : public ConsumerBase<Shared> {
     }
     wgmma_commit();
     let_output_go();
+    const u64 absent = INDEXED ? read_holes(shared, stage, has_invalid_entry) : 0;
     if constexpr (!LATENT) wgmma_wait<1>(), release_in_cluster(shared.key_pipeline, stage);
     wgmma_wait<0>();
     fence_operand(scores);
     if constexpr (!LATENT) release_in_cluster(shared.key_pipeline, stage + 1);
     if (is_last) shared.q_pipeline.release(loaded_tiles);
     stage += 2;
+    return absent;
   }
 
   static DEVICE void hide(Scores& scores, u64 absent) {
@@ -150,8 +151,9 @@ class ScoreWarpgroup : public ConsumerBase<Shared> {
     }
   }
 
+  // With no branch, which would keep the exponentials apart from the arithmetic around them.
   DEVICE void send(float (&all)[TILE_ROWS], const float (&own)[2]) const {
-    if (lane_index() % 4 < 2) all[row(lane_index() % 2)] = lane_index() % 2 ? own[1] : own[0];
+    all[row(lane_index() % 2)] = lane_index() % 2 ? own[1] : own[0];
   }
 
   DEVICE void store_p(const Scores& p) {

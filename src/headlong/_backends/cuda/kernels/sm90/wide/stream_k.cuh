@@ -14,7 +14,8 @@ struct StreamKRange {
     SplitPlace place;  // that of the sequence's first row
   };
 
-  int width;  // 0 if the launch does not use stream-K
+  int width;   // 0 if the launch does not use stream-K
+  float time;  // by estimate
   Split first, last;
   int index, q_tile;  // of its next work tile
 
@@ -47,50 +48,79 @@ class StreamKChooser : SplitChooser {
  public:
   using SplitChooser::SplitChooser;
 
-  // Every thread calls this. Warp 0 writes `range`, and `list`, which is then for a launch without stream-K.
+  // Every thread calls this. Then warp 0 finds the choice in `range`, and if that has no width in `list`.
+  //
+  // A short launch takes as long as its instructions take to fetch. So where the Q tiles are few, and all need
+  // splitting, stream-K is taken outright.
   DEVICE void choose(SplitList& list, StreamKRange& range, int warp) {
-    if (threadIdx.x == 0) range.width = 0;
-    SplitChooser::choose(list, warp);
-    if (INDEXED || warp != 0 || splits.capacity == 0 || problem.batch.sequences == 1) return;
-    if (find_ranges() && own.time > size + SNAP + SET_UP && own.time > lay_out<false>(range)) lay_out<true>(range);
+    if (warp == 0) range.width = 0;
+    if constexpr (INDEXED) return SplitChooser::choose(list, warp);
+    if (splits.capacity == 0) return split_nothing(list);
+    measure_all(warp);
+    const bool usable = (entries <= 32 || warp == CANDIDATES) && find_ranges();
+    const bool outright = warp_uniform(entries <= 32 && usable && is_outright);
+    if (warp == CANDIDATES) {  // its list for the merge stands, unless warp 0 writes another
+      range.time = warp_uniform(usable) ? lay_out(range) : infinity();
+    } else if (warp < CANDIDATES && !outright) {
+      propose(warp);
+    }
+    fence_async_proxy();
+    __syncthreads();
+    if (warp != 0) return;
+    own.share = 1, own.time = MAX_LENGTH;  // this warp's candidate splits nothing
+    if (!outright) take_best();
+    if (warp_uniform(range.time < own.time)) {
+      list.head.tokens_per_tile = own.tokens_per_tile;
+    } else {
+      range.width = 0;
+      fill(list);
+    }
     fence_async_proxy_as_warp();
   }
 
  private:
   static constexpr int SNAP = 2;  // a split of no more KV tiles is left with its neighbour
   static constexpr int MIN_RANGE = 4;
+  static constexpr u32 MAX_COST = 1 << 24;  // of all sequences, so that no sum overflows
 
   int width;
   u32 size;  // of a range
+  bool is_outright;
 
   DEVICE Extent extent_of(int entry) const { return entry < entries ? storage.extents[entry] : Extent{}; }
   static DEVICE int cost(const Extent& extent) { return extent.queries > 0 ? extent.most_kv_tiles + int(SET_UP) : 0; }
 
   DEVICE bool find_ranges() {
-    float all = 0;
-    int exact = 0;
+    u32 all = 0;
+    int narrowest = MAX_LENGTH, most_empty = 0, sequences = 0;
     width = 1;
 #pragma unroll 1
     for (int entry = lane_index(); entry < entries; entry += 32) {
       const Extent extent = storage.extents[entry];
-      all += cost(extent), exact += u32(cost(extent));
-      if (extent.most_kv_tiles > 0) width = max(width, q_tiles(extent));
+      all = min(all + cost(extent), MAX_COST);
+      const int tiles = q_tiles(extent);
+      if (extent.most_kv_tiles == 0) {  // as with padding, whose Q tiles one group takes in turn
+        most_empty = max(most_empty, tiles);
+      } else {
+        width = max(width, tiles), narrowest = min(narrowest, tiles), sequences++;
+      }
     }
-    width = __reduce_max_sync(ALL_LANES, width);
+    __syncwarp();
+    width = __reduce_max_sync(ALL_LANES, width), all = __reduce_add_sync(ALL_LANES, all);
     const u32 groups = workers() / width;
-    if (groups < 2 || warp_sum(all) > MAX_LENGTH) return false;
-    size = max((__reduce_add_sync(ALL_LANES, exact) + groups - 1) / groups, MIN_RANGE);
-    return true;
+    is_outright =
+        (__reduce_min_sync(ALL_LANES, narrowest) >= width) & (4 * __reduce_add_sync(ALL_LANES, sequences) <= groups);
+    size = max((all + groups - 1) / max(groups, 1), MIN_RANGE);
+    return __all_sync(ALL_LANES, (most_empty <= MIN_RANGE * width) & (groups > 1) & (all < MAX_COST));
   }
 
-  // Returns the estimated time. Only with WRITES does it fill in the range, and the list that the merge reads.
-  template <bool WRITES>
+  // Fills in the range, and the list that the merge reads. Returns the estimated time.
   DEVICE float lay_out(StreamKRange& range) const {
     const int lane = lane_index(), group = worker() / width;
     SplitHead head{0, 0, 0, 0, 0, own.tokens_per_tile};
     int scanned = 0, results = 0;
     bool started = false;
-    if (WRITES && lane == 0) range.width = width, range.index = 0, range.last.index = -1;
+    range.width = width, range.index = 0, range.last.index = -1;
     __syncwarp();
 #pragma unroll 1
     for (int first = 0; first < entries; first += 32) {
@@ -107,26 +137,24 @@ class StreamKChooser : SplitChooser {
                                    exclusive_scan(rows, head.rows),
                                    exclusive_scan(rows * count, results)};
       const u32 listed = __ballot_sync(ALL_LANES, count > 1);
-      if constexpr (WRITES) {
-        const int place = head.count + __popc(listed & low_bits(lane)), number = group - first_group;
-        if (count > 1 && blockIdx.x == 0) splits.list->sequences[place] = sequence;
-        head.most_splits = max(head.most_splits, __reduce_max_sync(ALL_LANES, count));
-        const StreamKRange::Split split{sequence.index,
-                                        extent.queries,
-                                        number == 0 ? 0 : int(group * size) - start,
-                                        group == last_group ? MAX_LENGTH / TILE_KEYS : int((group + 1) * size) - start,
-                                        {number, count, sequence.first_result + number * rows}};
-        const u32 owned = __ballot_sync(ALL_LANES, extent.queries > 0 && number >= 0 && number < count);
-        if (!started && lane == __ffs(owned) - 1) range.first = split, range.index = split.index;
-        if (lane == 31 - __clz(owned)) range.last = split;
-        started |= owned != 0;
-        __syncwarp();
-      }
+      const int place = head.count + __popc(listed & low_bits(lane)), number = group - first_group;
+      if (count > 1 && blockIdx.x == 0 && place < MAX_SPLIT_SEQUENCES) splits.list->sequences[place] = sequence;
+      head.most_splits = max(head.most_splits, __reduce_max_sync(ALL_LANES, count));
+      const StreamKRange::Split split{sequence.index,
+                                      extent.queries,
+                                      number == 0 ? 0 : int(group * size) - start,
+                                      group == last_group ? MAX_LENGTH / TILE_KEYS : int((group + 1) * size) - start,
+                                      {number, count, sequence.first_result + number * rows}};
+      const u32 owned = __ballot_sync(ALL_LANES, extent.queries > 0 && number >= 0 && number < count);
+      if (!started && lane == __ffs(owned) - 1) range.first = split, range.index = split.index;
+      if (lane == 31 - __clz(owned)) range.last = split;
+      started |= owned != 0;
+      __syncwarp();
       head.count += __popc(listed);
     }
-    if (WRITES && lane == 0) range.q_tile = worker() % width;
-    if (WRITES && lane == 0 && blockIdx.x == 0) splits.list->head = head;
-    if (results > splits.capacity) return infinity();
+    range.q_tile = worker() % width;
+    if (blockIdx.x == 0) splits.list->head = head;
+    if (results > splits.capacity || head.count > MAX_SPLIT_SEQUENCES) return infinity();
     return size + SNAP + (head.count > 0 ? SET_UP + MERGE + MERGE_ROW * results : 0);
   }
 };

@@ -179,7 +179,8 @@ def _differentiate(dtype, dout, dlse, q, k, v, indices, options, shared):
     exact, kv_heads = dtype == torch.float64, k.shape[1]
     entries, seen = _entries(indices, options.get("counts"), *k.shape[:2])
     inputs = {"q": q, "k": _with_spare_row(k), "v": _with_spare_row(v), "sinks": options.get("sinks")}
-    leaves = {name: x.detach().double().requires_grad_() for name, x in inputs.items() if x is not None}
+    sums = torch.promote_types(dtype, torch.float32)  # of a row's entries, in plain attention too
+    leaves = {name: x.detach().to(sums).requires_grad_() for name, x in inputs.items() if x is not None}
     found, moves = ({name: torch.zeros_like(leaf) for name, leaf in leaves.items()} for _ in range(2))
     squares = {name: leaf.new_zeros(leaf.shape[:2]) for name, leaf in leaves.items()}
     empty = torch.zeros(q.shape[:2], dtype=torch.bool, device=q.device)

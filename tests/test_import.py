@@ -48,7 +48,7 @@ def test_the_public_names():
     public = {name for name in vars(headlong) if not name.startswith("_")} - {"integrations", "distributed"}
     assert public == set(headlong.__all__)
     assert public == {
-        "CacheFullError", "PagedKVCache", "QKNorm", "Quantized", "Rope", "attention",
+        "CacheFullError", "LatentCache", "PagedKVCache", "QKNorm", "Quantized", "Rope", "attention",
         "attention_backward", "attention_step", "explain", "merge_states", "paged_attention", "qk_norm_rope",
-        "quantize", "record", "store_kv", "use_backend", "varlen_attention",
+        "quantize", "record", "sparse_attention", "store_kv", "use_backend", "varlen_attention",
     }  # fmt: skip

@@ -99,5 +99,5 @@ def test_refused(monkeypatch, function, arguments, error, message):
 
 def test_a_step_has_paged_attention_s_keywords():
     step, paged = (inspect.signature(one).parameters for one in (headlong.attention_step, headlong.paged_attention))
-    assert [one for name, one in step.items() if name in paged] == list(paged.values())
+    assert [one for name, one in step.items() if name in paged][1:] == list(paged.values())[1:]  # its q is no pair
     assert [name for name in step if name not in paged] == ["k", "v", "norm", "rope", "positions"]

@@ -221,6 +221,8 @@ def _attention_case(dice, packed, in_fp8=False, work=CPU_WORK):
         options["key_ranges"] = _ranges(dice)
         if modifies and not in_fp8:
             options["score_mod"] = dice.form("score_mod", [None] * 12 + ["relative", "gain", "alibi", "hiding"])
+            if options["score_mod"] == "gain" and _dtype(dice) == torch.float64:  # the oracle's gain is in fp32
+                options["score_mod"] = "relative"
         if not packed and 0 not in lengths[0] and (blocks := dice.form("blocks", [None] * 12 + BLOCK_MASKS)):
             options["mask"] = f"{blocks}/{dice.choose([64, 128, '64x256', '192x64'])}"
     if wide and dice.target.name == "cuda":
@@ -274,7 +276,8 @@ def _sparse_case(dice, rows, backward):
         queries=queries,
         entries=entries,
         options={name: value for name, value in options.items() if value is not None},
-        rows=dice.choose([3, entries + 2, dice.between(entries, 2 * entries + 99)]),
+        # The gradient of the only row would be a sum of equal terms, whose roundings line up.
+        rows=dice.choose([entries + 9 if backward else 3, entries + 2, dice.between(entries, 2 * entries + 99)]),
         page_size=page_size,
         heads=(group * kv_heads, kv_heads),
         dims=dims,

@@ -48,12 +48,12 @@ class Layout(NamedTuple):
         scales = flat[:, end:].view(pages, page_size, 8) if self.e8m0 else rows[..., self.fp8_dim : -2 * ROPE_DIM]
         return rows[..., : self.fp8_dim], scales, rows[..., -2 * ROPE_DIM :]
 
-    def decode(self, *parts: Tensor) -> Tensor:
-        """Return the fp32 rows that some tokens' `parts` stand for."""
+    def decode(self, *parts: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Return the rows that some tokens' `parts` stand for."""
         fp8, scales, rope = (part.clone(memory_format=torch.contiguous_format) for part in parts)  # which aligns them
         scales = scales[..., : self.blocks].view(torch.float8_e8m0fnu) if self.e8m0 else scales.view(torch.float32)
-        blocks = fp8.view(torch.float8_e4m3fn).float().unflatten(-1, (self.blocks, self.block))
-        return torch.cat([(blocks * scales.float()[..., None]).flatten(-2), rope.view(torch.bfloat16).float()], -1)
+        blocks = fp8.view(torch.float8_e4m3fn).to(dtype).unflatten(-1, (self.blocks, self.block))
+        return torch.cat([(blocks * scales.float()[..., None]).flatten(-2), rope.view(torch.bfloat16).to(dtype)], -1)
 
 
 # DeepSeek-V3.2's and V4's, by their bytes a token.

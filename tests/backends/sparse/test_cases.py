@@ -1,9 +1,12 @@
 """Every case of `sparse_cases.py` against the oracle, forward and backward."""
 
 import pytest
+import torch
 
+import headlong
 from tests.sparse_cases import FP8, PLAIN, QUICK, QUICK_FP8, with_gradients
-from tests.sparse_inputs import check_sparse, check_sparse_gradients
+from tests.sparse_inputs import SparseCase, check_sparse, check_sparse_gradients, sparse_gradients
+from tests.sparse_oracle import assert_gradients_match, assert_matches
 
 # A CPU runs the quick cases and these. Triton compiles a kernel for most cases, so it runs those and a few more.
 ON_A_CPU = {"mla", "k_is_v", "no_entries", "no_rows", "invariant", "fp64", "dims_20_100", "v32_fp16"}
@@ -41,3 +44,14 @@ def test_backward(backend, case):
     arguments = case.build(backend.device, backend.dtype) | {"deterministic": number % 2 == 0}
     check_sparse_gradients(arguments, with_dlse=number % 3 == 0)
     assert backend.runs == ["sparse", "sparse_backward"][: 2 if case.entries and case.rows else 1]
+
+
+def test_the_checks_notice_one_missing_entry():
+    arguments = SparseCase("checked", 3, 30, heads=(2, 1), dims=(16, 8)).build()
+    fewer = arguments | {"counts": torch.tensor([30, 29, 30])}
+    with pytest.raises(AssertionError, match="out of shape"):
+        assert_matches(headlong.sparse_attention(**fewer), **arguments)
+    found, dout, _ = sparse_gradients(fewer)
+    for name, gradient in found.items():
+        with pytest.raises(AssertionError, match=f"d{name} of shape"):
+            assert_gradients_match({name: gradient}, dout, **arguments)

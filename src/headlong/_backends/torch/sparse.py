@@ -73,7 +73,7 @@ class Lists:
             seen, slots = slots >= 0, slots.clamp(min=0)
             place = slots // call.k.shape[1], slots % call.k.shape[1]
             if (layout := layout_of(call.k)) is not None:
-                k = layout.decode(*(part[place] for part in layout.parts(call.k))).to(self.dtype)
+                k = layout.decode(*(part[place] for part in layout.parts(call.k)), dtype=self.dtype)
                 v = k[..., : call.value_dim]
             else:
                 k, v = self._gather(call.k, call.scales.k, place), self._gather(call.v, call.scales.v, place)

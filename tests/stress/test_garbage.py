@@ -421,7 +421,7 @@ def test_sparse_attention(backend, garbage, fields):
         assert out[victims].isnan().all()
         assert lse[:, victims].isnan().all()
         out[victims], lse[:, victims] = clean[0][victims], clean[1][:, victims]
-        assert_same_bits((out, lse), clean)
+        sparse_oracle.assert_matches((out, lse), **good)
         for _ in range(SCRAMBLES):
             headlong.sparse_attention(**good | garbage.scramble(good), return_lse=True)
         assert torch.equal(storage_bytes(good["k"].data), rows)

@@ -43,13 +43,14 @@ def test_a_bad_query_spoils_only_itself(backend, width):
     good |= {name: good[name].to(width) for name in ("indices", "counts")}
     lists, counts, bad = good["indices"].clone(), good["counts"].clone(), [0, 2, 3, 5]
     lists[0, -1], lists[2, 0] = case.rows, 2**32 + 1 if width == torch.int64 else 2**31 - 1
-    counts[3], counts[5], others = -1, entries + 1, [1, 4, 6]
+    counts[3], counts[5] = -1, entries + 1
     damaged = good | {"indices": lists, "counts": counts}
 
     clean, (out, lse) = check_sparse(**good), headlong.sparse_attention(**damaged, return_lse=True)
     assert out[bad].isnan().all()
     assert lse[:, bad].isnan().all()
-    assert_same_bits((out[others], lse[:, others]), (clean[0][others], clean[1][:, others]))
+    out[bad], lse[:, bad] = clean[0][bad], clean[1][:, bad]
+    sparse_oracle.assert_matches((out, lse), **good)
 
     # It adds to the keys' gradient what a query with no entries would.
     found, dout, _ = sparse_gradients(damaged)

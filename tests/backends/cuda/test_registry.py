@@ -45,7 +45,7 @@ def test_the_manual_has_the_registrys_table():
         ({"architectures": ("sm_100",)}, "headlong_forward runs on sm_100, and the GPU is an sm_90"),
         ({"dtypes": (torch.float16,)}, "serves torch.float16, not torch.bfloat16"),
         ({"features": ("windows",)}, "does not serve softcap"),
-        ({"max_head_dim": 32}, "multiples of 8 up to 32, not 64"),
+        ({"max_head_dim": 32}, "headlong_wide serves head dims over 64"),  # which is asked next
         ({"limits": {"rows": 39, "packed sequences": 0}}, "at most 39 rows, not 40"),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
@@ -58,6 +58,12 @@ def test_a_call_is_declined_for_what_its_kernel_does_not_declare(change, words, 
     assert f"kernel: {registry.FORWARD}" in explain()
     monkeypatch.setattr(registry, "FORWARD", registry.FORWARD._replace(**change))
     assert words in explain()
+
+
+def test_a_head_dim_past_a_kernels_limit_is_declined():
+    x = torch.zeros(1, 2, 520, dtype=torch.bfloat16)
+    explanation = headlong.explain(headlong.qk_norm_rope, x, x, rope=headlong.Rope.build(64, 9), target="sm_90")
+    assert "multiples of 8 up to 512, not 520" in repr(explanation)
 
 
 if __name__ == "__main__":

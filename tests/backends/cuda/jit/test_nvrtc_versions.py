@@ -12,7 +12,9 @@ from headlong._backends.cuda.jit import compiler
 from headlong._backends.cuda.jit.program import dry_run
 from headlong._backends.cuda.jit.source import KERNEL_FOLDER
 from headlong._cli.workload import CALLS, Layer
+from tests.gradients import through_autograd, upstream
 from tests.inputs import Case, attend
+from tests.sparse_inputs import SparseCase, new_latent_cache, sparse_gradients
 
 LAYER = Layer(4, 2, 64, 64, torch.bfloat16, torch.float8_e4m3fn, softcap=True, alibi=True, qk_norm=True)
 
@@ -27,9 +29,15 @@ def kernels():
         options = {"key_ranges": "prefix", "mask": "documents", "score_mod": "gain"}
         with dry_run() as masked:
             attend(**Case("masked", 200, None, options).build())
+        wide = Case("wide", 128, batch=1, heads=(2, 1), dims=(320, 320)).build()  # in clusters
+        through_autograd(wide, upstream(wide)[0])
+        with dry_run() as sparse:
+            sparse_gradients(SparseCase("sparse", options={"deterministic": True}).build())
+        cache, row = new_latent_cache(1, 2, 656, "cpu"), torch.zeros(1, 1, 576)
+        headlong.store_kv(row, None, cache, None, torch.zeros(1, dtype=torch.int32))
         headlong.merge_states([torch.zeros(1, 1, 8)], [torch.zeros(1, 1)])
     ordered = sorted(sources, key=lambda source: (source.constants.count("true"), source))
-    return {source.stem: source for source in [*masked, *ordered]}
+    return {source.stem: source for source in [*masked, *sparse, *ordered]}
 
 
 @pytest.mark.parametrize("age", ["oldest", "newest"])

@@ -45,6 +45,15 @@ def test_the_bits_do_not_depend_on_the_room(backend, case, monkeypatch):
         assert ("headlong_widen_kv" in launched(lambda: headlong.paged_attention(**arguments))) == (rows > 0)
 
 
+@pytest.mark.only_on("cuda")
+def test_a_ctas_first_tma_load_is_always_waited_for(backend):
+    """Its tensor map is cold, so the other lanes' arrivals come long before it."""
+    arguments = paged("short", [150] * 40, 64).build("cuda")
+    expected = check_paged(**arguments)[0]
+    wrong = sum((headlong.paged_attention(**arguments) != expected).any() for _ in range(2000))
+    assert wrong == 0
+
+
 FOLDED = [
     paged("plain", [3000, 700], 100, dims=(128, 128), scales="dynamic", spread=30),
     paged("sharp_scores", [3000, 700], 100, {"scale": 4.0}, scales="dynamic"),

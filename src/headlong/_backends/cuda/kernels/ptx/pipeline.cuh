@@ -26,7 +26,8 @@ struct Barrier {
                  : "memory");
   }
 
-  // The same, without arriving.
+  // The same, without arriving. An `arrive` or `expect` must follow: nothing keeps `arrive_after_gathers` from
+  // overtaking this, and so ending the phase before the bytes have come.
   DEVICE void hold(int bytes) {
     asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");

@@ -402,7 +402,7 @@ extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS),
     shared.work_pipeline.initialise(CONSUMER_WARPS + 3, CONSUMERS);
     shared.q_pipeline.initialise(1);
     for (Barrier& barrier : shared.finished) barrier.initialise(32 * CONSUMER_WARPS);
-    constexpr int ARRIVALS = GATHERED ? 32 * GATHER_WARPS : 1;
+    constexpr int ARRIVALS = GATHERED ? GATHER_ARRIVALS : 1;
     shared.key_pipeline.initialise(CONSUMER_WARPS, ARRIVALS);
     shared.value_pipeline.initialise(CONSUMER_WARPS, ARRIVALS);
     shared.work_wanted.initialise(GATHERED ? GATHER_WARPS : 1);

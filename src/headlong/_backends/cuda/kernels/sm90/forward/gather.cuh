@@ -9,6 +9,9 @@
 
 constexpr int GATHER_WARPS = 3;
 
+// Every lane arrives on a full barrier. Over FP8 so does a TMA load of widened rows, or the first warp in its place.
+constexpr int GATHER_ARRIVALS = 32 * GATHER_WARPS + QUANTISED;
+
 // One warp's rows of a tile.
 class Band {
  public:
@@ -90,7 +93,7 @@ class Band {
 // What limits a warp is the latency of one instruction after another, so the loop is unrolled and has few waits.
 //
 // 16-bit rows arrive on their stage's barrier by themselves. FP8 rows are widened while the next tile's are under way,
-// unless smxx/widen_kv.cu has done that. Every lane arrives. The consumers fence the async proxy: here, a fence would
+// unless smxx/widen_kv.cu has done that. The consumers fence the async proxy: here, a fence would
 // wait for those loads.
 template <class Arguments, class Shared>
 class Gatherer {
@@ -145,8 +148,7 @@ class Gatherer {
   template <class Tile>
   DEVICE void load_wide(const TensorMap& map, Tile (&tiles)[KV_STAGES], Barrier& loaded, int4 box, int warp) const {
     if (band.first_row == Band(warp).first_row && elect_one()) {
-      loaded.hold(sizeof(Tile));
-      map.load(tiles[stage % KV_STAGES], loaded, box);
+      map.expect_and_load(tiles[stage % KV_STAGES], loaded, box);
     }
     __syncwarp();
     loaded.arrive_after_gathers();
@@ -196,6 +198,8 @@ class Gatherer {
   DEVICE void widen(Tile (&tiles)[KV_STAGES], Pipeline<KV_STAGES>& pipeline, u32 landed) const {
     wait_gathers_but<LATER>();
     band.widen(tiles[landed % KV_STAGES]);
-    pipeline.full[landed % KV_STAGES].arrive();
+    Barrier& full = pipeline.full[landed % KV_STAGES];
+    full.arrive();
+    if (band.first_row == 0) full.arrive_as_warp();
   }
 };

@@ -21,6 +21,7 @@ DEVICE void stage_bias(const Consumer& consumer, const BiasMap& bias, int kv_til
   __syncwarp();
   if (bias.given) {
     staged.tile.load<16>(first_row, bias.map, loaded, work.query(consumer.schedule.place(first_row)), key);
+    loaded.arrive();
   } else {
     const Place place = consumer.schedule.place(first_row + lane_index() % 16);
     const u64 own = reinterpret_cast<u64>(consumer.elementwise.bias.at(work.query(place), key));
@@ -30,8 +31,8 @@ DEVICE void stage_bias(const Consumer& consumer, const BiasMap& bias, int kv_til
       const char* from = reinterpret_cast<const char*>(__shfl_sync(ALL_LANES, own, row));
       staged.tile.gather(first_row + row, from, consumer.problem.batch.key_rows - key);
     }
+    loaded.arrive_after_gathers();
   }
-  loaded.arrive_after_gathers();
 }
 
 // As `apply_score`.

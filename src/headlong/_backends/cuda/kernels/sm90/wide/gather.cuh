@@ -6,8 +6,8 @@
 #include "sm90/wide/loader.cuh"
 #include "sm90/wide/widen.cuh"
 
-// Every lane's copies arrive by themselves, and each warp's `Holes` with its first lane.
-constexpr int GATHER_ARRIVALS = GATHER_WARPS * (32 + INDEXED);
+// Every lane's copies arrive by themselves. Each warp arrives too, for its `Holes` or its TMA load of Q.
+constexpr int GATHER_ARRIVALS = GATHER_WARPS * (32 + 1);
 
 // Gathers the KEYS, or any values of their own. The last panel of a ROPE variant goes with the second half.
 template <bool KEYS>
@@ -53,7 +53,7 @@ class Gatherer {
 
   DEVICE void arrive(Barrier& loaded) const {
     loaded.arrive_after_gathers();
-    if (INDEXED && lane_index() == 0) loaded.arrive();
+    if (lane_index() == 0) loaded.arrive();
     __syncwarp();
   }
 

@@ -102,6 +102,7 @@ class OutputWarpgroup {
     key_stage++;
     if constexpr (ROPE) {
       shared.panel_pipeline.wait(panel_stage);
+      hold_back();
       shared.panel_pipeline.release(panel_stage++);
     }
   }
@@ -135,14 +136,18 @@ class OutputWarpgroup {
     }
   }
 
+  DEVICE void hold_back() const {
+    if (!HOLDS_BACK || (LATENT && half == 0)) return;
+    shared.softmax_begun[panel_stage % PANEL_STAGES].wait(shared.panel_pipeline.parity(panel_stage));
+  }
+
   DEVICE void advance(bool keep) {
     const u32 index = panel_stage % PANEL_STAGES, stage = LATENT ? key_stage : value_stage;
     if constexpr (!LATENT && QUANTISED) widen_stage<false>(shared, stage, half, 0);
     if constexpr (!LATENT) shared.value_pipeline.wait(stage);
     shared.panel_pipeline.wait(panel_stage);
     rescale(shared.corrections[index]);
-    if (HOLDS_BACK && (half == 1 || !LATENT))
-      shared.softmax_begun[index].wait(shared.panel_pipeline.parity(panel_stage));
+    hold_back();
     fence_operand(output.values);
     wgmma_fence();
     output.multiply(fresh_operand(shared.panels[index]), fresh_operand(half_of<LATENT>(shared, stage)), keep);

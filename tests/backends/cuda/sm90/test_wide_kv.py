@@ -47,7 +47,7 @@ def test_the_bits_do_not_depend_on_the_room(backend, case, monkeypatch):
 
 @pytest.mark.only_on("cuda")
 def test_a_ctas_first_tma_load_is_always_waited_for(backend):
-    """Its tensor map is cold, so the other lanes' arrivals come long before it."""
+    """The gathering lanes' arrivals could overtake its `expect_tx`, in about one such call in 30 on a shared GPU."""
     arguments = paged("short", [150] * 40, 64).build("cuda")
     expected = check_paged(**arguments)[0]
     wrong = sum((headlong.paged_attention(**arguments) != expected).any() for _ in range(2000))

@@ -32,6 +32,7 @@ assert state() == before
 assert not (late := [name for name in set(sys.modules) - at_import if name.startswith("headlong")]), late
 assert not torch.cuda.is_initialized()
 slow = ("triton", "cuda", "transformers", "rich", "sympy", "torch._dynamo", "headlong._backends.cuda")
+slow += ("torch.distributed.tensor", "torch.utils.flop_counter")
 assert not (loaded := [name for name in set(sys.modules) - modules if name.startswith(slow)]), loaded
 """
 
@@ -48,7 +49,7 @@ def test_the_public_names():
     public = {name for name in vars(headlong) if not name.startswith("_")} - {"integrations", "distributed"}
     assert public == set(headlong.__all__)
     assert public == {
-        "CacheFullError", "LatentCache", "PagedKVCache", "QKNorm", "Quantized", "Rope", "attention",
+        "ATTENTION_OPS", "CacheFullError", "LatentCache", "PagedKVCache", "QKNorm", "Quantized", "Rope", "attention",
         "attention_backward", "attention_step", "explain", "merge_states", "paged_attention", "qk_norm_rope",
         "quantize", "record", "sparse_attention", "store_kv", "use_backend", "varlen_attention",
     }  # fmt: skip

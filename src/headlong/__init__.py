@@ -1,5 +1,6 @@
 """Fast, exact transformer attention for PyTorch."""
 
+from torch import ops as _torch_ops
 from torch.serialization import add_safe_globals as _add_safe_globals
 
 from headlong._backends.selection import use_backend
@@ -17,7 +18,11 @@ from headlong._ops.store import store_kv
 
 __version__ = "0.1.0"
 
+# The ops whose results a selective checkpoint's policy must save, so that attention is not run again.
+ATTENTION_OPS = (_torch_ops.headlong.attention.default, _torch_ops.headlong.sparse_attention.default)
+
 __all__ = [
+    "ATTENTION_OPS",
     "CacheFullError",
     "LatentCache",
     "PagedKVCache",

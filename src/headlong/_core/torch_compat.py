@@ -172,6 +172,15 @@ def modes_disabled() -> AbstractContextManager[Any]:
     return disable()  # type: ignore[no-any-return]
 
 
+# ---- `FlopCounterMode`, which copies the formulas when it is made, and so perhaps before ours are registered.
+
+
+def active_flop_registries() -> list[dict[Any, Any]]:
+    stack = find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
+    counters = [getattr(mode, "counter", None) for mode in (stack() if stack else ())]
+    return [each.flop_registry for each in counters if each is not None and hasattr(each, "flop_registry")]
+
+
 # ---- Whether the gradient of an intermediate tensor may be asked for. In doubt, it may.
 
 

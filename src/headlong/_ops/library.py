@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from headlong._core import torch_compat
 from headlong._core.checks import PLAIN_TYPES
 from headlong._core.spec import defaults, leaves, unflatten
+from headlong._ops import flops
 from headlong._ops.collisions import PART_NAMES
 from headlong._ops.traced_views import base_and_place, refuse_shared_input, traced_column, view_at
 
@@ -63,8 +64,12 @@ class _Parameters:
             values[place] = value
         return values
 
+    def call(self, arguments: Sequence[Any]) -> Any:
+        return unflatten(self._record, iter(self.fields(arguments)))
+
     def new_outputs(self, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
-        return _all_tensors(*unflatten(self._record, iter(self.fields(arguments))).new_outputs())
+        flops.register()  # by which a compiler chooses what to recompute
+        return _all_tensors(*self.call(arguments).new_outputs())
 
 
 def define_op(name: str, record: Any, run: Run, outputs: int = 2, omitted: tuple[str, ...] = ()) -> Any:
@@ -77,6 +82,7 @@ def define_op(name: str, record: Any, run: Run, outputs: int = 2, omitted: tuple
         schema=f"({parameters.schema()}) -> ({', '.join(['Tensor'] * outputs)})",
     )
     op.register_fake(lambda *values: parameters.new_outputs(values))
+    flops.declare(getattr(torch.ops.headlong, name), record, parameters.call)
     return getattr(torch.ops.headlong, name).default
 
 
@@ -181,6 +187,7 @@ def define_mutating_op(
     )
     if has_outputs:
         in_bases.register_fake(lambda *values: parameters.new_outputs(with_views(*values)))
+    flops.declare(getattr(torch.ops.headlong, f"_{name}_in_bases"), record, lambda x: parameters.call(with_views(*x)))
     # PyTorch's disk cache knows a graph by this op's name, but holds a call of the second, whose schema may change.
     overload = f"schema_{zlib.crc32(schema.encode()):08x}"
     torch.library.define(f"headlong::{name}.{overload}", f"({own}) -> {results}")
@@ -208,6 +215,8 @@ def needs_dispatcher(
     ):
         raise NotImplementedError("headlong has no forward-mode derivatives; pass tensors that carry no tangent")
     if torch_compat.is_watched():
+        if torch_compat.active_flop_registries():
+            flops.register()
         return True
     for tensor in tensors:
         if (

@@ -16,6 +16,7 @@ from tests.oracle import assert_gradients_match, assert_matches
 PATIENCE = timedelta(seconds=90)  # after which a hang is an error
 
 GROUPS = {}  # in each of four processes, by the number of ranks
+MESHES = {}  # likewise, by the number of dimensions
 
 
 @contextmanager

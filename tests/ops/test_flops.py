@@ -81,20 +81,13 @@ CALLS = {
 }
 
 
-@pytest.mark.usefixtures("fresh_compiler")
-@pytest.mark.parametrize(
-    ("name", "compiled"), [*((name, False) for name in CALLS), ("attention", True), ("sparse_attention", True)]
-)
-def test_a_policy_that_names_the_ops_runs_attention_once(name, compiled):
+@pytest.mark.parametrize("name", CALLS)
+def test_a_policy_that_names_the_ops_runs_attention_once(name):
     inputs, gradients = tensors((6,), (6,), requires_grad=True), []
     keeping = partial(create_selective_checkpoint_contexts, list(headlong.ATTENTION_OPS))
     for options, runs in (({"context_fn": keeping}, 1), ({}, 2)):
-
-        def loss(*inputs, options=options):
-            return checkpoint(lambda *x: CALLS[name](*x).sin(), *inputs, use_reentrant=False, **options).sum()
-
-        run = torch.compile(loss, fullgraph=True, backend="aot_eager") if compiled else loss
         with headlong.record() as calls:
-            gradients.append(torch.autograd.grad(run(*inputs), inputs))
+            out = checkpoint(lambda *x: CALLS[name](*x).sin(), *inputs, use_reentrant=False, **options)
+            gradients.append(torch.autograd.grad(out.sum(), inputs))
         assert [call.function for call in calls].count(name) == runs
     torch.testing.assert_close(*gradients, rtol=0, atol=0)

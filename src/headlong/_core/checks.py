@@ -25,6 +25,11 @@ def wrong_type(name: str, value: object, wanted: str) -> TypeError:
     return TypeError(f"{name} has type {module}{kind.__name__}; it must be {wanted}")
 
 
+def is_dtensor(value: object) -> bool:
+    """Ask without importing `torch.distributed.tensor`, which is slow."""
+    return type(value) not in PLAIN_TYPES and isinstance(value, Tensor) and hasattr(value, "device_mesh")
+
+
 def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype], device: torch.device | None = None) -> Tensor:
     if not isinstance(value, Tensor):
         raise wrong_type(name, value, "a tensor")
@@ -43,6 +48,11 @@ def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype], device
 def check_allocated(name: str, tensor: Tensor) -> None:
     """FSDP frees a tensor by resizing its storage to 0. A kernel that read it would take the CUDA context down."""
     if type(tensor) not in PLAIN_TYPES:  # checked again when the op runs
+        if is_dtensor(tensor):
+            raise TypeError(
+                f"{name} is a DTensor; it must be an ordinary tensor, such as to_local() gives. DTensors may "
+                "only be arguments of a differentiable function whose first argument is one"
+            )
         return
     try:
         freed = tensor.untyped_storage().nbytes() == 0

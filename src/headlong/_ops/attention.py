@@ -12,7 +12,7 @@ from headlong._core.calls import BackwardCall
 from headlong._core.limits import FLOAT_DTYPES, FP8_DTYPES, lse_dtype
 from headlong._core.records import Quantized, check_data
 from headlong._core.spec import KV, NO_SCALES, Arguments, Mask, Scale, Scales, Score, Sequences, Spec, Window, flatten
-from headlong._ops import backward, collisions, dtypes, forward
+from headlong._ops import backward, collisions, dtypes, forward, sharding
 from headlong._ops.launch_cache import Accesses, execute
 from headlong._ops.library import needs_dispatcher
 from headlong._ops.out import check_out, deliver, writes_directly
@@ -25,6 +25,8 @@ _ACCESSES = Accesses(written=("out",), read=("q", "k", "v"))
 
 
 def _attention(arguments: Arguments) -> Any:
+    if type(arguments["q"]) is not Tensor and checks.is_dtensor(arguments["q"]):
+        return sharding.attention(_attention, arguments)
     if arguments["score_mod"] is not None or arguments.get("mask") is not None:
         arguments = flex.traced(arguments)
     if (given := arguments.get("out")) is None:
@@ -211,6 +213,8 @@ def _in_full(arguments: Arguments, plain: bool) -> tuple[Any, ...]:
     call = describe_attention(arguments)
     if plain and call.score.dropout_p == 0:
         return forward.run(call)
+    if "dropout_seed" in arguments:  # a shard's
+        call = call._replace(score=call.score._replace(dropout_seed=arguments["dropout_seed"]))
     if call.uses_fp8:
         with torch.no_grad():  # scales may be parameters
             return forward.attend(call)

@@ -32,7 +32,7 @@ _CAPTURED = [place for place, name in enumerate(leaves(Spec)) if name.startswith
 
 def attend(call: Spec) -> tuple[Any, ...]:
     """Return the output, the LSE and a `Repeat`."""
-    if call.score.dropout_p > 0:
+    if call.score.dropout_p > 0 and call.score.dropout_seed is None:
         call = with_seed(call)
     values = flatten(call)
     inputs: tuple[Tensor | None, ...] = call.q, call.kv.k, call.kv.v, call.score.bias, call.score.sinks

@@ -8,11 +8,14 @@ from torch import Tensor
 from headlong._backends.selection import select
 from headlong._core.spec import Arguments, Spec, flatten
 from headlong._ops import sparse
-from headlong._ops.attention import attention, describe_attention
+from headlong._ops.attention import _attention, attention, describe_attention
 from headlong._ops.backward import differentiate
 from headlong._ops.forward import forward_op
 from headlong._ops.paged import describe_paged, paged_attention
 from headlong._ops.seeds import draw_seed as draw_seed
+from headlong._ops.sharding import PER_SCORE as PER_SCORE
+from headlong._ops.sharding import Axes as Axes
+from headlong._ops.sharding import Sharding as Sharding
 from headlong._ops.values import check_values
 
 _ATTENTION_DEFAULTS = {**(attention.__kwdefaults__ or {}), "return_lse": True}
@@ -23,6 +26,11 @@ def check_attention(arguments: Arguments) -> Spec:
     call = describe_attention({**_ATTENTION_DEFAULTS, **arguments})
     select("forward", call)  # a forced back end may decline
     return call
+
+
+def attention_with_seed(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+    """Run `attention`, with a `dropout_seed` from `Sharding.seed` among the options."""
+    return _attention({"q": q, "k": k, "v": v, **_ATTENTION_DEFAULTS, "return_lse": False, **options})
 
 
 def check_paged(arguments: Arguments) -> None:

@@ -12,6 +12,7 @@ from headlong._core import checks
 from headlong._core.calls import MergeCall
 from headlong._core.limits import FLOAT_DTYPES, MAX_VALUE_DIM
 from headlong._core.spec import Arguments
+from headlong._ops import sharding
 from headlong._ops.launch_cache import execute, for_op
 from headlong._ops.library import define_op, needs_dispatcher, with_func_gradients
 from headlong._ops.signatures import implemented_by
@@ -34,6 +35,8 @@ def merge_states(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor
 
 
 def _in_full(arguments: Arguments, plain: bool) -> tuple[Any, ...]:
+    if not plain and isinstance(outs := arguments["outs"], (list, tuple)) and outs and checks.is_dtensor(outs[0]):
+        return *sharding.merge_states(lambda local: execute(local, _in_full), arguments), None
     call = describe_merge(arguments)
     tensors = *call.outs, *call.lses
     return (*_flat_op(*tensors, call.backend), None) if not plain and needs_dispatcher(tensors) else _run(call)

@@ -16,7 +16,7 @@ from headlong._core.calls import Repeat, RotateBackwardCall, RotateCall, Rotatio
 from headlong._core.limits import FP8_DTYPES, MAX_HEAD_DIM, MAX_LENGTH
 from headlong._core.records import QKNorm, Quantized, Rope, check_data, data_of
 from headlong._core.spec import Arguments, flatten, unflatten
-from headlong._ops import dtypes
+from headlong._ops import dtypes, sharding
 from headlong._ops.launch_cache import execute, for_op, through_view
 from headlong._ops.library import define_backward_op, define_op, needs_dispatcher, with_gradients
 from headlong._ops.signatures import implemented_by
@@ -48,6 +48,8 @@ def qk_norm_rope(
 
 
 def _in_full(arguments: Arguments, plain: bool) -> tuple[Any, ...]:
+    if not plain and checks.is_dtensor(arguments["q"]):
+        return *sharding.qk_norm_rope(lambda local: execute(local, _in_full), arguments), None
     call = describe_rotate(arguments)
     q, k = data_of(arguments["q"]), data_of(arguments["k"])
     if q.dtype in FP8_DTYPES or k.dtype in FP8_DTYPES:

@@ -15,7 +15,7 @@ from headlong._core.limits import FLOAT_DTYPES, FP8_DTYPES, INDEX_DTYPES, MAX_FA
 from headlong._core.records import LatentCache, Quantized, check_data
 from headlong._core.sparse import LATENT_VALUE_DIM, SparseBackwardCall, SparseCall
 from headlong._core.spec import KV, NO_SCALES, Arguments, Scales, check_heads, flatten, leaves
-from headlong._ops import collisions, dtypes, forward, queries
+from headlong._ops import collisions, dtypes, forward, queries, sharding
 from headlong._ops.backward import cast_for_backward
 from headlong._ops.launch_cache import Accesses, execute, for_op, through_view
 from headlong._ops.library import define_backward_op, define_op, define_traced_op, needs_dispatcher, with_gradients
@@ -40,6 +40,8 @@ def attend(arguments: Arguments) -> tuple[Any, ...]:
 
 
 def _sparse_attention(arguments: Arguments) -> Any:
+    if type(q := arguments["q"]) is not Tensor and checks.is_dtensor(q[0] if queries.is_pair(q) and q else q):
+        return sharding.sparse_attention(_sparse_attention, arguments)
     out, lse, _ = attend(arguments)
     return (out, lse) if arguments["return_lse"] else out
 

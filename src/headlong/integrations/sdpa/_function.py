@@ -11,6 +11,7 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 from headlong import attention, varlen_attention
 from headlong._core import checks
 from headlong._core.limits import FLOAT_DTYPES
+from headlong._ops import internal
 from headlong.integrations._conventions import on_host
 
 
@@ -48,12 +49,36 @@ def scaled_dot_product_attention(
     tensors = {"query": query, "key": key, "value": value}
     if any(isinstance(tensor, Tensor) and tensor.is_nested for tensor in tensors.values()):
         return _attend_jagged(tensors, attn_mask, enable_gqa, options)
+    if type(query) is not Tensor and checks.is_dtensor(query):
+        return _attend_shards(tensors, attn_mask, enable_gqa, options)
+    return _attend_strided(tensors, attn_mask, enable_gqa, options)
 
+
+def _attend_shards(tensors: dict[str, Any], attn_mask: Any, enable_gqa: bool, options: dict[str, Any]) -> Tensor:
+    """Run `DTensor`s, `[B, H, S, D]` each, as this rank's sequences and heads."""
+    for name, tensor in tensors.items():
+        if checks.is_dtensor(tensor) and tensor.dim() != 4:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}; a DTensor must be [batch, heads, length, dim]")
+    axes = internal.PER_SCORE
+    sharding = internal.Sharding("query", tensors["query"], axes)
+    local = {name: sharding.operand(name, x, axes._replace(grouped=enable_gqa)) for name, x in tensors.items()}
+    if not isinstance(attn_mask, CausalBias):
+        attn_mask = sharding.local("attn_mask", attn_mask, axes)
+    if checks.check_number("dropout_p", options["dropout_p"], 0, 1) > 0:
+        options["dropout_seed"] = sharding.seed(local["query"].device)
+    out: Tensor = sharding.result(_attend_strided(local, attn_mask, enable_gqa, options), axes)
+    return out
+
+
+def _attend_strided(
+    tensors: dict[str, Tensor], attn_mask: Tensor | None, enable_gqa: bool, options: dict[str, Any]
+) -> Tensor:
+    query, key, value = tensors.values()
     leading = _check_tensors(tensors, enable_gqa)
     queries, keys = query.shape[-2], key.shape[-2]
     options["q_offset"] = 0
     if isinstance(attn_mask, CausalBias):
-        options |= {"causal": True, "q_offset": _offset_of(attn_mask, is_causal, queries, keys)}
+        options |= {"causal": True, "q_offset": _offset_of(attn_mask, options["causal"], queries, keys)}
         attn_mask = None
     elif attn_mask is not None:
         checks.check_tensor("attn_mask", attn_mask, (torch.bool, *FLOAT_DTYPES), query.device)
@@ -81,7 +106,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[
     if len(batch) == 1:
         if mask is not None:
             options = options | {"mask" if mask.dtype == torch.bool else "bias": mask}
-        out: Tensor = attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options)
+        function: Any = internal.attention_with_seed if "dropout_seed" in options else attention
+        out: Tensor = function(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options)
         return out.transpose(1, 2)
 
     if mask is not None and any(size != 1 for size in mask.shape[:-3]):

@@ -68,7 +68,13 @@ def test_split_sums_are_right_and_repeat(backend, case, launches, monkeypatch):
 
 
 @pytest.mark.only_on("triton")
-@pytest.mark.parametrize("kept", list(itertools.product((False, True), repeat=3)), ids=str)
+@pytest.mark.parametrize(
+    "kept",
+    [  # the four that are always interpreted hold every pair of choices
+        pytest.param(kept, marks=[pytest.mark.slow_to_interpret] * (sum(kept) % 2), id=str(kept))
+        for kept in itertools.product((False, True), repeat=3)
+    ],
+)
 def test_a_bias_broadcast_along_any_axes(backend, kept, launches):
     # The interpreter is slow, so there only one axis has a second tile.
     queries, keys = (70, 70) if backend.device == "cuda" else (5, 70) if kept[2] else (70, 5)

@@ -77,6 +77,7 @@ WIDE = [
 ]
 
 
+@pytest.mark.slow_to_interpret
 @pytest.mark.only_on("triton")
 @pytest.mark.parametrize("case", WIDE, ids=lambda case: case.name)
 def test_runs_within_a_64_kb_budget(backend, case, launches, monkeypatch):

@@ -9,9 +9,8 @@ from headlong._core.latent import LAYOUTS
 from headlong._core.limits import FP8_DTYPES, lse_dtype
 from headlong._core.spec import NO_SCALES, Scales, new_lse
 
-# The bytes a token of the two layouts of a `LatentCache`, and the head dim that each stands for.
-V32_BYTES, V4_BYTES = 656, 584
-LATENT_HEAD_DIMS = {size: layout.head_dim for size, layout in LAYOUTS.items()}
+V32_BYTES = 656  # a token, in DeepSeek-V3.2's layout of a `LatentCache`
+LATENT_HEAD_DIMS = {size: layout.head_dim for size, layout in LAYOUTS.items()}  # by the bytes a token
 LATENT_VALUE_DIM = 512
 
 

@@ -24,11 +24,14 @@ def check_out(value: object, dtypes: Sequence[torch.dtype], q: Tensor, kv: KV, s
 
 def writes_directly(call: Spec, out: Tensor) -> bool:
     """Say whether a kernel can write to the caller's `out`, which is known not to overlap a cache."""
-    if not out.is_contiguous() or out.data_ptr() % 16 or overlap(out, call.q):
+    return is_writable_beside(out, call.q, call.q_rope, *(() if call.kv.paged else (call.k, call.v)))
+
+
+def is_writable_beside(out: Tensor, *inputs: Tensor | None) -> bool:
+    """Say whether a kernel that reads `inputs` can write to `out`."""
+    if not out.is_contiguous() or out.data_ptr() % 16:
         return False
-    if call.q_rope is not None and overlap(out, call.q_rope):
-        return False
-    return call.kv.paged or not (overlap(out, call.k) or overlap(out, call.v))
+    return not any(tensor is not None and overlap(out, tensor) for tensor in inputs)
 
 
 def deliver(outcome: Sequence[Any], out: Tensor | None, kv: KV, scales: Scales = NO_SCALES) -> Sequence[Any]:

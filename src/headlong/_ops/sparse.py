@@ -19,8 +19,8 @@ from headlong._ops import collisions, dtypes, forward, queries, sharding
 from headlong._ops.backward import cast_for_backward
 from headlong._ops.launch_cache import Accesses, execute, for_op, through_view
 from headlong._ops.library import define_backward_op, define_op, define_traced_op, needs_dispatcher, with_gradients
-from headlong._ops.out import deliver
-from headlong._ops.overlap import first_column, overlap
+from headlong._ops.out import deliver, is_writable_beside
+from headlong._ops.overlap import first_column
 from headlong._ops.shared_values import SliceWatch, are_first_columns
 from headlong._ops.signatures import implemented_by
 from headlong._ops.values import check_sparse_values
@@ -192,10 +192,7 @@ def as_pools(call: SparseCall, cast: dtypes.Cast = dtypes.cast) -> SparseCall:
 
 def writes_directly(call: SparseCall, out: Tensor) -> bool:
     """Say whether a kernel can write to the caller's `out`."""
-    inputs = call.q, call.q_rope, call.k, call.v
-    return (
-        out.is_contiguous() and not out.data_ptr() % 16 and not any(x is not None and overlap(out, x) for x in inputs)
-    )
+    return is_writable_beside(out, call.q, call.q_rope, call.k, call.v)
 
 
 def _in_full(arguments: Arguments, plain: bool) -> Sequence[Any]:

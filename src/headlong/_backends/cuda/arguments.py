@@ -71,6 +71,12 @@ def index_table(tensor: Tensor | None) -> Fields | None:
     return {"data": tensor, "stride": tensor.stride(-1) * size * (tensor.shape[-1] > 1), "is_int64": size == 8}
 
 
+def list_strides(indices: Tensor) -> Fields:
+    """In bytes, between the lists of a sparse call's `[T, Hkv or 1, K]`."""
+    token, head, _ = (stride * indices.itemsize for stride in indices.stride())
+    return dict(token_stride=token, head_stride=head * (indices.shape[1] > 1))
+
+
 def is_narrow(tensor: Tensor | None) -> bool:
     """Say whether an index tensor's neighbouring entries are less than 2 GiB apart."""
     return tensor is None or tensor.stride(-1) * tensor.itemsize < 2**31 or tensor.shape[-1] <= 1
@@ -99,10 +105,11 @@ def decline(kernel: Kernel, call: Spec, sizes: Mapping[str, int] = {}) -> str | 
         sizes["keys under a mask"] = kv.capacity
     if (reason := kernel.decline(q, kv.k, kv.v, features=call.features(), sizes=sizes)) is not None:
         return reason
-    for tensor in (*call.sequences.index_tensors().values(), kv.block_table, call.mask.ranges, *call.blocks[:4]):
-        if tensor is not None and not is_narrow(tensor):
-            return "it needs index tensors whose entries are less than 2 GiB apart"
-    return None
+    return decline_indices(*call.sequences.index_tensors().values(), kv.block_table, call.mask.ranges, *call.blocks[:4])
+
+
+def decline_indices(*tensors: Tensor | None) -> str | None:
+    return None if all(map(is_narrow, tensors)) else "it needs index tensors whose entries are less than 2 GiB apart"
 
 
 class Problem:

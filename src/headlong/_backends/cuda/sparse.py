@@ -25,8 +25,8 @@ def decline(call: SparseCall) -> str | None:
         return reason
     if k.numel() and not aligned:
         return "it needs keys and values whose rows are contiguous and 16-byte aligned"
-    if not (arguments.is_narrow(call.indices) and arguments.is_narrow(call.counts)):
-        return "it needs index tensors whose entries are less than 2 GiB apart"
+    if (reason := arguments.decline_indices(call.indices, call.counts)) is not None:
+        return reason
     if max(k.shape[:2].numel(), call.indices.shape[-1]) > MAX_LENGTH:
         return f"it serves at most {MAX_LENGTH} rows of k, and as many entries a query"
     return None
@@ -34,20 +34,19 @@ def decline(call: SparseCall) -> str | None:
 
 def plan(call: SparseCall) -> Plan:
     spec = _spec(call)
-    joins = call.q_rope is not None and not wide.takes_pair(spec)
-    return wide.plan(spec, _indexed(call))._replace(copies=(JOINED_Q,) if joins else arguments.query_copies(spec))
+    copies = (JOINED_Q,) if _joins(spec) else arguments.query_copies(spec)
+    return wide.plan(spec, _indexed(call))._replace(copies=copies)
 
 
 def run(call: SparseCall, out: Tensor, lse: Tensor | None, largest: Tensor | None) -> Repeat:
     program, spec, indices = Program(call.device), _spec(call), call.indices
     keys = dict(
         entries=arguments.index_table(indices if indices.numel() else None),
-        token_stride=indices.stride(0) * indices.itemsize,
-        head_stride=indices.stride(1) * indices.itemsize * (indices.shape[1] > 1),
+        **arguments.list_strides(indices),
         counts=arguments.index_table(call.counts),
         slots=call.k.shape[:2].numel(),
     )
-    problem = arguments.Problem(spec if call.q_rope is None or wide.takes_pair(spec) else spec.joined(), out, None)
+    problem = arguments.Problem(spec.joined() if _joins(spec) else spec, out, None)
     wide.add(program, problem, 0, _indexed(call), keys, dict(lse=lse, largest=largest, flash_mla=call.flash_mla))
     resizable = 2 * call.q.shape[:2].numel() <= registry.WIDE.limits["rows"]
     return program.run((lambda rows, batch: (1, rows)) if resizable else None)
@@ -56,6 +55,10 @@ def run(call: SparseCall, out: Tensor, lse: Tensor | None, largest: Tensor | Non
 def _spec(call: SparseCall) -> Spec:
     parts = KV(call.k, call.v, paged=True), Sequences(), Mask(), Score(call.scale, sinks=call.sinks), call.scales
     return Spec(call.q, *parts, call.out_dtype, False, call.backend, call.batch_invariant, q_rope=call.q_rope)
+
+
+def _joins(spec: Spec) -> bool:
+    return spec.q_rope is not None and not wide.takes_pair(spec)
 
 
 def _indexed(call: SparseCall) -> wide.Indexed:

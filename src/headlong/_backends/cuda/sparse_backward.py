@@ -21,9 +21,7 @@ def decline(call: SparseBackwardCall) -> str | None:
         return f"{kernel.name} serves head dims of 576/512 and 512/512, not {k.shape[-1]}/{v.shape[-1]}"
     if not (call.folds_dv or arguments.starts_with(k, v)):
         return f"{kernel.name} needs v to be a view of k's first columns"
-    if not (arguments.is_narrow(forward.indices) and arguments.is_narrow(forward.counts)):
-        return "it needs index tensors whose entries are less than 2 GiB apart"
-    return None
+    return arguments.decline_indices(forward.indices, forward.counts)
 
 
 def plan(call: SparseBackwardCall) -> Plan:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from headlong._backends.cuda import registry
-from headlong._backends.cuda.arguments import Fields, divisor, heads, index_table, readable
+from headlong._backends.cuda.arguments import Fields, divisor, heads, index_table, list_strides, readable
 from headlong._backends.cuda.jit import tensor_maps
 from headlong._backends.cuda.jit.program import Mapped, Program
 from headlong._backends.cuda.jit.source import Constants, Source
@@ -163,8 +163,7 @@ def _inputs(call: SparseBackwardCall) -> Fields:
     indices, k = call.forward.indices, call.forward.k
     return dict(
         indices=index_table(indices),
-        token_stride=indices.stride(0) * indices.itemsize,
-        head_stride=indices.stride(1) * indices.itemsize * (indices.shape[1] > 1),
+        **list_strides(indices),
         counts=index_table(call.forward.counts),
         entries=indices.shape[2],
         slots=k.shape[0] * k.shape[1],

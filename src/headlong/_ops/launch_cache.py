@@ -94,8 +94,10 @@ def execute(arguments: Any, in_full: _InFull, accesses: Accesses = _NO_WRITES, t
     if not first.is_cuda or (recording and not trains and first.requires_grad):
         return in_full(arguments, False)[:-1]
 
-    for survey in _surveys.get(in_full, ()):
+    for survey in (surveys := _surveys.get(in_full, ())):
         if signature := survey(values):
+            if survey is not surveys[0]:  # the latest goes first
+                _surveys[in_full] = (survey, *(other for other in surveys if other is not survey))
             break
     else:
         if not (signature := _survey_anew(arguments, values, in_full, accesses)):

@@ -49,6 +49,27 @@ def test_huge_scores(backend, dtype):
             assert lse.item() == pytest.approx(scale * 64 * value**2 + math.log(keys), rel=1e-6, abs=1e-6)
 
 
+LONE_KEYS = [
+    Case("plain", 150, 150),
+    Case("capped_with_a_bias", 49, 80, {"softcap": 2.0, "bias": (4, 49, 80)}),
+    Case("steep", 150, 150, {"scale": 8.0}, large=True),
+    Case("steep_in_fp16", 150, 150, {"scale": 8.0}, dtype=torch.float16, large=True),
+    Case("short", 16, 16, batch=200, large=True),
+    Case("few_queries", 4, 600, {"scale": 2.0}, large=True),
+    Case("a_turn", 40, 4000, {"scale": 2.0}, large=True),
+    Case("wide", 70, 70, {"scale": 1.0}, dims=(512, 512), large=True),
+]
+
+
+@pytest.mark.parametrize("case", LONE_KEYS, ids=lambda case: case.name)
+def test_a_lone_key_s_value_comes_back_whole_in_fp32(backend, case):
+    """The gradients of q and k are then 0 by cancellation, so any error in the output would be all of them."""
+    arguments = case.build(backend.device, backend.dtype) | {"window": 1, "out_dtype": torch.float32}
+    q, v = arguments["q"], arguments["v"]
+    values = v[:, -q.shape[1] :].repeat_interleave(q.shape[2] // v.shape[2], 2).float()
+    torch.testing.assert_close(attend(**arguments), values, rtol=2**-23, atol=0)
+
+
 def test_a_long_sum_loses_nothing(backend):
     keys = 131072 if backend.device == "cuda" else 2304
     v = torch.ones(1, keys, 1, 64, dtype=backend.dtype, device=backend.device)

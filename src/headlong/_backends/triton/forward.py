@@ -119,8 +119,10 @@ class ForwardPass(NamedTuple):
         unit = 1.0 if "largest" in numbers else score_unit(call)
         if scales.v.dynamic:  # the values may be of any size
             scale, shift = sum_scale(torch.float32), 0
-        else:  # scores in natural units need all their digits, which a shift would cost them
-            scale, shift = (scale, 0) if unit == 1 else (1.0, round(math.log2(scale)))
+        elif unit == 1 or call.out_dtype == torch.float32 != call.q.dtype:
+            shift = 0  # which would cost the scores digits that natural units need, and that such an output shows
+        else:
+            scale, shift = 1.0, round(math.log2(scale))
         factors = dropout.rescale * scales.v.factor / scale, scale_view(scales.v)
         results = Results(out, lse, head_view(call.score.sinks), *factors, *divisors)
         results = results._replace(**numbers) if numbers else results

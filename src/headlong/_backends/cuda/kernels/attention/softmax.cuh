@@ -22,6 +22,14 @@ constexpr float SMALLEST_SCALE = 1e-30f;  // gives a uniform P as 0 does, and ke
 
 DEVICE constexpr float power_of_two(int exponent) { return exponent < 0 ? 1.0f / (1 << -exponent) : 1 << exponent; }
 
+// The score that sets a running max should get P = 2^SHIFT, but its `exponent` has been rounded. This is what P then
+// has too much. Rounding to 16 bits takes that off for P·V, so it must come off the row's sum too: otherwise a lone
+// key's value comes back 2^-20 off, which the cancellation in the backward pass would show.
+template <int SHIFT>
+DEVICE float excess_of_p(float exponent) {
+  return fabsf(exponent - SHIFT) < 0x1p-12f ? fast_exp2(exponent) - power_of_two(SHIFT) : 0;
+}
+
 // The next three functions take one of a thread's two wgmma accumulator rows.
 
 // The largest of `first` and this lane's scores, unless all are negative: then it is the smallest. Floats that are not

@@ -275,8 +275,8 @@ class Consumer : public ConsumerBase<Shared> {
   DEVICE void finish_tile() {
     float factors[2], sizes[2] = {IN_UNITS ? units.sizes[0] : 1, IN_UNITS ? units.sizes[1] : 1};  // of `output`'s rows
     if constexpr (MAX_OF_ROWS) softmax.adopt_row_max(sizes, softmax_scale());
-    const float scale = UNBOUNDED ? 1 : softmax_scale();
-    RowSum rows[2] = {softmax.finalise(0, scale), softmax.finalise(1, scale)};
+    const float scale = softmax_scale(), unit = UNBOUNDED ? 1 : scale;
+    RowSum rows[2] = {softmax.finalise(0, scale, unit), softmax.finalise(1, scale, unit)};
     if constexpr (MAX_OF_HEADS) send_largest(softmax, UNBOUNDED ? 1 : scale * LN_2);
     if constexpr (PAGED) shared.pages_checked.wait(tile % 2);
     const Validity validity = PAGED && shared.has_invalid_page ? Validity::bad : work().validity;

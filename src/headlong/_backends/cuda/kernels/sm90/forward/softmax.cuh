@@ -68,7 +68,7 @@ class Softmax {
     needs_rescale = false;
 #pragma unroll
     for (int index = 0; index < SIZE; index++) {
-      scores[index] = fast_exp2(fmaf(scores[index], scales[index], __fsub_rn(SHIFT, exponent[row_half(index)])));
+      scores[index] = fast_exp2(shifted(scores[index], scales[index], exponent[row_half(index)]));
     }
     return true;
   }
@@ -111,10 +111,13 @@ class Softmax {
 
   DEVICE float own_sum(int half) const { return row_sum[half]; }
 
-  // The sum is that of P without its shift.
-  DEVICE RowSum finalise(int half, float scale) const {
+  // The sum is that of P without its shift, and the exponent is the running max times `unit`.
+  DEVICE RowSum finalise(int half, float scale, float unit) const {
+    const float exponent = row_max[half] * scale;
+    const float excess =
+        fabsf(exponent) < LARGE_EXPONENT ? excess_of_p<SHIFT>(shifted(row_max[half], scale, exponent)) : 0;
     const float pair = row_sum[half] + __shfl_xor_sync(ALL_LANES, row_sum[half], 1);
-    return {row_max[half] * scale, (pair + __shfl_xor_sync(ALL_LANES, pair, 2)) * power_of_two(-SHIFT)};
+    return {row_max[half] * unit, (pair + __shfl_xor_sync(ALL_LANES, pair, 2) - excess) * power_of_two(-SHIFT)};
   }
 
   // Keeps a segment's output, running maxima and row sums for the next.
@@ -186,12 +189,16 @@ class Softmax {
     choose_exponents(scores, exponent, scale);
   }
 
+  // The logarithm of P.
+  static DEVICE float shifted(float score, float scale, float exponent) {
+    return fmaf(score, scale, SHIFT == 0 ? -exponent : __fsub_rn(SHIFT, exponent));
+  }
+
   template <int SIZE>
   static DEVICE void compute_p(float (&scores)[SIZE], const float (&exponent)[2], float scale) {
 #pragma unroll
     for (int index = 0; index < SIZE; index++) {
-      const float own = exponent[row_half(index)];
-      scores[index] = fast_exp2(fmaf(scores[index], scale, SHIFT == 0 ? -own : __fsub_rn(SHIFT, own)));
+      scores[index] = fast_exp2(shifted(scores[index], scale, exponent[row_half(index)]));
     }
   }
 

@@ -161,9 +161,10 @@ class ScoreWarpgroup : public ConsumerBase<Shared> {
   // Stores what is known of the rows, and sends the factors for their output.
   DEVICE void finish_tile() {
     float factors[2] = {1, 1};
-    if constexpr (MAX_OF_ROWS) softmax.adopt_row_max(factors, softmax_scale());
-    RowSum rows[2] = {softmax.finalise(0, softmax_scale()), softmax.finalise(1, softmax_scale())};
-    if constexpr (MAX_OF_HEADS) send_largest(softmax, softmax_scale() * LN_2);
+    const float scale = softmax_scale();
+    if constexpr (MAX_OF_ROWS) softmax.adopt_row_max(factors, scale);
+    RowSum rows[2] = {softmax.finalise(0, scale, scale), softmax.finalise(1, scale, scale)};
+    if constexpr (MAX_OF_HEADS) send_largest(softmax, scale * LN_2);
     bool bad = work().validity == Validity::bad;
     if constexpr (INDEXED) {
       bad |= has_invalid_entry && !arguments.row_results->flash_mla;

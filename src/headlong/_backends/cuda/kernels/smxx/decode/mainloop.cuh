@@ -216,7 +216,8 @@ class Attention {
 #pragma unroll
       for (int index = 0; index < FRAGMENTS * 2; index++) {
         State& state = states[index / 2][index % 2];
-        const float change = raise(state.softmax.row_max, scores, index / 2, index % 2, SUM_SHIFT, SUM_LIMIT);
+        const float tile_max = row_maximum(scores, index / 2, index % 2);
+        const float change = raise(state.softmax.row_max, tile_max, SUM_SHIFT, SUM_LIMIT);
         state.softmax.sum *= fast_exp2(change);
         state.unit = fmaxf(state.unit + change, NO_MAX);
       }
@@ -286,11 +287,8 @@ class Attention {
     });
   }
 
-  // If one of a row's scores lies more than `limit` above `row_max`, moves that to `shift` below the largest. Returns
-  // the old value less the new.
   template <int COUNT>
-  static DEVICE float raise(float& row_max, const float (&scores)[COUNT][FRAGMENTS][4], int fragment, int side,
-                            float shift, float limit) {
+  static DEVICE float row_maximum(const float (&scores)[COUNT][FRAGMENTS][4], int fragment, int side) {
     float tile_max = -infinity();
 #pragma unroll
     for (const auto& buffer : scores)
@@ -298,6 +296,12 @@ class Attention {
 #pragma unroll
     for (int distance = 4; distance < 32; distance *= 2)
       tile_max = fmaxf(tile_max, __shfl_xor_sync(ALL_LANES, tile_max, distance));
+    return tile_max;
+  }
+
+  // If `tile_max` lies more than `limit` above `row_max`, moves that to `shift` below it. Returns the old value less
+  // the new.
+  static DEVICE float raise(float& row_max, float tile_max, float shift, float limit) {
     // Rounded toward the score, so that even a huge one gets a P between 1 and 2^shift.
     const float raised = shift > 0 ? __fadd_ru(tile_max, -shift) : __fadd_rd(tile_max, -shift), old = row_max;
     row_max = tile_max - old > limit ? raised : old;
@@ -311,8 +315,12 @@ class Attention {
 #pragma unroll
       for (int side = 0; side < 2; side++) {
         State& state = states[fragment][side];
-        const float correction = fast_exp2(raise(state.reference(), scores, fragment, side, SHIFT, LIMIT));
-        if constexpr (!DYNAMIC_SCALES) state.softmax.sum = __fmul_rn(state.softmax.sum, correction);
+        const float tile_max = row_maximum(scores, fragment, side);
+        const float change = raise(state.reference(), tile_max, SHIFT, LIMIT), correction = fast_exp2(change);
+        if constexpr (!DYNAMIC_SCALES) {  // one of the row's lanes takes the excess off its part of the sum
+          const float excess = excess_of_p<int(SHIFT)>(tile_max - state.reference());
+          state.softmax.sum = fmaf(state.softmax.sum, correction, change != 0 && lane_index() < 4 ? -excess : 0);
+        }
 #pragma unroll
         for (auto& numbers : output[fragment]) numbers[side] *= correction, numbers[2 + side] *= correction;
       }

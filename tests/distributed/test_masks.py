@@ -72,6 +72,23 @@ def test_padding_and_other_documents_may_hold_anything(four_ranks, function, ind
     four_ranks(with_garbage, function, indices)
 
 
+def with_garbage_in_dout(function):
+    *tensors, dout = problem(**SIZES)
+    sinks = torch.zeros(12, dtype=dout.dtype, requires_grad=True)
+    leaves = [shard(x).requires_grad_() for x in tensors]
+    out = function(*leaves, cu_seqlens=torch.tensor([2, 11, 33]), sinks=sinks)
+    found, right = (
+        torch.autograd.grad(out, [*leaves, sinks], shard(each), retain_graph=True)
+        for each in (dout.index_fill(1, torch.tensor([0, 1, 33, 35]), math.nan), dout)
+    )
+    torch.testing.assert_close(found, right)
+
+
+@pytest.mark.parametrize("function", [ring_attention, ulysses_attention])
+def test_so_may_the_gradient_of_padding(four_ranks, function):
+    four_ranks(with_garbage_in_dout, function)
+
+
 def with_offsets_that_no_host_reads(function):
     q, k, v, _ = (shard(x) for x in problem(**SIZES))
     cases = [0, 9, 36], [0, 9, 37], [-1, 9, 36], [0, 20, 9], [0, 9, 2**32 + 36], [0, 9 + (dist.get_rank() == 2), 36]

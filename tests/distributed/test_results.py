@@ -83,6 +83,21 @@ def test_only_some_inputs_need_a_gradient(four_ranks, function):
     four_ranks(one_gradient_at_a_time, function)
 
 
+def with_lazy_tensors(function):
+    """The gradient of `sgn` is a ZeroTensor, which has no memory. A negated view's memory holds its negatives."""
+    q, k, v, _ = (shard(x).requires_grad_() for x in problem())
+    out = function(q, k, v, causal=True)
+    assert not any(gradient.any() for gradient in torch.autograd.grad(out.sgn().sum(), (q, k, v)))
+    assert torch.equal(function(q, torch._neg_view(-k), v, causal=True), out)
+    assert not function(q, k, torch._efficientzerotensor(v.shape, dtype=v.dtype)).any()
+    assert not unshard(torch._efficientzerotensor(v.shape)).any()
+
+
+@both
+def test_a_tensor_travels_by_its_values_and_not_its_memory(four_ranks, function):
+    four_ranks(with_lazy_tensors, function)
+
+
 def positions(length, layout):
     return shard(torch.arange(length), 0, layout=layout).tolist()
 

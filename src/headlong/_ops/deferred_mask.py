@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headlong._core.limits import lse_dtype
+from headlong._core.spec import new_lse
 from headlong._ops import dtypes, flops
 from headlong._ops.attention import attention, attention_backward
-from headlong._ops.forward import of_sinks
+from headlong._ops.forward import gradient_of_sinks
 
 
 class Groups(NamedTuple):
@@ -93,9 +93,7 @@ _backward = torch.library.custom_op(
 @_forward.register_fake
 def _new_outputs(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     flops.register()  # by which a compiler chooses what to recompute
-    batch, queries, heads, _ = q.shape
-    lse = q.new_empty(batch, heads, queries, dtype=lse_dtype(q.dtype))
-    return q.new_empty(batch, queries, heads, v.shape[-1]), lse
+    return q.new_empty(*q.shape[:-1], v.shape[-1]), new_lse(q)
 
 
 @_backward.register_fake
@@ -111,10 +109,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _differentiate(context: Any, dout: Tensor, unused: Tensor) -> tuple[Any, ...]:
     out, lse, q, k, v, sinks, *saved = context.saved_tensors
     tests, others = saved[5:], (*saved[:5], *context.numbers)
-    dsinks = None
-    if context.needs_input_grad[3]:
-        delta = (dout.to(lse.dtype) * out).sum(-1).transpose(1, 2)  # like the LSE, [B, H, Sq]
-        dsinks = of_sinks(sinks, lse, delta).sum((0, 2)).to(sinks.dtype)
+    dsinks = gradient_of_sinks(sinks, dout, out, lse) if context.needs_input_grad[3] else None
     gradients = _backward(q, k, v, sinks, tests, *others, dout, out, lse)
     return *gradients, dsinks, [None] * len(tests), *[None] * len(others)
 

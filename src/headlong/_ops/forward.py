@@ -167,6 +167,12 @@ def of_sinks(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
     return (weights * -delta).masked_fill(lse == -math.inf, 0)
 
 
+def gradient_of_sinks(sinks: Tensor, dout: Tensor, out: Tensor, lse: Tensor) -> Tensor:
+    """Return it for `[B, S, H, Dv]` results, where no kernel has given delta. Padding's `dout` may hold anything."""
+    delta = (dout.to(lse.dtype) * out).masked_fill(out == 0, 0).sum(-1).mT
+    return of_sinks(sinks, lse, delta).sum((0, 2)).to(sinks.dtype)
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, values: list[Any], *inputs: Tensor | None) -> Sequence[Tensor | None]:

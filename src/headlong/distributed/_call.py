@@ -59,7 +59,7 @@ class Inputs(NamedTuple):
 
 
 def describe(
-    function: str, arguments: Mapping[str, Any], group: ProcessGroup | None, layout: Layout | None, check: bool
+    function: str, group: ProcessGroup | None, layout: Layout | None, check: bool, **arguments: Any
 ) -> tuple[Settings, Inputs]:
     """Check this rank's arguments, and compare them with the other ranks'."""
     peers = Peers(group)
@@ -153,10 +153,3 @@ def as_in_forward(settings: Settings, device: torch.device) -> Iterator[None]:
     backend = nullcontext() if settings.backend is None else use_backend(settings.backend)
     with backend, torch.autocast(device.type, enabled=False):
         yield
-
-
-def gradient_of_sinks(sinks: Tensor, dout: Tensor, out: Tensor, lse: Tensor) -> Tensor:
-    """A sink is a key whose value is 0."""
-    p = (sinks.to(lse.dtype)[:, None] - lse).exp().masked_fill(lse == -math.inf, 0)  # [B, H, S]
-    delta = (dout.to(lse.dtype) * out).sum(-1).mT
-    return -(p * delta).sum((0, 2)).to(sinks.dtype)

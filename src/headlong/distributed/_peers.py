@@ -79,6 +79,12 @@ class Peers:
         """Return where a tensor of `device` must be to travel."""
         return torch.device("cpu") if self.libraries[device.type] == "gloo" else device
 
+    def _outgoing(self, tensor: Tensor) -> Tensor:
+        """Return the tensor with its values in contiguous memory, where it can travel."""
+        if torch_compat.is_zero_tensor(tensor):  # such as the gradient of `sgn`, which has no memory
+            tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        return tensor.resolve_conj().resolve_neg().contiguous().to(self._transfer_device(tensor.device))
+
     def exchange(
         self,
         outgoing: Sequence[Tensor],
@@ -95,7 +101,7 @@ class Peers:
             with never_saved():
                 dist.all_reduce(torch.zeros(1, dtype=torch.int32, device=via), group=self.group)
             _connected[self.group].add(via.type)
-        sent = [tensor.contiguous().to(via) for tensor in outgoing]
+        sent = [self._outgoing(tensor) for tensor in outgoing]
         received = [torch.empty(shape, dtype=dtype, device=via) for shape in shapes]
         operations = [
             dist.P2POp(operation, tensor, group=self.group, group_peer=peer)
@@ -110,7 +116,7 @@ class Peers:
 
     def all_to_all(self, parts: Tensor) -> Transfer:
         """Start to send `parts[r]` to each rank `r`. Row `r` of what arrives comes from rank `r`."""
-        sent = parts.contiguous().to(self._transfer_device(parts.device))
+        sent = self._outgoing(parts)
         received = torch.empty(sent.shape, dtype=sent.dtype, device=sent.device)
         works: list[Any] = []
         if sent.numel():
@@ -127,7 +133,7 @@ class Peers:
 
     def all_gather(self, tensor: Tensor) -> Sequence[Tensor]:
         with never_saved():  # also for `received`, since a checkpoint refuses a saved tensor that has been written
-            sent = tensor.resolve_conj().resolve_neg().contiguous().to(self._transfer_device(tensor.device))
+            sent = self._outgoing(tensor)
             received = sent.new_empty((self.size, *sent.shape))
             if sent.numel():
                 dist.all_gather([_bytes(row) for row in received], _bytes(sent), group=self.group)

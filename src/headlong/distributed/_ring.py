@@ -15,16 +15,9 @@ from torch.distributed import ProcessGroup
 from headlong import merge_states
 from headlong._core.limits import lse_dtype
 from headlong._core.spec import Window
+from headlong._ops.internal import gradient_of_sinks
 from headlong.distributed import _masks
-from headlong.distributed._call import (
-    Inputs,
-    Settings,
-    as_in_forward,
-    attend,
-    describe,
-    differentiate,
-    gradient_of_sinks,
-)
+from headlong.distributed._call import Inputs, Settings, as_in_forward, attend, describe, differentiate
 from headlong.distributed._layout import Layout
 from headlong.distributed._peers import Peers, Transfer, may_be_saved
 from headlong.distributed._schedule import Block, Geometry, Step, halves, schedule, size
@@ -67,12 +60,7 @@ def ring_attention(
         check: Compare the ranks' arguments first, so that a bad or differing one is an error on all of them. With
             NCCL alone that waits for the GPU. It must be the same on every rank.
     """
-    arguments = {
-        "q": q, "k": k, "v": v, "causal": causal, "window": window, "scale": scale, "softcap": softcap, "sinks": sinks,
-        "alibi_slopes": alibi_slopes, "dropout_p": dropout_p, "cu_seqlens": cu_seqlens, "key_ranges": key_ranges,
-        "deterministic": deterministic,
-    }  # fmt: skip
-    settings, inputs = describe("ring_attention", arguments, group, layout, check)
+    settings, inputs = describe("ring_attention", **locals())
     out: Tensor = _Ring.apply(settings, _geometry(settings, inputs, key_ranges), *inputs)
     return out
 

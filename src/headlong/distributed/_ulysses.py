@@ -8,15 +8,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from headlong._core.spec import Window
-from headlong.distributed._call import (
-    Inputs,
-    Settings,
-    as_in_forward,
-    attend,
-    describe,
-    differentiate,
-    gradient_of_sinks,
-)
+from headlong._ops.internal import gradient_of_sinks
+from headlong.distributed._call import Inputs, Settings, as_in_forward, attend, describe, differentiate
 from headlong.distributed._layout import Layout, assemble, chunks_of
 from headlong.distributed._masks import mask_options
 
@@ -45,12 +38,7 @@ def ulysses_attention(
 
     The number of q's heads must be a multiple of the number of ranks. There may be any number of KV heads.
     """
-    arguments = {
-        "q": q, "k": k, "v": v, "causal": causal, "window": window, "scale": scale, "softcap": softcap, "sinks": sinks,
-        "alibi_slopes": alibi_slopes, "dropout_p": dropout_p, "cu_seqlens": cu_seqlens, "key_ranges": key_ranges,
-        "deterministic": deterministic,
-    }  # fmt: skip
-    settings, inputs = describe("ulysses_attention", arguments, group, layout, check)
+    settings, inputs = describe("ulysses_attention", **locals())
     peers, by_head = settings.peers, (inputs.sinks, inputs.alibi_slopes)
     sinks, alibi_slopes = (None if each is None else each.chunk(peers.size, -1)[peers.rank] for each in by_head)
     if (key_ranges := inputs.key_ranges) is not None:

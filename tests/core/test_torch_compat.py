@@ -53,7 +53,7 @@ def test_no_other_module_uses_private_pytorch():
 def test_this_pytorch_has_every_name():
     assert len(NAMES) > 20
     missing = {name for name in NAMES if torch_compat.find(name) is None}
-    assert missing <= {"torch._C:_cuda_getCurrentRawStream"}  # which only a CUDA build has
+    assert missing <= {"torch._C:_cuda_getCurrentRawStream", "torch._C:_cuda_getDevice"}  # only in a CUDA build
 
 
 def test_no_name_counts_on_an_earlier_import():

@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 
 import pytest
-import torch
 
 from headlong._backends.cuda.jit import program
 from headlong._backends.cuda.jit.source import KERNEL_FOLDER
@@ -27,13 +26,12 @@ def fill_what_tma_writes(monkeypatch):
         out, lse = original(call, out)
         return out.fill_(math.nan), lse
 
-    def empty(*shape, original=torch.empty, **options):
-        tensor = original(*shape, **options)
-        return tensor.fill_(255) if tensor.dtype == torch.uint8 else tensor
+    def allocator(device, original=program.allocator):
+        return lambda *layout: original(device)(*layout).fill_(255)
 
     monkeypatch.setattr(gradients, "attend", attend)
     monkeypatch.setattr(Spec, "new_outputs", new_outputs)
-    monkeypatch.setattr(torch, "empty", empty)
+    monkeypatch.setattr(program, "allocator", allocator)
 
 
 @pytest.mark.only_on("cuda", "torch-cpu")

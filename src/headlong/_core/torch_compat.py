@@ -67,6 +67,25 @@ current_stream: Callable[[int], int] = find("torch._C:_cuda_getCurrentRawStream"
 )
 
 
+@functools.cache
+def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+    """Return an `empty_strided` for the device. Inductor's skips the dispatcher, but serves only the current GPU."""
+    quick, current = find("torch._C:_dynamo.guards._empty_strided_cuda"), find("torch._C:_cuda_getDevice")
+    index = device.index if device.type == "cuda" and quick and current else None
+
+    def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if index is not None and current() == index:
+            return quick(shape, strides, dtype)  # type: ignore[no-any-return]
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    return allocate
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """Return an `autograd.Function`'s `apply`, less the wrapper that looks for the tensors of `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+
+
 def autocast_disabled(device: torch.device) -> AbstractContextManager[Any]:
     guard = find("torch._C:_DisableAutocast")
     return guard() if guard else torch.autocast(device.type, enabled=False)

@@ -13,6 +13,7 @@ from headlong._core.calls import BackwardCall, Gradients
 from headlong._core.flattening import leaves
 from headlong._ops import dtypes, launch_cache
 from headlong._ops.library import define_backward_op, needs_dispatcher
+from headlong._ops.templates import Template
 from headlong._ops.values import check_values
 
 
@@ -33,10 +34,29 @@ def differentiate(
     forward: Sequence[Any], results: Sequence[Any], wants_dbias: bool, whole_rows: bool, wanted_captured: int = 0
 ) -> Gradients:
     """Take a flattened `Spec`, and `out`, `lse`, `dout` and `dlse`. Building the records would only cost host time."""
-    dtype = forward[0].dtype
-    own = *cast_for_backward(dtype, *results), dtype, wants_dbias, whole_rows, wanted_captured
-    dq, dk, dv, dbias, delta, dcaptured = _before_op([*forward, *own, torch.are_deterministic_algorithms_enabled()])
+    values = _flattened(forward, results, wants_dbias, whole_rows, wanted_captured)
+    dq, dk, dv, dbias, delta, dcaptured = _before_op(values)
     return Gradients(dq, dk, dv, dbias if wants_dbias else None, delta, dcaptured if wanted_captured else None)
+
+
+def of_qkv(saved: Sequence[Tensor], dout: Tensor, dlse: Tensor | None, template: Template) -> Sequence[Any]:
+    """Likewise from `out`, `lse` and a template's tensors, which make a shorter signature. It begins with dq, dk, dv.
+
+    Only a call that needs no cast is repeated.
+    """
+    arguments = *saved, dout, dlse, template, torch.are_deterministic_algorithms_enabled()
+    return launch_cache.execute(arguments, _template_in_full, _SAVED_KV)  # type: ignore[no-any-return]
+
+
+def _template_in_full(arguments: Sequence[Any], plain: bool) -> Sequence[Any]:
+    out, lse, *tensors, dout, dlse, template, _ = arguments
+    return _in_full(_flattened(template.filled(tensors), (out, lse, dout, dlse), False, True, 0), plain)
+
+
+def _flattened(forward: Sequence[Any], results: Sequence[Any], *wishes: int) -> list[Any]:
+    """Return a flattened `BackwardCall`, and then the setting that joins its signature."""
+    dtype = forward[0].dtype
+    return [*forward, *cast_for_backward(dtype, *results), dtype, *wishes, torch.are_deterministic_algorithms_enabled()]
 
 
 def run(call: BackwardCall) -> tuple[Any, ...]:
@@ -67,9 +87,15 @@ def through_op(values: Sequence[Any]) -> Any:
     return backward_op(*values) if needs_dispatcher(values, gradients=values[_DOUT : _DOUT + 2]) else None
 
 
+def _dispatch(values: Sequence[Any]) -> Any:
+    return through_op(values[:-1])
+
+
+_SAVED_KV = launch_cache.Accesses(shared=(3, 4))
 _DOUT = list(leaves(BackwardCall)).index("dout")  # and then dlse
 _cached = launch_cache.for_op(BackwardCall, run)
-_before_op = launch_cache.for_op(BackwardCall, run, dispatch=lambda values: through_op(values[:-1]))
+_before_op = launch_cache.for_op(BackwardCall, run, dispatch=_dispatch)
+_in_full = launch_cache.in_full_of(BackwardCall, run, _dispatch)
 
 
 def _run_or_repeat(values: Any) -> Any:

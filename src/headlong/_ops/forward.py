@@ -6,6 +6,7 @@ back end instead, which costs the host far less. Both save the same tensors and 
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -19,9 +20,10 @@ from headlong._core.flex import Captured
 from headlong._core.limits import FP8_DTYPES
 from headlong._core.spec import Spec
 from headlong._ops import dtypes, launch_cache
-from headlong._ops.backward import differentiate
-from headlong._ops.library import SIMPLE_TYPES, define_op, needs_dispatcher, with_gradients
+from headlong._ops.backward import differentiate, of_qkv
+from headlong._ops.library import define_op, needs_dispatcher, with_gradients
 from headlong._ops.seeds import draw_seed
+from headlong._ops.templates import Template, shared_template, split
 from headlong._ops.values import check_values
 
 # Places among the op's arguments.
@@ -29,7 +31,7 @@ from headlong._ops.values import check_values
     list(leaves(Spec)).index,
     ("q", "kv.k", "kv.v", "score.bias", "score.sinks", "score.dropout_seed", "out_dtype", "return_lse", "max_of"),
 )
-_DROPOUT_P, _SCORE_MOD = map(list(leaves(Spec)).index, ("score.dropout_p", "score.score_mod"))
+_SCORE_MOD = list(leaves(Spec)).index("score.score_mod")
 _CAPTURED = [place for place, name in enumerate(leaves(Spec)) if name.startswith("captured.")]
 _differentiable_of, _captured_of = itemgetter(*_DIFFERENTIABLE), itemgetter(*_CAPTURED)
 
@@ -46,23 +48,40 @@ def attend(call: Spec) -> tuple[Any, ...]:
     if not trains or (not torch.compiler.is_compiling() and torch_compat.is_jit_tracing()):
         call = with_seed(call)
         return (*through_op(values), None) if needs_dispatcher(values := flatten(call)) else run(call)
-    if needs_dispatcher(values := flatten(call), False):
-        return *_train(values, through_op), None
-    return *_train(values.copy()), launch_cache.Checked(values, _train)
+    _ready_for_training(values := flatten(call))
+    if needs_dispatcher(values, False):
+        values[_SEED] = with_seed(call).score.dropout_seed
+        return *_in_dtype(call.out_dtype, through_op(values)), None
+    tensors, places, others = split(values)
+    draws = call.score.dropout_p > 0 and call.score.dropout_seed is None
+    template = shared_template((*places, _SEED) if draws else places, *others)
+    # Whether the backward pass has only dq, dk and dv to give, and nothing to cast.
+    simple = (
+        all(x is None for x in (*inputs[3:5], call.score.score_mod, call.max_of)) and others[_OUT_DTYPE] is call.q.dtype
+    )
+    record = partial(_record, template, draws, simple, call.out_dtype)
+    return *record(_Attention.apply, tensors), launch_cache.Checked(tensors, partial(record, _bare_apply))
 
 
-def _through_function(values: list[Any]) -> Any:
+def _record(
+    template: Template,
+    draws: bool,
+    simple: bool,
+    dtype: torch.dtype,
+    apply: Callable[..., Any],
+    tensors: Sequence[Tensor],
+) -> Any:
+    if draws:
+        tensors = *tensors, draw_seed(tensors[0].device)
+    if simple:
+        return _in_dtype(dtype, apply((*tensors, template), *tensors[:3]))
+    values = template.filled(tensors)
     captured = () if values[_SCORE_MOD] is None else _captured_of(values)
-    return _Attention.apply(values, *_differentiable_of(values), *captured)
+    return _in_dtype(dtype, apply((*tensors, template), *_differentiable_of(values), *captured))
 
 
-def _train(values: list[Any], recorded: Callable[[list[Any]], Any] = _through_function) -> Any:
-    if values[_DROPOUT_P] > 0 and values[_SEED] is None:
-        values[_SEED] = draw_seed(values[0].device)
-    out_dtype = values[_OUT_DTYPE]
-    _ready_for_training(values)
-    outputs = recorded(values)
-    return outputs if outputs[0].dtype == out_dtype else (outputs[0].to(out_dtype), *outputs[1:])
+def _in_dtype(dtype: torch.dtype, outputs: Sequence[Any]) -> Any:
+    return outputs if outputs[0].dtype == dtype else (outputs[0].to(dtype), *outputs[1:])
 
 
 def through_op(values: Sequence[Any]) -> Any:
@@ -94,34 +113,34 @@ def run(call: Spec, out: Tensor | None = None) -> tuple[Any, ...]:
     return *outputs, None
 
 
-_run_or_repeat = launch_cache.for_op(Spec, run)
+_run_or_repeat, _in_full = launch_cache.for_op(Spec, run), launch_cache.in_full_of(Spec, run)
+_TEMPLATE_KV = launch_cache.Accesses(shared=(1, 2))
+
+
+def _template_in_full(arguments: Sequence[Any], plain: bool) -> Sequence[Any]:
+    return _in_full(arguments[-1].filled(arguments[:-1]), plain)
 
 
 def save(context: Any, values: Sequence[Any], out: Tensor, lse: Tensor | None) -> None:
+    tensors, places, others = split(values)
+    _save(context, Template(places, *others), tensors, out, lse)
+
+
+def _save(
+    context: Any, template: Template, tensors: Sequence[Tensor], out: Tensor, lse: Tensor | None, *largest: Tensor
+) -> None:
     """Every tensor goes through autograd, so that it notices changes to them, and checkpointing can drop them."""
     context.set_materialize_grads(False)
-    kept, tensors = list(values), {}
-    for place, value in enumerate(values):
-        if value is not None and type(value) not in SIMPLE_TYPES and isinstance(value, Tensor):  # the last is slow
-            kept[place], tensors[place] = None, value
-    context.values, context.places = kept, tuple(tensors)
-    context.save_for_backward(out, lse, *tensors.values())
-
-
-def _save(context: Any, values: Sequence[Any], out: Tensor, lse: Tensor | None, largest: Tensor | None = None) -> None:
-    save(context, values, out, lse)
-    if largest is not None:  # which the backward pass need not know of
-        context.mark_non_differentiable(largest)
-        context.values[_MAX_OF] = None
+    context.template = template
+    context.save_for_backward(out, lse, *tensors)
+    if largest:
+        context.mark_non_differentiable(*largest)
 
 
 def saved(context: Any) -> tuple[list[Any], Tensor, Tensor]:
     """Return the values, the output and the LSE that `save` was given."""
     out, lse, *tensors = context.saved_tensors
-    values = list(context.values)
-    for place, tensor in zip(context.places, tensors, strict=True):
-        values[place] = tensor
-    return values, out, lse
+    return context.template.filled(tensors), out, lse
 
 
 def _gradients(
@@ -129,6 +148,7 @@ def _gradients(
 ) -> tuple[Tensor | None, ...]:
     """Return the gradients of q, k, v, bias and sinks, and of as many captured tensors as `wanted` has flags for."""
     values, out, lse = saved(context)
+    values[_MAX_OF] = None  # which the backward pass need not know of
     q, k, _, bias, sinks = _differentiable_of(values)
     if k.dtype in FP8_DTYPES or out.dtype in FP8_DTYPES:  # in a graph that was traced for inference
         raise NotImplementedError("attention that reads or writes FP8 has no gradients")
@@ -174,25 +194,34 @@ def gradient_of_sinks(sinks: Tensor, dout: Tensor, out: Tensor, lse: Tensor) -> 
 
 
 class _Attention(torch.autograd.Function):
+    """Its `arguments` are a template's tensors and then the template. Its `inputs` are q, k and v alone, or all that
+    `_gradients` differentiates."""
+
     @staticmethod
-    def forward(context: Any, values: list[Any], *inputs: Tensor | None) -> Sequence[Tensor | None]:
-        outputs = _run_or_repeat(values)
-        _save(context, values, *outputs)
+    def forward(context: Any, arguments: Sequence[Any], *inputs: Tensor | None) -> Sequence[Tensor | None]:
+        outputs: Sequence[Any] = launch_cache.execute(arguments, _template_in_full, _TEMPLATE_KV)
+        _save(context, arguments[-1], arguments[:-1], *outputs)
         return outputs
 
     @staticmethod
     def backward(context: Any, dout: Tensor | None, dlse: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
-        return None, *_gradients(context, dout, dlse, *context.needs_input_grad[4:])
+        if wanted := context.needs_input_grad[4:]:
+            return None, *_gradients(context, dout, dlse, *wanted)
+        if dout is None:
+            return None, *_gradients(context, dout, dlse, False, False)[:3]
+        return None, *of_qkv(context.saved_tensors, dout, dlse, context.template)[:3]
+
+
+_bare_apply = torch_compat.bare_apply(_Attention)  # a repeat's tensors have addresses, so none is a wrapper
 
 
 def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    if inputs[_SEED] is None or torch_compat.in_transform():
-        _save(ctx, inputs, *output)
-        return
     # A selective checkpoint may keep the output but draw the seed again, from a generator that has skipped the draws of
     # other kept ops. So the seed is held where no checkpoint replaces it.
-    _save(ctx, (*inputs[:_SEED], None, *inputs[_SEED + 1 :]), *output)
-    ctx.values[_SEED] = inputs[_SEED]
+    held = None if inputs[_SEED] is None or torch_compat.in_transform() else inputs[_SEED]
+    tensors, places, others = split(inputs if held is None else (*inputs[:_SEED], None, *inputs[_SEED + 1 :]))
+    others[_SEED] = held
+    _save(ctx, Template(places, *others), tensors, *output)
 
 
 def _backward_of_op(context: Any, dout: Tensor | None, dlse: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:

@@ -8,18 +8,18 @@ and comes back from inside its `autograd.Function`.
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import combinations
-from operator import itemgetter, methodcaller
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from headlong._backends.selection import forced_backend, observers
-from headlong._core.calls import Repeat
+from headlong._core.calls import Repeat, size_class
 from headlong._core.checks import PLAIN_TYPES, check_all_allocated
 from headlong._core.flattening import leaves, unflatten
 from headlong._core.records import data_of, stored_parts
-from headlong._core.torch_compat import is_watched
+from headlong._core.torch_compat import allocator, is_watched
 from headlong._ops.library import Run
 from headlong._ops.overlap import extent, overlap
 from headlong._ops.resizing import by_token, is_resizable
@@ -31,6 +31,8 @@ _MOST_STRUCTURES = 8  # of one function, which a call tries in turn
 _LOW_ADDRESS = 2**40  # a tensor with no memory gives its offset in the storage as its address, which is below this
 
 _InFull = Callable[[Any, bool], Sequence[Any]]
+_Backend = Callable[[Any], Sequence[Any]]  # from a record to its outputs, and then a `Repeat` or None
+_Dispatch = Callable[[Sequence[Any]], Sequence[Any] | None]
 
 
 class Accesses(NamedTuple):
@@ -45,36 +47,25 @@ _NO_WRITES = Accesses()
 
 
 class Checked(NamedTuple):
-    """Stands in place of a `Repeat`: a call's flattened record, and the function that takes it from there."""
+    """Stands in place of a `Repeat`: the tensors of a call, and the function that goes on with those or their like."""
 
-    values: Sequence[Any]
-    resume: Callable[[list[Any]], Any]
+    tensors: Sequence[Tensor]
+    resume: Callable[[tuple[Tensor, ...]], Any]
 
 
-class _Entry(NamedTuple):
-    """What is kept of the call that was checked. Arguments go by their places among its tensors."""
-
-    rows: int  # its first size, if it is against a cache
-    makers: Sequence[Callable[[Tensor], Tensor] | None]  # of each output, from the first argument
-    # Pairs of arguments, and the distance from the first's address to the second's.
-    tied: Sequence[tuple[int, int, int]]  # those that must keep that distance
-    # Those that need not, outside an open interval. Last, what each further row adds to either end of that.
-    apart: Sequence[tuple[int, int, int, int, int, int, int]]
-    pick: Callable[[list[int]], Any]  # from the addresses of the arguments and outputs to those of the launches
-    launch: Callable[[tuple[int, ...]], None]
-    resized: Callable[[tuple[int, ...], int, int], None] | None
-    holds: Callable[[], bool] | None
-
+# From a call's tensors, their addresses and its first two `Sizes` to its outputs. None if they do not lie as it needs.
+_Entry = Callable[[Sequence[Tensor], list[int], int, int], Any]
+_Span = tuple[int, int, int]  # an argument's place, the bytes that it spans, and what each further row adds to those
+# The places of two arguments, and the open interval outside which the distance from the first's address to the second's
+# is safe for the whole size class. Last, what says from a distance inside it and the rows whether they may overlap.
+_Apart = tuple[int, int, int, int, Callable[[int, int], bool]]
 
 _surveys: dict[_InFull, tuple[Survey, ...]] = {}
 _entries: dict[tuple[object, ...], _Entry] = {}  # by a signature, with its exact sizes unless others may follow it
 
-_resumers: dict[tuple[object, ...], Callable[[Sequence[Tensor]], Any]] = {}
-
 
 def clear() -> None:
     _entries.clear()
-    _resumers.clear()
 
 
 def execute(arguments: Any, in_full: _InFull, accesses: Accesses = _NO_WRITES, trains: bool = False) -> Any:
@@ -108,15 +99,10 @@ def execute(arguments: Any, in_full: _InFull, accesses: Accesses = _NO_WRITES, t
 
     autocast = torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda")  # "cuda" is the default
     key, (rows, batch, _) = (key, in_full, forced_backend(), recording, autocast), sizes
-    if entry := _fitting(key, addresses, rows) or (rows and _fitting((key, sizes), addresses, rows)):
-        _, makers, _, _, pick, launch, resized, _ = entry
-        outputs = []
-        for make in makers:
-            outputs.append(output := make and make(first))
-            addresses.append(0 if output is None else output.data_ptr())
-        resized(pick(addresses), rows, batch) if resized else launch(pick(addresses))
-        return tuple(outputs)
-    if trains and (resume := _resumers.get(key)) and (outputs := resume(tensors)):
+    if (entry := _entries.get(key)) and (outputs := entry(tensors, addresses, rows, batch)) is not None:
+        return outputs
+    entry = _entries.get((key, sizes)) if rows else None
+    if entry and (outputs := entry(tensors, addresses, rows, batch)) is not None:
         return outputs
 
     plain = not [tensor for tensor in tensors if tensor.is_neg() or (recording and tensor.requires_grad)]
@@ -139,37 +125,21 @@ def _lack_memory(tensors: Sequence[Tensor]) -> bool:
     return any(each.data_ptr() == each.storage_offset() * each.itemsize and each.numel() for each in tensors)
 
 
-def _fitting(key: tuple[object, ...], addresses: list[int], rows: int) -> _Entry | None:
-    """Return the key's entry, if the tensors lie as it needs. Plain loops take half the time of `all`."""
-    if (entry := _entries.get(key)) is None:
-        return None
-    first_rows, _, tied, apart, _, _, _, holds = entry
-    if holds and not holds():
-        return None
-    for one, other, distance in tied:
-        if addresses[other] - addresses[one] != distance:
-            return None
-    for one, other, distance, low, high, lower, higher in apart:
-        found, more = addresses[other] - addresses[one], rows - first_rows
-        if low - more * lower < found < high + more * higher and (found != distance or more * (lower + higher)):
-            return None
-    return entry
-
-
-def for_op(
-    record: Any,
-    run: Callable[[Any], Sequence[Any]],
-    accesses: Accesses = _NO_WRITES,
-    dispatch: Callable[[Sequence[Any]], Sequence[Any] | None] | None = None,
-) -> Run:
+def for_op(record: Any, run: _Backend, accesses: Accesses = _NO_WRITES, dispatch: _Dispatch | None = None) -> Run:
     """Make the body of an op, which takes a flattened `record` that was checked. Later values join the signature.
 
     With `dispatch` it stands before the op instead, which that calls where the dispatcher is needed.
     """
-    names = list(leaves(record))
+    names, in_full = list(leaves(record)), in_full_of(record, run, dispatch)
     keys = next((name for name in names if name.endswith("kv.k") or name in ("k", "forward.k")), None)
     shared = (keys, f"{keys[:-1]}v") if keys and f"{keys[:-1]}v" in names else ()
     by_index = Accesses(*(tuple(map(names.index, each)) for each in (accesses.written, accesses.read, shared)))
+    return lambda values: execute(values, in_full, by_index)
+
+
+def in_full_of(record: Any, run: _Backend, dispatch: _Dispatch | None = None) -> _InFull:
+    """Return what `for_op` does with a call that is not repeated."""
+    names = list(leaves(record))
 
     def in_full(values: Sequence[Any], plain: bool) -> Sequence[Any]:
         if not plain:
@@ -178,7 +148,7 @@ def for_op(
             check_all_allocated(dict(zip(names, values, strict=False)))
         return run(unflatten(record, iter(values)))
 
-    return lambda values: execute(values, in_full, by_index)
+    return in_full
 
 
 def through_view(repeat: Repeat | None, view: Tensor | None, argument: Tensor) -> Repeat | None:
@@ -192,15 +162,14 @@ def _remember(
     arguments: Any, accesses: Accesses, signature: Signature, outputs: Sequence[Tensor | None], repeat: Repeat
 ) -> None:
     key, sizes, inputs, addresses = signature
-    places: dict[int, int] = {}
-    firsts = [places.setdefault(id(tensor), place) for place, tensor in enumerate((*inputs, *outputs))]
+    places, twins = _places(inputs, outputs)
     if None in (launched := [places.get(id(tensor)) for tensor in repeat.tensors]):  # a copy, or a cast
         return
     written = stored_parts([arguments[name] for name in accesses.written])
     read = stored_parts(_unpaired([arguments[name] for name in accesses.read])) if written else []
 
-    # The launches cannot tell apart arguments that were one tensor.
-    tied = [(first, place, 0) for place, first in enumerate(firsts[: len(inputs)]) if first != place]
+    # Pairs of arguments that must keep the distance between their addresses. The launches cannot tell twins apart.
+    tied = [(one, other, 0) for one, other in twins]
     # Caches may overlap only since the tokens and scales do too.
     if len(written) > 1 and any(overlap(*both) for both in combinations(written, 2)):
         pairs = [(places[id(one)], places[id(other)]) for one, other in combinations(inputs, 2) if overlap(one, other)]
@@ -213,56 +182,99 @@ def _remember(
         resized, growing = None, set()
     spans = [(places[id(x)], extent(x), x.stride(0) * x.itemsize if id(x) in growing else 0) for x in (*written, *read)]
     apart = [
-        (one, other, addresses[other] - addresses[one], -other_bytes, one_bytes, other_row_bytes, one_row_bytes)
-        for index, (one, one_bytes, one_row_bytes) in enumerate(spans[: len(written)])
-        for other, other_bytes, other_row_bytes in spans[index + 1 :]
+        _apart(one, other, addresses, rows)
+        for index, one in enumerate(spans[: len(written)])
+        for other in spans[index + 1 :]
     ]
-    makers = [None if output is None else _maker(output, inputs[0], bool(resized)) for output in outputs]
-    if len(_entries) >= _MOST_SIGNATURES:
-        _entries.clear()
-    _entries[(key, sizes) if rows and not resized else key] = _Entry(
-        rows, makers, tied, apart, itemgetter(*launched), repeat.launch, resized, repeat.holds
-    )
+    makers = [None if output is None else _maker(output, bool(resized)) for output in outputs]
+    entry = _repeater(repeat._replace(tensors=(), resized=resized), itemgetter(*launched), makers, tied, apart)
+    _keep((key, sizes) if rows and not resized else key, entry)
+
+
+def _repeater(
+    repeat: Repeat,
+    pick: Callable[[list[int]], Any],
+    makers: Sequence[Callable[[int], Tensor] | None],
+    tied: Sequence[tuple[int, int, int]],
+    apart: Sequence[_Apart],
+) -> _Entry:
+    """`pick` goes from the addresses of the arguments and outputs to those of the launches."""
+    _, launch, resized, holds = repeat
+
+    def entry(tensors: Sequence[Tensor], addresses: list[int], rows: int, batch: int) -> Any:
+        if holds and not holds():
+            return None
+        for one, other, distance in tied:  # plain loops take half the time of `all`
+            if addresses[other] - addresses[one] != distance:
+                return None
+        for one, other, low, high, collide in apart:
+            if low < addresses[other] - addresses[one] < high and collide(addresses[other] - addresses[one], rows):
+                return None
+        outputs = []
+        for make in makers:
+            outputs.append(output := make and make(rows))
+            addresses.append(0 if output is None else output.data_ptr())
+        resized(pick(addresses), rows, batch) if resized else launch(pick(addresses))
+        return tuple(outputs)
+
+    return entry
+
+
+def _apart(first: _Span, second: _Span, addresses: Sequence[int], first_rows: int) -> _Apart:
+    """Two arguments whose memory interleaves were found not to overlap, but only at that distance and those sizes."""
+    (one, one_bytes, one_row_bytes), (other, other_bytes, other_row_bytes) = first, second
+    checked = addresses[other] - addresses[one]
+
+    def bounds(rows: int) -> tuple[int, int]:
+        return -other_bytes - (rows - first_rows) * other_row_bytes, one_bytes + (rows - first_rows) * one_row_bytes
+
+    def collide(distance: int, rows: int) -> bool:
+        low, high = bounds(rows)
+        return low < distance < high and (distance != checked or (low, high) != (-other_bytes, one_bytes))
+
+    return one, other, *bounds(size_class(first_rows)), collide
 
 
 def _remember_checked(key: tuple[object, ...], inputs: Sequence[Tensor], checked: Checked) -> None:
     """Autograd follows the tensors themselves, so arguments that were one tensor must again be one."""
-    places: dict[int, int] = {}
-    firsts = [places.setdefault(id(tensor), place) for place, tensor in enumerate(inputs)]
-    twins = [(first, place) for place, first in enumerate(firsts) if first != place]
-    gaps = {index: places.get(id(value), -1) for index, value in enumerate(checked.values) if isinstance(value, Tensor)}
-    if -1 in gaps.values():  # a view, or a cast
+    places, twins = _places(inputs)
+    if None in (used := [places.get(id(tensor)) for tensor in checked.tensors]):  # a view, or a cast
         return
-    others, resume = [None if index in gaps else value for index, value in enumerate(checked.values)], checked.resume
+    pick, resume = itemgetter(*used), checked.resume
 
-    def with_tensors(tensors: Sequence[Tensor]) -> Any:
+    def entry(tensors: Sequence[Tensor], addresses: list[int], rows: int, batch: int) -> Any:
         for one, other in twins:
             if tensors[one] is not tensors[other]:
                 return None
-        values = others.copy()
-        for index, place in gaps.items():
-            values[index] = tensors[place]
-        return resume(values)
+        return resume(pick(tensors))
 
-    if len(_resumers) >= _MOST_SIGNATURES:
-        _resumers.clear()
-    _resumers[key] = with_tensors
+    _keep(key, entry)
+
+
+def _places(inputs: Sequence[Tensor], outputs: Sequence[Any] = ()) -> tuple[dict[int, int], list[tuple[int, int]]]:
+    """Return each tensor's first place, by its id, and the pairs of places at which the inputs are one tensor."""
+    places: dict[int, int] = {}
+    firsts = [places.setdefault(id(tensor), place) for place, tensor in enumerate((*inputs, *outputs))]
+    return places, [(first, place) for place, first in enumerate(firsts[: len(inputs)]) if first != place]
+
+
+def _keep(key: tuple[object, ...], entry: _Entry) -> None:
+    if len(_entries) >= _MOST_SIGNATURES:
+        _entries.clear()
+    _entries[key] = entry
 
 
 def _unpaired(values: Iterable[Any]) -> list[Any]:
     return [part for value in values for part in (value if type(value) in (tuple, list) else (value,))]
 
 
-def _maker(output: Tensor, first: Tensor, resizable: bool) -> Callable[[Tensor], Tensor]:
-    """Return the quickest way to allocate a tensor like `output`, which is contiguous or a transposed LSE."""
-    shape, dtype = output.shape, output.dtype
-    if not output.is_contiguous():
-        heads = shape[0]
-        return lambda first: first.new_empty_strided((heads, first.shape[0]), (1, heads), dtype=dtype)
-    if (shape, output.stride(), dtype) == (first.shape, first.stride(), first.dtype):
-        return torch.empty_like
+def _maker(output: Tensor, resizable: bool) -> Callable[[int], Tensor]:
+    """Return what allocates a tensor like `output`, which is contiguous or a transposed LSE, for a number of rows."""
+    allocate, shape, strides, dtype = allocator(output.device), tuple(output.shape), output.stride(), output.dtype
     if not resizable:
-        return methodcaller("new_empty", *(shape or ((),)), dtype=dtype)
+        return lambda rows: allocate(shape, strides, dtype)
     # A packed LSE is the only output with two dimensions, and the only one whose rows do not come first.
-    before, after = shape[: len(shape) == 2], shape[1 + (len(shape) == 2) :]
-    return lambda first: first.new_empty(*before, first.shape[0], *after, dtype=dtype)
+    if len(shape) != 2:
+        return lambda rows: allocate((rows, *shape[1:]), strides, dtype)
+    transposed = not output.is_contiguous()
+    return lambda rows: allocate((shape[0], rows), strides if transposed else (rows, 1), dtype)

@@ -16,6 +16,7 @@ from headlong._core.checks import PLAIN_TYPES
 from headlong._core.records import LatentCache, QKNorm, Quantized, Rope
 from headlong._ops.library import SIMPLE_TYPES
 from headlong._ops.resizing import first_sizes
+from headlong._ops.templates import Template
 
 Sizes = tuple[int, int, int]  # the first size of the tokens, the batch size and `max_seqlen_q`; zeros with no cache
 Signature = tuple[tuple[object, ...], Sizes, tuple[Tensor, ...], list[int]]
@@ -25,7 +26,7 @@ Survey = Callable[[Iterable[Any]], Signature | None]
 
 _MOST_TESTS = 256  # room for the most parts of a merge that one launch takes
 _RECORDS = (Quantized, LatentCache, QKNorm, Rope)
-_TYPE_NAMES = {kind: kind.__name__ for kind in (*SIMPLE_TYPES, *_RECORDS, tuple, list)}
+_TYPE_NAMES = {kind: kind.__name__ for kind in (*SIMPLE_TYPES, Template, *_RECORDS, tuple, list)}
 
 
 def survey_for(arguments: Any, shared: tuple[Any, ...] = ()) -> Survey | None:
@@ -89,7 +90,7 @@ class _Writer:
             return False
         else:
             self.tests.append(f"type({name}) is {_TYPE_NAMES[kind]}")  # since 1.0 and True are equal
-            if kind in SIMPLE_TYPES:
+            if kind in SIMPLE_TYPES or kind is Template:
                 self.key.append(name)
                 return True
             if kind in _RECORDS:

@@ -77,7 +77,7 @@ class Driver:
 
 @pytest.fixture
 def noted(monkeypatch):
-    fake, start, empty, scratch = Driver(), program.Program.__init__, torch.empty, torch.empty(2**23, dtype=torch.uint8)
+    fake, start, scratch = Driver(), program.Program.__init__, torch.empty(2**23, dtype=torch.uint8)
     for module in (driver, program, counters):
         monkeypatch.setattr(module, "library", lambda: fake)
     monkeypatch.setattr(
@@ -94,9 +94,7 @@ def noted(monkeypatch):
     monkeypatch.setattr(program.Program, "__init__", lambda self, device: start(self, torch.device("cpu", 0)))
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     monkeypatch.setattr(program, "current_stream", lambda device: fake.stream)
-    monkeypatch.setattr(
-        torch, "empty", lambda *sizes, **named: scratch if named.get("dtype") is torch.uint8 else empty(*sizes, **named)
-    )
+    monkeypatch.setattr(program, "allocator", lambda device: lambda *layout: scratch)
     monkeypatch.setattr("headlong._backends.cuda.jit.compiler.evident_fault", lambda: None)
     for module in ("launch_cache", "values"):
         monkeypatch.setattr(f"headlong._ops.{module}.checks_wanted", lambda tensor: False)
@@ -167,13 +165,12 @@ def test_a_repeat_launches_what_the_first_call_did_on_its_own_tensors(noted, nam
     assert not noted.launches
 
 
-def test_layers_that_take_turns_each_get_their_own_arguments_and_move_no_map(noted, monkeypatch):
+def test_layers_that_take_turns_each_get_their_own_arguments(noted):
     offsets = torch.tensor([0, 9], dtype=torch.int32)
     layers = [{name: half(9, 2, 64) for name in ("q", "k", "v", "out")} for _ in range(3)]
     for _ in range(2):
         for layer in layers:
             headlong.varlen_attention(**layer, cu_seqlens_q=offsets)
-        monkeypatch.setattr(program, "move", None)
     assert noted.launches[:3] == noted.launches[3:]
     assert all(layer["k"].data_ptr() in each.words for layer, each in zip(layers, noted.launches[3:], strict=True))
 

@@ -1,10 +1,12 @@
 """The forward kernel's KV splits: which sequences get them, and that the merged result is right."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import headlong
-from headlong._backends.cuda.jit.program import dry_run
+from headlong._backends.cuda.jit import program
 from headlong._backends.cuda.sm90.kv_splits import LIST_BYTES
 from tests.backends.forward.test_graphs import capture
 from tests.inputs import Case, check
@@ -23,11 +25,9 @@ def splits(monkeypatch):
     """
     scratches = []
 
-    def empty(*shape, original=torch.empty, **options):
-        tensor = original(*shape, **options)
-        if tensor.dtype == torch.uint8 and tensor.is_cuda:
-            scratches[:] = [tensor.fill_(255)]
-        return tensor
+    def allocate(device, *layout, original=program.allocator):
+        scratches[:] = [original(device)(*layout).fill_(255)]
+        return scratches[0]
 
     def read(height=False):
         words = scratches[0][-LIST_BYTES:].view(torch.int32).cpu()
@@ -35,7 +35,7 @@ def splits(monkeypatch):
             return words[5].item()
         return {index: count for index, _, _, count, *_ in words[8:].view(-1, 8)[: words[0]].tolist()}
 
-    monkeypatch.setattr(torch, "empty", empty)
+    monkeypatch.setattr(program, "allocator", lambda device: partial(allocate, device))
     return read
 
 
@@ -149,6 +149,6 @@ def test_a_graph_splits_by_the_lengths_of_each_replay(backend, splits):
 )
 def test_the_sizes_that_get_room_for_splits(queries, keys, options, kernels):
     q, k = (torch.empty(1, *size, 128, dtype=torch.bfloat16) for size in ((queries, 16), (keys, 1)))
-    with dry_run() as sources, headlong.use_backend("cuda"):
+    with program.dry_run() as sources, headlong.use_backend("cuda"):
         headlong.attention(q, k, k, causal=True, **options)
     assert sorted(source.stem for source in sources) == kernels

@@ -33,7 +33,7 @@ from headlong._backends.cuda.jit.driver import (
 from headlong._backends.cuda.jit.source import Source
 from headlong._backends.cuda.jit.tensor_maps import MAP_ALIGNMENT, View, encode, move
 from headlong._core.calls import Repeat
-from headlong._core.torch_compat import current_stream
+from headlong._core.torch_compat import allocator, current_stream
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6  # a CUlaunchAttributeID
@@ -47,15 +47,11 @@ _PDL_ADDRESS = ctypes.addressof(_PDL)
 
 _COUNTERS, _SCRATCH = -2, -1  # their places among a run's addresses; the temporaries come before them, last first
 _ALLOCATION_BYTES = 512  # PyTorch's alignment
-_MOST_COPIES = 4096  # of a run's arguments, which take a few KB
 
 Formula = Callable[[int, int], int]  # of those two sizes
 Numbers = Callable[[int, int], tuple[int, int]]
 
 _wanted: ContextVar[set[Source] | None] = ContextVar("wanted", default=None)
-# The layers of a model take turns with one program, and PyTorch's allocator gives each the same addresses on every
-# pass. Copying its earlier arguments back is quicker than moving their tensor maps.
-_copies: dict[tuple[object, Sequence[int]], bytes] = {}
 
 
 class Resizing(NamedTuple):
@@ -126,27 +122,17 @@ def _bound(program: "Program", stream: int, thread: int, exact: bool) -> Callabl
     gaps = [(place, pointers[place], maps[place]) for place in pointers.keys() | maps.keys()]
     filled: Sequence[int] = ()  # the addresses that the arguments hold
 
-    def fill(addresses: Sequence[int]) -> None:
-        nonlocal filled
-        earlier, filled = filled, ()  # in case a map fails
-        for place, own_pointers, own_maps in gaps:
-            address = addresses[place]
-            if not earlier or address != earlier[place]:
-                for words, index, more in own_pointers:
-                    words[index] = address + more
-                for field, view, more in own_maps:
-                    (move if earlier else encode)(field, view, address + more)
-        if len(_copies) >= _MOST_COPIES:
-            _copies.clear()
-        _copies[fill, addresses] = memory.tobytes()
-
     def run(addresses: Sequence[int], sizes: Sequence[int]) -> None:
         nonlocal filled
         if addresses != filled:
-            if (copy := _copies.get((fill, addresses))) is None:
-                fill(addresses)
-            else:
-                memory[:] = copy
+            earlier, filled = filled, ()  # in case a map fails
+            for place, own_pointers, own_maps in gaps:
+                address = addresses[place]
+                if not earlier or address != earlier[place]:
+                    for words, index, more in own_pointers:
+                        words[index] = address + more
+                    for field, view, more in own_maps:
+                        (move if earlier else encode)(field, view, address + more)
             filled = addresses
         for configuration, function, parameters, words, numbers in calls:
             if sizes and numbers:
@@ -164,6 +150,7 @@ class Program:
     def __init__(self, device: torch.device) -> None:
         self.device, self._index, self.target = device, device.index, registry.target(device)
         self.launches: list[_Launch] = []
+        self._allocate = allocator(device)
         self._tensors: list[Tensor] = []
         self._counts, self._scratch_bytes = False, 0
         self._temporaries: list[Tensor] = []
@@ -233,7 +220,7 @@ class Program:
             for more in temporary_bytes:  # one allocation holds them too
                 offsets.append(size := size + -size % _ALLOCATION_BYTES)
                 size += more
-            scratch = torch.empty(size, dtype=torch.uint8, device=self.device)
+            scratch = self._allocate((size,), (1,), torch.uint8)
             start = scratch.data_ptr()
             for offset in offsets:
                 addresses += (start + offset,)

@@ -21,7 +21,7 @@ import transformers
 from headlong._cli import checkpoint, models
 from headlong._cli.answers import Answer, Answers
 from headlong._cli.common import default_device
-from headlong._cli.generate import MAX_FILE_BYTES, MAX_PROMPT_BYTES, MAX_PROMPTS
+from headlong._cli.prompts import MAX_FILE_BYTES, MAX_PROMPT_BYTES, MAX_PROMPTS
 from headlong._engine import Batch, Request
 from tests.integrations import indexed, tiny
 from tests.targets import on_hopper

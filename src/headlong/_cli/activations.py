@@ -1,6 +1,5 @@
 """Real q, k and v for `headlong bench fp8-model`: from a file, or from a model that reads Python's manual."""
 
-import importlib.util
 import stat
 from collections import defaultdict
 from functools import cache, partial
@@ -13,7 +12,7 @@ from torch import Tensor
 from headlong._bench.candidates import Unavailable
 from headlong._bench.problems import Inputs
 from headlong._bench.results import Activations
-from headlong._cli.common import CommandError, default_device, first_line
+from headlong._cli.common import CommandError, default_device, first_line, require
 
 GPU_LENGTHS, CPU_LENGTHS = (2048, 8192), (256,)
 MAX_GIB = 32  # of a file, and of its tensors, which may be views that repeat their data
@@ -73,8 +72,7 @@ def from_model(name: str) -> Activations:
 
 
 def _load(name: str) -> Any:
-    if importlib.util.find_spec("transformers") is None:
-        raise CommandError("a model needs transformers; install Headlong with its `generate` extra")
+    require("a model", "transformers", extra="generate")
     from headlong._cli import models
 
     return models.load(name)
@@ -84,11 +82,11 @@ def _load(name: str) -> Any:
 def _capture(model: Any, length: int) -> list[Inputs]:
     from pydoc_data.topics import topics
 
-    from transformers import AttentionInterface
+    from headlong._cli.models import intercepted
 
-    attend, layers = AttentionInterface()["headlong"], list[Inputs]()
+    layers = list[Inputs]()
 
-    def record(module: Any, q: Tensor, k: Tensor, v: Tensor, *arguments: Any, **keywords: Any) -> Any:
+    def record(attend: Any, module: Any, q: Tensor, k: Tensor, v: Tensor, *arguments: Any, **keywords: Any) -> Any:
         # The suite's softmax has the default scale, so any other goes into q.
         factor = (keywords.get("scaling") or q.shape[-1] ** -0.5) * q.shape[-1] ** 0.5
         layers.append(_checked(len(layers), [x.transpose(1, 2) for x in (q * factor, k, v)]))
@@ -98,11 +96,8 @@ def _capture(model: Any, length: int) -> list[Inputs]:
         raise ValueError(f"the context of {model.name!r} is only {context} tokens")
     text = "\n".join(topics[name] for name in sorted(topics))
     tokens = model.tokenizer(text, return_tensors="pt", truncation=True, max_length=length).input_ids
-    AttentionInterface.register("headlong", record)
-    try:
+    with intercepted(record):
         model.network.base_model(tokens.to(model.network.device), use_cache=False)
-    finally:
-        AttentionInterface.register("headlong", attend)
     if not layers:
         raise model.irreplaceable()
     return layers

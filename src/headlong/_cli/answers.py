@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from headlong._cli.common import complain
-from headlong._cli.generate import Prompt
 from headlong._cli.models import Model
+from headlong._cli.prompts import Prompt
 from headlong._engine import NO_TOKEN, Request
 
 

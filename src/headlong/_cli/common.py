@@ -1,6 +1,7 @@
 """What the commands share: errors, the device, and reading and writing files."""
 
 import argparse
+import importlib.util
 import os
 import re
 import shutil
@@ -34,6 +35,11 @@ def complain(message: str) -> None:
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def require(feature: str, package: str, extra: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise CommandError(f"{feature} needs {package}; install Headlong with its `{extra}` extra")
 
 
 def positive_integer(text: str) -> int:

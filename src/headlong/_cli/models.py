@@ -1,7 +1,10 @@
 """Loads a language model for `headlong generate`, and says in one line why it could not."""
 
+import contextlib
+import functools
 import logging
 import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -77,6 +80,17 @@ def load(name: str) -> Model:
         if isinstance(error, ValueError) and "lets Headlong replace" in str(error):  # without advice for programs
             raise _irreplaceable(name) from error
         raise CommandError(f"cannot load {name!r}: {_reason(error)}") from error
+
+
+@contextlib.contextmanager
+def intercepted(wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Inside, layers call `wrapper(attend, ...)` in place of Headlong's `attend(...)`."""
+    attend = transformers.AttentionInterface()["headlong"]
+    transformers.AttentionInterface.register("headlong", functools.partial(wrapper, attend))
+    try:
+        yield
+    finally:
+        transformers.AttentionInterface.register("headlong", attend)
 
 
 def _folder(name: str) -> Path | None:

@@ -1,7 +1,6 @@
 """`headlong compile`."""
 
 import argparse
-import importlib.util
 import itertools
 import os
 import sys
@@ -16,7 +15,7 @@ from headlong._backends.cuda.jit import cache, compiler
 from headlong._backends.cuda.jit.program import dry_run
 from headlong._backends.cuda.jit.source import Source
 from headlong._backends.targets import TARGETS
-from headlong._cli.common import CommandError, complain, first_line, positive_integer
+from headlong._cli.common import CommandError, complain, first_line, positive_integer, require
 from headlong._cli.generate import KV_DTYPES
 from headlong._cli.workload import CALLS, Layer
 
@@ -122,8 +121,7 @@ def _layer(options: argparse.Namespace) -> Layer:
 
 
 def _from_model(name: str) -> dict[str, Any]:
-    if importlib.util.find_spec("transformers") is None:
-        raise CommandError("--model needs transformers; install Headlong with its `generate` extra")
+    require("--model", "transformers", extra="generate")
     import transformers
 
     from headlong._cli.models import load_config

@@ -18,12 +18,10 @@ import headlong
 from headlong._cli.answers import Answer, Answers
 from headlong._cli.common import CommandError, complain, first_line
 from headlong._cli.encoding import PromptEncoder
-from headlong._cli.generate import Prompt
-from headlong._cli.models import Model
+from headlong._cli.models import Model, intercepted
+from headlong._cli.prompts import Prompt
 from headlong._cli.streams import OutputError
 from headlong._engine import NO_TOKEN, PAGE_SIZE, Batch, Decoder, Request, Sampler, generate, unsupported
-from headlong.integrations.transformers import register
-from headlong.integrations.transformers._layer import attend
 
 
 def run(
@@ -123,7 +121,7 @@ class _GenerationHooks(transformers.StoppingCriteria):
         self._steps, self._failed = 0, False
         self.backends: set[str] = set()
 
-    def attend(self, *arguments: Any, **keywords: Any) -> tuple[Tensor, None]:
+    def attend(self, attend: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if self._steps >= 2:  # these differ from the second only in length, which picks no back end
             return attend(*arguments, **keywords)
         with headlong.record() as calls:
@@ -152,11 +150,10 @@ def _run_transformers(model: Model, answers: Answers, sampler: Sampler) -> set[s
     # A new configuration, because a model's own may ask for sampling, beams or penalties.
     network.generation_config = transformers.GenerationConfig(eos_token_id=sorted(answers.stops) or None)
     answers.start_clock()
-    try:
-        for index, request in enumerate(answers.requests):
-            hooks = _GenerationHooks(model, answers, index, sampler)
-            transformers.AttentionInterface.register("headlong", hooks.attend)
-            tokens = torch.tensor([request.prompt], device=network.device)
+    for index, request in enumerate(answers.requests):
+        hooks = _GenerationHooks(model, answers, index, sampler)
+        tokens = torch.tensor([request.prompt], device=network.device)
+        with intercepted(hooks.attend):
             network.generate(
                 tokens,
                 attention_mask=torch.ones_like(tokens),
@@ -165,7 +162,5 @@ def _run_transformers(model: Model, answers: Answers, sampler: Sampler) -> set[s
                 logits_processor=[hooks.choose],
                 stopping_criteria=[hooks],
             )
-            backends |= hooks.backends
-    finally:
-        register()
+        backends |= hooks.backends
     return backends

@@ -76,6 +76,16 @@ def check_all_allocated(values: Mapping[str, Any]) -> None:
             check_all_allocated({f"{name}[{index}]": item for index, item in enumerate(value)})
 
 
+def check_rank(
+    name: str, value: object, dtypes: Sequence[torch.dtype], layout: str, device: torch.device | None = None
+) -> Tensor:
+    """Check a tensor with as many dimensions as `layout` names."""
+    tensor = check_tensor(name, value, dtypes, device)
+    if tensor.dim() != layout.count(",") + 1:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {layout}")
+    return tensor
+
+
 def check_shape(name: str, tensor: Tensor, meaning: str, *shapes: tuple[int, ...]) -> None:
     """Check that the tensor has one of `shapes`, which `meaning` spells out."""
     for shape in shapes:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import headlong
 from headlong._core import checks
-from headlong._core.limits import FLOAT_DTYPES
+from headlong._core.limits import CACHE_DTYPES, FLOAT_DTYPES
 from headlong.integrations._flash import aliases, arguments, kvcache, uncached
 from headlong.integrations._flash.arguments import is_batch_invariant
 from headlong.integrations._flash.modes import own_precision
@@ -206,7 +206,7 @@ def flash_attn_combine(
     out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
     """Merge partial outputs `[parts, B, S, H, D]` and LSEs `[parts, B, S, H]`. The LSE returned is `[B, S, H]`."""
-    arguments.check_rank("out_partial", out_partial, "[parts, batch, length, heads, head_dim]")
+    checks.check_rank("out_partial", out_partial, CACHE_DTYPES, "[parts, batch, length, heads, head_dim]")
     checks.check_tensor("lse_partial", lse_partial, (torch.float32, torch.float64), out_partial.device)
     checks.check_shape("lse_partial", lse_partial, "[parts, batch, length, heads]", out_partial.shape[:4])
     if out_dtype is not None and out_dtype not in FLOAT_DTYPES:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from headlong import LatentCache, merge_states, paged_attention
 from headlong._core import checks
-from headlong._core.limits import FLOAT_DTYPES, INDEX_DTYPES, MAX_FACTOR
+from headlong._core.limits import FLOAT_DTYPES, INDEX_DTYPES, MAX_FACTOR, lse_dtype
 from headlong._core.sparse import LATENT_HEAD_DIMS, LATENT_VALUE_DIM
 from headlong._ops.internal import sparse_forward
 from headlong.integrations._conventions import empty_rows_to_inf
@@ -87,7 +87,7 @@ def flash_mla_with_kvcache(
     """
     if num_splits is not None:
         raise ValueError("num_splits is given; it must be None, as get_mla_metadata returns it")
-    _check_rank("q", q, FLOAT_DTYPES, "[batch, length, heads, head_dim]")
+    checks.check_rank("q", q, FLOAT_DTYPES, "[batch, length, heads, head_dim]")
     scale = None if softmax_scale is None else _scale("softmax_scale", softmax_scale)
     options: dict[str, Any] = {"scale": scale, "batch_invariant": bool(enable_batch_invariant)}
     extras = {"extra_indices_in_kvcache": extra_indices_in_kvcache, "extra_topk_length": extra_topk_length}
@@ -142,9 +142,9 @@ def flash_mla_sparse_fwd(
         The output, `[T, H, d_v]`, and the largest scaled scores and the LSE, `[T, H]` each and in base e. A query
         with no keys gets 0, `-inf` and `+inf`.
     """
-    _check_rank("q", q, FLOAT_DTYPES, "[tokens, heads, head_dim]")
+    checks.check_rank("q", q, FLOAT_DTYPES, "[tokens, heads, head_dim]")
     k, v = _rows("kv", kv, "[rows, kv_heads, head_dim]", q, "d_v", d_v)
-    _check_rank("indices", indices, INDEX_DTYPES, "[tokens, kv_heads, entries]")
+    checks.check_rank("indices", indices, INDEX_DTYPES, "[tokens, kv_heads, entries]")
     _check_sinks(attn_sink, q)
     if topk_length is not None:
         checks.check_tensor("topk_length", topk_length, INDEX_DTYPES, q.device)
@@ -159,19 +159,12 @@ def _attend_both(
     q: Tensor, calls: list[dict[str, Any]], value_dim: int, sinks: Tensor | None, out: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Merge two calls' results, which are rounded only once. The LSE is `[H, T]`, and in memory `[T, H]`."""
-    shape, exact = (*q.shape[:2], value_dim), torch.promote_types(q.dtype, torch.float32)
+    shape, exact = (*q.shape[:2], value_dim), lse_dtype(q.dtype)
     parts = [sparse_forward(q, **call, out=q.new_empty(shape, dtype=exact), flash_mla=True) for call in calls]
     merged, lse = merge_states([part[0] for part in parts], [part[1] for part in parts])
     if sinks is not None:  # a row with no keys is 0 already, and its share may be NaN
         merged = merged * (lse.T - sinks).sigmoid().nan_to_num()[..., None]
     return merged.to(q.dtype) if out is None else out.copy_(merged), empty_rows_to_inf(lse.T.contiguous()).T
-
-
-def _check_rank(name: str, value: object, dtypes: Any, layout: str) -> Tensor:
-    tensor = checks.check_tensor(name, value, dtypes)
-    if tensor.dim() != layout.count(",") + 1:
-        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {layout}")
-    return tensor
 
 
 def _scale(name: str, value: object) -> float:
@@ -192,7 +185,7 @@ def _refuse_without(needed: str, **arguments: object) -> None:
 
 def _rows(name: str, value: object, layout: str, q: Tensor, dim_name: str, value_dim: int) -> tuple[Tensor, Tensor]:
     """Return the keys, and the values among them."""
-    k = _check_rank(name, value, (q.dtype,), layout)
+    k = checks.check_rank(name, value, (q.dtype,), layout)
     if k.shape[-1] != q.shape[-1]:
         raise ValueError(f"{name} has head dim {k.shape[-1]}; it must have that of q, which is {q.shape[-1]}")
     if not 0 < checks.check_integer(dim_name, value_dim, "an integer") <= k.shape[-1]:
@@ -203,7 +196,7 @@ def _rows(name: str, value: object, layout: str, q: Tensor, dim_name: str, value
 def _cache(name: str, value: object, q: Tensor, value_dim: int, is_fp8: bool) -> dict[str, Any]:
     if not is_fp8:
         return dict(zip("kv", _rows(name, value, _CACHE_LAYOUT, q, "head_dim_v", value_dim), strict=True))
-    data = _check_rank(name, value, _BYTE_DTYPES, "[pages, page_size, 1, bytes]")
+    data = checks.check_rank(name, value, _BYTE_DTYPES, "[pages, page_size, 1, bytes]")
     if LATENT_HEAD_DIMS.get(int(data.shape[3])) != q.shape[3]:
         served = " and ".join(f"{size} for a head dim of {dim}" for size, dim in LATENT_HEAD_DIMS.items())
         raise ValueError(

@@ -89,9 +89,8 @@ def flex_attention(
 
 def _check_tensors(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> None:
     for name, tensor in (("query", query), ("key", key), ("value", value)):
-        checks.check_tensor(name, tensor, CACHE_DTYPES, None if name == "query" else query.device)
-        if tensor.dim() != 4:
-            raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be [batch, heads, length, head_dim]")
+        device = None if name == "query" else query.device
+        checks.check_rank(name, tensor, CACHE_DTYPES, "[batch, heads, length, head_dim]", device)
     (batch, heads, _, head_dim), (kv_batch, kv_heads, _, key_dim) = query.shape, key.shape
     if key_dim != head_dim:
         raise ValueError(f"key has head dim {key_dim}; it must have the query's, {head_dim}")

@@ -9,7 +9,15 @@ from torch import Tensor
 
 from headlong import Quantized
 from headlong._core import checks, torch_compat
-from headlong._core.limits import CACHE_DTYPES, FLOAT_DTYPES, FP8_DTYPES, INDEX_DTYPES, MAX_FACTOR, MAX_LENGTH
+from headlong._core.limits import (
+    CACHE_DTYPES,
+    FLOAT_DTYPES,
+    FP8_DTYPES,
+    INDEX_DTYPES,
+    MAX_FACTOR,
+    MAX_LENGTH,
+    lse_dtype,
+)
 from headlong.integrations._conventions import on_host
 
 Descales = tuple[Tensor | None, Tensor | None, Tensor | None]  # of q, k and v
@@ -55,19 +63,11 @@ def _integer(name: str, value: object) -> int:
     return checks.check_integer(name, on_host(name, value), "an integer")
 
 
-def check_rank(name: str, value: object, layout: str) -> Tensor:
-    """Check a tensor of floats with as many dimensions as `layout` names."""
-    tensor = checks.check_tensor(name, value, CACHE_DTYPES)
-    if tensor.dim() != layout.count(",") + 1:
-        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {layout}")
-    return tensor
-
-
 def count_sequences(name: str, tokens: object, offsets_name: str, offsets: Tensor | None) -> int:
     """Check tokens that are packed if they have offsets, and dense otherwise."""
     if offsets is None:
-        return check_rank(name, tokens, "[batch, length, heads, head_dim]").shape[0]
-    device = check_rank(name, tokens, f"[tokens, heads, head_dim] beside {offsets_name}").device
+        return checks.check_rank(name, tokens, CACHE_DTYPES, "[batch, length, heads, head_dim]").shape[0]
+    device = checks.check_rank(name, tokens, CACHE_DTYPES, f"[tokens, heads, head_dim] beside {offsets_name}").device
     if checks.check_tensor(offsets_name, offsets, INDEX_DTYPES, device).dim() != 1 or offsets.shape[0] < 1:
         raise ValueError(f"{offsets_name} has shape {list(offsets.shape)}; it must be [batch + 1]")
     return offsets.shape[0] - 1
@@ -83,14 +83,14 @@ def check_offsets(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> None:
 def check_stack(name: str, stack: Tensor, count: int, packed: bool = False) -> Tensor:
     """Check k and v, or q, k and v, stacked before the heads."""
     layout = f"[{'tokens' if packed else 'batch, length'}, {count}, heads, head_dim]"
-    if check_rank(name, stack, layout).shape[-3] != count:
+    if checks.check_rank(name, stack, CACHE_DTYPES, layout).shape[-3] != count:
         raise ValueError(f"{name} has shape {list(stack.shape)}; it must be {layout}")
     return stack
 
 
 def count_kv_heads(qkv: Tensor, num_heads_q: int | None) -> tuple[int, int]:
     """Count q's heads and k's, where q, k and v lie side by side along the heads."""
-    heads = check_rank("qkv", qkv, "[batch, length, q's heads + 2 * k's heads, head_dim]").shape[2]
+    heads = checks.check_rank("qkv", qkv, CACHE_DTYPES, "[batch, length, q's heads + 2 * k's heads, head_dim]").shape[2]
     if num_heads_q is None or not 0 < num_heads_q < heads or (heads - num_heads_q) % 2:
         raise ValueError(
             f"num_heads_q is {num_heads_q}; for a qkv of {list(qkv.shape)} it must leave an even number of heads "
@@ -139,6 +139,11 @@ def _check_output(name: str, output: Tensor | None, meaning: str, shape: tuple[i
 def check_out(out: Tensor | None, q: Tensor, v: Tensor) -> None:
     if out is not None:
         _check_output("out", out, "q's, with the head dim of v", (*q.shape[:-1], v.shape[-1]), q.device)
+
+
+def check_lse(lse: Tensor, q: Tensor) -> None:
+    checks.check_tensor("softmax_lse", lse, (lse_dtype(q.dtype),), q.device)
+    checks.check_shape("softmax_lse", lse, "the forward pass's", (*q.shape[:-3], q.shape[-2], q.shape[-3]))
 
 
 def check_gradients(outputs: Sequence[Tensor | None], inputs: Sequence[Tensor]) -> None:

@@ -63,7 +63,7 @@ def describe_cache(
 ) -> Cache:
     device = q.device
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
-        arguments.check_rank(name, cache, CACHE_LAYOUT)
+        checks.check_rank(name, cache, CACHE_DTYPES, CACHE_LAYOUT)
     for name, values in (("cache_batch_idx", cache_batch_idx), ("cache_leftpad", cache_leftpad)):
         if values is not None:
             checks.check_per_sequence(name, values, batch, device)

@@ -68,8 +68,7 @@ def differentiate(
 ) -> tuple[Tensor, ...]:
     """Return dq, dk and dv of `attend`, from its output and LSE or from those over more keys."""
     batch = _count_sequences(q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
-    checks.check_tensor("softmax_lse", lse, (torch.float32, torch.float64), q.device)
-    checks.check_shape("softmax_lse", lse, "the forward pass's", (*q.shape[:-3], q.shape[-2], q.shape[-3]))
+    arguments.check_lse(lse, q)
     if cu_seqlens_q is None and cu_seqlens_k is None and seqused_q is None:
         return headlong.attention_backward(dout, q, k, v, out, lse, key_end=seqused_k, **options)
 

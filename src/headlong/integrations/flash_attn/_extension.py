@@ -10,9 +10,10 @@ import headlong
 from headlong._core import checks
 from headlong._ops import internal
 from headlong.integrations._conventions import attend_key_ranges, on_host
-from headlong.integrations._flash import arguments, kvcache, packing
+from headlong.integrations._flash import arguments, packing
 from headlong.integrations._flash.modes import forward_only, own_precision
 from headlong.integrations.flash_attn import _lse
+from headlong.integrations.flash_attn._cached import attend_to_cache, attend_to_pages
 
 Results = tuple[Tensor, Tensor, Tensor, Tensor]  # the output, the LSE, an empty P, and `rng_state`
 Gradients = tuple[Tensor, Tensor, Tensor, None]  # dq, dk and dv, and none of FlashAttention's work buffer
@@ -143,8 +144,7 @@ def _backward(
 ) -> Gradients:  # fmt: skip
     q, options = rows.q, options | {"deterministic": bool(deterministic) or None}
     arguments.check_gradients(given, (q, k, v))
-    checks.check_tensor("softmax_lse", lse, (torch.promote_types(q.dtype, torch.float32),), q.device)
-    checks.check_shape("softmax_lse", lse, "the forward pass's", (*q.shape[:-3], q.shape[-2], q.shape[-3]))
+    arguments.check_lse(lse, q)
     with torch.no_grad(), own_precision(q, k, v):
         lse = _lse.from_flash(lse, rows, options)
         gradients: tuple[Tensor, ...]
@@ -164,45 +164,3 @@ def _backward(
             gradients = internal.seeded_backward(dout, q, k, v, out, lse, options | {"dropout_p": dropout_p}, rng_state)
         dq, dk, dv = (arguments.fill(*pair) for pair in zip(given, gradients, strict=True))
     return dq, dk, dv, None
-
-
-def attend_to_cache(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None, v: Tensor | None, rotary_cos: Tensor | None,
-    rotary_sin: Tensor | None, cache_seqlens: int | Tensor | None, cache_batch_idx: Tensor | None,
-    cache_leftpad: Tensor | None, block_table: Tensor | None, rotary_interleaved: bool, num_splits: int,
-    options: dict[str, Any], return_lse: bool,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-    """Run `flash_attn_with_kvcache`, with FlashAttention-2's LSE."""
-    batch = arguments.count_sequences("q", q, "cu_seqlens_q", None)
-    cache = kvcache.describe_cache(
-        q, batch, k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table, "block_table"
-    )
-    new = kvcache.describe_new_tokens(cache, k, v, cache_seqlens, rotary_cos, rotary_sin, rotary_interleaved)
-    options = options | {"batch_invariant": arguments.is_batch_invariant(num_splits)}
-    with own_precision(q, q if k is None else k):
-        out, lse = kvcache.attend(q, cache, new, options, return_lse=return_lse)
-    if lse is None:
-        return out, None
-    keys = None
-    if options["alibi_slopes"] is not None:
-        keys = cache.lengths + (0 if k is None else k.shape[1]) - (0 if cache_leftpad is None else cache_leftpad)
-    return out, _lse.to_flash(lse, _lse.Rows(q, None, keys, cache.capacity), options)
-
-
-def attend_to_pages(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, dropout_p: float,
-    block_table: Tensor, options: dict[str, Any], return_lse: bool, seqused_k: Tensor | None = None,
-    leftpad_k: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-    """Run `flash_attn_varlen_func` with a `block_table`, with Headlong's LSE."""
-    if dropout_p != 0:
-        raise ValueError(f"dropout_p is {dropout_p}; with a block_table it must be 0")
-    batch = arguments.count_sequences("q", q, "cu_seqlens_q", cu_seqlens_q)
-    if arguments.count_sequences("q", q, "cu_seqlens_k", cu_seqlens_k) != batch:
-        raise ValueError(f"cu_seqlens_k has shape {list(cu_seqlens_k.shape)}; it must have that of cu_seqlens_q")
-    lengths = cu_seqlens_k.diff() if seqused_k is None else seqused_k
-    cache = kvcache.describe_cache(q, batch, k, v, lengths, None, leftpad_k, block_table, "block_table")
-    with own_precision(q):
-        return kvcache.attend(
-            q, cache, None, options, return_lse=return_lse, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=max_seqlen_q
-        )

@@ -9,7 +9,7 @@ import headlong
 from headlong.integrations._conventions import on_host
 from headlong.integrations._flash import arguments
 from headlong.integrations._flash.modes import own_precision
-from headlong.integrations.flash_attn import _extension, _lse
+from headlong.integrations.flash_attn import _cached, _extension, _lse
 
 __all__ = [
     "flash_attn_func",
@@ -118,7 +118,7 @@ def flash_attn_varlen_func(
         if not return_attn_probs:
             return result
     else:
-        result = _extension.attend_to_pages(
+        result = _cached.attend_to_pages(
             q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, dropout_p, block_table, options, bool(return_attn_probs)
         )
         if not return_attn_probs:
@@ -200,7 +200,7 @@ def flash_attn_with_kvcache(
     `return_softmax_lse` gives `(out, lse)`, with the LSE of `flash_attn_func`.
     """
     options = {**arguments.score_and_mask(softmax_scale, causal, window_size, softcap), "alibi_slopes": alibi_slopes}
-    out, lse = _extension.attend_to_cache(
+    out, lse = _cached.attend_to_cache(
         q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad, block_table,
         rotary_interleaved, num_splits, options, bool(return_softmax_lse),
     )  # fmt: skip

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from headlong import Rope
 from headlong._core import checks
+from headlong._core.limits import CACHE_DTYPES
 from headlong.integrations._flash import arguments, packing
 from headlong.integrations._flash.modes import rotate, rotate_pair
 
@@ -207,7 +208,7 @@ class RotaryEmbedding(torch.nn.Module):
 
 def _positions(x: Tensor, cos: Tensor, starts: int | Tensor, cu_seqlens: Tensor | None = None) -> Tensor | None:
     batch = arguments.count_sequences("x", x, "cu_seqlens", cu_seqlens)
-    rows = arguments.check_rank("cos", cos, "[positions, rotary_dim / 2]").shape[0]
+    rows = checks.check_rank("cos", cos, CACHE_DTYPES, "[positions, rotary_dim / 2]").shape[0]
     if isinstance(starts, Tensor):
         checks.check_per_sequence("seqlen_offsets", starts, batch, x.device)
     else:

@@ -141,11 +141,19 @@ class record:
         self._target, self._gpu, self._calls = target, targets.named(target), Recording()
 
     def __enter__(self) -> Recording:
-        _now(selection.observers.append, self._observe)
+        _now(self._start)
         return self._calls
 
     def __exit__(self, *exception: object) -> None:
-        _now(selection.observers.remove, self._observe)
+        _now(self._stop)
+
+    def _start(self) -> None:
+        _recorders.append(self)
+        selection.observers.append(self._observe)
+
+    def _stop(self) -> None:
+        selection.observers.remove(self._observe)
+        _recorders.remove(self)
 
     def _observe(self, choice: selection.Choice, call: Any) -> None:
         name = "varlen_attention" if choice.operation == "forward" and call.packed else _NAMES[choice.operation]
@@ -155,19 +163,21 @@ class record:
             self._calls.append(_explanation(name, choice, call))
 
 
+_recorders: list[record] = []  # whose blocks are open
+
+
 def record_drop_in(function: Callable[..., Any], *arguments: Any) -> None:
     """List an eager call of one of the `DROP_INS` that goes to no back end."""
-    for observer in () if torch.compiler.is_compiling() else tuple(selection.observers):
-        if isinstance(owner := getattr(observer, "__self__", None), record):
-            owner._calls.append(DROP_INS[function](owner._target, *arguments))
+    for recorder in () if torch.compiler.is_compiling() else tuple(_recorders):
+        recorder._calls.append(DROP_INS[function](recorder._target, *arguments))
 
 
-def _now(change: Callable[[Any], None], observer: Any) -> None:
+def _now(change: Callable[[], None]) -> None:
     """Break a graph that is being traced, which would put off the change until after its calls had run."""
     if torch.compiler.is_compiling():
-        torch.compiler.disable(lambda: change(observer))()
+        torch.compiler.disable(change)()
     else:
-        change(observer)
+        change()
 
 
 def _explanation(name: str, choice: selection.Choice, call: Any, copies: Sequence[str] = ()) -> Explanation:

@@ -41,11 +41,12 @@ class Run(NamedTuple):
 def packed_rows(count: int, context: int) -> list[Row]:
     """Lay the documents end to end, and cut them into rows. Positions start again with each document and each row."""
     library = Path(sysconfig.get_path("stdlib"))
-    files = sorted(file for file in library.rglob("*.py") if not {"site-packages", "test"} & set(file.parts))
+    left_out = {"site-packages", "test"}
+    files = sorted(file for file in library.rglob("*.py") if left_out.isdisjoint(file.relative_to(library).parts))
     random.Random(0).shuffle(files)
     texts, size = [], 0
     for file in itertools.cycle(files):
-        texts.append(file.read_text(errors="replace"))
+        texts.append(file.read_text("utf-8", errors="replace"))
         if (size := size + len(texts[-1])) > 6 * count * context:  # a token has about four characters
             break
     tokenizer = tokenizers.ByteLevelBPETokenizer()

@@ -11,7 +11,7 @@ import headlong
 from headlong._backends.cuda import registry
 from headlong._backends.targets import Target
 from headlong._backends.torch import gpu_kernels
-from headlong._ops import launch_cache
+from headlong._ops import internal, launch_cache
 from headlong.integrations import flash_attn, sdpa
 from tests.gradients import check_autograd, through_autograd
 from tests.inputs import Case, attend, randn
@@ -178,7 +178,8 @@ def test_a_graph_decides_at_each_replay(gpu):
 @pytest.mark.gpu
 @pytest.mark.usefixtures("fresh_compiler")
 @pytest.mark.filterwarnings("ignore:Warning only once")
-def test_the_drop_ins_take_it(gpu, request):
+def test_the_drop_ins_take_it(gpu, request, monkeypatch):
+    monkeypatch.setattr(internal, "capability", lambda device: 90)  # so that the SDPA drop-in passes on no call itself
     tensors = [randn(2, 200, 4, 64, dtype=torch.bfloat16, device="cuda", seed=x).requires_grad_() for x in range(3)]
     ours = transposed(sdpa.scaled_dot_product_attention, is_causal=True)
     check(ours, *tensors, causal=True)

@@ -153,6 +153,16 @@ def select(operation: str, call: Call) -> Choice:
     return Choice(operation, call, BACKENDS, {})
 
 
+def capability(device: torch.device) -> int:
+    """Return the compute capability that kernels are chosen for, or 0 where `cuda` has none, as on an AMD GPU."""
+    return _registry().capability(device) or 0
+
+
+@functools.cache
+def _registry() -> Any:
+    return importlib.import_module("headlong._backends.cuda.registry")
+
+
 @functools.cache
 def _compiler() -> Any:
     return importlib.import_module("headlong._backends.cuda.jit.compiler")

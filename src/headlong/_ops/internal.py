@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from headlong._backends.selection import capability as capability
 from headlong._backends.selection import forced_backend as forced_backend
 from headlong._backends.selection import select
-from headlong._backends.torch.gpu_kernels import in_kernel as in_kernel
+from headlong._backends.targets import TARGETS as TARGETS
+from headlong._backends.torch import gpu_kernels as gpu_kernels
 from headlong._core.flattening import flatten
 from headlong._core.spec import Arguments, Spec
 from headlong._ops import sparse

@@ -7,6 +7,7 @@ from torch.nn import attention as pytorch
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import headlong
+from headlong._ops import internal
 from headlong.integrations.sdpa import _pytorch_kernels, register, scaled_dot_product_attention
 from tests.inputs import randn
 from tests.integrations.sdpa.test_operators import check, flash_forward, transposed
@@ -78,9 +79,9 @@ def test_the_choice_follows_alignment_and_architecture():
 def device(monkeypatch, one_thread):
     """Any GPU poses as an A100. With none, so does the CPU, where PyTorch has a kernel too."""
     if torch.cuda.is_available():
-        monkeypatch.setitem(_pytorch_kernels._architectures, torch.cuda.current_device(), "sm_80")
+        monkeypatch.setattr(internal, "capability", lambda device: 80)
         return "cuda"
-    monkeypatch.setattr(_pytorch_kernels, "other_gpu", lambda query: "sm_80")
+    monkeypatch.setattr(_pytorch_kernels, "other_gpu", lambda query: 80)
     monkeypatch.setattr(_pytorch_kernels, "is_usable", lambda *call: True)
     return "cpu"
 

@@ -22,11 +22,34 @@ from headlong._core.spec import Spec
 FEWEST_FLOPS = 2**36
 _SHORTEST = 128  # a tile's rows
 _LONGEST = 2**19  # of a sum that tensor cores take with one accumulator
-_MOST_IN_GRID = 65535  # sequences, or heads
+MOST_IN_GRID = 65535  # sequences, or heads
+SMALL_SHARED_MEMORY = (86, 87, 89, 120, 121)  # compute capabilities
 _MOST_ELEMENTS = 2**31 - 1
+
+SWITCHED_OFF = "this PyTorch lacks it for this GPU, or has it switched off"
 
 # True inside a kernel's operator, which an integration may have overridden with a call of Headlong.
 in_kernel = ContextVar("in_kernel", default=False)
+
+
+def decline_sizes(batch: int, heads: int, dim: int, value_dim: int) -> str | None:
+    """These limits, the next and `is_enabled` are the kernel's own, and also hold for the SDPA drop-in."""
+    if value_dim != dim or dim % 8 or not 0 < dim <= 256:
+        return "it needs one head dim that is a multiple of 8 up to 256"
+    if not (0 < batch <= MOST_IN_GRID and 0 < heads <= MOST_IN_GRID):
+        return f"it takes from 1 to {MOST_IN_GRID} sequences and heads"
+    return None
+
+
+def decline_shared_memory(capability: int, dim: int, dropout_p: float = 0.0) -> str | None:
+    if capability in SMALL_SHARED_MEMORY and dim > 192 and (dim <= 224 or dropout_p):
+        return f"on sm_{capability} its backward pass lacks the shared memory for this head dim"
+    return None
+
+
+def is_enabled(q: Tensor, k: Tensor, v: Tensor, dropout_p: float = 0.0) -> bool:
+    """Ask PyTorch of `[B, H, S, D]` tensors. It knows its build, its GPUs, and what `sdpa_kernel` has switched off."""
+    return bool(cuda.can_use_flash_attention(cuda.SDPAParams(q, k, v, None, dropout_p, False, True)))
 
 
 def decline(call: Spec, backward: bool = False) -> str | None:
@@ -38,10 +61,12 @@ def decline(call: Spec, backward: bool = False) -> str | None:
     if q.dtype != torch.bfloat16 or call.out_dtype != q.dtype or call.score.scale <= 0:
         return "it needs bf16 inputs and outputs, and a positive scale"
     (batch, queries, heads, dim), keys = q.shape, k.shape[1]
-    if v.shape[3] != dim or dim % 8 or dim > 256 or not all(map(_is_aligned, (q, k, v))):
-        return "it needs aligned rows, and one head dim that is a multiple of 8 up to 256"
-    if max(batch, heads) > _MOST_IN_GRID or max(queries, keys) > _LONGEST:
-        return f"it takes {_MOST_IN_GRID} sequences and heads, and keeps its accuracy to {_LONGEST} tokens"
+    if (reason := decline_sizes(batch, heads, dim, v.shape[3])) is not None:
+        return reason
+    if not all(map(_is_aligned, (q, k, v))):
+        return "it needs aligned rows"
+    if max(queries, keys) > _LONGEST:
+        return f"it keeps its accuracy to {_LONGEST} tokens"
     if max(max(map(mul, x.shape, x.stride())) for x in (q, k, v)) > _MOST_ELEMENTS:
         return "it may count elements in 32 bits"
     left, right = _window(call)
@@ -49,7 +74,9 @@ def decline(call: Spec, backward: bool = False) -> str | None:
         return "it needs the last query on the last key, a key for each query, and a query for each key"
     if min(queries, keys) < _SHORTEST or _flops(call, backward) < FEWEST_FLOPS:
         return "it is no faster for a call this small"
-    return None if _is_enabled(q, k, v) else "this PyTorch lacks it for this GPU, or has it switched off"
+    if targets.assumed.get() is None and not is_enabled(*(x.detach().transpose(1, 2) for x in (q, k, v))):
+        return SWITCHED_OFF
+    return None
 
 
 def decline_backward(call: BackwardCall, capability: int) -> str | None:
@@ -60,9 +87,7 @@ def decline_backward(call: BackwardCall, capability: int) -> str | None:
         return "it takes no gradient of the LSE, and sums dq in no fixed order"
     if call.out.dtype != forward.q.dtype or not (_is_aligned(call.out) and _is_aligned(call.dout)):
         return "it needs out and dout in q's dtype, with aligned rows"
-    if capability != 80 and 192 < forward.q.shape[3] <= 224:
-        return "it lacks the shared memory for this head dim"
-    return None
+    return decline_shared_memory(capability, forward.q.shape[3])
 
 
 def forward(call: Spec, out: Tensor, lse: Tensor | None) -> Tensor:
@@ -118,11 +143,3 @@ def _is_aligned(tensor: Tensor) -> bool:
     *others, last = tensor.stride()
     address = tensor.storage_offset() * 2 if tensor.is_meta else tensor.data_ptr()
     return bool(last == 1 and address % 16 == 0 and all(stride % 8 == 0 and stride > 0 for stride in others))
-
-
-def _is_enabled(*tensors: Tensor) -> bool:
-    """Ask PyTorch, which knows how it was built, its GPUs, and what `sdpa_kernel` has switched off."""
-    if targets.assumed.get() is not None:
-        return True
-    q, k, v = (x.detach().transpose(1, 2) for x in tensors)
-    return bool(cuda.can_use_flash_attention(cuda.SDPAParams(q, k, v, None, 0.0, False, True)))

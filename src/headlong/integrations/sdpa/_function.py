@@ -49,9 +49,9 @@ def scaled_dot_product_attention(
     checks.check_flag("is_causal", is_causal)
     checks.check_flag("enable_gqa", enable_gqa)
     dropout_p, scale = on_host("dropout_p", dropout_p), on_host("scale", scale)
-    if (architecture := _pytorch_kernels.other_gpu(query)) is not None:
+    if (capability := _pytorch_kernels.other_gpu(query)) is not None:
         q, k, v = _cast_by_autocast(query, key, value)
-        declined = _pytorch_declines(architecture, q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        declined = _pytorch_declines(capability, q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa)
         causal = is_causal or attn_mask is not None
         if declined is None and _pytorch_kernels.is_usable(q, k, v, dropout_p, causal):
             internal.record_drop_in(
@@ -72,11 +72,11 @@ def _cast_by_autocast(*tensors: Any) -> tuple[Any, ...]:
 
 
 def _pytorch_declines(
-    architecture: str, q: Any, k: Any, v: Any, attn_mask: Any, dropout_p: Any, is_causal: bool, scale: Any, gqa: bool
+    capability: int, q: Any, k: Any, v: Any, attn_mask: Any, dropout_p: Any, is_causal: bool, scale: Any, gqa: bool
 ) -> str | None:
     if attn_mask is not None and not isinstance(attn_mask, CausalBias):
         return "it is slower with a mask"
-    if (reason := _pytorch_kernels.decline(architecture, q, k, v, dropout_p, scale)) is not None:
+    if (reason := _pytorch_kernels.decline(capability, q, k, v, dropout_p, scale)) is not None:
         return reason
     if not gqa and k.shape[1] not in (1, q.shape[1]):
         return "it needs enable_gqa for grouped heads"
@@ -118,18 +118,20 @@ def _explain(
     q, k, v = (x.flatten(0, -4).transpose(1, 2) for x in operands)
     options |= mask_keyword(None if mask is None else mask.flatten(0, -4)[:1])
     ours = explain(attention, q, k, v, causal=is_bias or is_causal, **options, target=target)
-    architecture = _pytorch_kernels.other_gpu(query) if target is None or internal.forced_backend() else target
-    if architecture in (None, _pytorch_kernels.HOPPER):
+    capability = _pytorch_kernels.other_gpu(query)
+    if target is not None and not internal.forced_backend():
+        capability = internal.TARGETS[target].capability
+    if capability is None or capability == _pytorch_kernels.HOPPER:
         return dataclasses.replace(ours, function=name)
     q, k, v = _cast_by_autocast(query, key, value)
-    reason = _pytorch_declines(architecture, q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    reason = _pytorch_declines(capability, q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     if reason is None and target is None and not _pytorch_kernels.is_usable(q, k, v, dropout_p, is_bias or is_causal):
-        reason = "this PyTorch lacks it for this GPU, or has it switched off"
+        reason = internal.gpu_kernels.SWITCHED_OFF
     if reason is not None:
         return internal.Explanation(name, ours.backend, f"{ours}\nPyTorch's function declined: {reason}")
     kernel = "memory-efficient attention" if q.dtype == torch.float32 else "flash attention, or cuDNN's if it prefers"
     lines = "back end: torch", f"kernel: PyTorch's {kernel}"
-    reason = f"triton is slower than PyTorch's kernel on {architecture}"
+    reason = "triton is slower than PyTorch's kernel on this GPU"
     return internal.Explanation(name, "torch", "\n".join((*lines, reason)), reason)
 
 

@@ -51,20 +51,20 @@ def _unless_slower(ours: Callable[..., Any], kernel: Callable[..., Any], theirs:
     def serves_alike(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
         given = dict(zip(names, arguments, strict=False)) | keywords
         tensors, dropout_p = (given["query"], given["key"], given["value"]), given.get("dropout_p", 0.0)
-        if (architecture := _pytorch_kernels.other_gpu(tensors[0], heeds_use_backend=not dropout_p)) is None:
+        if (capability := _pytorch_kernels.other_gpu(tensors[0], heeds_use_backend=not dropout_p)) is None:
             return False
         # It refuses some values of these, and makes no promise of batch invariance.
         if any(given.get(name) is not None for name in _NO_GRADIENTS) or (given.get("num_splits") and not dropout_p):
             return False
-        if (offsets := given.get("cum_seq_q")) is not None and offsets.numel() > _pytorch_kernels.MOST_IN_GRID:
+        if (offsets := given.get("cum_seq_q")) is not None and offsets.numel() > internal.gpu_kernels.MOST_IN_GRID:
             return False
         q, k, v = tensors if heads_first else ((x if x.dim() == 4 else x[None]).transpose(1, 2) for x in tensors)
-        declined = _pytorch_kernels.decline(architecture, q, k, v, dropout_p, given.get("scale"))
-        return declined is None and q.element_size() == 2 and architecture not in _pytorch_kernels.BEFORE_AMPERE
+        declined = _pytorch_kernels.decline(capability, q, k, v, dropout_p, given.get("scale"))
+        return declined is None and q.element_size() == 2 and capability not in _pytorch_kernels.BEFORE_AMPERE
 
     def run(keys: Any, *arguments: Any, **keywords: Any) -> Any:
-        off_hopper = _pytorch_kernels.other_gpu(arguments[query], heeds_use_backend=False)
-        if internal.in_kernel.get() or (off_hopper and serves_alike(arguments, keywords)):
+        off_hopper = _pytorch_kernels.other_gpu(arguments[query], heeds_use_backend=False) is not None
+        if internal.gpu_kernels.in_kernel.get() or (off_hopper and serves_alike(arguments, keywords)):
             return theirs.call_boxed(keys, *arguments, **keywords)
         return ours(*arguments, **keywords)
 

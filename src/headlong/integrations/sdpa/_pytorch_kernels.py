@@ -15,24 +15,19 @@ from torch.nn.functional import scaled_dot_product_attention  # before a program
 
 from headlong._core.checks import PLAIN_TYPES
 from headlong._ops import internal
+from headlong._ops.internal import gpu_kernels
 
-HOPPER = "sm_90"
-BEFORE_AMPERE = ("sm_60", "sm_61", "sm_70", "sm_72", "sm_75")  # with neither Triton nor FlashAttention-2
-MOST_IN_GRID = 65535  # sequences, or heads
+# Compute capabilities. A GPU of another maker has 0.
+HOPPER = 90
+BEFORE_AMPERE = range(1, 80)  # with neither Triton nor FlashAttention-2
+_MMA_SYNC = (80, *gpu_kernels.SMALL_SHARED_MEMORY)
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-_SMALL_SHARED_MEMORY = ("sm_86", "sm_87", "sm_89", "sm_120", "sm_121")
-_MMA_SYNC = ("sm_80", *_SMALL_SHARED_MEMORY)
-
-_architectures: dict[int, str] = {}
 
 
 @torch.compiler.assume_constant_result
-def _architecture(index: int) -> str:
-    if index not in _architectures:
-        gpu = torch.cuda.get_device_properties(index)
-        _architectures[index] = gpu.gcnArchName if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
-    return _architectures[index]
+def _capability(device: torch.device) -> int:
+    return internal.capability(device)
 
 
 @torch.compiler.assume_constant_result
@@ -40,14 +35,14 @@ def _tf32() -> bool:
     return bool(cuda.matmul.fp32_precision == "tf32")
 
 
-def other_gpu(query: object, heeds_use_backend: bool = True) -> str | None:
-    """Return the architecture of the query's GPU, unless that is Hopper or `use_backend` has chosen for the call."""
-    if not isinstance(query, Tensor) or not query.is_cuda or (found := _architecture(query.device.index)) == HOPPER:
+def other_gpu(query: object, heeds_use_backend: bool = True) -> int | None:
+    """Return the capability of the query's GPU, unless that is Hopper or `use_backend` has chosen for the call."""
+    if not isinstance(query, Tensor) or not query.is_cuda or (found := _capability(query.device)) == HOPPER:
         return None
     return None if heeds_use_backend and internal.forced_backend() is not None else found
 
 
-def decline(architecture: str, q: Any, k: Any, v: Any, dropout_p: Any, scale: Any) -> str | None:
+def decline(capability: int, q: Any, k: Any, v: Any, dropout_p: Any, scale: Any) -> str | None:
     """Say why PyTorch's kernel cannot serve `[B, H, S, D]` tensors, is slower, or would differ in more than rounding.
 
     The arguments are yet to be checked. A bad one is declined, so that Headlong names it.
@@ -57,26 +52,25 @@ def decline(architecture: str, q: Any, k: Any, v: Any, dropout_p: Any, scale: An
     if q.dtype not in _DTYPES or k.dtype != q.dtype or v.dtype != q.dtype:
         return "it takes one of fp16, bf16 and fp32"
     (batch, heads, queries, dim), (kv_batch, kv_heads, keys, key_dim) = q.shape, k.shape
-    if k.shape != v.shape or kv_batch != batch or key_dim != dim or dim % 8 or not 0 < dim <= 256:
-        return "it needs one batch size, and one head dim that is a multiple of 8 up to 256"
-    fits_grid = 0 < batch <= MOST_IN_GRID and 0 < kv_heads <= heads <= MOST_IN_GRID
-    if not (queries and keys and fits_grid) or heads % kv_heads:
-        return f"it needs queries, keys, and from 1 to {MOST_IN_GRID} sequences and heads in whole groups"
+    if k.shape != v.shape or kv_batch != batch:
+        return "it needs one batch size, and values with the keys' length, heads and head dim"
+    if (reason := gpu_kernels.decline_sizes(batch, heads, dim, key_dim)) is not None:
+        return reason
+    if not (queries and keys and kv_heads) or heads % kv_heads:
+        return "it needs queries, keys, and heads in whole groups"
     if not (_is_aligned(q) and _is_aligned(k) and _is_aligned(v)):
         return "it needs rows that are contiguous and 16-byte aligned"
     if not (isinstance(dropout_p, (int, float)) and not isinstance(dropout_p, bool) and 0 <= dropout_p < 1):
         return "it needs a dropout_p below 1"
     if scale is not None and not (type(scale) in (int, float) and 0 < scale < math.inf):
         return "it needs a positive scale"
-    if q.dtype == torch.float32 or architecture in BEFORE_AMPERE:
+    if q.dtype == torch.float32 or capability in BEFORE_AMPERE:
         if heads != kv_heads:
             return "its memory-efficient kernel has no grouped heads"
-        if architecture.startswith("sm_") and architecture not in BEFORE_AMPERE and _tf32():
+        if capability >= 80 and _tf32():
             return "it does not follow the setting for TF32, which is faster"
-        return "in fp32 it is slower up to a head dim of 64" if dim <= 64 and architecture in _MMA_SYNC else None
-    if architecture in _SMALL_SHARED_MEMORY and dim > 192 and (dim <= 224 or dropout_p):
-        return f"on {architecture} its backward pass lacks the shared memory for this head dim"
-    return None
+        return "in fp32 it is slower up to a head dim of 64" if dim <= 64 and capability in _MMA_SYNC else None
+    return gpu_kernels.decline_shared_memory(capability, dim, dropout_p)
 
 
 def _is_aligned(tensor: Tensor) -> bool:
@@ -86,8 +80,8 @@ def _is_aligned(tensor: Tensor) -> bool:
 
 
 def is_usable(q: Tensor, k: Tensor, v: Tensor, dropout_p: float, causal: bool) -> bool:
-    """Ask PyTorch, which knows how it was built, its GPUs, and what `sdpa_kernel` has switched off."""
-    if cuda.can_use_flash_attention(cuda.SDPAParams(q, k, v, None, dropout_p, False, True)):
+    """Ask PyTorch whether either kernel would run."""
+    if gpu_kernels.is_enabled(q, k, v, dropout_p):
         return True
     if q.shape[1] != k.shape[1] or (causal and q.shape[2] != k.shape[2]):
         return False

@@ -68,6 +68,35 @@ def test_each_part_of_a_backward_pass_s_form_counts(repeats):
     assert len(repeats) == 1
 
 
+def test_each_part_of_a_recorded_backward_pass_s_signature_counts(repeats):
+    q, k, v, dout = (randn(2, 5, 2, 8).requires_grad_() for _ in range(4))
+
+    def is_repeated(dout=dout, v=v, dlse=None, change=lambda: None, **options):
+        outputs = headlong.attention(q, k, v, return_lse=True, **options)[: 1 + (dlse is not None)]
+        repeats.clear()
+        change()
+        torch.autograd.grad(outputs, q, (dout, dlse)[: len(outputs)])
+        return bool(repeats)
+
+    def relay(tensor):
+        return tensor.mT.contiguous().mT
+
+    def relay_v():
+        v.data = relay(v.data)
+
+    assert [is_repeated(), is_repeated()] == [False, True]
+    others = {"causal": True}, {"scale": 0.5}, {"deterministic": True}, {"dlse": randn(2, 2, 5)}, {"dout": relay(dout)}
+    for other in (*others, {"v": k.detach().requires_grad_()}):
+        assert [is_repeated(**other), is_repeated(**other)] == [False, True], other
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, relay):
+        assert not is_repeated()
+    try:
+        assert not is_repeated(change=lambda: torch.use_deterministic_algorithms(True))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert not is_repeated(change=relay_v)
+
+
 @pytest.fixture
 def checked(monkeypatch):
     """Counts the calls that are checked, on a CPU that poses as a GPU."""
@@ -118,7 +147,7 @@ def test_two_leaves_in_one_memory_each_get_their_gradient(checked):
 
 def test_the_cache_keeps_no_tensor_of_a_recorded_call(checked):
     x = randn(2, 5, 2, 8).requires_grad_()
-    headlong.attention(x, x, x)
+    results(x, x, x)
     reference = weakref.ref(x)
     del x
     assert reference() is None

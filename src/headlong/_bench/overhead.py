@@ -5,21 +5,32 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from functools import partial
 
 import torch
 
 from headlong._bench import new_shapes
+from headlong._bench.backward import FORWARDS, bind_backward
 from headlong._bench.candidates import CANDIDATES, OURS, Unavailable, find
-from headlong._bench.problems import Problem
-from headlong._bench.reference import Reference, WrongOutput
+from headlong._bench.problems import Inputs, Problem, draw_dout
+from headlong._bench.reference import GradientReference, Reference, WrongOutput
 from headlong._bench.results import Result, Results, Settings, Table
-from headlong._bench.timing import Burst, host_burst, microseconds, recording_failure, time_candidates
+from headlong._bench.timing import (
+    HOST_BURST_CALLS,
+    Burst,
+    host_burst,
+    microseconds,
+    recording_failure,
+    synchronize,
+    time_candidates,
+)
 
 # The kernel is over sooner than the host can launch the next.
 EAGER_CALL = Problem((128,), 8, 8, 128)
 CPU_EAGER_CALL = Problem((4,), 2, 2, 16)
+SHORT_PROMPT = Problem((512,), 32, 8, 128)
 FIRST_CALL = Problem((1024,), 32, 8, 128)
 CPU_FIRST_CALL = Problem((128,), 8, 2, 64)
 MEMORY = Problem((16384,), 32, 8, 128)
@@ -31,20 +42,27 @@ HOST_ROUNDS_FACTOR = 8
 def tables(settings: Settings) -> list[Table]:
     ours = settings.backends
     eager = {"eager-call": partial(_eager_call, EAGER_CALL if settings.on_gpu else CPU_EAGER_CALL, settings)}
+    prompt, peers = (SHORT_PROMPT, ("cudnn", "fa2")) if settings.on_gpu else (CPU_EAGER_CALL, ("sdpa",))
+    training = {
+        "autograd-forward": partial(_eager_call, prompt, settings, trains=True),
+        "autograd-backward": partial(_eager_backward, prompt, settings),
+    }
     first = _FirstCalls(FIRST_CALL if settings.on_gpu else CPU_FIRST_CALL, settings)
     first_rows = {"first-call-cold": first.cold, "first-call-cached": first.cached}
     memory = {f"memory-{MEMORY.name}": partial(_memory, MEMORY, settings)}
     return [
         Table("host", "Host time of an eager call", "µs", eager, (*ours, "sdpa")),
+        Table("autograd", "One short prompt under eager autograd", "µs", training, (*ours, *peers)),
         new_shapes.table(settings),
         Table("first-call", "First call in a process", "ms", first_rows, ours, compare=False),
         Table("memory", "Memory beyond inputs and output", "% of them", memory, ours, compare=False),
     ]
 
 
-def _eager_call(problem: Problem, settings: Settings, names: Sequence[str]) -> Results:
+def _eager_call(problem: Problem, settings: Settings, names: Sequence[str], trains: bool = False) -> Results:
     inputs = problem.draw(settings.device, settings.dtype)
     reference = Reference(problem, inputs)
+    inputs = Inputs(*(x.detach().requires_grad_(trains) for x in inputs[:3]), inputs.offsets)
 
     def prepare(name: str) -> tuple[Result, Burst]:
         bound = find(CANDIDATES, name)(problem, inputs)
@@ -54,9 +72,33 @@ def _eager_call(problem: Problem, settings: Settings, names: Sequence[str]) -> R
                 return host_burst(bound.call, settings.device)
 
         with bound.context():
-            return Result("ok", error=reference.check(bound.output(bound.call())), note=bound.note), burst
+            return Result("ok", error=reference.check(bound.output(bound.call()).detach()), note=bound.note), burst
 
     return time_candidates(names, prepare, settings.device, settings.rounds * HOST_ROUNDS_FACTOR, microseconds)
+
+
+def _eager_backward(problem: Problem, settings: Settings, names: Sequence[str]) -> Results:
+    """Time `torch.autograd.grad` on a kept graph, up to the end of the last kernel.
+
+    As in a training loop, autograd hands each pass to the device's thread, and that is in the time.
+    """
+    device, inputs = settings.device, problem.draw(settings.device, settings.dtype)
+    dout = draw_dout(inputs.q, inputs.v.shape[-1])
+    reference = GradientReference(problem, inputs=inputs, dout=dout)
+
+    def prepare(name: str) -> tuple[Result, Burst]:
+        bound = bind_backward(find(FORWARDS, name), problem, inputs, dout)
+
+        def burst() -> float:
+            with bound.context(), torch.autograd.set_multithreading_enabled(True):
+                seconds, queued = host_burst(bound.call, device), time.perf_counter()
+                synchronize(device)
+                return seconds + (time.perf_counter() - queued) / HOST_BURST_CALLS
+
+        with bound.context():
+            return Result("ok", error=reference.check(bound.call())), burst
+
+    return time_candidates(names, prepare, device, settings.rounds * HOST_ROUNDS_FACTOR, microseconds)
 
 
 def _memory(problem: Problem, settings: Settings, names: Sequence[str]) -> Results:

@@ -6,14 +6,17 @@ It is a program because Triton cannot compile in a process that has its interpre
 """
 
 import argparse
+import contextlib
+import functools
 import inspect
+import io
 import itertools
 import json
+import multiprocessing
 import os
-import subprocess
-import sys
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -382,20 +385,32 @@ def report_sparse(target, everything):
         report(target, case.name, *sparse_launches(case, TARGETS[target]))
 
 
+@functools.cache
+def _without_interpreter():
+    """One process for all the tests, since importing PyTorch takes as long as most of them."""
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+        process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        process.submit(int).result()  # which starts it
+    return process
+
+
+def _printed_by_main(arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        main(arguments)
+    return printed.getvalue()
+
+
 def check_fit(targets, *flags):
     """Run this program, check that each kernel fits its target, and return the kernels' names for each target."""
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-m", "tests.backends.triton.compile_ahead", *targets, *flags]
-    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[3], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    printed = _without_interpreter().submit(_printed_by_main, [*targets, *flags]).result()
+    kernels = [json.loads(line) for line in printed.splitlines()]
     for kernel in kernels:
         assert kernel["shared_memory"] <= TARGETS[kernel["target"]].shared_memory, kernel
         assert kernel["tensor_memory"] <= 512, kernel  # the columns that Blackwell has
     return [[kernel["kernel"] for kernel in kernels if kernel["target"] == target] for target in targets]
 
 
-if __name__ == "__main__":
+def main(arguments=None):
     parser = argparse.ArgumentParser()
     parser.add_argument("targets", nargs="+", choices=TARGETS)
     for flag, family, words in (
@@ -410,6 +425,11 @@ if __name__ == "__main__":
     ):
         parser.add_argument(flag, dest="family", action="store_const", const=family, default=report_forward, help=words)
     parser.add_argument("--all", action="store_true", help="every kind of tile, and not only the widest")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     for target in options.targets:
+        torch.backends.cuda.matmul.fp32_precision = "ieee"  # which a family may change
         options.family(target, options.all)
+
+
+if __name__ == "__main__":
+    main()

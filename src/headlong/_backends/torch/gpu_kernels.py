@@ -74,9 +74,10 @@ def decline(call: Spec, backward: bool = False) -> str | None:
         return "it needs the last query on the last key, a key for each query, and a query for each key"
     if min(queries, keys) < _SHORTEST or _flops(call, backward) < FEWEST_FLOPS:
         return "it is no faster for a call this small"
-    if targets.assumed.get() is None and not is_enabled(*(x.detach().transpose(1, 2) for x in (q, k, v))):
-        return SWITCHED_OFF
-    return None
+    if targets.assumed.get() is not None:
+        return None
+    q, k, v = (x.detach().transpose(1, 2) for x in (q, k, v))
+    return None if is_enabled(q, k, v) else SWITCHED_OFF
 
 
 def decline_backward(call: BackwardCall, capability: int) -> str | None:

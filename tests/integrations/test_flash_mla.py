@@ -230,6 +230,7 @@ def empty(*shape, dtype=torch.int32):
         (DECODES[2], {"topk_length": empty(6)}, "topk_length has shape"),
         (DECODES[3], {"extra_k_cache": empty(1, 64, 1, 288, dtype=torch.uint8)}, "extra_k_cache has 288 bytes"),
         (DECODES[3], {"extra_indices_in_kvcache": None}, "extra_indices_in_kvcache"),
+        (DECODES[3], {"attn_sink": torch.zeros(DECODES[3].heads, requires_grad=True)}, "attn_sink needs a gradient"),
         (PREFILLS[0], {"kv": empty(9, 576, dtype=BF16)}, "kv has shape"),
         (PREFILLS[0], {"indices": empty(6, 128)}, "indices has shape"),
         (PREFILLS[0], {"attn_sink": torch.zeros(3)}, "attn_sink has shape"),

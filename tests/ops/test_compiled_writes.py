@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import headlong
+from headlong.integrations import flash_attn_3
 from tests.inputs import randn
 from tests.oracle import assert_same_bits
 
@@ -105,6 +106,19 @@ def test_an_out_that_enters_beside_a_view_of_its_buffer_is_refused(write):
     buffer = torch.zeros(1, 4, 2, 2, 8)
     with pytest.raises(Exception, match=f"out {SHARED}"):
         compiled(write)(buffer[:, :, 0], tokens(1), tokens(1), buffer[:, :, 1])
+
+
+def test_so_are_a_drop_in_s_buffers_and_those_that_are_sliced_inside_are_filled():
+    def backward(x, dk, dv):
+        flash_attn_3._flash_attn_backward(x, x, x, x, x, torch.zeros(1, 2, 4), dk=dk, dv=dv)
+
+    x, buffer, expected = randn(1, 4, 2, 8), *torch.zeros(2, 1, 4, 2, 2, 8).unbind()
+    with pytest.raises(Exception, match=f"dk {SHARED}"):
+        compiled(backward)(x, *buffer.unbind(2))
+    compiled(lambda whole: backward(x, whole[:, :, 0], whole[:, :, 1]))(buffer)
+    backward(x, *expected.unbind(2))
+    assert expected.all()
+    assert_same_bits(buffer, expected)
 
 
 def test_an_out_that_is_one_strided_view_follows_its_offset():

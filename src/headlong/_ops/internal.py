@@ -25,6 +25,9 @@ from headlong._ops.explain import Explanation as Explanation
 from headlong._ops.explain import record_drop_in as record_drop_in
 from headlong._ops.forward import forward_op
 from headlong._ops.forward import gradient_of_sinks as gradient_of_sinks
+from headlong._ops.out import fill as fill
+from headlong._ops.overlap import has_address as has_address
+from headlong._ops.overlap import overlap as overlap
 from headlong._ops.paged import describe_paged, paged_attention
 from headlong._ops.seeds import draw_seed as draw_seed
 from headlong._ops.sharding import PER_SCORE as PER_SCORE

@@ -41,19 +41,29 @@ def deliver(outcome: Sequence[Any], out: Tensor | None, kv: KV, scales: Scales =
     if (result := outcome[0]) is out:
         return None, *outcome[1:]
     if torch.compiler.is_compiling():
-        _fill_op(out, result, list(collisions.cache_parts(kv, scales)))
+        _fill_op(out, result, list(collisions.cache_parts(kv, scales)), "out")
     else:
         out.copy_(result)
     return None, *outcome[1:-1], None
 
 
-def _fill_traced(out: Tensor, result: Tensor, cache_parts: list[Tensor]) -> None:
+def fill(output: Tensor | None, result: Tensor, name: str = "out") -> Tensor:
+    """Return the result: in a drop-in's own `output`, if it was given one."""
+    if output is None:
+        return result
+    if not torch.compiler.is_compiling():
+        return output.copy_(result)
+    _fill_op(output, result, [], name)
+    return output
+
+
+def _fill_traced(out: Tensor, result: Tensor, cache_parts: list[Tensor], name: str) -> None:
     """Fill `out` as an op, since Dynamo cannot ask which tensors share memory. AOTAutograd traces through it."""
-    refuse_shared_input("out", out)
+    refuse_shared_input(name, out)
     collisions.check_traced_out(out, cache_parts)
     out.copy_(result)
 
 
-torch.library.define("headlong::_fill_out", "(Tensor(a!) out, Tensor result, Tensor[] cache_parts) -> ()")
+torch.library.define("headlong::_fill_out", "(Tensor(a!) out, Tensor result, Tensor[] cache_parts, str name) -> ()")
 torch.library.impl("headlong::_fill_out", "CompositeImplicitAutograd", _fill_traced)
 _fill_op = torch.ops.headlong._fill_out.default

@@ -14,6 +14,7 @@ from torch import Tensor
 import headlong
 from headlong._core import checks
 from headlong._core.limits import CACHE_DTYPES, FLOAT_DTYPES
+from headlong._ops import internal
 from headlong.integrations._flash import aliases, arguments, kvcache, uncached
 from headlong.integrations._flash.arguments import is_batch_invariant
 from headlong.integrations._flash.modes import own_precision
@@ -215,7 +216,7 @@ def flash_attn_combine(
         checks.check_tensor("out", out, FLOAT_DTYPES if out_dtype is None else (out_dtype,), out_partial.device)
         checks.check_shape("out", out, "that of one part", out_partial.shape[1:])
     merged, lse = headlong.merge_states(out_partial.unbind(), lse_partial.mT.unbind())
-    return merged.to(out_dtype or merged.dtype) if out is None else out.copy_(merged), lse.mT
+    return merged.to(out_dtype or merged.dtype) if out is None else internal.fill(out, merged), lse.mT
 
 
 def get_scheduler_metadata(
@@ -286,7 +287,7 @@ def _flash_attn_forward(
             cu_seqlens_k_new=cu_seqlens_k_new, max_seqlen_q=max_seqlen_q, rotary_seqlens=seqlens_rotary,
             rotary_interleaved=rotary_interleaved, return_softmax_lse=True, **shared,
         )  # fmt: skip
-    return arguments.fill(out, result), lse, lse.new_empty(0), lse.new_empty(0)
+    return internal.fill(out, result), lse, lse.new_empty(0), lse.new_empty(0)
 
 
 def _flash_attn_backward(
@@ -306,5 +307,4 @@ def _flash_attn_backward(
         gradients = uncached.differentiate(
             dout, q, k, v, out, softmax_lse, options, cu_seqlens_q, cu_seqlens_k, sequed_q, sequed_k
         )
-        dq, dk, dv = (arguments.fill(*pair) for pair in zip((dq, dk, dv), gradients, strict=True))
-    return dq, dk, dv, None
+        return *arguments.fill_gradients((dq, dk, dv), gradients), None

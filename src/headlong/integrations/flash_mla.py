@@ -11,7 +11,7 @@ from headlong import LatentCache, merge_states, paged_attention
 from headlong._core import checks
 from headlong._core.limits import FLOAT_DTYPES, INDEX_DTYPES, MAX_FACTOR, lse_dtype
 from headlong._core.sparse import LATENT_HEAD_DIMS, LATENT_VALUE_DIM
-from headlong._ops.internal import sparse_forward
+from headlong._ops.internal import fill, sparse_forward
 from headlong.integrations._conventions import empty_rows_to_inf
 from headlong.integrations._flash import aliases
 
@@ -164,7 +164,7 @@ def _attend_both(
     merged, lse = merge_states([part[0] for part in parts], [part[1] for part in parts])
     if sinks is not None:  # a row with no keys is 0 already, and its share may be NaN
         merged = merged * (lse.T - sinks).sigmoid().nan_to_num()[..., None]
-    return merged.to(q.dtype) if out is None else out.copy_(merged), empty_rows_to_inf(lse.T.contiguous()).T
+    return merged.to(q.dtype) if out is None else fill(out, merged), empty_rows_to_inf(lse.T.contiguous()).T
 
 
 def _scale(name: str, value: object) -> float:
@@ -175,6 +175,7 @@ def _check_sinks(sinks: Tensor | None, q: Tensor) -> None:
     if sinks is not None:
         checks.check_tensor("attn_sink", sinks, FLOAT_DTYPES, q.device)
         checks.check_shape("attn_sink", sinks, "[heads]", (q.shape[-2],))
+        checks.refuse_gradients({"attn_sink": sinks}, "FlashMLA's functions")
 
 
 def _refuse_without(needed: str, **arguments: object) -> None:

@@ -345,6 +345,7 @@ def test_an_empty_batch():
 
 X, OFFSETS = torch.ones(1, 4, 2, 8), torch.tensor([0, 4])
 FP8, LSE, PLAIN = X.to(E4M3), torch.ones(1, 2, 4), (1.0, False, -1, -1, 0.0, None)
+SHIFTED = torch.zeros(X.numel() + 1).unfold(0, X.numel(), 1).view(2, *X.shape)  # by one element
 REFUSED = {
     "return_attn_probs": lambda: fa2.flash_attn_func(X, X, X, 0.1, return_attn_probs=True),
     "window_size": lambda: fa2.flash_attn_func(X, X, X, window_size=4),
@@ -359,6 +360,7 @@ REFUSED = {
     "cu_seqlens_k has": lambda: interface._flash_attn_varlen_forward(*[X[0]] * 3, OFFSETS, None, 4, 4, 0.0, *PLAIN),
     "dv lies where dk": lambda: interface._flash_attn_backward(*[X] * 5, LSE, None, X[:], X[:], 0.0, *PLAIN, False),
     "dk lies where dq": lambda: fa3._flash_attn_backward(X, X, X, X, X, LSE, dq=X, dk=X),
+    "dv lies where dq": lambda: fa3._flash_attn_backward(*[X] * 5, LSE, dq=SHIFTED[0], dv=SHIFTED[1]),
     "dq is expanded,": lambda: fa3._flash_attn_backward(X, X, X, X, X, LSE, dq=torch.ones(8).expand_as(X)),
     "softmax_lse": lambda: fa3._flash_attn_backward(X, X, X, X, X, LSE.mT),
     "out": lambda: fa3._flash_attn_forward(X, X, X, out=X[0]),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from headlong import Quantized
-from headlong._core import checks, torch_compat
+from headlong._core import checks
 from headlong._core.limits import (
     CACHE_DTYPES,
     FLOAT_DTYPES,
@@ -18,9 +18,12 @@ from headlong._core.limits import (
     MAX_LENGTH,
     lse_dtype,
 )
+from headlong._ops import internal
 from headlong.integrations._conventions import on_host
 
 Descales = tuple[Tensor | None, Tensor | None, Tensor | None]  # of q, k and v
+
+_GRADIENTS = ("dq", "dk", "dv")
 
 
 def score_and_mask(
@@ -150,18 +153,13 @@ def check_gradients(outputs: Sequence[Tensor | None], inputs: Sequence[Tensor]) 
     """Check the caller's buffers for dq, dk and dv against q, k and v."""
     for name, output, tensor in zip("qkv", outputs, inputs, strict=True):
         _check_output(f"d{name}", output, f"that of {name}", tensor.shape, tensor.device)
-    for (first, a), (second, b) in combinations(zip(("dq", "dk", "dv"), outputs, strict=True), 2):
-        if a is None or b is None or a.numel() == 0 or b.numel() == 0:
-            continue
-        if a is b or (
-            not torch.compiler.is_compiling() and torch_compat.share_storage(a, b) and _start(a) == _start(b)
-        ):
+    given = [(name, output) for name, output in zip(_GRADIENTS, outputs, strict=True) if output is not None]
+    for (first, a), (second, b) in combinations(given, 2):
+        placed = not torch.compiler.is_compiling() and internal.has_address(a) and internal.has_address(b)
+        if internal.overlap(a, b) if placed else (a is b and a.numel()):
             raise ValueError(f"{second} lies where {first} does; each gradient must have its own memory")
 
 
-def _start(tensor: Tensor) -> int:
-    return int(tensor.storage_offset()) * tensor.element_size()
-
-
-def fill(output: Tensor | None, result: Tensor) -> Tensor:
-    return result if output is None else output.copy_(result)
+def fill_gradients(outputs: Sequence[Tensor | None], gradients: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    dq, dk, dv = (internal.fill(*each) for each in zip(outputs, gradients, _GRADIENTS, strict=True))
+    return dq, dk, dv

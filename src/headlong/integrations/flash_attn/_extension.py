@@ -37,7 +37,7 @@ def fwd(
     with own_precision(q, k, v):
         result, lse = forward_only(_PASS, (q, k, v), attend)
     lse = _lse.to_flash(lse, _lse.Rows(q, None, k.shape[1], k.shape[1]), options)
-    return arguments.fill(out, result), lse, result.new_empty(0), rng_state
+    return internal.fill(out, result), lse, result.new_empty(0), rng_state
 
 
 def varlen_fwd(
@@ -71,7 +71,7 @@ def varlen_fwd(
     lse = _lse.to_flash(lse, _lse.packed_rows(q, *offsets, max_seqlen_k, options, seqused_k, leftpad_k), options)
     if zero_tensors and cu_seqlens_q.shape[0] > 1:  # which gives the rows of no sequence an LSE of -inf
         lse = lse.where(packing.locate_tokens(q, cu_seqlens_q)[2], -math.inf)  # type: ignore[arg-type]
-    return arguments.fill(out, result), lse, result.new_empty(0), rng_state
+    return internal.fill(out, result), lse, result.new_empty(0), rng_state
 
 
 def bwd(
@@ -115,7 +115,7 @@ def fwd_kvcache(
         q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad, block_table,
         rotary_interleaved, num_splits, options, True,
     )  # fmt: skip
-    return arguments.fill(out, result), lse
+    return internal.fill(out, result), lse
 
 
 def _options(
@@ -162,5 +162,4 @@ def _backward(
                 checks.check_tensor(name, tensor, (out.dtype, q.dtype), q.device)
                 checks.check_shape(name, tensor, "q's, with the head dim of v", (*q.shape[:-1], v.shape[-1]))
             gradients = internal.seeded_backward(dout, q, k, v, out, lse, options | {"dropout_p": dropout_p}, rng_state)
-        dq, dk, dv = (arguments.fill(*pair) for pair in zip(given, gradients, strict=True))
-    return dq, dk, dv, None
+        return *arguments.fill_gradients(given, gradients), None

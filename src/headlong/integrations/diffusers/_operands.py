@@ -13,9 +13,7 @@ from headlong.integrations.sdpa._function import broadcast_operands, mask_keywor
 
 def check_tensors(query: Tensor, key: Tensor, value: Tensor, attn_mask: object) -> None:
     for name, tensor in (("query", query), ("key", key), ("value", value)):
-        checks.check_tensor(name, tensor, FLOAT_DTYPES)
-        if tensor.dim() != 4:
-            raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be [batch, length, heads, head_dim]")
+        checks.check_rank(name, tensor, FLOAT_DTYPES, "[batch, length, heads, head_dim]")
     if isinstance(attn_mask, CausalBias):  # a tensor with no values
         raise TypeError("attn_mask is a causal bias; pass is_causal or a boolean mask")
     if attn_mask is not None and not isinstance(attn_mask, (Tensor, BlockMask)):

@@ -1,11 +1,13 @@
 """A repeated call skips the checks and the planning, and must still be the call that it is."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
 import headlong
 from tests.inputs import check, indices, randn, relayout
-from tests.oracle import assert_matches
+from tests.oracle import assert_gradients_match, assert_matches
 
 pytestmark = pytest.mark.only_on("cuda")
 
@@ -60,3 +62,50 @@ def test_autograd_sees_a_repeat(backend):
     with torch.no_grad():
         headlong.attention(q, q, q)
     assert headlong.attention(q, q, q).grad_fn is not None
+
+
+def gradients_of(dout, *inputs, **options):
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    return torch.autograd.grad(headlong.attention(*leaves, **options), leaves, dout)
+
+
+def test_each_part_of_a_backward_pass_s_signature_counts(backend):
+    for seed in (0, 4):
+        dout, q, k, v = (draw(seed + number) for number in range(4))
+        calls = [((dout, q, k, v), options) for options in ({}, {"causal": True}, {"scale": 0.5}, {"window": 5})]
+        for layout in ("transposed", "unaligned", "padded"):
+            calls += [((relayout(dout, layout), q, k, v), {}), ((dout, q, relayout(k, layout), v), {})]
+        calls += [
+            ((dout[:, :1].expand_as(dout), q, k, v), {}),
+            ((dout, q, k, k), {}),
+            ((dout, q, k[:, 1:], v[:, 1:]), {}),
+        ]
+        for tensors, options in calls:
+            assert_gradients_match(gradients_of(*tensors, **options), *tensors, **options)
+
+
+def test_threads_repeat_both_passes_on_their_own_streams(backend):
+    layers = [[draw(4 * layer + number, 300) for number in range(4)] for layer in range(4)]
+    expected = [gradients_of(*tensors, deterministic=True) for tensors in layers]
+    torch.cuda.synchronize()
+
+    def train(first):
+        order = [(first + step) % len(layers) for step in range(40)]
+        with torch.cuda.stream(torch.cuda.Stream()), headlong.use_backend("cuda"):
+            found = [gradients_of(*layers[layer], deterministic=True) for layer in order]
+            torch.testing.assert_close(found, [expected[layer] for layer in order], rtol=0, atol=0)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(train, range(4)))
+
+
+def test_a_repeat_s_memory_is_that_of_the_current_stream_and_pool(backend):
+    """PyTorch's allocator could otherwise hand it out again while the kernel runs."""
+    q, stream, pool = draw(0), torch.cuda.Stream(), torch.cuda.MemPool()
+    headlong.attention(q, q, q)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream), torch.cuda.use_mem_pool(pool):
+        out = headlong.attention(q, q, q)
+    stream.synchronize()
+    (segment,) = (each for each in pool.snapshot() if 0 <= out.data_ptr() - each["address"] < each["total_size"])
+    assert segment["stream"] == stream.cuda_stream

@@ -163,6 +163,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk all the tests and all of PyTorch
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton 3.9's bindings report, at exit, that they have leaked
+
+
 def _is_served(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     if parameters.get("backend") not in TARGETS:

@@ -11,6 +11,7 @@ from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, 
 def mend():
     _keep_comparisons_boolean()
     _keep_scalars_indices()
+    _pass_over_nans()
     _patch_the_language_once()
     # A fifth of its time goes to overflow checks that it asserts only under `debug`.
     interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
@@ -34,6 +35,12 @@ def _keep_scalars_indices():
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = patch
+
+
+def _pass_over_nans():
+    """On a GPU, `maximum` and `minimum` of a number and NaN give the number. In Triton 3.6's interpreter, NaN."""
+    InterpreterBuilder.create_maxnumf = lambda self, left, right: self.binary_op(left, right, numpy.fmax)
+    InterpreterBuilder.create_minnumf = lambda self, left, right: self.binary_op(left, right, numpy.fmin)
 
 
 def _patch_the_language_once():

@@ -53,8 +53,8 @@ def test_every_suite_as_tables_and_as_json(command, monkeypatch, tmp_path, saved
     on_cpu = [f"cpu-{kind}-{word}" for word in ("forward", "backward") for kind in ("dense", "packed")]
     assert list(tables) == [
         "forward", "window", "max-score", *backwards, "decode", *comparisons, "step", "bandwidth", "fp8", "fp8-other",
-        "quantize", *errors, "scaling", "scaling-decode", "scaling-memory", "generate", *models, "host", "new-shapes",
-        "first-call", "memory", *on_cpu,
+        "quantize", *errors, "scaling", "scaling-decode", "scaling-memory", "generate", *models, "host", "autograd",
+        "new-shapes", "first-call", "memory", *on_cpu,
     ]  # fmt: skip
     peers = {"decode": "floor", "bandwidth": "copy", "quantize": "copy", "generate": "floor"}
     for name, peer in (peers | dict.fromkeys([*comparisons, "max-score", "step", "fp8"], "torch-base")).items():

@@ -293,3 +293,19 @@ def set_traced_locals(context: Any, **values: Any) -> None:
         name: variables.TupleVariable(value) if isinstance(value, list) else variables.ConstantVariable.create(value)
         for name, value in values.items()
     })  # fmt: skip
+
+
+# ---- The SDPA drop-in. Nothing public describes a jagged tensor without a host sync, or removes a library's kernels.
+
+
+def ragged_dim(jagged: Any) -> int:
+    return jagged._ragged_idx  # type: ignore[no-any-return]
+
+
+def known_lengths(jagged: Any) -> tuple[int | None, int | None]:
+    """Return the shortest sequence's length and the longest's, where the tensor has them at hand."""
+    return jagged._maybe_min_seqlen, jagged._maybe_max_seqlen
+
+
+def remove_kernels(library: torch.library.Library) -> None:
+    library._destroy()

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from headlong import attention, explain, varlen_attention
-from headlong._core import checks
+from headlong._core import checks, torch_compat
 from headlong._core.limits import FLOAT_DTYPES
 from headlong._ops import internal
 from headlong.integrations._conventions import on_host
@@ -310,7 +310,7 @@ def _attend_jagged(tensors: dict[str, Any], attn_mask: object, enable_gqa: bool,
                 "all must be such tensors"
             )
     for name, tensor in tensors.items():
-        if tensor.dim() != 4 or tensor._ragged_idx != 2:
+        if tensor.dim() != 4 or torch_compat.ragged_dim(tensor) != 2:
             raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be [batch, heads, ragged, head_dim]")
         if tensor.lengths() is not None:
             raise ValueError(f"{name} is a nested tensor with gaps between its sequences; pass {name}.contiguous()")
@@ -324,9 +324,9 @@ def _attend_jagged(tensors: dict[str, Any], attn_mask: object, enable_gqa: bool,
     # A causal mask is bottom-right, as in the flash attention to which PyTorch sends jagged tensors on a GPU.
     out = varlen_attention(q, k, v, query.offsets(), key.offsets(), **options)
     # The same tensor of offsets gives the same ragged size, and the known bounds spare later operations a host sync.
-    return torch.nested.nested_tensor_from_jagged(
-        out, query.offsets(), min_seqlen=query._maybe_min_seqlen, max_seqlen=query._maybe_max_seqlen
-    ).transpose(1, 2)
+    least, most = torch_compat.known_lengths(query)
+    jagged = torch.nested.nested_tensor_from_jagged(out, query.offsets(), min_seqlen=least, max_seqlen=most)
+    return jagged.transpose(1, 2)
 
 
 def _flattens(tensor: Tensor, count: int) -> bool:

@@ -37,7 +37,7 @@ class Override:
                 self._library.impl(name, torch.compiler.disable(ours), with_keyset=chooses)
 
     def remove(self) -> None:
-        self._library._destroy()
+        torch_compat.remove_kernels(self._library)
 
 
 def _unless_slower(ours: Callable[..., Any], kernel: Callable[..., Any], theirs: Any) -> Any:

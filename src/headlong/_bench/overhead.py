@@ -14,7 +14,7 @@ import torch
 from headlong._bench import new_shapes
 from headlong._bench.backward import FORWARDS, bind_backward
 from headlong._bench.candidates import CANDIDATES, OURS, Unavailable, find
-from headlong._bench.problems import Inputs, Problem, draw_dout
+from headlong._bench.problems import Problem, draw_dout
 from headlong._bench.reference import GradientReference, Reference, WrongOutput
 from headlong._bench.results import Result, Results, Settings, Table
 from headlong._bench.timing import (
@@ -62,7 +62,7 @@ def tables(settings: Settings) -> list[Table]:
 def _eager_call(problem: Problem, settings: Settings, names: Sequence[str], trains: bool = False) -> Results:
     inputs = problem.draw(settings.device, settings.dtype)
     reference = Reference(problem, inputs)
-    inputs = Inputs(*(x.detach().requires_grad_(trains) for x in inputs[:3]), inputs.offsets)
+    inputs = inputs._replace(**{name: getattr(inputs, name).detach().requires_grad_(trains) for name in "qkv"})
 
     def prepare(name: str) -> tuple[Result, Burst]:
         bound = find(CANDIDATES, name)(problem, inputs)

@@ -81,9 +81,19 @@ def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...
     return allocate
 
 
+def tensor_guard(tensors: Sequence[Tensor], sizes: list[list[int | None]]) -> Callable[..., bool] | None:
+    """Return Dynamo's test of whether distinct tensors are like these in type, dispatch keys, dtype, device, strides,
+    `requires_grad` and the `sizes` that are not None. It takes a sixth of the time that reading those does.
+
+    It ends the process if a tensor has no strides. Such a one is nested, or else its `data_ptr` raises an error.
+    """
+    guards, strides = find("torch._C:_dynamo.guards.TensorGuards"), [list(tensor.stride()) for tensor in tensors]
+    return guards and guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[no-any-return]
+
+
 def bare_apply(function: Any) -> Callable[..., Any]:
     """Return an `autograd.Function`'s `apply`, less the wrapper that looks for the tensors of `torch.func`."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
 
 
 def autocast_disabled(device: torch.device) -> AbstractContextManager[Any]:

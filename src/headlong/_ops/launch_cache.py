@@ -23,7 +23,7 @@ from headlong._core.torch_compat import allocator, is_watched
 from headlong._ops.library import Run
 from headlong._ops.overlap import extent, overlap
 from headlong._ops.resizing import by_token, is_resizable
-from headlong._ops.survey import Signature, Survey, survey_for
+from headlong._ops.survey import Signature, Survey, are_twins, places_of, survey_for
 from headlong._ops.values import checks_wanted
 
 _MOST_SIGNATURES = 512
@@ -162,7 +162,7 @@ def _remember(
     arguments: Any, accesses: Accesses, signature: Signature, outputs: Sequence[Tensor | None], repeat: Repeat
 ) -> None:
     key, sizes, inputs, addresses = signature
-    places, twins = _places(inputs, outputs)
+    places, twins = places_of(inputs, outputs)
     if None in (launched := [places.get(id(tensor)) for tensor in repeat.tensors]):  # a copy, or a cast
         return
     written = stored_parts([arguments[name] for name in accesses.written])
@@ -237,25 +237,15 @@ def _apart(first: _Span, second: _Span, addresses: Sequence[int], first_rows: in
 
 def _remember_checked(key: tuple[object, ...], inputs: Sequence[Tensor], checked: Checked) -> None:
     """Autograd follows the tensors themselves, so arguments that were one tensor must again be one."""
-    places, twins = _places(inputs)
+    places, twins = places_of(inputs)
     if None in (used := [places.get(id(tensor)) for tensor in checked.tensors]):  # a view, or a cast
         return
     pick, resume = itemgetter(*used), checked.resume
 
     def entry(tensors: Sequence[Tensor], addresses: list[int], rows: int, batch: int) -> Any:
-        for one, other in twins:
-            if tensors[one] is not tensors[other]:
-                return None
-        return resume(pick(tensors))
+        return resume(pick(tensors)) if not twins or are_twins(tensors, twins) else None
 
     _keep(key, entry)
-
-
-def _places(inputs: Sequence[Tensor], outputs: Sequence[Any] = ()) -> tuple[dict[int, int], list[tuple[int, int]]]:
-    """Return each tensor's first place, by its id, and the pairs of places at which the inputs are one tensor."""
-    places: dict[int, int] = {}
-    firsts = [places.setdefault(id(tensor), place) for place, tensor in enumerate((*inputs, *outputs))]
-    return places, [(first, place) for place, first in enumerate(firsts[: len(inputs)]) if first != place]
 
 
 def _keep(key: tuple[object, ...], entry: _Entry) -> None:

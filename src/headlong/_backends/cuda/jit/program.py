@@ -104,7 +104,8 @@ def _bound(program: "Program", stream: int, thread: int, exact: bool) -> Callabl
     only tell the entries apart.
     """
     pointers, maps = defaultdict[int, list[Any]](list), defaultdict[int, list[Any]](list)  # by their address's place
-    calls, launch_kernel, has_pdl = [], library().cuLaunchKernelEx, program.target.capability >= 90
+    calls, resizings = list[list[Any]](), []
+    launch_kernel, has_pdl = library().cuLaunchKernelEx, program.target.capability >= 90
     memory = memoryview(bytearray(sum(len(launch.arguments) + MAP_ALIGNMENT for launch in program.launches)))
     end = 0
     for function, source, grid, resizing, arguments, own_pointers, own_maps in program.launches:
@@ -117,13 +118,15 @@ def _bound(program: "Program", stream: int, thread: int, exact: bool) -> Callabl
         for index, place, more, view in own_maps:
             maps[place].append((c_void_p(base + start + 8 * index), view, more))
         shape = *grid, 1, source.threads, 1, 1, source.shared_bytes
-        numbers = resizing and (*structs.locate_pair(source.path, resizing.field), resizing.width)
-        calls.append((_CONFIGURATION.pack(*shape, stream, _PDL_ADDRESS, has_pdl), function, parameters, words, numbers))
+        calls.append([_CONFIGURATION.pack(*shape, stream, _PDL_ADDRESS, has_pdl), function, parameters])
+        if resizing:
+            resizings.append((*structs.locate_pair(source.path, resizing.field), words, resizing.width, calls[-1]))
     gaps = [(place, pointers[place], maps[place]) for place in pointers.keys() | maps.keys()]
     filled: Sequence[int] = ()  # the addresses that the arguments hold
+    sized: Sequence[int] = ()  # and the sizes, in a resized run
 
     def run(addresses: Sequence[int], sizes: Sequence[int]) -> None:
-        nonlocal filled
+        nonlocal filled, sized
         if addresses != filled:
             earlier, filled = filled, ()  # in case a map fails
             for place, own_pointers, own_maps in gaps:
@@ -134,12 +137,14 @@ def _bound(program: "Program", stream: int, thread: int, exact: bool) -> Callabl
                     for field, view, more in own_maps:
                         (move if earlier else encode)(field, view, address + more)
             filled = addresses
-        for configuration, function, parameters, words, numbers in calls:
-            if sizes and numbers:
-                (rows, batch, first, second), (write, offset, width) = sizes, numbers
+        if sizes != sized:
+            (rows, batch, first, second), sized = sizes, ()  # in case of an interruption
+            for write, offset, words, width, call in resizings:
                 write(words, offset, first, second)
                 if width is not None:
-                    configuration = struct.pack("I", width(rows, batch)) + configuration[4:]
+                    call[0] = struct.pack("I", width(rows, batch)) + call[0][4:]
+            sized = sizes
+        for configuration, function, parameters in calls:
             if status := launch_kernel(configuration, function, parameters, None):
                 check(status)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from headlong._backends.cuda.sm90 import forward
+from headlong._backends.cuda.sm90 import tile_heights
 
 
 @pytest.fixture
@@ -12,7 +12,12 @@ def warpgroups():
 @pytest.fixture(autouse=True)
 def _tile_height(warpgroups, monkeypatch):
     def choose(consumers, heads_per_tile, *sizes):
-        return max(64 * min(warpgroups, consumers) // heads_per_tile, 1)
+        if warpgroups == "all":  # the last tile has one, the one before it two, and the others all
+            tall, step, tokens = 64 * consumers // heads_per_tile, -(-64 // heads_per_tile), sizes[0]
+            lowest = int(0 < tall - 2 * step <= tokens)
+            lower = lowest + (0 < tall - step <= tokens - lowest * (tall - 2 * step))
+            return tile_heights.Heights(tall, step, lower, lowest)
+        return tile_heights.Heights(max(64 * min(warpgroups, consumers) // heads_per_tile, 1))
 
     if warpgroups is not None:
-        monkeypatch.setattr(forward, "choose_tokens_per_tile", choose)
+        monkeypatch.setattr(tile_heights, "choose", choose)

@@ -13,7 +13,7 @@ KERNEL_FOLDER = Path(__file__).parent.parent / "kernels"
 
 _GENERATED = ("constants.cuh", "instructions.cuh", "user_functions.cuh")
 
-Constants = Mapping[str, int | bool | torch.dtype]
+Constants = Mapping[str, int | float | torch.dtype]
 
 
 class Source(NamedTuple):

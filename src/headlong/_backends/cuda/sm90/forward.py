@@ -13,7 +13,7 @@ from headlong._backends.cuda.jit.program import Counters, Mapped, Program, Scrat
 from headlong._backends.cuda.jit.source import Source
 from headlong._backends.cuda.jit.tensor_maps import PANEL_COLUMNS, Layout
 from headlong._backends.cuda.jit.wgmma import fp8_wgmma_header, wgmma_header
-from headlong._backends.cuda.sm90 import L2_BYTES, SHARED_BYTES, kv_splits, wide_kv
+from headlong._backends.cuda.sm90 import L2_BYTES, SHARED_BYTES, kv_splits, tile_heights, wide_kv
 from headlong._core.calls import Plan, size_class
 from headlong._core.limits import FP8_DTYPES, MAX_LENGTH, round_up
 from headlong._core.spec import Spec
@@ -21,9 +21,7 @@ from headlong._core.spec import Spec
 SMALLEST_SCALE = 1e-30
 _WIDTH_STEP = 32  # between the widths that a Q tile's first KV tile may have; 16 loses more in code size than it saves
 _MOST_GATHERED_KEYS = 96  # one for each lane of three warps
-_IDLE_CONSUMER = 0.4  # its part of a KV tile's time against a busy one's, as in kernels/sm90/forward/splits.cuh
-_CAUSAL_SAVING = 0.42  # of a square's time: half its KV tiles, but none of what starting and ending a Q tile costs
-_SURE_GAIN = 0.94  # the estimates of tiles' times are good to about this
+_MOST_STATIC_WAVES, _MOST_STATIC_KEYS = 3, 1024
 _WARP_ROWS = 16
 _WORK_STAGES = 4  # as in kernels/sm90/forward/work.cuh
 _BOOKKEEPING_BYTES = 1024  # barriers and tile descriptions
@@ -163,34 +161,6 @@ def choose_heads_per_tile(group: int, rows: int, tokens: int, packed_sequences: 
     return min((heads for heads in range(min(group, rows), 0, -1) if group % heads == 0), key=tiles)
 
 
-@functools.lru_cache(maxsize=256)
-def choose_tokens_per_tile(
-    consumers: int, heads_per_tile: int, tokens: int, slices: int, sms: int, causal_keys: int | None
-) -> int:
-    """Choose for dense sequences of `tokens`, with `slices` of heads in all the batch.
-
-    A lower tile leaves warpgroups idle, but ends sooner. That wins where a few tall ones would leave SMs idle, or the
-    last wave mostly empty. `causal_keys` is the number of keys, if later queries see more of them.
-    """
-
-    def pace(height: int) -> float:
-        busy = -(-height * heads_per_tile // 64)
-        return (busy + _IDLE_CONSUMER * (consumers - busy)) / consumers
-
-    def time(height: int) -> float:
-        """In units of a tall tile over all the keys."""
-        whole, rest = divmod(tokens, height)
-        if causal_keys is not None:  # the longest tiles start first, and the shorter ones even out the finish
-            mean = 1 - _CAUSAL_SAVING * min(tokens / max(causal_keys, 1), 1)
-            return pace(min(height, tokens)) * max(slices * (whole + bool(rest)) * mean / sms, 1)
-        waves, all_waves = (-(-slices * tiles // sms) for tiles in (whole, whole + bool(rest)))
-        return waves * pace(height) + (all_waves - waves) * pace(rest)
-
-    *lower, tallest = [height for busy in range(1, consumers + 1) if (height := 64 * busy // heads_per_tile)]
-    best = min(lower, key=time, default=tallest)
-    return best if time(best) < _SURE_GAIN * time(tallest) else tallest
-
-
 class Variant(NamedTuple):
     """All about a call that needs a kernel of its own."""
 
@@ -254,7 +224,7 @@ class Shape(NamedTuple):
     variant: Variant
     tiles: Tiles | Fp8Tiles
     heads_per_tile: int
-    tokens_per_tile: int
+    heights: tile_heights.Heights
     ctas: int
     split_rows: int  # that the scratch has room for
     wide: wide_kv.Room | None
@@ -289,11 +259,12 @@ def choose_shape(call: Spec) -> Shape:
     slices, tokens_per_tile = heads // heads_per_tile, rows // heads_per_tile
     work_tiles = slices * count_q_tiles(tokens, batch, packed, tokens_per_tile)
     split_tiles = 0 if fp8 else kv_splits.count_tiles(call, tokens, batch, work_tiles, sms)
+    heights = tile_heights.Heights(tokens_per_tile)
     if not (packed or paged or split_tiles or call.batch_invariant):  # with splits, the kernel chooses the height
         keys = call.kv.capacity
         causal_keys = keys if call.mask.right < keys <= call.mask.left + 1 else None
-        tokens_per_tile = choose_tokens_per_tile(rows // 64, heads_per_tile, tokens, batch * slices, sms, causal_keys)
-        work_tiles = slices * count_q_tiles(tokens, batch, packed, tokens_per_tile)
+        heights = tile_heights.choose(rows // 64, heads_per_tile, tokens, batch * slices, sms, causal_keys)
+        work_tiles = slices * count_q_tiles(tokens + heights.left_out, batch, packed, heights.tokens)
 
     biased = call.score.alibi_slopes is not None or (
         not (fp8 or call.score.unbounded) and score_scale(call) < SMALLEST_SCALE
@@ -321,18 +292,30 @@ def choose_shape(call: Spec) -> Shape:
         variant,
         tiles,
         heads_per_tile,
-        tokens_per_tile,
+        heights,
         ctas,
         split_rows,
         wide_kv.choose_room(call, tokens, batch) if variant.gathered and not call.masks_elements else None,
     )
 
 
+def _has_few_known_tiles(call: Spec, waves: int, cached_keys: int) -> bool:
+    """Say whether to deal the work tiles out to the CTAs in a fixed order.
+
+    A CTA fetches the next tile some KV tiles ahead, so with short ones all fetch at once, whatever they have left. The
+    fixed order does better if the tiles come longest first, as they do in one section of the L2 cache.
+    """
+    sequences, keys = call.sequences, call.kv.capacity
+    ragged = call.packed or sequences.key_start is not None or sequences.key_end is not None or call.masks_elements
+    few = waves <= _MOST_STATIC_WAVES and keys <= _MOST_STATIC_KEYS
+    return few and not ragged and call.batch * call.k.shape[-2] * keys <= cached_keys
+
+
 def plan(call: Spec) -> Plan:
     tiles = (shape := choose_shape(call)).tiles
     earlier = f"{registry.WIDEN_KV}, then " if shape.wide else elementwise.kernels(call)
     merge = f", then {registry.MERGE_SPLITS}" if shape.split_rows else ""
-    rows = f"{tiles.rows} rows ({shape.tokens_per_tile} tokens × {shape.heads_per_tile} heads)"
+    rows = f"{tiles.rows} rows ({shape.heights} tokens × {shape.heads_per_tile} heads)"
     return Plan(
         kernel=f"{earlier}{kernel(call)} at head dims {tiles.head_dim}/{tiles.value_dim}{merge}",
         tiles=f"{rows} × {tiles.tile_keys} keys",
@@ -352,7 +335,7 @@ def add(
     that an earlier launch sets replaces the stream's.
     """
     call, scales = problem.call, problem.call.scales
-    variant, tiles, heads_per_tile, tokens_per_tile, ctas, split_rows, wide = choose_shape(call)
+    variant, tiles, heads_per_tile, heights, ctas, split_rows, wide = choose_shape(call)
     variant = variant._replace(renormalise=True) if renormalising else variant
     paged, fp8 = variant.paged, isinstance(tiles, Fp8Tiles)
     layouts = (Layout.of(tensor.shape, tensor.stride()) for tensor in (problem.q, problem.k, problem.v))
@@ -362,8 +345,9 @@ def add(
         q = q._replace(rows=size_class(q.rows)) if packed else q._replace(batch=size_class(q.batch))
     row = q.heads * v.columns
     out = Layout(*q[:3], v.columns, 0 if packed else q.rows * row, row, v.columns)
-    q_view, out_view = (tensor_maps.bounded_groups(layout, heads_per_tile, tokens_per_tile) for layout in (q, out))
-    work_tiles = 0 if variant.splits else slices * count_q_tiles(q.rows, call.batch, packed, tokens_per_tile)
+    q_view, out_view = (tensor_maps.bounded_groups(layout, heads_per_tile, heights.tokens) for layout in (q, out))
+    q_tiles = count_q_tiles(q.rows + heights.left_out, call.batch, packed, heights.tokens)
+    work_tiles = 0 if variant.splits else slices * q_tiles
 
     def kv_map(layout: Layout, tensor: torch.Tensor, widened: Scratch | None) -> Mapped | None:
         if wide is not None and widened is not None:
@@ -390,15 +374,19 @@ def add(
         )
     read_once = size_class(call.most_queries) * (q.heads // k.heads) <= tiles.rows
     fields = problem.fields(short_queries, pools=paged or fp8, read_once=read_once)
+    waves, cached_keys = -(-work_tiles // ctas), L2_BYTES // (2 * (k.columns + v.columns))
+    is_static = not variant.splits and (waves == 1 or _has_few_known_tiles(call, waves, cached_keys))
     schedule = dict(
-        counter=(counter or Counters()) if variant.splits or variant.max_of_heads or work_tiles > ctas else None,
+        counter=(counter or Counters()) if variant.max_of_heads or not is_static else None,
+        is_static=is_static,
         work_tiles=work_tiles,
         max_tiles=INT_MAX,
         heads_per_tile=heads_per_tile,
-        tokens_per_tile=tokens_per_tile,
+        tokens_per_tile=heights.tokens,
+        low_tiles=heights.low_tiles() if heights.lower else None,
         slices=slices,
         slices_per_kv_head=slices // k.heads,
-        cached_keys=L2_BYTES // (2 * (k.columns + v.columns)),
+        cached_keys=cached_keys,
         row_to_token=-(-(1 << 16) // heads_per_tile),
     )
     own["elementwise"] = None

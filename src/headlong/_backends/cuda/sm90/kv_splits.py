@@ -9,6 +9,7 @@ from headlong._backends.cuda.arguments import RESIZING, Fields, Problem, divisor
 from headlong._backends.cuda.jit.program import Program, Scratch
 from headlong._backends.cuda.jit.source import Source
 from headlong._backends.cuda.jit.structs import FORMATS
+from headlong._backends.cuda.sm90.tile_heights import IDLE_CONSUMER
 from headlong._core.spec import Spec
 
 _MAX_WAVES = 4  # of CTAs that the splits fill; a fifth could win back a few percent at most
@@ -19,6 +20,7 @@ _MIN_SPLIT_KEYS = 64  # the narrowest KV tile
 
 LIST_BYTES = 32 + 32 * _MAX_SPLIT_SEQUENCES
 CONSTANTS = {
+    "idle_consumer": IDLE_CONSUMER,
     "max_waves": _MAX_WAVES,
     "max_split_sequences": _MAX_SPLIT_SEQUENCES,
     "max_measured_sequences": _MAX_MEASURED_SEQUENCES,

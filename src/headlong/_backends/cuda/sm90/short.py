@@ -216,7 +216,7 @@ def add_forward(program: Program, problem: Problem) -> None:
 def _add_list(program: Program, problem: Problem, fields: Fields, tile_rows: int) -> Fields:
     """Add the launch that chooses a packed batch's kernel, and the persistent one. Return the `RowTiles`."""
     call, shape = problem.call, persistent.choose_shape(problem.call)
-    q_tiles = persistent.count_q_tiles(len(call.q), call.batch, True, shape.tokens_per_tile)
+    q_tiles = persistent.count_q_tiles(len(call.q), call.batch, True, shape.heights.tokens)
     capacity = _rows(call) // tile_rows + call.batch + 2
     counter, count = Scratch(4), Scratch(4, 4)
     listed = dict(count=count, tiles=count.then(capacity * _ROW_TILE_BYTES))

@@ -244,9 +244,11 @@ def add(
         return dict(
             counter=Counters(),
             work_tiles=0,
+            is_static=False,
             max_tiles=INT_MAX,
             heads_per_tile=tile_heads,
             tokens_per_tile=tokens,
+            low_tiles=None,
             slices=heads // tile_heads,
             slices_per_kv_head=heads // kv_heads // tile_heads,
             cached_keys=L2_BYTES // (2 * (call.head_dim + value_dim * (not tiles.latent))),

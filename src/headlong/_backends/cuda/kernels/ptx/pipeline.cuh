@@ -107,11 +107,12 @@ DEVICE void fence_async_proxy_as_warp() {
   __syncwarp();
 }
 
-// Every thread of a persistent kernel calls this between setting up the barriers and taking its role.
-DEVICE void finish_set_up() {
+// Every thread of a persistent kernel calls this between setting up the barriers and taking its role. Unless it
+// `waits`, the thread needs a `pdl_wait` of its own.
+DEVICE void finish_set_up(bool waits = true) {
   fence_async_proxy();
   __syncthreads();
-  pdl_wait();
+  if (waits) pdl_wait();
 }
 
 // Set a warpgroup's registers per thread. All its warps must call these together.

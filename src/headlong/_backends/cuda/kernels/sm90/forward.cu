@@ -76,10 +76,14 @@ DEVICE void load_kv_tiles(const Arguments& arguments, Shared& shared, Tile (&til
   const TensorMap& map = KEYS ? arguments.k : arguments.v;
   WorkTile work;
   for (u32 tile = 0, stage = 0; take_work(shared, tile, work); tile++) {
+    if (STARTS_EARLY && tile == 0) pdl_wait();
     if (KEYS && work.kv.count == 0) shared.work_wanted.arrive_as_warp();
 #pragma unroll 1
     for (int kv_tile = work.kv.count - 1; kv_tile >= 0; kv_tile--, stage++) {
       if (KEYS && kv_tile == min(work.kv.count - 1, KV_TILES_LEFT_AT_FETCH)) shared.work_wanted.arrive_as_warp();
+      // At the start every SM asks for all that its buffers hold, which takes the L2 cache microseconds. So what the
+      // first GEMM needs goes first.
+      if (STARTS_EARLY && tile == 0 && stage == KEYS) shared.q_pipeline.wait(0);
       load_kv_tile<PAGED>(cache, KEYS ? cache.keys : cache.values, map, work.kv_tile(kv_tile), tiles, pipeline, stage);
     }
   }
@@ -422,7 +426,8 @@ extern "C" __global__ __launch_bounds__(128 * (1 + CONSUMERS),
     if constexpr (!RENORMALISE) arguments.out.prefetch_map();
   }
   if constexpr (SPLITS) fetch_parameters<sizeof(Arguments) - 4 * sizeof(TensorMap)>(&arguments.problem);
-  finish_set_up();
+  if constexpr (STARTS_EARLY) prefetch_parameters<sizeof(Arguments) - 4 * sizeof(TensorMap)>(&arguments.problem);
+  finish_set_up(!STARTS_EARLY || warp > 2);
   if constexpr (SPLITS) {
     auto& storage = *reinterpret_cast<SplitChooser::Storage*>(shared.rows);
     SplitChooser(arguments.problem, arguments.schedule, arguments.splits, storage).choose(*shared.split_list, warp);

@@ -6,12 +6,7 @@
 #include "ptx/pipeline.cuh"
 #include "sm90/forward/work.cuh"
 
-// Unlike `fmaxf`, it keeps a NaN.
-DEVICE float max_or_nan(float first, float second) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(first) : "f"(second));
-  return first;
-}
-
+// It takes maxima with `real::max`, which unlike `fmaxf` keeps a NaN.
 class HeadMax {
  public:
   DEVICE void initialise() { pipeline.initialise(1, 32 * CONSUMER_WARPS); }
@@ -20,8 +15,8 @@ class HeadMax {
   DEVICE void send(u32 tile, int first_row, const float (&scores)[2]) {
     const int half = lane_index() % 2;
     const float other = __shfl_xor_sync(ALL_LANES, half ? scores[0] : scores[1], 1);
-    const float pair = max_or_nan(half ? scores[1] : scores[0], other);
-    const float whole = max_or_nan(pair, __shfl_xor_sync(ALL_LANES, pair, 2));
+    const float pair = real::max(half ? scores[1] : scores[0], other);
+    const float whole = real::max(pair, __shfl_xor_sync(ALL_LANES, pair, 2));
     Barrier& sent = pipeline.acquire(tile);
     rows[tile % STAGES][first_row + half * 8 + lane_index() / 4] = whole;
     sent.arrive();
@@ -58,11 +53,11 @@ class HeadMax {
       float score = work.validity == Validity::bad ? not_a_number() : -infinity();
 #pragma unroll 1
       for (int row = own; own < stride && row < count; row += stride) {
-        score = max_or_nan(score, rows[tile % STAGES][row]);
+        score = real::max(score, rows[tile % STAGES][row]);
       }
 #pragma unroll 1
       for (int distance = heads; distance < 32; distance *= 2) {
-        score = max_or_nan(score, __shfl_down_sync(ALL_LANES, score, distance));
+        score = real::max(score, __shfl_down_sync(ALL_LANES, score, distance));
       }
       if (own < heads) raise(problem.largest + work.head + own, score);
     }
@@ -75,7 +70,7 @@ class HeadMax {
   float rows[STAGES][64 * CONSUMERS];
   Pipeline<STAGES, true> pipeline;  // a stage per work tile: the consumers to the reducing warp
 
-  // There is no atomic maximum of floats. Those with no sign order as their bits do, with `max_or_nan`'s NaN on top,
+  // There is no atomic maximum of floats. Those with no sign order as their bits do, with `real::max`'s NaN on top,
   // and the others against them.
   static DEVICE void raise(float* maximum, float score) {
     if (__float_as_int(score) >= 0) {

@@ -29,7 +29,7 @@ struct Scheduler {
       if (is_left_to_decode(problem, sequence)) return false;
       place = order(work_tile, schedule.slices, tiles, sequence.key_end);
     } else {
-      const int tiles = divide_up(batch.query_rows, tokens_per_tile);
+      const int tiles = divide_up(batch.query_rows + left_out_before(MAX_LENGTH), tokens_per_tile);
       place = order(work_tile, batch.sequences * schedule.slices, tiles, batch.key_rows);
       work.sequence = work.batch = place.x / schedule.slices;
       place.x -= work.sequence * schedule.slices;
@@ -82,6 +82,8 @@ struct Scheduler {
   }
 
  private:
+  DEVICE int left_out_before(int tile) const { return PACKED || SPLITS ? 0 : schedule.low_tiles.left_out_before(tile); }
+
   DEVICE bool has_coarse_lse(const WorkTile& work) const {
     bool found = false;
 #pragma unroll
@@ -124,8 +126,8 @@ struct Scheduler {
     }
     work.head = place.x * schedule.heads_per_tile;
     work.kv_head = place.x / schedule.slices_per_kv_head;
-    const int end_token = sequence.queries - place.y * height;
-    const int first_token = max(end_token - height, 0);
+    const auto end_of = [&](int tile) { return sequence.queries - tile * height + left_out_before(tile); };
+    const int end_token = end_of(place.y), first_token = max(end_of(place.y + 1), 0);
     work.validity = sequence.validity;
     work.query_row = sequence.first_query + first_token;
     work.tokens = end_token - first_token;
@@ -159,6 +161,7 @@ DEVICE void publish_work(const Arguments& arguments, Shared& shared, const Sched
     }
   }
   if (lane < CONSUMERS) published.arrive();
+  if (STARTS_EARLY && tile == 0) pdl_wait();
   if constexpr (GATHERED && Q_STAGES == 1) chores.store_before(tile);
   if (lane == 0) {
     const int4 at = work.box(schedule.tokens_per_tile);
@@ -190,7 +193,9 @@ DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared, const Spl
   const auto all_tiles = [&] { return SPLITS ? list->head.split_tiles + list->head.whole_tiles : schedule.work_tiles; };
   const auto after = [&](int work_tile) -> int {
     if constexpr (RENORMALISE) return work_tile + gridDim.x;  // it mostly finds nothing, which is quicker than a fetch
-    return SPLITS ? schedule.fetch(all_tiles()) : schedule.fetch();
+    return SPLITS               ? schedule.fetch(all_tiles())
+           : schedule.is_static ? schedule.in_next_wave(work_tile)
+                                : schedule.fetch();
   };
   // The FP8 kernel has no other warp to spare for this. It stays two tiles behind, which the consumers have finished.
   constexpr bool REDUCES_MAX = MAX_OF_HEADS && is_fp8(INPUT_FORMAT);
@@ -199,6 +204,8 @@ DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared, const Spl
     if (count < 3) return;
     (*shared.head_max).reduce(arguments.problem, schedule, count - 3, shared.work[(count - 3) % WORK_STAGES]);
   };
+  const Batch& batch = arguments.problem.batch;
+  if (STARTS_EARLY && (batch.key_start.given() || batch.key_end.given() || batch.q_offsets.given())) pdl_wait();
   for (int work_tile = blockIdx.x; work_tile < all_tiles(); work_tile = after(work_tile)) {
     WorkTile work;
     if (!(SPLITS ? scheduler.find(work_tile, *list, work) : scheduler.find(work_tile, work))) continue;

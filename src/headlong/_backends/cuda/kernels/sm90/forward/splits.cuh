@@ -50,7 +50,6 @@ class SplitChooser {
   static constexpr float SET_UP = 2;                            // starting and ending a work tile
   static constexpr float MERGE = 2;                             // a merge, beyond the launch that finds nothing to do
   static constexpr float MERGE_ROW = 0.05f / (64 * CONSUMERS);  // each row of each split
-  static constexpr float IDLE_CONSUMER = 0.4f;                  // its part of a KV tile's time, against a busy one's
   static constexpr int MAX_SPLITS = 255;
 
   const Problem& problem;
@@ -147,7 +146,7 @@ class SplitChooser {
       const Extent extent = storage.extents[entry];
       const int count = splits_of(extent);
       const int busy = divide_up(min(extent.queries, own.tokens_per_tile) * schedule.heads_per_tile, 64 * CLUSTER);
-      const float pace = (busy + IDLE_CONSUMER * (CONSUMERS - busy)) * (1.0f / CONSUMERS);
+      const float pace = (busy + float(IDLE_CONSUMER) * (CONSUMERS - busy)) * (1.0f / CONSUMERS);
       const float tiles = float(q_tiles(extent)) * count, size = __fdividef(extent.kv_tiles, count);
       const float time = tiles * (size * pace + SET_UP);
       if (tiles > 0) longest = fmaxf(longest, ceilf(__fdividef(extent.most_kv_tiles - 0.5f, count)) * pace + SET_UP);

@@ -11,6 +11,9 @@ constexpr int CONSUMER_WARPS = 4 * CONSUMERS, WORK_STAGES = 4;
 constexpr bool MAX_OF_ROWS = TRACKS_MAX && !MAX_OF_HEADS;
 constexpr bool QUANTISED = is_fp8(CACHE_FORMAT);
 
+// Whether a CTA finds its first work tile while the kernel before it still runs. Each warp then has its own `pdl_wait`.
+constexpr bool STARTS_EARLY = !(PACKED || SPLITS || ELEMENTWISE || QUANTISED);
+
 // A work tile fetched late goes to a CTA that really is about to be free, which evens out the finish. This many KV
 // tiles, and those in the pipeline, leave time to find the next Q tile and load it.
 constexpr int KV_TILES_LEFT_AT_FETCH = 3;
@@ -64,11 +67,21 @@ struct alignas(16) WorkTile {
   DEVICE int first_key_of(int tile) const { return kv.row_of(tile) - start->first_key; }
 };
 
+// The last `lower` Q tiles of each dense sequence have `step` tokens fewer than the others, and the last `lowest` of
+// those twice as many fewer. Like all Q tiles, they are numbered from the end.
+struct LowTiles {
+  int step, lower, lowest;
+
+  DEVICE int left_out_before(int tile) const { return step * (min(tile, lower) + min(tile, lowest)); }
+};
+
 struct Schedule {
   u32* counter;    // two of them, and two for `HeadMax`, which are zero before and after each launch
   int work_tiles;  // without SPLITS
+  int is_static;   // likewise
   int max_tiles;   // more than any CTA gets; a constant would not do for the consumers' loop
   int heads_per_tile, tokens_per_tile;
+  LowTiles low_tiles;      // without SPLITS
   int slices;              // of heads, one tile wide: heads / heads_per_tile
   int slices_per_kv_head;  // group / heads_per_tile
   int cached_keys;         // how many rows of K and V stay in the L2 cache together
@@ -82,11 +95,14 @@ struct Schedule {
 
   // CTA b starts with work tile b. Every work tile leads to one fetch, so the last fetch wraps the counter to zero.
   DEVICE int fetch() const {
-    if (work_tiles == gridDim.x) return work_tiles;
     int fetched = 0;
     if (lane_index() == 0) fetched = gridDim.x + atomicInc(counter, work_tiles - 1);
     return warp_uniform(fetched);
   }
+
+  // If `is_static`, this follows a CTA's work tile instead: each wave goes to the CTAs in the reverse order of the
+  // last.
+  DEVICE int in_next_wave(u32 work_tile) const { return (work_tile / gridDim.x + 1) * 2 * gridDim.x - 1 - work_tile; }
 
   // With SPLITS the number of work tiles follows from the lengths, on which the CTAs disagree if those change under the
   // launch. So the counter does not wrap, and the last CTA to `leave` clears it.

@@ -62,9 +62,7 @@ def backward(dice):
 
 def short_sequences(dice):
     """On the cuda back end, enough of them for its short kernels."""
-    if dice.form("packed", [False, False, False, True]):
-        return Attention(_short_case(dice, packed=True), _dropout(dice))
-    return _backward(dice, _short_case(dice, packed=False))
+    return _backward(dice, _short_case(dice, dice.form("packed", [False, False, True])))
 
 
 def _backward(dice, case):
@@ -258,7 +256,9 @@ def _short_case(dice, packed):
     batch = -(-(short.MIN_PACKED_PAIRS if packed else short.MIN_PAIRS) // kv_heads) * on_cuda + dice.between(1, 3)
     if packed:
         queries, keys = ([dice.between(0, tile // 4) for _ in range(batch)] for _ in "qk")
-        queries[dice.between(0, batch - 1)], keys[dice.between(0, batch - 1)] = dice.between(1, 90), dice.between(1, 90)
+        for longest in (40, 90, 300)[: 2 + on_cuda]:  # for the larger tiles, and the persistent kernels
+            index = dice.between(0, batch - 1)
+            queries[index], keys[index] = dice.between(1, longest), dice.between(1, longest)
     else:
         queries, keys = dice.between(1, min(tile, 2 * tile // group)), dice.between(tile - 15, tile)
     heads, counts = group * kv_heads, keys if packed else [keys] * batch

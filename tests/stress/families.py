@@ -39,7 +39,7 @@ _SCORED = Case(
     "scored", 70, 140, _OPTIONS | {"mask": (70, 140), "bias": (140,), "score_mod": "relative"}, batch=1, heads=(2, 1)
 )
 _MANY = {"batch": 64, "heads": (2, 2), "dims": (16, 16)}
-_SHORT = [70, 0, *[3] * 30]
+_SHORT = [70, 0, 140, 20, 40, *[3] * 27]
 _LISTS = {"entries": 70, "heads": (20, 1), "lists": "repeats", "counts": "random"}
 _TREE = {"tree": "deep", "cache_dtype": E4M3, "scales": "dynamic"}
 
@@ -98,8 +98,8 @@ FAMILIES = {
         ],
     ),
     "short_packed": (
-        {"short_list", "forward", "short_forward"},
-        [Attention(Case("packed", _SHORT, _SHORT, _OPTIONS, heads=(32, 32), dims=(8, 8), margins=(1, 2)))],
+        {"short_list", "forward", "short_forward", "backward_preprocess", "backward", "short_backward"},
+        [Backward(Case("packed", _SHORT, _SHORT, _OPTIONS, heads=(32, 32), dims=(8, 8), margins=(1, 2)))],
     ),
     "decode": (
         {"decode"},

@@ -110,14 +110,15 @@ def _short(layer: Layer) -> Calls:
     def train(rows: int, keys: int) -> None:
         _differentiate(_attend(layer, [x.requires_grad_() for x in many(short.MIN_PAIRS, rows, keys)], packed=False))
 
-    def packed(rows: int) -> None:
-        q, k, v = many(short.MIN_PACKED_PAIRS, rows, 1)
-        offsets = torch.arange(len(q) + 1)
-        hl.varlen_attention(q.flatten(0, 1), k[:, 0], v[:, 0], offsets * q.shape[1], offsets, **layer.scoring())
+    def packed(rows: int, keys: int) -> None:
+        q, k, v = many(short.MIN_PACKED_PAIRS, rows, keys)
+        offsets = (torch.arange(len(x) + 1) * x.shape[1] for x in (q, k))
+        tokens = (x.flatten(0, 1).detach().requires_grad_() for x in (q, k, v))
+        _differentiate(hl.varlen_attention(*tokens, *offsets, **layer.scoring()))
 
     for keys in range(1, short.MAX_KEYS, 16):
         yield from (partial(train, rows, keys) for rows in {1, 17, 33, keys + 16})
-    yield from (partial(packed, rows) for rows in (1, 32))
+    yield from (partial(packed, rows, keys) for rows, keys in ((1, 16), (32, 1)))
 
 
 def _fp8(layer: Layer) -> Calls:

@@ -116,10 +116,8 @@ SHORT_FORWARD = Kernel(
     128,
     {**_LISTED, "keys of a dense sequence": 96},
 )
-SHORT_LIST = Kernel("sm90/short_list", "the short forward kernel's tiles of a packed batch", _HALF)
-SHORT_BACKWARD = SHORT_FORWARD._replace(
-    path="sm90/short_backward", summary="many short sequences, in one launch", features=_SHORT
-)
+SHORT_LIST = Kernel("sm90/short_list", "the forward kernels' tiles of a packed batch", _HALF)
+SHORT_BACKWARD = SHORT_FORWARD._replace(path="sm90/short_backward")
 SPARSE_BACKWARD_DQ = Kernel(
     "sm90/sparse_backward_dq",
     "dq, P and dS of sparse attention",

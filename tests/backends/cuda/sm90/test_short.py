@@ -14,11 +14,13 @@ import torch
 import headlong
 from headlong._backends.cuda import registry
 from headlong._backends.cuda.jit import program
+from headlong._backends.cuda.sm90 import kv_splits
 from headlong._backends.cuda.sm90 import short as launcher
 from headlong._cli.precompile import find_sources
 from headlong._cli.workload import Layer
 from headlong._ops import launch_cache
 from tests import oracle
+from tests.backends.backward import test_bad_values as bad_gradients
 from tests.backends.backward import test_huge_bias, test_unused_memory
 from tests.backends.backward import test_sizes as backward_sizes
 from tests.backends.backward.test_dropout import kept
@@ -34,6 +36,7 @@ pytestmark = pytest.mark.only_on("cuda")
 
 BOTH = {"short_forward", "short_backward"}
 PACKED = {"short_list", "forward", "short_forward"}
+PACKED_BOTH = PACKED | {"backward_preprocess", "backward", "short_backward"}
 MHA = {"heads": (2, 2)}
 
 
@@ -53,10 +56,9 @@ def launched(monkeypatch):
 @pytest.fixture
 def short(backend, launched, monkeypatch):
     monkeypatch.setattr(launcher, "_is_faster", lambda kernel, call: True)
-    monkeypatch.setattr(launcher, "_packed_bounds", lambda call: {"most_steps": 2**30, "most_keys": 2**15})
     yield
     launch_cache.clear()
-    assert launched <= BOTH or launched == PACKED
+    assert launched <= BOTH or launched in (PACKED, PACKED_BOTH)
     assert launched or not backend.runs
 
 
@@ -118,47 +120,125 @@ def test_given_results(backend, short, launched, case):
     assert launched == BOTH
 
 
+# On both sides of each tile's size.
+EDGES = [1, 16, 17, 0, 32, 33, 130, 64, 65, 96, 97, 5, 260, 15]
+RANGES = {"key_start": [0, 3, 17, 0, 0, 30, 129, 1, 0, 0, 9, 0, 7, 2], "key_end": [count * 7 // 8 for count in EDGES]}
+OWN_PACKED_CASES = [
+    Case("edges", EDGES, None, CAUSAL, margins=(3, 140), **MHA),
+    Case("edges_of_a_group", EDGES, None, {"sinks": (6,), "window": (20, 3)}, heads=(6, 2), dims=(128, 128)),
+    Case("edges_crossed", EDGES, EDGES[::-1], CAUSAL, margins=(1, 0), **MHA),
+    Case("edges_in_ranges", EDGES, EDGES, RANGES | {"alibi_slopes": (14, 2), "softcap": 5.0}, dims=(40, 24), **MHA),
+    Case("many_rows", [200, 3, 40, 70], [7, 0, 20, 0], CAUSAL, heads=(2, 1), dtype=torch.float16),
+    Case("all_long", [140, 300], **MHA),
+]
 PACKED_CASES = [case for case in CASES if case.packed and fits(case)]
 
 
-@pytest.mark.parametrize("case", PACKED_CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", OWN_PACKED_CASES + PACKED_CASES, ids=lambda case: case.name)
 def test_packed(backend, short, launched, case):
-    check(**case.build(backend.device, backend.dtype))
-    assert launched == PACKED
+    arguments = case.build(backend.device, backend.dtype)
+    check(**arguments)
+    check_autograd(arguments, with_dlse="sinks" in case.options or len(case.name) % 2 == 0)
+    assert launched == PACKED_BOTH
 
 
-def listed_call(backend, lengths):
-    """The arguments, and whether the short kernel did the work: its LSE has other bits than the persistent one's."""
-    arguments = Case("listed", lengths, None, CAUSAL, heads=(8, 8), margins=(3, 40)).build(
-        backend.device, backend.dtype
-    )
-    _, lse = check(**arguments)
-    return arguments, not lse.equal(attend(**arguments, return_lse=True, batch_invariant=True)[1])
+@pytest.mark.parametrize("case", OWN_PACKED_CASES[:3], ids=lambda case: case.name)
+def test_given_packed_results(backend, short, launched, case):
+    arguments = replace(case, layout="odd_rows").build(backend.device, backend.dtype)
+    options = {"deterministic": True, "grad_dtype": torch.float32}
+    gradients = check_backward(arguments, with_dlse=True, **options)
+    assert_same_bits(directly(arguments, *upstream(arguments, with_dlse=True), **options), gradients)
+    assert launched == PACKED_BOTH
+
+
+def test_more_sequences_than_the_listing_cta_has_threads(backend, launched):
+    dense = Case("many", 5, None, CAUSAL, batch=2100, heads=(1, 1)).build(backend.device, backend.dtype)
+    packed, (dout, _) = dense | {name: dense[name].flatten(0, 1) for name in "qkv"}, upstream(dense)
+    packed["cu_seqlens_q"] = indices(range(0, 5 * 2101, 5), backend.device)
+    out, gradients = through_autograd(packed, dout.flatten(0, 1), poisoned=True)
+    assert_matches(out.view_as(dout), **dense)
+    assert_gradients_match({name: each.view_as(dout) for name, each in gradients.items()}, dout, **dense)
+    assert launched == PACKED_BOTH
+
+
+MIXED = [*(7 * index % 23 for index in range(27)), 60, 500, 5, 380, 90]
+
+
+def test_each_packed_sequence_takes_the_kernel_for_its_length(backend, launched, monkeypatch):
+    """The kernels round differently, so the bits tell which one wrote a row."""
+    arguments = Case("mixed", MIXED, heads=(16, 16), margins=(3, 40)).build(backend.device, backend.dtype)
+    given = dict(zip(("out", "lse"), check(**arguments), strict=True), deterministic=True, grad_dtype=torch.float32)
+    dout, _ = upstream(arguments)
+    own = given["lse"].T, headlong.attention_backward(dout, **arguments, **given)[0]
+    check_autograd(arguments)
+    assert launched == PACKED_BOTH
+    monkeypatch.setattr(launcher, "_is_faster", lambda kernel, call: False)
+    launch_cache.clear()
+    other = attend(**arguments, return_lse=True)[1].T, headlong.attention_backward(dout, **arguments, **given)[0]
+    launch_cache.clear()
+    for results in zip(own, other, strict=True):
+        for length, first, second in zip(MIXED, *(each[3:-40].split(MIXED) for each in results), strict=True):
+            assert length < 10 or first.equal(second) == (length > 100)
+
+
+def test_a_graph_follows_offsets_that_move_sequences_between_the_kernels(backend, launched):
+    arguments = Case("moved", [20] * 16, None, CAUSAL, heads=(32, 32)).build(backend.device, backend.dtype)
+    graph, offsets, (dout, _) = torch.cuda.CUDAGraph(), arguments["cu_seqlens_q"], upstream(arguments)
+    directly(arguments, dout)
+    with torch.cuda.graph(graph):
+        # The copies come straight after kernels that run side by side.
+        result = [each.clone() for each in attend(**arguments, return_lse=True)]
+        gradients = {name: each.clone() for name, each in directly(arguments, dout).items()}
+    for values in (offsets.clamp(min=240) * offsets.bool(), offsets // 80 * 80, offsets.clone()):
+        offsets.copy_(values)
+        graph.replay()
+        assert_matches(tuple(result), **arguments)
+        assert_gradients_match(gradients, dout, **arguments)
+    assert launched == PACKED_BOTH
 
 
 @pytest.mark.parametrize(
-    ("long", "is_short"), [([], True), ([300], True), ([500], False), ([380] * 12, False)], ids=str
+    "test",
+    [
+        test_bad_values.test_an_offset_outside_the_tensor_poisons_its_own_sequence,
+        test_bad_values.test_falling_offsets_end_and_leave_nothing_behind,
+        bad_gradients.test_an_offset_outside_the_tensor_poisons_its_own_sequence,
+        lambda backend: bad_gradients.test_falling_offsets_end_and_leave_nothing_behind(backend, True),
+        lambda backend: bad_gradients.test_a_bad_range_or_offset_poisons_its_own_sequence(backend, True, "int64"),
+        lambda backend: test_unused_memory.test_empty_sequences(backend, 64),
+        lambda backend: test_unused_memory.test_packed_tails_and_neighbours(backend, True),
+    ],
+    ids=["outside", "falling", "outside_gradients", "falling_gradients", "ranges", "empty", "neighbours"],
 )
-def test_the_lengths_on_the_device_choose_a_packed_batchs_kernel(backend, launched, long, is_short):
-    assert listed_call(backend, [*(7 * index % 23 for index in range(130)), *long, 5])[1] == is_short
-    assert launched == PACKED
+def test_odd_packed_batches(backend, short, unchecked, monkeypatch, test):
+    monkeypatch.setattr(kv_splits, "count_tiles", lambda *sizes: 0)  # as in a large batch
+    test(backend)
 
 
-def test_a_graph_follows_offsets_that_change_the_kernel(backend, launched):
-    arguments, _ = listed_call(backend, [12] * 130)
-    graph, offsets = torch.cuda.CUDAGraph(), arguments["cu_seqlens_q"]
-    with torch.cuda.graph(graph):
-        result = attend(**arguments, return_lse=True)
-    for values in (offsets.clamp(min=1200).index_fill(0, indices([0], "cuda", torch.int64), 3), offsets.clone()):
-        offsets.copy_(values)
-        graph.replay()
-        assert_matches(result, **arguments)
-    assert launched == PACKED
+def test_offsets_that_overfill_the_lists(backend, short, unchecked):
+    """Every other sequence spans all the rows."""
+    arguments = Case("overfilled", [15] * 20, [15] * 20, **MHA).build(backend.device, backend.dtype)
+    clean, (dout, _) = check_backward(arguments, deterministic=True), upstream(arguments)
+    falling = indices([0, 300] * 10 + [0], backend.device)
+    for names in (["cu_seqlens_q"], ["cu_seqlens_k"], ["cu_seqlens_q", "cu_seqlens_k"]):
+        directly(arguments | dict.fromkeys(names, falling), dout)
+    assert_same_bits(directly(arguments, dout, poisoned=True, deterministic=True), clean)
 
 
-def test_offsets_that_are_out_of_range_or_fall(backend, short, unchecked):
-    test_bad_values.test_an_offset_outside_the_tensor_poisons_its_own_sequence(backend)
-    test_bad_values.test_falling_offsets_end_and_leave_nothing_behind(backend)
+def test_a_ctas_next_sequence_gets_no_nan_from_its_last(backend, short, monkeypatch):
+    target = registry.target(torch.device(backend.device))._replace(sms=1)
+    monkeypatch.setattr(registry, "_gpu", lambda device: target)
+    lengths = [16, 3, 7, 32, 17, 64, 33] * 30
+    arguments = Case("turns", lengths, dims=(24, 24), **MHA).build(backend.device, backend.dtype)
+    dout, _ = upstream(arguments)
+    out, clean = through_autograd(arguments, dout)
+    full = torch.tensor([length % 16 == 0 for length in lengths]).repeat_interleave(torch.tensor(lengths))
+    for tensor, filler in zip((dout, *(arguments[name] for name in "qkv")), [math.nan, math.inf] * 2, strict=True):
+        tensor[full] = filler
+    result, gradients = through_autograd(arguments, dout, poisoned=True)
+    assert_same_bits(
+        *([each[~full] for each in both] for both in ([result, *gradients.values()], [out, *clean.values()]))
+    )
 
 
 def test_parts_of_the_keys_in_float32(backend, short):
@@ -191,10 +271,18 @@ def test_a_repeated_call_follows_its_new_tensors(backend, short, bias):
 
 
 @pytest.mark.parametrize("passes", ["both", "forward", "backward"])
-@pytest.mark.parametrize("options", [{"dropout_p": 0.3, "sinks": (4,)}, {"bias": (4, 20, 40)}], ids=["dropout", "bias"])
-def test_either_pass_goes_with_the_persistent_other(backend, launched, monkeypatch, passes, options):
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("dropout", 20, 40, CAUSAL | {"dropout_p": 0.3, "sinks": (4,)}),
+        Case("bias", 20, 40, CAUSAL | {"bias": (4, 20, 40)}),
+        Case("packed", [20, 150, 3, 40], [20, 150, 9, 33], CAUSAL | {"dropout_p": 0.3}),
+    ],
+    ids=lambda case: case.name,
+)
+def test_either_pass_goes_with_the_persistent_other(backend, launched, monkeypatch, passes, case):
     monkeypatch.setattr(launcher, "_is_faster", lambda kernel, call: passes == "both" or kernel.name.endswith(passes))
-    arguments = Case("mixed", 20, 40, CAUSAL | options).build(backend.device, backend.dtype)
+    arguments, options = case.build(backend.device, backend.dtype), case.options
     keep, (dout, _) = kept(arguments, seed=1) if "dropout_p" in options else None, upstream(arguments)
     if "bias" in options:
         arguments["bias"][:, :5] = test_huge_bias.LOWEST
@@ -302,7 +390,10 @@ def kernels(batch, queries, keys, heads, dim, **options):
     sizes = zip((queries, keys), heads, strict=True)
     q, k = (torch.empty(batch, *size, dim, dtype=torch.bfloat16, device="meta") for size in sizes)
     lse = torch.empty(batch, heads[0], queries, device="meta")
-    forward = headlong.explain(headlong.attention, q, k, k, target="sm_90", **options)
+    function = headlong.attention
+    if "cu_seqlens_q" in options:
+        function, q, k, lse = headlong.varlen_attention, q[0], k[0], lse[0]
+    forward = headlong.explain(function, q, k, k, target="sm_90", **options)
     backward = headlong.explain(headlong.attention_backward, q, q, k, k, q, lse, target="sm_90", **options)
     assert forward.backend == backward.backend == "cuda"
     return registry.SHORT_FORWARD.name in repr(forward), registry.SHORT_BACKWARD.name in repr(backward)
@@ -326,6 +417,23 @@ def test_the_sizes_choose_the_kernels(sizes, expected):
     assert kernels(*sizes) == expected
 
 
+@pytest.mark.parametrize(
+    ("batch", "mean", "heads", "dim", "expected"),
+    [
+        (2048, 34, (12, 12), 64, (True, True)),
+        (512, 160, (12, 12), 64, (True, True)),
+        (64, 160, (12, 12), 64, (False, False)),
+        (1024, 16, (32, 1), 128, (False, True)),
+        (256, 64, (32, 8), 128, (False, False)),
+        (16, 16, (12, 12), 64, (False, False)),
+    ],
+    ids=str,
+)
+def test_the_mean_length_chooses_a_packed_batchs_kernels(batch, mean, heads, dim, expected):
+    offsets = torch.empty(batch + 1, dtype=torch.int32, device="meta")
+    assert kernels(1, batch * mean, batch * mean, heads, dim, cu_seqlens_q=offsets) == expected
+
+
 def test_what_they_do_not_serve_stays_on_the_persistent_kernels():
     assert kernels(8192, 16, 16, (8, 8), 64, score_mod=lambda score, *_: 2 * score) == (False, False)
 
@@ -346,7 +454,7 @@ def test_headlong_compile_finds_every_variant():
     [
         Case("time_axis", 16, batch=64, **MHA),
         Case("swin", 49, None, {"bias": (4, 49, 49)}, batch=32, heads=(4, 4), dims=(32, 32), narrow=True),
-        Case("packed", [9] * 512, **MHA),
+        Case("packed", [9] * 256, **MHA),
     ],
     ids=lambda case: case.name,
 )
@@ -354,5 +462,6 @@ def test_no_spill(case):
     arguments = case.build()
     with program.dry_run() as sources, headlong.use_backend("cuda"):
         through_autograd(arguments, upstream(arguments)[0])
-    own = {source.stem: compile_cleanly(source) for source in sources if source.stem.startswith("short")}
-    assert own.keys() == ({"short_list", "short_forward"} if case.packed else BOTH)
+    largest = {source.stem: source for source in sorted(sources, key=lambda source: source.threads)}
+    own = {stem: compile_cleanly(source) for stem, source in largest.items() if stem.startswith("short")}
+    assert own.keys() == BOTH | ({"short_list"} if case.packed else set())

@@ -32,6 +32,7 @@ SCHEDULER_COUNTERS = 2  # one for each pass
 
 # Of the preprocessing kernel.
 _PREPROCESS_THREADS, _CTA_TOKENS, _CTA_HEADS, _MAX_GRID_HEIGHT = 128, 16, 8, 65535
+_LISTING_THREADS = 1024  # where its first CTA also lists thousands of sequences
 
 # Below this an LSE divided by the scale may overflow, and a negative scale would undo the term of an empty row.
 _SMALLEST_SCALE = 1e-20
@@ -46,6 +47,7 @@ class Variant(NamedTuple):
     nonlinear: bool
     biased: bool
     elements: elementwise.Variant = elementwise.PLAIN
+    leaves_short: bool = False  # the short sequences of a packed batch, to their own kernels
 
 
 class _Accumulator(NamedTuple):
@@ -79,17 +81,19 @@ def source(variant: Variant, shape: Pass) -> Source:
 
 @functools.lru_cache(maxsize=1024)
 def preprocess_source(variant: Variant, output_format: torch.dtype) -> Source:
+    threads = _LISTING_THREADS if variant.leaves_short else _PREPROCESS_THREADS
     constants: Constants = {
         **dict(zip(variant._fields[:3], variant[:3], strict=True)),
         "listed": variant.elements.listed,
         "unbounded": variant.elements.unbounded,
         "output_format": output_format,
-        "threads": _PREPROCESS_THREADS,
-        "tokens": _CTA_TOKENS,
+        "leaves_short": variant.leaves_short,
+        "threads": threads,
+        "tokens": _CTA_TOKENS * threads // _PREPROCESS_THREADS,
         "scheduler_counters": SCHEDULER_COUNTERS,
         "max_work_tiles": registry.BACKWARD.limits["work tiles"],
     }
-    return Source.of(registry.BACKWARD_PREPROCESS.path, constants, _PREPROCESS_THREADS)
+    return Source.of(registry.BACKWARD_PREPROCESS.path, constants, threads)
 
 
 def plan(call: Spec) -> Plan:
@@ -119,8 +123,14 @@ def kv_tiles(call: Spec) -> int:
     return (keys + call.batch * (TILE_KEYS - 1)) // TILE_KEYS if call.packed else call.batch * -(-keys // TILE_KEYS)
 
 
-def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
-    """The kernel adds to `dbias` and `dcaptured`, which must be fp32 zeros."""
+def add(
+    program: Program, call: BackwardCall, gradients: Gradients, lists: Fields | None = None, end: Scratch | None = None
+) -> None:
+    """The kernel adds to `dbias` and `dcaptured`, which must be fp32 zeros.
+
+    With `lists`, the `BackwardLists` of kernels/sm90/short/list.cuh, it serves only the long sequences, and takes its
+    scratch from their `end` on.
+    """
     forward, score, sizes = call.forward, call.forward.score, sizes_of(call.forward)
     problem, dout = Problem(forward, readable(call.out), call.lse.contiguous()), readable(call.dout)
     passes = _passes(forward)
@@ -132,8 +142,8 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
     # A group of heads that is one work tile for each KV tile needs no accumulator for dk and dv.
     whole_groups = wide_heads // sizes.group if slices.heads_per_slice == sizes.group else 0
     dq, dkv = _dq_accumulator(sizes, passes[0]), _dkv_accumulator(sizes, passes[0], whole_groups)
-    counters = Scratch(4 * (SCHEDULER_COUNTERS + dq.counters + dkv.counters))
-    dq_counters = Scratch(4 * dq.counters, 4 * SCHEDULER_COUNTERS)
+    counters = (end or Scratch(0)).then(4 * (SCHEDULER_COUNTERS + dq.counters + dkv.counters))
+    dq_counters = Scratch(4 * dq.counters, counters.start + 4 * SCHEDULER_COUNTERS)
     dkv_counters = Scratch(4 * dkv.counters, dq_counters.start + dq_counters.size)
     snapshot = counters.then(snapshot_bytes(forward))
     dq_sums = snapshot.then(4 * dq.floats)
@@ -141,11 +151,11 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
     rows = dkv_sums.then(16 * call.lse.numel() * score.unbounded)
     options = score.nonlinear, score.alibi_slopes is not None, elementwise.Variant.of(forward, call)
     variant, ctas = (
-        Variant(forward.q.dtype, call.grad_dtype, forward.packed, *options),
+        Variant(forward.q.dtype, call.grad_dtype, forward.packed, *options, lists is not None),
         min(work_tiles, program.target.sms),
     )
 
-    add_preprocess(program, variant, problem, call._replace(dout=dout), gradients, counters, snapshot, rows)
+    add_preprocess(program, variant, problem, call._replace(dout=dout), gradients, counters, snapshot, rows, lists)
     elements = None
     if variant.elements != elementwise.PLAIN:
         elements = elementwise.Elementwise(program, forward, rows, call)
@@ -154,6 +164,7 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
         undropped = forward._replace(score=score._replace(dropout_p=0.0), out_dtype=forward.q.dtype)
         forward_kernel.add(program, problem.of(undropped), renormalising=(elements, results))
     sums = dict(rows=rows, dbias=elementwise.score_tensor(gradients.dbias), dcaptured=gradients.dcaptured)
+    schedule = dict(work_tiles=work_tiles, max_tiles=INT_MAX, long_tiles=lists and lists["long_tiles"])
     for index, shape in enumerate(passes):
         fields = problem.fields(snapshot=snapshot, pools=False)
         tiling = elementwise.Tiling(shape.tile_queries, TILE_KEYS, ctas * (_WORK_STAGES + 1), backward=True)
@@ -165,7 +176,7 @@ def add(program: Program, call: BackwardCall, gradients: Gradients) -> None:
             **{name: rows_map(tensor, shape.tile_queries) for name, tensor in by_query.items()},
             **{name: rows_map(tensor, TILE_KEYS) for name, tensor in by_key.items()},
             problem=fields,
-            schedule=dict(counter=Scratch(4, 4 * index), work_tiles=work_tiles, max_tiles=INT_MAX, **slices._asdict()),
+            schedule=dict(counter=Scratch(4, counters.start + 4 * index), **schedule, **slices._asdict()),
             dq_accumulator=dq.fields(dq_sums, dq_counters),
             dkv_accumulator=dkv.fields(dkv_sums, dkv_counters, whole_groups),
             delta=gradients.delta,
@@ -194,13 +205,15 @@ def add_preprocess(
     counters: Scratch,
     snapshot: Scratch,
     rows: Scratch | None = None,
+    lists: Fields | None = None,
 ) -> None:
     """`call.dout` must be `readable`. The counters after the first `SCHEDULER_COUNTERS` become 0."""
     batch = 1 if call.forward.packed else call.forward.batch
     query_ctas, key_ctas = (-(-batch * tensor.shape[-3] // _CTA_TOKENS) for tensor in (problem.q, problem.k))
+    grid = query_ctas + key_ctas, min(-(-problem.q.shape[-2] // _CTA_HEADS), _MAX_GRID_HEIGHT)
     program.add(
         preprocess_source(variant, problem.out.dtype),
-        (query_ctas + key_ctas, min(-(-problem.q.shape[-2] // _CTA_HEADS), _MAX_GRID_HEIGHT)),
+        (max(program.target.sms, 2), 1) if variant.leaves_short else grid,
         problem=problem.fields(pools=False),
         out=heads(problem.out),
         dout=heads(call.dout),
@@ -215,6 +228,7 @@ def add_preprocess(
         query_ctas=query_ctas,
         dense_batch=batch,
         rows=rows,
+        lists=lists,
     )
 
 

@@ -179,6 +179,7 @@ class Variant(NamedTuple):
     renormalise: bool = False
     tracks_max: bool = False
     max_of_heads: bool = False
+    leaves_short: bool = False  # the short sequences of a packed batch, to their own kernel
 
     @property
     def widens_plainly(self) -> bool:
@@ -327,16 +328,17 @@ def add(
     problem: Problem,
     short_queries: int = 0,
     renormalising: tuple[elementwise.Elementwise, Fields] | None = None,
-    counter: Scratch | None = None,
+    listed: Fields | None = None,
 ) -> None:
     """Packed sequences in a cache that have at most `short_queries` are left to the decode kernel.
 
-    A backward pass that is `renormalising` gives its own launcher's part, and the fields for the results. A `counter`
-    that an earlier launch sets replaces the stream's.
+    A backward pass that is `renormalising` gives its own launcher's part, and the fields for the results. Where an
+    earlier launch has `listed` the long sequences' tiles, those are the schedule's `long_tiles` and `counter`.
     """
     call, scales = problem.call, problem.call.scales
     variant, tiles, heads_per_tile, heights, ctas, split_rows, wide = choose_shape(call)
     variant = variant._replace(renormalise=True) if renormalising else variant
+    variant = variant._replace(leaves_short=True) if listed else variant
     paged, fp8 = variant.paged, isinstance(tiles, Fp8Tiles)
     layouts = (Layout.of(tensor.shape, tensor.stride()) for tensor in (problem.q, problem.k, problem.v))
     q, k, v = (layout.in_pairs() if fp8 else layout for layout in layouts)
@@ -377,7 +379,7 @@ def add(
     waves, cached_keys = -(-work_tiles // ctas), L2_BYTES // (2 * (k.columns + v.columns))
     is_static = not variant.splits and (waves == 1 or _has_few_known_tiles(call, waves, cached_keys))
     schedule = dict(
-        counter=(counter or Counters()) if variant.max_of_heads or not is_static else None,
+        counter=Counters() if variant.max_of_heads or not is_static else None,
         is_static=is_static,
         work_tiles=work_tiles,
         max_tiles=INT_MAX,
@@ -388,6 +390,7 @@ def add(
         slices_per_kv_head=slices // k.heads,
         cached_keys=cached_keys,
         row_to_token=-(-(1 << 16) // heads_per_tile),
+        long_tiles=None,
     )
     own["elementwise"] = None
     if variant.elements != elementwise.PLAIN:
@@ -408,7 +411,7 @@ def add(
         k=kv_map(k, problem.k, wide and wide.keys),
         v=kv_map(v, problem.v, wide and wide.values),
         problem=fields,
-        schedule=schedule,
+        schedule=schedule | (listed or {}),
         **own,
     )
     if split_rows:

@@ -13,33 +13,35 @@ from headlong._backends.cuda import arguments, elementwise, registry
 from headlong._backends.cuda.arguments import Fields, Problem, divisor, heads, readable
 from headlong._backends.cuda.jit.program import Program, Scratch
 from headlong._backends.cuda.jit.source import Source
-from headlong._backends.cuda.sm90 import forward as persistent
+from headlong._backends.cuda.sm90 import backward, forward
 from headlong._core.calls import BackwardCall, Gradients, Plan
 from headlong._core.limits import round_up
 from headlong._core.spec import Spec
 
 # With fewer pairs a call takes a few microseconds either way, which is not worth a compilation for each 16 keys.
 MIN_PAIRS = 128
-MIN_PACKED_PAIRS = 1024  # these also pay for two more launches
+MIN_PACKED_PAIRS = 512  # these also pay for more launches
 MAX_KEYS = registry.SHORT_FORWARD.limits["keys of a dense sequence"]
 
 _SM_SHARED_BYTES, _CTA_RESERVED_BYTES, _MOST_CTAS = 228 << 10, 1024, 32
 _MOST_WARPS = 4  # that a forward CTA takes for the sake of its rows
 _DBIAS_WARPS = 24  # for each SM, where CTAs sum the gradient of a bias over their sequences
 
-_PACKED_TILE_KEYS, _LIST_THREADS, _ROW_TILE_BYTES = 32, 1024, 48
-_MAX_PACKED_ROWS = 2**15  # of one pair, whose tiles one thread lists
+_PACKED_TILE_KEYS, _LIST_THREADS = 32, 1024
+_PACKED_FORWARD_CTAS = 32  # for each SM, which walk a list
+_PACKED_BACKWARD_WARPS = 16  # likewise, in the CTAs of each size
+_MAX_PACKED_ROWS = 2**12  # of one pair, whose tiles one thread lists
 
 
 def takes_forward(call: Spec) -> bool:
     """With `batch_invariant` the choice may depend neither on the batch nor on k's length."""
     if call.batch_invariant or not _suits(registry.SHORT_FORWARD, call):
         return False
-    return not call.packed or not (call.masks_elements or persistent.choose_shape(call).split_rows)
+    return not call.packed or not (call.masks_elements or forward.choose_shape(call).split_rows)
 
 
 def takes_backward(call: Spec) -> bool:
-    return _suits(registry.SHORT_BACKWARD, call)
+    return _suits(registry.SHORT_BACKWARD, call) and not (call.packed and call.masks_elements)
 
 
 def _suits(kernel: registry.Kernel, call: Spec) -> bool:
@@ -52,9 +54,10 @@ def _is_faster(kernel: registry.Kernel, call: Spec) -> bool:
     """Compare with the persistent kernels, as measured on an H100."""
     (queries, heads, head_dim), (keys, _, value_dim) = call.q.shape[-3:], call.v.shape[-3:]
     if call.packed:
-        longest_mean = 64 if head_dim + value_dim <= 128 else 32
-        is_short = _rows(call) <= 64 * call.batch and keys <= longest_mean * call.batch
-        return is_short and _pairs(call) >= MIN_PACKED_PAIRS
+        # At these mean lengths even a batch whose sequences are all alike loses nothing by the extra launches.
+        longest = (96 if head_dim + value_dim <= 128 else 64) * (2 if _pairs(call) >= 8 * MIN_PACKED_PAIRS else 1)
+        is_short = _rows(call) <= 192 * call.batch or (kernel is registry.SHORT_BACKWARD and queries <= 32 * call.batch)
+        return is_short and keys <= longest * call.batch and _pairs(call) >= MIN_PACKED_PAIRS
     if _pairs(call) < MIN_PAIRS:
         return False
     rows, tile_keys = _rows(call), _tile_keys(call)
@@ -69,14 +72,22 @@ def _is_faster(kernel: registry.Kernel, call: Spec) -> bool:
     return queries <= 256 and rows <= 2048 and 64 * -(-rows // tile_keys) <= call.batch * heads * -(-queries // 64)
 
 
-def _packed_bounds(call: Spec) -> Fields:
-    """Bound the lengths at which `_is_faster` holds for a packed batch, which only the device can check.
+def _most_steps(call: Spec) -> int:
+    """Count the short forward kernel's steps that take as long as one of the persistent kernel's work tiles.
 
-    A step is a tile of rows with one of keys, and costs more than in the persistent kernel. One CTA takes all the
-    steps of a tile of rows in turn, so the longest sequence may not outlast the rest of the batch.
+    A step is a tile of rows with one of keys.
     """
-    dims = max(call.q.shape[-1] + call.v.shape[-1], 96)
-    return dict(most_steps=call.batch * 1408 // dims, most_keys=min(_pairs(call) * 48 // dims, 1024))
+    return 1408 // max(call.q.shape[-1] + call.v.shape[-1], 96)
+
+
+def _size_classes(call: Spec) -> dict[int, int]:
+    """Give the keys of each tile that the backward pass of a packed batch launches, and the most rows for it.
+
+    One CTA takes all of a pair's tiles of rows in turn, which may not outlast the rest of the batch.
+    """
+    row_tiles = min(max(call.batch * call.q.shape[1] // 512, 2), 32) if _rows(call) > len(call.k) else 1
+    takes_more = row_tiles == 1 and max(call.q.shape[-1], call.v.shape[-1]) <= 64  # as in a dense batch
+    return {keys: keys * row_tiles for keys in (16, 32, 64, *[MAX_KEYS] * takes_more)}
 
 
 def _pairs(call: Spec) -> int:
@@ -124,8 +135,8 @@ class Variant(NamedTuple):
     elements: elementwise.Variant
 
     @classmethod
-    def of(cls, call: Spec, backward: BackwardCall | None = None) -> "Variant":
-        sizes = call.q.shape[-1], call.v.shape[-1], _tile_keys(call), call.packed
+    def of(cls, call: Spec, tile_keys: int, backward: BackwardCall | None = None) -> "Variant":
+        sizes = call.q.shape[-1], call.v.shape[-1], tile_keys, call.packed
         score = call.score.nonlinear, call.score.alibi_slopes is not None, _bias_bytes(call)
         return cls(call.q.dtype, *sizes, *score, elementwise.Variant.of(call, backward))
 
@@ -172,8 +183,7 @@ def forward_source(variant: Variant, output_format: torch.dtype, warps: int) -> 
 @functools.cache
 def list_source(tile_rows: int) -> Source:
     sizes = dict(tile_rows=tile_rows, tile_keys=_PACKED_TILE_KEYS, max_rows=_MAX_PACKED_ROWS)
-    constants = {"threads": _LIST_THREADS, "row_tile_bytes": _ROW_TILE_BYTES, **sizes}
-    return Source.of(registry.SHORT_LIST.path, constants, _LIST_THREADS)
+    return Source.of(registry.SHORT_LIST.path, {"threads": _LIST_THREADS, **sizes}, _LIST_THREADS)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -183,18 +193,22 @@ def backward_source(variant: Variant, own: Backward) -> Source:
     shared_bytes = keys // 16 * scores + sum(_tile_bytes(2 * keys, dim) for dim in dims)
     by_score = keys // 2 * (2 + variant.nonlinear + variant.elements.wants_dbias) + 16 * own.sums_dbias
     registers = 48 + (by_score + sum(dims) // 2 + 32 if own.many_tiles else max(by_score, max(dims) // 2 + 16))
+    registers += 16 * variant.packed
     return variant.source(registry.SHORT_BACKWARD, keys // 16, shared_bytes, registers, **own._asdict())
 
 
 def plan_forward(call: Spec) -> Plan:
     kernel = str(registry.SHORT_FORWARD)
     if call.packed:
-        kernel += f", or {registry.FORWARD.name} if {registry.SHORT_LIST.name} finds too many long ones"
+        kernel += f", beside {registry.FORWARD.name} for the long ones that {registry.SHORT_LIST.name} finds"
     return Plan(kernel, f"{16 * _forward_warps(call)} rows × {_tile_keys(call)} keys")
 
 
 def plan_backward(call: Spec) -> Plan:
-    return Plan(str(registry.SHORT_BACKWARD), f"{_tile_keys(call)} keys × {_tile_keys(call)} rows")
+    kernel, sizes = str(registry.SHORT_BACKWARD), _size_classes(call) if call.packed else [_tile_keys(call)]
+    if call.packed:
+        kernel += f", beside {registry.BACKWARD.name} for the long ones that {registry.BACKWARD_PREPROCESS.name} finds"
+    return Plan(kernel, ", ".join(f"{keys} keys × {keys} rows" for keys in sizes))
 
 
 def add_forward(program: Program, problem: Problem) -> None:
@@ -202,8 +216,8 @@ def add_forward(program: Program, problem: Problem) -> None:
     row_tiles, fields = -(-_rows(call) // (16 * warps)), problem.fields(pools=False)
     listed = _add_list(program, problem, fields, 16 * warps) if call.packed else None
     program.add(
-        forward_source(Variant.of(call), problem.out.dtype, warps),
-        (program.target.sms * _MOST_CTAS if call.packed else _pairs(call) * row_tiles, 1),
+        forward_source(Variant.of(call, _tile_keys(call)), problem.out.dtype, warps),
+        (program.target.sms * _PACKED_FORWARD_CTAS if call.packed else _pairs(call) * row_tiles, 1),
         problem=fields,
         elementwise=elementwise.Elementwise(program, call, Scratch(0)).unmapped_fields(),
         **dict(q=heads(problem.q), k=heads(problem.k), v=heads(problem.v)),
@@ -213,54 +227,82 @@ def add_forward(program: Program, problem: Problem) -> None:
     )
 
 
+def _tile_list(end: Scratch, capacity: int) -> Fields:
+    """Lay out a `TileList` of kernels/sm90/short/list.cuh from `end` on."""
+    return dict(count=(count := end.then(4)), tiles=count.then(8 * capacity), capacity=capacity)
+
+
 def _add_list(program: Program, problem: Problem, fields: Fields, tile_rows: int) -> Fields:
-    """Add the launch that chooses a packed batch's kernel, and the persistent one. Return the `RowTiles`."""
-    call, shape = problem.call, persistent.choose_shape(problem.call)
-    q_tiles = persistent.count_q_tiles(len(call.q), call.batch, True, shape.heights.tokens)
-    capacity = _rows(call) // tile_rows + call.batch + 2
-    counter, count = Scratch(4), Scratch(4, 4)
-    listed = dict(count=count, tiles=count.then(capacity * _ROW_TILE_BYTES))
+    """Add the launch that divides a packed batch's sequences, and the persistent kernel's. Return the short list."""
+    call, shape = problem.call, forward.choose_shape(problem.call)
+    # The rows outside the offsets are two more sequences.
+    listed = _tile_list(counter := Scratch(4), _rows(call) // tile_rows + call.batch + 2)
+    long_tiles = _tile_list(listed["tiles"], len(call.q) // shape.heights.tokens + call.batch + 2)
     program.add(
         list_source(tile_rows),
         (1, 1),
         problem=fields,
-        list=listed,
-        capacity=capacity,
+        short_tiles=listed,
+        long_tiles=long_tiles,
         counter=counter,
-        fetches=call.q.shape[1] // shape.heads_per_tile * q_tiles - shape.ctas,
-        **_packed_bounds(call),
+        long_tokens=divisor(shape.heights.tokens),
+        most_steps=_most_steps(call) * call.q.shape[1] // call.k.shape[1] // shape.heads_per_tile,
     )
-    persistent.add(program, problem, counter=counter)
+    forward.add(program, problem, listed=dict(long_tiles=long_tiles, counter=counter))
     return listed
 
 
 def stores_dbias(call: BackwardCall) -> bool:
     """Say whether the backward kernel writes the bias's gradient itself, as it does if each element has one term."""
-    forward, bias = call.forward, call.forward.score.bias
-    scores = forward.q.shape[:-1].numel() * forward.k.shape[1]
+    spec, bias = call.forward, call.forward.score.bias
+    scores = spec.q.shape[:-1].numel() * spec.k.shape[1]
     return call.wants_dbias and bias is not None and bias.itemsize <= 4 and bias.numel() == scores
 
 
 def add_backward(program: Program, call: BackwardCall, gradients: Gradients) -> None:
     """Unless it `stores_dbias`, the kernel adds to `dbias`, which must be fp32 zeros."""
-    forward, dbias, stores = call.forward, elementwise.score_tensor(gradients.dbias), stores_dbias(call)
-    problem = Problem(forward, call.out if call.whole_rows else readable(call.out), call.lse.contiguous())
-    sequences, kv_heads, tile_keys = forward.batch, forward.k.shape[2], _tile_keys(forward)
-    many_tiles = _rows(forward) > tile_keys
-    if sums := dbias is not None and dbias["batch_stride"] == 0 and not (many_tiles or stores):
-        sequences = min(sequences, max(program.target.sms * _DBIAS_WARPS // (tile_keys // 16 * kv_heads), 1))
-    formats = forward.q.dtype if call.whole_rows else call.out.dtype, call.grad_dtype
-    elements = elementwise.Elementwise(program, forward, Scratch(0), call)
-    program.add(
-        backward_source(Variant.of(forward, call), Backward(*formats, call.whole_rows, many_tiles, sums, stores)),
-        (sequences * kv_heads, 1),
+    spec, dout, dlse = call.forward, readable(call.dout), None if call.dlse is None else call.dlse.contiguous()
+    reads_out = spec.packed or not call.whole_rows
+    problem = Problem(spec, readable(call.out) if reads_out else call.out, call.lse.contiguous())
+    sequences, kv_heads = spec.batch, spec.k.shape[-2]
+    dbias, stores = elementwise.score_tensor(gradients.dbias), stores_dbias(call)
+    formats = spec.q.dtype if call.whole_rows else call.out.dtype, call.grad_dtype
+    elements = elementwise.Elementwise(program, spec, Scratch(0), call)
+    shared: Fields = dict(
         problem=problem.fields(pools=False),
         elementwise=elements.unmapped_fields(delta=gradients.delta, dbias=dbias),
-        **dict(q=heads(problem.q), k=heads(problem.k), v=heads(problem.v)),
-        **dict(out=heads(problem.out), dout=heads(readable(call.dout))),
-        dlse=None if call.dlse is None else call.dlse.contiguous(),
-        **dict(dq=gradients.dq, dk=gradients.dk, dv=gradients.dv),
+        **dict(q=heads(problem.q), k=heads(problem.k), v=heads(problem.v), out=heads(problem.out), dout=heads(dout)),
+        **dict(dlse=dlse, dq=gradients.dq, dk=gradients.dk, dv=gradients.dv),
         kv_heads=divisor(kv_heads),
-        sequence_step=sequences,
-        scale=forward.score.scale,
+        scale=spec.score.scale,
     )
+
+    def source(keys: int, rows: int, sums: bool = False) -> Source:
+        own = Backward(*formats, call.whole_rows, rows > keys, sums, stores)
+        return backward_source(Variant.of(spec, keys, call), own)
+
+    if spec.packed:
+        # With the tensors that have been made readable, so that none is copied twice.
+        spec = spec._replace(q=problem.q, kv=spec.kv._replace(k=problem.k, v=problem.v))
+        call = call._replace(forward=spec, out=problem.out, lse=problem.lse, dout=dout, dlse=dlse)
+        for size in reversed(_add_long_backward(program, call, gradients)):  # the quickest CTAs even out the finish
+            keys, rows = size["most_keys"], size["most_rows"]
+            ctas = min(program.target.sms * (_PACKED_BACKWARD_WARPS * 16 // keys), _pairs(spec))
+            program.add(source(keys, rows), (ctas, 1), **shared, sequence_step=0, list=size["list"])
+        return
+    keys, rows = _tile_keys(spec), _rows(spec)
+    if sums := dbias is not None and dbias["batch_stride"] == 0 and not (rows > keys or stores):
+        sequences = min(sequences, max(program.target.sms * _DBIAS_WARPS // (keys // 16 * kv_heads), 1))
+    program.add(source(keys, rows, sums), (sequences * kv_heads, 1), **shared, sequence_step=sequences, list=None)
+
+
+def _add_long_backward(program: Program, call: BackwardCall, gradients: Gradients) -> list[Fields]:
+    """Add the persistent kernel's launches, of which the first divides the sequences. Return each `SizeClass`."""
+    long_tiles = _tile_list(Scratch(0), backward.kv_tiles(call.forward))
+    end, classes = long_tiles["tiles"], []
+    for keys, rows in _size_classes(call.forward).items():
+        classes.append(dict(list=(listed := _tile_list(end, call.forward.batch)), most_keys=keys, most_rows=rows))
+        end = listed["tiles"]
+    lists = dict(classes=classes, long_tiles=long_tiles, long_keys=backward.TILE_KEYS)
+    backward.add(program, call, gradients, lists, end)
+    return classes

@@ -102,7 +102,8 @@ def source(variant: Variant, tiles: Tiles) -> Source:
     constants: dict[str, Any] = variant._asdict() | tiles._asdict() | kv_splits.CONSTANTS
     constants |= {name: getattr(tiles, name) for name in ("panel_stages", "mma_columns", "shared_bytes")}
     # What the parts that it shares with the forward kernel ask.
-    constants |= elementwise.PLAIN.constants() | dict(consumers=1, tile_keys=_TILE_KEYS, splits=True, renormalise=False)
+    constants |= elementwise.PLAIN.constants() | dict(consumers=1, tile_keys=_TILE_KEYS, splits=True)
+    constants |= dict(renormalise=False, leaves_short=False)
     # The four warpgroups share 512 registers a thread.
     producer = 48 if variant.gathered and not tiles.latent else 40
     constants |= dict(producer_registers=producer, score_registers=192 - producer, output_registers=160)
@@ -253,6 +254,7 @@ def add(
             slices_per_kv_head=heads // kv_heads // tile_heads,
             cached_keys=L2_BYTES // (2 * (call.head_dim + value_dim * (not tiles.latent))),
             row_to_token=-(-(1 << 16) // tile_heads),
+            long_tiles=None,
         )
 
     # Sparse queries that name fewer rows than there are, as when decoding, seldom name the same one.

@@ -1,9 +1,12 @@
 // All that comes before the backward kernel: each row's delta = dO·O, the gradients of the rows that it will not visit,
 // its counters and semaphores, and its snapshot of the index tensors. Eight lanes take one token, of q in the first
 // CTAs and of k and v in the others.
+//
+// With LEAVES_SHORT its first CTA also divides a packed batch's sequences, and the others skip the short ones' tokens.
 #include "constants.cuh"
 #include "attention/problem.cuh"
 #include "sm90/backward/delta.cuh"
+#include "sm90/short/list.cuh"
 
 struct Arguments {
   Problem problem;
@@ -17,6 +20,7 @@ struct Arguments {
   int query_ctas;
   int dense_batch;  // 1 when the tensors are packed
   float4* rows;     // if UNBOUNDED, the `RowWeights` of attention/elementwise.cuh
+  Optional<LEAVES_SHORT, BackwardLists> lists;
 };
 
 constexpr int LANES = THREADS / TOKENS, HEADS_AT_ONCE = 4;
@@ -117,6 +121,7 @@ DEVICE void start_scheduler(const Arguments& arguments) {
   }
   falls = __syncthreads_or(falls);
   if (threadIdx.x < SCHEDULER_COUNTERS) arguments.counters[threadIdx.x] = falls ? MAX_WORK_TILES : 0;
+  if constexpr (LEAVES_SHORT) arguments.lists->fill(arguments.problem, batch, falls ? 0 : batch.sequences);
   if (!falls) return;
   const auto poison = [](uint4* gradient, i64 rows, i64 heads, int columns) {
     for (i64 chunk = threadIdx.x; chunk < rows * heads * columns / GRADIENTS_IN_16_BYTES; chunk += THREADS) {
@@ -140,6 +145,14 @@ extern "C" __global__ __launch_bounds__(THREADS) void headlong_backward_preproce
     }
   }
   const Batch& batch = arguments.problem.batch;
+  if constexpr (LEAVES_SHORT) {
+    if (blockIdx.x == 0) return;
+    const BackwardLists& lists = *arguments.lists;
+    lists.visit_rest<LANES>(arguments.problem, batch.cu_seqlens_q, batch.query_rows,
+                            [&](i64 token) { prepare_query(arguments, token); });
+    return lists.visit_rest<LANES>(arguments.problem, batch.cu_seqlens_k, batch.key_rows,
+                                   [&](i64 token) { prepare_key(arguments, token); });
+  }
   const bool queries = blockIdx.x < arguments.query_ctas;
   const i64 token = static_cast<i64>(blockIdx.x - (queries ? 0 : arguments.query_ctas)) * TOKENS + threadIdx.x / LANES;
   if (token >= static_cast<i64>(arguments.dense_batch) * (queries ? batch.query_rows : batch.key_rows)) return;

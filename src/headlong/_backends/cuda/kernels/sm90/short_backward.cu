@@ -1,9 +1,11 @@
-// The backward pass of many short sequences, in one launch with no scratch. A CTA holds all the keys of one sequence
+// The backward pass of many short sequences, with no sums in global memory. A CTA holds all the keys of one sequence
 // and KV head, and walks its rows in square tiles. For each tile, a warp first takes 16 rows, and finds their P, dS
 // and dQ. Then it takes 16 keys, and adds to their dK and dV. Between the two, P and dS pass through shared memory.
 //
-// With WHOLE_ROWS, delta is the sum of P * dP, and the output is not read.
+// With WHOLE_ROWS, delta is the sum of P * dP, and the output is not read. A packed batch takes one launch for each
+// size of tile, whose CTAs walk a list of the sequences that fit it.
 #include "sm90/backward/delta.cuh"
+#include "sm90/short/list.cuh"
 #include "sm90/short/scores.cuh"
 
 struct Arguments {
@@ -15,6 +17,7 @@ struct Arguments {
   Divisor kv_heads;   // the CTAs count through these, and then through the sequences
   int sequence_step;  // with SUMS_DBIAS, from one of a CTA's sequences to its next
   float scale;        // of q·k, whatever the softcap
+  TileList list;      // if PACKED
 };
 
 static_assert(TILE_ROWS == TILE_KEYS && !(SUMS_DBIAS && MANY_TILES));
@@ -46,8 +49,8 @@ struct RowInputs {
     if (needs_lse(problem)) lse = problem.lse[work.lse_index(query)];
     if (WHOLE_ROWS && problem.score.has_sinks()) sink = problem.score.sinks.at(0, query.head);
     if constexpr (!WHOLE_ROWS) {
-      const uint4* out = arguments.out.at(work.index, query.row, query.head);
-      const uint4* dout = arguments.dout.at(work.index, query.row, query.head);
+      const uint4* out = arguments.out.at(work.batch(), query.row, query.head);
+      const uint4* dout = arguments.dout.at(work.batch(), query.row, query.head);
 #pragma unroll
       for (int first = 0; first < VALUE_DIM / 8; first += 4) {
         if (const int chunk = first + lane_index() % 4; chunk < VALUE_DIM / 8) delta += partial_dot(out, dout, chunk);
@@ -196,13 +199,13 @@ struct KeyGradient {
   }
 
   // A key that is not live gets 0, even beside a NaN in dO.
-  DEVICE void store(const Arguments& arguments, const Work& work, int first_key, void* tensor, float factor) {
-    const int keys = arguments.problem.batch.key_rows;
+  DEVICE void store(const Arguments& arguments, const Work& work, int keys, int first_key, void* tensor, float factor) {
+    const i64 first_row = PACKED ? work.sequence.first_key : static_cast<i64>(work.index) * keys;
     Destination<GRADIENT_FORMAT, WIDTH> to{tensor};
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       const int key = first_key + lane_index() / 4 + 8 * half;
-      to.rows[half] = (static_cast<i64>(work.index) * keys + key) * arguments.kv_heads.value + work.kv_head;
+      to.rows[half] = (first_row + key) * arguments.kv_heads.value + work.kv_head;
       to.exists[half] = key < keys;
       to.factors[half] = factor;
       if (key >= work.live_keys.start && key < work.live_keys.end) continue;
@@ -213,7 +216,9 @@ struct KeyGradient {
   }
 };
 
-DEVICE void differentiate(const Arguments& arguments, const Work& work, Shared& shared, int warp, BiasGradient& dbias) {
+// `keys` counts the sequence's rows of k, whatever its key range.
+DEVICE void differentiate(const Arguments& arguments, const Work& work, int keys, Shared& shared, int warp,
+                          BiasGradient& dbias) {
   KeyGradient<HEAD_DIM> dk;
   KeyGradient<VALUE_DIM> dv;
   work.gather_keys(shared.k, arguments.k);
@@ -238,9 +243,9 @@ DEVICE void differentiate(const Arguments& arguments, const Work& work, Shared& 
     const bool last = !MANY_TILES || rows_left <= TILE_ROWS;
     const float rescale = DROPOUT ? arguments.elementwise.dropout.rescale : 1;
     dv.add(16 * warp, [&](int other) -> auto& { return shared.scores[other].staged.p; }, shared.dout, rows_left);
-    if (last) dv.store(arguments, work, 16 * warp, arguments.dv, rescale / P_SCALE);
+    if (last) dv.store(arguments, work, keys, 16 * warp, arguments.dv, rescale / P_SCALE);
     dk.add(16 * warp, [&](int other) -> auto& { return shared.scores[other].staged.ds; }, shared.q, rows_left);
-    if (last) return dk.store(arguments, work, 16 * warp, arguments.dk, arguments.scale);
+    if (last) return dk.store(arguments, work, keys, 16 * warp, arguments.dk, arguments.scale);
     __syncthreads();  // the tiles are free
   }
 }
@@ -249,18 +254,25 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_CTAS) void headlong_short_b
     const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const int first = arguments.kv_heads.divide(blockIdx.x), kv_head = blockIdx.x - first * arguments.kv_heads.value;
   const int warp = WARPS == 1 ? 0 : threadIdx.x / 32;
-  pdl_wait();
+  const Batch& batch = arguments.problem.batch;
   BiasGradient dbias;
+  if constexpr (PACKED) {
+    return walk(arguments.list, batch, arguments.kv_heads, [&](const FoundTile& tile) {
+      const Work work(arguments.problem, tile.index, tile.sequence, tile.kv_head);
+      if (work.rows == 0) return;  // only if the offsets have changed
+      differentiate(arguments, work, tile.key_rows, shared, warp, dbias);
+      __syncthreads();  // the tiles are free
+    });
+  }
+  const int first = arguments.kv_heads.divide(blockIdx.x), kv_head = blockIdx.x - first * arguments.kv_heads.value;
+  pdl_wait();
 #pragma unroll 1
   for (int sequence = first;; sequence += arguments.sequence_step) {
-    const Work work(arguments.problem, sequence, arguments.problem.batch.sequence<false>(sequence), kv_head);
-    differentiate(arguments, work, shared, warp, dbias);
+    const Work work(arguments.problem, sequence, batch.sequence<false>(sequence), kv_head);
+    differentiate(arguments, work, batch.key_rows, shared, warp, dbias);
     if constexpr (!SUMS_DBIAS) return;
-    if (sequence + arguments.sequence_step >= arguments.problem.batch.sequences) {
-      return dbias.flush(arguments, work, 16 * warp);
-    }
+    if (sequence + arguments.sequence_step >= batch.sequences) return dbias.flush(arguments, work, 16 * warp);
     __syncthreads();  // the tiles are free
   }
 }

@@ -11,7 +11,7 @@ struct Arguments {
   Heads q, k, v;
   Divisor kv_heads;   // the CTAs count through these, and then through the row tiles
   Divisor row_tiles;  // of a dense sequence
-  RowTiles list;      // if PACKED
+  TileList list;      // if PACKED
 };
 
 struct Shared {
@@ -40,15 +40,14 @@ DEVICE float finalise(const Work& work, const Rows& rows, int half) {
   return work.is_bad() ? not_a_number() : rows.row_sum[half] == 0 ? 0 : share * fast_reciprocal(sum);
 }
 
-DEVICE void attend(const Arguments& arguments, Shared& shared, const RowTile& tile, int kv_head) {
+DEVICE void attend(const Arguments& arguments, Shared& shared, const Work& work, int first_row) {
   constexpr int SHIFT = p_exponent(INPUT_FORMAT, INPUT_FORMAT), OUTPUTS = decltype(shared.v)::COLUMNS / 2;
   const Problem& problem = arguments.problem;
-  const Work work(problem, tile.index, tile.sequence, kv_head);
-  const int warp = WARPS == 1 ? 0 : threadIdx.x / 32, own_row = tile.first_row + 16 * warp;
-  const Span tokens{work.query(tile.first_row).index, work.query(tile.first_row + TILE_ROWS - 1).index + 1};
+  const int warp = WARPS == 1 ? 0 : threadIdx.x / 32, own_row = first_row + 16 * warp;
+  const Span tokens{work.query(first_row).index, work.query(first_row + TILE_ROWS - 1).index + 1};
   const Span keys = PACKED ? problem.mask.keys_of_any<false>(work.sequence, tokens) : Span{0, TILE_KEYS};
   float output[OUTPUTS] = {};
-  if (keys.start < keys.end) work.gather_rows(shared.q, arguments.q, tile.first_row);
+  if (keys.start < keys.end) work.gather_rows(shared.q, arguments.q, first_row);
   Rows rows(work, arguments.elementwise, own_row, (*shared.bias)[warp]);
 #pragma unroll 1
   for (int first_key = keys.start; first_key < keys.end; first_key += TILE_KEYS) {
@@ -92,19 +91,19 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_CTAS) void headlong_short_f
     const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const Problem& problem = arguments.problem;
   const Divisor& kv_heads = arguments.kv_heads;
-  pdl_wait();
   if constexpr (PACKED) {
-    const int count = *arguments.list.count * kv_heads.value;
-#pragma unroll 1
-    for (int index = blockIdx.x; index < count; index += gridDim.x) {
-      const int number = kv_heads.divide(index);
-      attend(arguments, shared, RowTile(arguments.list.tiles[number]), index - number * kv_heads.value);
-    }
+    walk(arguments.list, problem.batch, kv_heads, [&](const FoundTile& tile) {
+      const Work work(problem, tile.index, tile.sequence, tile.kv_head);
+      const int first_row = tile.number * TILE_ROWS;
+      if (first_row < work.rows) attend(arguments, shared, work, first_row);  // unless the offsets have changed
+    });
   } else {
+    pdl_wait();
     const int number = kv_heads.divide(blockIdx.x), sequence = arguments.row_tiles.divide(number);
     const int first_row = (number - sequence * arguments.row_tiles.value) * TILE_ROWS;
-    const RowTile tile{arguments.problem.batch.sequence<false>(sequence), sequence, first_row};
-    attend(arguments, shared, tile, blockIdx.x - number * kv_heads.value);
+    const Work work(problem, sequence, problem.batch.sequence<false>(sequence), blockIdx.x - number * kv_heads.value);
+    attend(arguments, shared, work, first_row);
   }
 }

@@ -30,7 +30,8 @@ DEVICE void publish_work(const Arguments& arguments, Shared& shared, const WorkT
 DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared) {
   const Schedule& schedule = arguments.schedule;
   u32 tile = 0, lists = 0;
-  for (int work_tile = schedule.fetch(); work_tile < schedule.work_tiles; work_tile = schedule.fetch()) {
+  for (int work_tile = schedule.fetch(); work_tile < schedule.all_tiles(arguments.problem);
+       work_tile = schedule.fetch()) {
     WorkTile work;
     if (!schedule.find(arguments.problem, arguments.elementwise->map, lists, work_tile, work)) continue;
     lists++;

@@ -11,6 +11,7 @@
 #include "attention/elementwise.cuh"
 #include "attention/scheduler.cuh"
 #include "attention/promotion.cuh"
+#include "sm90/short/list.cuh"
 
 constexpr int TILE_KEYS = 128, WORK_STAGES = 2;
 
@@ -93,6 +94,11 @@ struct Schedule {
   int wide_slices;      // of a dense batch; each later head is a slice by itself, so that short work comes last
   int max_q_splits;     // of those later heads, which must then be whole groups, or of all packed ones
   int section_queries;  // of all heads together, in a section of `work_tile_coordinates`
+  TileList long_tiles;  // if LEAVES_SHORT
+
+  DEVICE int all_tiles(const Problem& problem) const {
+    return LEAVES_SHORT ? *long_tiles.count * (problem.heads / heads_per_slice) * max_q_splits : work_tiles;
+  }
 
   // A whole warp calls these two.
   DEVICE int fetch() const {
@@ -120,11 +126,13 @@ struct Schedule {
         return (batch.packed_key_start(index) + index * (TILE_KEYS - 1)) / TILE_KEYS;
       };
       const int slices = problem.heads / heads_per_slice, tile = work_tile / slices;
-      work.sequence = last_that(0, batch.sequences, [&](int index) { return tiles_before(index) <= tile; });
+      const auto is_before = [&](int index) { return tiles_before(index) <= tile; };
+      const ListedTile listed = LEAVES_SHORT ? long_tiles.tiles[tile] : ListedTile{};
+      work.sequence = LEAVES_SHORT ? listed.sequence : last_that(0, batch.sequences, is_before);
       work.batch = 0;
       locate(problem, work);
       const int tiles = divide_up(work.live.keys, TILE_KEYS);
-      work_tile -= tiles_before(work.sequence) * slices;
+      work_tile -= (LEAVES_SHORT ? tile - listed.number : tiles_before(work.sequence)) * slices;
       if (work_tile < 0 || work_tile >= tiles * slices) return false;
       place = order(work_tile, slices, tiles, work.heads * work.live.queries);
       work.head = place.x * work.heads;

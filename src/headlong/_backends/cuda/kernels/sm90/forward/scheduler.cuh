@@ -20,11 +20,14 @@ struct Scheduler {
     Sequence sequence;
     int2 place;
     if constexpr (PACKED) {
-      work.sequence = packed_sequence(work_tile / schedule.slices);
+      const int tile = work_tile / schedule.slices;
+      const ListedTile listed = LEAVES_SHORT ? schedule.long_tiles.tiles[tile] : ListedTile{};
+      work.sequence = LEAVES_SHORT ? listed.sequence : packed_sequence(tile);
       work.batch = 0;
       sequence = batch.sequence<true>(work.sequence);
       const int tiles = divide_up(sequence.queries, tokens_per_tile);
-      work_tile -= tiles_before(work.sequence) / tokens_per_tile * schedule.slices;
+      work_tile -=
+          (LEAVES_SHORT ? tile - listed.number : tiles_before(work.sequence) / tokens_per_tile) * schedule.slices;
       if (work_tile < 0 || work_tile >= tiles * schedule.slices) return false;
       if (is_left_to_decode(problem, sequence)) return false;
       place = order(work_tile, schedule.slices, tiles, sequence.key_end);
@@ -190,12 +193,14 @@ DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared, const Spl
                             lister};
   const int lane = lane_index();
   u32 tile = 0;
-  const auto all_tiles = [&] { return SPLITS ? list->head.split_tiles + list->head.whole_tiles : schedule.work_tiles; };
+  const auto all_tiles = [&] {
+    if constexpr (LEAVES_SHORT) return *schedule.long_tiles.count * schedule.slices;
+    return SPLITS ? list->head.split_tiles + list->head.whole_tiles : schedule.work_tiles;
+  };
   const auto after = [&](int work_tile) -> int {
     if constexpr (RENORMALISE) return work_tile + gridDim.x;  // it mostly finds nothing, which is quicker than a fetch
-    return SPLITS               ? schedule.fetch(all_tiles())
-           : schedule.is_static ? schedule.in_next_wave(work_tile)
-                                : schedule.fetch();
+    if constexpr (SPLITS || LEAVES_SHORT) return schedule.fetch(all_tiles());
+    return schedule.is_static ? schedule.in_next_wave(work_tile) : schedule.fetch();
   };
   // The FP8 kernel has no other warp to spare for this. It stays two tiles behind, which the consumers have finished.
   constexpr bool REDUCES_MAX = MAX_OF_HEADS && is_fp8(INPUT_FORMAT);

@@ -6,6 +6,7 @@
 #include "constants.cuh"
 #include "attention/elementwise.cuh"
 #include "attention/scheduler.cuh"
+#include "sm90/short/list.cuh"
 
 constexpr int CONSUMER_WARPS = 4 * CONSUMERS, WORK_STAGES = 4;
 constexpr bool MAX_OF_ROWS = TRACKS_MAX && !MAX_OF_HEADS;
@@ -86,6 +87,7 @@ struct Schedule {
   int slices_per_kv_head;  // group / heads_per_tile
   int cached_keys;         // how many rows of K and V stay in the L2 cache together
   int row_to_token;        // 2^16 / heads_per_tile, rounded up: divides a row's index by multiplying
+  TileList long_tiles;     // if LEAVES_SHORT, and then their lister clears the counter
 
   // Counts from the tile's first token and head.
   DEVICE Place place(int row) const {

@@ -24,13 +24,15 @@ from tests.backends.backward import test_bad_values as bad_gradients
 from tests.backends.backward import test_huge_bias, test_unused_memory
 from tests.backends.backward import test_sizes as backward_sizes
 from tests.backends.backward.test_dropout import kept
+from tests.backends.cuda.sm90 import test_races
 from tests.backends.cuda.test_compilation import compile_cleanly
 from tests.backends.forward import test_bad_values
 from tests.backends.forward import test_sizes as forward_sizes
 from tests.cases import CASES, CAUSAL
 from tests.gradients import check_autograd, check_backward, directly, through_autograd, upstream
-from tests.inputs import Case, attend, check, indices, randn
+from tests.inputs import Case, attend, check, indices, poison, randn
 from tests.oracle import assert_gradients_match, assert_matches, assert_same_bits
+from tests.stress import test_garbage
 
 pytestmark = pytest.mark.only_on("cuda")
 
@@ -197,6 +199,9 @@ def test_a_graph_follows_offsets_that_move_sequences_between_the_kernels(backend
     assert launched == PACKED_BOTH
 
 
+RACED, RACING = Case("raced", [10, 30, 300, 60], None, CAUSAL), [[0, 0, 390, 400, 400], [0, 200, 210, 215, 230]]
+
+
 @pytest.mark.parametrize(
     "test",
     [
@@ -207,12 +212,44 @@ def test_a_graph_follows_offsets_that_move_sequences_between_the_kernels(backend
         lambda backend: bad_gradients.test_a_bad_range_or_offset_poisons_its_own_sequence(backend, True, "int64"),
         lambda backend: test_unused_memory.test_empty_sequences(backend, 64),
         lambda backend: test_unused_memory.test_packed_tails_and_neighbours(backend, True),
+        lambda backend: test_races.test_both_passes_after_a_race(backend, RACED, "cu_seqlens_q", RACING, True),
     ],
-    ids=["outside", "falling", "outside_gradients", "falling_gradients", "ranges", "empty", "neighbours"],
+    ids=["outside", "falling", "outside_gradients", "falling_gradients", "ranges", "empty", "neighbours", "race"],
 )
 def test_odd_packed_batches(backend, short, unchecked, monkeypatch, test):
     monkeypatch.setattr(kv_splits, "count_tiles", lambda *sizes: 0)  # as in a large batch
     test(backend)
+
+
+def test_garbage_in_a_packed_batchs_index_tensors(backend, short, unchecked):
+    garbage = test_garbage.Garbage("short")
+    options = {"key_start": [0] * 14, "key_end": EDGES, "q_offset": [0] * 14, "deterministic": True}
+    good = Case("garbage", EDGES, EDGES, CAUSAL | options, **MHA).build(backend.device, backend.dtype)
+    dout, _ = upstream(good)
+    clean = directly(good, dout)
+    for _ in range(40):
+        directly(good | garbage.scramble(good), dout)
+    assert_same_bits(directly(good, dout, poisoned=True), clean)
+
+
+def test_each_packed_call_sees_what_the_one_before_wrote(backend, launched):
+    """The short kernels end long before the persistent one that they run beside."""
+    arguments = Case("chained", [3000, *[9] * 63], None, CAUSAL, heads=(8, 8)).build(backend.device, backend.dtype)
+
+    def chain(between):
+        dout = out = arguments["v"]
+        for _ in range(4):
+            out, lse = attend(**arguments | {"v": out}, return_lse=True)
+            between()
+            dout = headlong.attention_backward(dout, out=out, lse=lse, deterministic=True, **arguments)[2]
+            between()
+        return out, dout
+
+    expected = chain(torch.cuda.synchronize)
+    poison(backend.device)
+    torch.cuda._sleep(10**8)  # so that the calls are queued back to back
+    assert_same_bits(chain(lambda: None), expected)
+    assert launched == PACKED_BOTH
 
 
 def test_offsets_that_overfill_the_lists(backend, short, unchecked):
@@ -374,8 +411,13 @@ def test_batch_invariance_keeps_to_one_kernel(backend, launched):
         lambda backend: backward_sizes.test_gradient_offsets_past_int32(backend, "queries", False),
         lambda backend: backward_sizes.test_more_than_a_grid_dimension_holds(backend, (65536, 4, 1, 64)),
         lambda backend: backward_sizes.test_more_than_a_grid_dimension_holds(backend, (1, 2, 66000, 64)),
+        lambda backend: backward_sizes.test_gradient_offsets_past_int32(backend, "queries", True),
+        backward_sizes.test_seventy_thousand_packed_sequences,
     ],
-    ids=["workspace", "output", "packed", "decode", "sequences", "heads", "scratch", "dq", "dq_sequences", "dq_heads"],
+    ids=[
+        *("workspace", "output", "packed", "decode", "sequences", "heads"),
+        *("scratch", "dq", "dq_sequences", "dq_heads", "packed_dq", "packed_gradients"),
+    ],
 )
 def test_the_persistent_kernels_at_sizes_that_the_short_ones_take(backend, gigabytes, launched, monkeypatch, test):
     monkeypatch.setattr(launcher, "_is_faster", lambda kernel, call: False)
@@ -444,7 +486,10 @@ def test_headlong_compile_finds_every_variant():
         for _ in range(40):
             q, k, v = (x.expand(64, -1, -1, -1) for x in layer.tokens(between(1, 2 ** between(2, 6)), between(1, 96)))
             attend(q.requires_grad_(), k, v).sum().backward()
-    assert {source.stem for source in needed} >= BOTH
+        for queries, keys in ((1, 2), (5, 5), (40, 9)):
+            q, k, v = (x[0].requires_grad_() for x in layer.tokens(300 * queries, 300 * keys))
+            attend(q, k, v, *(torch.arange(301) * length for length in (queries, keys))).sum().backward()
+    assert {source.stem for source in needed} >= PACKED_BOTH
     assert needed <= find_sources(layer, ["backward", "short"])[0]
 
 

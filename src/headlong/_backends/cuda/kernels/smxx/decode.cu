@@ -174,11 +174,11 @@ extern "C" __global__ __launch_bounds__(CONSUMER_THREADS + 128,
     fetch_parameters<USED>(&arguments);
     prefetch_parameters<USED>(&arguments);
     pdl_wait();
-    if (warp == CONSUMER_WARPS - 1) {
-      shared.split_pipeline.wait(0);  // so as not to hold up the loads of the lengths
-      arguments.workspace.counters->choose_bank(shared.bank);
-    }
-    return consume_splits(arguments, shared, warp);
+    MergeCounters& counters = *arguments.workspace.counters;
+    if (warp == CONSUMER_WARPS - 1) counters.find_bank(shared.bank);  // while the first loader waits for the lengths
+    consume_splits(arguments, shared, warp);
+    if (warp == CONSUMER_WARPS - 1) counters.clear_other(shared.bank);
+    return;
   }
   if constexpr (TAKES_REGISTERS) setmaxnreg_dec<72>();
   if (loader < LOADERS) load_splits(arguments, shared, loader);

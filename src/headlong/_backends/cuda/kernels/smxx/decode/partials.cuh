@@ -12,18 +12,22 @@ struct MergeCounters {
   static constexpr int BANK = 2 * MAX_CTAS * SET, LAUNCH = 256;
   static_assert(MAX_CTAS <= LAUNCH && MAX_FIXED_SPLITS <= MAX_CTAS);
 
-  u32 started;  // the CTAs of each launch add up to LAUNCH, whatever their number
+  u32 progress;  // the CTAs of each launch add up to LAUNCH, whatever their number
   u32 banks[2 * BANK];
 
-  // One warp of each CTA calls this once, while the first keys are on their way.
-  DEVICE void choose_bank(u32& chosen) {
+  // One warp of each CTA calls this once. The bank stays the same until all of them have called `clear_other`.
+  DEVICE void find_bank(u32& bank) const {
+    if (lane_index() == 0) bank = __ldcg(&progress) / LAUNCH % 2;
+    __syncwarp();
+  }
+
+  // The same warp calls this once, later. It waits for nothing.
+  DEVICE void clear_other(u32 bank) {
     const u32 ctas = gridDim.x * gridDim.y, cta = blockIdx.y * gridDim.x + blockIdx.x;
-    u32 bank = 0;
-    if (lane_index() == 0) chosen = bank = atomicAdd(&started, cta == 0 ? LAUNCH + 1 - ctas : 1) / LAUNCH % 2;
-    u32* other = banks + (warp_uniform(bank) ^ 1) * BANK;
+    if (lane_index() == 0) atomicAdd(&progress, cta == 0 ? LAUNCH + 1 - ctas : 1);
+    u32* other = banks + (bank ^ 1) * BANK;
 #pragma unroll 1
     for (u32 index = 32 * cta + lane_index(); index < BANK; index += 32 * ctas) __stcg(other + index, 0);
-    __syncwarp();
   }
 };
 static_assert(sizeof(MergeCounters) <= COUNTER_BYTES);

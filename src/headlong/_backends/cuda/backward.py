@@ -24,7 +24,7 @@ def decline(call: BackwardCall) -> str | None:
 
 def plan(call: BackwardCall) -> Plan:
     forward, is_short = call.forward, short.takes_backward(call.forward)
-    out = {} if is_short and call.whole_rows and not forward.packed else {"out": call.out}
+    out = {} if is_short and not short.reads_out(call) else {"out": call.out}
     copies = arguments.copies(q=forward.q, k=forward.k, v=forward.v, **out, dout=call.dout)
     chosen = short.plan_backward if is_short else backward_wide.plan if is_wide(forward) else backward.plan
     return chosen(forward)._replace(copies=copies + elementwise.copies(forward))

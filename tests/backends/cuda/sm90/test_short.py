@@ -167,16 +167,17 @@ MIXED = [*(7 * index % 23 for index in range(27)), 60, 500, 5, 380, 90]
 
 
 def test_each_packed_sequence_takes_the_kernel_for_its_length(backend, launched, monkeypatch):
-    """The kernels round differently, so the bits tell which one wrote a row."""
-    arguments = Case("mixed", MIXED, heads=(16, 16), margins=(3, 40)).build(backend.device, backend.dtype)
-    given = dict(zip(("out", "lse"), check(**arguments), strict=True), deterministic=True, grad_dtype=torch.float32)
-    dout, _ = upstream(arguments)
-    own = given["lse"].T, headlong.attention_backward(dout, **arguments, **given)[0]
-    check_autograd(arguments)
+    """The bits tell which kernel wrote a row: their LSEs round differently, and only one takes delta from `out`."""
+    case = Case("mixed", MIXED, None, {"deterministic": True}, heads=(16, 16), margins=(3, 40))
+    arguments = case.build(backend.device, backend.dtype)
+    own = check(**arguments)[1].T, check_autograd(arguments)["q"]
     assert launched == PACKED_BOTH
-    monkeypatch.setattr(launcher, "_is_faster", lambda kernel, call: False)
+    monkeypatch.setattr(launcher, "takes_backward", lambda call: False)
     launch_cache.clear()
-    other = attend(**arguments, return_lse=True)[1].T, headlong.attention_backward(dout, **arguments, **given)[0]
+    dq = through_autograd(arguments, upstream(arguments)[0])[1]["q"]
+    monkeypatch.setattr(launcher, "takes_forward", lambda call: False)
+    launch_cache.clear()
+    other = attend(**arguments, return_lse=True)[1].T, dq
     launch_cache.clear()
     for results in zip(own, other, strict=True):
         for length, first, second in zip(MIXED, *(each[3:-40].split(MIXED) for each in results), strict=True):

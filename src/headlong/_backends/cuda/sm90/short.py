@@ -13,7 +13,7 @@ from headlong._backends.cuda import arguments, elementwise, registry
 from headlong._backends.cuda.arguments import Fields, Problem, divisor, heads, readable
 from headlong._backends.cuda.jit.program import Program, Scratch
 from headlong._backends.cuda.jit.source import Source
-from headlong._backends.cuda.sm90 import backward, forward
+from headlong._backends.cuda.sm90 import backward, backward_tiles, forward
 from headlong._core.calls import BackwardCall, Gradients, Plan
 from headlong._core.limits import round_up
 from headlong._core.spec import Spec
@@ -28,7 +28,7 @@ _MOST_WARPS = 4  # that a forward CTA takes for the sake of its rows
 _DBIAS_WARPS = 24  # for each SM, where CTAs sum the gradient of a bias over their sequences
 
 _PACKED_TILE_KEYS, _LIST_THREADS = 32, 1024
-_PACKED_FORWARD_CTAS = 32  # for each SM, which walk a list
+_PACKED_FORWARD_CTAS = 16  # for each SM, which walk a list
 _PACKED_BACKWARD_WARPS = 16  # likewise, in the CTAs of each size
 _MAX_PACKED_ROWS = 2**12  # of one pair, whose tiles one thread lists
 
@@ -54,7 +54,7 @@ def _is_faster(kernel: registry.Kernel, call: Spec) -> bool:
     """Compare with the persistent kernels, as measured on an H100."""
     (queries, heads, head_dim), (keys, _, value_dim) = call.q.shape[-3:], call.v.shape[-3:]
     if call.packed:
-        # At these mean lengths even a batch whose sequences are all alike loses nothing by the extra launches.
+        # At these mean lengths even a batch whose sequences are all alike gains what the extra launches cost.
         longest = (96 if head_dim + value_dim <= 128 else 64) * (2 if _pairs(call) >= 8 * MIN_PACKED_PAIRS else 1)
         is_short = _rows(call) <= 192 * call.batch or (kernel is registry.SHORT_BACKWARD and queries <= 32 * call.batch)
         return is_short and keys <= longest * call.batch and _pairs(call) >= MIN_PACKED_PAIRS
@@ -252,6 +252,11 @@ def _add_list(program: Program, problem: Problem, fields: Fields, tile_rows: int
     return listed
 
 
+def reads_out(call: BackwardCall) -> bool:
+    """With `whole_rows`, only the long sequences of a packed batch need the output."""
+    return call.forward.packed or not call.whole_rows
+
+
 def stores_dbias(call: BackwardCall) -> bool:
     """Say whether the backward kernel writes the bias's gradient itself, as it does if each element has one term."""
     spec, bias = call.forward, call.forward.score.bias
@@ -262,8 +267,8 @@ def stores_dbias(call: BackwardCall) -> bool:
 def add_backward(program: Program, call: BackwardCall, gradients: Gradients) -> None:
     """Unless it `stores_dbias`, the kernel adds to `dbias`, which must be fp32 zeros."""
     spec, dout, dlse = call.forward, readable(call.dout), None if call.dlse is None else call.dlse.contiguous()
-    reads_out = spec.packed or not call.whole_rows
-    problem = Problem(spec, readable(call.out) if reads_out else call.out, call.lse.contiguous())
+    out, lse = readable(call.out) if reads_out(call) else call.out, call.lse.contiguous()
+    problem = Problem(spec, out, lse)
     sequences, kv_heads = spec.batch, spec.k.shape[-2]
     dbias, stores = elementwise.score_tensor(gradients.dbias), stores_dbias(call)
     formats = spec.q.dtype if call.whole_rows else call.out.dtype, call.grad_dtype
@@ -271,7 +276,7 @@ def add_backward(program: Program, call: BackwardCall, gradients: Gradients) -> 
     shared: Fields = dict(
         problem=problem.fields(pools=False),
         elementwise=elements.unmapped_fields(delta=gradients.delta, dbias=dbias),
-        **dict(q=heads(problem.q), k=heads(problem.k), v=heads(problem.v), out=heads(problem.out), dout=heads(dout)),
+        **dict(q=heads(problem.q), k=heads(problem.k), v=heads(problem.v), out=heads(out), dout=heads(dout)),
         **dict(dlse=dlse, dq=gradients.dq, dk=gradients.dk, dv=gradients.dv),
         kv_heads=divisor(kv_heads),
         scale=spec.score.scale,
@@ -284,7 +289,7 @@ def add_backward(program: Program, call: BackwardCall, gradients: Gradients) -> 
     if spec.packed:
         # With the tensors that have been made readable, so that none is copied twice.
         spec = spec._replace(q=problem.q, kv=spec.kv._replace(k=problem.k, v=problem.v))
-        call = call._replace(forward=spec, out=problem.out, lse=problem.lse, dout=dout, dlse=dlse)
+        call = call._replace(forward=spec, out=out, lse=lse, dout=dout, dlse=dlse)
         for size in reversed(_add_long_backward(program, call, gradients)):  # the quickest CTAs even out the finish
             keys, rows = size["most_keys"], size["most_rows"]
             ctas = min(program.target.sms * (_PACKED_BACKWARD_WARPS * 16 // keys), _pairs(spec))
@@ -303,6 +308,6 @@ def _add_long_backward(program: Program, call: BackwardCall, gradients: Gradient
     for keys, rows in _size_classes(call.forward).items():
         classes.append(dict(list=(listed := _tile_list(end, call.forward.batch)), most_keys=keys, most_rows=rows))
         end = listed["tiles"]
-    lists = dict(classes=classes, long_tiles=long_tiles, long_keys=backward.TILE_KEYS)
+    lists = dict(classes=classes, long_tiles=long_tiles, long_keys=backward_tiles.TILE_KEYS)
     backward.add(program, call, gradients, lists, end)
     return classes

@@ -1,19 +1,20 @@
 // How the sequences of a packed batch are divided between the short kernels and a persistent one, since the host knows
 // none of their lengths. One CTA lists the tiles of each kernel: in sm90/short_list.cu for the forward pass, and in
 // sm90/backward_preprocess.cu for the backward one. The persistent kernel comes next, with LEAVES_SHORT, and then the
-// short ones. They write different rows, so they run side by side.
+// short ones. They write different rows, so they run side by side. For that, a persistent kernel must not let the
+// next one start before its own `pdl_wait`.
 #pragma once
 #include "attention/problem.cuh"
 #include "attention/scheduler.cuh"
 
-// It stands for all heads.
+// A tile of all heads.
 struct alignas(8) ListedTile {
   int sequence;
   int number;  // among that sequence's tiles, which the list holds in order
 };
 
-// Of the persistent forward kernel's Q tiles, or the persistent backward kernel's KV tiles. The short forward kernel's
-// has tiles of rows, and the short backward kernel's has each sequence once.
+// One kernel's work: Q tiles for the persistent forward kernel, KV tiles for the persistent backward one, tiles of rows
+// for the short forward one, and whole sequences for the short backward one.
 struct TileList {
   int* count;
   ListedTile* tiles;
@@ -26,8 +27,9 @@ struct TileList {
     const int before = exclusive_scan(own, of_warp);
     const u32 start = warp_uniform(lane_index() == 0 ? atomicAdd(&total, of_warp) : 0) + before;
 #pragma unroll 1
-    for (int number = 0; number < own && start + number < capacity; number++)
+    for (int number = 0; number < own && start + number < capacity; number++) {
       tiles[start + number] = {sequence, number};
+    }
   }
   DEVICE void close(u32 total) const { *count = min(total, capacity); }
 };

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import headlong
+from headlong._ops import launch_cache
 from tests.inputs import check, indices, randn, relayout
 from tests.oracle import assert_gradients_match, assert_matches
 
@@ -47,7 +48,8 @@ def test_each_part_of_the_signature_counts(backend):
 def test_a_repeat_is_refused_what_the_first_call_would_be(backend, monkeypatch):
     q, end = draw(0), indices([70, 71], "cuda")
     monkeypatch.delenv("HEADLONG_CHECK", raising=False)
-    headlong.attention(q, q, q, causal=True, key_end=end)
+    for _ in range(3):  # by which the layouts have a guard
+        headlong.attention(q, q, q, causal=True, key_end=end)
     with pytest.raises(TypeError, match="causal has type int"):
         headlong.attention(q, q, q, causal=1, key_end=end)
     with pytest.raises(ValueError, match="key_end is on cpu"):
@@ -82,6 +84,21 @@ def test_each_part_of_a_backward_pass_s_signature_counts(backend):
         ]
         for tensors, options in calls:
             assert_gradients_match(gradients_of(*tensors, **options), *tensors, **options)
+
+
+@pytest.mark.parametrize("name", ["dropout_p", "sinks", "key_end", "out_dtype"])
+def test_recorded_repeats_give_the_bits_of_a_call_that_is_planned(backend, name):
+    def results(seed):
+        torch.manual_seed(seed)
+        values = 0.5, randn(2, device="cuda", seed=seed), indices([70, 9 + seed], "cuda"), torch.float32
+        options = {name: dict(zip(("dropout_p", "sinks", "key_end", "out_dtype"), values, strict=True))[name]}
+        leaves = [draw(3 * seed + number).requires_grad_() for number in range(3)]
+        out = headlong.attention(*leaves, **options, deterministic=True)
+        return out, *torch.autograd.grad(out, leaves, out.detach().clone())
+
+    for seed, repeated in enumerate([results(seed) for seed in range(4)]):
+        launch_cache.clear()
+        torch.testing.assert_close(repeated, results(seed), rtol=0, atol=0)
 
 
 def test_threads_repeat_both_passes_on_their_own_streams(backend):

@@ -44,6 +44,24 @@ def test_both_passes_repeat_with_their_own_tensors(repeats):
     assert [gradient.shape for gradient in gradients] == [q.shape, k.shape, v.shape]
 
 
+@pytest.mark.parametrize("options", [{}, {"dropout_p": 0.5}, {"sinks": randn(2)}], ids=lambda options: str([*options]))
+def test_a_recorded_call_is_soon_surveyed_only_once(repeats, monkeypatch, options):
+    def attend(q, k, v):
+        repeats.clear()
+        out, lse = headlong.attention(q, k, v, return_lse=True, **options)
+        return repeats == [addresses(q, k, v, out, lse)]
+
+    def draw():
+        return [randn(2, 5, 2, 8).requires_grad_() for _ in range(3)]
+
+    assert [attend(*draw()), attend(*draw())] == [False, True]
+    q, k, _ = draw()
+    assert not attend(q, k, k)
+    assert not attend(q, k, randn(161)[1:].view(k.shape).requires_grad_())
+    monkeypatch.setattr("headlong._ops.forward._template_in_full", None)
+    assert attend(*draw())
+
+
 def test_inference_repeats_without_an_lse(repeats):
     for _ in range(2):
         q, k, v = (randn(2, 5, 2, 8) for _ in range(3))

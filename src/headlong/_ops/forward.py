@@ -6,7 +6,6 @@ back end instead, which costs the host far less. Both save the same tensors and 
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -53,31 +52,8 @@ def attend(call: Spec) -> tuple[Any, ...]:
         values[_SEED] = with_seed(call).score.dropout_seed
         return *_in_dtype(call.out_dtype, through_op(values)), None
     tensors, places, others = split(values)
-    draws = call.score.dropout_p > 0 and call.score.dropout_seed is None
-    template = shared_template((*places, _SEED) if draws else places, *others)
-    # Whether the backward pass has only dq, dk and dv to give, and nothing to cast.
-    simple = (
-        all(x is None for x in (*inputs[3:5], call.score.score_mod, call.max_of)) and others[_OUT_DTYPE] is call.q.dtype
-    )
-    record = partial(_record, template, draws, simple, call.out_dtype)
-    return *record(_Attention.apply, tensors), launch_cache.Checked(tensors, partial(record, _bare_apply))
-
-
-def _record(
-    template: Template,
-    draws: bool,
-    simple: bool,
-    dtype: torch.dtype,
-    apply: Callable[..., Any],
-    tensors: Sequence[Tensor],
-) -> Any:
-    if draws:
-        tensors = *tensors, draw_seed(tensors[0].device)
-    if simple:
-        return _in_dtype(dtype, apply((*tensors, template), *tensors[:3]))
-    values = template.filled(tensors)
-    captured = () if values[_SCORE_MOD] is None else _captured_of(values)
-    return _in_dtype(dtype, apply((*tensors, template), *_differentiable_of(values), *captured))
+    recorded = _Recorded(call, places, others)
+    return *recorded.run(tensors, _Attention.apply), launch_cache.Checked(tensors, recorded.run)
 
 
 def _in_dtype(dtype: torch.dtype, outputs: Sequence[Any]) -> Any:
@@ -194,13 +170,13 @@ def gradient_of_sinks(sinks: Tensor, dout: Tensor, out: Tensor, lse: Tensor) -> 
 
 
 class _Attention(torch.autograd.Function):
-    """Its `arguments` are a template's tensors and then the template. Its `inputs` are q, k and v alone, or all that
-    `_gradients` differentiates."""
+    """Its `inputs` are q, k and v alone, or all that `_gradients` differentiates."""
 
     @staticmethod
-    def forward(context: Any, arguments: Sequence[Any], *inputs: Tensor | None) -> Sequence[Tensor | None]:
-        outputs: Sequence[Any] = launch_cache.execute(arguments, _template_in_full, _TEMPLATE_KV)
-        _save(context, arguments[-1], arguments[:-1], *outputs)
+    def forward(context: Any, call: tuple["_Recorded", Sequence[Tensor]], *inputs: Tensor | None) -> Any:
+        recorded, tensors = call
+        outputs = recorded.launch(tensors)
+        _save(context, recorded.template, tensors, *outputs)
         return outputs
 
     @staticmethod
@@ -213,6 +189,34 @@ class _Attention(torch.autograd.Function):
 
 
 _bare_apply = torch_compat.bare_apply(_Attention)  # a repeat's tensors have addresses, so none is a wrapper
+
+
+class _Recorded:
+    """The eager calls of one signature that autograd records. It holds no tensor."""
+
+    def __init__(self, call: Spec, places: tuple[int, ...], others: list[Any]) -> None:
+        score = call.score
+        self._dtype, self._draws = call.out_dtype, score.dropout_p > 0 and score.dropout_seed is None
+        self.template = shared_template((*places, _SEED) if self._draws else places, *others)
+        # Whether the backward pass has only dq, dk and dv to give, and nothing to cast.
+        extras = score.bias, score.sinks, score.score_mod, call.max_of
+        self._simple = others[_OUT_DTYPE] is call.q.dtype and all(extra is None for extra in extras)
+        self._entries: list[launch_cache.Entry] = []  # that of the launches, once it is known
+
+    def run(self, tensors: Sequence[Tensor], apply: Callable[..., Any] = _bare_apply) -> Any:
+        if self._draws:
+            tensors = *tensors, draw_seed(tensors[0].device)
+        inputs = tensors[:3]
+        if not self._simple:
+            values = self.template.filled(tensors)
+            inputs = _differentiable_of(values) + (() if values[_SCORE_MOD] is None else _captured_of(values))
+        return _in_dtype(self._dtype, apply((self, tensors), *inputs))
+
+    def launch(self, tensors: Sequence[Tensor]) -> Any:
+        for entry in self._entries:
+            if outputs := entry(tensors, list(map(Tensor.data_ptr, tensors)), 0, 0):
+                return outputs
+        return launch_cache.execute((*tensors, self.template), _template_in_full, _TEMPLATE_KV, found=self._entries)
 
 
 def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -54,26 +54,32 @@ class Checked(NamedTuple):
 
 
 # From a call's tensors, their addresses and its first two `Sizes` to its outputs. None if they do not lie as it needs.
-_Entry = Callable[[Sequence[Tensor], list[int], int, int], Any]
+Entry = Callable[[Sequence[Tensor], list[int], int, int], Any]
 _Span = tuple[int, int, int]  # an argument's place, the bytes that it spans, and what each further row adds to those
 # The places of two arguments, and the open interval outside which the distance from the first's address to the second's
 # is safe for the whole size class. Last, what says from a distance inside it and the rows whether they may overlap.
 _Apart = tuple[int, int, int, int, Callable[[int, int], bool]]
 
 _surveys: dict[_InFull, tuple[Survey, ...]] = {}
-_entries: dict[tuple[object, ...], _Entry] = {}  # by a signature, with its exact sizes unless others may follow it
+_entries: dict[tuple[object, ...], Entry] = {}  # by a signature, with its exact sizes unless others may follow it
 
 
 def clear() -> None:
     _entries.clear()
 
 
-def execute(arguments: Any, in_full: _InFull, accesses: Accesses = _NO_WRITES, trains: bool = False) -> Any:
+def execute(
+    arguments: Any,
+    in_full: _InFull,
+    accesses: Accesses = _NO_WRITES,
+    trains: bool = False,
+    found: list[Entry] | None = None,
+) -> Any:
     """Return the outputs of `in_full(arguments, plain)`, which gives them and then a `Repeat` or None.
 
     `arguments` is a dict or a sequence. Only a call whose first argument is on a GPU is repeated. `plain` is true if
     the call is known not to need the dispatcher, and its tensors to have memory. If it `trains`, it may give a
-    `Checked` instead.
+    `Checked` instead. `found` is set to the entry that repeats it, for a caller who can tell the signature itself.
     """
     if is_watched() or observers:
         return in_full(arguments, False)[:-1]
@@ -100,6 +106,8 @@ def execute(arguments: Any, in_full: _InFull, accesses: Accesses = _NO_WRITES, t
     autocast = torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda")  # "cuda" is the default
     key, (rows, batch, _) = (key, in_full, forced_backend(), recording, autocast), sizes
     if (entry := _entries.get(key)) and (outputs := entry(tensors, addresses, rows, batch)) is not None:
+        if found is not None:
+            found[:] = [entry]
         return outputs
     entry = _entries.get((key, sizes)) if rows else None
     if entry and (outputs := entry(tensors, addresses, rows, batch)) is not None:
@@ -197,7 +205,7 @@ def _repeater(
     makers: Sequence[Callable[[int], Tensor] | None],
     tied: Sequence[tuple[int, int, int]],
     apart: Sequence[_Apart],
-) -> _Entry:
+) -> Entry:
     """`pick` goes from the addresses of the arguments and outputs to those of the launches."""
     _, launch, resized, holds = repeat
 
@@ -248,7 +256,7 @@ def _remember_checked(key: tuple[object, ...], inputs: Sequence[Tensor], checked
     _keep(key, entry)
 
 
-def _keep(key: tuple[object, ...], entry: _Entry) -> None:
+def _keep(key: tuple[object, ...], entry: Entry) -> None:
     if len(_entries) >= _MOST_SIGNATURES:
         _entries.clear()
     _entries[key] = entry

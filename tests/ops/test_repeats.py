@@ -115,6 +115,17 @@ def test_each_part_of_a_recorded_backward_pass_s_signature_counts(repeats):
     assert not is_repeated(change=relay_v)
 
 
+def test_a_backward_pass_with_indices_is_not_repeated_while_values_are_checked(repeats, monkeypatch):
+    x = randn(2, 5, 2, 8).requires_grad_()
+    plain, indexed = (headlong.attention(x, x, x, key_end=end).sum() for end in (None, torch.tensor([5, 3])))
+    for loss in (plain, indexed):
+        loss.backward(retain_graph=True)
+    monkeypatch.setattr(launch_cache, "checks_wanted", lambda tensor: True)
+    for loss, count in ((indexed, 0), (plain, 1)):
+        loss.backward()
+        assert len(repeats) == count
+
+
 @pytest.fixture
 def checked(monkeypatch):
     """Counts the calls that are checked, on a CPU that poses as a GPU."""

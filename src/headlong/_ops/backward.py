@@ -91,7 +91,7 @@ def _dispatch(values: Sequence[Any]) -> Any:
     return through_op(values[:-1])
 
 
-_SAVED_KV = launch_cache.Accesses(shared=(3, 4))
+_SAVED_KV = launch_cache.Accesses(shared=(3, 4), operands=6)
 _DOUT = list(leaves(BackwardCall)).index("dout")  # and then dlse
 _cached = launch_cache.for_op(BackwardCall, run)
 _before_op = launch_cache.for_op(BackwardCall, run, dispatch=_dispatch)

@@ -41,6 +41,7 @@ class Accesses(NamedTuple):
     written: tuple[Any, ...] = ()
     read: tuple[Any, ...] = ()
     shared: tuple[Any, ...] = ()  # in a sequence of arguments, the keys and values that it attends to
+    operands: int = 3  # a call with no more tensors than these has none whose values could be checked
 
 
 _NO_WRITES = Accesses()
@@ -100,7 +101,9 @@ def execute(
         if not (signature := _survey_anew(arguments, values, in_full, accesses)):
             return in_full(arguments, False)[:-1]
     key, sizes, tensors, addresses = signature
-    if (min(addresses) < _LOW_ADDRESS and _lack_memory(tensors)) or (len(tensors) > 3 and checks_wanted(first)):
+    if min(addresses) < _LOW_ADDRESS and _lack_memory(tensors):
+        return in_full(arguments, False)[:-1]
+    if len(tensors) > accesses.operands and checks_wanted(first):
         return in_full(arguments, False)[:-1]
 
     autocast = torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda")  # "cuda" is the default
@@ -140,8 +143,9 @@ def for_op(record: Any, run: _Backend, accesses: Accesses = _NO_WRITES, dispatch
     """
     names, in_full = list(leaves(record)), in_full_of(record, run, dispatch)
     keys = next((name for name in names if name.endswith("kv.k") or name in ("k", "forward.k")), None)
-    shared = (keys, f"{keys[:-1]}v") if keys and f"{keys[:-1]}v" in names else ()
-    by_index = Accesses(*(tuple(map(names.index, each)) for each in (accesses.written, accesses.read, shared)))
+    shared: tuple[Any, ...] = (keys, f"{keys[:-1]}v") if keys and f"{keys[:-1]}v" in names else ()
+    written, read, shared = (tuple(map(names.index, each)) for each in (accesses.written, accesses.read, shared))
+    by_index = Accesses(written, read, shared)
     return lambda values: execute(values, in_full, by_index)
 
 

@@ -7,7 +7,7 @@ import torch
 
 import headlong
 from headlong._backends.cuda.sm90 import backward
-from headlong._backends.cuda.sm90.backward_tiles import Sizes, Slices, choose_passes, choose_slices
+from headlong._backends.cuda.sm90.backward_tiles import Sizes, Slices, choose_passes, choose_slices, choose_stagger
 from tests.backends.cuda.launches import launched, pretend
 from tests.gradients import check_backward, directly, upstream
 from tests.inputs import Case, attend, indices
@@ -96,6 +96,26 @@ def test_every_way_to_slice_a_group(backend, monkeypatch, width, wide_slices, q_
     )
     case = Case("slices", 420, 520, CAUSAL, batch=3, heads=(12, 2), dims=(128, 128))
     check_backward(case.build("cuda"), deterministic=deterministic)
+
+
+@pytest.mark.parametrize("dims", [(64, 64), (72, 72), (128, 128), (192, 128)], ids=str)
+@pytest.mark.parametrize("options", [{}, {"window": (300, 90)}], ids=["full", "window"])
+@pytest.mark.parametrize("slices", [Slices(2, 4, 1, 9000), Slices(1, 2, 2, 9000)], ids=["wide", "split"])
+def test_staggered_work_tiles(backend, monkeypatch, dims, options, slices):
+    """A finite window may count as no mask, and still hide tiles from queries at an offset."""
+    monkeypatch.setattr(backward, "choose_slices", lambda *_: slices)
+    monkeypatch.setattr(backward, "choose_stagger", lambda *_: 2)
+    check_backward(Case("staggered", 590, 650, options, batch=2, heads=(4, 2), dims=dims).build("cuda"))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(384, 384), (33000, 2100)], ids=["short", "segments"])
+def test_a_deterministic_call_is_not_staggered(backend, queries, keys):
+    sizes = Sizes(False, 1, queries, keys, 8, 1, 128, 128)
+    assert choose_stagger(sizes, choose_passes(128, 128, False)[0], choose_slices(sizes, 132), 132) > 0
+    arguments = Case("staggered", queries, keys, batch=1, heads=(8, 8), dims=(128, 128)).build("cuda")
+    check_backward(arguments)
+    dout, _ = upstream(arguments)
+    assert_same_bits(*(directly(arguments, dout, deterministic=True) for _ in range(2)))
 
 
 @pytest.mark.parametrize("lengths", [(4000, 77), ([3000, 9, 1000], [77, 200, 5])], ids=["dense", "packed"])

@@ -7,7 +7,13 @@ import torch
 
 import headlong
 from headlong._backends.cuda.arguments import Problem, divisor
-from headlong._backends.cuda.sm90.backward_tiles import Sizes, choose_height, choose_passes, choose_slices
+from headlong._backends.cuda.sm90.backward_tiles import (
+    Sizes,
+    choose_height,
+    choose_passes,
+    choose_slices,
+    choose_stagger,
+)
 from headlong._backends.cuda.sm90.forward import choose_heads_per_tile, choose_tiles
 from headlong._ops.paged import describe_paged
 
@@ -66,7 +72,7 @@ def test_every_backward_fits_the_chip_and_gives_each_gradient_once():
     [
         (False, 4, 4096, 4, 4, 12),
         (False, 4, 4096, 32, 4, 12),  # one KV head is shared out like many
-        (False, 4, 4096, 1, 1, 0),
+        (False, 4, 4096, 1, 1, 1),  # for the last wave
         (False, 1, 16384, 4, 2, 0),
         (False, 1, 512, 32, 1, 0),  # too few tiles to fill the chip otherwise
         (True, 100, 32768, 8, 4, 0),
@@ -107,12 +113,29 @@ def test_an_empty_pool_keeps_its_page_size():
         (4096, 10, False, 2, 2),
         (4096, 10, True, 0, 1),  # whose short work tiles fill the last wave
         (4096, 8, False, 0, 1),  # two waves, nearly full
-        (32768, 12, False, 0, 1),
+        (32768, 12, False, 1, 3),
+        (384, 12, False, 0, 1),  # too short to pay for the sums of dk and dv
     ],
 )
 def test_the_last_wave_of_equal_work_tiles_is_split(length, heads, masked, split_heads, splits):
     slices = choose_slices(Sizes(False, 1, length, length, heads, 1, 128, 128, masked=masked), 132)
     assert (heads - slices.wide_slices, slices.max_q_splits) == (split_heads, splits)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "stagger"),
+    [
+        (Sizes(False, 1, 4608, 4608, 24, 1, 128, 128), 2),
+        (Sizes(False, 1, 4608, 4608, 24, 1, 128, 128, masked=True), 0),
+        (Sizes(True, 1, 4608, 4608, 24, 1, 128, 128), 0),
+        (Sizes(False, 1, 4608, 4608, 24, 1, 64, 64), 0),  # one store buffer
+        (Sizes(False, 1, 384, 384, 12, 1, 64, 64), 1),
+        (Sizes(False, 64, 384, 384, 12, 1, 64, 64), 0),
+    ],
+)
+def test_unmasked_work_tiles_are_staggered(sizes, stagger):
+    (shape,) = choose_passes(sizes.head_dim, sizes.value_dim, False)
+    assert choose_stagger(sizes, shape, choose_slices(sizes, 132), 132) == stagger
 
 
 def test_only_whole_groups_have_their_queries_split():

@@ -9,7 +9,7 @@ from torch import Tensor
 from headlong._backends.cuda import elementwise, registry
 from headlong._backends.cuda.arguments import INT_MAX, Fields, Problem, heads, readable
 from headlong._backends.cuda.jit import tensor_maps
-from headlong._backends.cuda.jit.program import Mapped, Program, Scratch
+from headlong._backends.cuda.jit.program import Counters, Mapped, Program, Scratch
 from headlong._backends.cuda.jit.source import Constants, Source
 from headlong._backends.cuda.jit.tensor_maps import PANEL_COLUMNS, Layout
 from headlong._backends.cuda.jit.wgmma import wgmma_header
@@ -22,6 +22,7 @@ from headlong._backends.cuda.sm90.backward_tiles import (
     choose_height,
     choose_passes,
     choose_slices,
+    choose_stagger,
 )
 from headlong._core.calls import BackwardCall, Gradients, Plan
 from headlong._core.spec import Spec
@@ -31,7 +32,8 @@ _COLUMN_GROUP, _ROW_GROUP = 8, 16  # as in kernels/sm90/backward/accumulators.cu
 SCHEDULER_COUNTERS = 2  # one for each pass
 
 # Of the preprocessing kernel.
-_PREPROCESS_THREADS, _CTA_TOKENS, _CTA_HEADS, _MAX_GRID_HEIGHT = 128, 16, 8, 65535
+_PREPROCESS_THREADS, _CTA_TOKENS, _MAX_GRID_HEIGHT = 128, 16, 65535
+_HEADS_AT_ONCE, _RESIDENT_CTAS = 4, 8  # of a CTA, and on an SM
 _LISTING_THREADS = 1024  # where its first CTA also lists thousands of sequences
 
 # Below this an LSE divided by the scale may overflow, and a negative scale would undo the term of an empty row.
@@ -164,8 +166,10 @@ def add(
         undropped = forward._replace(score=score._replace(dropout_p=0.0), out_dtype=forward.q.dtype)
         forward_kernel.add(program, problem.of(undropped), renormalising=(elements, results))
     sums = dict(rows=rows, dbias=elementwise.score_tensor(gradients.dbias), dcaptured=gradients.dcaptured)
-    schedule = dict(work_tiles=work_tiles, max_tiles=INT_MAX, long_tiles=lists and lists["long_tiles"])
+    stagger = 0 if call.deterministic else choose_stagger(sizes, passes[0], slices, program.target.sms)
+    schedule = dict(work_tiles=work_tiles, max_tiles=INT_MAX, stagger=stagger, long_tiles=lists and lists["long_tiles"])
     for index, shape in enumerate(passes):
+        counter = Scratch(4, counters.start + 4 * index) if forward.packed else Counters(index)
         fields = problem.fields(snapshot=snapshot, pools=False)
         tiling = elementwise.Tiling(shape.tile_queries, TILE_KEYS, ctas * (_WORK_STAGES + 1), backward=True)
         by_query, by_key = dict(q=problem.q, dout=dout, dq=gradients.dq), dict(k=problem.k, v=problem.v)
@@ -176,7 +180,7 @@ def add(
             **{name: rows_map(tensor, shape.tile_queries) for name, tensor in by_query.items()},
             **{name: rows_map(tensor, TILE_KEYS) for name, tensor in by_key.items()},
             problem=fields,
-            schedule=dict(counter=Scratch(4, counters.start + 4 * index), **schedule, **slices._asdict()),
+            schedule=dict(counter=counter, **schedule, **slices._asdict()),
             dq_accumulator=dq.fields(dq_sums, dq_counters),
             dkv_accumulator=dkv.fields(dkv_sums, dkv_counters, whole_groups),
             delta=gradients.delta,
@@ -210,10 +214,12 @@ def add_preprocess(
     """`call.dout` must be `readable`. The counters after the first `SCHEDULER_COUNTERS` become 0."""
     batch = 1 if call.forward.packed else call.forward.batch
     query_ctas, key_ctas = (-(-batch * tensor.shape[-3] // _CTA_TOKENS) for tensor in (problem.q, problem.k))
-    grid = query_ctas + key_ctas, min(-(-problem.q.shape[-2] // _CTA_HEADS), _MAX_GRID_HEIGHT)
+    width, height = query_ctas + key_ctas, -(-problem.q.shape[-2] // _HEADS_AT_ONCE)
+    if width * height > _RESIDENT_CTAS * program.target.sms:  # starting a CTA then costs more than a second round
+        height = min(-(-height // 2), _MAX_GRID_HEIGHT)
     program.add(
         preprocess_source(variant, problem.out.dtype),
-        (max(program.target.sms, 2), 1) if variant.leaves_short else grid,
+        (max(program.target.sms, 2), 1) if variant.leaves_short else (width, height),
         problem=problem.fields(pools=False),
         out=heads(problem.out),
         dout=heads(call.dout),

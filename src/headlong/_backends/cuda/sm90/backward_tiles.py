@@ -16,7 +16,7 @@ TILE_KEYS = 128  # as in kernels/sm90/backward/scheduler.cuh
 HEIGHTS = 128, 96, 64  # of a Q tile
 _PADDED = 16, 32, 48, 80, 96  # the head dims that leave a quarter of their panels empty, or more
 _SPLIT_QUERIES = 320  # that take as long as starting a Q split and adding up its dk and dv
-_MOST_WAVES = 16  # in a longer call the power limit passes the idle SMs' share to the others
+_FEW_STEPS, _MANY_TILES = 8, 16  # of a work tile, and of a head's keys: see `choose_stagger`
 
 _QUERY_BYTES = 2 * (16 + 4)  # two stages of terms and statistics
 _BOOKKEEPING_BYTES = 512  # barriers and descriptions
@@ -31,7 +31,7 @@ class Pass(NamedTuple):
     wants_dv: bool
     tile_queries: int
     store_buffers: int
-    dout_stages: int
+    dout_stages: int  # q has as many, but at least two
     bias_bytes: int = 0  # of an element, if the bias goes through shared memory
 
     @property
@@ -53,7 +53,7 @@ class Pass(NamedTuple):
     def shared_bytes(self) -> int:
         key_row, value_row = (2 * round_up(dim, PANEL_COLUMNS) for dim in (self.head_dim, self.value_dim))
         queries = self.tile_queries
-        tiles = TILE_KEYS * key_row + queries * (2 * key_row + self.dout_stages * value_row)
+        tiles = TILE_KEYS * key_row + queries * (max(self.dout_stages, 2) * key_row + self.dout_stages * value_row)
         buffer = TILE_KEYS * max(4 * self.dkv_columns, 2 * PANEL_COLUMNS)
         if self.wants_dq_dk:  # the values, two stages of dS, and dq in fp32
             tiles += TILE_KEYS * (value_row + 4 * queries)
@@ -92,7 +92,7 @@ def choose_passes(
     head_dim: int, value_dim: int, nonlinear: bool, bias_bytes: int = 0, tallest: int = HEIGHTS[0]
 ) -> tuple[Pass, ...]:
     """Return one pass if dk and dv fit the registers together, and otherwise two. A tall Q tile is worth most, then a
-    second store buffer, then a second stage of dout. A bias goes through shared memory only if one pass has room.
+    second store buffer, then more stages of q and dout. A bias goes through shared memory only if one pass has room.
     Only heads of one panel heed `tallest`."""
     dims = round_up(head_dim, 16), round_up(value_dim, 16)
 
@@ -104,8 +104,10 @@ def choose_passes(
 
     def fitting(wants_dq_dk: bool, wants_dv: bool, heights: tuple[int, ...], bias_bytes: int = 0) -> Iterator[Pass]:
         # dv holds its dout to the end of a step, so it needs the second stage.
-        shapes = itertools.product(heights, (2, 1), (2,) if wants_dv else (2, 1))
-        return filter(fits, (Pass(*dims, wants_dq_dk, wants_dv, *shape, bias_bytes) for shape in shapes))
+        buffers = [*itertools.product((2, 1), (2,) if wants_dv else (2, 1))]
+        third_stage = [(2, 3)] * (wants_dq_dk and wants_dv and max(dims) > PANEL_COLUMNS and not nonlinear)
+        shapes = itertools.product(heights, third_stage + buffers)
+        return filter(fits, (Pass(*dims, wants_dq_dk, wants_dv, height, *rest, bias_bytes) for height, rest in shapes))
 
     # With 32 queries a GEMM waits long for shared memory. That costs less than a second pass only if its S is wide.
     heights = HEIGHTS[HEIGHTS.index(tallest) if max(dims) <= PANEL_COLUMNS else 0 :]
@@ -168,16 +170,31 @@ def choose_slices(sizes: Sizes, sms: int, deterministic: bool = False) -> Slices
     return Slices(width, wide, q_splits, round(section * cached_queries))
 
 
+def choose_stagger(sizes: Sizes, shape: Pass, slices: Slices, sms: int) -> int:
+    """Return `Schedule::stagger`. Staggered work tiles pay an atomic operation a step. A short call gains by it, since
+    it would end in a queue for dq's sums. So do many work tiles that read the same queries, if a second store buffer
+    hides that operation, and no third stage hides their late loads."""
+    if sizes.packed or sizes.masked or not shape.wants_dv:
+        return 0
+    tiles = -(-sizes.keys // TILE_KEYS)
+    steps = -(-sizes.queries // shape.tile_queries) * slices.heads_per_slice
+    if slices.wide_slices == 0:
+        steps = -(-steps // slices.max_q_splits)
+    short = sizes.sequences * sizes.heads * tiles <= sms and steps <= _FEW_STEPS
+    crowded = tiles >= _MANY_TILES and shape.store_buffers == shape.dout_stages == 2
+    return max(min(steps // tiles, 2), 1) if short or crowded else 0
+
+
 def _split_last_wave(sizes: Sizes, sms: int, q_splits: int) -> tuple[int, int]:
     """Equal work tiles run in waves, of which the last may leave SMs idle. Return how many heads come before that one,
     and the Q splits that let the others finish soonest."""
     heads, tiles = sizes.sequences * sizes.heads, -(-sizes.keys // TILE_KEYS)
-    waves, left = divmod(heads * tiles, sms)
+    left = heads * tiles % sms
     last = round_up(-(-left // tiles), sizes.group)
 
     def queries_of_an_sm(splits: int) -> float:
         all_waves, split_waves = (-(-count * tiles * splits // sms) for count in (heads, last))
         return all_waves * sizes.queries / splits + (splits > 1) * split_waves * _SPLIT_QUERIES
 
-    best = min((q_splits, *range(2, 9)), key=queries_of_an_sm) if waves < _MOST_WAVES else 1
+    best = min((q_splits, *range(1, 9)), key=queries_of_an_sm)
     return heads - last * (best > 1), best

@@ -48,6 +48,9 @@ class Consumer {
   // Whether P and dS are rounded before the branches for the kinds of tile meet. Otherwise ptxas spreads that among
   // the next MMAs, for which the fullest kernels have no registers.
   static constexpr bool ROUNDS_IN_BRANCH = ONE_PASS && !SCORE_BY_SCORE && SUMS + LISTED > 128;
+  // Whether the second warpgroup starts S only after the first has started dP, so that its GEMMs cover the other's
+  // arithmetic. Waiting for dS keeps the first less than two steps ahead, so named barriers 3 and 4 serve in turn.
+  static constexpr bool PING_PONG = ONE_PASS && HEAD_PANELS > 1 && !ELEMENTWISE && !NONLINEAR;
   using Outer = OuterSums<SUMS>;
 
   const Arguments& arguments;
@@ -75,7 +78,9 @@ class Consumer {
       visible.find(arguments.problem, *arguments.elementwise, shared.work[tile % WORK_STAGES],
                    (*shared.steps)[stage % 2], first_key());
     }
+    if (PING_PONG && warpgroup == 1) asm volatile("bar.sync %0, 256;" ::"r"(3 + stage % 2) : "memory");
     start_scores(scores, ds);
+    if (PING_PONG && warpgroup == 0) asm volatile("bar.arrive %0, 256;" ::"r"(3 + stage % 2) : "memory");
     if (ROUNDS_IN_BRANCH && __builtin_expect(kind == TileKind::full, true)) {
       finish_scores(scores, ds, TileKind::full, visible, p, rounded_ds);
     } else {
@@ -91,7 +96,7 @@ class Consumer {
     shared.query_pipeline.release(stage++);
   }
 
-  DEVICE Operand<QueryTile> queries() const { return fresh_operand(shared.queries[stage % 2]); }
+  DEVICE Operand<QueryTile> queries() const { return fresh_operand(shared.queries[stage % QUERY_STAGES]); }
   DEVICE Operand<DoutTile> dout() const { return fresh_operand(shared.douts[stage % DOUT_STAGES]); }
 
   // Starts S - LSE, and in `ds` dP - delta.
@@ -254,7 +259,7 @@ extern "C" __global__ __launch_bounds__(384, 1) void headlong_backward(const __g
     shared.key_pipeline.initialise(CONSUMER_WARPS);
     shared.value_pipeline.initialise(CONSUMER_WARPS);
     // Q, perhaps dO, and each lane's statistics and bias.
-    shared.query_pipeline.initialise(CONSUMER_WARPS, DOUT_STAGES + 32 * (1 + STAGES_BIAS));
+    shared.query_pipeline.initialise(CONSUMER_WARPS, 1 + (DOUT_STAGES > 1) + 32 * (1 + STAGES_BIAS));
     shared.dout_pipeline.initialise(CONSUMER_WARPS);
     shared.ds_stored.initialise(CONSUMER_WARPS);
     for (Barrier& barrier : shared.arguments_ready) barrier.initialise(1);
@@ -266,7 +271,12 @@ extern "C" __global__ __launch_bounds__(384, 1) void headlong_backward(const __g
     arguments.v.prefetch_map();
     arguments.dout.prefetch_map();
   }
-  finish_set_up();
+  finish_set_up(LEAVES_SHORT);  // the short kernels run beside this one
+  // The preprocessing kernel has waited for all before it, so a first work tile that needs nothing of that kernel's can
+  // be found, and its K and V loaded, while it runs. The rest of warp 0's work comes after a signal from warp 1.
+  const Batch& batch = arguments.problem.batch;
+  const bool has_snapshot = PACKED || batch.key_start.given() || batch.key_end.given() || batch.q_offsets.given();
+  if (warp > 0 || has_snapshot || ELEMENTWISE) asm volatile("griddepcontrol.wait;" ::: "memory");
 
   if (warp < 4) {
     setmaxnreg_dec<40>();
@@ -280,5 +290,7 @@ extern "C" __global__ __launch_bounds__(384, 1) void headlong_backward(const __g
   } else {
     setmaxnreg_inc<232>();
     Consumer(arguments, shared, warp - 4).run();
+    // A CTA fills its SM. Any sooner, the next kernel's CTAs would all crowd onto the first few SMs that are free.
+    asm volatile("griddepcontrol.launch_dependents;");
   }
 }

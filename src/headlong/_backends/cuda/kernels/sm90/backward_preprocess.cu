@@ -136,6 +136,7 @@ DEVICE void start_scheduler(const Arguments& arguments) {
 
 extern "C" __global__ __launch_bounds__(THREADS) void headlong_backward_preprocess(
     const __grid_constant__ Arguments arguments) {
+  prefetch_parameters<sizeof(Arguments)>(&arguments);
   pdl_wait();
   if (blockIdx.y == 0) {
     if (blockIdx.x == 0) start_scheduler(arguments);

@@ -6,7 +6,7 @@
 // after. When `deterministic`, each waits for all before it, which makes the result deterministic.
 //
 // Under a sparse mask, a fixed order could keep a short work tile waiting for long ones. So unless `deterministic`,
-// dQ's contributors get their places as they come, from the upper half of the semaphore.
+// dQ's contributors get their places as they come, from the upper half of the semaphore. So do staggered ones.
 //
 // The scratch holds the numbers in the order of the threads' registers, one group of rows after another. A tile that
 // ends early sends only the groups that it has.
@@ -14,6 +14,7 @@
 #include "sm90/backward/scheduler.cuh"
 #include "ptx/tma.cuh"
 
+constexpr bool MAY_TAKE_PLACES = LISTED || MAY_STAGGER;
 constexpr int HEAD_PANELS = (HEAD_DIM + PANEL_COLUMNS - 1) / PANEL_COLUMNS;
 constexpr int VALUE_PANELS = (VALUE_DIM + PANEL_COLUMNS - 1) / PANEL_COLUMNS;
 
@@ -39,21 +40,24 @@ struct AccumulatorTile {
   int before, increment;  // the count that the earlier work tiles add up to, and what this one adds
   bool last;
   int contributors;  // if the places go as they come, or else 0
+  u16 seen;          // the count when this one took its place
 
   // The caller must need nothing more from any other CTA to send this tile, but the sums of those before it.
   DEVICE void take_place() {
-    before = atomicAdd(counter, 1 << 16) >> 16;
+    u32 halves;
+    asm volatile("atom.acquire.gpu.global.add.u32 %0, [%1], 0x10000;" : "=r"(halves) : "l"(counter) : "memory");
+    before = halves >> 16, seen = halves & 0xffff;
     last = before == contributors - 1;
   }
 
   // Waits until this contribution may join the sum.
   DEVICE void wait_for_semaphore(bool deterministic) const {
     const u32 needed = deterministic || last ? before : min(before, 1);
-    if (needed == 0) return;
+    if (needed <= seen) return;
     u32 count;
     do {
       asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
-    } while ((LISTED && contributors > 0 ? count & 0xffff : count) < needed);
+    } while ((MAY_TAKE_PLACES && contributors > 0 ? count & 0xffff : count) < needed);
   }
 
   // After `wait_for_semaphore`: starts copying the sum to shared memory, and arrives when it has landed.
@@ -108,8 +112,12 @@ DEVICE AccumulatorTile dq_tile(const Accumulator& accumulator, const Problem& pr
     const int map_row = work.map_row(problem, map, step.first_query);
     const int2 counts = count_kv_tiles(map, step.head, map_row, work.tile, divide_up(work.live.keys, TILE_KEYS));
     before = counts.x, last = counts.x == counts.y - 1;
-    if (!in_order && counts.y > 1 && counts.y <= 0xffff) contributors = counts.y;
+    contributors = counts.y;
+  } else if constexpr (MAY_STAGGER) {
+    const Span keys = problem.mask.keys_of(work.live.position + step.first_query + step.queries - 1, work.live.keys);
+    contributors = divide_up(keys.end, TILE_KEYS) - (work.tile - before);
   }
+  if (in_order || contributors == 1 || contributors > 0xffff) contributors = 0;
   return {
       accumulator.sums +
           (step.head * accumulator.groups + run_number<QUERY_GROUP>(row, work.sequence)) * QUERY_GROUP_FLOATS,

@@ -149,8 +149,8 @@ struct StoreDescriptor {
   DEVICE StoreDescriptor(const Arguments& arguments, const WorkTile& work, int index) {
     if (WANTS_DQ_DK && index < work.steps) {
       const Step step(work, index, Step::visit_of(work, index));
-      acc_tile = dq_tile(arguments.dq_accumulator, arguments.problem, arguments.elementwise->map,
-                         arguments.deterministic, work, step);
+      const bool in_order = LISTED ? arguments.deterministic : arguments.schedule.stagger == 0;
+      acc_tile = dq_tile(arguments.dq_accumulator, arguments.problem, arguments.elementwise->map, in_order, work, step);
       row = work.live.query_row + step.first_query, rows = step.queries, head = step.head;
       panel = -1;
     } else {
@@ -192,7 +192,7 @@ DEVICE void store_tile(const Arguments& arguments, Shared& shared, StoreDescript
   AccumulatorTile& acc_tile = descriptor.acc_tile;
   StoreBuffer& buffer = shared.store_buffers[self % STORE_BUFFERS];
   if (owns) {
-    if (LISTED && acc_tile.contributors > 0) {
+    if (MAY_TAKE_PLACES && acc_tile.contributors > 0) {
       // Only once the tile before has left the consumers, and any shared buffer. A place taken sooner would also keep
       // the last contributor waiting longer.
       shared.staged[(number - 1) % STORE_WARPS].wait((number - 1) / STORE_WARPS % 2);

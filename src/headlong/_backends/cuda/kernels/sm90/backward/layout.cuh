@@ -20,7 +20,8 @@ struct Arguments {
 };
 
 constexpr int CONSUMER_WARPS = 8, STORE_WARPS = 2;
-constexpr bool SCORE_BY_SCORE = UNBOUNDED || DROPOUT;  // see sm90/backward/elementwise.cuh
+constexpr int QUERY_STAGES = DOUT_STAGES == 1 ? 2 : DOUT_STAGES;  // `terms` and `stats` always have two
+constexpr bool SCORE_BY_SCORE = UNBOUNDED || DROPOUT;             // see sm90/backward/elementwise.cuh
 // Whether all scores are modified before any becomes P, as they can be if nothing else needs P·dP.
 constexpr bool MODIFIES_FIRST = UNBOUNDED && !DROPOUT && !WANTS_DBIAS && LEARNED_LOADS == 0;
 // Whether the GEMM may take the LSE off q·k.
@@ -123,7 +124,7 @@ union StoreBuffer {
 
 struct Shared {
   KeyTile keys;
-  QueryTile queries[2];
+  QueryTile queries[QUERY_STAGES];
   DoutTile douts[DOUT_STAGES];
   StoreBuffer store_buffers[STORE_BUFFERS];
   union {  // under dropout no GEMM takes terms
@@ -133,16 +134,16 @@ struct Shared {
   QueryStats stats[2];
   WorkTile work[WORK_STAGES];
   EpilogueArguments epilogue_arguments[STORE_WARPS];
-  Pipeline<WORK_STAGES, true> work_pipeline;  // a stage per work tile: warp 0 to all the others
-  Barrier work_wanted;                        // a phase per work tile: warp 1 to warp 0
-  Pipeline<1> key_pipeline, value_pipeline;   // a stage per work tile: warp 0 to the consumers
-  Pipeline<2, true> query_pipeline;           // a stage per step, with dO, `terms` and `stats`: warp 1 to the consumers
-  Pipeline<1> dout_pipeline;                  // likewise for a single-buffered dO, which is free again mid-step
-  Barrier ds_stored;                          // a phase per step: each consumer warp to all
-  Barrier arguments_ready[STORE_WARPS];       // a phase per accumulator tile: its store warp to the consumers
-  Barrier staged[STORE_WARPS];                // and back
-  Barrier buffer_free;                        // a phase per accumulator tile: between store warps sharing a buffer
-  Optional<ELEMENTWISE, StepPlace[2]> steps;  // with `stats`
+  Pipeline<WORK_STAGES, true> work_pipeline;    // a stage per work tile: warp 0 to all the others
+  Barrier work_wanted;                          // a phase per work tile: warp 1 to warp 0
+  Pipeline<1> key_pipeline, value_pipeline;     // a stage per work tile: warp 0 to the consumers
+  Pipeline<QUERY_STAGES, true> query_pipeline;  // a stage per step, with dO, `terms`, `stats`: warp 1 to the consumers
+  Pipeline<1> dout_pipeline;                    // likewise for a single-buffered dO, which is free mid-step
+  Barrier ds_stored;                            // a phase per step: each consumer warp to all
+  Barrier arguments_ready[STORE_WARPS];         // a phase per accumulator tile: its store warp to the consumers
+  Barrier staged[STORE_WARPS];                  // and back
+  Barrier buffer_free;                          // a phase per accumulator tile: between store warps sharing a buffer
+  Optional<ELEMENTWISE, StepPlace[2]> steps;    // with `stats`
   Optional<STAGES_BIAS, BiasTile<TILE_QUERIES, TILE_KEYS>[2]> bias;  // likewise
 
   // These come last because a pass for dV alone uses neither, and has no memory for them.

@@ -37,7 +37,7 @@ DEVICE void schedule_tiles(const Arguments& arguments, Shared& shared) {
     lists++;
 #pragma unroll 1
     for (;; work.take_rest()) {
-      work.keep_first_segment();
+      work.keep_first_segment(schedule.stagger);
       publish_work(arguments, shared, work, tile);
       const WorkTile& stored = shared.work[tile++ % WORK_STAGES];
       if (__builtin_expect(stored.steps_left == 0, true)) break;
@@ -166,10 +166,11 @@ DEVICE void load_steps(const Arguments& arguments, Shared& shared) {
           bounded_rows(TILE_QUERIES, work.live.query_row + step.first_query, step.queries, step.head, work.batch);
       Barrier& loaded = shared.query_pipeline.acquire(stage);
       if (elect_one()) {
-        arguments.q.expect_and_load(shared.queries[stage % 2], loaded, at);
-        if constexpr (DOUT_STAGES == 2) arguments.dout.expect_and_load(shared.douts[stage % 2], loaded, at);
+        arguments.q.expect_and_load(shared.queries[stage % QUERY_STAGES], loaded, at);
+        if constexpr (DOUT_STAGES > 1) arguments.dout.expect_and_load(shared.douts[stage % DOUT_STAGES], loaded, at);
       }
       __syncwarp();
+      if constexpr (QUERY_STAGES == 3) shared.query_pipeline.acquire(stage + 1);  // for what has only two buffers
       if constexpr (STAGES_BIAS) stage_bias(arguments, shared, stage, work, step, loaded);
       loader.write(shared, stage, arguments, work, step);
       loaded.arrive();

@@ -6,6 +6,10 @@
 // for lower work tiles, and those have been fetched by CTAs that are running: nothing can deadlock, however few of the
 // grid's CTAs are resident at once. Going last Q tile first puts the lower work tiles ahead at every Q tile.
 // Under a sparse mask it does not, so there dQ's contributors may take turns as they come: see accumulators.cuh.
+//
+// Without a mask, a head's work tiles would all load the same Q tile and add to the same sums at once, and hold each
+// other up. So they may be staggered: each starts at a later step than the one before and wraps around, and there too
+// dQ's contributors take turns as they come.
 #pragma once
 #include "constants.cuh"
 #include "attention/elementwise.cuh"
@@ -14,6 +18,8 @@
 #include "sm90/short/list.cuh"
 
 constexpr int TILE_KEYS = 128, WORK_STAGES = 2;
+constexpr bool MAY_STAGGER = !PACKED && !LISTED && WANTS_DQ_DK && WANTS_DV;
+constexpr u32 STAGGERED_TILES = 64;  // then the starts repeat, so that the Q tiles in use fit the L2 cache
 
 // The indices, within their sequence, of the first live query and key.
 struct Origin {
@@ -32,6 +38,7 @@ struct alignas(16) WorkTile {
   Live live;
   int steps_left;  // for later segments
   int resumed;     // whether there were earlier ones
+  int first_step;  // 0 unless staggered
   Optional<ELEMENTWISE, Origin> origin;
 
   DEVICE int first_key() const { return tile * TILE_KEYS; }
@@ -45,9 +52,10 @@ struct alignas(16) WorkTile {
     return map.first_row<TILE_QUERIES>(problem.batch, sequence) + query / TILE_QUERIES;
   }
 
-  DEVICE void keep_first_segment() {
+  DEVICE void keep_first_segment(u32 stagger) {
     steps_left = max(steps - segment_tiles() * heads, 0);
     steps -= steps_left;
+    if constexpr (MAY_STAGGER) first_step = stagger == 0 ? 0 : tile % STAGGERED_TILES * stagger % steps;
   }
 
   DEVICE void take_rest() {
@@ -70,6 +78,10 @@ struct Step {
   static DEVICE Visit visit_of(const WorkTile& work, u32 index) { return load(work.q_tiles, index / u32(work.heads)); }
 
   DEVICE Step(const WorkTile& work, int index, Visit visit) {
+    if constexpr (MAY_STAGGER) {
+      index += work.first_step;
+      if (index >= work.steps) index -= work.steps;
+    }
     const int tiles_done = static_cast<u32>(index) / static_cast<u32>(work.heads);
     head = work.head + index - tiles_done * work.heads;
     find(work.q_tiles, tiles_done, visit);
@@ -87,23 +99,24 @@ struct Step {
 };
 
 struct Schedule {
-  u32* counter;
+  u32* counter;  // the preprocessing kernel sets that of a packed call; otherwise it is the stream's
   int work_tiles;
   int max_tiles;  // as in the forward kernel
   int heads_per_slice;
   int wide_slices;      // of a dense batch; each later head is a slice by itself, so that short work comes last
   int max_q_splits;     // of those later heads, which must then be whole groups, or of all packed ones
   int section_queries;  // of all heads together, in a section of `work_tile_coordinates`
+  int stagger;          // the steps between the starts of neighbouring KV tiles
   TileList long_tiles;  // if LEAVES_SHORT
 
   DEVICE int all_tiles(const Problem& problem) const {
     return LEAVES_SHORT ? *long_tiles.count * (problem.heads / heads_per_slice) * max_q_splits : work_tiles;
   }
 
-  // A whole warp calls these two.
+  // A whole warp calls these two. Each CTA fetches until it gets no work tile, which leaves the stream's counter at 0.
   DEVICE int fetch() const {
     int fetched = 0;
-    if (lane_index() == 0) fetched = atomicAdd(counter, 1);
+    if (lane_index() == 0) fetched = PACKED ? atomicAdd(counter, 1) : atomicInc(counter, work_tiles + gridDim.x - 1);
     return warp_uniform(fetched);
   }
 

@@ -104,12 +104,12 @@ class Consumer : public ConsumerBase<Shared> {
       Walk<OwnVisits> walk(*this, visits);
       if constexpr (!LISTED) {
         walk.enter(*this, kv_tile);
-        if (kv_tile >= 0 && walk.last_keys() <= TILE_KEYS / 2) visit<TILE_KEYS / 2>(walk, true, kv_tile-- == 0);
+        if (kv_tile >= 0 && walk.last_keys() <= TILE_KEYS / 2) visit<TILE_KEYS / 2>(walk, true, true, kv_tile-- == 0);
       }
 #pragma unroll 1
       for (; kv_tile >= visits.first; kv_tile--) {
         walk.enter(*this, kv_tile);
-        visit<TILE_KEYS>(walk, walk.is_partial(), kv_tile == visits.first);
+        visit<TILE_KEYS>(walk, walk.is_partial(), kv_tile == visits.last, kv_tile == visits.first);
       }
 #pragma unroll 1
       for (int skipped = 0; skipped < visits.first; skipped++) skip_kv_tile();
@@ -133,36 +133,42 @@ class Consumer : public ConsumerBase<Shared> {
   }
 
   DEVICE void start_tile() {
-    if constexpr (BIASED) load_biases();
-    const float common = work().validity == Validity::valid ? arguments.query_factor * work().key_scale : 1;
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-      scales[half] = common * head_scale(arguments.query_scales, half);
-      if constexpr (!SCALED_EARLY) {
-        scales[half] *= problem.score.scale;
-        if (fabsf(scales[half]) < SMALLEST_SCALE) scales[half] = SMALLEST_SCALE;
-      }
-    }
-    flipped = !SCALED_EARLY && __any_sync(ALL_LANES, scales[0] < 0 || scales[1] < 0);
     keys_arrived = false;
     softmax.clear();
 #pragma unroll
     for (float& value : output) value = 0;
   }
 
+  // Two neighbouring lanes have the same rows and take one each, so there is one load to wait for.
+  DEVICE void load_scales() {
+    if constexpr (BIASED) load_biases();
+    const float common = work().validity == Validity::valid ? arguments.query_factor * work().key_scale : 1;
+    float own = common * head_scale(arguments.query_scales, lane_index() % 2);
+    if constexpr (!SCALED_EARLY) {
+      own *= problem.score.scale;
+      if (fabsf(own) < SMALLEST_SCALE) own = SMALLEST_SCALE;
+    }
+    flipped = !SCALED_EARLY && __any_sync(ALL_LANES, own < 0);
+#pragma unroll
+    for (int half = 0; half < 2; half++) scales[half] = __shfl_sync(ALL_LANES, own, half, 2);
+  }
+
   template <int WIDTH>
-  DEVICE void visit(const Walk<OwnVisits>& walk, bool masked, bool final) {
+  DEVICE void visit(const Walk<OwnVisits>& walk, bool masked, bool first, bool final) {
     float scores[WIDTH / 2];
-    const bool unusual = masked | flipped | final;
     if (__builtin_expect(!keys_arrived, false)) shared.key_pipeline.wait(stage);
     gemm_ss(scores, Operand(shared.rows[tile % Q_STAGES].queries, warpgroup * 64),
             Operand(shared.keys[stage % KV_STAGES]));
-    wgmma_wait<0>();
-    fence_operand(scores);
-    shared.key_pipeline.release(stage);
-
-    apply_score(scores, walk.tile, scales);
-    if (__builtin_expect(unusual, false)) {
+    if (__builtin_expect(first, false)) load_scales();  // under the GEMM
+    const auto wait_for_scores = [&] { wgmma_wait<0>(), fence_operand(scores); };
+    if constexpr (SCALED_EARLY) {
+      wait_for_scores();
+      shared.key_pipeline.release(stage);
+      apply_score(scores, walk.tile, scales);
+    }
+    // Otherwise most tiles jump over this block while their GEMM still runs.
+    if (__builtin_expect(masked | flipped | final, false)) {
+      if constexpr (!SCALED_EARLY) wait_for_scores();
       if (final) shared.q_pipeline.release(tile);
       if (flipped) {
 #pragma unroll
@@ -170,11 +176,14 @@ class Consumer : public ConsumerBase<Shared> {
       }
       if (masked) mask(scores, walk);
     }
+    if constexpr (!SCALED_EARLY) wait_for_scores(), shared.key_pipeline.release(stage);
+
     u32 p[WIDTH / 8];
-    softmax.compute_p(scores, {softmax_scale(0), softmax_scale(1)}, output, [&](int step, const u32(&operand)[4]) {
+    const auto add_in_bf16 = [&](int step, const u32(&operand)[4]) {
       shared.value_pipeline.wait(stage);
       mma_in_bf16(output, operand, shared.values[stage % KV_STAGES], step);
-    });
+    };
+    softmax.compute_p(scores, {softmax_scale(0), softmax_scale(1)}, first, output, add_in_bf16);
     round_p(scores, p);
     accumulate_pv(p);
   }
@@ -226,6 +235,7 @@ class Consumer : public ConsumerBase<Shared> {
                     work().validity == Validity::bad);
     }
     finalise_rows(rows, factors, work().validity);
+    float earlier[2];  // a row's factor, if its product with the scale would underflow, and otherwise 1
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       float scale = work().value_scale;
@@ -233,10 +243,20 @@ class Consumer : public ConsumerBase<Shared> {
         scale = __fdividef(scale, arguments.output_factor * head_scale(arguments.output_scales, half));
       }
       if (rows[half].sum == 0) scale = 1;  // the row is 0 or NaN, whatever the scales hold
+      const bool underflows = factors[half] != 0 && fabsf(factors[half] * scale) < 0x1p-126f;
+      earlier[half] = underflows ? factors[half] : 1;
+      factors[half] = underflows ? scale : factors[half] * scale;
+    }
+    if (__builtin_expect(__any_sync(ALL_LANES, earlier[0] != 1 || earlier[1] != 1), false)) {
+#pragma unroll
+      for (int index = 0; index < VALUE_DIM / 2; index++) output[index] *= earlier[row_half(index)];
+    }
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
       const Place own = place(half);
       const i64 start = problem.out_index(work().batch, work().query_row + own.token, work().head + own.head);
       store_unpermuted_row<OUTPUT_FORMAT>(problem.out, start, own.token < work().tokens ? problem.value_dim : 0, output,
-                                          half, factors[half], scale);
+                                          half, factors[half]);
     }
     shared.work_pipeline.release(tile);
   }

@@ -24,36 +24,38 @@ class Fp8Softmax {
 
   DEVICE void clear() {
     largest[0] = largest[1] = -infinity();
-    row_max[0] = row_max[1] = -3e38f;  // finite, so that a KV tile with no visible key gets the factor 0
+    row_max[0] = row_max[1] = -NO_MAX;  // which the first KV tile cannot outgrow
     row_sum[0] = row_sum[1] = 0;
   }
 
   // Turns S into P, for positive scales. `output` holds all earlier KV tiles, and is rescaled with the running max.
   // `add_in_bf16(step, p)` must add to it the step'th 16 values times p, the A operand of an mma.sync.
   template <int SIZE, int OUTPUTS, class Add>
-  DEVICE void compute_p(float (&scores)[SIZE], const float (&scales)[2], float (&output)[OUTPUTS], Add add_in_bf16) {
-    float tile_max[2], exponents[2], shifts[2];
+  DEVICE void compute_p(float (&scores)[SIZE], const float (&scales)[2], bool first, float (&output)[OUTPUTS],
+                        Add add_in_bf16) {
+    float bounds[2], tile_max[2], exponents[2], shifts[2];
     float reach[2];  // if the tile's max is below this, one of this lane's keys gets a P that is not tiny
     bool usual = true;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const float own = upper_bound(scores, half);
-      tile_max[half] = quad_maximum(own);
-      reach[half] = own > 0 ? fmaf(own, scales[half], SHIFT - TINY) : -infinity();
+      bounds[half] = upper_bound(scores, half, -0.0f);  // whose bits are the least integer
+      tile_max[half] = quad_maximum(bounds[half]);
+      reach[half] = fmaf(bounds[half], scales[half], SHIFT - TINY);
       exponents[half] = __fmul_rn(tile_max[half], scales[half]);
       shifts[half] = SHIFT - exponents[half];
       // All but the comparison runs under the shuffles.
-      usual &= exponents[half] < fminf(fminf(row_max[half] + MAX_GROWTH, LARGE_EXPONENT), reach[half]);
+      usual &= lies_between_zero_and(exponents[half], row_max[half] + MAX_GROWTH, LARGE_EXPONENT, reach[half]);
     }
     if (__builtin_expect(!__all_sync(ALL_LANES, usual), false)) {
-      if (__any_sync(ALL_LANES, reach[0] == -infinity() || reach[1] == -infinity())) {
+      if (first) row_max[0] = row_max[1] = NO_MAX;
+      if (!__all_sync(ALL_LANES, bounds[0] > 0 && bounds[1] > 0)) {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
           const float own = negative_maximum(scores, half);
-          if (reach[half] == -infinity()) reach[half] = fmaf(own, scales[half], SHIFT - TINY);
+          if (!(bounds[half] > 0)) reach[half] = fmaf(own, scales[half], SHIFT - TINY);
           const float pair = fmaxf(own, __shfl_xor_sync(ALL_LANES, own, 1));
           const float all = fmaxf(pair, __shfl_xor_sync(ALL_LANES, pair, 2));
-          if (tile_max[half] == 0) tile_max[half] = all;
+          if (__float_as_int(tile_max[half]) <= 0) tile_max[half] = all;
           exponents[half] = __fmul_rn(tile_max[half], scales[half]);
         }
       }
@@ -67,6 +69,8 @@ class Fp8Softmax {
         const float depths[2] = {exponents[0] - row_max[0], exponents[1] - row_max[1]};
         divert_tiny_rows(scores, scales, depths, shifts, has_large, add_in_bf16);
       }
+    } else if (first) {
+      row_max[0] = exponents[0], row_max[1] = exponents[1];
     }
 #pragma unroll
     for (int half = 0; half < 2; half++) factors[half] = fast_exp2(exponents[half] - row_max[half]);
@@ -94,14 +98,22 @@ class Fp8Softmax {
   }
 
  private:
+  static constexpr float NO_MAX = -3e38f;  // finite, so that a KV tile with no visible key gets the factor 0
+
   float row_max[2];  // in base 2; the same in the four lanes of a row
   float row_sum[2];  // this lane's part of the running sum
 
-  // Over the four lanes of a row, for numbers that are not negative.
+  // Over the four lanes of a row, if one of them is not negative. Otherwise the result is negative too.
   static DEVICE float quad_maximum(float value) {
     const int own = __float_as_int(value);
     const auto other = [&](int distance) { return __shfl_xor_sync(ALL_LANES, own, distance); };
     return __int_as_float(max(max(own, other(1)), max(other(2), other(3))));
+  }
+
+  // Whether 0 <= value < each limit. As integers that takes two instructions: a negative limit makes the least one 0.
+  static DEVICE bool lies_between_zero_and(float value, float first, float second, float third) {
+    const int least = min(min(__float_as_int(first), __float_as_int(second)), __float_as_int(third));
+    return __float_as_uint(value) < u32(max(least, 0));
   }
 
   // False only if none of this lane's visible scores in a row lies below `limit`. Most rows on a diagonal end here, at

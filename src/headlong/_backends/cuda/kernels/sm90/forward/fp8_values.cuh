@@ -102,14 +102,14 @@ DEVICE void mma_in_bf16(float (&result)[SIZE], const u32 (&left)[4], const Tile&
 // Stores one of this thread's rows, from element `start` of `out` on. `columns` is a multiple of 16, and
 // 0 for a row that does not exist. The stores are predicated for the reason in ptx/store.cuh.
 template <Format FORMAT, int SIZE>
-DEVICE void store_unpermuted_row(void* out, i64 start, int columns, const float (&values)[SIZE], int half, float factor,
-                                 float scale) {
+DEVICE void store_unpermuted_row(void* out, i64 start, int columns, const float (&values)[SIZE], int half,
+                                 float factor) {
   constexpr int BYTES = FORMAT == Format::float32 ? 4 : is_fp8(FORMAT) ? 1 : 2;
   char* row = static_cast<char*>(out) + (start + lane_index() % 4 * 4) * BYTES;
 #pragma unroll
   for (int column = 0; column < 2 * SIZE; column += 16) {
     const float* own = values + column / 2 + 2 * half;
-    const auto result = [&](int index) { return own[index] * factor * scale; };  // factor * scale could underflow
+    const auto result = [&](int index) { return own[index] * factor; };
     const float4 four = {result(0), result(4), result(1), result(5)};
     const u32 active = column < columns;
     char* to = row + column * BYTES;

@@ -46,6 +46,12 @@ def test_the_q_tile_suits_a_short_dense_sequence(backend, dim, queries, height):
     assert f"× {height} queries" in str(calls[-1])
 
 
+def test_a_small_unmasked_call_takes_a_low_q_tile(backend):
+    with headlong.record() as calls:
+        check_backward(Case("small", 384, 384, batch=1, heads=(1, 1), dims=(64, 64)).build("cuda"))
+    assert "× 64 queries" in str(calls[-1])
+
+
 @pytest.mark.parametrize("dims", [(72, 72), (128, 128), (192, 128)], ids=str)
 def test_the_last_wave_splits_its_queries(backend, monkeypatch, dims):
     """Nine work tiles on four SMs."""
@@ -98,7 +104,7 @@ def test_every_way_to_slice_a_group(backend, monkeypatch, width, wide_slices, q_
     check_backward(case.build("cuda"), deterministic=deterministic)
 
 
-@pytest.mark.parametrize("dims", [(64, 64), (72, 72), (128, 128), (192, 128)], ids=str)
+@pytest.mark.parametrize("dims", [(40, 40), (72, 72), (128, 128), (192, 128)], ids=str)
 @pytest.mark.parametrize("options", [{}, {"window": (300, 90)}], ids=["full", "window"])
 @pytest.mark.parametrize("slices", [Slices(2, 4, 1, 9000), Slices(1, 2, 2, 9000)], ids=["wide", "split"])
 def test_staggered_work_tiles(backend, monkeypatch, dims, options, slices):

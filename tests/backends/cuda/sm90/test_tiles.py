@@ -129,8 +129,8 @@ def test_the_last_wave_of_equal_work_tiles_is_split(length, heads, masked, split
         (Sizes(False, 1, 4608, 4608, 24, 1, 128, 128, masked=True), 0),
         (Sizes(True, 1, 4608, 4608, 24, 1, 128, 128), 0),
         (Sizes(False, 1, 4608, 4608, 24, 1, 64, 64), 0),  # one store buffer
-        (Sizes(False, 1, 384, 384, 12, 1, 64, 64), 1),
-        (Sizes(False, 64, 384, 384, 12, 1, 64, 64), 0),
+        (Sizes(False, 1, 384, 384, 12, 1, 128, 128), 2),
+        (Sizes(False, 64, 384, 384, 12, 1, 128, 128), 0),
     ],
 )
 def test_unmasked_work_tiles_are_staggered(sizes, stagger):

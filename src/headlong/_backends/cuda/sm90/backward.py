@@ -23,6 +23,7 @@ from headlong._backends.cuda.sm90.backward_tiles import (
     choose_passes,
     choose_slices,
     choose_stagger,
+    ends_in_a_queue,
 )
 from headlong._core.calls import BackwardCall, Gradients, Plan
 from headlong._core.spec import Spec
@@ -116,7 +117,11 @@ def _passes(call: Spec) -> tuple[Pass, ...]:
     # Only plain dense calls have a kernel for each height, since `headlong compile` can build those ahead.
     plain = not (call.packed or call.masks_elements or score.unbounded or dropout)
     tallest = choose_height(call.q.shape[1]) if plain else HEIGHTS[0]
-    return choose_passes(call.q.shape[-1], call.v.shape[-1], *options, tallest)
+    passes = choose_passes(call.q.shape[-1], call.v.shape[-1], *options, tallest)
+    # A low Q tile leaves room for the second store buffer that staggering needs.
+    if plain and passes[0].store_buffers == 1 and ends_in_a_queue(sizes_of(call), registry.target(call.device).sms):
+        return choose_passes(call.q.shape[-1], call.v.shape[-1], *options, HEIGHTS[-1])
+    return passes
 
 
 def kv_tiles(call: Spec) -> int:

@@ -170,18 +170,25 @@ def choose_slices(sizes: Sizes, sms: int, deterministic: bool = False) -> Slices
     return Slices(width, wide, q_splits, round(section * cached_queries))
 
 
+def ends_in_a_queue(sizes: Sizes, sms: int) -> bool:
+    """Whether the work tiles are one wave that reaches dq's sums together, and short even with the lowest Q tile."""
+    tiles = -(-sizes.keys // TILE_KEYS)
+    one_wave = sizes.sequences * sizes.heads * tiles <= sms
+    return one_wave and not sizes.masked and tiles > 1 and sizes.queries <= _FEW_STEPS * HEIGHTS[-1]
+
+
 def choose_stagger(sizes: Sizes, shape: Pass, slices: Slices, sms: int) -> int:
-    """Return `Schedule::stagger`. Staggered work tiles pay an atomic operation a step. A short call gains by it, since
-    it would end in a queue for dq's sums. So do many work tiles that read the same queries, if a second store buffer
-    hides that operation, and no third stage hides their late loads."""
-    if sizes.packed or sizes.masked or not shape.wants_dv:
+    """Return `Schedule::stagger`. Staggered work tiles pay an atomic operation a step, which a second store buffer
+    hides. A short call gains by it, since it would end in a queue for dq's sums. So do many work tiles that read the
+    same queries, unless the Q tile is low or a third stage hides their late loads."""
+    if sizes.packed or sizes.masked or not shape.wants_dv or shape.store_buffers == 1:
         return 0
     tiles = -(-sizes.keys // TILE_KEYS)
     steps = -(-sizes.queries // shape.tile_queries) * slices.heads_per_slice
     if slices.wide_slices == 0:
         steps = -(-steps // slices.max_q_splits)
     short = sizes.sequences * sizes.heads * tiles <= sms and steps <= _FEW_STEPS
-    crowded = tiles >= _MANY_TILES and shape.store_buffers == shape.dout_stages == 2
+    crowded = tiles >= _MANY_TILES and shape.tile_queries in HEIGHTS and shape.dout_stages == 2
     return max(min(steps // tiles, 2), 1) if short or crowded else 0
 
 

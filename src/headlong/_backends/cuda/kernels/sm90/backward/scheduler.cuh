@@ -18,7 +18,8 @@
 #include "sm90/short/list.cuh"
 
 constexpr int TILE_KEYS = 128, WORK_STAGES = 2;
-constexpr bool MAY_STAGGER = !PACKED && !LISTED && WANTS_DQ_DK && WANTS_DV;
+// With one store buffer the store warps are on the critical path, where even unused code costs time.
+constexpr bool MAY_STAGGER = !PACKED && !LISTED && WANTS_DQ_DK && WANTS_DV && STORE_BUFFERS == 2;
 constexpr u32 STAGGERED_TILES = 64;  // then the starts repeat, so that the Q tiles in use fit the L2 cache
 
 // The indices, within their sequence, of the first live query and key.

@@ -119,6 +119,8 @@ class Consumer : public ConsumerBase<Shared> {
 
  private:
   static constexpr bool SCALED_EARLY = NONLINEAR || BIASED;  // by `apply_score`, and not by the softmax
+  // Whether the scales are loaded under the first GEMM. That spares registers, but puts a branch in every KV tile.
+  static constexpr bool LOADS_LATE = HEAD_DIM > 128;
 
   const Arguments& arguments;
   float output[VALUE_DIM / 2];
@@ -134,6 +136,7 @@ class Consumer : public ConsumerBase<Shared> {
 
   DEVICE void start_tile() {
     keys_arrived = false;
+    if constexpr (!LOADS_LATE) load_scales();
     softmax.clear();
 #pragma unroll
     for (float& value : output) value = 0;
@@ -159,7 +162,7 @@ class Consumer : public ConsumerBase<Shared> {
     if (__builtin_expect(!keys_arrived, false)) shared.key_pipeline.wait(stage);
     gemm_ss(scores, Operand(shared.rows[tile % Q_STAGES].queries, warpgroup * 64),
             Operand(shared.keys[stage % KV_STAGES]));
-    if (__builtin_expect(first, false)) load_scales();  // under the GEMM
+    if (LOADS_LATE && __builtin_expect(first, false)) load_scales();
     const auto wait_for_scores = [&] { wgmma_wait<0>(), fence_operand(scores); };
     if constexpr (SCALED_EARLY) {
       wait_for_scores();

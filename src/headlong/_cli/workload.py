@@ -118,7 +118,7 @@ def _short(layer: Layer) -> Calls:
 
     for keys in range(1, short.MAX_KEYS, 16):
         yield from (partial(train, rows, keys) for rows in {1, 17, 33, keys + 16})
-    yield from (partial(packed, rows, keys) for rows, keys in ((1, 1), (1, 16), (32, 1)))
+    yield from (partial(packed, rows, keys) for rows, keys in ((1, 1), (1, 64), (32, 1)))
 
 
 def _fp8(layer: Layer) -> Calls:
